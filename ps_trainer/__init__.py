@@ -1,0 +1,1 @@
+"""Online learning for click and ranking models, on parameter servers."""

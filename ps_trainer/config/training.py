@@ -1,0 +1,101 @@
+"""Settings of the model and of how it is trained."""
+
+from typing import Any, Literal
+
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+
+from ps_trainer.config.section import Section
+
+
+class ModelSettings(Section):
+    name: str = "wide_deep"
+    """A built-in model, `file.py:Class` or `package.module:Class`."""
+    args: dict[str, Any] = Field(default_factory=dict)
+    """Keyword arguments of the model's constructor."""
+
+
+class DenseOptimizer(Section):
+    name: Literal["adam", "adamw", "adagrad", "sgd"] = "adam"
+    """Each is the optimizer of that name in `torch.optim`."""
+    lr: NonNegativeFloat = 0.001
+    """The learning rate, for gradients that are averaged over the batch."""
+    betas: tuple[float, float] = (0.9, 0.999)
+    """Adam and AdamW: the decay of the two moments."""
+    eps: PositiveFloat | None = None
+    """Added to the denominator. By default as in torch: 1e-8, and 1e-10 for AdaGrad."""
+    weight_decay: NonNegativeFloat | None = None
+    """By default as in torch: 0, and 0.01 for AdamW."""
+    momentum: float = Field(0.0, ge=0, lt=1)
+    """SGD: the momentum."""
+
+
+class LossTerm(Section):
+    name: Literal["logloss", "focal", "squared"] = "logloss"
+    """With `squared`, labels are any numbers and the model's output is the score itself."""
+    weight: PositiveFloat = 1.0
+    """This term's factor in a list of losses."""
+    positive_weight: PositiveFloat = 1.0
+    """Log loss and focal loss: how much more a positive row counts."""
+    smoothing: float = Field(0.0, ge=0, lt=1)
+    """Log loss: moves each label this share of the way to one half."""
+    gamma: NonNegativeFloat = 2.0
+    """Focal loss: how strongly easy rows are discounted."""
+
+
+class RateSchedule(Section):
+    warmup_steps: NonNegativeInt = 0
+    """All learning rates rise linearly over the job's first so many steps."""
+    cosine_steps: PositiveInt | None = None
+    """After the warm-up they fall along a cosine of so many steps, and then start over."""
+    min_factor: float = Field(0.0, ge=0, le=1)
+    """The share of the learning rate that is left at the bottom of the cosine."""
+
+
+class TrainSettings(Section):
+    strategy: Literal["async", "sync", "half_async", "geo"] = "async"
+    """How workers and servers keep in step. `half-async` is accepted too."""
+    batch_size: PositiveInt = 512
+    """Rows per worker and step."""
+    optimizer: DenseOptimizer = DenseOptimizer()
+    score: Literal["batch", "pass"] = "batch"
+    """`batch` scores a row just before its own update; `pass` scores the whole pass first."""
+    merge_steps: PositiveInt = 4
+    """`half_async`: gradients that a worker merges into one push."""
+    max_staleness: PositiveInt = 2
+    """`half_async`: pushes that a worker may be ahead of the slowest."""
+    push_num: PositiveInt = 100
+    """`geo`: local steps between two pushes."""
+    accumulate: PositiveInt = 1
+    """Batches whose gradients make one update."""
+    clip_norm: PositiveFloat | None = None
+    """A worker's gradient is scaled down to this norm, taken over its mean per row."""
+    loss: tuple[LossTerm, ...] = Field((LossTerm(),), min_length=1)
+    """A loss, or a list of losses to add up. A model's own `loss` method takes their place."""
+    schedule: RateSchedule = RateSchedule()
+    freeze: tuple[str, ...] = ()
+    """Patterns, such as `deep.*`, of dense parameters and tables that are not updated."""
+    device: Literal["cpu", "cuda", "auto"] = "cpu"
+    """Where workers run the model. Each takes one GPU, by its rank on the host."""
+    precision: Literal["fp32", "bf16", "fp16"] = "fp32"
+    """The precision of the model's arithmetic in training. Weights stay float32."""
+
+    @property
+    def regression(self) -> bool:
+        return self.loss[0].name == "squared"
+
+
+class Stage(Section):
+    """Other values from a given pass on. What a stage leaves out stays as it was before it."""
+
+    start: str
+    """The first pass of the stage: `DAY` or `DAY/PASS`."""
+    dense_lr: NonNegativeFloat | None = None
+    """Replaces `train.optimizer.lr`."""
+    embedding_lr: NonNegativeFloat | None = None
+    """Replaces the learning rate of every table."""
+    negative_rate: float | None = Field(None, gt=0, le=1)
+    """Replaces `data.negative_rate`."""
+    path: tuple[str, ...] | None = None
+    """Replaces `data.path`."""
+    freeze: tuple[str, ...] | None = None
+    """Replaces `train.freeze`."""

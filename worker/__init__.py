@@ -1,0 +1,1 @@
+"""Owns computation: reads splits, runs the model, and exchanges gradients for weights."""
