@@ -1,0 +1,82 @@
+"""Turns one label's sums and histogram into named metrics."""
+
+import math
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+
+from ps_trainer.metrics import kernels
+
+# Narrow near 0, where most scores of a click model lie.
+_CALIBRATION_EDGES = np.array([0, 0.001, 0.003, 0.01, 0.03, 0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 1])
+
+_KEYS = (
+    *("auc", "logloss", "actual_rate", "predicted_rate", "pr_auc", "precision", "recall", "specificity"),
+    *("f1", "accuracy", "confusion", "mae", "rmse", "normalized_entropy", "calibration"),
+    *("score_std", "score_min", "score_max"),
+)
+
+
+def summarize(sums: np.ndarray, extremes: np.ndarray, bins: np.ndarray, threshold: float) -> dict[str, Any]:
+    """Every key is there, with None for what is undefined. A regression has no bins."""
+    metrics: dict[str, Any] = dict.fromkeys(_KEYS)
+    if sums[kernels.WEIGHT] <= 0 or not np.isfinite(sums).all():
+        return metrics
+    means = (sums / sums[kernels.WEIGHT]).tolist()
+    rate, mean_score = means[kernels.LABEL], means[kernels.SCORE]
+    least, greatest = extremes.tolist()
+    variance = max(means[kernels.SCORE_SQUARED] - mean_score**2, 0) if least < greatest else 0
+    metrics.update(
+        actual_rate=rate,
+        predicted_rate=mean_score,
+        mae=means[kernels.ERROR],
+        rmse=math.sqrt(means[kernels.ERROR_SQUARED]),
+        score_std=math.sqrt(variance),
+        score_min=least,
+        score_max=greatest,
+    )
+    if len(bins):
+        logloss = means[kernels.LOGLOSS]
+        entropy = -rate * math.log(rate) - (1 - rate) * math.log1p(-rate) if 0 < rate < 1 else 0
+        metrics.update(
+            _of_histogram(bins, threshold), logloss=logloss, normalized_entropy=_ratio(logloss, entropy)
+        )
+    return metrics
+
+
+def _of_histogram(bins: np.ndarray, threshold: float) -> dict[str, Any]:
+    buckets = np.zeros((len(_CALIBRATION_EDGES) - 1, kernels.PER_BIN))
+    swept = kernels.sweep(bins, float(threshold), _CALIBRATION_EDGES, buckets)
+    roc_area, precision_area, false_alarms, hits, negatives, positives = swept
+    misses, rejections = positives - hits, negatives - false_alarms
+    return {
+        "auc": _ratio(roc_area, positives * negatives),
+        "pr_auc": _ratio(precision_area, positives),
+        "precision": _ratio(hits, hits + false_alarms),
+        "recall": _ratio(hits, positives),
+        "specificity": _ratio(rejections, negatives),
+        "f1": _ratio(2 * hits, 2 * hits + false_alarms + misses),
+        "accuracy": _ratio(hits + rejections, positives + negatives),
+        "confusion": {"tp": hits, "fp": false_alarms, "fn": misses, "tn": rejections},
+        "calibration": _calibration(buckets),
+    }
+
+
+def _calibration(buckets: np.ndarray) -> list[dict[str, float]]:
+    ranges = pairwise(_CALIBRATION_EDGES.tolist())
+    return [
+        {
+            "low": low,
+            "high": high,
+            "weight": weight,
+            "predicted": scores / weight,
+            "actual": positive / weight,
+        }
+        for (low, high), (negative, positive, scores) in zip(ranges, buckets.tolist(), strict=True)
+        if (weight := negative + positive)
+    ]
+
+
+def _ratio(part: float, whole: float) -> float | None:
+    return part / whole if whole > 0 else None

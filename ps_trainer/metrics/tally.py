@@ -1,0 +1,66 @@
+"""Counts scores against labels, in sums and a histogram that can be merged and saved."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from ps_trainer.metrics import kernels
+from ps_trainer.metrics.summary import summarize
+
+
+class Tally:
+    def __init__(self, labels: Sequence[str], regression: bool = False) -> None:
+        self._labels = tuple(labels)
+        self._regression = regression
+        self.rows = 0
+        self._sums = np.zeros((len(labels), kernels.SUMS))
+        self._range = np.tile([np.inf, -np.inf], (len(labels), 1))  # the least and the greatest score
+        self._bins = np.zeros((len(labels), 0 if regression else kernels.BINS, kernels.PER_BIN))
+
+    def add(self, labels: np.ndarray, scores: np.ndarray, weights: np.ndarray | None = None) -> None:
+        """Labels and scores are [rows, labels]. A label between 0 and 1 counts as that share of a positive."""
+        shape = (len(labels), len(self._labels))
+        labels = np.ascontiguousarray(labels, np.float32).reshape(shape)
+        scores = np.ascontiguousarray(scores, np.float32).reshape(shape)
+        weights = np.ones(len(labels), np.float32) if weights is None else weights
+        weights = np.ascontiguousarray(weights, np.float32).reshape(len(labels))
+        kernels.count(labels, scores, weights, self._sums, self._range, self._bins)
+        self.rows += len(labels)
+
+    def merge(self, other: "Tally") -> None:
+        self.rows += other.rows
+        self._sums += other._sums
+        self._bins += other._bins
+        self._range[:, 0] = np.minimum(self._range[:, 0], other._range[:, 0])
+        self._range[:, 1] = np.maximum(self._range[:, 1], other._range[:, 1])
+
+    def summary(self, threshold: float = 0.5) -> dict[str, Any]:
+        """The first label's metrics, None where undefined; with several labels, each one's under "labels"."""
+        each = {
+            name: {"rows": self.rows, **summarize(sums, extremes, bins, threshold)}
+            for name, sums, extremes, bins in zip(
+                self._labels, self._sums, self._range, self._bins, strict=True
+            )
+        }
+        first = each[self._labels[0]]
+        return first if len(each) == 1 else {**first, "labels": each}
+
+    def to_arrays(self) -> dict[str, np.ndarray]:
+        """Copies, with only the bins that are in use."""
+        bins = self._bins.reshape(-1, kernels.PER_BIN)
+        filled = np.flatnonzero((bins[:, kernels.NEGATIVE] != 0) | (bins[:, kernels.POSITIVE] != 0))
+        return {
+            "rows": np.array([self.rows]),
+            "sums": self._sums.copy(),
+            "range": self._range.copy(),
+            "filled": filled,
+            "bins": bins[filled],
+        }
+
+    def load_arrays(self, arrays: Mapping[str, np.ndarray]) -> None:
+        self.rows = int(arrays["rows"][0])
+        self._sums[:] = arrays["sums"]
+        self._range[:] = arrays["range"]
+        self._bins[:] = 0
+        self._bins.reshape(-1, kernels.PER_BIN)[arrays["filled"]] = arrays["bins"]

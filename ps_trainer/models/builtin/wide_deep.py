@@ -1,0 +1,20 @@
+"""Wide & Deep: a weight for each id, plus a net over all features."""
+
+from collections.abc import Sequence
+
+from torch import Tensor, nn
+
+from ps_trainer.models.contract import Batch, Schema
+from ps_trainer.models.layers import FirstOrder, Standardize, Tower
+
+
+class WideDeep(nn.Module):
+    def __init__(self, schema: Schema, hidden: Sequence[int] = (64,), dropout: float = 0.0) -> None:
+        super().__init__()
+        self.standardize = Standardize(schema.dense_size)
+        self.wide = FirstOrder(schema)
+        self.deep = Tower(schema.dense_size, sum(schema.sparse_dims.values()), hidden, dropout)
+        self.head = nn.Linear(hidden[-1], 1)
+
+    def forward(self, batch: Batch) -> Tensor:
+        return self.wide(batch) + self.head(self.deep(self.standardize(batch.dense), batch.pooled))

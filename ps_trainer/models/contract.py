@@ -1,0 +1,84 @@
+"""What a model is given: a schema when it is built, and a batch at each call."""
+
+from dataclasses import dataclass, field
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from ps_trainer.config import Config
+
+
+@dataclass(frozen=True)
+class Schema:
+    """The sizes of a job's inputs. Features stand in the config's order."""
+
+    dense_size: int
+    sparse_dims: dict[str, int]
+    sequences: dict[str, int] = field(default_factory=dict)  # lengths of the features that are not pooled
+    labels: tuple[str, ...] = ("label",)
+
+    @classmethod
+    def of(cls, config: Config) -> "Schema":
+        data = config.data
+        return cls(
+            dense_size=sum(feature.size for feature in data.dense),
+            sparse_dims={feature.name: config.tables[feature.table_name].dim for feature in data.sparse},
+            sequences={feature.name: feature.sequence for feature in data.sparse if feature.sequence},
+            labels=tuple(data.label),
+        )
+
+    @cached_property
+    def widths(self) -> list[int]:
+        """The columns that each feature takes of `Batch.embeddings`."""
+        return [dim * self.sequences.get(name, 1) for name, dim in self.sparse_dims.items()]
+
+    @cached_property
+    def width(self) -> int:
+        return sum(self.widths)
+
+
+class Batch:
+    """A model's input. The views by feature cost nothing unless they are asked for."""
+
+    def __init__(self, schema: Schema, dense: Tensor, embeddings: Tensor, lengths: Tensor) -> None:
+        self.schema = schema
+        self.dense = dense  # [rows, dense_size]
+        self.embeddings = embeddings  # [rows, width]: all features side by side
+        self.lengths = lengths  # [rows, sequences]: how many ids each sequence holds
+
+    @classmethod
+    def blank(cls, schema: Schema, rows: int) -> "Batch":
+        """Zero values and unseen ids, for tracing or trying a model."""
+        lengths = torch.ones(rows, len(schema.sequences), dtype=torch.int32)
+        return cls(schema, torch.zeros(rows, schema.dense_size), torch.zeros(rows, schema.width), lengths)
+
+    @cached_property
+    def sparse(self) -> dict[str, Tensor]:
+        """By feature: [rows, dim], or for a sequence [rows, length, dim], oldest id first and zeros last."""
+        schema = self.schema
+        if not schema.sparse_dims:
+            return {}
+        # One split has one backward step, where a slice for each feature would each fill a whole gradient.
+        parts = dict(zip(schema.sparse_dims, self.embeddings.split(schema.widths, dim=1), strict=True))
+        for name, length in schema.sequences.items():
+            parts[name] = parts[name].unflatten(1, (length, -1))
+        return parts
+
+    @cached_property
+    def mask(self) -> dict[str, Tensor]:
+        """By sequence: [rows, length], true where there is an id."""
+        return {
+            name: torch.arange(length, device=self.lengths.device) < self.lengths[:, column, None]
+            for column, (name, length) in enumerate(self.schema.sequences.items())
+        }
+
+    @cached_property
+    def pooled(self) -> Tensor:
+        """[rows, sum of dims]: all features side by side, each sequence as the mean of its ids."""
+        if not self.schema.sequences:
+            return self.embeddings
+        parts = dict(self.sparse)
+        for column, name in enumerate(self.schema.sequences):
+            parts[name] = parts[name].sum(1) / self.lengths[:, column, None].clamp(min=1)
+        return torch.cat(list(parts.values()), dim=1)

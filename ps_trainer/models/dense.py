@@ -1,0 +1,72 @@
+"""A model's parameters and buffers as the two flat vectors that servers hold."""
+
+from collections.abc import Iterable
+from fnmatch import fnmatchcase
+
+import numpy as np
+import torch
+from torch import nn
+
+
+class DenseState:
+    """Re-seats the parameters as views of one tensor, so that one copy loads them all."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self._model = model
+        named = dict(model.named_parameters())
+        self.names = list(named)
+        self.parameters = list(named.values())
+        self.offsets = np.cumsum([0, *(each.numel() for each in self.parameters)], dtype=np.int64)
+        device = self.parameters[0].device if self.parameters else "cpu"
+        self.weights = torch.empty(int(self.offsets[-1]), device=device)
+        for parameter, start, stop in zip(self.parameters, self.offsets, self.offsets[1:], strict=False):
+            parameter.data = self.weights[start:stop].view(parameter.shape).copy_(parameter.detach())
+
+        # Buffers are looked up at each use, since a model may assign a new tensor to one.
+        saved = model.state_dict().keys()
+        paths = [name.rpartition(".") for name, _ in model.named_buffers() if name in saved]
+        self._buffers = [(model.get_submodule(owner), key) for owner, _, key in paths]
+
+    def load(self, weights: np.ndarray, buffers: np.ndarray) -> None:
+        if self.weights.is_cpu:
+            np.copyto(self.weights.numpy(), weights)
+        else:
+            self.weights.copy_(torch.tensor(weights))
+        self.load_buffers(buffers)
+
+    def load_buffers(self, buffers: np.ndarray) -> None:
+        start = 0
+        for module, key in self._buffers:
+            buffer = getattr(module, key)
+            current = buffer.numpy(force=True)  # the same memory, on a CPU
+            values = buffers[start : start + current.size].reshape(current.shape)
+            start += current.size
+            if current.dtype.kind == "f":
+                np.copyto(current, values)
+            else:
+                # A constant past 2^53, such as a hash multiplier, lost digits on the way and stays as it is.
+                changed = np.abs(values - current) > 1e-14 * np.abs(values)
+                np.copyto(current, np.rint(values), casting="unsafe", where=changed)
+            if not buffer.is_cpu:
+                buffer.copy_(torch.from_numpy(current))
+
+    def buffers(self) -> np.ndarray:
+        """A float64 copy of all the buffers that `state_dict` holds."""
+        if not self._buffers:
+            return np.empty(0)
+        arrays = [getattr(module, key).numpy(force=True) for module, key in self._buffers]
+        return np.concatenate(arrays, axis=None, dtype=np.float64)
+
+    def state_dict(self) -> dict[str, np.ndarray]:
+        """Copies, with their true shapes and types."""
+        return {name: tensor.numpy(force=True).copy() for name, tensor in self._model.state_dict().items()}
+
+    def trainable(self, freeze: Iterable[str]) -> np.ndarray:
+        """For each parameter: whether it needs a gradient, and no pattern matches any of its names."""
+        patterns = tuple(freeze)
+        frozen = {
+            id(parameter)
+            for name, parameter in self._model.named_parameters(remove_duplicate=False)
+            if any(fnmatchcase(name, pattern) for pattern in patterns)
+        }
+        return np.array([each.requires_grad and id(each) not in frozen for each in self.parameters], bool)

@@ -1,0 +1,85 @@
+"""The layers that the built-in models share."""
+
+from collections.abc import Sequence
+from itertools import pairwise
+
+import torch
+from torch import Tensor, nn
+
+from ps_trainer.models.contract import Batch, Schema
+from ps_trainer.models.linear import Linear
+
+
+class Standardize(nn.Module):
+    """Brings raw numbers of any scale to about mean 0 and deviation 1.
+
+    A batch is scaled by the moments from before it, and moves them linearly by its own. So the
+    row-weighted mean of several workers' buffers is what one worker would get from the joined batches.
+    """
+
+    MEMORY = 1000  # batches that the moments average over
+    LIMIT = 5.0  # deviations
+
+    moments: Tensor
+    batches: Tensor
+
+    def __init__(self, size: int) -> None:
+        super().__init__()
+        # The mean and the mean square. In float32 their difference would lose a small variance.
+        self.register_buffer("moments", torch.tensor([[0.0] * size, [1.0] * size], dtype=torch.float64))
+        self.register_buffer("batches", torch.zeros((), dtype=torch.float64))
+
+    def forward(self, raw: Tensor) -> Tensor:
+        values = raw.abs().log1p().copysign(raw).double()  # tames heavy tails, and keeps small values
+        mean, square = self.moments.unbind()
+        # The floor is above the rounding error of a constant column, which thus comes out as zeros.
+        variance = torch.addcmul(square, mean, mean, value=-1 + 1e-13).clamp(min=1e-80)
+        scaled = ((values - mean) * variance.rsqrt()).float().clamp(-self.LIMIT, self.LIMIT)
+        if self.training:
+            self._observe(values.detach())
+        return scaled
+
+    def _observe(self, values: Tensor) -> None:
+        self.batches.add_(1).clamp_(max=self.MEMORY)
+        self.moments.lerp_(torch.stack([values, values * values]).mean(1), self.batches.reciprocal())
+
+
+class FirstOrder(nn.Module):
+    """The sum of the first component of every feature's embedding, as [rows, 1]."""
+
+    selector: Tensor
+
+    def __init__(self, schema: Schema) -> None:
+        super().__init__()
+        selector = [float(column == 0) for dim in schema.sparse_dims.values() for column in range(dim)]
+        self.register_buffer("selector", torch.tensor(selector), persistent=False)
+
+    def forward(self, batch: Batch) -> Tensor:
+        return (batch.pooled @ self.selector).unsqueeze(1)
+
+
+class Tower(nn.Module):
+    """Layers with ReLU over the dense values and all embeddings; gives [rows, hidden[-1]]."""
+
+    def __init__(self, dense_size: int, sparse_size: int, hidden: Sequence[int], dropout: float = 0) -> None:
+        super().__init__()
+        if not hidden:
+            raise ValueError("hidden needs at least one layer, such as [64]")
+        self.first = Linear(dense_size + sparse_size, hidden[0])
+        self.rest = nn.Sequential(*_activation(dropout), *perceptron(hidden, dropout))
+
+    def forward(self, dense: Tensor, sparse: Tensor) -> Tensor:
+        return self.rest(self.first(torch.cat([dense, sparse], dim=1)))
+
+
+def perceptron(sizes: Sequence[int], dropout: float = 0) -> nn.Sequential:
+    """A linear layer and a ReLU from each size to the next."""
+    layers: list[nn.Module] = []
+    for before, after in pairwise(sizes):
+        layers += [Linear(before, after), *_activation(dropout)]
+    return nn.Sequential(*layers)
+
+
+def _activation(dropout: float) -> list[nn.Module]:
+    # The dropout is there at a rate of 0 too, so that the rate does not change the parameters' names.
+    return [nn.ReLU(inplace=True), nn.Dropout(dropout)]

@@ -1,0 +1,194 @@
+"""Runs a model on arrays: scores for serving, gradients for training."""
+
+from contextlib import AbstractContextManager, nullcontext
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from ps_trainer.config import Config
+from ps_trainer.config.training import TrainSettings
+from ps_trainer.data.rows import Rows
+from ps_trainer.errors import UserError
+from ps_trainer.models.contract import Batch, Schema
+from ps_trainer.models.dense import DenseState
+from ps_trainer.models.losses import loss_slopes
+
+CPU = torch.device("cpu")
+
+_HALF_TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
+
+# Tried in turn until no float16 gradient overflows. A scale that adapted over time would be state
+# to checkpoint. The loss is a sum over rows and not a mean, so these are lower than is usual.
+_FP16_SCALES = (64.0, 1.0, 1 / 64, 1 / 4096)
+
+
+class Gradients(NamedTuple):
+    """Of the sum over rows of weight times loss. No array shares memory with the model."""
+
+    scores: np.ndarray  # float32 [rows, labels]
+    dense: np.ndarray  # float32, beside `DenseState.weights`; zeros where not used
+    used: np.ndarray  # bool [parameters]: which are trainable and took part
+    embeddings: np.ndarray  # float32 [rows, width]
+
+
+class Network:
+    def __init__(self, config: Config, model: nn.Module, device: torch.device = CPU) -> None:
+        self._schema = Schema.of(config)
+        self._settings = config.train
+        self._device = device
+        self._model = model.to(device)
+        self._own_loss = getattr(model, "loss", None)
+        self._batch_norms = [
+            each for each in model.modules() if isinstance(each, nn.modules.batchnorm._BatchNorm)
+        ]
+        self._mode = ""
+        self.state = DenseState(self._model)
+
+    def score(self, dense: np.ndarray, embeddings: np.ndarray, lengths: np.ndarray) -> np.ndarray:
+        """float32 [rows, labels], as serving computes them."""
+        if not len(dense):
+            return np.empty((0, len(self._schema.labels)), np.float32)
+        self._enter("score")
+        with torch.no_grad():
+            output = self._model(self._batch(dense, embeddings, lengths))
+            return to_scores(to_logits(output, len(dense), self._schema), self._settings)
+
+    def learn(
+        self, rows: Rows, embeddings: np.ndarray, lengths: np.ndarray, *, seed: int, trainable: np.ndarray
+    ) -> Gradients | None:
+        """None if the loss or a gradient is not finite; the model's buffers are then as they were."""
+        if not len(rows):
+            nothing = np.zeros(len(self.state.weights), np.float32)
+            return Gradients(rows.labels.copy(), nothing, np.zeros_like(trainable), embeddings.copy())
+        self._enter("learn" if len(rows) > 1 else "learn from one row")
+        before = self.state.buffers()
+        for scale in _FP16_SCALES if self._settings.precision == "fp16" else (1.0,):
+            self._seed(seed)
+            with np.errstate(all="ignore"):
+                gradients = self._differentiate(rows, embeddings, lengths, trainable, scale)
+            if gradients and np.isfinite(self.state.buffers()).sum() >= np.isfinite(before).sum():
+                return gradients
+            self.state.load_buffers(before)
+        return None
+
+    def _differentiate(
+        self, rows: Rows, embeddings: np.ndarray, lengths: np.ndarray, trainable: np.ndarray, scale: float
+    ) -> Gradients | None:
+        batch = self._batch(rows.dense, embeddings, lengths)
+        leaves = [batch.embeddings.requires_grad_()]
+        leaves += [each for each, wanted in zip(self.state.parameters, trainable, strict=True) if wanted]
+        with self._autocast():
+            output = self._model(batch)
+        logits = to_logits(output, len(rows), self._schema)
+        root, slopes = self._objective(output, logits, rows)
+        if not root.detach().sum().isfinite():
+            return None
+        found: tuple[Tensor | None, ...] = (None,) * len(leaves)
+        if root.requires_grad:
+            found = torch.autograd.grad(
+                root, leaves, slopes if scale == 1 else slopes * scale, allow_unused=True
+            )
+
+        dense, used = self._flatten(found[1:], trainable)
+        sparse = np.zeros_like(embeddings) if found[0] is None else found[0].contiguous().numpy(force=True)
+        if scale != 1:
+            dense, sparse = dense / scale, sparse / scale
+        # Sums of squares, since a gradient whose square overflows would ruin an optimizer's state too.
+        if not np.isfinite(np.vdot(dense, dense) + np.vdot(sparse, sparse)):
+            return None
+        return Gradients(to_scores(logits.detach(), self._settings), dense, used, sparse)
+
+    def _objective(self, output: Tensor, logits: Tensor, rows: Rows) -> tuple[Tensor, Tensor]:
+        """Where the backward pass starts, and the derivative of the summed loss there."""
+        labels = self._tensor(rows.labels)
+        if callable(self._own_loss):
+            root = _row_losses(self._own_loss(output.float(), labels.view(output.shape)), rows)
+            slopes = torch.ones_like(root)
+        else:
+            root, slopes = logits, loss_slopes(self._settings.loss, logits.detach(), labels)
+        return root, slopes if rows.weights is None else slopes * self._tensor(rows.weights).unsqueeze(1)
+
+    def _flatten(
+        self, found: tuple[Tensor | None, ...], trainable: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray]:
+        offsets = self.state.offsets
+        flat, used = np.zeros(offsets[-1], np.float32), np.zeros(len(trainable), bool)
+        for index, gradient in zip(trainable.nonzero()[0].tolist(), found, strict=True):
+            if gradient is not None:
+                values = gradient.to_dense() if gradient.is_sparse else gradient
+                flat[offsets[index] : offsets[index + 1]] = values.numpy(force=True).ravel()
+                used[index] = True
+        return flat, used
+
+    def _enter(self, mode: str) -> None:
+        """Walks the modules only when the mode changes."""
+        if mode != self._mode:
+            self._mode = mode
+            self._model.train(mode != "score")
+            if mode == "learn from one row":  # which has no variance, so the running statistics stand in
+                for layer in self._batch_norms:
+                    layer.eval()
+
+    def _seed(self, seed: int) -> None:
+        torch.default_generator.manual_seed(seed % 2**64)
+        if self._device.type == "cuda":
+            torch.cuda.default_generators[self._device.index or 0].manual_seed(seed % 2**64)
+
+    def _autocast(self) -> AbstractContextManager[object]:
+        half = _HALF_TYPES.get(self._settings.precision)
+        return nullcontext() if half is None else torch.autocast(self._device.type, half)
+
+    def _batch(self, dense: np.ndarray, embeddings: np.ndarray, lengths: np.ndarray) -> Batch:
+        # A model may change the dense values in place, and they may be used again.
+        return Batch(
+            self._schema, self._tensor(dense.copy()), self._tensor(embeddings), self._tensor(lengths)
+        )
+
+    def _tensor(self, array: np.ndarray) -> Tensor:
+        tensor = torch.from_numpy(array)
+        return tensor if self._device == CPU else tensor.pin_memory().to(self._device, non_blocking=True)
+
+
+def to_logits(output: object, rows: int, schema: Schema) -> Tensor:
+    """What a model returned, as float32 [rows, labels]."""
+    shape = (rows, len(schema.labels))
+    if isinstance(output, Tensor):
+        if output.shape == shape:
+            return output.float()
+        if shape[1] == 1 and (output.shape == (rows,) or (rows == 1 and output.ndim == 0)):  # squeezed
+            return output.float().reshape(shape)
+    returned = f"shape {list(output.shape)}" if isinstance(output, Tensor) else f"a {type(output).__name__}"
+    raise UserError(
+        f"model.name: forward returned {returned} for {rows} rows. It must return a tensor of shape "
+        f"{list(shape)}: for each row, one logit for each of data.label ({', '.join(schema.labels)})"
+    )
+
+
+def to_scores(logits: Tensor, settings: TrainSettings) -> np.ndarray:
+    return (logits.clone() if settings.regression else logits.sigmoid()).contiguous().numpy(force=True)
+
+
+def _row_losses(losses: object, rows: Rows) -> Tensor:
+    """What a model's own loss returned, as [rows, any]."""
+    if isinstance(losses, Tensor):
+        if losses.ndim == 0 and rows.weights is None:  # a mean, as torch's losses give by default
+            return losses.expand(len(rows), 1)
+        if losses.shape[:1] == (len(rows),):
+            return losses.reshape(len(rows), -1)
+    raise UserError(
+        "model.name: loss(logits, labels) must return a tensor with one loss for each row, such as "
+        'reduction="none" gives. Their mean will do only if rows are neither weighted nor sampled'
+    )
+
+
+def pick_device(settings: TrainSettings, local_worker: int) -> torch.device:
+    """Workers of a host take its GPUs in turn. Counting them does not start CUDA, so a fork may follow."""
+    count = 0 if settings.device == "cpu" else torch.cuda.device_count()
+    if count:
+        return torch.device("cuda", local_worker % count)
+    if settings.device == "cuda":
+        cause = "this host shows no GPU" if torch.version.cuda else f"torch {torch.__version__} has no CUDA"
+        raise UserError(f'train.device is "cuda", but {cause}. Set it to "cpu", or to "auto" to use any GPU')
+    return CPU
