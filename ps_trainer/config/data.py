@@ -1,24 +1,56 @@
 """Settings of the data: where it lands, how it is read, and which features it holds."""
 
-from typing import Any, Literal
+import re
+from collections import Counter
+from collections.abc import Mapping
+from itertools import pairwise
+from typing import Any, Literal, Self
 
-from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
+from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, field_validator, model_validator
 
+from ps_trainer.config.embedding import TableSettings
 from ps_trainer.config.section import Section
 
+_RANGE = re.compile(r"(?P<prefix>.*?)(?P<first>\d+)\.\.(?P=prefix)?(?P<last>\d+)")
+_LONGEST_RANGE = 10_000
 
-class DenseFeature(Section):
-    name: str
-    """The column."""
+
+class Feature(Section):
+    name: str = Field(min_length=1)
+    """What the model calls it. A range such as `C1..C26` stands for one feature each."""
+    column: str | None = None
+    """The column that it is read from. By default the one of its own name."""
+    separator: str | None = Field(None, min_length=1)
+    """What stands between several values in one cell."""
+
+    @property
+    def column_name(self) -> str:
+        return self.column or self.name
+
+    @field_validator("separator")
+    @classmethod
+    def _check_separator(cls, separator: str | None) -> str | None:
+        if separator and len(separator.encode()) > 7:
+            raise ValueError("a separator has at most 7 bytes")
+        return separator
+
+
+class DenseFeature(Feature):
     size: PositiveInt = 1
     """Numbers per row."""
+    missing: float = Field(0.0, ge=-3e38, le=3e38)
+    """The value of an empty cell."""
+    log: bool = False
+    """Replaces x by `sign(x) * log(1 + |x|)`."""
 
 
-class SparseFeature(Section):
-    name: str
-    """The column."""
-    separator: str | None = None
-    """What stands between several ids in one cell."""
+class SparseFeature(Feature):
+    missing: str | None = Field(None, min_length=1)
+    """The id of an empty cell. By default it has none, and its embedding is zeros."""
+    buckets: tuple[float, ...] = ()
+    """Rising boundaries. The column holds a number, and the id is how many of these it reaches."""
+    cross: tuple[str, ...] = ()
+    """Two or more sparse features or columns. Each combination of their ids becomes one id."""
     table: str | None = None
     """Features that name the same table share their ids. By default the feature's own name."""
     pooling: Literal["sum", "mean"] = "sum"
@@ -31,6 +63,27 @@ class SparseFeature(Section):
     @property
     def table_name(self) -> str:
         return self.table or self.name
+
+    @model_validator(mode="before")
+    @classmethod
+    def _gather_embedding(cls, value: Any) -> Any:
+        if not isinstance(value, Mapping) or not isinstance(value.get("embedding", {}), Mapping):
+            return value
+        beside = {key: item for key, item in value.items() if key in TableSettings.model_fields}
+        own = {key: item for key, item in value.items() if key not in beside}
+        return own | {"embedding": {**value.get("embedding", {}), **beside}}
+
+    @model_validator(mode="after")
+    def _check_transforms(self) -> Self:
+        if any(low >= high for low, high in pairwise(self.buckets)):
+            raise ValueError(f'the buckets of "{self.name}" must rise from each to the next')
+        if len(self.cross) == 1:
+            raise ValueError(f'the cross "{self.name}" needs two or more names')
+        if self.cross and (self.column or self.separator or self.buckets or self.missing):
+            raise ValueError(
+                f'"{self.name}" is a cross: set column, separator, buckets and missing on what it crosses'
+            )
+        return self
 
 
 class DataSettings(Section):
@@ -50,6 +103,12 @@ class DataSettings(Section):
         "auto"
     )
     """The format of the files. `csv` covers other delimiters too."""
+    encoding: str | None = None
+    """The encoding of text files, such as `cp1252`. UTF-8 and UTF-16 need no mention."""
+    reader: str | None = None
+    """`file.py:function` or `package.module:function`, from a file's path to Arrow batches."""
+    command: tuple[str, ...] | None = Field(None, min_length=1)
+    """A program and its arguments. Each file is piped through it, and what it prints is read."""
     columns: tuple[str, ...] | None = None
     """Names in order, for files that carry none."""
     label: tuple[str, ...] = Field(min_length=1)
@@ -57,9 +116,13 @@ class DataSettings(Section):
     weight: str | None = None
     """A column of sample weights."""
     dense: tuple[DenseFeature, ...] = ()
+    """Features that are numbers: names, ranges of names, or mappings."""
     sparse: tuple[SparseFeature, ...] = ()
+    """Features that are ids: names, ranges of names, or mappings."""
     keep: tuple[str, ...] = ()
     """Columns copied into predictions, such as a row id."""
+    missing_words: tuple[str, ...] = ()
+    """Texts that count as an empty cell, such as `NULL`."""
     max_bad_rows: float = Field(0.01, ge=0, le=1)
     """A pass fails when more than this share of its rows, and more than 10, cannot be read."""
     shuffle: bool = False
@@ -68,3 +131,78 @@ class DataSettings(Section):
     """The share of negative rows to train on. Each that is kept weighs as much as those it stands for."""
     split_mb: PositiveFloat = 8
     """Files are cut into splits of about this size, which workers take one at a time."""
+
+    @field_validator("path", mode="before")
+    @classmethod
+    def _list_paths(cls, value: Any) -> Any:
+        return [path if isinstance(path, Mapping | None) else str(path) for path in _listed(value)]
+
+    @field_validator("columns", "label", "keep", mode="before")
+    @classmethod
+    def _list_names(cls, value: Any) -> Any:
+        return None if value is None else [name for item in _listed(value) for name in _expand(item)]
+
+    @field_validator("dense", "sparse", mode="before")
+    @classmethod
+    def _list_features(cls, value: Any) -> Any:
+        features: list[Any] = []
+        for item in _listed(value):
+            if isinstance(item, Mapping) and "name" in item:
+                features += [{**item, "name": name} for name in _expand(item["name"])]
+            elif isinstance(item, Mapping | Feature):
+                features.append(item)
+            else:
+                features += [{"name": name} for name in _expand(item)]
+        return features
+
+    @field_validator("command", mode="before")
+    @classmethod
+    def _refuse_shell_line(cls, value: Any) -> Any:
+        if isinstance(value, str):
+            raise ValueError("give a list of arguments, such as [python, parse.py]; nothing reaches a shell")
+        return value
+
+    @field_validator("encoding")
+    @classmethod
+    def _check_encoding(cls, encoding: str | None) -> str | None:
+        try:
+            "a".encode(encoding or "utf-8")
+        except LookupError:
+            raise ValueError(f'"{encoding}" is not a text encoding; try cp1252 or gb18030') from None
+        return encoding
+
+    @model_validator(mode="after")
+    def _check_names(self) -> Self:
+        if not self.dense and not self.sparse:
+            raise ValueError("name at least one feature in data.dense or data.sparse")
+        if self.reader and self.command:
+            raise ValueError("set data.reader or data.command, not both")
+        for key in ("columns", "label", "keep", "dense", "sparse"):
+            names = Counter(getattr(item, "name", item) for item in getattr(self, key) or ())
+            if twice := [name for name, count in names.items() if count > 1]:
+                raise ValueError(f'data.{key} names "{twice[0]}" twice')
+        crosses = {feature.name for feature in self.sparse if feature.cross}
+        for feature in (*self.dense, *self.sparse):
+            sources = getattr(feature, "cross", ())
+            if nested := crosses.intersection(sources):
+                raise ValueError(f'"{feature.name}" crosses the cross "{min(nested)}"; list all its parts')
+            if leaked := set(self.label).intersection(sources or [feature.column_name]):
+                raise ValueError(f'"{min(leaked)}" is a label, so it cannot be a feature too')
+        return self
+
+
+def _listed(value: Any) -> list[Any]:
+    if value is None:
+        return []
+    return list(value) if isinstance(value, list | tuple) else [value]
+
+
+def _expand(name: Any) -> list[Any]:
+    """`C1..C3` is C1, C2 and C3, and `08..10` is 08, 09 and 10. Anything else is itself."""
+    match = _RANGE.fullmatch(name) if isinstance(name, str) else None
+    if not match:
+        return [name]
+    first, last = int(match["first"]), int(match["last"])
+    if not 0 <= last - first < _LONGEST_RANGE:
+        raise ValueError(f'the range "{name}" must rise, and hold at most {_LONGEST_RANGE:,} names')
+    return [f"{match['prefix']}{number:0{len(match['first'])}}" for number in range(first, last + 1)]

@@ -24,6 +24,81 @@ class Rows:
     def __len__(self) -> int:
         return len(self.labels)
 
+    @property
+    def features(self) -> int:
+        """Sparse features per row; 0 when there are no rows."""
+        return (len(self.offsets) - 1) // max(len(self), 1)
+
+    def slice(self, start: int, stop: int) -> "Rows":
+        """The rows [start, stop), as far as they exist. They share memory with these."""
+        stop = min(stop, len(self))
+        start = min(start, stop)
+        offsets = self.offsets[start * self.features : stop * self.features + 1]
+        first, last = offsets[0], offsets[-1]
+        return Rows(
+            self.labels[start:stop],
+            self.dense[start:stop],
+            self.ids[first:last],
+            offsets - first if first else offsets,
+            None if self.id_weights is None else self.id_weights[first:last],
+            None if self.weights is None else self.weights[start:stop],
+            None if self.keep is None else self.keep.slice(start, stop - start),
+        )
+
+    def take(self, which: np.ndarray) -> "Rows":
+        """A copy of the rows with these numbers, in this order."""
+        cells = (which[:, None] * self.features + np.arange(self.features)).ravel()
+        lengths = self.offsets[cells + 1] - self.offsets[cells]
+        offsets = np.concatenate([[0], np.cumsum(lengths)])
+        places = np.repeat(self.offsets[cells] - offsets[:-1], lengths) + np.arange(offsets[-1])
+        return Rows(
+            self.labels[which],
+            self.dense[which],
+            self.ids[places],
+            offsets,
+            None if self.id_weights is None else self.id_weights[places],
+            None if self.weights is None else self.weights[which],
+            None if self.keep is None else self.keep.take(which),
+        )
+
+    @staticmethod
+    def concat(parts: "list[Rows]") -> "Rows":
+        """One or more parts, joined. A single part is returned as it is."""
+        if len(parts) == 1:
+            return parts[0]
+        offsets = np.empty(sum(len(part.offsets) - 1 for part in parts) + 1, np.int64)
+        cell = ids = 0
+        for part in parts:
+            np.add(part.offsets, ids, out=offsets[cell : cell + len(part.offsets)])
+            cell, ids = cell + len(part.offsets) - 1, ids + len(part.ids)
+        return Rows(
+            np.concatenate([part.labels for part in parts]),
+            np.concatenate([part.dense for part in parts]),
+            np.concatenate([part.ids for part in parts]),
+            offsets,
+            _join_weights([(part.id_weights, len(part.ids)) for part in parts]),
+            _join_weights([(part.weights, len(part)) for part in parts]),
+            _join_tables([part.keep for part in parts if part.keep is not None]),
+        )
+
+
+def _join_weights(parts: list[tuple[np.ndarray | None, int]]) -> np.ndarray | None:
+    if all(weights is None for weights, _ in parts):
+        return None
+    return np.concatenate([np.ones(size, np.float32) if part is None else part for part, size in parts])
+
+
+def _join_tables(tables: "list[pa.Table]") -> "pa.Table | None":
+    if not tables:
+        return None
+    import pyarrow as pa
+
+    try:
+        return pa.concat_tables([t for t in tables if len(t)] or tables[:1], promote_options="permissive")
+    except (pa.ArrowTypeError, pa.ArrowInvalid):  # a column is a number in one file and text in another
+        text = pa.schema((name, pa.string()) for name in tables[0].column_names)
+        return pa.concat_tables([table.cast(text) for table in tables])
+
 
 class BadRow(NamedTuple):
     path: str
