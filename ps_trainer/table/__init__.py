@@ -1,0 +1,1 @@
+"""Embedding tables that grow without a vocabulary, and their optimizers."""

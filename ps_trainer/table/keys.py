@@ -1,0 +1,44 @@
+"""What names a row of a table, and which server holds it."""
+
+from typing import NamedTuple
+
+import numpy as np
+from numba import njit
+
+# Stored checkpoints depend on this number and on `mix`, so neither may change.
+VIRTUAL_SHARDS = 1024
+GOLDEN = np.uint64(0x9E3779B97F4A7C15)
+
+
+class Keys(NamedTuple):
+    ids: np.ndarray  # uint64
+    tables: np.ndarray  # uint16: positions in `Layout.names`
+
+    def take(self, which: np.ndarray | slice) -> "Keys":
+        return Keys(self.ids[which], self.tables[which])
+
+
+@njit(inline="always")
+def mix(value: np.uint64) -> np.uint64:
+    """The finalizer of SplitMix64: one to one, and every bit of the input moves every bit of the output."""
+    value = (value ^ (value >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    value = (value ^ (value >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return value ^ (value >> np.uint64(31))
+
+
+@njit(inline="always")
+def virtual_shard_of(id_: np.uint64) -> np.uint32:
+    return np.uint32(mix(id_) % np.uint64(VIRTUAL_SHARDS))
+
+
+@njit(inline="always")
+def server_of(id_: np.uint64, servers: int) -> np.int64:
+    return np.int64(virtual_shard_of(id_) % np.uint32(servers))
+
+
+@njit(nogil=True, cache=True)
+def held_by(ids: np.ndarray, server: int, servers: int) -> np.ndarray:
+    held = np.empty(len(ids), np.bool_)
+    for i in range(len(ids)):
+        held[i] = server_of(ids[i], servers) == server
+    return held
