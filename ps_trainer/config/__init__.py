@@ -1,5 +1,6 @@
 """YAML to validated, frozen settings."""
 
 from ps_trainer.config.job import Config
+from ps_trainer.config.loading import load, parse_overrides
 
-__all__ = ["Config"]
+__all__ = ["Config", "load", "parse_overrides"]

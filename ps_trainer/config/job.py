@@ -1,13 +1,31 @@
 """Settings of the job as a whole: its passes, what it keeps and publishes, and where it runs."""
 
-from typing import Any, Literal
+from bisect import bisect_left
+from functools import cached_property
+from typing import Any, Literal, Self, TypeVar
+from zoneinfo import ZoneInfo, available_timezones
 
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import (
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    field_validator,
+    model_validator,
+)
 
+from ps_trainer.clock import MINUTES_PER_DAY, Pass
+from ps_trainer.config.conflicts import find_conflicts
 from ps_trainer.config.data import DataSettings
-from ps_trainer.config.embedding import EmbeddingSettings
+from ps_trainer.config.days import Span, as_written, parse_days, parse_pass
+from ps_trainer.config.embedding import EmbeddingSettings, TableSettings
+from ps_trainer.config.problems import nearest
 from ps_trainer.config.section import Section
+from ps_trainer.config.tables import merge_tables
 from ps_trainer.config.training import ModelSettings, Stage, TrainSettings
+
+_S = TypeVar("_S", bound=Section)
 
 
 class PassSettings(Section):
@@ -29,6 +47,37 @@ class PassSettings(Section):
     """Writes each row's score from before it was trained on."""
     max_batches: PositiveInt | None = None
     """A cap on the batches of a pass, spread over its splits. The other rows are counted as left out."""
+
+    @cached_property
+    def span(self) -> Span:
+        return parse_days(self.days)
+
+    @field_validator("days", mode="before")
+    @classmethod
+    def _read_days(cls, days: Any) -> str:
+        text = str(as_written(days))
+        parse_days(text)
+        return text
+
+    @field_validator("minutes")
+    @classmethod
+    def _divides_a_day(cls, minutes: int) -> int:
+        if MINUTES_PER_DAY % minutes:
+            raise ValueError(f"{minutes} does not divide a day of 1440; choose one such as 5, 15, 60 or 1440")
+        return minutes
+
+    @field_validator("timezone")
+    @classmethod
+    def _is_known(cls, name: str) -> str:
+        try:
+            ZoneInfo(name)
+        except (KeyError, ValueError, OSError):
+            zones = sorted(available_timezones())
+            by_city = {zone.rpartition("/")[2]: zone for zone in zones}
+            meant = nearest(name, zones) or by_city.get(nearest(name, by_city) or "")
+            fix = f"did you mean {meant}?" if meant else "write one such as UTC or Asia/Shanghai"
+            raise ValueError(f'"{name}" is not the name of a time zone; {fix}') from None
+        return name
 
 
 class DumpSettings(Section):
@@ -65,6 +114,13 @@ class GuardSettings(Section):
     lr_factor: float = Field(1.0, gt=0, le=1)
     """Each rollback multiplies all learning rates by this."""
 
+    @field_validator("rate_band")
+    @classmethod
+    def _is_in_order(cls, band: tuple[float, float] | None) -> tuple[float, float] | None:
+        if band and band[0] >= band[1]:
+            raise ValueError("must be a lower and then a higher number, such as [0.5, 2]")
+        return band
+
 
 class HoldoutSettings(Section):
     path: str | None = None
@@ -75,6 +131,12 @@ class HoldoutSettings(Section):
     """Checkpoints each best pass so far, and keeps that checkpoint."""
     patience: PositiveInt | None = None
     """The run ends after so many passes in a row that are not the best."""
+
+    @model_validator(mode="after")
+    def _has_data(self) -> Self:
+        if self.path is None and (self.keep_best or self.patience):
+            raise ValueError("keep_best and patience go by held-out rows; set holdout.path")
+        return self
 
 
 class ClusterSettings(Section):
@@ -94,7 +156,9 @@ class MonitorSettings(Section):
 
 
 class Config(Section):
-    output: str
+    """A whole job. It takes the same keys and shorthands as the YAML file."""
+
+    output: str = Field(min_length=1)
     """Where checkpoints, dumps, logs and the donefile go: a path or any fsspec URL."""
     storage_options: dict[str, Any] = Field(default_factory=dict, repr=False)
     """What fsspec needs to open `output` and `warm_start`, such as credentials."""
@@ -114,3 +178,62 @@ class Config(Section):
     holdout: HoldoutSettings = HoldoutSettings()
     cluster: ClusterSettings = ClusterSettings()
     monitor: MonitorSettings = MonitorSettings()
+
+    @cached_property
+    def tables(self) -> dict[str, TableSettings]:
+        """By name, in the order of first use."""
+        return merge_tables(self.embedding, self.data.sparse)
+
+    def at(self, pass_: Pass) -> "Config":
+        """The settings of a pass, with the stages applied. All passes of a stage get the same object."""
+        starts, configs = self._staged
+        begun = bisect_left(starts, pass_.end)
+        return configs[begun - 1] if begun else self
+
+    def public(self) -> dict[str, Any]:
+        """As JSON values, without credentials: what may be stored and shown."""
+        return _without_secrets(self.model_dump(mode="json"))
+
+    @cached_property
+    def _staged(self) -> tuple[list[int], list["Config"]]:
+        starts = [parse_pass(stage.start, self.passes.minutes) for stage in self.stages]
+        configs = [self]
+        for stage in self.stages:
+            configs.append(configs[-1]._entering(stage))
+        return starts, configs[1:]
+
+    def _entering(self, stage: Stage) -> "Config":
+        data = _changed(self.data, path=stage.path, negative_rate=stage.negative_rate)
+        optimizer = _changed(self.train.optimizer, lr=stage.dense_lr)
+        train = _changed(self.train, optimizer=optimizer, freeze=stage.freeze)
+        embedding = self.embedding
+        if (lr := stage.embedding_lr) is not None:
+            embedding = _changed(embedding, optimizer=_changed(embedding.optimizer, lr=lr))
+            sparse = []
+            for feature in data.sparse:
+                own = _changed(self.tables[feature.table_name].optimizer, lr=lr).model_dump()
+                sparse.append(_changed(feature, embedding=feature.embedding | {"optimizer": own}))
+            data = _changed(data, sparse=tuple(sparse))
+        return _changed(self, data=data, train=train, embedding=embedding)
+
+    @model_validator(mode="after")
+    def _fits_together(self) -> Self:
+        if conflicts := find_conflicts(self):
+            raise ValueError("\n".join(conflicts))
+        return self
+
+
+def _changed(section: _S, **values: Any) -> _S:
+    return section.model_copy(update={key: value for key, value in values.items() if value is not None})
+
+
+def _without_secrets(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _without_secrets(item) for key, item in value.items() if key != "storage_options"}
+    if isinstance(value, list):
+        return [_without_secrets(item) for item in value]
+    if isinstance(value, str) and "://" in value:
+        from ps_trainer.storage import redact
+
+        return redact(value)
+    return value

@@ -1,10 +1,13 @@
 """Settings of the model and of how it is trained."""
 
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, field_validator
 
+from ps_trainer.config.days import as_written
 from ps_trainer.config.section import Section
+
+Decay = Annotated[float, Field(ge=0, lt=1)]
 
 
 class ModelSettings(Section):
@@ -19,7 +22,7 @@ class DenseOptimizer(Section):
     """Each is the optimizer of that name in `torch.optim`."""
     lr: NonNegativeFloat = 0.001
     """The learning rate, for gradients that are averaged over the batch."""
-    betas: tuple[float, float] = (0.9, 0.999)
+    betas: tuple[Decay, Decay] = (0.9, 0.999)
     """Adam and AdamW: the decay of the two moments."""
     eps: PositiveFloat | None = None
     """Added to the denominator. By default as in torch: 1e-8, and 1e-10 for AdaGrad."""
@@ -83,6 +86,18 @@ class TrainSettings(Section):
     def regression(self) -> bool:
         return self.loss[0].name == "squared"
 
+    @field_validator("strategy", mode="before")
+    @classmethod
+    def _with_underscore(cls, name: Any) -> Any:
+        return "half_async" if name == "half-async" else name
+
+    @field_validator("loss")
+    @classmethod
+    def _is_of_one_kind(cls, terms: tuple[LossTerm, ...]) -> tuple[LossTerm, ...]:
+        if len({term.name == "squared" for term in terms}) > 1:
+            raise ValueError("squared takes the output as a number and the others as a logit; keep one kind")
+        return terms
+
 
 class Stage(Section):
     """Other values from a given pass on. What a stage leaves out stays as it was before it."""
@@ -95,7 +110,12 @@ class Stage(Section):
     """Replaces the learning rate of every table."""
     negative_rate: float | None = Field(None, gt=0, le=1)
     """Replaces `data.negative_rate`."""
-    path: tuple[str, ...] | None = None
+    path: tuple[str, ...] | None = Field(None, min_length=1)
     """Replaces `data.path`."""
     freeze: tuple[str, ...] | None = None
     """Replaces `train.freeze`."""
+
+    @field_validator("start", mode="before")
+    @classmethod
+    def _as_text(cls, start: Any) -> Any:
+        return as_written(start)

@@ -1,0 +1,79 @@
+"""The spellings of days, spans of days and passes, read into wall-clock minutes."""
+
+import re
+from datetime import date, datetime
+from typing import Any, NamedTuple
+
+from ps_trainer.clock import MINUTES_PER_DAY, to_minute
+
+_MOMENT = re.compile(r"(\d{4})([-/]?)(\d\d)\2(\d\d)(?:[T ]?(\d\d)(?::?(\d\d)(?::00)?)?)?", re.ASCII)
+_LAST_MINUTE = to_minute(datetime(9999, 1, 1))
+_FORMS = "write 20240101+7 for seven days, 20240101+ for no end, or 20240101..20240107"
+
+
+class Span(NamedTuple):
+    """The minutes [start, end); a run that never ends has no end."""
+
+    start: int
+    end: int | None
+
+
+def as_written(value: Any) -> Any:
+    """Undoes YAML's reading of `2024-01-01` as a date and of `{a..b}` as a mapping."""
+    if isinstance(value, dict) and list(value.values()) == [None]:
+        value = next(iter(value))
+    if isinstance(value, date):
+        return value.isoformat()
+    return value
+
+
+def parse_days(text: str) -> Span:
+    bare = text.strip()
+    if bare.startswith("{") and bare.endswith("}"):
+        bare = bare[1:-1]
+    first, sign, rest = (part.strip() for part in bare.partition(".." if ".." in bare else "+"))
+    start = _parse_moment(first, _FORMS)
+    if not sign:
+        return Span(start, start - start % MINUTES_PER_DAY + MINUTES_PER_DAY)
+    if sign == "..":
+        end = _parse_day(rest, f"a range ends with a whole day; {_FORMS}") + MINUTES_PER_DAY
+        if end <= start:
+            raise ValueError(f'"{text}" ends before it starts; put the earlier day first')
+        return Span(start, end)
+    if not rest:
+        return Span(start, None)
+    if not rest.isdecimal() or not start < start + int(rest) * MINUTES_PER_DAY < _LAST_MINUTE:
+        raise ValueError(f'"{rest}" is not a number of days; {_FORMS}')
+    return Span(start, start + int(rest) * MINUTES_PER_DAY)
+
+
+def parse_pass(text: str, minutes: int) -> int:
+    """The first minute of `DAY` or `DAY/PASS`, where a pass is so many minutes long."""
+    fix = "write DAY or DAY/PASS, such as 20240101/6"
+    day, slash, number = text.strip().partition("/")
+    if slash and not number.isdecimal():
+        raise ValueError(f'"{text}" is not a pass; {fix}')
+    start = _parse_day(day, fix)
+    if slash and not 1 <= int(number) <= MINUTES_PER_DAY // minutes:
+        raise ValueError(
+            f'"{text}" is not a pass; those of a day count from 1 to {MINUTES_PER_DAY // minutes}'
+        )
+    return start + (int(number or 1) - 1) * minutes
+
+
+def _parse_day(text: str, fix: str) -> int:
+    minute = _parse_moment(text, fix)
+    if sum(map(str.isdigit, text)) > len("YYYYMMDD"):
+        raise ValueError(f'"{text}" has a time of day; {fix}')
+    return minute
+
+
+def _parse_moment(text: str, fix: str) -> int:
+    match = _MOMENT.fullmatch(text)
+    if not match:
+        raise ValueError(f'"{text}" is not a day; {fix}')
+    year, month, day, hour, minute = (int(part or 0) for part in match.group(1, 3, 4, 5, 6))
+    try:
+        return to_minute(datetime(year, month, day, hour, minute))
+    except ValueError as error:
+        raise ValueError(f'"{text}" is not in the calendar ({error}); write year, month, day') from None

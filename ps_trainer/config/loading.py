@@ -1,0 +1,128 @@
+"""From a file and overrides to a Config: the environment is read, and paths are made absolute."""
+
+import os
+import re
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from ps_trainer.config.job import Config
+from ps_trainer.config.problems import describe
+from ps_trainer.config.text import read_file, read_value
+from ps_trainer.errors import UserError
+
+_REFERENCE = re.compile(r"\$(\$?)\{([^}]*)\}")
+_KEY = re.compile(r"[\w-]+(\.[\w-]+|\[\d+\])*")
+
+
+def load(source: str | Path | Config, overrides: Mapping[str, Any] = {}) -> Config:
+    """Relative paths start at the file's folder, or for a Config at the working folder."""
+    written: dict[str, str] = {}
+    if isinstance(source, Config):
+        document, folder, place = source.model_dump(), Path.cwd(), ""
+    else:
+        path = Path(source).expanduser()
+        document, folder, place = read_file(path), path.absolute().parent, f"{source}: "
+    for key, value in overrides.items():
+        # A Config has been through this before, and what looks like a reference in it is text by now.
+        _override(document, key, _expand(value, key, written) if isinstance(source, Config) else value)
+    if not isinstance(source, Config):
+        document = _expand(document, "", written)
+    try:
+        return Config.model_validate(_anchor(Config.model_validate(document).model_dump(), folder))
+    except ValidationError as error:
+        lines = describe(error, Config, written)
+        raise UserError("\n".join(place + line for line in lines)) from None
+
+
+def parse_overrides(arguments: Iterable[str]) -> dict[str, Any]:
+    """Reads `KEY=VALUE` arguments. Of two for one key, the later counts."""
+    overrides: dict[str, Any] = {}
+    for position, argument in enumerate(arguments, 1):
+        key, equals, text = argument.partition("=")
+        if not equals or not _KEY.fullmatch(key):
+            shown = f'"{key}"' if _KEY.fullmatch(key) and "." in key else f"number {position}"
+            raise UserError(f"the override {shown} is not KEY=VALUE; write it like cluster.workers=4")
+        overrides.pop(key, None)
+        overrides[key] = read_value(text, key)
+    return overrides
+
+
+def _override(document: dict[str, Any], key: str, value: Any) -> None:
+    document.update(_with(document, re.split(r"[.\[]", key.replace("]", "")), value, key))
+
+
+def _with(node: Any, parts: list[str], value: Any, key: str) -> Any:
+    """A changed copy, since a YAML alias may share the node with another key."""
+    if not parts:
+        return value
+    head, *rest = parts
+    if isinstance(node, list | tuple):
+        if not head.isdecimal() and len(node) == 1:
+            return [_with(node[0], parts, value, key)]
+        if not head.isdecimal() or int(head) >= len(node):
+            raise UserError(f'{key}: "{head}" is no position in a list of {len(node)}; count from 0')
+        return [_with(item, rest, value, key) if at == int(head) else item for at, item in enumerate(node)]
+    if head == "0":
+        return _with([node], parts, value, key)
+    if not isinstance(node, dict):
+        node = {} if node is None else {"name": node}
+    return node | {head: _with(node.get(head), rest, value, key)}
+
+
+def _expand(node: Any, key: str, written: dict[str, str]) -> Any:
+    """Replaces each `${NAME}`, and notes in `written` how the text read before."""
+    if isinstance(node, dict):
+        return {name: _expand(item, f"{key}.{name}".lstrip("."), written) for name, item in node.items()}
+    if isinstance(node, list | tuple):
+        return [_expand(item, f"{key}[{index}]", written) for index, item in enumerate(node)]
+    if not isinstance(node, str) or not _REFERENCE.search(node):
+        return node
+    text = _REFERENCE.sub(lambda match: match[0][1:] if match[1] else _variable(match[2], key), node)
+    written[text] = node
+    # Other keys have a type that text is converted to. A model's arguments have none.
+    return read_value(text, key) if key.startswith("model.args") and _REFERENCE.fullmatch(node) else text
+
+
+def _variable(name: str, key: str) -> str:
+    if not name.isidentifier():
+        raise UserError(f"{key}: only a plain ${{NAME}} reads the environment; write $${{ for the text ${{")
+    if not os.environ.get(name):
+        state = "is empty" if name in os.environ else "is not set"
+        raise UserError(f"{key}: the environment variable {name} {state}; export it, or write the value here")
+    return os.environ[name]
+
+
+def _anchor(settings: dict[str, Any], folder: Path) -> dict[str, Any]:
+    data, model = settings["data"], settings["model"]
+    for section, key in (settings, "output"), (settings, "warm_start"), (settings["holdout"], "path"):
+        section[key] = section[key] and _absolute(section[key], str(folder))
+    for section in data, *settings["stages"]:
+        section["path"] = section["path"] and [_absolute_template(path, folder) for path in section["path"]]
+    model["name"] = _absolute_source(model["name"], folder)
+    if data.get("reader"):
+        data["reader"] = _absolute_source(data["reader"], folder)
+    return settings
+
+
+def _absolute(path: str, folder: str) -> str:
+    if "://" in path:
+        return path
+    path = os.path.join(folder, os.path.expanduser(path))
+    # Through a symbolic link, `..` leads elsewhere than its spelling suggests.
+    before, parent, after = path.rpartition("/../")
+    if parent and "%" not in before:
+        path = os.path.join(os.path.realpath(before + parent), after)
+    return str(Path(path))
+
+
+def _absolute_template(template: str, folder: Path) -> str:
+    return _absolute(template, str(folder).replace("%", "%%"))
+
+
+def _absolute_source(name: str, folder: Path) -> str:
+    """Of `file.py:name`. A built-in's name and `package.module:name` hold no path."""
+    file, _, attribute = name.rpartition(":")
+    return f"{_absolute(file, str(folder))}:{attribute}" if file.endswith(".py") else name

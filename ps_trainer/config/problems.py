@@ -1,0 +1,100 @@
+"""Validation errors as lines that name the key and the fix, and never echo a secret."""
+
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from difflib import get_close_matches
+from typing import Any
+
+from pydantic import ValidationError
+from pydantic_core import ErrorDetails
+
+from ps_trainer.config.section import Section, alternatives, is_section, item_type
+
+_EXPECTED = {
+    "model_type": "must be a group of keys, indented under it",
+    "dict_type": "must be a group of keys, indented under it",
+    "tuple_type": "must be a list, such as [1, 2]",
+    "string_type": "must be text; put it in quotes",
+    "int_type": "must be a whole number",
+    "int_parsing": "must be a whole number",
+    "int_from_float": "must be a whole number",
+    "float_type": "must be a number",
+    "float_parsing": "must be a number, such as 0.5 or 1e-3",
+    "bool_type": "must be true or false",
+    "bool_parsing": "must be true or false",
+    "too_short": "has too few items",
+    "too_long": "has too many items",
+}
+
+
+def describe(error: ValidationError, root: type[Section], written: Mapping[str, str] = {}) -> list[str]:
+    """One line for each problem. `written` maps a value from the environment to the text that named it."""
+    problems = error.errors()
+    # A list whose only item is wrong is also reported as too short, which would mislead.
+    parents = {problem["loc"][:length] for problem in problems for length in range(len(problem["loc"]))}
+    return [
+        line
+        for problem in problems
+        if not (problem["type"] == "too_short" and problem["loc"] in parents)
+        for line in _describe_one(problem, root, written).splitlines()
+    ]
+
+
+def nearest(word: str, choices: Iterable[str]) -> str | None:
+    by_lower_case = {choice.lower(): choice for choice in choices}
+    matches = get_close_matches(word.strip().lower(), by_lower_case, n=1)
+    return by_lower_case[matches[0]] if matches else None
+
+
+def _describe_one(problem: ErrorDetails, root: type[Section], written: Mapping[str, str]) -> str:
+    key = _dotted(problem["loc"])
+    match problem["type"]:
+        case "extra_forbidden" | "invalid_key":
+            return f"{key}: unknown key; {_suggest_key(problem['loc'], root)}"
+        case "missing":
+            return f"{key}: is required; add it"
+        case "value_error" | "assertion_error":
+            reason = str(problem["ctx"]["error"])
+            return f"{key}: {reason}" if key else reason
+    expected = _EXPECTED.get(problem["type"], problem["msg"].replace("Input should", "must"))
+    value = problem["input"]
+    if "storage_options" in key or isinstance(value, dict | list | tuple):
+        return f"{key}: {expected}"
+    if problem["type"] == "literal_error" and (meant := nearest(str(value), re.findall("'(.*?)'", expected))):
+        expected += f"; did you mean {meant}?"
+    return f"{key}: is {_show(value, written)}, but {expected}"
+
+
+def _show(value: Any, written: Mapping[str, str]) -> str:
+    from ps_trainer.storage import redact
+
+    if isinstance(value, str):
+        return f'"{redact(written.get(value, value))}"'
+    return "empty" if value is None else str(value).lower()
+
+
+def _dotted(location: tuple[int | str, ...]) -> str:
+    return "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in location).lstrip(".")
+
+
+def _suggest_key(location: tuple[int | str, ...], root: type[Section]) -> str:
+    word = str(location[-1])
+    parent = tuple(part for part in location[:-1] if isinstance(part, str))
+    keys = list(_keys(root))
+    siblings = [key[-1] for key in keys if key[:-1] == parent]
+    elsewhere = [".".join(key) for key in keys if word in (key[-1], ".".join(key))]
+    if "." in word and elsewhere:
+        return "in a file, write each part of it as a key of its own, indented under the one before"
+    if elsewhere:
+        return f"did you mean {' or '.join(elsewhere)}?"
+    if meant := nearest(word, siblings):
+        return f"did you mean {_dotted((*location[:-1], meant))}?"
+    return f"the keys here are {', '.join(siblings)}"
+
+
+def _keys(section: type[Section]) -> Iterator[tuple[str, ...]]:
+    for name, field in section.model_fields.items():
+        yield (name,)
+        kind = alternatives(field.annotation)[0]
+        if is_section(inner := item_type(kind) or kind):
+            yield from ((name, *rest) for rest in _keys(inner))
