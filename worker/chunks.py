@@ -1,0 +1,62 @@
+"""Turns a worker's splits into chunks: the batches that one pull and one push are for."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from itertools import islice
+from typing import NamedTuple
+
+from ps_trainer.data.reader import Reader
+from ps_trainer.data.rows import BadRow, Batch, Rows
+from ps_trainer.wire.messages import DONE, Assignment, Span
+
+
+class Part(NamedTuple):
+    """A batch: its name, and its rows within the chunk."""
+
+    split: int
+    index: int
+    start: int
+    stop: int
+
+
+class Chunk(NamedTuple):
+    rows: Rows
+    parts: list[Part]  # without the empty batches
+    spans: list[Span]
+    left_out: dict[str, int]
+    bad_samples: list[BadRow]
+
+
+class _Named(NamedTuple):
+    split: int
+    index: int
+    batch: Batch
+
+
+def read_chunks(
+    reader: Reader, assignments: Iterable[Assignment], size: int, *, cross_splits: bool, limit: int | None
+) -> Iterator[Chunk]:
+    """Chunks of `size` batches, from at most `limit` batches of each split."""
+    gathered: list[_Named] = []
+    for number, split, position in assignments:
+        for index, batch in islice(enumerate(reader.batches(split)), position, limit):
+            last = batch.last or index + 1 == limit
+            gathered.append(_Named(number, index, batch._replace(last=last)))
+            if len(gathered) == size or (last and not cross_splits):
+                yield _chunk(gathered)
+                gathered = []
+    if gathered:
+        yield _chunk(gathered)
+
+
+def _chunk(batches: list[_Named]) -> Chunk:
+    parts, spans, left_out, bad_samples, start = [], dict[int, Span](), Counter[str](), [], 0
+    for split, index, batch in batches:
+        if len(batch.rows):
+            parts.append(Part(split, index, start, start := start + len(batch.rows)))
+        first = spans[split].first if split in spans else index
+        spans[split] = Span(split, first, DONE if batch.last else index + 1)
+        left_out.update(batch.left_out)
+        bad_samples += batch.bad_samples
+    rows = batches[0].batch.rows if len(batches) == 1 else Rows.concat([each.batch.rows for each in batches])
+    return Chunk(rows, parts, list(spans.values()), dict(left_out), bad_samples)
