@@ -1,0 +1,1 @@
+"""What a job keeps in its output: the donefile, checkpoints and dumps."""

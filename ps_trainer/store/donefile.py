@@ -1,0 +1,235 @@
+"""The donefile: the list of commits, which is only ever appended to."""
+
+import logging
+import os
+import re
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+from ps_trainer.errors import DamageError, Failure, UserError
+from ps_trainer.store.disk import Disk
+from ps_trainer.store.output import Output
+from ps_trainer.store.record import (
+    VERSION,
+    Record,
+    Ref,
+    format_line,
+    is_cut_short,
+    may_be_ours,
+    parse_line,
+    read_head,
+    refuse_newer,
+)
+
+if TYPE_CHECKING:
+    from ps_trainer.store.lease import Lease
+
+__all__ = ["Donefile", "Record", "Ref"]
+
+log = logging.getLogger("ps_trainer")
+
+DONEFILE = "donefile.txt"
+RECORDS = "records"
+"""Where a store cannot append, each record is an object in this folder, and the donefile mirrors them."""
+
+
+class Donefile:
+    """Opening one checks every line and writes nothing. A writer opens it after it has taken the lease."""
+
+    def __init__(self, output: Output) -> None:
+        self._output = output
+        self._path = output.path(DONEFILE)
+        self._lines: list[bytes] = []  # The intact ones. A record's sequence number is its place, from 1.
+        self._parsed: dict[bytes, Record] = {}
+        self._tail = b""  # The file from its last intact line on.
+        self._size = 0
+        self._mirrored = 0
+        if output.disk:
+            self._read_file()
+        else:
+            self._read_mirror()
+
+    @property
+    def last(self) -> Record:
+        return next(self.newest_first(), Record())
+
+    @property
+    def ends_in_bad_line(self) -> bool:
+        return bool(self._tail.removeprefix(self._lines[-1] if self._lines else b"").strip())
+
+    def newest_first(self) -> Iterator[Record]:
+        for line in reversed(self._lines):
+            if (record := self._parsed.get(line)) is None:
+                record = self._parsed[line] = parse_line(line)
+            yield record
+
+    def checkpoints(self) -> Iterator[Ref]:
+        """The whole-pass checkpoints that lead up to the last, newest first; none that a rollback undid."""
+        accepted = None
+        for record in self.newest_first():
+            if record.checkpoint is None:
+                return
+            if accepted is None or record.checkpoint.pass_.end < accepted.pass_.end:
+                accepted = record.checkpoint
+                yield accepted
+
+    def refresh(self) -> bool:
+        """Reads what is new, and tells whether the last record is now another."""
+        before = self._lines[-1:]
+        if not self._output.disk:
+            self._read_objects()
+        elif (data := self._read(self._size - len(self._tail))) != self._tail:
+            self._read_more(data)
+        return self._lines[-1:] != before
+
+    def append(self, record: Record, lease: "Lease") -> Record:
+        """Commits. The files that the record names must be durable already."""
+        record = replace(record, sequence=len(self._lines) + 1)
+        line = format_line(record, self._output.url)
+        if self._output.disk:
+            self._append_to_file(self._output.disk, line, lease)
+        else:
+            self._append_object(line, lease)
+        lease.committed()
+        return record
+
+    def mend_mirror(self) -> None:
+        """Brings a store's donefile.txt up to its records. Only the holder of the lease may."""
+        if not self._output.disk and self._mirrored < len(self._lines):
+            self._output.write(DONEFILE, b"\n".join([*self._lines, b""]))
+            self._mirrored = len(self._lines)
+
+    # Lines
+
+    def _read(self, start: int = 0) -> bytes:
+        try:
+            return self._output.read(DONEFILE, start)
+        except FileNotFoundError:
+            return b""
+
+    def _sequence_of(self, line: bytes) -> int | None:
+        head = read_head(line)
+        if head and head[0] > VERSION:
+            refuse_newer(self._path, head[0], VERSION)
+        return head and head[1]
+
+    def _scan(self, data: bytes, known: int) -> list[bytes]:
+        """The intact lines of `data`, which must be the records that follow number `known`."""
+        intact: list[bytes] = []
+        bad: list[bytes] = []
+        for line in data.split(b"\n"):
+            sequence, due = self._sequence_of(line), known + len(intact) + 1
+            if sequence == due:
+                intact.append(line)
+                bad.clear()
+            elif sequence is not None:
+                raise self._lost(due, f"record {sequence} stands in its place")
+            elif line:
+                bad.append(line)
+        if not known and not intact and not all(may_be_ours(line, self._output.url) for line in bad):
+            raise UserError(
+                f"{self._path} was not written by ps-trainer, and is left untouched; choose another output"
+            )
+        # Crashes in a row leave several torn lines. A whole one among them was a commit.
+        if not all(map(is_cut_short, bad[:-1])):
+            raise self._lost(known + len(intact) + 1, "its line is damaged and is not the last")
+        if bad and not is_cut_short(bad[-1]):
+            log.warning("the last line of %s is damaged, and is ignored", self._path)
+        return intact
+
+    def _lost(self, sequence: int, evidence: str) -> DamageError:
+        return DamageError(
+            f"{self._path}: record {sequence} is lost ({evidence}). Restore the file from a copy, "
+            "or start a new output with warm_start set to one of this one's checkpoint folders"
+        )
+
+    def _overtaken(self) -> Failure:
+        return Failure(f"another writer changed {self._path} under this job; run the same command again")
+
+    # A file that is appended to
+
+    def _read_file(self) -> None:
+        data = self._read()
+        lines = self._scan(data, 0)
+        if self._lines and not lines:
+            raise self._lost(len(self._lines), "the file was removed or emptied")
+        self._lines = lines
+        self._note_end(data, 0)
+
+    def _read_more(self, data: bytes) -> None:
+        """`data` starts where the last intact line did, unless the file was replaced by another."""
+        first, _, rest = data.partition(b"\n")
+        if self._lines[-1:] == [first]:
+            self._lines += self._scan(rest, len(self._lines))
+            self._note_end(data, self._size - len(self._tail))
+        else:
+            self._read_file()
+
+    def _note_end(self, data: bytes, start: int) -> None:
+        self._tail = data[data.rindex(self._lines[-1]) :] if self._lines else data
+        self._size = start + len(data)
+
+    def _append_to_file(self, disk: Disk, line: bytes, lease: "Lease") -> None:
+        # Opened before the check: whoever takes the lease from a stalled writer puts a copy in the file's
+        # place, so a write that comes too late lands in a file that no longer has a name.
+        with self._output.explaining("append to", DONEFILE), disk.open(DONEFILE, "ab") as file:
+            lease.check()
+            if self.refresh():
+                raise self._overtaken()
+            is_torn = self._tail[-1:] not in (b"", b"\n")
+            file.write(b"\n" * is_torn + line + b"\n")
+            file.flush()
+            os.fsync(file.fileno())
+        if not self._lines:
+            self._output.sync("")
+        self.refresh()
+        if self._lines[-1:] != [line]:
+            lease.check()
+            raise self._overtaken()
+
+    # Objects that are created only if absent
+
+    def _read_mirror(self) -> None:
+        """Starts from the mirror, so that a few requests open any number of records."""
+        damage = None
+        try:
+            self._lines = self._scan(self._read(), 0)
+        except DamageError as error:
+            damage = error
+        self._mirrored = len(self._lines)
+        self._read_objects()
+        if damage and not self._lines:
+            raise damage
+        known = len(self._lines)
+        if self._mirrored == known > 0 and not self._output.exists(_object_name(known + 2)):
+            return
+        listed = [int(name[:-4]) for name in self._output.list(RECORDS) if re.fullmatch(r"\d+\.txt", name)]
+        self._read_objects()  # A running job may have committed meanwhile.
+        if max(listed, default=0) > len(self._lines):
+            due = len(self._lines) + 1
+            raise self._lost(due, f"{_object_name(due)} is missing, and later ones are there")
+
+    def _read_objects(self) -> None:
+        while True:
+            due = len(self._lines) + 1
+            try:
+                line = self._output.read(_object_name(due)).removesuffix(b"\n")
+            except FileNotFoundError:
+                return
+            if self._sequence_of(line) != due:
+                raise self._lost(due, f"{_object_name(due)} is damaged")
+            self._lines.append(line)
+
+    def _append_object(self, line: bytes, lease: "Lease") -> None:
+        lease.check()
+        try:
+            self._output.create(_object_name(len(self._lines) + 1), line + b"\n")
+        except FileExistsError:
+            raise self._overtaken() from None
+        self._lines.append(line)
+        self.mend_mirror()
+
+
+def _object_name(sequence: int) -> str:
+    return f"{RECORDS}/{sequence:010}.txt"

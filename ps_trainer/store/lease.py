@@ -1,0 +1,240 @@
+"""One writer per output.
+
+A writer creates the claim that is numbered one above the highest, only if absent, and keeps rewriting it.
+The highest claim holds. It is never deleted, so a number that has been passed can never hold again.
+"""
+
+import json
+import logging
+import os
+import re
+import secrets
+import socket
+import threading
+import time
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+from typing import NamedTuple, Self
+
+import psutil
+
+from ps_trainer.errors import DamageError, Failure, UserError
+from ps_trainer.store.disk import TEMPORARY
+from ps_trainer.store.donefile import DONEFILE, Donefile
+from ps_trainer.store.output import Output
+from ps_trainer.store.record import refuse_newer
+
+log = logging.getLogger("ps_trainer")
+
+VERSION = 1
+RENEW_SECONDS = 2.0
+STALE_SECONDS = 20.0
+
+_FOLDER = "lease"
+_UNCOMMITTED = f"{_FOLDER}/no-commit-yet"
+"""There from a job's first start to its first commit: proof that any snapshot is a mere leftover."""
+
+
+class LeaseLost(Failure):
+    """Another job has taken over the output."""
+
+
+class Claim(NamedTuple):
+    """The defaults stand for a claim that cannot be read, whose holder may well be alive."""
+
+    job: str | None = None
+    token: str = ""
+    host: str = "an unknown host"
+    machine: str | None = None
+    """Within one machine, pids mean the same."""
+    pid: int = 0
+    """The job's supervisor."""
+    writer_pid: int = 0
+    renewed: float = 0.0
+    released: bool = False
+
+    def is_dead(self, pid: int) -> bool:
+        if self.machine is None or self.machine != _this_machine():
+            return False
+        try:
+            return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+        except psutil.Error as error:
+            return isinstance(error, psutil.NoSuchProcess)
+
+    @property
+    def has_ended(self) -> bool:
+        return self.released or self.is_dead(self.pid)
+
+
+def is_held(output: Output) -> bool:
+    """Whether a job seems to be running. Unlike taking the lease, this trusts the clocks."""
+    _, claim = _highest_claim(output)
+    return not claim.has_ended and time.time() - claim.renewed < STALE_SECONDS
+
+
+class Lease:
+    """The right to commit and to delete. `job` names the job, and `pid` is its supervisor on this host."""
+
+    def __init__(self, output: Output, job: str, pid: int) -> None:
+        self._output = output
+        self._claim = Claim(job, secrets.token_hex(8), socket.gethostname(), _this_machine(), pid)
+        self._number = 0
+        self._ending = threading.Event()
+        self._renewer = threading.Thread(target=self._keep_renewing, name="lease", daemon=True)
+        self._has_committed = False
+        self.is_fenced = False
+        """Whether no earlier writer can slip in a commit any more."""
+
+    def __enter__(self) -> Self:
+        Donefile(self._output)  # What it refuses must be refused before anything is written.
+        previous = self._take()
+        self._renewer.start()
+        try:
+            self._fence(previous)
+            self._prepare_output()
+        except BaseException:
+            self.__exit__()
+            raise
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._ending.set()
+        self._renewer.join()
+        with suppress(Failure):  # It is lost already, or will go stale.
+            self._rewrite(released=True)
+
+    def check(self) -> None:
+        """Raises LeaseLost unless this is the holder now."""
+        number, claim = _highest_claim(self._output)
+        if number != self._number or claim.token != self._claim.token or claim.released:
+            cause = f"pid {claim.pid} on {claim.host} took it" if number > self._number else "it is gone"
+            raise LeaseLost(f"this job no longer holds the lease on {self._output.url}: {cause}")
+
+    def committed(self) -> None:
+        """The donefile calls this after each record."""
+        if not self._has_committed:
+            self._output.remove(_UNCOMMITTED)
+            self._has_committed = self.is_fenced = True
+
+    def _take(self) -> Claim:
+        while True:
+            number, previous = _highest_claim(self._output)
+            if previous.job != self._claim.job and not self._outwait(number, previous):
+                continue
+            with suppress(FileExistsError):
+                self._output.create(_claim_name(number + 1), self._encode(), durable=False)
+                self._number = number + 1
+                self.check()
+                return previous
+
+    def _outwait(self, number: int, claim: Claim) -> bool:
+        """True once the claim has ended or is stale; False if another has come in its place."""
+        if claim.has_ended:
+            return True
+        # The holder's clock may be off, so even a claim that looks old is watched for a few renewals.
+        patience = min(max(claim.renewed + STALE_SECONDS - time.time(), 3 * RENEW_SECONDS), STALE_SECONDS)
+        log.info("pid %d on %s holds the output; waiting up to %.0f s", claim.pid, claim.host, patience)
+        deadline = time.monotonic() + patience
+        while time.monotonic() < deadline:
+            time.sleep(RENEW_SECONDS / 8)
+            latest_number, latest = _highest_claim(self._output)
+            if latest_number != number or latest.has_ended:
+                return False
+            if latest != claim:
+                raise UserError(
+                    f"another job is writing to {self._output.url} (pid {latest.pid} on {latest.host}); "
+                    "stop it first, or choose another output"
+                )
+        return True
+
+    def _fence(self, previous: Claim) -> None:
+        """Shuts out a writer that stalled between its check of the lease and its write."""
+        self.is_fenced = previous.released or previous.is_dead(previous.writer_pid)
+        if self._output.is_local and not self.is_fenced:
+            with self._output.open_write(DONEFILE) as copy:
+                with suppress(FileNotFoundError):
+                    copy.write(self._output.read(DONEFILE))
+                self.check()
+            self.is_fenced = True
+
+    def _prepare_output(self) -> None:
+        donefile = Donefile(self._output)
+        donefile.mend_mirror()
+        if donefile.last.sequence:
+            self._output.remove(_UNCOMMITTED)
+        elif not self._output.exists(_UNCOMMITTED):
+            _refuse_orphans(self._output, donefile)
+            self._output.write(_UNCOMMITTED, b"")
+        for number in _claim_numbers(self._output):
+            if number < self._number:
+                self._output.remove(_claim_name(number))
+        for name in filter(TEMPORARY.fullmatch, self._output.list()):
+            self._output.remove(name)
+
+    def _keep_renewing(self) -> None:
+        is_failing = False
+        while not self._ending.wait(RENEW_SECONDS):
+            try:
+                self._rewrite()
+                is_failing = False
+            except LeaseLost as error:
+                log.error("%s", error)
+                return
+            except Failure as error:
+                if not is_failing:
+                    log.warning("cannot renew the lease: %s", error)
+                is_failing = True
+
+    def _rewrite(self, released: bool = False) -> None:
+        self.check()
+        self._output.write(_claim_name(self._number), self._encode(released), durable=False)
+
+    def _encode(self, released: bool = False) -> bytes:
+        claim = self._claim._replace(writer_pid=os.getpid(), renewed=time.time(), released=released)
+        return json.dumps({"version": VERSION, **claim._asdict()}).encode()
+
+
+def _refuse_orphans(output: Output, donefile: Donefile) -> None:
+    """A fresh start sweeps all snapshots away, so it must not follow from a lost donefile."""
+    from ps_trainer.store.snapshot import MANIFEST, list_folders  # Keeps NumPy out of `status`.
+
+    whole = [folder for folder in list_folders(output) if output.exists(f"{folder}/{MANIFEST}")]
+    passes = {os.path.basename(folder).rpartition("-")[0] for folder in whole}
+    is_first_commit_torn = donefile.ends_in_bad_line and len(passes) == 1
+    if whole and not is_first_commit_torn:
+        raise DamageError(
+            f"{output.path(DONEFILE)} is missing or holds no record, but the output has snapshots such as "
+            f"{whole[0]}. Restore the donefile; or start a new output with warm_start set to one of the "
+            "checkpoint folders; or, to train from scratch, remove checkpoints/ and inference/"
+        )
+
+
+def _claim_name(number: int) -> str:
+    return f"{_FOLDER}/{number:08}.json"
+
+
+def _claim_numbers(output: Output) -> list[int]:
+    return [int(name[:-5]) for name in output.list(_FOLDER) if re.fullmatch(r"\d{8,}\.json", name)]
+
+
+def _highest_claim(output: Output) -> tuple[int, Claim]:
+    number = max(_claim_numbers(output), default=0)
+    if not number:
+        return 0, Claim(released=True)
+    try:
+        fields = json.loads(output.read(_claim_name(number)))
+        refuse_newer(output.path(_claim_name(number)), fields.pop("version"), VERSION)
+        return number, Claim(**fields)
+    except (FileNotFoundError, ValueError, KeyError, TypeError, AttributeError):
+        return number, Claim()
+
+
+@cache
+def _this_machine() -> str | None:
+    """This boot and this pid namespace. A host's name would not tell two containers apart."""
+    try:
+        boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+        return f"{boot} {os.readlink('/proc/self/ns/pid')}"
+    except OSError:
+        return None

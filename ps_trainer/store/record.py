@@ -1,0 +1,156 @@
+"""A commit, and the line of the donefile that holds it."""
+
+import json
+import os
+import re
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple
+
+import xxhash
+
+from ps_trainer.clock import Pass
+from ps_trainer.errors import UserError
+
+VERSION = 1
+
+_POINTERS = ("checkpoint", "provisional", "dump", "best")
+_HEAD = re.compile(rb'\t\{"version":(\d+),"sequence":(\d+),')
+_SEPARATORS = str.maketrans({"\t": "%09", "\n": "%0A", "\r": "%0D"})
+
+
+class Ref(NamedTuple):
+    """A checkpoint or a dump, as a record names it."""
+
+    path: str
+    """Its folder, relative to the output."""
+    digest: str
+    """The checksum of its manifest."""
+    pass_: Pass
+    """The last pass that it holds. For a provisional checkpoint, the pass under way."""
+    parent: str | None = None
+    """The path of the one it builds on."""
+
+    def to_json(self) -> dict[str, Any]:
+        return {"path": self.path, "digest": self.digest, "pass": self.pass_, "parent": self.parent}
+
+    @classmethod
+    def from_json(cls, fields: dict[str, Any]) -> "Ref":
+        return cls(fields["path"], fields["digest"], Pass(*fields["pass"]), fields["parent"])
+
+
+@dataclass(frozen=True, slots=True)
+class Record:
+    """A commit. It repeats every current pointer, so the last record alone says where a job stands."""
+
+    sequence: int = 0
+    """Counts from 1. Zero stands for no commit yet."""
+    kind: Literal["pass", "provisional", "abandon", "rollback"] = "pass"
+    day: str = ""
+    through: Pass | None = None
+    """The last whole pass that it covers."""
+    base_key: int = 0
+    """Changes with each base dump."""
+    checkpoint: Ref | None = None
+    """The latest whole-pass checkpoint."""
+    provisional: Ref | None = None
+    """A later checkpoint, from within a pass."""
+    dump: Ref | None = None
+    best: Ref | None = None
+    """The checkpoint that did best on held-out data."""
+    skips: tuple[tuple[int, int, str], ...] = ()
+    """Start, end and reason of the passes to leave out."""
+    lr_factor: float = 1.0
+    rollbacks: int = 0
+    """How many there were in a row."""
+    reason: str | None = None
+
+    @property
+    def refs(self) -> list[Ref]:
+        return [ref for ref in (self.checkpoint, self.provisional, self.dump, self.best) if ref]
+
+
+def checksum(data: bytes) -> str:
+    return xxhash.xxh3_64_hexdigest(data)
+
+
+def refuse_newer(path: str, version: int, known: int) -> None:
+    if version > known:
+        raise UserError(
+            f"{path} has format version {version}, and this ps-trainer reads up to version {known}; "
+            "upgrade ps-trainer"
+        )
+
+
+def format_line(record: Record, output_url: str) -> bytes:
+    """The seven fields, without a newline. The third is for other programs: we go by the JSON's paths."""
+
+    def number_in_day(pass_: Pass | None) -> int:
+        return pass_.number if pass_ and pass_.day == record.day else 0
+
+    details = {
+        "version": VERSION,
+        "sequence": record.sequence,
+        "kind": record.kind,
+        "through": record.through,
+        **{name: (ref := getattr(record, name)) and ref.to_json() for name in _POINTERS},
+        "skips": record.skips,
+        "lr_factor": record.lr_factor,
+        "rollbacks": record.rollbacks,
+        "reason": record.reason,
+    }
+    checkpoint = record.checkpoint
+    fields = (
+        record.day,
+        record.base_key,
+        f"{output_url}/{checkpoint.path}".translate(_SEPARATORS) if checkpoint else "",
+        number_in_day(checkpoint.pass_ if checkpoint else None),
+        number_in_day(record.through),
+        json.dumps(details, separators=(",", ":")),
+    )
+    body = os.fsencode("\t".join(map(str, fields)))
+    return body + b"\t" + checksum(body).encode()
+
+
+def read_head(line: bytes) -> tuple[int, int] | None:
+    """The version and sequence number of an intact line, found without parsing its JSON."""
+    body, _, stated = line.rpartition(b"\t")
+    if checksum(body).encode() != stated or not (head := _HEAD.search(body)):
+        return None
+    return int(head[1]), int(head[2])
+
+
+def parse_line(line: bytes) -> Record:
+    """The line must be intact."""
+    day, base_key, _, _, _, text, _ = line.split(b"\t")
+    details = json.loads(text)
+    return Record(
+        sequence=details["sequence"],
+        kind=details["kind"],
+        day=day.decode(),
+        through=details["through"] and Pass(*details["through"]),
+        base_key=int(base_key),
+        skips=tuple(map(tuple, details["skips"])),
+        lr_factor=details["lr_factor"],
+        rollbacks=details["rollbacks"],
+        reason=details["reason"],
+        **{name: details[name] and Ref.from_json(details[name]) for name in _POINTERS},
+    )
+
+
+def is_cut_short(line: bytes) -> bool:
+    """Whether a bad line lacks its end, as a crash leaves it, rather than being damaged within."""
+    fields = line.rstrip(b"\0").split(b"\t")
+    return len(fields) < 7 or (len(fields) == 7 and len(fields[6]) < len(checksum(b"")))
+
+
+def may_be_ours(line: bytes, output_url: str) -> bool:
+    """Whether a bad line could be, or be the start of, one that this trainer wrote into that output."""
+    if _HEAD.search(line):
+        return True
+    start = re.fullmatch(rb'\d{0,8}|\d{8}\t\d*(?:\t([^\t]*)(\t\d*){0,2}(\t\{["\w:,]*)?)?', line.rstrip(b"\0"))
+    if not start:
+        return False
+    path, ours = start[1] or b"", os.fsencode(f"{output_url}/checkpoints/".translate(_SEPARATORS))
+    if path and start[2]:
+        return bool(re.search(rb"/checkpoints/\d{8}-\d{4}-[0-9a-f]+$", path))
+    return ours.startswith(path) or path.startswith(ours)

@@ -1,0 +1,86 @@
+"""Which checkpoints and dumps stay, and the removal of the others."""
+
+import logging
+from collections.abc import Iterable, Iterator
+from itertools import islice
+from typing import TYPE_CHECKING
+
+from ps_trainer.errors import Failure
+from ps_trainer.store.donefile import Donefile, Ref
+from ps_trainer.store.lease import Lease
+from ps_trainer.store.output import Output
+from ps_trainer.store.snapshot import list_folders, read_manifest
+
+if TYPE_CHECKING:
+    from ps_trainer.config.job import RetentionSettings
+
+log = logging.getLogger("ps_trainer")
+
+
+def sweep(output: Output, donefile: Donefile, settings: "RetentionSettings", lease: Lease) -> None:
+    """Removes the snapshots that are not retained, committed or not. None may be waiting for its commit."""
+    # Listed before the lease is checked: however long this process stalls afterwards, the list holds no
+    # folder of a later writer.
+    folders = list_folders(output)
+    lease.check()
+    if not lease.is_fenced:
+        return
+    donefile.refresh()
+    kept = with_ancestors(output, donefile, retained(donefile, settings))
+    for folder in folders:
+        if folder not in kept:
+            try:
+                output.remove(folder)
+            except Failure as error:
+                log.warning("%s; trying again after the next commit", error)
+
+
+def retained(donefile: Donefile, settings: "RetentionSettings") -> list[Ref]:
+    """The snapshots that are kept for their own sake."""
+    return [
+        *donefile.last.refs,
+        *islice(donefile.checkpoints(), settings.checkpoints),
+        *islice(_day_ends(donefile, settings.days), settings.days),
+        *islice(_dumps(donefile), settings.dumps),
+    ]
+
+
+def with_ancestors(output: Output, donefile: Donefile, refs: Iterable[Ref]) -> dict[str, Ref]:
+    """Those snapshots and all that they build on, by path. Reads back no further than the oldest of them."""
+    recorded: dict[str, Ref] = {}
+    records = donefile.newest_first()
+
+    def parent_of(ref: Ref) -> Ref | None:
+        if ref.parent is None:
+            return None
+        while ref.parent not in recorded and (record := next(records, None)):
+            recorded.update({named.path: named for named in record.refs})
+        return recorded.get(ref.parent) or read_manifest(output, ref).parent
+
+    found: dict[str, Ref] = {}
+    for newest in refs:
+        ref: Ref | None = newest
+        while ref and ref.path not in found:
+            found[ref.path] = ref
+            ref = parent_of(ref)
+    return found
+
+
+def _day_ends(donefile: Donefile, days: int) -> Iterator[Ref]:
+    """Days are those of the data, counted back from the last that ended."""
+    last_day = None
+    for ref in donefile.checkpoints():
+        if ref.pass_.ends_day and last_day is None:
+            last_day = ref.pass_.day_number
+        if last_day is not None and ref.pass_.day_number <= last_day - days:
+            return
+        if ref.pass_.ends_day:
+            yield ref
+
+
+def _dumps(donefile: Donefile) -> Iterator[Ref]:
+    seen = set()
+    for record in donefile.newest_first():
+        if record.dump and record.dump.path not in seen:
+            seen.add(record.dump.path)
+            yield record.dump

@@ -1,0 +1,185 @@
+"""The folder of a checkpoint or a dump: safetensors files, and a manifest of their checksums."""
+
+import json
+import re
+import secrets
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+import safetensors.numpy
+
+from ps_trainer.clock import Pass
+from ps_trainer.errors import DamageError, UserError
+from ps_trainer.store.donefile import Donefile
+from ps_trainer.store.output import Output
+from ps_trainer.store.record import Ref, checksum, refuse_newer
+
+VERSION = 1
+"""The version of the manifest and of the files that it lists."""
+MANIFEST = "manifest.json"
+KINDS = ("checkpoints", "inference")
+FOLDER_NAME = re.compile(r"\d{8}-\d{4}-[0-9a-f]{12}")
+
+
+class FileInfo(NamedTuple):
+    name: str
+    size: int
+    checksum: str
+    role: str
+    """What it holds, such as "dense"."""
+    shard: int = 0
+    """The server that wrote it."""
+    count: int = 0
+    """Its keys."""
+
+
+@dataclass(frozen=True)
+class Manifest:
+    folder: str
+    pass_: Pass
+    parent: Ref | None = None
+    """The snapshot that this one holds the changes to. A full checkpoint and a base dump have none."""
+    files: tuple[FileInfo, ...] = ()
+    servers: int = 1
+    config: dict[str, Any] = field(default_factory=dict)
+    """The job's settings, without secrets."""
+    state: dict[str, Any] = field(default_factory=dict)
+    """What the pass loop needs in order to go on from here."""
+    version: int = VERSION
+
+
+def fresh_folder(kind: Literal["checkpoints", "inference"], pass_: Pass) -> str:
+    """A name that no other attempt at this pass gets, so nothing committed is ever overwritten."""
+    return f"{kind}/{pass_.day}-{pass_.number:04}-{secrets.token_hex(6)}"
+
+
+def list_folders(output: Output) -> list[str]:
+    """All that bear a name from `fresh_folder`, committed or not."""
+    return [f"{kind}/{name}" for kind in KINDS for name in output.list(kind) if FOLDER_NAME.fullmatch(name)]
+
+
+def write_bytes(
+    output: Output, folder: str, name: str, data: bytes, *, role: str, shard: int = 0, count: int = 0
+) -> FileInfo:
+    output.create(f"{folder}/{name}", data)
+    return FileInfo(name, len(data), checksum(data), role, int(shard), int(count))
+
+
+def write_arrays(
+    output: Output,
+    folder: str,
+    name: str,
+    arrays: Mapping[str, np.ndarray],
+    *,
+    role: str,
+    shard: int = 0,
+    count: int = 0,
+) -> FileInfo:
+    # safetensors takes an array's memory as it lies, whatever its strides.
+    data = safetensors.numpy.save({key: np.asarray(array, order="C") for key, array in arrays.items()})
+    return write_bytes(output, folder, name, data, role=role, shard=shard, count=count)
+
+
+def read_bytes(output: Output, folder: str, info: FileInfo) -> bytes:
+    return _read_checked(output, f"{folder}/{info.name}", info.checksum, info.size)
+
+
+def read_arrays(output: Output, folder: str, info: FileInfo) -> dict[str, np.ndarray]:
+    return safetensors.numpy.load(read_bytes(output, folder, info))
+
+
+def write_manifest(output: Output, manifest: Manifest) -> Ref:
+    """Completes a folder. Once this returns all of it is durable, and a record may name it."""
+    parent = manifest.parent
+    fields = {
+        "version": manifest.version,
+        "pass": manifest.pass_,
+        "parent": parent and parent.to_json(),
+        "servers": manifest.servers,
+        "files": [FileInfo(*info)._asdict() for info in manifest.files],
+        "config": manifest.config,
+        "state": manifest.state,
+    }
+    data = json.dumps(fields).encode()
+    output.create(f"{manifest.folder}/{MANIFEST}", data)
+    output.sync(manifest.folder)
+    return Ref(manifest.folder, checksum(data), manifest.pass_, parent.path if parent else None)
+
+
+def read_manifest(output: Output, ref: Ref) -> Manifest:
+    return _parse_manifest(output, ref.path, _read_checked(output, f"{ref.path}/{MANIFEST}", ref.digest))
+
+
+def read_chain(output: Output, ref: Ref) -> list[Manifest]:
+    """The manifests to apply in order: the full one first, that of `ref` last."""
+    chain = [read_manifest(output, ref)]
+    while parent := chain[-1].parent:
+        chain.append(read_manifest(output, parent))
+    return chain[::-1]
+
+
+def locate(url: str, options: Mapping[str, Any] | None = None) -> tuple[Output, Ref]:
+    """The checkpoint that a warm start names: an output's latest, or one folder among its checkpoints."""
+    inside = re.fullmatch(rf"(?:(.*)/)?(checkpoints/{FOLDER_NAME.pattern})/*(\?.*)?", url, re.DOTALL)
+    if inside:
+        output = Output((inside[1] or ".") + (inside[3] or ""), options)
+        return output, _locate_folder(output, inside[2])
+    output = Output(url, options)
+    if checkpoint := Donefile(output).last.checkpoint:
+        return output, checkpoint
+    raise UserError(
+        f"warm_start: {output.url} holds no checkpoint; "
+        "name another run's output, or one of the folders in its checkpoints/"
+    )
+
+
+def _locate_folder(output: Output, folder: str) -> Ref:
+    try:
+        data = output.read(f"{folder}/{MANIFEST}")
+    except FileNotFoundError:
+        raise UserError(
+            f"warm_start: {output.path(folder)} is not a checkpoint: it has no {MANIFEST}. "
+            f"Name another folder, or {output.url} for the latest"
+        ) from None
+    try:
+        for record in Donefile(output).newest_first():
+            for ref in record.refs:
+                if ref.path == folder:
+                    return ref
+    except DamageError:
+        pass  # Naming a folder is the way out of a lost donefile. Its files are still checked.
+    manifest = _parse_manifest(output, folder, data)
+    return Ref(folder, checksum(data), manifest.pass_, manifest.parent.path if manifest.parent else None)
+
+
+def _parse_manifest(output: Output, folder: str, data: bytes) -> Manifest:
+    path = output.path(f"{folder}/{MANIFEST}")
+    try:
+        fields = json.loads(data)
+        refuse_newer(path, fields["version"], VERSION)
+        return Manifest(
+            folder=folder,
+            pass_=Pass(*fields["pass"]),
+            parent=fields["parent"] and Ref.from_json(fields["parent"]),
+            files=tuple(FileInfo(**info) for info in fields["files"]),
+            servers=fields["servers"],
+            config=fields["config"],
+            state=fields["state"],
+            version=fields["version"],
+        )
+    except (ValueError, KeyError, TypeError):
+        raise DamageError(f"{path} is damaged: it is not a manifest") from None
+
+
+def _read_checked(output: Output, name: str, expected: str, size: int | None = None) -> bytes:
+    try:
+        data = output.read(name)
+    except FileNotFoundError:
+        raise DamageError(f"{output.path(name)} is missing") from None
+    if size not in (None, len(data)):
+        raise DamageError(f"{output.path(name)} is damaged: it has {len(data)} bytes instead of {size}")
+    if checksum(data) != expected:
+        raise DamageError(f"{output.path(name)} is damaged: its checksum is not the one that was committed")
+    return data
