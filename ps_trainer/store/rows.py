@@ -1,0 +1,194 @@
+"""The keys of a checkpoint or dump: files of named columns, written and read a chunk at a time.
+
+A snapshot's deletions apply before its keys, since a key may have been deleted and then created again.
+"""
+
+import json
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from ps_trainer.config.job import DumpSettings
+from ps_trainer.errors import UserError
+from ps_trainer.store.output import Output
+from ps_trainer.store.snapshot import FileInfo, Manifest, read_arrays, write_arrays
+from ps_trainer.table.changes import Since
+from ps_trainer.table.keys import Keys, held_by
+from ps_trainer.table.layout import Layout
+from ps_trainer.table.shard import Tables
+from ps_trainer.table.table import Table
+
+Columns = dict[str, np.ndarray]
+
+KEYS, DELETED, ADMISSION = "keys", "deleted", "admission"  # the roles of the files
+_COUNTERS = ("day", "shows", "clicks")
+_DELETED_PER_FILE = 1 << 20
+_FLOAT16_MAX = 65504
+
+
+class Chunk(NamedTuple):
+    """Stored keys of one group, with their tables numbered as the reader's layout numbers them."""
+
+    group: int
+    keys: Keys
+    columns: Columns  # empty if the keys were deleted
+    optimizer: str  # whose state the column `state` holds
+
+
+def write_checkpoint_rows(output: Output, folder: str, tables: Tables, *, full: bool) -> list[FileInfo]:
+    """Writes all keys, or what happened since the last checkpoint, and then forgets those changes."""
+
+    def columns(table: Table, records: np.ndarray) -> Columns:
+        values = records["values"]
+        named = {name: records[name] for name in ("id", "table", *_COUNTERS)}
+        return named | {"weights": values[:, : table.dim], "state": values[:, table.dim :]}
+
+    kept = ((table, columns(table, records)) for table, records in _records(tables, Since.CHECKPOINT, full))
+    files = _write(output, folder, tables, KEYS, kept)
+    if not full:
+        files += _write(output, folder, tables, DELETED, _deleted(tables, Since.CHECKPOINT))
+    if tables.admission:
+        depth = np.array([tables.admission.depth])
+        for number, (blocks, counters) in enumerate(tables.admission.blocks(full=full)):
+            arrays = {"depth": depth, "block": blocks, "counters": counters}
+            name = _name(ADMISSION, tables.shard, number)
+            files.append(write_arrays(output, folder, name, arrays, role=ADMISSION, shard=tables.shard))
+        tables.admission.forget_changes()
+    for table in tables:
+        table.changes.forget(Since.CHECKPOINT)
+    return files
+
+
+def write_dump_rows(
+    output: Output, folder: str, tables: Tables, settings: DumpSettings, *, base: bool
+) -> list[FileInfo]:
+    """Writes all weights, or what happened since the last dump, and then forgets those changes."""
+
+    def columns(table: Table, records: np.ndarray) -> Columns:
+        if settings.min_score:
+            records = records[table.scores(records) >= settings.min_score]
+        weights = records["values"][:, : table.dim]
+        if settings.dtype == "float16":
+            weights = weights.clip(-_FLOAT16_MAX, _FLOAT16_MAX).astype(np.float16)
+        return {"id": records["id"], "table": records["table"], "weights": weights}
+
+    kept = ((table, columns(table, records)) for table, records in _records(tables, Since.DUMP, base))
+    files = _write(output, folder, tables, KEYS, kept)
+    if not base:
+        files += _write(output, folder, tables, DELETED, _deleted(tables, Since.DUMP))
+    for table in tables:
+        table.changes.forget(Since.DUMP)
+    return files
+
+
+def load_rows(output: Output, chain: list[Manifest], tables: Tables) -> int:
+    """Fills empty tables with their share of a checkpoint, and returns how many keys they then hold.
+
+    Nothing counts as changed afterwards. So the next checkpoint has to be full if the tables' settings are
+    not the chain's, and the next dump has to be a base unless the last one has these very weights.
+    """
+    for manifest in chain:
+        for chunk in read_chunks(output, manifest, tables.layout, tables.shard, tables.servers):
+            _restore(tables[chunk.group], chunk)
+        if tables.admission:
+            for info in _files(manifest, ADMISSION, tables.shard, tables.servers):
+                arrays = read_arrays(output, manifest.folder, info)
+                if arrays["depth"][0] == tables.admission.depth:  # else `admission_mb` changed: start over
+                    tables.admission.restore(arrays["block"], arrays["counters"])
+    return len(tables)
+
+
+def read_chunks(
+    output: Output, manifest: Manifest, layout: Layout, shard: int = 0, servers: int = 1
+) -> Iterator[Chunk]:
+    """One server's share of a snapshot, in the order to apply it, less the tables that the layout lacks."""
+    numbers = {name: number for number, name in enumerate(layout.names)}
+    group_of = {layout.names[table]: at for at, group in enumerate(layout.groups) for table in group.tables}
+    for info in _files(manifest, DELETED, shard, servers) + _files(manifest, KEYS, shard, servers):
+        columns = read_arrays(output, manifest.folder, info)
+        about = json.loads(columns.pop("about").tobytes())
+        ids, stored_tables = columns.pop("id"), columns.pop("table")
+        keys = Keys(
+            ids, np.array([numbers.get(name, 0) for name in about["tables"]], np.uint16)[stored_tables]
+        )
+        groups = np.array([group_of.get(name, -1) for name in about["tables"]], np.int32)[stored_tables]
+        if servers not in (1, manifest.servers):
+            groups[~held_by(ids, shard, servers)] = -1
+        for group, (settings, _) in enumerate(layout.groups):
+            ours = groups == group
+            if not ours.any():
+                continue
+            which = slice(None) if ours.all() else np.flatnonzero(ours)
+            chunk = Chunk(
+                group, keys.take(which), {n: c[which] for n, c in columns.items()}, about["optimizer"]
+            )
+            if columns and (dim := columns["weights"].shape[1]) != settings.dim:
+                raise UserError(
+                    f'table "{layout.names[chunk.keys.tables[0]]}" has dim {dim} in {manifest.folder} and '
+                    f"{settings.dim} in the config: set it back, or give the table another name"
+                )
+            yield chunk
+
+
+def _restore(table: Table, chunk: Chunk) -> None:
+    if not chunk.columns:
+        table.discard(chunk.keys)
+        for since in Since:
+            table.changes.deleted[since].clear()
+        return
+    rows = table.insert(chunk.keys)
+    records = table.records
+    for name in _COUNTERS:
+        records[name][rows] = chunk.columns[name]
+    same_optimizer = chunk.optimizer == table.settings.optimizer.name
+    records["values"][rows, : table.dim] = chunk.columns["weights"]
+    records["values"][rows, table.dim :] = (
+        chunk.columns["state"] if same_optimizer else table.optimizer.fresh_state
+    )
+
+
+def _records(tables: Tables, since: Since, everything: bool) -> Iterator[tuple[Table, np.ndarray]]:
+    # A chunk is in memory up to four times on its way to the file, and that must stay below a fifth.
+    chunk_bytes = min(max(tables.nbytes // 24, 1 << 20), 64 << 20)
+    for table in tables:
+        limit = max(chunk_bytes // table.row_type.itemsize, 64)
+        if everything:
+            yield from ((table, table.records[at : at + limit]) for at in range(0, len(table), limit))
+        else:
+            yield from ((table, table.records.take(rows)) for rows in table.changes.rows(since, limit))
+
+
+def _deleted(tables: Tables, since: Since) -> Iterator[tuple[Table, Columns]]:
+    for table in tables:
+        if deleted := table.changes.deleted[since]:
+            keys = Keys(*map(np.concatenate, zip(*deleted, strict=True)))
+            for start in range(0, len(keys.ids), _DELETED_PER_FILE):
+                part = keys.take(slice(start, start + _DELETED_PER_FILE))
+                yield table, {"id": part.ids, "table": part.tables}
+
+
+def _write(
+    output: Output, folder: str, tables: Tables, role: str, chunks: Iterable[tuple[Table, Columns]]
+) -> list[FileInfo]:
+    files: list[FileInfo] = []
+    for table, columns in chunks:
+        if count := len(columns["id"]):
+            about = json.dumps({"tables": tables.layout.names, "optimizer": table.settings.optimizer.name})
+            arrays = {name: np.ascontiguousarray(column) for name, column in columns.items()}
+            arrays["about"] = np.frombuffer(about.encode(), np.uint8)
+            name = _name(role, tables.shard, len(files))
+            files.append(
+                write_arrays(output, folder, name, arrays, role=role, shard=tables.shard, count=count)
+            )
+    return files
+
+
+def _name(role: str, shard: int, number: int) -> str:
+    return f"{role}-{shard:04d}-{number:05d}.safetensors"
+
+
+def _files(manifest: Manifest, role: str, shard: int, servers: int) -> list[FileInfo]:
+    """The files that can hold anything for this server."""
+    resized = manifest.servers != servers
+    return [info for info in manifest.files if info.role == role and (resized or info.shard == shard)]

@@ -1,0 +1,134 @@
+"""The hash index from a key to its row: open addressing with linear probing.
+
+A slot is 0, or holds 32 bits of a key's hash above its row number plus one. The key itself is only in
+the row. A key's home is its hash scaled to the number of slots, so the slots are nearly sorted by hash,
+their number need not be a power of two, and growing is one sequential sweep that reads no row.
+
+In every kernel, `stored` is the key columns of the table's rows.
+"""
+
+import numpy as np
+
+from ps_trainer.table.keys import GOLDEN, Keys, mix
+from ps_trainer.table.memory import AHEAD, inlined, kernel, prefetch
+
+ABSENT = -1
+MAX_LOAD = 0.75
+
+_ONE = np.uint64(1)
+_HALF = np.uint64(32)
+_ROW_BITS = np.uint64(0xFFFFFFFF)
+
+
+@inlined
+def _hash(keys: Keys, i: int) -> np.uint64:
+    return mix(keys.ids[i] + np.uint64(keys.tables[i]) * GOLDEN) >> _HALF
+
+
+@inlined
+def _home(slots: np.ndarray, hash_: np.uint64) -> np.uint64:
+    return (hash_ * np.uint64(len(slots))) >> _HALF
+
+
+@inlined
+def _next(slots: np.ndarray, place: np.uint64) -> np.uint64:
+    return place + _ONE if place + _ONE < np.uint64(len(slots)) else np.uint64(0)
+
+
+@inlined
+def _row(slot: np.uint64) -> np.int64:
+    """`ABSENT` for an empty slot."""
+    return np.int64(slot & _ROW_BITS) - 1
+
+
+@inlined
+def _slot(hash_: np.uint64, row: int) -> np.uint64:
+    return (hash_ << _HALF) | np.uint64(row + 1)
+
+
+@inlined
+def _holds(stored: Keys, row: int, keys: Keys, i: int) -> bool:
+    at = np.uint64(row)
+    return (stored.ids[at] == keys.ids[i]) & (stored.tables[at] == keys.tables[i])
+
+
+@kernel
+def _place_of(slots: np.ndarray, stored: Keys, keys: Keys, i: int) -> np.uint64:
+    """The slot of key `i`, or else the empty one where it belongs."""
+    hash_ = _hash(keys, i)
+    place = _home(slots, hash_)
+    while slots[place]:
+        if slots[place] >> _HALF == hash_ and _holds(stored, _row(slots[place]), keys, i):
+            break
+        place = _next(slots, place)
+    return place
+
+
+@kernel
+def find(slots: np.ndarray, stored: Keys, keys: Keys, rows: np.ndarray) -> None:
+    """Guesses by the hash alone and checks the guesses afterwards, so that no step waits for memory."""
+    count = len(rows)
+    for i in range(count):
+        rows[i] = _hash(keys, i)
+    for i in range(count):
+        prefetch(slots, _home(slots, np.uint64(np.uint32(rows[min(i + AHEAD, count - 1)]))))
+        hash_ = np.uint64(np.uint32(rows[i]))
+        place = _home(slots, hash_)
+        while (slots[place] != 0) & (slots[place] >> _HALF != hash_):
+            place = _next(slots, place)
+        rows[i] = _row(slots[place])
+        prefetch(stored.ids, max(rows[i], 0))
+    for i in range(count):
+        if rows[i] != ABSENT and not _holds(stored, rows[i], keys, i):
+            rows[i] = _row(slots[_place_of(slots, stored, keys, i)])
+
+
+@kernel
+def insert(slots: np.ndarray, stored: Keys, size: int, keys: Keys, rows: np.ndarray) -> int:
+    """Finds keys, and gives those that are absent the rows from `size` on. Returns the new size."""
+    count = len(rows)
+    for i in range(count):
+        prefetch(slots, _home(slots, _hash(keys, min(i + AHEAD, count - 1))))
+        place = _place_of(slots, stored, keys, i)
+        if not slots[place]:
+            slots[place] = _slot(_hash(keys, i), size)
+            stored.ids[size], stored.tables[size] = keys.ids[i], keys.tables[i]
+            size += 1
+        rows[i] = _row(slots[place])
+    return size
+
+
+@kernel
+def remove(slots: np.ndarray, stored: Keys, rows: np.ndarray) -> None:
+    """Closes each gap by shifting later slots back, so that no tombstone slows the index down over time."""
+    for i in range(len(rows)):
+        prefetch(slots, _home(slots, _hash(stored, rows[min(i + AHEAD, len(rows) - 1)])))
+        gap = _place_of(slots, stored, stored, np.int64(rows[i]))
+        place = _next(slots, gap)
+        while slots[place]:
+            home = _home(slots, slots[place] >> _HALF)
+            stays = gap < home <= place if gap < place else (gap < home or home <= place)
+            if not stays:
+                slots[gap] = slots[place]
+                gap = place
+            place = _next(slots, place)
+        slots[gap] = 0
+
+
+@kernel
+def redirect(slots: np.ndarray, stored: Keys, sources: np.ndarray, targets: np.ndarray) -> None:
+    """Points the keys of the rows `sources` at the rows `targets`, which already hold copies of them."""
+    for i in range(len(sources)):
+        prefetch(slots, _home(slots, _hash(stored, sources[min(i + AHEAD, len(sources) - 1)])))
+        place = _place_of(slots, stored, stored, np.int64(sources[i]))
+        slots[place] = _slot(slots[place] >> _HALF, targets[i])
+
+
+@kernel
+def rehash(old: np.ndarray, slots: np.ndarray) -> None:
+    for i in range(len(old)):
+        if old[i]:
+            place = _home(slots, old[i] >> _HALF)
+            while slots[place]:
+                place = _next(slots, place)
+            slots[place] = old[i]

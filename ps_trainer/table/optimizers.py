@@ -1,0 +1,192 @@
+"""The sparse optimizers. Each is a rule that updates one key, and the state that a new key starts with.
+
+A rule gets a key's values, which are its weights followed by its state, and the key's gradient.
+"""
+
+from functools import cache
+from typing import NamedTuple
+
+import numpy as np
+
+from ps_trainer.config.embedding import TableSettings
+from ps_trainer.table.memory import as_constant, inlined, kernel
+
+_ZERO, _ONE = np.float32(0), np.float32(1)
+_SGD, _ADAGRAD, _ADAGRAD_ELEMENTWISE, _ADAM, _FTRL = range(5)
+
+
+class Constants(NamedTuple):
+    eps: np.float32
+    beta1: np.float64
+    beta2: np.float64
+    l1: np.float32
+    l2: np.float32
+    low: np.float32
+    high: np.float32
+
+
+@inlined
+def _sgd(values: np.ndarray, gradient: np.ndarray, dim: int, lr: np.float32, _: Constants) -> None:
+    for j in range(dim):
+        values[j] -= lr * gradient[j]
+
+
+@inlined
+def _adagrad(values: np.ndarray, gradient: np.ndarray, dim: int, lr: np.float32, c: Constants) -> None:
+    squares = _ZERO
+    for j in range(dim):
+        squares += gradient[j] * gradient[j]
+    values[dim] += squares / np.float32(dim)
+    rate = lr / (np.sqrt(values[dim]) + c.eps)
+    for j in range(dim):
+        values[j] -= rate * gradient[j]
+
+
+@inlined
+def _adagrad_elementwise(
+    values: np.ndarray, gradient: np.ndarray, dim: int, lr: np.float32, c: Constants
+) -> None:
+    for j in range(dim):
+        values[dim + j] += gradient[j] * gradient[j]
+        values[j] -= lr * gradient[j] / (np.sqrt(values[dim + j]) + c.eps)
+
+
+@inlined
+def _adam(values: np.ndarray, gradient: np.ndarray, dim: int, lr: np.float32, c: Constants) -> None:
+    """Each key counts its own steps, so a rare key's first update is corrected like any other's."""
+    values[3 * dim] += _ONE
+    rate = lr / np.float32(1 - c.beta1 ** values[3 * dim])
+    correction = np.float32(1 - c.beta2 ** values[3 * dim])
+    for j in range(dim):
+        mean, square = dim + j, 2 * dim + j
+        values[mean] += np.float32(1 - c.beta1) * (gradient[j] - values[mean])
+        values[square] += np.float32(1 - c.beta2) * (gradient[j] * gradient[j] - values[square])
+        values[j] -= rate * values[mean] / (np.sqrt(values[square] / correction) + c.eps)
+
+
+@inlined
+def _ftrl(values: np.ndarray, gradient: np.ndarray, dim: int, lr: np.float32, c: Constants) -> None:
+    """FTRL-Proximal, with z kept times the learning rate, so that a new rate does not rescale the weights."""
+    for j in range(dim):
+        z, old_root = values[dim + j], np.sqrt(values[2 * dim + j])
+        if z == 0:  # the first step starts from the weight that the key has, instead of erasing it
+            z = -old_root * values[j]
+        values[2 * dim + j] += gradient[j] * gradient[j]
+        root = np.sqrt(values[2 * dim + j])
+        z += lr * gradient[j] - (root - old_root) * values[j]
+        values[dim + j] = z
+        values[j] = _ZERO if abs(z) <= lr * c.l1 else (np.copysign(lr * c.l1, z) - z) / (root + lr * c.l2)
+
+
+class Optimizer:
+    def __init__(self, settings: TableSettings) -> None:
+        dim, chosen = settings.dim, settings.optimizer
+        # A value of the state is given as its start, and the least that it can be.
+        signed, positive, sum_of_squares = (0.0, -np.inf), (0.0, 0.0), (chosen.initial_sum, 0.0)
+        self._rule, state = {
+            "sgd": (_SGD, []),
+            "adagrad": (_ADAGRAD, [sum_of_squares]),
+            "adagrad_elementwise": (_ADAGRAD_ELEMENTWISE, [sum_of_squares] * dim),
+            "adam": (_ADAM, [signed] * dim + [positive] * (dim + 1)),
+            "ftrl": (_FTRL, [signed] * dim + [sum_of_squares] * dim),
+        }[chosen.name]
+        self.fresh_state = np.array([start for start, _ in state], np.float32)
+        self._floors = np.array([floor for _, floor in state], np.float32)
+        self._dim = as_constant(dim)
+        single = np.array([chosen.eps, chosen.l1, chosen.l2, *settings.bounds], np.float32)
+        self._constants = Constants(single[0], *np.array(chosen.betas), *single[1:])
+
+    def step(
+        self,
+        values: np.ndarray,
+        rows: np.ndarray,
+        gradients: np.ndarray,
+        tables: np.ndarray,
+        rates: np.ndarray,
+    ) -> None:
+        """Updates `values[rows[i]]` by `gradients[i]`, unless that row is negative or its table's rate is 0."""
+        _step(values, rows, gradients, tables, rates, self._dim, self._rule, self._constants)
+
+    def add(
+        self, values: np.ndarray, rows: np.ndarray, changes: np.ndarray, tables: np.ndarray, rates: np.ndarray
+    ) -> None:
+        """Like `step`, but adds what somebody else's steps did to the weights and the state."""
+        _add(values, rows, changes, tables, rates, self._floors, self._constants)
+
+
+optimizer_of = cache(Optimizer)
+
+
+def step(
+    settings: TableSettings,
+    values: np.ndarray,
+    gradients: np.ndarray,
+    which: np.ndarray,
+    tables: np.ndarray,
+    rates: np.ndarray,
+) -> None:
+    """Updates `values[which]` in place, as a push would. `gradients` and `tables` stand beside `values`."""
+    rows = np.full(len(values), -1, np.int32)
+    rows[which] = which
+    optimizer_of(settings).step(values, rows, gradients, tables, rates)
+
+
+@inlined
+def _clip(values: np.ndarray, dim: int, c: Constants) -> None:
+    for j in range(dim):
+        weight = c.low if values[j] < c.low else values[j]  # unlike `max`, this keeps a NaN
+        values[j] = c.high if weight > c.high else weight
+
+
+@kernel
+def _step(
+    values: np.ndarray,
+    rows: np.ndarray,
+    gradients: np.ndarray,
+    tables: np.ndarray,
+    rates: np.ndarray,
+    constant_dim: tuple[int, ...],
+    rule: int,
+    c: Constants,
+) -> None:
+    dim = len(constant_dim)
+    for i in range(len(rows)):
+        lr = rates[tables[i]]
+        if rows[i] < 0 or lr == 0:
+            continue
+        key, gradient = values[np.uint64(rows[i])], gradients[i]
+        if rule == _ADAGRAD:
+            _adagrad(key, gradient, dim, lr, c)
+        elif rule == _ADAGRAD_ELEMENTWISE:
+            _adagrad_elementwise(key, gradient, dim, lr, c)
+        elif rule == _ADAM:
+            _adam(key, gradient, dim, lr, c)
+        elif rule == _FTRL:
+            _ftrl(key, gradient, dim, lr, c)
+        else:
+            _sgd(key, gradient, dim, lr, c)
+        _clip(key, dim, c)
+
+
+@kernel
+def _add(
+    values: np.ndarray,
+    rows: np.ndarray,
+    changes: np.ndarray,
+    tables: np.ndarray,
+    rates: np.ndarray,
+    floors: np.ndarray,
+    c: Constants,
+) -> None:
+    dim = changes.shape[1] - len(floors)
+    for i in range(len(rows)):
+        if rows[i] < 0 or rates[tables[i]] == 0:
+            continue
+        key = values[rows[i]]
+        for j in range(dim):
+            key[j] += changes[i, j]
+        _clip(key, dim, c)
+        for j in range(dim, changes.shape[1]):
+            # Several workers may each have decayed the same mean square, together by more than it holds.
+            if not key[j] + changes[i, j] <= floors[j - dim]:
+                key[j] += changes[i, j]

@@ -1,0 +1,125 @@
+"""A map from keys to rows of numbers, which lie one after another in memory that grows in place."""
+
+import numpy as np
+
+from ps_trainer.errors import Failure
+from ps_trainer.table import index
+from ps_trainer.table.keys import Keys
+from ps_trainer.table.memory import Pages, as_constant, kernel
+
+_LEAST_ROWS = 1024
+_MOST_ROWS = 2**31 - 1
+_MOVED_AT_ONCE = 1 << 16
+
+
+class RowMap:
+    """All that serving needs of a table. Rows are numbered from 0 to `len() - 1`, until the next deletion.
+
+    Any number of threads may read at once, but one that changes the map must be alone.
+    """
+
+    def __init__(self, dim: int, row_type: np.dtype | None = None) -> None:
+        """A row starts with its `values`, of which the first `dim` are weights, and has `table` and `id`."""
+        self.dim = dim
+        self.row_type = row_type or np.dtype(
+            [("values", np.float32, (dim,)), ("table", np.uint16), ("id", np.uint64)], align=True
+        )
+        self._size = 0
+        self._no_weights = np.zeros(dim, np.float32)
+        self._constant_dim = as_constant(dim)
+        self._slots = np.zeros(_LEAST_ROWS, np.uint64)
+        self._pages = Pages(_LEAST_ROWS * self.row_type.itemsize)
+        self._view(_LEAST_ROWS)
+
+    def __len__(self) -> int:
+        return self._size
+
+    @property
+    def nbytes(self) -> int:
+        return self._size * self.row_type.itemsize + self._slots.nbytes
+
+    @property
+    def records(self) -> np.ndarray:
+        """The rows in use, as a structured view. Growing is cheap only while nobody holds on to one."""
+        return self._records[: self._size]
+
+    def find(self, keys: Keys) -> np.ndarray:
+        """Each key's row, or `ABSENT`."""
+        rows = np.empty(len(keys.ids), np.int32)
+        index.find(self._slots, self._stored, keys, rows)
+        return rows
+
+    def gather(self, rows: np.ndarray) -> np.ndarray:
+        """A copy of the weights. An absent key has zeros."""
+        weights = np.empty((len(rows), self.dim), np.float32)
+        _gather(self._cells, rows, self._no_weights, self._constant_dim, weights)
+        return weights
+
+    def insert(self, keys: Keys) -> np.ndarray:
+        """Each key's row. Absent keys get new ones at the end, in order, which the caller has to fill."""
+        self.reserve(self._size + len(keys.ids))
+        rows = np.empty(len(keys.ids), np.int32)
+        self._size = index.insert(self._slots, self._stored, self._size, keys, rows)
+        return rows
+
+    def delete(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Fills the gaps with the last rows, and says from where to where those moved. `rows` are unique."""
+        size = self._size - len(rows)
+        survives = np.ones(len(rows), np.bool_)
+        survives[rows[rows >= size] - size] = False
+        sources, targets = (size + np.flatnonzero(survives)).astype(np.int32), rows[rows < size]
+        index.remove(self._slots, self._stored, rows)
+        for start in range(0, len(sources), _MOVED_AT_ONCE):
+            part = slice(start, start + _MOVED_AT_ONCE)
+            self._cells[targets[part]] = self._cells[sources[part]]
+        index.redirect(self._slots, self._stored, sources, targets)
+        self._size = size
+        return sources, targets
+
+    def discard(self, keys: Keys) -> None:
+        """Deletes those of the keys that are there."""
+        rows = self.find(keys)
+        self.delete(np.unique(rows[rows != index.ABSENT]))
+
+    def reserve(self, count: int) -> None:
+        """Makes room for so many keys in all."""
+        if count > _MOST_ROWS:
+            raise Failure("a server cannot hold 2^31 keys: raise cluster.servers, or set embedding.max_keys")
+        try:
+            if count > len(self._records):
+                self._grow_rows(max(count, len(self._records) * 5 // 4))
+            if count > len(self._slots) * index.MAX_LOAD:
+                self._grow_index(max(int(count / index.MAX_LOAD) + 1, len(self._slots) * 3 // 2))
+        except OSError as error:
+            raise Failure(
+                f"no memory for {count:,} keys ({error.strerror}): add servers, or set embedding.max_keys"
+            ) from error
+
+    def _grow_rows(self, capacity: int) -> None:
+        usable = len(self._records)
+        del self._records, self._cells, self._stored
+        try:
+            self._pages.grow(capacity * self.row_type.itemsize)
+            usable = capacity
+        finally:
+            self._view(usable)
+
+    def _grow_index(self, count: int) -> None:
+        slots = Pages(count * 8).view(np.uint64, count)
+        index.rehash(self._slots, slots)
+        self._slots = slots
+
+    def _view(self, capacity: int) -> None:
+        self._records = self._pages.view(self.row_type, capacity)
+        self._cells = self._records.view(np.float32).reshape(capacity, -1)
+        self._stored = Keys(self._records["id"], self._records["table"])
+
+
+@kernel
+def _gather(
+    cells: np.ndarray, rows: np.ndarray, zeros: np.ndarray, dim: tuple[int, ...], weights: np.ndarray
+) -> None:
+    for i in range(len(rows)):
+        source = cells[np.uint64(rows[i])] if rows[i] >= 0 else zeros
+        for j in range(len(dim)):
+            weights[i, j] = source[j]

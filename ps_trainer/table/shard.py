@@ -1,0 +1,93 @@
+"""One server's share of all the tables of a job."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from ps_trainer.config import Config
+from ps_trainer.table import eviction
+from ps_trainer.table.admission import Admission
+from ps_trainer.table.changes import Since
+from ps_trainer.table.keys import Keys, held_by
+from ps_trainer.table.layout import Layout
+from ps_trainer.table.table import Table
+
+_CHUNK_ROWS = 1 << 14
+
+
+class Tables:
+    """One `Table` for each group of the layout."""
+
+    def __init__(self, config: Config, shard: int = 0, servers: int = 1) -> None:
+        self.layout = Layout(config)
+        self.shard, self.servers = shard, servers
+        self.admission = None
+        if any(group.settings.admit_after > 1 for group in self.layout.groups):
+            # Not salted by the job's seed, so that the counts outlast a new one.
+            self.admission = Admission(config.embedding.admission_mb, self.layout.salts(0), shard, servers)
+        salts = self.layout.salts(config.seed)
+        self._tables = [Table(group.settings, salts, self.admission) for group in self.layout.groups]
+        cap = config.embedding.max_keys
+        self._cap = None if cap is None else len(range(shard, cap, servers))
+        self._published_from = config.dump.min_score
+
+    def __getitem__(self, group: int) -> Table:
+        return self._tables[group]
+
+    def __iter__(self) -> Iterator[Table]:
+        return iter(self._tables)
+
+    def __len__(self) -> int:
+        """The number of keys."""
+        return sum(map(len, self._tables))
+
+    @property
+    def nbytes(self) -> int:
+        return sum(table.nbytes for table in self) + (self.admission.nbytes if self.admission else 0)
+
+    @property
+    def changed_keys(self) -> int:
+        """Since the last checkpoint."""
+        return sum(len(rows) for _, rows in self._changed())
+
+    def finite(self) -> bool:
+        """Whether the keys that changed since the last checkpoint have finite weights and state."""
+        return all(table.finite(rows) for table, rows in self._changed())
+
+    def end_day(self, day: int) -> int:
+        """Ages all counts, and returns how many keys were evicted."""
+        if self.admission:
+            self.admission.age()
+        for table in self:
+            eviction.decay(table, self._published_from)
+        return sum(eviction.expire(table, day) for table in self)
+
+    def enforce_cap(self) -> int:
+        """Evicts what exceeds this server's share of `max_keys`, and returns how many keys that was."""
+        if self._cap is None or len(self) <= self._cap:
+            return 0
+        return eviction.evict_coldest(self._tables, len(self) - self._cap)
+
+    def _changed(self) -> Iterator[tuple[Table, np.ndarray]]:
+        for table in self:
+            for rows in table.changes.rows(Since.CHECKPOINT, _CHUNK_ROWS):
+                yield table, rows
+
+
+def warm_up(config: Config) -> None:
+    """Compiles or loads the kernels that this job's servers need, so that forked processes share them."""
+    tables = Tables(config)
+    rates = np.ones(len(tables.layout.names), np.float32)
+    for group, table in zip(tables.layout.groups, tables, strict=True):
+        keys = Keys(np.zeros(1, np.uint64), np.array(group.tables[:1], np.uint16))
+        shows = np.array([group.settings.admit_after], np.float32)
+        table.reserve(1024)
+        rows = table.find(keys)
+        table.push(keys, rows, table.gather(rows), shows, shows, rates, 0)
+        if config.train.strategy == "geo":
+            table.add(keys, rows, table.gather(rows, with_state=True), shows, shows, rates, 0)
+        tables.finite()
+        if group.settings.expire_days or group.settings.min_score or config.embedding.max_keys:
+            table.delete(table.find(keys))
+        if config.cluster.servers > 1:
+            held_by(keys.ids, 0, 1)

@@ -1,0 +1,182 @@
+"""The table that a server trains: each key's weights, optimizer state and counters, in one row."""
+
+import numpy as np
+
+from ps_trainer.config.embedding import TableSettings
+from ps_trainer.table.admission import Admission
+from ps_trainer.table.changes import Changes, mark
+from ps_trainer.table.index import ABSENT
+from ps_trainer.table.keys import GOLDEN, Keys, mix
+from ps_trainer.table.memory import AHEAD, kernel, prefetch
+from ps_trainer.table.optimizers import optimizer_of
+from ps_trainer.table.rowmap import RowMap
+
+# With 9 weights and AdaGrad's sum before them, a row fills exactly one cache line.
+# Shows are float64 since a float32 stops counting at 16.7 million.
+_COLUMNS = [
+    ("clicks", np.float32),
+    ("table", np.uint16),
+    ("day", np.uint16),
+    ("id", np.uint64),
+    ("shows", np.float64),
+]
+
+
+class Table(RowMap):
+    def __init__(
+        self, settings: TableSettings, salts: np.ndarray, admission: Admission | None = None
+    ) -> None:
+        self.settings = settings
+        self.optimizer = optimizer_of(settings)
+        self.state_size = len(self.optimizer.fresh_state)
+        self.changes = Changes()
+        self._salts = salts
+        self._admission = admission if settings.admit_after > 1 else None
+        values = ("values", np.float32, (settings.dim + self.state_size,))
+        super().__init__(settings.dim, np.dtype([values, *_COLUMNS], align=True))
+
+    @property
+    def nbytes(self) -> int:
+        return super().nbytes + self.changes.marks.nbytes
+
+    def gather(self, rows: np.ndarray, with_state: bool = False) -> np.ndarray:
+        """A copy of the weights, and perhaps of the state after them. An absent key has a fresh state."""
+        if not with_state:
+            return super().gather(rows)
+        values = self._records["values"][rows]
+        values[rows == ABSENT] = np.concatenate([self._no_weights, self.optimizer.fresh_state])
+        return values
+
+    def push(
+        self,
+        keys: Keys,
+        rows: np.ndarray,
+        gradients: np.ndarray,
+        shows: np.ndarray,
+        clicks: np.ndarray,
+        rates: np.ndarray,
+        day: int,
+    ) -> None:
+        """Counts and updates unique keys, and creates those that are admitted.
+
+        `rows` is what `find` gave at any time since the last deletion. A key without shows is passed over.
+        `rates` has each table's learning rate. At 0 only the counters move, and a new key starts at zeros.
+        """
+        rows = self._visit(keys, rows, shows, clicks, rates, day)
+        self.optimizer.step(self._cells, rows, gradients, keys.tables, rates)
+
+    def add(
+        self,
+        keys: Keys,
+        rows: np.ndarray,
+        differences: np.ndarray,
+        shows: np.ndarray,
+        clicks: np.ndarray,
+        rates: np.ndarray,
+        day: int,
+    ) -> None:
+        """Like `push`, but takes what a worker's own steps did to the weights and the state."""
+        rows = self._visit(keys, rows, shows, clicks, rates, day)
+        self.optimizer.add(self._cells, rows, differences, keys.tables, rates)
+
+    def delete(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        keys = self._stored.take(rows)
+        sources, targets = super().delete(rows)
+        self.changes.delete(keys, rows, sources, targets)
+        return sources, targets
+
+    def finite(self, rows: np.ndarray) -> bool:
+        return _finite(self._cells, rows, self.dim + self.state_size)
+
+    def scores(self, records: np.ndarray) -> np.ndarray:
+        return records["shows"] + self.settings.click_weight * records["clicks"].astype(np.float64)
+
+    def _visit(
+        self, keys: Keys, rows: np.ndarray, shows: np.ndarray, clicks: np.ndarray, rates: np.ndarray, day: int
+    ) -> np.ndarray:
+        """Creates and counts keys. Returns their rows, with `ABSENT` for those that get no update."""
+        rows = rows.copy()
+        absent = np.flatnonzero((rows == ABSENT) & (shows > 0))
+        if self._admission and len(absent):
+            rows[absent] = self.find(keys.take(absent))  # another push may have admitted them since
+            absent = absent[rows[absent] == ABSENT]
+            absent = absent[
+                self._admission.admit(keys.take(absent), shows[absent], self.settings.admit_after)
+            ]
+        if len(absent):
+            rows[absent] = self._create(keys.take(absent), rates)
+        records = self._records
+        _count(
+            records["shows"], records["clicks"], records["day"], self.changes.marks, rows, shows, clicks, day
+        )
+        return rows
+
+    def _create(self, keys: Keys, rates: np.ndarray) -> np.ndarray:
+        first = len(self)
+        rows = self.insert(keys)
+        new = self._records[first : len(self)]
+        new["shows"] = new["clicks"] = 0
+        new["values"][:, self.dim :] = self.optimizer.fresh_state
+        low, high = np.clip([-self.settings.init_range, self.settings.init_range], *self.settings.bounds)
+        _draw_weights(self._cells, self._stored, first, len(self), self.dim, self._salts, rates, low, high)
+        return rows
+
+    def _view(self, capacity: int) -> None:
+        super()._view(capacity)
+        self.changes.grow(capacity)
+
+
+@kernel
+def _draw_weights(
+    cells: np.ndarray,
+    stored: Keys,
+    start: int,
+    stop: int,
+    dim: int,
+    salts: np.ndarray,
+    rates: np.ndarray,
+    low: float,
+    high: float,
+) -> None:
+    """Uniform weights that depend on nothing but the seed, the table's name and the id."""
+    for row in range(start, stop):
+        table = stored.tables[row]
+        state = mix(stored.ids[row] ^ salts[table])
+        for j in range(dim):
+            state += GOLDEN
+            share = np.int64(mix(state) >> np.uint64(40)) * 2.0**-24
+            cells[row, j] = low + share * (high - low) if rates[table] else 0.0
+
+
+@kernel
+def _count(
+    all_shows: np.ndarray,
+    all_clicks: np.ndarray,
+    days: np.ndarray,
+    marks: np.ndarray,
+    rows: np.ndarray,
+    shows: np.ndarray,
+    clicks: np.ndarray,
+    day: int,
+) -> None:
+    for i in range(len(rows)):
+        soon = max(rows[min(i + AHEAD, len(rows) - 1)], 0)
+        prefetch(all_shows, soon)
+        prefetch(marks, soon >> 6)
+        if shows[i] <= 0:
+            rows[i] = ABSENT
+        if rows[i] != ABSENT:
+            row = np.uint64(rows[i])
+            all_shows[row] += shows[i]
+            all_clicks[row] += clicks[i]
+            days[row] = day
+            mark(marks, rows[i])
+
+
+@kernel
+def _finite(cells: np.ndarray, rows: np.ndarray, width: int) -> bool:
+    finite = True
+    for i in range(len(rows)):
+        for j in range(width):
+            finite &= np.isfinite(cells[rows[i], j])
+    return finite
