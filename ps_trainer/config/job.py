@@ -21,6 +21,7 @@ from ps_trainer.config.data import DataSettings
 from ps_trainer.config.days import Span, as_written, parse_days, parse_pass
 from ps_trainer.config.embedding import EmbeddingSettings, TableSettings
 from ps_trainer.config.problems import nearest
+from ps_trainer.config.monitor import MonitorSettings
 from ps_trainer.config.section import Section
 from ps_trainer.config.tables import merge_tables
 from ps_trainer.config.training import ModelSettings, Stage, TrainSettings
@@ -148,11 +149,6 @@ class ClusterSettings(Section):
     """A process that is silent for so long counts as dead."""
     max_restarts: NonNegativeInt = 5
     """The job fails after so many restarts without a commit in between."""
-
-
-class MonitorSettings(Section):
-    threshold: float = Field(0.5, gt=0, lt=1)
-    """The score from which a row counts as predicted positive, for precision, recall and the like."""
 
 
 class Config(Section):

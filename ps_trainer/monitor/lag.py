@@ -1,0 +1,11 @@
+"""How far behind the present a pass is."""
+
+import time
+from zoneinfo import ZoneInfo
+
+from ps_trainer.clock import to_datetime
+
+
+def lag_seconds(end: int, timezone: str) -> float:
+    """The time since the wall-clock minute `end` in the job's timezone; 0 if that is still to come."""
+    return max(0.0, time.time() - to_datetime(end).replace(tzinfo=ZoneInfo(timezone)).timestamp())

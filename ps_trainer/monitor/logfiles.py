@@ -1,0 +1,106 @@
+"""Log files that rotate, on a local disk or in an object store, and whose faults never reach the job."""
+
+import contextlib
+import logging
+import logging.handlers
+import sys
+import threading
+import time
+from io import TextIOWrapper
+from pathlib import Path
+
+from ps_trainer.store.output import Output
+
+
+class _Forgiving(logging.Handler):
+    """Says once that the log cannot be written, where `logging` would print a traceback for each line."""
+
+    _complained = False
+
+    def handleError(self, record: logging.LogRecord | None) -> None:
+        if not self._complained:
+            self._complained = True
+            text = f"The log file cannot be written, and the job goes on without it: {sys.exception()}"
+            notice = logging.makeLogRecord({"msg": text, "levelno": logging.WARNING, "levelname": "WARNING"})
+            with contextlib.suppress(OSError, ValueError):
+                print(self.format(notice), file=sys.stderr)
+
+
+class LocalLog(_Forgiving, logging.handlers.RotatingFileHandler):
+    """`NAME.log`, then `NAME.log.1` and so on, oldest last. Nothing is created before the first line."""
+
+    def __init__(self, path: Path, max_bytes: int = 10_000_000, kept: int = 4) -> None:
+        logging.handlers.RotatingFileHandler.__init__(
+            self, path, maxBytes=max_bytes, backupCount=kept, encoding="utf-8", delay=True, errors="replace"
+        )
+
+    def _open(self) -> TextIOWrapper:
+        Path(self.baseFilename).parent.mkdir(parents=True, exist_ok=True)
+        return super()._open()
+
+    def flush(self) -> None:
+        try:
+            super().flush()
+        except OSError:
+            self.handleError(None)
+
+    def close(self) -> None:
+        with contextlib.suppress(OSError):
+            super().close()
+
+
+class RemoteLog(_Forgiving):
+    """An object cannot be appended to, so `NAME.log` stays small and is uploaded whole every few seconds.
+
+    Once it is full it becomes `NAME.log.<nanoseconds>`. Logging a line never waits for the store.
+    """
+
+    def __init__(
+        self, output: Output, name: str, max_bytes: int = 1_000_000, kept: int = 49, delay: float = 5
+    ) -> None:
+        super().__init__()
+        self._output, self._file = output, f"{name}.log"
+        self._max_bytes, self._kept, self._delay = max_bytes, kept, delay
+        self._stored: bytes | None = None  # what the object holds; unknown before the first upload
+        self._pending = bytearray()
+        self._timer: threading.Timer | None = None
+        self._uploading = threading.Lock()
+
+    def emit(self, record: logging.LogRecord) -> None:
+        try:
+            self._pending += f"{self.format(record)}\n".encode(errors="replace")
+        except Exception:
+            self.handleError(record)
+        if self._timer is None:
+            self._timer = threading.Timer(self._delay, self.flush)
+            self._timer.daemon = True
+            self._timer.start()
+
+    def flush(self) -> None:
+        assert self.lock is not None
+        with self._uploading:
+            with self.lock:
+                if self._timer is not None:
+                    self._timer.cancel()
+                lines, self._pending, self._timer = self._pending, bytearray(), None
+            if not lines:
+                return
+            try:
+                self._upload(bytes(lines))
+            except Exception:
+                self.handleError(None)
+                with self.lock:  # they go with the next line; a long outage costs the oldest, not memory
+                    self._pending[:0] = lines[-self._max_bytes :]
+
+    def _upload(self, lines: bytes) -> None:
+        path = f"logs/{self._file}"
+        if self._stored is None:
+            self._stored = self._output.read(path) if self._output.exists(path) else b""
+        if self._stored and len(self._stored) + len(lines) > self._max_bytes:
+            self._output.write(f"{path}.{time.time_ns()}", self._stored, durable=False)
+            self._stored = b""
+            older = sorted(name for name in self._output.list("logs") if name.startswith(f"{self._file}."))
+            for name in older[: -self._kept]:
+                self._output.remove(f"logs/{name}")
+        self._output.write(path, self._stored + lines, durable=False)
+        self._stored += lines

@@ -1,0 +1,88 @@
+"""The metrics that Prometheus scrapes. They are worked out when asked for, so a pass pays nothing."""
+
+import time
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+
+from ps_trainer.monitor.lag import lag_seconds
+from ps_trainer.monitor.state import EVENT_KINDS, State
+from ps_trainer.monitor.wording import Summary
+from ps_trainer.store.donefile import Record
+
+_OF_THE_LAST_PASS = {
+    "auc": "AUC of the last pass with rows",
+    "logloss": "Log loss of the last pass with rows",
+    "rmse": "Root mean squared error of the last pass with rows",
+    "actual_rate": "Mean label of the last pass with rows",
+    "predicted_rate": "Mean score of the last pass with rows",
+}
+_PHASES = ("wait", "train", "save")
+
+
+class Metrics:
+    """A collector in the sense of `prometheus_client`."""
+
+    def __init__(self, state: State, record: Record) -> None:
+        self._state = state
+        self._totals: Counter[str] = Counter()
+        self._last: Summary = {}
+        self._last_with_rows: Summary = {}
+        self._held = False
+        # From the donefile, so that a job which restarts into a long wait still shows its lag.
+        self._trained_until = record.through.end if record.through else None
+        self._served_until = record.dump.pass_.end if record.dump else None
+
+    def add(self, summary: Summary) -> None:
+        self._last, self._trained_until = summary, summary["end"]
+        if summary["rows"]:
+            self._last_with_rows = summary
+        if summary["published"]:
+            self._served_until = summary["end"]
+        self._held = bool(summary["held"]) or (self._held and not summary["published"])
+        self._totals.update({f"{phase}_seconds": summary[f"{phase}_seconds"] for phase in _PHASES})
+        self._totals.update(passes=1, rows=summary["rows"], bad_rows=summary["bad_rows"])
+
+    def collect(self) -> Iterator[Metric]:
+        state, last, totals = self._state, self._last, self._totals
+        busy = time.time() - (state.since or time.time())
+        waiting = state.state == "waiting"
+        yield _gauge(
+            "lag_seconds", "Time since the end of the last trained pass", self._lag(self._trained_until)
+        )
+        yield _gauge(
+            "dump_lag_seconds", "Time since the end of the served pass", self._lag(self._served_until)
+        )
+        yield _gauge("waiting_seconds", "How long the job has waited for a partition", busy if waiting else 0)
+        yield _gauge("working_seconds", "How long the current step of a pass has run", 0 if waiting else busy)
+        yield _gauge("held", "1 from a hold by the guard until the next dump", self._held)
+        for name, text in _OF_THE_LAST_PASS.items():
+            yield _gauge(name, text, self._last_with_rows.get(name))
+        yield _gauge("pass_rows", "Rows of the last pass with rows", self._last_with_rows.get("rows"))
+        yield _gauge("keys", "Keys in all tables", last.get("keys"))
+        yield _gauge("memory_bytes", "Resident memory of all servers", last.get("memory_bytes"))
+        yield _gauge("lr_factor", "The factor on all learning rates", last.get("lr_factor"))
+        yield CounterMetricFamily("ps_trainer_passes", "Finished passes", totals["passes"])
+        yield CounterMetricFamily("ps_trainer_rows", "Trained rows", totals["rows"])
+        yield CounterMetricFamily("ps_trainer_bad_rows", "Rows that could not be read", totals["bad_rows"])
+        seconds = {phase: totals[f"{phase}_seconds"] for phase in _PHASES}
+        yield _counters("pass_seconds", "Where the time of finished passes went", "phase", seconds)
+        events = {kind: state.event_counts.get(kind, 0) for kind in EVENT_KINDS}
+        yield _counters("events", "Events since the output was made, across restarts", "kind", events)
+
+    def _lag(self, end: int | None) -> float | None:
+        return None if end is None else lag_seconds(end, self._state.timezone)
+
+
+def _gauge(name: str, text: str, value: float | None) -> Metric:
+    """An undefined value has no sample."""
+    return GaugeMetricFamily(f"ps_trainer_{name}", text, value)
+
+
+def _counters(name: str, text: str, label: str, values: Mapping[Any, float]) -> Metric:
+    family = CounterMetricFamily(f"ps_trainer_{name}", text, labels=[label])
+    for key, value in values.items():
+        family.add_metric([key], value)
+    return family

@@ -1,0 +1,151 @@
+"""One HTML page on a job, with no script and nothing to fetch. Every text goes through `_text`."""
+
+import bisect
+import html
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from ps_trainer.errors import UserError
+from ps_trainer.monitor import trend
+from ps_trainer.monitor.answers import Status, answers, incidents
+from ps_trainer.monitor.plots import MARKS, Plots
+from ps_trainer.monitor.screen import pass_table
+from ps_trainer.monitor.status import read_status
+from ps_trainer.monitor.wording import Summary, count, decimal, duration, moment, pass_name, plural, printable
+from ps_trainer.store.output import Output
+
+_PASSES, _INCIDENTS = 24, 100
+_STYLE = """
+body { font: 14px/1.5 system-ui, sans-serif; color: #111827; background: #fff;
+       max-width: 1180px; margin: 24px auto; padding: 0 20px; overflow-wrap: anywhere }
+h1 { font-size: 20px; margin: 0 } h2 { font-size: 16px; margin: 28px 0 6px }
+.note { color: #6b7280; margin: 4px 0 }
+.tiles { display: flex; flex-wrap: wrap; gap: 10px; margin: 16px 0 }
+.tiles div { flex: 1 0 130px; background: #f3f4f6; border-radius: 6px; padding: 8px 14px; color: #4b5563 }
+.tiles b { display: block; font-size: 20px; color: #111827 }
+.plots { display: grid; grid-template-columns: repeat(auto-fit, minmax(min(440px, 100%), 1fr)); gap: 10px 24px }
+figure { margin: 0 } figcaption { font-weight: 600 } svg { width: 100%; height: auto }
+.mark { border-left: 3px solid; padding-left: 5px; margin-left: 10px; white-space: nowrap }
+.scroll { overflow-x: auto } table { border-collapse: collapse; font-variant-numeric: tabular-nums }
+td, th { padding: 2px 18px 2px 0; text-align: right; vertical-align: top; white-space: nowrap }
+:is(td, th):first-child { text-align: left; color: #4b5563 }
+:is(td, th):last-child { text-align: left; white-space: pre-wrap; min-width: 16em }
+"""
+
+
+def write_report(output: Output, out: Path) -> None:
+    page = _page(output.url, read_status(output, limit=None))
+    try:
+        out.parent.mkdir(parents=True, exist_ok=True)
+        out.write_text(page, encoding="utf-8")
+    except OSError as error:
+        raise UserError(f"{out} cannot be written: {error.strerror}. Name another file with --out.") from None
+
+
+def _page(name: str, status: Status) -> str:
+    passes, found = status["passes"], incidents(status)
+    parts = [
+        '<!doctype html><html lang="en"><meta charset="utf-8">',
+        '<meta name="viewport" content="width=device-width, initial-scale=1">',
+        """<meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">""",
+        f"<title>{_text(name)}</title><style>{_STYLE}</style><h1>{_text(name)}</h1>",
+        f'<p class="note">ps-trainer report of {moment(time.time())}</p>',
+    ]
+    if passes:
+        parts += [_tiles(passes, status["regression"]), _plots(status)]
+    parts += ["<h2>Status</h2>", _table(list(answers(status).items()))]
+    if found:
+        shown = (
+            f"The last {_INCIDENTS} of {len(found):,} incidents" if len(found) > _INCIDENTS else "Incidents"
+        )
+        rows = [(moment(when), text) for when, text in reversed(found[-_INCIDENTS:])]
+        parts += [f"<h2>{shown}</h2>", _table(rows)]
+    if passes:
+        header, *latest = pass_table(passes[-_PASSES:], status["regression"])
+        parts += ["<h2>The last passes</h2>", _table(latest[::-1], header)]
+    return "\n".join([*parts, "</html>\n"])
+
+
+def _tiles(passes: Sequence[Summary], regression: bool) -> str:
+    days = trend.days(passes)
+    # Passes since the last pooled day are more recent, but a day of them is steadier.
+    recent, when = (days[-1:], f"on {days[-1]['day']}") if days else (passes, "so far")
+    quality = {"RMSE": "rmse", "MAE": "mae"} if regression else {"AUC": "auc", "log loss": "logloss"}
+    tiles = {
+        "passes": f"{len(passes):,}",
+        "rows trained": count(sum(each["rows"] for each in passes)),
+        "keys": count(passes[-1]["keys"]),
+        **{f"{name} {when}": decimal(trend.mean(recent, key)) for name, key in quality.items()},
+        "predicted / actual, overall": decimal(trend.calibration(passes), 2),
+    }
+    cells = "".join(f"<div><b>{_text(value)}</b>{_text(name)}</div>" for name, value in tiles.items())
+    return f'<div class="tiles">{cells}</div>'
+
+
+def _plots(status: Status) -> str:
+    passes, marks = status["passes"], _marks(status)
+    plots = Plots(passes, marks)
+    figures = (
+        f"<figure><figcaption>{_text(title)}</figcaption>{svg}</figure>"
+        for title, svg in plots.draw(status["regression"])
+    )
+    note = f"Passes {pass_name(passes[0])} to {pass_name(passes[-1])}, by the data's time ({status['timezone']})."
+    if plots.gathered:
+        note += (
+            f" A point is the mean of {_interval(plots.width)}; a band holds the middle half of its passes."
+        )
+    legend = "".join(
+        f' <span class="mark" style="color: {MARKS[kind]}">{plural(len(minutes), kind)}</span>'
+        for kind, minutes in marks.items()
+    )
+    spent = ", ".join(
+        f"{duration(sum(each[f'{phase}_seconds'] for each in passes))} {doing}"
+        for phase, doing in (
+            ("wait", "waiting for data"),
+            ("train", "reading and training"),
+            ("save", "saving"),
+        )
+    )
+    return (
+        f'<p class="note">{_text(note)}{legend}</p><div class="plots">{"".join(figures)}</div>'
+        f'<p class="note">In all: {spent}.</p>'
+    )
+
+
+def _marks(status: Status) -> dict[str, list[int]]:
+    """For each kind that happened, the middles of the passes that it hit."""
+    passes = status["passes"]
+    by_name, finished = {pass_name(each): each for each in passes}, [each["finished_at"] for each in passes]
+
+    def hit(event: dict[str, Any]) -> Summary:
+        next_to_finish = min(bisect.bisect(finished, event["time"]), len(passes) - 1)
+        return by_name.get(pass_name(event), passes[next_to_finish])
+
+    hits = {
+        kind: [hit(event) for event in status["events"] if event["kind"] == kind]
+        for kind in ("restart", "rollback")
+    }
+    rolled_back = {each["start"] for each in hits["rollback"]}
+    hits["hold"] = [each for each in passes if each["held"]]
+    hits["skip"] = [
+        each for each in passes if (each["skipped"] or each["missing"]) and each["start"] not in rolled_back
+    ]
+    return {kind: [(each["start"] + each["end"]) // 2 for each in hit] for kind, hit in hits.items() if hit}
+
+
+def _interval(minutes: int) -> str:
+    unit, name = next(pair for pair in ((1440, "day"), (60, "hour"), (1, "minute")) if minutes % pair[0] == 0)
+    return plural(minutes // unit, name)
+
+
+def _table(rows: Sequence[Sequence[str]], header: Sequence[str] = ()) -> str:
+    lines = [[f"<th>{_text(cell)}</th>" for cell in header]] if header else []
+    lines += [[f"<td>{_text(cell)}</td>" for cell in row] for row in rows]
+    body = "\n".join(f"<tr>{''.join(cells)}</tr>" for cells in lines)
+    return f'<div class="scroll"><table>{body}</table></div>'
+
+
+def _text(text: str) -> str:
+    return html.escape(printable(text))
