@@ -17,6 +17,7 @@ from pydantic import (
 
 from ps_trainer.clock import MINUTES_PER_DAY, Pass
 from ps_trainer.config.conflicts import find_conflicts
+from ps_trainer.config.cluster import ClusterSettings
 from ps_trainer.config.data import DataSettings
 from ps_trainer.config.days import Span, as_written, parse_days, parse_pass
 from ps_trainer.config.embedding import EmbeddingSettings, TableSettings
@@ -138,17 +139,6 @@ class HoldoutSettings(Section):
         if self.path is None and (self.keep_best or self.patience):
             raise ValueError("keep_best and patience go by held-out rows; set holdout.path")
         return self
-
-
-class ClusterSettings(Section):
-    servers: int = Field(1, ge=1, le=1024)
-    """Under a launcher, these are the first ranks."""
-    workers: PositiveInt = 2
-    """Under a launcher, all the other ranks are workers."""
-    timeout_seconds: PositiveFloat = 20
-    """A process that is silent for so long counts as dead."""
-    max_restarts: NonNegativeInt = 5
-    """The job fails after so many restarts without a commit in between."""
 
 
 class Config(Section):

@@ -1,0 +1,53 @@
+"""Settings of the processes that a job runs on."""
+
+import re
+from typing import Self
+
+from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, field_validator, model_validator
+
+from ps_trainer.config.section import Section
+
+
+class ClusterSettings(Section):
+    servers: int = Field(1, ge=1, le=1024)
+    """Under a launcher, these are the first ranks."""
+    workers: PositiveInt = 2
+    """Under a launcher, all the other ranks are workers."""
+    threads: PositiveInt | None = None
+    """Compute threads of each process. By default its share of the cores that the host really grants."""
+    timeout_seconds: PositiveFloat = 20
+    """A process that is silent for so long counts as dead."""
+    max_restarts: NonNegativeInt = 5
+    """The job fails after so many restarts without a commit in between."""
+    rank: NonNegativeInt | None = None
+    """This process's number, from 0, where no known launcher tells it."""
+    world_size: PositiveInt | None = None
+    """The number of ranks. It goes with `rank`."""
+    address: str | None = None
+    """`HOST:PORT` at which the other ranks find rank 0. Needed with `rank`; a launcher finds its own."""
+    interface: str | None = None
+    """The network interface of a job of several hosts. By default the one that leads to rank 0."""
+    join_seconds: PositiveFloat | None = None
+    """How long ranks wait for each other at the start. By default 25 under a launcher, 120 with `rank`."""
+
+    @field_validator("address")
+    @classmethod
+    def _has_host_and_port(cls, address: str | None) -> str | None:
+        if address is not None:
+            match = re.fullmatch(r"[^\s:/]+:([0-9]{1,5})", address)
+            if not match or not 0 < int(match[1]) < 65536:
+                raise ValueError("write it as HOST:PORT with a name or an IPv4 address, such as node1:29400")
+        return address
+
+    @model_validator(mode="after")
+    def _places_the_rank(self) -> Self:
+        if self.rank is None and self.world_size is None:
+            return self
+        if self.rank is None or self.world_size is None or self.address is None:
+            raise ValueError("set cluster.rank, cluster.world_size and cluster.address together")
+        if self.rank >= self.world_size:
+            raise ValueError(
+                f"cluster.rank is {self.rank}, but {self.world_size} ranks are numbered "
+                f"0 to {self.world_size - 1}"
+            )
+        return self

@@ -1,0 +1,145 @@
+"""Child processes that cannot outlive their parent, and whose own children cannot either."""
+
+import fcntl
+import os
+import signal
+import socket
+import sys
+import traceback
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+from ps_trainer.errors import Failure, UserError
+from ps_trainer.launch.channel import Channel, Message
+
+
+class Lifeline:
+    """While this process holds it, a process group lives. When it lets go or dies, the kernel kills them.
+
+    It is a pipe whose ends both ask for SIGKILL in place of SIGIO, so closing either one fires the other.
+    Unlike a parent-death signal it reaches grandchildren, and unlike a watching thread it reaches a
+    frozen process.
+    """
+
+    def __init__(self, group: int) -> None:
+        self._ends = os.pipe()
+        if sys.platform == "linux":
+            for end in self._ends:
+                fcntl.fcntl(end, fcntl.F_SETOWN, -group)
+                fcntl.fcntl(end, fcntl.F_SETSIG, signal.SIGKILL)
+                fcntl.fcntl(end, fcntl.F_SETFL, os.O_ASYNC)
+
+    def close(self) -> None:
+        for end in self._ends:
+            os.close(end)
+
+
+class Child:
+    """A fork that runs `main` in a process group of its own, with a channel to its parent."""
+
+    def __init__(self, main: Callable[[Channel], None]) -> None:
+        near, far = socket.socketpair()
+        flush_console()
+        # Held back until the fork has its own dispositions, or it would run its parent's handlers.
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT, signal.SIGTERM, signal.SIGTSTP})
+        self.pid = os.fork()
+        if self.pid == 0:
+            try:
+                near.close()
+                _leave_signals_to_parent(mask)
+                if far.recv(1):  # the lifeline is tied
+                    main(Channel(far))
+            except BaseException:
+                traceback.print_exc()
+            finally:
+                os._exit(1)
+        far.close()
+        os.setpgid(self.pid, self.pid)
+        self._lifeline = Lifeline(self.pid)
+        self.channel = Channel(near)
+        with suppress(OSError):
+            near.send(b"!")
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+    def signal(self, number: int) -> None:
+        with suppress(ProcessLookupError, PermissionError):
+            os.killpg(self.pid, number)
+
+    def has_ended(self) -> bool:
+        """True also while a fork of the child's still holds its end of the channel open."""
+        try:
+            return os.waitid(os.P_PID, self.pid, os.WEXITED | os.WNOHANG | os.WNOWAIT) is not None
+        except AttributeError:  # macOS before Python 3.13
+            return False
+
+    def end(self) -> str:
+        """Kills the child and all that it started, and tells how it ended."""
+        self.signal(signal.SIGKILL)
+        _, status = os.waitpid(self.pid, 0)
+        self.disown()
+        return describe_exit(os.waitstatus_to_exitcode(status))
+
+    def disown(self) -> None:
+        """Closes this process's descriptors of the child, as each later fork must do with its copies."""
+        self.channel.close()
+        self._lifeline.close()
+
+
+def _leave_signals_to_parent(mask: set[int | signal.Signals]) -> None:
+    signal.set_wakeup_fd(-1)
+    # Slurm and systemd signal every process of a job, and only the supervisor may act on that.
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGTSTP, signal.SIGTTOU):
+        signal.signal(number, signal.SIG_IGN)
+    signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+    with open(os.devnull) as nothing:  # a background group that reads the terminal is stopped
+        os.dup2(nothing.fileno(), 0)
+
+
+def in_child(work: Callable[[], Any], seconds: float, what: str) -> Any:
+    """The JSON-able result of `work`, run in a short-lived fork.
+
+    The threads, sockets and libraries that it leaves behind end with it, so the caller stays safe to fork.
+    """
+
+    def main(parent: Channel) -> None:
+        try:
+            parent.send("result", value=work())
+        except Exception as error:
+            parent.send("failed", **describe_error(error, what))
+
+    child = Child(main)
+    try:
+        reply = child.channel.receive(seconds)
+        died = child.channel.closed
+    finally:
+        how = child.end()
+    if reply is None:
+        raise Failure(f"{what} {how}" if died else f"{what} did not finish within {seconds:g} seconds")
+    if reply["kind"] == "failed":
+        raise rebuild_error(reply)
+    return reply["value"]
+
+
+def describe_error(error: BaseException, who: str) -> Message:
+    """The `status` and `text` with which an exception crosses to another process."""
+    if isinstance(error, Failure):
+        return {"status": error.exit_status, "text": str(error)}
+    return {"status": 1, "text": f"{who} failed:\n{''.join(traceback.format_exception(error)).rstrip()}"}
+
+
+def rebuild_error(message: Message) -> Failure:
+    return (UserError if message["status"] == UserError.exit_status else Failure)(message["text"])
+
+
+def describe_exit(code: int) -> str:
+    if code >= 0:
+        return f"exited with status {code}"
+    names = {number.value: number.name for number in signal.Signals}
+    return f"was killed by {names.get(-code, f'signal {-code}')}"
+
+
+def flush_console() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        with suppress(OSError, ValueError, AttributeError):
+            stream.flush()

@@ -1,0 +1,78 @@
+"""Who am I: the rank and the size of the job, from the settings or a launcher's environment."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Literal
+
+from ps_trainer.config.cluster import ClusterSettings
+from ps_trainer.errors import UserError
+
+
+@dataclass(frozen=True)
+class Placement:
+    launcher: Literal["explicit", "mpirun", "torchrun", "srun"]
+    rank: int
+    size: int
+    host: str | None = None
+    """Rank 0's, if the launcher tells."""
+    port: int = 0
+    """Where rank 0 listens; 0 if it takes a free port and tells the others through the launcher."""
+    one_host: bool | None = None
+    """None if that shows only when the ranks meet."""
+    token: str = ""
+    """Tells this job's ranks from another's that knock at the same port."""
+    quiet: bool = False
+    """This rank shares its console with rank 0, so it need not repeat rank 0's errors."""
+
+
+def find_placement(settings: ClusterSettings, environment: Mapping[str, str]) -> Placement | None:
+    """None for a local cluster. Launchers nest, as torchrun under srun, so the innermost is tried first."""
+
+    def number(name: str) -> int:
+        text = environment.get(name, "")
+        if not (text.isascii() and text.isdigit()):
+            raise UserError(f'the launcher\'s variable {name} holds "{text}", which is not a whole number')
+        return int(text)
+
+    if settings.rank is not None and settings.world_size is not None:
+        return Placement("explicit", settings.rank, settings.world_size)
+    if all(name in environment for name in ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")):
+        rank, size = number("RANK"), number("WORLD_SIZE")
+        port_is_taken = environment.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
+        return Placement(
+            "torchrun",
+            rank,
+            size,
+            host=environment["MASTER_ADDR"],
+            port=0 if port_is_taken else number("MASTER_PORT"),
+            one_host=number("LOCAL_WORLD_SIZE") == size if "LOCAL_WORLD_SIZE" in environment else None,
+            quiet=rank > 0 and environment.get("GROUP_RANK") == "0",
+        )
+    if "OMPI_COMM_WORLD_SIZE" in environment:
+        rank = number("OMPI_COMM_WORLD_RANK")
+        return Placement("mpirun", rank, number("OMPI_COMM_WORLD_SIZE"), quiet=rank > 0)
+    in_step = "SLURM_STEP_NUM_TASKS" in environment
+    # srun can set PMI_SIZE as well, but only MPICH's mpirun sets MPI_LOCALNRANKS.
+    if "PMI_SIZE" in environment and ("MPI_LOCALNRANKS" in environment or not in_step):
+        rank = number("PMI_RANK")
+        return Placement("mpirun", rank, number("PMI_SIZE"), quiet=rank > 0)
+    # A step of one task, such as an interactive shell, is a machine to run a local cluster on.
+    if in_step and number("SLURM_STEP_NUM_TASKS") > 1:
+        rank, job, step = number("SLURM_PROCID"), number("SLURM_JOB_ID"), number("SLURM_STEP_ID")
+        return Placement(
+            "srun",
+            rank,
+            number("SLURM_STEP_NUM_TASKS"),
+            host=first_host(environment.get("SLURM_STEP_NODELIST", "")),
+            port=20000 + (job * 13 + step) % 10000,  # below the ports that the kernel hands out
+            one_host=number("SLURM_STEP_NUM_NODES") == 1,
+            token=f"{job}.{step}",
+            quiet=rank > 0,
+        )
+    return None
+
+
+def first_host(nodes: str) -> str:
+    """The first name of a Slurm host list: `rack[1-2]n[07-09],gpu3` starts with `rack1n07`."""
+    return re.sub(r"\[(\d+)[^\]]*\]", r"\1", nodes).split(",")[0]
