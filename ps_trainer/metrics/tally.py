@@ -19,7 +19,7 @@ class Tally:
         self._bins = np.zeros((len(labels), 0 if regression else kernels.BINS, kernels.PER_BIN))
 
     def add(self, labels: np.ndarray, scores: np.ndarray, weights: np.ndarray | None = None) -> None:
-        """Labels and scores are [rows, labels]. A label between 0 and 1 counts as that share of a positive."""
+        """Labels and scores are [rows, labels]. A label below 1 counts as that share of a positive."""
         shape = (len(labels), len(self._labels))
         labels = np.ascontiguousarray(labels, np.float32).reshape(shape)
         scores = np.ascontiguousarray(scores, np.float32).reshape(shape)

@@ -1,31 +1,26 @@
 """Finds the class that `model.name` stands for, and builds the model."""
 
-import difflib
-import importlib
 import inspect
-import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
-from pathlib import Path
-from types import ModuleType
+from collections.abc import Mapping
 
 import torch
-import xxhash
 from torch import nn
 
 from ps_trainer.config import Config
+from ps_trainer.config.problems import nearest
 from ps_trainer.errors import UserError
 from ps_trainer.models.builtin import BUILT_IN
 from ps_trainer.models.contract import Batch, Schema
+from ps_trainer.models.source import load_source
 
-_ROLES = ("server", "worker", "passes")  # top-level packages of ours, with names that users' files have too
 
-
-def build_model(config: Config, source: bytes | None = None) -> nn.Module:
-    """A model whose weights depend only on the seed. `source` stands in for the file that defines it."""
+def build_model(config: Config, copy: Mapping[str, bytes] | None = None) -> nn.Module:
+    """A model whose weights depend only on the seed. `copy` stands in for the files that define it."""
     schema, name, args = Schema.of(config), config.model.name, config.model.args
-    model_class = find_class(name, source)
+    model_class = find_class(name, copy)
     _check_arguments(model_class, config)
+    if name in BUILT_IN and name != "shared_bottom" and len(schema.labels) > 1:
+        raise UserError(f"model.name: {name} predicts one label, but data.label has more; use shared_bottom")
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(config.seed % 2**64)
         try:
@@ -40,75 +35,23 @@ def build_model(config: Config, source: bytes | None = None) -> nn.Module:
     return model.train()
 
 
-def find_class(name: str, source: bytes | None = None) -> type[nn.Module]:
+def find_class(name: str, copy: Mapping[str, bytes] | None = None) -> type[nn.Module]:
     if name in BUILT_IN:
         return BUILT_IN[name]
-    module = find_module(name, source)
     place, _, class_name = name.rpartition(":")
-    found = getattr(module, class_name, None)
-    if not _is_model(found):
+    if not place:
+        meant = nearest(name, BUILT_IN)
+        choices = f'use one of {", ".join(BUILT_IN)}, or "file.py:Class", or "package.module:Class"'
+        fix = f"did you mean {meant}?" if meant else choices
+        raise UserError(f'model.name: "{name}" is not a built-in model; {fix}')
+    module = load_source(place, copy).module
+    if not _is_model(getattr(module, class_name, None)):
         models = [key for key, value in vars(module).items() if _is_model(value)]
         raise UserError(
             f'model.name: {place} has no torch.nn.Module named "{class_name}"; '
             f"it has {', '.join(models) or 'none at all'}"
         )
     return getattr(module, class_name)
-
-
-def find_module(name: str, source: bytes | None = None) -> ModuleType:
-    """The module that `file.py:Class` or `package.module:Class` names."""
-    place = name.rpartition(":")[0]
-    if not place:
-        nearest = difflib.get_close_matches(name, BUILT_IN, n=1)
-        raise UserError(
-            f'model.name: "{name}" is not a built-in model. '
-            + (f'Did you mean "{nearest[0]}"? ' if nearest else "")
-            + f'Use one of {", ".join(BUILT_IN)}, or "file.py:Class", or "package.module:Class"'
-        )
-    try:
-        if place.endswith(".py"):
-            return _run_file(Path(place), source)
-        return importlib.import_module(place)
-    except ImportError as error:
-        raise UserError(f"model.name: {place} cannot be imported: {error}") from error
-    except SyntaxError as error:
-        raise UserError(f"model.name: {error.filename} line {error.lineno}: {error.msg}") from error
-
-
-def _run_file(path: Path, source: bytes | None) -> ModuleType:
-    if source is None:
-        try:
-            source = path.read_bytes()
-        except OSError as error:
-            raise UserError(f"model.name: cannot read {path}: {error.strerror}") from error
-    # Under a private name, the file may be called anything, even server.py.
-    name = f"_ps_trainer_model_{xxhash.xxh3_64_hexdigest(bytes(path) + source)}"
-    if name in sys.modules:
-        return sys.modules[name]
-    module = sys.modules[name] = ModuleType(name)
-    module.__file__ = str(path)
-    try:
-        with _siblings_first(path.parent):
-            exec(compile(source, path, "exec"), vars(module))
-    except BaseException:
-        del sys.modules[name]
-        raise
-    return module
-
-
-@contextmanager
-def _siblings_first(folder: Path) -> Iterator[None]:
-    """Lets a model file import its siblings as a script would, and keeps them from shadowing the roles."""
-    shadowed = [name for name in _ROLES if (folder / f"{name}.py").exists()]
-    ours = {name: sys.modules.pop(name) for name in shadowed if name in sys.modules}
-    sys.path.insert(0, str(folder))
-    try:
-        yield
-    finally:
-        sys.path.remove(str(folder))
-        for name in shadowed:
-            sys.modules.pop(name, None)
-        sys.modules.update(ours)
 
 
 def _is_model(value: object) -> bool:

@@ -5,6 +5,7 @@ from functools import cached_property
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from ps_trainer.config import Config
 
@@ -17,6 +18,7 @@ class Schema:
     sparse_dims: dict[str, int]
     sequences: dict[str, int] = field(default_factory=dict)  # lengths of the features that are not pooled
     labels: tuple[str, ...] = ("label",)
+    tables: dict[str, str] = field(default_factory=dict)  # by feature; those with one table share their ids
 
     @classmethod
     def of(cls, config: Config) -> "Schema":
@@ -26,6 +28,7 @@ class Schema:
             sparse_dims={feature.name: config.tables[feature.table_name].dim for feature in data.sparse},
             sequences={feature.name: feature.sequence for feature in data.sparse if feature.sequence},
             labels=tuple(data.label),
+            tables={feature.name: feature.table_name for feature in data.sparse},
         )
 
     @cached_property
@@ -36,6 +39,10 @@ class Schema:
     @cached_property
     def width(self) -> int:
         return sum(self.widths)
+
+    @cached_property
+    def pooled_width(self) -> int:
+        return sum(self.sparse_dims.values())
 
 
 class Batch:
@@ -75,10 +82,20 @@ class Batch:
 
     @cached_property
     def pooled(self) -> Tensor:
-        """[rows, sum of dims]: all features side by side, each sequence as the mean of its ids."""
+        """[rows, pooled_width]: all features side by side, each sequence as the mean of its ids."""
         if not self.schema.sequences:
             return self.embeddings
         parts = dict(self.sparse)
         for column, name in enumerate(self.schema.sequences):
             parts[name] = parts[name].sum(1) / self.lengths[:, column, None].clamp(min=1)
         return torch.cat(list(parts.values()), dim=1)
+
+    @cached_property
+    def fields(self) -> Tensor:
+        """[rows, features, greatest dim]: `pooled` by feature, with zeros after the shorter ones."""
+        dims = list(self.schema.sparse_dims.values())
+        longest = max(dims, default=1)
+        if all(dim == longest for dim in dims):
+            return self.pooled.unflatten(1, (len(dims), longest))
+        parts = self.pooled.split(dims, dim=1)
+        return torch.stack([pad(part, (0, longest - part.shape[1])) for part in parts], dim=1)

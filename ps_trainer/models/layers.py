@@ -58,18 +58,34 @@ class FirstOrder(nn.Module):
         return (batch.pooled @ self.selector).unsqueeze(1)
 
 
+class SecondOrder(nn.Module):
+    """The sum of the dot products of all pairs of embeddings, less their first components, as [rows, 1]."""
+
+    def forward(self, batch: Batch) -> Tensor:
+        factors = batch.fields[:, :, 1:]
+        return (factors.sum(1).square() - factors.square().sum(1)).sum(1, keepdim=True) / 2
+
+
 class Tower(nn.Module):
     """Layers with ReLU over the dense values and all embeddings; gives [rows, hidden[-1]]."""
 
     def __init__(self, dense_size: int, sparse_size: int, hidden: Sequence[int], dropout: float = 0) -> None:
         super().__init__()
-        if not hidden:
-            raise ValueError("hidden needs at least one layer, such as [64]")
+        if not isinstance(hidden, list | tuple) or not hidden or min(hidden) < 1:
+            raise ValueError("hidden must be a list of layer sizes, such as [64]")
         self.first = Linear(dense_size + sparse_size, hidden[0])
         self.rest = nn.Sequential(*_activation(dropout), *perceptron(hidden, dropout))
 
     def forward(self, dense: Tensor, sparse: Tensor) -> Tensor:
         return self.rest(self.first(torch.cat([dense, sparse], dim=1)))
+
+
+def zero_linear(size: int) -> nn.Linear:
+    """A linear term with one output that starts at zero, since random weights would only be unlearned."""
+    layer = Linear(size, 1)
+    for parameter in layer.parameters():
+        nn.init.zeros_(parameter)
+    return layer
 
 
 def perceptron(sizes: Sequence[int], dropout: float = 0) -> nn.Sequential:

@@ -14,6 +14,12 @@ class Linear(nn.Linear):
     NumPy's BLAS uses AVX-512 on any processor that has it; torch's is much slower on those of AMD.
     """
 
+    def reset_parameters(self) -> None:
+        if self.in_features:
+            super().reset_parameters()
+        elif self.bias is not None:  # a job with no dense features, about which torch would warn
+            nn.init.zeros_(self.bias)
+
     def forward(self, input: Tensor) -> Tensor:
         if (
             self.training

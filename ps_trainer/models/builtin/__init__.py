@@ -2,8 +2,22 @@
 
 from torch import nn
 
+from ps_trainer.models.builtin.dcn_v2 import DCNv2
+from ps_trainer.models.builtin.deepfm import DeepFM
+from ps_trainer.models.builtin.din import DIN
+from ps_trainer.models.builtin.dlrm import DLRM
+from ps_trainer.models.builtin.fm import FactorizationMachine
+from ps_trainer.models.builtin.lr import LogisticRegression
+from ps_trainer.models.builtin.shared_bottom import SharedBottom
 from ps_trainer.models.builtin.wide_deep import WideDeep
 
 BUILT_IN: dict[str, type[nn.Module]] = {
+    "lr": LogisticRegression,
+    "fm": FactorizationMachine,
     "wide_deep": WideDeep,
+    "deepfm": DeepFM,
+    "dcn_v2": DCNv2,
+    "dlrm": DLRM,
+    "din": DIN,
+    "shared_bottom": SharedBottom,
 }

@@ -13,7 +13,7 @@ class WideDeep(nn.Module):
         super().__init__()
         self.standardize = Standardize(schema.dense_size)
         self.wide = FirstOrder(schema)
-        self.deep = Tower(schema.dense_size, sum(schema.sparse_dims.values()), hidden, dropout)
+        self.deep = Tower(schema.dense_size, schema.pooled_width, hidden, dropout)
         self.head = nn.Linear(hidden[-1], 1)
 
     def forward(self, batch: Batch) -> Tensor:

@@ -1,0 +1,22 @@
+"""DeepFM: a factorization machine and a net, over the same embeddings."""
+
+from collections.abc import Sequence
+
+from torch import Tensor, nn
+
+from ps_trainer.models.contract import Batch, Schema
+from ps_trainer.models.layers import FirstOrder, SecondOrder, Standardize, Tower
+
+
+class DeepFM(nn.Module):
+    def __init__(self, schema: Schema, hidden: Sequence[int] = (64,), dropout: float = 0.0) -> None:
+        super().__init__()
+        self.standardize = Standardize(schema.dense_size)
+        self.wide = FirstOrder(schema)
+        self.pairs = SecondOrder()
+        self.deep = Tower(schema.dense_size, schema.pooled_width, hidden, dropout)
+        self.head = nn.Linear(hidden[-1], 1)
+
+    def forward(self, batch: Batch) -> Tensor:
+        deep = self.deep(self.standardize(batch.dense), batch.pooled)
+        return self.wide(batch) + self.pairs(batch) + self.head(deep)

@@ -1,0 +1,17 @@
+"""Logistic regression: a weight for each id and for each dense value."""
+
+from torch import Tensor, nn
+
+from ps_trainer.models.contract import Batch, Schema
+from ps_trainer.models.layers import FirstOrder, Standardize, zero_linear
+
+
+class LogisticRegression(nn.Module):
+    def __init__(self, schema: Schema) -> None:
+        super().__init__()
+        self.standardize = Standardize(schema.dense_size)
+        self.wide = FirstOrder(schema)
+        self.linear = zero_linear(schema.dense_size)
+
+    def forward(self, batch: Batch) -> Tensor:
+        return self.wide(batch) + self.linear(self.standardize(batch.dense))

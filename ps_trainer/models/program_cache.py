@@ -1,0 +1,39 @@
+"""Keeps traced programs in the user's cache folder. A miss, damage or a read-only folder only costs time."""
+
+import os
+from contextlib import suppress
+from pathlib import Path
+
+import torch
+import xxhash
+
+from ps_trainer.models.program import Program
+
+_KEPT = 256
+
+
+def recall(key: str) -> Program | None:
+    try:
+        checksum, _, content = _path(key).read_bytes().partition(b"\n")
+    except OSError:
+        return None
+    if checksum != xxhash.xxh3_64_hexdigest(content).encode():
+        return None
+    graph, _, constants = content.partition(b"\n")
+    return Program(graph, constants)
+
+
+def remember(key: str, program: Program) -> None:
+    """Jobs may write at the same time: the checksum tells a reader if it saw half a file."""
+    path = _path(key)
+    content = b"\n".join(program)  # the graph is one line
+    with suppress(OSError):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(xxhash.xxh3_64_hexdigest(content).encode() + b"\n" + content)
+        for old in sorted(path.parent.iterdir(), key=os.path.getmtime)[:-_KEPT]:
+            old.unlink()
+
+
+def _path(key: str) -> Path:
+    folder = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    return Path(folder, "ps-trainer", "programs", f"{key}-torch-{torch.__version__}")

@@ -1,0 +1,147 @@
+"""The files that let a snapshot be scored without the user's code: a program, and the source behind it."""
+
+import json
+import logging
+from collections.abc import Callable, Mapping
+from functools import cache
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import torch
+import xxhash
+from torch import nn
+
+import ps_trainer.models
+from ps_trainer.config import Config
+from ps_trainer.errors import DamageError
+from ps_trainer.models import program_cache
+from ps_trainer.models.build import build_model, find_class
+from ps_trainer.models.builtin import BUILT_IN
+from ps_trainer.models.contract import Schema
+from ps_trainer.models.network import to_logits, to_scores
+from ps_trainer.models.program import Forward, OnTensors, Program, bind, trace
+from ps_trainer.models.source import load_source
+from ps_trainer.store.output import Output
+from ps_trainer.store.snapshot import FileInfo, Manifest, read_bytes, write_bytes
+
+log = logging.getLogger("ps_trainer")
+
+Scorer = Callable[[np.ndarray, np.ndarray, np.ndarray], np.ndarray]  # dense, embeddings, lengths to scores
+
+_DESCRIPTION, _GRAPH, _CONSTANTS = "model.json", "program.json", "constants.safetensors"
+
+
+class ModelFiles(NamedTuple):
+    fingerprint: str
+    program: Program | None  # None if the model cannot be exported
+    source: dict[str, bytes]  # a user's model file and its siblings, by path from its folder
+
+
+def model_fingerprint(config: Config) -> str:
+    """Changes with the model's code, its arguments and its inputs, but not with where its file lies."""
+    name = config.model.name
+    code = _built_in_code() if name in BUILT_IN else sorted(_source_of(name).items())
+    return _digest(name.rpartition(":")[2], code, config.model.args, Schema.of(config))
+
+
+def describe_model(config: Config, model: nn.Module) -> ModelFiles:
+    """Takes seconds, unless the model is built in and its program is in the cache."""
+    name, schema = config.model.name, Schema.of(config)
+    if name not in BUILT_IN:
+        return ModelFiles(model_fingerprint(config), _try_to_trace(model, schema, name), _source_of(name))
+    # Without sequences no built-in model reads the features' names, so such jobs share a program.
+    inputs = schema if schema.sequences else (schema.dense_size, schema.widths, len(schema.labels))
+    key = _digest(name, _built_in_code(), config.model.args, inputs)
+    program = program_cache.recall(key)
+    if program is None and (program := _try_to_trace(model, schema, name)):
+        program_cache.remember(key, program)
+    return ModelFiles(model_fingerprint(config), program, {})
+
+
+def write_model(output: Output, folder: str, files: ModelFiles) -> list[FileInfo]:
+    source = {path: content.decode(errors="surrogateescape") for path, content in files.source.items()}
+    contents = {_DESCRIPTION: json.dumps({"fingerprint": files.fingerprint, "source": source}).encode()}
+    if files.program:
+        contents |= {_GRAPH: files.program.graph, _CONSTANTS: files.program.constants}
+    return [write_bytes(output, folder, name, content, role="model") for name, content in contents.items()]
+
+
+def read_model_files(output: Output, manifest: Manifest) -> ModelFiles:
+    """Of a full checkpoint or a base dump."""
+    ours = [info for info in manifest.files if info.role == "model"]
+    contents = {info.name: read_bytes(output, manifest.folder, info) for info in ours}
+    if _DESCRIPTION not in contents:
+        raise DamageError(f"{manifest.folder}: its manifest lists no {_DESCRIPTION}")
+    description = json.loads(contents[_DESCRIPTION])
+    source = {path: text.encode(errors="surrogateescape") for path, text in description["source"].items()}
+    program = Program(contents[_GRAPH], contents[_CONSTANTS]) if _GRAPH in contents else None
+    return ModelFiles(description["fingerprint"], program, source)
+
+
+def load_scorer(files: ModelFiles, config: Config, state_dict: Mapping[str, np.ndarray]) -> Scorer:
+    """Scores as `Network.score` does. It has weights of its own, and any number of threads may call it."""
+    schema = Schema.of(config)
+    weights = {name: torch.tensor(array) for name, array in state_dict.items()}
+    forward = _from_program(files, config, weights) or _from_code(files, config, weights)
+
+    def score(dense: np.ndarray, embeddings: np.ndarray, lengths: np.ndarray) -> np.ndarray:
+        if not len(dense):
+            return np.empty((0, len(schema.labels)), np.float32)
+        with torch.no_grad():
+            output = forward(torch.from_numpy(dense), torch.from_numpy(embeddings), torch.from_numpy(lengths))
+            return to_scores(to_logits(output, len(dense), schema), config.train)
+
+    return score
+
+
+def _from_program(files: ModelFiles, config: Config, weights: dict[str, torch.Tensor]) -> Forward | None:
+    if files.program is None:
+        return None
+    if config.model.name in BUILT_IN and model_fingerprint(config) == files.fingerprint:
+        return None  # the very same code is at hand, and loads seconds sooner
+    try:
+        return bind(files.program, weights)
+    except Exception as error:  # torch has no one type for a program that it cannot read
+        log.warning(
+            "torch %s cannot load the model's program (%s); using its source",
+            torch.__version__,
+            _first_line(error),
+        )
+        return None
+
+
+def _from_code(files: ModelFiles, config: Config, weights: dict[str, torch.Tensor]) -> Forward:
+    model = build_model(config, files.source)
+    model.load_state_dict(weights)
+    return OnTensors(model, Schema.of(config)).eval()
+
+
+def _try_to_trace(model: nn.Module, schema: Schema, name: str) -> Program | None:
+    try:
+        return trace(model, schema)
+    except Exception as error:  # whatever the model's code or the exporter raises
+        log.warning(
+            "%s cannot be exported (%s). Serving will load it from its source", name, _first_line(error)
+        )
+        return None
+
+
+def _source_of(name: str) -> dict[str, bytes]:
+    find_class(name)  # for its errors
+    return load_source(name.rpartition(":")[0]).files
+
+
+@cache
+def _built_in_code() -> str:
+    folder = Path(ps_trainer.models.__file__).parent
+    shared = [folder / name for name in ("contract.py", "layers.py", "linear.py", "program.py")]
+    return _digest([path.read_bytes() for path in (*shared, *sorted((folder / "builtin").glob("*.py")))])
+
+
+def _digest(*parts: object) -> str:
+    return xxhash.xxh3_128_hexdigest(json.dumps(parts, sort_keys=True, default=repr).encode())
+
+
+def _first_line(error: Exception) -> str:
+    return f"{type(error).__name__}: {str(error).strip()}".splitlines()[0][:300]
