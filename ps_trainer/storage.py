@@ -92,7 +92,12 @@ def redact(text: str) -> str:
 
 def describe(error: BaseException, url: str = "", options: Mapping[str, Any] | None = None) -> str:
     """The cause of a storage error, safe to show. Raise it `from None`, or a traceback shows the original."""
-    text = redact(getattr(error, "strerror", None) or str(error) or type(error).__name__)
+    return mask(getattr(error, "strerror", None) or str(error) or type(error).__name__, url, options)
+
+
+def mask(text: str, url: str = "", options: Mapping[str, Any] | None = None) -> str:
+    """A text without the logins of any URL, and without the secrets of this URL and these options."""
+    text = redact(text)
     passwords = [login["password"] for login in _LOGIN.finditer(url)]
     secrets = {*passwords, *map(unquote, passwords), *_secrets(options)}
     for secret in sorted(secrets, key=len, reverse=True):

@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from ps_trainer.cli import train
+from ps_trainer.cli import report, status, train
 
 app = typer.Typer(
     add_completion=False,
@@ -33,3 +33,5 @@ def _root(
 
 
 app.command()(train.train)
+app.command()(status.status)
+app.command()(report.report)

@@ -17,6 +17,7 @@ from ps_trainer.monitor.wording import Summary, count, decimal, duration, moment
 from ps_trainer.store.output import Output
 
 _PASSES, _INCIDENTS = 24, 100
+_POLICY = "default-src 'none'; style-src 'unsafe-inline'"
 _STYLE = """
 body { font: 14px/1.5 system-ui, sans-serif; color: #111827; background: #fff;
        max-width: 1180px; margin: 24px auto; padding: 0 20px; overflow-wrap: anywhere }
@@ -25,7 +26,8 @@ h1 { font-size: 20px; margin: 0 } h2 { font-size: 16px; margin: 28px 0 6px }
 .tiles { display: flex; flex-wrap: wrap; gap: 10px; margin: 16px 0 }
 .tiles div { flex: 1 0 130px; background: #f3f4f6; border-radius: 6px; padding: 8px 14px; color: #4b5563 }
 .tiles b { display: block; font-size: 20px; color: #111827 }
-.plots { display: grid; grid-template-columns: repeat(auto-fit, minmax(min(440px, 100%), 1fr)); gap: 10px 24px }
+.plots { display: grid; gap: 10px 24px;
+         grid-template-columns: repeat(auto-fit, minmax(min(440px, 100%), 1fr)) }
 figure { margin: 0 } figcaption { font-weight: 600 } svg { width: 100%; height: auto }
 .mark { border-left: 3px solid; padding-left: 5px; margin-left: 10px; white-space: nowrap }
 .scroll { overflow-x: auto } table { border-collapse: collapse; font-variant-numeric: tabular-nums }
@@ -49,7 +51,7 @@ def _page(name: str, status: Status) -> str:
     parts = [
         '<!doctype html><html lang="en"><meta charset="utf-8">',
         '<meta name="viewport" content="width=device-width, initial-scale=1">',
-        """<meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">""",
+        f'<meta http-equiv="Content-Security-Policy" content="{_POLICY}">',
         f"<title>{_text(name)}</title><style>{_STYLE}</style><h1>{_text(name)}</h1>",
         f'<p class="note">ps-trainer report of {moment(time.time())}</p>',
     ]
@@ -93,9 +95,7 @@ def _plots(status: Status) -> str:
     )
     note = f"Passes {pass_name(passes[0])} to {pass_name(passes[-1])}, by the data's time ({status['timezone']})."
     if plots.gathered:
-        note += (
-            f" A point is the mean of {_interval(plots.width)}; a band holds the middle half of its passes."
-        )
+        note += f" A point stands for {_interval(plots.width)}; a band holds the middle half of its passes."
     legend = "".join(
         f' <span class="mark" style="color: {MARKS[kind]}">{plural(len(minutes), kind)}</span>'
         for kind, minutes in marks.items()

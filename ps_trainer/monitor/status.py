@@ -22,7 +22,7 @@ def read_status(output: Output, limit: int | None = 1000) -> dict[str, Any]:
     record = donefile.last
     if not record.sequence and not state.job and not output.exists("logs"):
         raise UserError(
-            f"{output.url} holds no donefile.txt and no logs. Give the `output` of a job that has been started."
+            f"{output.url} holds no donefile.txt and no logs; give the output folder of a job that has run"
         )
     passes = _passes(output, record, limit, running=state.claims_to_run)
     trained_until = passes[-1]["end"] if passes else record.through and record.through.end
