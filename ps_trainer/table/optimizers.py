@@ -26,9 +26,15 @@ class Constants(NamedTuple):
 
 
 @inlined
-def _sgd(values: np.ndarray, gradient: np.ndarray, dim: int, lr: np.float32, _: Constants) -> None:
+def _bounded(weight: np.float32, c: Constants) -> np.float32:
+    weight = c.low if weight < c.low else weight  # unlike `max`, this keeps a NaN
+    return c.high if weight > c.high else weight
+
+
+@inlined
+def _sgd(values: np.ndarray, gradient: np.ndarray, dim: int, lr: np.float32, c: Constants) -> None:
     for j in range(dim):
-        values[j] -= lr * gradient[j]
+        values[j] = _bounded(values[j] - lr * gradient[j], c)
 
 
 @inlined
@@ -39,7 +45,7 @@ def _adagrad(values: np.ndarray, gradient: np.ndarray, dim: int, lr: np.float32,
     values[dim] += squares / np.float32(dim)
     rate = lr / (np.sqrt(values[dim]) + c.eps)
     for j in range(dim):
-        values[j] -= rate * gradient[j]
+        values[j] = _bounded(values[j] - rate * gradient[j], c)
 
 
 @inlined
@@ -48,7 +54,7 @@ def _adagrad_elementwise(
 ) -> None:
     for j in range(dim):
         values[dim + j] += gradient[j] * gradient[j]
-        values[j] -= lr * gradient[j] / (np.sqrt(values[dim + j]) + c.eps)
+        values[j] = _bounded(values[j] - lr * gradient[j] / (np.sqrt(values[dim + j]) + c.eps), c)
 
 
 @inlined
@@ -61,7 +67,9 @@ def _adam(values: np.ndarray, gradient: np.ndarray, dim: int, lr: np.float32, c:
         mean, square = dim + j, 2 * dim + j
         values[mean] += np.float32(1 - c.beta1) * (gradient[j] - values[mean])
         values[square] += np.float32(1 - c.beta2) * (gradient[j] * gradient[j] - values[square])
-        values[j] -= rate * values[mean] / (np.sqrt(values[square] / correction) + c.eps)
+        values[j] = _bounded(
+            values[j] - rate * values[mean] / (np.sqrt(values[square] / correction) + c.eps), c
+        )
 
 
 @inlined
@@ -75,7 +83,8 @@ def _ftrl(values: np.ndarray, gradient: np.ndarray, dim: int, lr: np.float32, c:
         root = np.sqrt(values[2 * dim + j])
         z += lr * gradient[j] - (root - old_root) * values[j]
         values[dim + j] = z
-        values[j] = _ZERO if abs(z) <= lr * c.l1 else (np.copysign(lr * c.l1, z) - z) / (root + lr * c.l2)
+        weight = _ZERO if abs(z) <= lr * c.l1 else (np.copysign(lr * c.l1, z) - z) / (root + lr * c.l2)
+        values[j] = _bounded(weight, c)
 
 
 class Optimizer:
@@ -131,13 +140,6 @@ def step(
     optimizer_of(settings).step(values, rows, gradients, tables, rates)
 
 
-@inlined
-def _clip(values: np.ndarray, dim: int, c: Constants) -> None:
-    for j in range(dim):
-        weight = c.low if values[j] < c.low else values[j]  # unlike `max`, this keeps a NaN
-        values[j] = c.high if weight > c.high else weight
-
-
 @kernel
 def _step(
     values: np.ndarray,
@@ -165,7 +167,6 @@ def _step(
             _ftrl(key, gradient, dim, lr, c)
         else:
             _sgd(key, gradient, dim, lr, c)
-        _clip(key, dim, c)
 
 
 @kernel
@@ -184,8 +185,7 @@ def _add(
             continue
         key = values[rows[i]]
         for j in range(dim):
-            key[j] += changes[i, j]
-        _clip(key, dim, c)
+            key[j] = _bounded(key[j] + changes[i, j], c)
         for j in range(dim, changes.shape[1]):
             # Several workers may each have decayed the same mean square, together by more than it holds.
             if not key[j] + changes[i, j] <= floors[j - dim]:
