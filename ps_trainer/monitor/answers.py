@@ -2,9 +2,10 @@
 
 import time
 from collections import Counter
+from itertools import groupby
 from typing import Any
 
-from ps_trainer.monitor.wording import count, duration, moment, pass_name, plural, size
+from ps_trainer.monitor.wording import Summary, count, duration, moment, pass_name, plural, size
 
 Status = dict[str, Any]
 
@@ -24,21 +25,31 @@ def answers(status: Status) -> dict[str, str]:
 
 
 def incidents(status: Status) -> list[tuple[float, str]]:
-    """The time and text of what went wrong, oldest first."""
-    found = []
+    """The time and text of what went wrong, oldest first.
+
+    What a pass's summary tells is taken from there, since the history outlives the logs. What tends to
+    repeat with every pass is gathered, so that it does not push the rest off the screen.
+    """
+    passes, found = status["passes"], []
+    told = {pass_name(each) for each in passes if each["held"] or each["skipped"]}
     for event in status["events"]:
-        place = f" at {pass_name(event)}" if event["day"] else ""
-        found.append((event["time"], f"{event['kind']}{place}: {event['text']}"))
-    # The state file goes when somebody clears out the logs. The history still has the reasons.
-    told = {(event["day"], event["pass"]) for event in status["events"] if event["kind"] != "restart"}
-    for each in status["passes"]:
-        place = pass_name(each)
-        if each["bad_rows"]:
-            found.append((each["finished_at"], f"{plural(each['bad_rows'], 'bad row')} in {place}"))
-        for kind, reason in (("hold", each["held"]), ("skip", each["skipped"])):
-            if reason and (each["day"], each["pass"]) not in told:
-                found.append((each["finished_at"], f"{kind} at {place}: {reason}"))
+        if event["kind"] not in ("hold", "skip") or pass_name(event) not in told:
+            place = f" at {pass_name(event)}" if event["day"] else ""
+            found.append((event["time"], f"{event['kind']}{place}: {event['text']}"))
+    for kind, key in (("hold", "held"), ("skip", "skipped")):
+        for *earlier, last in _runs(passes, key):
+            before = f", and of {plural(len(earlier), 'pass', 'passes')} before it" if earlier else ""
+            found.append((last["finished_at"], f"{kind} of {pass_name(last)}{before}: {last[key]}"))
+    if flawed := [each for each in passes if each["bad_rows"]]:
+        rows, last = plural(sum(each["bad_rows"] for each in flawed), "bad row"), flawed[-1]
+        where = f"{len(flawed):,} passes, the last of them " if len(flawed) > 1 else ""
+        found.append((last["finished_at"], f"{rows} in {where}{pass_name(last)}"))
     return sorted(found)
+
+
+def _runs(passes: list[Summary], key: str) -> list[list[Summary]]:
+    """Each stretch of passes in a row that have `key` set."""
+    return [list(run) for is_set, run in groupby(passes, key=lambda each: bool(each[key])) if is_set]
 
 
 def _state(status: Status) -> str:
@@ -68,16 +79,16 @@ def _processes(processes: list[dict[str, Any]]) -> str | None:
 
 def _trained(status: Status) -> str:
     if not status["passes"]:
-        return "no pass yet" if status["lag_minutes"] is None else _behind(status["lag_minutes"])
+        return "no pass yet" if status["lag_minutes"] is None else f"unknown{_behind(status, 'lag_minutes')}"
     last = status["passes"][-1]
-    held = f"{count(last['keys'])} keys, servers use {size(last['memory_bytes'])}"
-    return f"through {pass_name(last)} ({status['timezone']}), {_behind(status['lag_minutes'])}; {held}"
+    tables = f"{count(last['keys'])} keys, servers use {size(last['memory_bytes'])}"
+    return f"through {pass_name(last)} ({status['timezone']}){_behind(status, 'lag_minutes')}; {tables}"
 
 
 def _serving(status: Status) -> str:
     text = "nothing is published yet"
     if status["dump"]:
-        text = f"the dump of {pass_name(status['dump'])}, {_behind(status['dump_lag_minutes'])}"
+        text = f"the dump of {pass_name(status['dump'])}{_behind(status, 'dump_lag_minutes')}"
     for each in reversed(status["passes"]):
         if each["published"]:
             break
@@ -101,5 +112,7 @@ def _rollback(status: Status) -> str | None:
     return "; ".join(parts)
 
 
-def _behind(minutes: float) -> str:
-    return f"{duration(minutes * 60)} behind" if minutes else "up to date"
+def _behind(status: Status, key: str) -> str:
+    if status["state"] == "finished":  # it has trained all that it was asked to
+        return ""
+    return f", {duration(status[key] * 60)} behind" if status[key] else ", up to date"

@@ -9,6 +9,7 @@ from typing import Any, Literal, Protocol
 
 from ps_trainer.clock import Pass
 from ps_trainer.config.job import Config
+from ps_trainer.errors import Failure
 from ps_trainer.monitor.logs import flush_logs
 from ps_trainer.monitor.progress import Progress
 from ps_trainer.monitor.secrets import Secrets
@@ -33,7 +34,9 @@ class Monitor:
 
     def __init__(self, config: Config, output: Output, job: str) -> None:
         self._output, self._secrets = output, Secrets(config)
-        earlier = State.read(output)
+        earlier = State()
+        with contextlib.suppress(Failure):  # the events of earlier runs are not worth a job
+            earlier = State.read(output)
         self._state = State(
             job=job,
             state="running",

@@ -22,7 +22,7 @@ try:
 except ImportError:
     raise UserError("The report needs an extra: pip install 'ps-trainer[report]'") from None
 
-MARKS = {"restart": "#6b7280", "hold": "#d97706", "rollback": "#dc2626", "skip": "#9333ea"}
+MARKS = {"restart": "#6b7280", "hold": "#ca8a04", "rollback": "#dc2626", "skip": "#9333ea"}
 _BLUE, _ORANGE, _GREEN = "#2563eb", "#ea580c", "#059669"
 _MOST_POINTS, _FEWEST_POINTS, _STEADY_ROWS = 200, 12, 500
 _STYLE = {

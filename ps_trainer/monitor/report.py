@@ -29,7 +29,7 @@ h1 { font-size: 20px; margin: 0 } h2 { font-size: 16px; margin: 28px 0 6px }
 .plots { display: grid; gap: 10px 24px;
          grid-template-columns: repeat(auto-fit, minmax(min(440px, 100%), 1fr)) }
 figure { margin: 0 } figcaption { font-weight: 600 } svg { width: 100%; height: auto }
-.mark { border-left: 3px solid; padding-left: 5px; margin-left: 10px; white-space: nowrap }
+.mark { border-left: 3px solid; padding-left: 5px; margin-right: 12px; white-space: nowrap }
 .scroll { overflow-x: auto } table { border-collapse: collapse; font-variant-numeric: tabular-nums }
 td, th { padding: 2px 18px 2px 0; text-align: right; vertical-align: top; white-space: nowrap }
 :is(td, th):first-child { text-align: left; color: #4b5563 }
@@ -80,7 +80,7 @@ def _tiles(passes: Sequence[Summary], regression: bool) -> str:
         "rows trained": count(sum(each["rows"] for each in passes)),
         "keys": count(passes[-1]["keys"]),
         **{f"{name} {when}": decimal(trend.mean(recent, key)) for name, key in quality.items()},
-        "predicted / actual, overall": decimal(trend.calibration(passes), 2),
+        "predicted / actual": decimal(trend.calibration(passes), 2),
     }
     cells = "".join(f"<div><b>{_text(value)}</b>{_text(name)}</div>" for name, value in tiles.items())
     return f'<div class="tiles">{cells}</div>'
@@ -109,7 +109,7 @@ def _plots(status: Status) -> str:
         )
     )
     return (
-        f'<p class="note">{_text(note)}{legend}</p><div class="plots">{"".join(figures)}</div>'
+        f'<p class="note">{_text(note)}</p><p>{legend}</p><div class="plots">{"".join(figures)}</div>'
         f'<p class="note">In all: {spent}.</p>'
     )
 
