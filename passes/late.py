@@ -6,10 +6,10 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from ps_trainer.data.files import DataFile, list_files
-from ps_trainer.storage import redact
 
 from ps_trainer.config.data import DataSettings
 from ps_trainer.errors import Failure
+from ps_trainer.storage import redact
 
 logger = logging.getLogger("ps_trainer")
 

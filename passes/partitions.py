@@ -8,7 +8,6 @@ from typing import NamedTuple
 from zoneinfo import ZoneInfo
 
 from ps_trainer.data.files import DataFile, list_files
-from ps_trainer.storage import open_url, redact, retrying
 
 from passes.late import LateFiles
 from passes.schedule import Ending, ending
@@ -18,6 +17,7 @@ from ps_trainer.config import Config
 from ps_trainer.config.data import DataSettings
 from ps_trainer.config.days import Span, parse_pass
 from ps_trainer.errors import UserError
+from ps_trainer.storage import describe, is_url, open_url, redact, retrying
 
 logger = logging.getLogger("ps_trainer")
 
@@ -91,7 +91,7 @@ class Partitions:
         if pass_.start % minutes:
             raise UserError(
                 f"data.partition_minutes: the run goes on from {to_datetime(pass_.start):%Y-%m-%d %H:%M}, in "
-                f"the middle of a partition of {minutes} minutes; keep the old value until the end of that day"
+                f"the middle of a partition of {minutes} minutes; keep the old value until that day is over"
             )
         return [
             _Partition(template, start, template.name(start), ending(start, start + minutes, self._zone))
@@ -134,7 +134,7 @@ class Partitions:
                 announced = True
                 on_wait(redact(_sign_of(partition, data)), self._now())
             self._late.look_if_due()
-            if stopping.wait(REMOTE_POLL_SECONDS if "://" in partition.path else LOCAL_POLL_SECONDS):
+            if stopping.wait(REMOTE_POLL_SECONDS if is_url(partition.path) else LOCAL_POLL_SECONDS):
                 return None
 
     def _refuse_finer(self, partition: _Partition, data: DataSettings) -> None:
@@ -197,32 +197,43 @@ def _refuse_marker_in_file(partition: _Partition, data: DataSettings) -> None:
 
 
 def _kind(url: str, data: DataSettings) -> str | None:
-    """ "file", "directory" or None. Unlike fsspec's `exists`, it does not take a refusal for absence."""
+    """`file`, `directory` or None. Unlike fsspec's `exists`, it does not take a refusal for absence."""
     fs, path = open_url(url, data.storage_options)
-    fs.invalidate_cache(path)
     try:
         return retrying(lambda: fs.info(path))["type"]
     except (FileNotFoundError, NotADirectoryError):
         return None
-    except OSError as error:
-        raise UserError(f"data.path: cannot look at {redact(url)}: {redact(str(error))}") from None
+    except Exception as error:
+        raise _unreadable(url, data, error) from None
 
 
 def _first_stored(urls: set[str], data: DataSettings) -> str | None:
     """One listing for each parent folder, instead of one request for each name."""
     urls = {url.rstrip("/") for url in urls}
     for parent in sorted({url.rpartition("/")[0] for url in urls}):
-        if _kind(parent, data) == "directory":
-            fs, path = open_url(parent, data.storage_options)
-            names = retrying(lambda fs=fs, path=path: fs.ls(path, detail=False))
-            stored = urls & {f"{parent}/{name.rstrip('/').rpartition('/')[2]}" for name in names}
-            if stored:
-                return min(stored)
+        if stored := urls & _children(parent, data):
+            return min(stored)
     return None
+
+
+def _children(url: str, data: DataSettings) -> set[str]:
+    fs, path = open_url(url, data.storage_options)
+    try:
+        names = retrying(lambda: fs.ls(path, detail=False))
+    except (FileNotFoundError, NotADirectoryError):
+        return set()
+    except Exception as error:
+        raise _unreadable(url, data, error) from None
+    return {f"{url}/{name.rstrip('/').rpartition('/')[2]}" for name in names}
 
 
 def _list(path: str, data: DataSettings) -> list[DataFile]:
     try:
         return list_files(path, data)
     except OSError as error:
-        raise UserError(f"data.path: cannot list {redact(path)}: {redact(str(error))}") from None
+        raise _unreadable(path, data, error) from None
+
+
+def _unreadable(url: str, data: DataSettings, error: Exception) -> UserError:
+    cause = describe(error, url, data.storage_options)
+    return UserError(f"data.path: cannot read {redact(url)}: {cause}; check the path and who may read it")

@@ -3,11 +3,10 @@
 import re
 from collections.abc import Iterator, Sequence
 
-from ps_trainer.storage import redact
-
 from ps_trainer.clock import MINUTES_PER_DAY, to_datetime
 from ps_trainer.config.days import Span
 from ps_trainer.errors import UserError
+from ps_trainer.storage import redact
 
 _DIRECTIVE = re.compile(r"%-?(.?)")
 _MINUTES_OF = (

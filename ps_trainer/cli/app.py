@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from ps_trainer.cli import report, status, train
+from ps_trainer.cli import demo, report, status, train
 
 app = typer.Typer(
     add_completion=False,
@@ -32,6 +32,7 @@ def _root(
     """Online learning for click and ranking models, on parameter servers."""
 
 
+app.command()(demo.demo)
 app.command()(train.train)
 app.command()(status.status)
 app.command()(report.report)

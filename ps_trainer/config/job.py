@@ -16,16 +16,17 @@ from pydantic import (
 )
 
 from ps_trainer.clock import MINUTES_PER_DAY, Pass
-from ps_trainer.config.conflicts import find_conflicts
 from ps_trainer.config.cluster import ClusterSettings
+from ps_trainer.config.conflicts import find_conflicts
 from ps_trainer.config.data import DataSettings
 from ps_trainer.config.days import Span, as_written, parse_days, parse_pass
 from ps_trainer.config.embedding import EmbeddingSettings, TableSettings
-from ps_trainer.config.problems import nearest
 from ps_trainer.config.monitor import MonitorSettings
+from ps_trainer.config.problems import nearest
 from ps_trainer.config.section import Section
 from ps_trainer.config.tables import merge_tables
 from ps_trainer.config.training import ModelSettings, Stage, TrainSettings
+from ps_trainer.storage import redact
 
 _S = TypeVar("_S", bound=Section)
 
@@ -218,8 +219,4 @@ def _without_secrets(value: Any) -> Any:
         return {key: _without_secrets(item) for key, item in value.items() if key != "storage_options"}
     if isinstance(value, list):
         return [_without_secrets(item) for item in value]
-    if isinstance(value, str) and "://" in value:
-        from ps_trainer.storage import redact
-
-        return redact(value)
-    return value
+    return redact(value) if isinstance(value, str) else value

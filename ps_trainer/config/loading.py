@@ -12,6 +12,7 @@ from ps_trainer.config.job import Config
 from ps_trainer.config.problems import describe
 from ps_trainer.config.text import read_file, read_value
 from ps_trainer.errors import UserError
+from ps_trainer.storage import is_url
 
 _REFERENCE = re.compile(r"\$(\$?)\{([^}]*)\}")
 _KEY = re.compile(r"[\w-]+(\.[\w-]+|\[\d+\])*")
@@ -98,31 +99,29 @@ def _variable(name: str, key: str) -> str:
 def _anchor(settings: dict[str, Any], folder: Path) -> dict[str, Any]:
     data, model = settings["data"], settings["model"]
     for section, key in (settings, "output"), (settings, "warm_start"), (settings["holdout"], "path"):
-        section[key] = section[key] and _absolute(section[key], str(folder))
+        section[key] = section[key] and _absolute(section[key], folder)
     for section in data, *settings["stages"]:
-        section["path"] = section["path"] and [_absolute_template(path, folder) for path in section["path"]]
+        if section["path"]:
+            section["path"] = [_absolute(path, folder, template=True) for path in section["path"]]
     model["name"] = _absolute_source(model["name"], folder)
     if data.get("reader"):
         data["reader"] = _absolute_source(data["reader"], folder)
     return settings
 
 
-def _absolute(path: str, folder: str) -> str:
-    if "://" in path:
+def _absolute(path: str, folder: Path, template: bool = False) -> str:
+    if is_url(path):
         return path
-    path = os.path.join(folder, os.path.expanduser(path))
-    # Through a symbolic link, `..` leads elsewhere than its spelling suggests.
-    before, parent, after = path.rpartition("/../")
-    if parent and "%" not in before:
-        path = os.path.join(os.path.realpath(before + parent), after)
-    return str(Path(path))
-
-
-def _absolute_template(template: str, folder: Path) -> str:
-    return _absolute(template, str(folder).replace("%", "%%"))
+    parts = list(Path(path).parts)
+    if path.startswith("~"):
+        folder /= os.path.expanduser(parts.pop(0))
+    while parts[:1] == [".."]:
+        folder, parts = folder.resolve().parent, parts[1:]
+    # Only what the user wrote is a template: a % in the folder's own name is text.
+    return str(Path(str(folder).replace("%", "%%") if template else folder, *parts))
 
 
 def _absolute_source(name: str, folder: Path) -> str:
     """Of `file.py:name`. A built-in's name and `package.module:name` hold no path."""
     file, _, attribute = name.rpartition(":")
-    return f"{_absolute(file, str(folder))}:{attribute}" if file.endswith(".py") else name
+    return f"{_absolute(file, folder)}:{attribute}" if file.endswith(".py") else name

@@ -8,7 +8,9 @@ from typing import Any
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
+from ps_trainer.config.embedding import TableSettings
 from ps_trainer.config.section import Section, alternatives, is_section, item_type
+from ps_trainer.storage import redact
 
 _EXPECTED = {
     "model_type": "must be a group of keys, indented under it",
@@ -54,7 +56,9 @@ def _describe_one(problem: ErrorDetails, root: type[Section], written: Mapping[s
         case "missing":
             return f"{key}: is required; add it"
         case "value_error" | "assertion_error":
-            reason = str(problem["ctx"]["error"])
+            reason = redact(str(problem["ctx"]["error"]))
+            for value, reference in written.items():
+                reason = reason.replace(f'"{value}"', f'"{reference}"')
             return f"{key}: {reason}" if key else reason
     expected = _EXPECTED.get(problem["type"], problem["msg"].replace("Input should", "must"))
     value = problem["input"]
@@ -66,8 +70,6 @@ def _describe_one(problem: ErrorDetails, root: type[Section], written: Mapping[s
 
 
 def _show(value: Any, written: Mapping[str, str]) -> str:
-    from ps_trainer.storage import redact
-
     if isinstance(value, str):
         return f'"{redact(written.get(value, value))}"'
     return "empty" if value is None else str(value).lower()
@@ -82,6 +84,8 @@ def _suggest_key(location: tuple[int | str, ...], root: type[Section]) -> str:
     parent = tuple(part for part in location[:-1] if isinstance(part, str))
     keys = list(_keys(root))
     siblings = [key[-1] for key in keys if key[:-1] == parent]
+    if parent == ("data", "sparse"):
+        siblings += TableSettings.model_fields
     elsewhere = [".".join(key) for key in keys if word in (key[-1], ".".join(key))]
     if "." in word and elsewhere:
         return "in a file, write each part of it as a key of its own, indented under the one before"

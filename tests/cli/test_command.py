@@ -1,0 +1,61 @@
+"""The command's frame: exit statuses, messages, and what it does not import."""
+
+import subprocess
+import sys
+from importlib.metadata import version
+
+import pytest
+
+import ps_trainer
+
+HEAVY = {"torch", "numba", "pyarrow", "passes", "server", "worker"}
+
+
+def python(*arguments, folder=None):
+    return subprocess.run(
+        [sys.executable, *arguments], cwd=folder, capture_output=True, text=True, timeout=120
+    )
+
+
+def imported(*arguments):
+    result = python("-X", "importtime", *arguments)
+    assert result.returncode == 0, result.stderr
+    return {line.rpartition("|")[2].strip().partition(".")[0] for line in result.stderr.splitlines()}
+
+
+@pytest.mark.parametrize(
+    "arguments", [("-m", "ps_trainer", "--help"), ("-c", "import ps_trainer; ps_trainer.Config")]
+)
+def test_help_and_the_package_load_nothing_heavy(arguments):
+    modules = imported(*arguments)
+    assert "ps_trainer" in modules
+    assert not modules & HEAVY
+
+
+def test_the_version_is_that_of_the_package():
+    assert python("-m", "ps_trainer", "--version").stdout == f"ps-trainer {version('ps-trainer')}\n"
+
+
+def test_every_public_name_resolves():
+    assert [getattr(ps_trainer, name).__name__ for name in ps_trainer.__all__] == ps_trainer.__all__
+
+
+def test_a_wrong_config_is_one_message_and_status_2(tmp_path):
+    (tmp_path / "job.yaml").write_text(
+        "output: o\npasses: {days: 20240101}\ndata: {path: d, label: y, dense: x}"
+    )
+    result = python("-m", "ps_trainer", "train", "job.yaml", "cluster.wokers=4", folder=tmp_path)
+    assert (result.returncode, result.stdout) == (2, "")
+    assert result.stderr == "error: job.yaml: cluster.wokers: unknown key; did you mean cluster.workers?\n"
+    assert [path.name for path in tmp_path.iterdir()] == ["job.yaml"]
+
+
+def test_a_wrong_command_is_status_2():
+    result = python("-m", "ps_trainer", "trian")
+    assert result.returncode == 2
+    assert "Traceback" not in result.stderr
+
+
+def test_modules_in_the_working_folder_hide_none_of_ours(tmp_path):
+    (tmp_path / "typer.py").write_text("raise SystemExit(9)")
+    assert python("-m", "ps_trainer", "--version", folder=tmp_path).returncode == 0
