@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from ps_trainer.cli import demo, report, status, train
+from ps_trainer.cli import demo, report, status, train, verify
 
 app = typer.Typer(
     add_completion=False,
@@ -36,3 +36,4 @@ app.command()(demo.demo)
 app.command()(train.train)
 app.command()(status.status)
 app.command()(report.report)
+app.command()(verify.verify)

@@ -15,6 +15,7 @@ TEMPORARY = re.compile(r"\.[0-9a-f]{16}\.tmp")
 class Disk:
     def __init__(self, root: str) -> None:
         self.root = root
+        self._durable_folders: set[str] = set()  # Those in the root, whose names need one fsync only.
 
     def path(self, name: str) -> str:
         return os.path.join(self.root, name)
@@ -70,10 +71,14 @@ class Disk:
 
     def sync(self, name: str) -> None:
         """Makes a file or folder durable, and the folders above it, which hold its name."""
+        top = name.partition("/")[0]
         while name:
             _sync(self.path(name))
             name = os.path.dirname(name)
-        _sync(self.root)
+        if top not in self._durable_folders:
+            _sync(self.root)
+            if top:
+                self._durable_folders.add(top)
 
     @contextmanager
     def _new_file(self, name: str, durable: bool) -> Iterator[BinaryIO]:

@@ -11,15 +11,14 @@ from ps_trainer.errors import DamageError, Failure, UserError
 from ps_trainer.store.disk import Disk
 from ps_trainer.store.output import Output
 from ps_trainer.store.record import (
-    VERSION,
     Record,
     Ref,
     format_line,
-    is_cut_short,
+    is_fused,
+    is_torn,
     may_be_ours,
     parse_line,
-    read_head,
-    refuse_newer,
+    sequence_of,
 )
 
 if TYPE_CHECKING:
@@ -45,6 +44,8 @@ class Donefile:
         self._tail = b""  # The file from its last intact line on.
         self._size = 0
         self._mirrored = 0
+        self.flaw: str | None = None
+        """Damage that was found, and does not keep a job from going on."""
         if output.disk:
             self._read_file()
         else:
@@ -108,18 +109,12 @@ class Donefile:
         except FileNotFoundError:
             return b""
 
-    def _sequence_of(self, line: bytes) -> int | None:
-        head = read_head(line)
-        if head and head[0] > VERSION:
-            refuse_newer(self._path, head[0], VERSION)
-        return head and head[1]
-
     def _scan(self, data: bytes, known: int) -> list[bytes]:
         """The intact lines of `data`, which must be the records that follow number `known`."""
         intact: list[bytes] = []
         bad: list[bytes] = []
         for line in data.split(b"\n"):
-            sequence, due = self._sequence_of(line), known + len(intact) + 1
+            sequence, due = sequence_of(line, self._path), known + len(intact) + 1
             if sequence == due:
                 intact.append(line)
                 bad.clear()
@@ -132,11 +127,16 @@ class Donefile:
                 f"{self._path} was not written by ps-trainer, and is left untouched; choose another output"
             )
         # Crashes in a row leave several torn lines. A whole one among them was a commit.
-        if not all(map(is_cut_short, bad[:-1])):
+        if not all(map(is_torn, bad[:-1])) or any(map(is_fused, bad)):
             raise self._lost(known + len(intact) + 1, "its line is damaged and is not the last")
-        if bad and not is_cut_short(bad[-1]):
-            log.warning("the last line of %s is damaged, and is ignored", self._path)
+        if bad and not is_torn(bad[-1]):
+            self._tolerate(f"the last line of {self._path} is damaged, and is ignored")
         return intact
+
+    def _tolerate(self, flaw: str) -> None:
+        if flaw != self.flaw:
+            log.warning("%s", flaw)
+        self.flaw = flaw
 
     def _lost(self, sequence: int, evidence: str) -> DamageError:
         return DamageError(
@@ -177,8 +177,8 @@ class Donefile:
             lease.check()
             if self.refresh():
                 raise self._overtaken()
-            is_torn = self._tail[-1:] not in (b"", b"\n")
-            file.write(b"\n" * is_torn + line + b"\n")
+            lacks_newline = self._tail[-1:] not in (b"", b"\n")
+            file.write(b"\n" * lacks_newline + line + b"\n")
             file.flush()
             os.fsync(file.fileno())
         if not self._lines:
@@ -201,6 +201,8 @@ class Donefile:
         self._read_objects()
         if damage and not self._lines:
             raise damage
+        if damage:
+            self._tolerate(f"{self._path} is damaged; the next run writes it again from {RECORDS}/")
         known = len(self._lines)
         if self._mirrored == known > 0 and not self._output.exists(_object_name(known + 2)):
             return
@@ -217,7 +219,7 @@ class Donefile:
                 line = self._output.read(_object_name(due)).removesuffix(b"\n")
             except FileNotFoundError:
                 return
-            if self._sequence_of(line) != due:
+            if sequence_of(line, self._path) != due:
                 raise self._lost(due, f"{_object_name(due)} is damaged")
             self._lines.append(line)
 

@@ -19,9 +19,10 @@ from typing import NamedTuple, Self
 
 import psutil
 
-from ps_trainer.errors import DamageError, Failure, UserError
+from ps_trainer.errors import Failure, UserError
 from ps_trainer.store.disk import TEMPORARY
 from ps_trainer.store.donefile import DONEFILE, Donefile
+from ps_trainer.store.folders import NO_COMMIT_YET, refuse_orphans
 from ps_trainer.store.output import Output
 from ps_trainer.store.record import refuse_newer
 
@@ -32,8 +33,6 @@ RENEW_SECONDS = 2.0
 STALE_SECONDS = 20.0
 
 _FOLDER = "lease"
-_UNCOMMITTED = f"{_FOLDER}/no-commit-yet"
-"""There from a job's first start to its first commit: proof that any snapshot is a mere leftover."""
 
 
 class LeaseLost(Failure):
@@ -89,6 +88,8 @@ class Lease:
     def __enter__(self) -> Self:
         Donefile(self._output)  # What it refuses must be refused before anything is written.
         previous = self._take()
+        if not self._output.is_local:
+            self._try_conditional_write()
         self._renewer.start()
         try:
             self._fence(previous)
@@ -100,9 +101,11 @@ class Lease:
 
     def __exit__(self, *_: object) -> None:
         self._ending.set()
-        self._renewer.join()
-        with suppress(Failure):  # It is lost already, or will go stale.
-            self._rewrite(released=True)
+        self._renewer.join(RENEW_SECONDS)
+        # A store that does not answer must not hold up the end. The lease then goes stale by itself.
+        if not self._renewer.is_alive():
+            with suppress(Failure):
+                self._rewrite(released=True)
 
     def check(self) -> None:
         """Raises LeaseLost unless this is the holder now."""
@@ -114,7 +117,7 @@ class Lease:
     def committed(self) -> None:
         """The donefile calls this after each record."""
         if not self._has_committed:
-            self._output.remove(_UNCOMMITTED)
+            self._output.remove(NO_COMMIT_YET)
             self._has_committed = self.is_fenced = True
 
     def _take(self) -> Claim:
@@ -148,6 +151,11 @@ class Lease:
                 )
         return True
 
+    def _try_conditional_write(self) -> None:
+        with suppress(FileExistsError):
+            self._output.create(_claim_name(self._number), self._encode() + b"\n")
+            log.warning("%s ignores conditional writes, so take care to run one job only", self._output.url)
+
     def _fence(self, previous: Claim) -> None:
         """Shuts out a writer that stalled between its check of the lease and its write."""
         self.is_fenced = previous.released or previous.is_dead(previous.writer_pid)
@@ -162,10 +170,10 @@ class Lease:
         donefile = Donefile(self._output)
         donefile.mend_mirror()
         if donefile.last.sequence:
-            self._output.remove(_UNCOMMITTED)
-        elif not self._output.exists(_UNCOMMITTED):
-            _refuse_orphans(self._output, donefile)
-            self._output.write(_UNCOMMITTED, b"")
+            self._output.remove(NO_COMMIT_YET)
+        else:
+            refuse_orphans(self._output, donefile)
+            self._output.write(NO_COMMIT_YET, b"")
         for number in _claim_numbers(self._output):
             if number < self._number:
                 self._output.remove(_claim_name(number))
@@ -193,21 +201,6 @@ class Lease:
     def _encode(self, released: bool = False) -> bytes:
         claim = self._claim._replace(writer_pid=os.getpid(), renewed=time.time(), released=released)
         return json.dumps({"version": VERSION, **claim._asdict()}).encode()
-
-
-def _refuse_orphans(output: Output, donefile: Donefile) -> None:
-    """A fresh start sweeps all snapshots away, so it must not follow from a lost donefile."""
-    from ps_trainer.store.snapshot import MANIFEST, list_folders  # Keeps NumPy out of `status`.
-
-    whole = [folder for folder in list_folders(output) if output.exists(f"{folder}/{MANIFEST}")]
-    passes = {os.path.basename(folder).rpartition("-")[0] for folder in whole}
-    is_first_commit_torn = donefile.ends_in_bad_line and len(passes) == 1
-    if whole and not is_first_commit_torn:
-        raise DamageError(
-            f"{output.path(DONEFILE)} is missing or holds no record, but the output has snapshots such as "
-            f"{whole[0]}. Restore the donefile; or start a new output with warm_start set to one of the "
-            "checkpoint folders; or, to train from scratch, remove checkpoints/ and inference/"
-        )
 
 
 def _claim_name(number: int) -> str:

@@ -14,7 +14,8 @@ from ps_trainer.errors import UserError
 VERSION = 1
 
 _POINTERS = ("checkpoint", "provisional", "dump", "best")
-_HEAD = re.compile(rb'\t\{"version":(\d+),"sequence":(\d+),')
+_HEAD = re.compile(rb'\t\{"version":(\d+),(?:"sequence":(\d+),)?')
+_TORN = re.compile(rb"\d{0,8}|\d{8}(\t[^\t]*){1,5}|\d{8}(\t[^\t]*){5}\t[0-9a-f]{0,15}")
 _SEPARATORS = str.maketrans({"\t": "%09", "\n": "%0A", "\r": "%0D"})
 
 
@@ -111,12 +112,14 @@ def format_line(record: Record, output_url: str) -> bytes:
     return body + b"\t" + checksum(body).encode()
 
 
-def read_head(line: bytes) -> tuple[int, int] | None:
-    """The version and sequence number of an intact line, found without parsing its JSON."""
-    body, _, stated = line.rpartition(b"\t")
-    if checksum(body).encode() != stated or not (head := _HEAD.search(body)):
+def sequence_of(line: bytes, path: str) -> int | None:
+    """The sequence number of a line of that file, found without parsing its JSON. None if it is bad."""
+    if not (head := _HEAD.search(line)):
         return None
-    return int(head[1]), int(head[2])
+    # Before the checksum, which a later version may compute otherwise.
+    refuse_newer(path, int(head[1]), VERSION)
+    body, _, stated = line.rpartition(b"\t")
+    return int(head[2]) if head[2] and checksum(body).encode() == stated else None
 
 
 def parse_line(line: bytes) -> Record:
@@ -137,10 +140,14 @@ def parse_line(line: bytes) -> Record:
     )
 
 
-def is_cut_short(line: bytes) -> bool:
+def is_torn(line: bytes) -> bool:
     """Whether a bad line lacks its end, as a crash leaves it, rather than being damaged within."""
-    fields = line.rstrip(b"\0").split(b"\t")
-    return len(fields) < 7 or (len(fields) == 7 and len(fields[6]) < len(checksum(b"")))
+    return bool(_TORN.fullmatch(line.rstrip(b"\0")))
+
+
+def is_fused(line: bytes) -> bool:
+    """Whether a bad line is several records that lost the newline between them."""
+    return len(_HEAD.findall(line)) > 1
 
 
 def may_be_ours(line: bytes, output_url: str) -> bool:

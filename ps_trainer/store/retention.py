@@ -7,9 +7,10 @@ from typing import TYPE_CHECKING
 
 from ps_trainer.errors import Failure
 from ps_trainer.store.donefile import Donefile, Ref
+from ps_trainer.store.folders import list_folders
 from ps_trainer.store.lease import Lease
 from ps_trainer.store.output import Output
-from ps_trainer.store.snapshot import list_folders, read_manifest
+from ps_trainer.store.snapshot import read_manifest
 
 if TYPE_CHECKING:
     from ps_trainer.config.job import RetentionSettings
@@ -22,10 +23,10 @@ def sweep(output: Output, donefile: Donefile, settings: "RetentionSettings", lea
     # Listed before the lease is checked: however long this process stalls afterwards, the list holds no
     # folder of a later writer.
     folders = list_folders(output)
-    lease.check()
-    if not lease.is_fenced:
-        return
     donefile.refresh()
+    lease.check()
+    if not lease.is_fenced:  # What looks like a leftover may yet be committed by the last writer.
+        return
     kept = with_ancestors(output, donefile, retained(donefile, settings))
     for folder in folders:
         if folder not in kept:

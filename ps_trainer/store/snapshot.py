@@ -13,14 +13,12 @@ import safetensors.numpy
 from ps_trainer.clock import Pass
 from ps_trainer.errors import DamageError, UserError
 from ps_trainer.store.donefile import Donefile
+from ps_trainer.store.folders import FOLDER_NAME, MANIFEST
 from ps_trainer.store.output import Output
 from ps_trainer.store.record import Ref, checksum, refuse_newer
 
 VERSION = 1
 """The version of the manifest and of the files that it lists."""
-MANIFEST = "manifest.json"
-KINDS = ("checkpoints", "inference")
-FOLDER_NAME = re.compile(r"\d{8}-\d{4}-[0-9a-f]{12}")
 
 
 class FileInfo(NamedTuple):
@@ -53,11 +51,6 @@ class Manifest:
 def fresh_folder(kind: Literal["checkpoints", "inference"], pass_: Pass) -> str:
     """A name that no other attempt at this pass gets, so nothing committed is ever overwritten."""
     return f"{kind}/{pass_.day}-{pass_.number:04}-{secrets.token_hex(6)}"
-
-
-def list_folders(output: Output) -> list[str]:
-    """All that bear a name from `fresh_folder`, committed or not."""
-    return [f"{kind}/{name}" for kind in KINDS for name in output.list(kind) if FOLDER_NAME.fullmatch(name)]
 
 
 def write_bytes(

@@ -1,0 +1,76 @@
+"""Checks the donefile, and every file of the retained checkpoints and dumps against its checksum."""
+
+from contextlib import suppress
+from dataclasses import dataclass, field
+
+from ps_trainer.config.job import RetentionSettings
+from ps_trainer.errors import DamageError, UserError
+from ps_trainer.store.donefile import DONEFILE, Donefile, Ref
+from ps_trainer.store.folders import list_folders, refuse_orphans
+from ps_trainer.store.output import Output
+from ps_trainer.store.retention import retained, with_ancestors
+from ps_trainer.store.snapshot import read_bytes, read_manifest
+
+
+@dataclass
+class Findings:
+    records: int = 0
+    checkpoints: int = 0
+    dumps: int = 0
+    files: int = 0
+    bytes: int = 0
+    damage: list[str] = field(default_factory=list)
+
+
+def verify(output: Output) -> Findings:
+    """Goes on after damage, to find all of it. It takes no lease, so a job may be running."""
+    try:
+        donefile = Donefile(output)
+        if not donefile.last.sequence:
+            refuse_orphans(output, donefile)
+    except DamageError as error:
+        return Findings(damage=[str(error)])
+    if not donefile.last.sequence and not output.exists(DONEFILE):
+        raise UserError(f"{output.url} has no {DONEFILE}; name the output of a job that has committed")
+
+    findings = Findings(records=donefile.last.sequence, damage=[donefile.flaw] if donefile.flaw else [])
+    damage = {path: _check(output, ref, findings) for path, ref in sorted(_due(output, donefile).items())}
+    if donefile.refresh():  # What a running job has swept away meanwhile is not damaged.
+        damage = {path: damage.get(path, []) for path in sorted(_due(output, donefile))}
+    findings.damage += [message for messages in damage.values() for message in messages]
+    return findings
+
+
+def _due(output: Output, donefile: Donefile) -> dict[str, Ref]:
+    """An older snapshot whose folder is gone altogether was removed under other settings, or on purpose."""
+    current = donefile.last.refs
+    present = set(list_folders(output))
+    older = [ref for ref in retained(donefile, _retention(output, current)) if ref.path in present]
+    return with_ancestors(output, donefile, current + older)
+
+
+def _retention(output: Output, refs: list[Ref]) -> RetentionSettings:
+    for ref in sorted(refs, key=lambda ref: ref.pass_.end, reverse=True):
+        with suppress(DamageError):
+            return RetentionSettings(**read_manifest(output, ref).config.get("retention", {}))
+    return RetentionSettings()
+
+
+def _check(output: Output, ref: Ref, findings: Findings) -> list[str]:
+    if ref.path.startswith("checkpoints/"):
+        findings.checkpoints += 1
+    else:
+        findings.dumps += 1
+    try:
+        files = read_manifest(output, ref).files
+    except DamageError as error:
+        return [str(error)]
+    findings.files += 1 + len(files)
+    findings.bytes += sum(info.size for info in files)
+    damage = []
+    for info in files:
+        try:
+            read_bytes(output, ref.path, info)
+        except DamageError as error:
+            damage.append(str(error))
+    return damage

@@ -1,0 +1,100 @@
+"""A real S3 server on loopback, and the fixture `s3`: a fresh bucket on it."""
+
+import json
+import secrets
+import shutil
+import socket
+import subprocess
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import pytest
+
+from ps_trainer.storage import open_url
+
+KEY, SECRET = "test-access-key", "test-secret-Zq81xv"
+_PORTS = [f"-{part}.port{kind}" for part in ("master", "volume", "filer", "s3") for kind in ("", ".grpc")]
+
+
+class Bucket(NamedTuple):
+    url: str
+    options: dict[str, Any]
+
+    @property
+    def environment(self) -> dict[str, str]:
+        """For commands that take no config, such as `status` and `verify`."""
+        return {"FSSPEC_S3": json.dumps(self.options), "AWS_EC2_METADATA_DISABLED": "true"}
+
+
+@pytest.fixture(scope="session")
+def s3_server(tmp_path_factory: pytest.TempPathFactory) -> Iterator[dict[str, Any]]:
+    """Starts the server once, and gives its storage options."""
+    tools = Path(__file__).parent.parent / ".tools/s3/bin"
+    weed = shutil.which("weed") or shutil.which("weed", path=tools)
+    if not weed:
+        pytest.skip("no S3 server: SeaweedFS's `weed` is not on PATH or under .tools/; run .ci/install-s3")
+    folder = tmp_path_factory.mktemp("s3")
+    ports = dict(zip(_PORTS, _free_ports(len(_PORTS)), strict=True))
+    options = {
+        "key": KEY,
+        "secret": SECRET,
+        "endpoint_url": f"http://127.0.0.1:{ports['-s3.port']}",
+        "client_kwargs": {"region_name": "us-east-1"},
+    }
+    with pytest.MonkeyPatch.context() as patch, open(folder / "log", "w") as log:
+        patch.setenv("AWS_EC2_METADATA_DISABLED", "true")
+        patch.setenv("no_proxy", "127.0.0.1", prepend=",")
+        server = subprocess.Popen(_command(weed, folder, ports), cwd=folder, stdout=log, stderr=log)
+        try:
+            _wait_until_listening(server, ports["-s3.port"], folder / "log")
+            yield options
+        finally:
+            server.kill()
+            server.wait()
+            for port in ports.values():  # No flag moves these sockets.
+                for leftover in Path("/tmp").glob(f"seaweedfs-*-grpc-{port}.sock"):
+                    leftover.unlink()
+
+
+@pytest.fixture
+def s3(s3_server: dict[str, Any]) -> Iterator[Bucket]:
+    bucket = Bucket(f"s3://test-{secrets.token_hex(6)}", s3_server)
+    fs, name = open_url(*bucket)
+    fs.mkdir(name)
+    yield bucket
+    fs.call_s3("delete_bucket", Bucket=name)  # Each bucket takes some of the server's few volumes.
+
+
+def _command(weed: str, folder: Path, ports: dict[str, int]) -> list[str]:
+    identity = {
+        "name": "test",
+        "credentials": [{"accessKey": KEY, "secretKey": SECRET}],
+        "actions": ["Admin"],
+    }
+    (folder / "users.json").write_text(json.dumps({"identities": [identity]}))
+    return [
+        *(weed, f"-logdir={folder}", "server", f"-dir={folder}", "-s3", "-s3.config=users.json"),
+        *("-ip=127.0.0.1", "-ip.bind=127.0.0.1", "-master.telemetry=false", "-s3.port.iceberg=0"),
+        *("-filer.localSocket=filer.sock", "-s3.localSocket=s3.sock", "-master.peers=none"),
+        *("-volume.max=100", "-master.volumeSizeLimitMB=256", "-volume.minFreeSpace=0"),
+        *(f"{flag}={port}" for flag, port in ports.items()),
+    ]
+
+
+def _free_ports(count: int) -> list[int]:
+    with ExitStack() as stack:
+        servers = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)]
+        return [server.getsockname()[1] for server in servers]
+
+
+def _wait_until_listening(server: subprocess.Popen[bytes], port: int, log: Path) -> None:
+    deadline = time.monotonic() + 120
+    while server.poll() is None and time.monotonic() < deadline:
+        with socket.socket() as probe:
+            if probe.connect_ex(("127.0.0.1", port)) == 0:
+                return
+        time.sleep(0.1)
+    pytest.fail(f"the S3 server did not start:\n{log.read_text()[-3000:]}")
