@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from ps_trainer.cli import demo, report, status, train, verify
+from ps_trainer.cli import demo, evaluate, export, predict, report, rollback, status, train, verify
 
 app = typer.Typer(
     add_completion=False,
@@ -36,4 +36,8 @@ app.command()(demo.demo)
 app.command()(train.train)
 app.command()(status.status)
 app.command()(report.report)
+app.command()(predict.predict)
+app.command()(evaluate.evaluate)
+app.command()(export.export)
 app.command()(verify.verify)
+app.command()(rollback.rollback)

@@ -113,7 +113,7 @@ class Optimizer:
         tables: np.ndarray,
         rates: np.ndarray,
     ) -> None:
-        """Updates `values[rows[i]]` by `gradients[i]`, unless that row is negative or its table's rate is 0."""
+        """Updates `values[rows[i]]` by `gradients[i]`, unless the row is absent or its table is frozen."""
         _step(values, rows, gradients, tables, rates, self._dim, self._rule, self._constants)
 
     def add(

@@ -41,7 +41,7 @@ def adam(weights, gradients):
 
 
 def ftrl(weights, gradients):
-    """McMahan et al. 2013, with n starting at `initial_sum` in place of beta, and z at the initial weights."""
+    """McMahan et al. 2013, with n from `initial_sum` in place of beta, and z at the initial weights."""
     n = np.full_like(weights, START)
     z = -np.sqrt(n) / LR * weights
     for gradient in gradients:

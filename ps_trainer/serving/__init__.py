@@ -1,0 +1,1 @@
+"""Scoring with published dumps, in any process, without the trainer."""

@@ -1,0 +1,57 @@
+"""One feature's keys, out of the latest checkpoint."""
+
+from collections.abc import Iterator
+
+import numpy as np
+import pyarrow as pa
+
+from ps_trainer.config import Config
+from ps_trainer.config.problems import nearest
+from ps_trainer.errors import UserError
+from ps_trainer.serving.results import ResultFile
+from ps_trainer.store.donefile import Donefile
+from ps_trainer.store.output import Output
+from ps_trainer.store.rows import load_rows
+from ps_trainer.store.snapshot import read_chain
+from ps_trainer.table.shard import Tables
+from ps_trainer.table.table import Table
+
+_CHUNK_ROWS = 1 << 16
+
+
+def export_feature(output: Output, feature: str, result: ResultFile) -> int:
+    """Writes the keys in the order of their ids, and returns how many there are."""
+    record = Donefile(output).last
+    checkpoint = record.provisional or record.checkpoint
+    if checkpoint is None:
+        raise UserError(f"{output.url} holds no checkpoint; give the output folder of a job")
+    chain = read_chain(output, checkpoint)
+    tables = Tables(_with_only(Config.model_validate(chain[-1].config), feature))
+    load_rows(output, chain, tables)
+    return result.write(_sorted_parts(tables[0]), _to_arrow(tables[0], np.empty(0, np.int64)))
+
+
+def _with_only(config: Config, name: str) -> Config:
+    """The config with no table but that of this feature, or of this name, so that no other is loaded."""
+    tables = {table: table for table in config.tables} | {f.name: f.table_name for f in config.data.sparse}
+    if name not in tables:
+        meant = nearest(name, tables)
+        fix = f'did you mean "{meant}"?' if meant else f"there are: {', '.join(tables) or 'none'}"
+        raise UserError(f'--feature: "{name}" is not a sparse feature of this job; {fix}')
+    sparse = tuple(feature for feature in config.data.sparse if feature.table_name == tables[name])
+    return config.model_copy(update={"data": config.data.model_copy(update={"sparse": sparse})})
+
+
+def _sorted_parts(table: Table) -> Iterator[pa.Table]:
+    order = np.argsort(table.records["id"])
+    for start in range(0, len(order), _CHUNK_ROWS):
+        yield _to_arrow(table, order[start : start + _CHUNK_ROWS])
+
+
+def _to_arrow(table: Table, rows: np.ndarray) -> pa.Table:
+    records = table.records.take(rows)
+    weights = records["values"][:, : table.dim].ravel()
+    embedding = pa.ListArray.from_arrays(np.arange(len(rows) + 1, dtype=np.int32) * table.dim, weights)
+    return pa.table(
+        {name: records[name].copy() for name in ("id", "shows", "clicks")} | {"embedding": embedding}
+    )

@@ -1,0 +1,115 @@
+"""Scores data files, in the order of their rows."""
+
+import os
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from ps_trainer.config.data import DataSettings
+from ps_trainer.data.files import DataFile, list_files
+from ps_trainer.data.reader import Reader
+from ps_trainer.data.rows import BadRow, Rows
+from ps_trainer.data.splits import cut
+from ps_trainer.errors import UserError
+from ps_trainer.metrics.tally import Tally
+from ps_trainer.serving.model import ServedModel
+from ps_trainer.serving.results import ResultFile
+from ps_trainer.storage import redact
+
+Paths = Sequence[str | os.PathLike[str]]
+
+_BATCH_ROWS = 4096
+_ALWAYS_TOLERATED = 10
+
+
+class BadRowError(UserError):
+    """A row gets no score, so those after it would stand beside the wrong rows."""
+
+
+@dataclass
+class Skipped:
+    """The bad rows that got no score."""
+
+    count: int = 0
+    first: str = ""
+
+
+def score_files(
+    model: ServedModel,
+    paths: Paths,
+    *,
+    labelled: bool = False,
+    keep: bool = False,
+    skipped: Skipped | None = None,
+) -> Iterator[tuple[Rows, np.ndarray]]:
+    """A bad row is an error, unless there is a `skipped` to count it in."""
+    data = model.config.data
+    needed = {
+        "shuffle": False,
+        "keep": data.keep if keep else (),
+        "weight": data.weight if labelled else None,
+    }
+    data = data.model_copy(update=needed)
+    reader = Reader(
+        data,
+        batch_size=_BATCH_ROWS,
+        regression=model.config.train.regression,
+        training=False,
+        labels_optional=not labelled,
+    )
+    files = [file for path in paths for file in _list(os.fspath(path), data)]
+    for split in (split for file in files for split in cut([file], data)):
+        for batch in reader.batches(split):
+            if bad := batch.left_out.get("bad"):
+                cause = _describe(batch.bad_samples[0]) if batch.bad_samples else redact(split.path)
+                if skipped is None:
+                    raise BadRowError(cause)
+                skipped.count, skipped.first = skipped.count + bad, skipped.first or cause
+            if len(batch.rows):
+                yield batch.rows, model.score(batch.rows)
+
+
+def predict_files(model: ServedModel, paths: Paths, result: ResultFile, skipped: Skipped | None) -> int:
+    """Writes the scores and the columns of `data.keep`, and returns the number of rows."""
+    labels = model.config.data.label
+    names = ["score", *(f"score_{label}" for label in labels[1:])]
+
+    def to_arrow(scores: np.ndarray, keep: pa.Table | None) -> pa.Table:
+        columns = dict(zip(names, np.ascontiguousarray(scores.T), strict=True))
+        if keep is not None:
+            columns |= {f"kept_{name}" if name in names else name: keep[name] for name in keep.column_names}
+        return pa.table(columns)
+
+    scored = score_files(model, paths, keep=True, skipped=skipped)
+    no_keep = pa.table({name: pa.array([], pa.string()) for name in model.config.data.keep})
+    empty = to_arrow(np.empty((0, len(labels)), np.float32), no_keep)
+    return result.write((to_arrow(scores, rows.keep) for rows, scores in scored), empty)
+
+
+def evaluate_files(model: ServedModel, paths: Paths) -> dict[str, Any]:
+    """Bad rows are tolerated as far as training tolerates them."""
+    config, skipped = model.config, Skipped()
+    tally = Tally(config.data.label, config.train.regression)
+    for rows, scores in score_files(model, paths, labelled=True, skipped=skipped):
+        tally.add(rows.labels, scores, rows.weights)
+    total = tally.rows + skipped.count
+    if skipped.count > max(_ALWAYS_TOLERATED, config.data.max_bad_rows * total) or skipped.count == total > 0:
+        raise UserError(f"{skipped.count:,} of {total:,} rows cannot be read. The first: {skipped.first}")
+    return tally.summary(config.monitor.threshold) | {"bad_rows": skipped.count}
+
+
+def _list(path: str, data: DataSettings) -> list[DataFile]:
+    try:
+        files = list_files(path, data)
+    except FileNotFoundError:
+        raise UserError(f"{redact(path)} does not exist") from None
+    if not files:
+        raise UserError(f"{redact(path)} holds no data file; name the files, or the folder that they lie in")
+    return files
+
+
+def _describe(row: BadRow) -> str:
+    return f"{redact(row.path)} line {row.line}: {row.reason}"

@@ -1,0 +1,83 @@
+"""A base dump in memory, which deltas bring up to date while other threads score with it."""
+
+import threading
+from collections import Counter
+from typing import Any
+
+import numpy as np
+
+from ps_trainer.config import Config
+from ps_trainer.data.reader import Reader
+from ps_trainer.data.rows import Rows
+from ps_trainer.store.dense import read_weights
+from ps_trainer.store.models import Scorer, load_scorer, read_model_files
+from ps_trainer.store.output import Output
+from ps_trainer.store.rows import Chunk, read_chunks
+from ps_trainer.store.snapshot import Manifest
+from ps_trainer.table.layout import Layout
+from ps_trainer.table.lookup import Lookup
+from ps_trainer.table.rowmap import RowMap
+
+
+class ServedModel:
+    def __init__(self, output: Output, chain: list[Manifest]) -> None:
+        self._output, self._stored_config = output, chain[-1].config
+        self.config = Config.model_validate(self._stored_config)
+        self._layout, self._lookup = Layout(self.config), Lookup(self.config)
+        # A request holds features only, and never makes us run a program that a manifest names.
+        features_only = {"keep": (), "weight": None, "reader": None, "command": None}
+        self._requests = Reader(
+            self.config.data.model_copy(update=features_only),
+            batch_size=1,
+            regression=self.config.train.regression,
+            training=False,
+            labels_optional=True,
+        )
+        self._files = read_model_files(output, chain[0])
+        self._lock = threading.Lock()  # keeps the tables and the scorer at one and the same dump
+        self._scorer = self._read_scorer(chain[-1])
+        self._tables = [RowMap(group.settings.dim) for group in self._layout.groups]
+        for manifest in chain:
+            for chunk in read_chunks(output, manifest, self._layout):
+                self._apply(chunk)
+
+    def fits(self, delta: Manifest) -> bool:
+        return delta.config == self._stored_config
+
+    def advance(self, deltas: list[Manifest]) -> None:
+        """Applies all of them or none: whatever can fail comes before the first change."""
+        chunks = [chunk for delta in deltas for chunk in read_chunks(self._output, delta, self._layout)]
+        scorer = self._read_scorer(deltas[-1])
+        most_added: Counter[int] = Counter()
+        for chunk in chunks:
+            most_added[chunk.group] += len(chunk.keys.ids) if chunk.columns else 0
+        with self._lock:
+            for group, count in most_added.items():
+                self._tables[group].reserve(len(self._tables[group]) + count)
+            for chunk in chunks:
+                self._apply(chunk)
+            self._scorer = scorer
+
+    def parse(self, columns: Any) -> Rows:
+        return self._requests.from_columns(columns)
+
+    def score(self, rows: Rows) -> np.ndarray:
+        """float32 [rows, labels]"""
+        indexed = self._lookup.index(rows)
+        with self._lock:
+            values = [
+                table.gather(table.find(keys)) for table, keys in zip(self._tables, indexed.keys, strict=True)
+            ]
+            scorer = self._scorer
+        return scorer(rows.dense, *self._lookup.pool(indexed, values))
+
+    def _read_scorer(self, manifest: Manifest) -> Scorer:
+        return load_scorer(self._files, self.config, read_weights(self._output, manifest))
+
+    def _apply(self, chunk: Chunk) -> None:
+        table = self._tables[chunk.group]
+        if chunk.columns:
+            rows = table.insert(chunk.keys)
+            table.records["values"][rows] = chunk.columns["weights"]
+        else:
+            table.discard(chunk.keys)

@@ -1,0 +1,61 @@
+"""The public face of serving."""
+
+import os
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from ps_trainer.serving.dumps import Follower
+from ps_trainer.serving.files import score_files
+from ps_trainer.store.output import Output
+
+
+class Predictor:
+    """Scores rows with the latest model that a job has published. Any number of threads may share one.
+
+    `output` is the job's output folder or URL, and `storage_options` is what fsspec needs to open it.
+    With `at="DAY/PASS"` the predictor loads that dump instead, and stays there.
+    """
+
+    def __init__(
+        self,
+        output: str | os.PathLike[str],
+        storage_options: Mapping[str, Any] | None = None,
+        *,
+        at: str | None = None,
+    ) -> None:
+        self._follower = Follower(Output(output, storage_options), at)
+
+    @property
+    def dump(self) -> str:
+        """The last pass that the served model has learned, as DAY/PASS."""
+        return str(self._follower.pass_)
+
+    def refresh(self) -> bool:
+        """Applies new dumps, and says whether there were any.
+
+        A missing or damaged one raises `DamageError`, and the predictor goes on serving what it has.
+        """
+        return self._follower.refresh()
+
+    def predict(self, rows: Any) -> np.ndarray:
+        """Scores a dict of columns, an Arrow table, a pandas frame, or a path or list of paths.
+
+        The scores are float32, of shape [rows], or [rows, labels] if there are several labels.
+        A row that cannot be read raises `UserError`.
+        """
+        if paths := _as_paths(rows):
+            # Files take many lookups, and a refresh between two of them would mix two models' scores.
+            with self._follower.holding_still() as model:
+                nothing = np.empty((0, len(model.config.data.label)), np.float32)
+                scores = np.concatenate([nothing, *(scores for _, scores in score_files(model, paths))])
+        else:
+            model = self._follower.model
+            scores = model.score(model.parse(rows))
+        return scores[:, 0] if scores.shape[1] == 1 else scores
+
+
+def _as_paths(rows: Any) -> list[str | os.PathLike[str]]:
+    items = list(rows) if isinstance(rows, list | tuple) else [rows]
+    return items if all(isinstance(item, str | os.PathLike) for item in items) else []

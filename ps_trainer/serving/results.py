@@ -1,0 +1,67 @@
+"""Streams a command's result into one Parquet or CSV file, which appears only once it is whole."""
+
+import os
+from collections.abc import Iterable
+from itertools import chain
+
+import pyarrow as pa
+import pyarrow.compute as pc
+from pyarrow import csv, parquet
+
+from ps_trainer.errors import UserError
+from ps_trainer.storage import redact
+from ps_trainer.store.output import Output
+
+_ROW_GROUP_ROWS = 1 << 17
+
+
+class ResultFile:
+    def __init__(self, path: str) -> None:
+        folder, self._name = os.path.split(path)
+        self._output = Output(folder or ".")
+        self._is_csv = self._name.lower().endswith(".csv")
+        if not self._is_csv and not self._name.lower().endswith((".parquet", ".pq")):
+            raise UserError(f"--out {redact(path)}: the name must end in .parquet or .csv")
+
+    def write(self, parts: Iterable[pa.Table], empty: pa.Table) -> int:
+        """The first part sets the columns' types, or `empty` if there is none. Returns the number of rows."""
+        prepared = (_flattened(part) if self._is_csv else part for part in parts)
+        first = next(prepared, _flattened(empty) if self._is_csv else empty)
+        writer_type = csv.CSVWriter if self._is_csv else parquet.ParquetWriter
+        count, pending = 0, []
+        with self._output.open_write(self._name) as file, writer_type(file, first.schema) as writer:
+            for part in chain([first], prepared):
+                pending.append(_conformed(part, first.schema))
+                count += len(part)
+                if sum(map(len, pending)) >= _ROW_GROUP_ROWS:
+                    writer.write_table(pa.concat_tables(pending))
+                    pending.clear()
+            if pending:
+                writer.write_table(pa.concat_tables(pending))
+        return count
+
+
+def _flattened(table: pa.Table) -> pa.Table:
+    """CSV has no lists, so their items are joined by spaces."""
+    for number, column in enumerate(table.schema):
+        if pa.types.is_nested(column.type):
+            try:
+                joined = pc.binary_join(table[number].cast(pa.list_(pa.string())), " ")
+            except pa.ArrowException:
+                raise UserError(f'column "{column.name}" is too nested for CSV; write Parquet') from None
+            table = table.set_column(number, column.name, joined)
+    return table
+
+
+def _conformed(table: pa.Table, schema: pa.Schema) -> pa.Table:
+    for number, column in enumerate(schema):
+        found = table.schema.field(number).type
+        if found != column.type:
+            try:
+                table = table.set_column(number, column, table[number].cast(column.type))
+            except pa.ArrowException:
+                raise UserError(
+                    f'column "{column.name}" holds {column.type} in one file and {found} in another; '
+                    "score them one at a time"
+                ) from None
+    return table

@@ -1,0 +1,36 @@
+"""Finds the checkpoint or dump that a user names as DAY/PASS."""
+
+from collections.abc import Iterable
+
+from ps_trainer.clock import Pass
+from ps_trainer.config.days import parse_pass
+from ps_trainer.errors import UserError
+from ps_trainer.store.donefile import Ref
+from ps_trainer.store.output import Output
+from ps_trainer.store.snapshot import list_folders
+
+_LISTED = 12
+
+
+def named_pass(text: str, minutes: int) -> Pass:
+    if "/" not in text:
+        raise UserError(f'"{text}" is not a pass; write DAY/PASS, such as 20240101/6')
+    try:
+        start = parse_pass(text, minutes)
+    except ValueError as error:
+        raise UserError(str(error)) from None
+    return Pass(start, start + minutes, minutes)
+
+
+def find_retained(output: Output, newest_first: Iterable[Ref], text: str, kind: str) -> Ref:
+    """The newest of these snapshots that ends with the named pass, and that retention has not removed."""
+    folders = set(list_folders(output))
+    retained = [ref for ref in newest_first if ref.path in folders]
+    wanted = str(named_pass(text, 1))  # any number that a pass can have, since the length may have changed
+    for ref in retained:
+        if str(ref.pass_) == wanted:
+            return ref
+    names = list(dict.fromkeys(str(ref.pass_) for ref in retained))
+    choices = ", ".join(names[:_LISTED]) + (f" and {len(names) - _LISTED} older" * (len(names) > _LISTED))
+    fix = f"choose one of {choices}" if names else "it has none"
+    raise UserError(f"{output.url} retains no {kind} of {wanted}; {fix}")
