@@ -14,7 +14,7 @@ from ps_trainer.storage import redact
 logger = logging.getLogger("ps_trainer")
 
 WATCHED_PARTITIONS = 24
-LEAST_PAUSE_SECONDS = 2.0
+LEAST_PAUSE_SECONDS, MOST_PAUSE_SECONDS = 2.0, 300.0
 SHARE_OF_TIME = 0.004
 
 
@@ -50,8 +50,8 @@ class LateFiles:
             with suppress(OSError, Failure):
                 self._compare(partition, trained)
         # Remote listings cost more, so they are taken less often.
-        pause = max(LEAST_PAUSE_SECONDS, (time.monotonic() - began) / SHARE_OF_TIME)
-        self._next_look = time.monotonic() + pause
+        pause = (time.monotonic() - began) / SHARE_OF_TIME
+        self._next_look = time.monotonic() + min(max(pause, LEAST_PAUSE_SECONDS), MOST_PAUSE_SECONDS)
 
     def _compare(self, partition: str, trained: _Trained) -> None:
         late = [

@@ -169,15 +169,16 @@ def _give_up(partition: _Partition, data: DataSettings) -> bool:
     _require_root(partition.template, data)  # a volume that was unmounted is not a quiet hour
     _refuse_marker_in_file(partition, data)
     problem = f"{redact(_sign_of(partition, data))} is overdue"
-    if _kind(partition.path, data):
+    unmarked = _kind(partition.path, data) is not None
+    if unmarked:
         problem += " (the partition is there; if its writer leaves no marker, set data.ready_marker to null)"
     if data.on_missing == "fail":
         raise UserError(f"{problem}; supply it and run again, or set data.on_missing to wait or skip")
-    if data.on_missing == "skip":
-        logger.warning("%s; skipping the partition", problem)
-        return True
-    logger.warning("%s; waiting on. With data.on_missing=skip the run would go on without it", problem)
-    return False
+    if data.on_missing == "wait":
+        logger.warning("%s; waiting on. With data.on_missing=skip the run would go on without it", problem)
+    elif unmarked:
+        logger.warning("%s; its files are left out", problem)
+    return data.on_missing == "skip"
 
 
 def _require_root(template: Template, data: DataSettings) -> None:

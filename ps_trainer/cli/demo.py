@@ -83,13 +83,13 @@ def _write_config(folder: Path, days: int | None) -> Path:
 
 
 def _write_data(folder: Path, config: "Config") -> None:
-    from ps_trainer.cli.flights import YEAR, Flights, write_rows
+    from ps_trainer.cli.flights import YEAR_END, Flights, write_rows
     from ps_trainer.clock import MINUTES_PER_DAY
 
     flights = Flights()
     flights.write_partitions(folder / "data", config.passes.span)
     # Something to score: the day after the run, or the last day if the run takes the whole year.
-    day = min(config.passes.span.end or YEAR.end, YEAR.end - MINUTES_PER_DAY)
+    day = min(config.passes.span.end or YEAR_END, YEAR_END - MINUTES_PER_DAY)
     write_rows(flights.between(day, day + MINUTES_PER_DAY), folder / "sample.csv")
 
 

@@ -15,7 +15,7 @@ from ps_trainer.config.days import Span
 from ps_trainer.errors import UserError
 
 # In UTC, the last evening of the year runs into a 366th day.
-YEAR = Span(to_minute(datetime(2013, 1, 1)), to_minute(datetime(2014, 1, 2)))
+YEAR_START, YEAR_END = to_minute(datetime(2013, 1, 1)), to_minute(datetime(2014, 1, 2))
 _COLUMNS = ["dep_delay", "carrier", "flight", "tailnum", "origin", "dest", "hour", "time_hour"]
 
 
@@ -49,8 +49,8 @@ class Flights:
 
     def write_partitions(self, root: Path, span: Span) -> None:
         """Those of the span that are not ready yet, hours without a flight included."""
-        first = max(span.start - span.start % 60, YEAR.start)
-        for start in range(first, min(span.end or YEAR.end, YEAR.end), 60):
+        first = max(span.start - span.start % 60, YEAR_START)
+        for start in range(first, min(span.end or YEAR_END, YEAR_END), 60):
             folder = root / f"{to_datetime(start):%Y%m%d/%H}"
             marker = folder / "_SUCCESS"
             if marker.exists():

@@ -53,8 +53,12 @@ def _describe_one(problem: ErrorDetails, root: type[Section], written: Mapping[s
     match problem["type"]:
         case "extra_forbidden" | "invalid_key":
             return f"{key}: unknown key; {_suggest_key(problem['loc'], root)}"
+        case "missing" if isinstance(problem["loc"][-1], int):
+            return f"{_dotted(problem['loc'][:-1])}: has too few items"
         case "missing":
             return f"{key}: is required; add it"
+        case "too_short" | "string_too_short" if not problem["input"]:
+            return f"{key}: is empty; give it a value"
         case "value_error" | "assertion_error":
             reason = redact(str(problem["ctx"]["error"]))
             for value, reference in written.items():

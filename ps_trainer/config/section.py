@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from pathlib import PurePath
 from types import UnionType
-from typing import Annotated, Any, Self, Union, get_args, get_origin
+from typing import Annotated, Any, Literal, Self, Union, get_args, get_origin
 
 from pydantic import BaseModel, ConfigDict, ValidationInfo, field_validator
 
@@ -67,6 +67,9 @@ def spell_out(value: Any, annotation: Any) -> Any:
         return {}
     if isinstance(value, str) and is_section(kind) and "name" in kind.model_fields:
         return {"name": value}
+    if isinstance(value, str) and get_origin(kind) is Literal:
+        plain = value.lower().replace("-", "_")
+        return plain if plain in get_args(kind) else value
     if isinstance(value, bool) and kind in (int, float) and bool not in kinds:
         raise ValueError("must be a number, not true or false")
     return value

@@ -12,10 +12,12 @@ from ps_trainer.errors import UserError
 _TAG = "tag:yaml.org,2002:"
 _INTEGER = r"[-+]?(0|[1-9][0-9]*|[1-9][0-9]{0,2}(_[0-9]{3})+)"
 _FLOAT = r"[-+]?(([0-9]+\.[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+)?|[0-9]+[eE][-+]?[0-9]{1,2}|\.inf)"
+_LAYOUT = re.compile(r"^[ \xa0-]*(\w+:[ \xa0]*)?", re.MULTILINE)
 _HINTS = {
     "'\\t'": "indent with spaces, not tabs",
     "'%'": "put a value that starts with % in quotes",
     "but got '{'": "inside [ ] or { }, put a value with ${NAME} in quotes",
+    "'`'": "remove the ``` lines around the settings",
     "alias": "put a value that starts with * in quotes",
     "mapping values": "check the indentation, and put a value that holds a colon and a space in quotes",
 }
@@ -75,10 +77,12 @@ def read_value(text: str, key: str) -> Any:
 def _decode(content: bytes, path: Path) -> str:
     wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
-        return content.decode("utf-16" if wide else "utf-8-sig")
+        text = content.decode("utf-16" if wide else "utf-8-sig")
     except UnicodeDecodeError as error:
         line = content.count(b"\n", 0, error.start) + 1
         raise UserError(f"{path} line {line}: is not UTF-8 text; save the config as UTF-8") from None
+    # Text copied from a web page has no-break spaces where YAML needs plain ones.
+    return _LAYOUT.sub(lambda match: match[0].replace("\xa0", " "), text)
 
 
 def _explain(error: yaml.YAMLError) -> str:

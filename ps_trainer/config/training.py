@@ -86,11 +86,6 @@ class TrainSettings(Section):
     def regression(self) -> bool:
         return self.loss[0].name == "squared"
 
-    @field_validator("strategy", mode="before")
-    @classmethod
-    def _with_underscore(cls, name: Any) -> Any:
-        return "half_async" if name == "half-async" else name
-
     @field_validator("loss")
     @classmethod
     def _is_of_one_kind(cls, terms: tuple[LossTerm, ...]) -> tuple[LossTerm, ...]:

@@ -117,6 +117,10 @@ def test_a_config_takes_overrides_and_comes_back_from_json(loaded):
     assert Config.model_validate_json(config.model_dump_json()) == config
 
 
+def test_no_break_spaces_and_capitals_from_a_web_page_do_no_harm(loaded):
+    assert loaded(more="train:\n\xa0\xa0strategy:\xa0SYNC").train.strategy == "sync"
+
+
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_a_file_from_windows_gives_the_same_config(loaded, tmp_path, encoding):
     clean, path = loaded(), tmp_path / "job.yaml"

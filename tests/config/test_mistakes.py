@@ -21,6 +21,8 @@ from ps_trainer import Config
         (["cluster.workers"], 'the override "cluster.workers" is not KEY=VALUE'),
         (["cluster.workers=many"], 'cluster.workers: is "many", but must be a whole number'),
         (["cluster.workers=yes"], "cluster.workers: must be a number"),
+        (["data.label="], "data.label: is empty"),
+        (["guard.rate_band=[2]"], "guard.rate_band: has too few items"),
         (["data.label=no"], "data.label[0]: is false, but must be text; put it in quotes"),
         (["train.strategy=asnyc"], "did you mean async?"),
         (["train.optimizer.lr=.inf"], "train.optimizer.lr: is inf, but must be a finite number"),
