@@ -32,15 +32,17 @@ def incidents(status: Status) -> list[tuple[float, str]]:
     """
     passes, found = status["passes"], []
     told = {pass_name(each) for each in passes if each["held"] or each["skipped"]}
+    flawed = [each for each in passes if each["bad_rows"]]
+    repeats = {"hold": told, "skip": told, "warning": {pass_name(each) for each in flawed[:-1]}}
     for event in status["events"]:
-        if event["kind"] not in ("hold", "skip") or pass_name(event) not in told:
+        if pass_name(event) not in repeats.get(event["kind"], ()):
             place = f" at {pass_name(event)}" if event["day"] else ""
             found.append((event["time"], f"{event['kind']}{place}: {event['text']}"))
     for kind, key in (("hold", "held"), ("skip", "skipped")):
         for *earlier, last in _runs(passes, key):
             before = f", and of {plural(len(earlier), 'pass', 'passes')} before it" if earlier else ""
             found.append((last["finished_at"], f"{kind} of {pass_name(last)}{before}: {last[key]}"))
-    if flawed := [each for each in passes if each["bad_rows"]]:
+    if flawed:
         rows, last = plural(sum(each["bad_rows"] for each in flawed), "bad row"), flawed[-1]
         where = f"{len(flawed):,} passes, the last of them " if len(flawed) > 1 else ""
         found.append((last["finished_at"], f"{rows} in {where}{pass_name(last)}"))

@@ -4,12 +4,11 @@ import io
 import itertools
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from datetime import datetime
 from functools import partial
 
 import numpy as np
 
-from ps_trainer.clock import MINUTES_PER_DAY, to_datetime
+from ps_trainer.clock import MINUTES_PER_DAY
 from ps_trainer.errors import UserError
 from ps_trainer.monitor import trend
 from ps_trainer.monitor.wording import Summary
@@ -64,7 +63,7 @@ class Plots:
         self.width = minutes_per_point(passes)
         groups = itertools.groupby(passes, key=lambda each: each["start"] // self.width)
         self._groups = [list(group) for _, group in groups]
-        self._times = [to_datetime((group[0]["start"] + group[-1]["end"]) // 2) for group in self._groups]
+        self._times = [_date((group[0]["start"] + group[-1]["end"]) // 2) for group in self._groups]
         self.gathered = len(self._groups) < len(passes)
 
     def draw(self, regression: bool) -> Iterator[tuple[str, str]]:
@@ -126,7 +125,7 @@ class Plots:
         edges = [*(group[0]["start"] for group in self._groups), self._passes[-1]["end"]]
         layers = [self._per_pass(key) for key in ("train_seconds", "save_seconds")]
         axes.stackplot(
-            [to_datetime(edge) for edge in edges],
+            [_date(edge) for edge in edges],
             [[*layer, layer[-1]] for layer in layers],
             labels=["reading and training", "saving"],
             colors=[_BLUE, _ORANGE],
@@ -151,7 +150,7 @@ class Plots:
             if len(axes.get_legend_handles_labels()[1]) > 1:
                 axes.legend(loc="lower right", bbox_to_anchor=(1, 0.98), ncols=3, frameon=False, borderpad=0)
             self._mark(axes)
-            axes.set_xlim(to_datetime(self._passes[0]["start"]), to_datetime(self._passes[-1]["end"]))
+            axes.set_xlim(_date(self._passes[0]["start"]), _date(self._passes[-1]["end"]))
             locator = dates.AutoDateLocator(minticks=3, maxticks=8)
             axes.xaxis.set(major_locator=locator, major_formatter=dates.ConciseDateFormatter(locator))
             text = io.StringIO()
@@ -161,14 +160,14 @@ class Plots:
     def _mark(self, axes: Axes) -> None:
         """One line a point at most, and behind the data, so that a month of holds does not hide it."""
         for kind, minutes in self._marks.items():
-            times = [to_datetime(minute) for minute in {m // self.width: m for m in minutes}.values()]
-            style = {
-                "color": MARKS[kind],
-                "linewidth": 1,
-                "alpha": 0.8 if len(times) < 20 else 0.3,
-                "zorder": 1,
-            }
-            axes.vlines(times, 0, 1, transform=axes.get_xaxis_transform(), gid=f"mark-{kind}", **style)
+            times = [_date(minute) for minute in {m // self.width: m for m in minutes}.values()]
+            lines = axes.vlines(times, 0, 1, MARKS[kind], transform=axes.get_xaxis_transform(), zorder=1)
+            lines.set(gid=f"mark-{kind}", linewidth=1, alpha=0.8 if len(times) < 20 else 0.3)
+
+
+def _date(minute: int) -> float:
+    """Matplotlib counts days from the same origin as the job's clock."""
+    return minute / MINUTES_PER_DAY
 
 
 def _total(passes: Sequence[Summary], key: str) -> float:
@@ -184,10 +183,10 @@ def _spread(passes: Sequence[Summary], key: str) -> Sequence[float]:
     return np.quantile(values, (0.25, 0.75)).tolist() if values else (np.nan, np.nan)
 
 
-def _noon(minutes: tuple[int, int]) -> datetime:
+def _noon(minutes: tuple[int, int]) -> float:
     """Midway through the days that the two minutes fall on."""
     first, last = (minute // MINUTES_PER_DAY for minute in minutes)
-    return to_datetime((first + last + 1) * MINUTES_PER_DAY // 2)
+    return _date((first + last + 1) * MINUTES_PER_DAY // 2)
 
 
 def _from_zero(axes: Axes, unit: str) -> None:

@@ -17,6 +17,7 @@ from ps_trainer.monitor.wording import Summary, count, decimal, duration, moment
 from ps_trainer.store.output import Output
 
 _PASSES, _INCIDENTS = 24, 100
+_PHASES = {"wait": "waiting for data", "train": "reading and training", "save": "saving"}
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'"
 _STYLE = """
 body { font: 14px/1.5 system-ui, sans-serif; color: #111827; background: #fff;
@@ -93,20 +94,17 @@ def _plots(status: Status) -> str:
         f"<figure><figcaption>{_text(title)}</figcaption>{svg}</figure>"
         for title, svg in plots.draw(status["regression"])
     )
-    note = f"Passes {pass_name(passes[0])} to {pass_name(passes[-1])}, by the data's time ({status['timezone']})."
+    span = f"{pass_name(passes[0])} to {pass_name(passes[-1])}"
+    note = f"Passes {span}, in the data's time ({status['timezone']})."
     if plots.gathered:
-        note += f" A point stands for {_interval(plots.width)}; a band holds the middle half of its passes."
+        note += f" A point stands for {_interval(plots.width)}, a band for the middle half of its passes."
     legend = "".join(
         f' <span class="mark" style="color: {MARKS[kind]}">{plural(len(minutes), kind)}</span>'
         for kind, minutes in marks.items()
     )
     spent = ", ".join(
         f"{duration(sum(each[f'{phase}_seconds'] for each in passes))} {doing}"
-        for phase, doing in (
-            ("wait", "waiting for data"),
-            ("train", "reading and training"),
-            ("save", "saving"),
-        )
+        for phase, doing in _PHASES.items()
     )
     return (
         f'<p class="note">{_text(note)}</p><p>{legend}</p><div class="plots">{"".join(figures)}</div>'
