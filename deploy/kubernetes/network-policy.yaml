@@ -1,0 +1,19 @@
+# Whoever reaches a rank's ports can run code in it, so only the job's own pods may.
+# The cluster's network plugin must enforce policies, or this has no effect.
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy
+metadata:
+  name: ps-trainer
+spec:
+  podSelector:
+    matchLabels: {app: ps-trainer}
+  policyTypes: [Ingress]
+  ingress:
+    - from:  # on any port, since each generation takes free ones
+        - podSelector:
+            matchLabels: {app: ps-trainer}
+    - from:  # Prometheus
+        - namespaceSelector:
+            matchLabels: {kubernetes.io/metadata.name: monitoring}
+      ports:
+        - {port: 9400, protocol: TCP}

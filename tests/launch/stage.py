@@ -1,0 +1,118 @@
+"""Starts launchers and supervisors for a test, watches their roles, and ends what is left."""
+
+import json
+import os
+import socket
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+BIN = Path(sys.executable).parent
+CONFIG = """
+output: output
+passes: {days: 20240101+1, minutes: 720}
+data: {path: "data/%Y%m%d/%H", partition_minutes: 720, label: click, sparse: [user]}
+"""
+
+
+def eventually(condition: Callable[[], Any], seconds: float = 120) -> Any:
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "the condition never came true"
+        time.sleep(0.02)
+    return result
+
+
+def state_of(pid: int) -> str:
+    try:
+        return psutil.Process(pid).status()
+    except psutil.NoSuchProcess:
+        return psutil.STATUS_DEAD
+
+
+def all_dead(pids: Sequence[int]) -> bool:
+    return all(state_of(pid) in (psutil.STATUS_DEAD, psutil.STATUS_ZOMBIE) for pid in pids)
+
+
+def free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
+class Stage:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.config = folder / "job.yaml"
+        self.config.write_text(CONFIG)
+        self.actor = [sys.executable, "-P", str(Path(__file__).with_name("actor.py")), str(self.config)]
+        self.trainer = [sys.executable, "-P", "-m", "ps_trainer", "train", str(self.config)]
+        self._consoles: dict[subprocess.Popen, Path] = {}
+
+    def write_data(self, hours: Sequence[str] = ("00", "12")) -> None:
+        """Two passes of 200 rows, for the real roles."""
+        for hour in hours:
+            partition = self.folder / "data/20240101" / hour
+            partition.mkdir(parents=True)
+            for part in range(2):
+                rows = "".join(f"{row % 2},{row % 10}\n" for row in range(100))
+                (partition / f"part-{part}.csv").write_text("click,user\n" + rows)
+            (partition / "_SUCCESS").touch()
+
+    def start(self, *command: object, **environment: str) -> subprocess.Popen:
+        console = self.folder / f"console-{len(self._consoles)}"
+        with console.open("w") as file:
+            process = subprocess.Popen(
+                [str(word) for word in command],
+                cwd=self.folder,
+                env=os.environ | {"PATH": f"{BIN}{os.pathsep}{os.environ['PATH']}"} | environment,
+                stdin=subprocess.DEVNULL,
+                stdout=file,
+                stderr=file,
+                start_new_session=True,
+            )
+        self._consoles[process] = console
+        return process
+
+    def rank(self, rank: int, size: int, address: str) -> list[str]:
+        return [
+            *self.actor,
+            f"cluster.rank={rank}",
+            f"cluster.world_size={size}",
+            f"cluster.address={address}",
+        ]
+
+    def outcome(self, process: subprocess.Popen) -> tuple[int, str]:
+        return process.wait(200), self._consoles[process].read_text()
+
+    def events(self, event: str, **facts: object) -> list[dict[str, Any]]:
+        path = self.folder / "events"
+        lines = path.read_text().split("\n")[:-1] if path.exists() else []
+        return [seen for seen in map(json.loads, lines) if {"event": event, **facts}.items() <= seen.items()]
+
+    def generation(self, number: int, roles: int = 3) -> dict[str, dict[str, Any]]:
+        """Waits until all roles have joined it, and gives what each knows, by name."""
+        eventually(lambda: len(self.events("joined", generation=number)) == roles)
+        joined = self.events("joined", generation=number)
+        return {seen["name"]: seen | self.events("born", pid=seen["pid"])[0] for seen in joined}
+
+    def cue(self, name: str, cue: str) -> None:
+        (self.folder / "cue").write_text(cue)
+        (self.folder / "cue").rename(self.folder / f"cue-{name}")
+
+    def pids(self) -> list[int]:
+        return [seen["pid"] for seen in self.events("born")]
+
+    def clear(self) -> None:
+        for process, console in self._consoles.items():
+            if process.poll() is None:
+                for member in [*psutil.Process(process.pid).children(recursive=True), process]:
+                    with suppress(psutil.NoSuchProcess):
+                        member.kill()
+                process.wait()
+            print(console.read_text())  # shown when the test fails

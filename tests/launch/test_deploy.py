@@ -1,0 +1,104 @@
+"""The files of deploy/: run where that is possible, and otherwise checked against schemas and each other."""
+
+import configparser
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+import yaml
+
+from ps_trainer.config import load, parse_overrides
+from ps_trainer.errors import UserError
+from tests.launch.stage import eventually
+
+DEPLOY = Path(__file__).parents[2] / "deploy"
+MANIFESTS = {
+    (manifest["kind"], manifest["metadata"]["name"]): manifest
+    for path in sorted(DEPLOY.glob("kubernetes/*.yaml"))
+    for manifest in yaml.safe_load_all(path.read_text())
+}
+
+
+def pod(name):
+    return MANIFESTS["StatefulSet", name]["spec"]["template"]
+
+
+@pytest.mark.parametrize("key", MANIFESTS, ids="/".join)
+def test_each_manifest_fits_its_schema(key):
+    import kubernetes_validate
+
+    kubernetes_validate.validate(MANIFESTS[key], "1.32", strict=True)
+
+
+def test_the_manifests_agree_with_the_config_that_they_carry(tmp_path):
+    (tmp_path / "job.yaml").write_text(MANIFESTS["ConfigMap", "ps-trainer"]["data"]["job.yaml"])
+    lead, ranks = (pod(name)["spec"]["containers"][0] for name in ("ps-trainer-lead", "ps-trainer-ranks"))
+    config = load(tmp_path / "job.yaml", parse_overrides(lead["args"][2:]))
+    others = MANIFESTS["StatefulSet", "ps-trainer-ranks"]["spec"]
+    assert (config.cluster.rank, others["ordinals"]["start"]) == (0, 1)
+    assert config.cluster.world_size == 1 + others["replicas"]
+    assert ranks["args"][2:] == [f"cluster.rank=$({ranks['env'][0]['name']})"]
+
+    host, _ = config.cluster.address.split(":")
+    assert MANIFESTS["Service", host]["spec"]["selector"] == pod("ps-trainer-lead")["metadata"]["labels"]
+    assert lead["ports"] == [{"name": "monitor", "containerPort": config.monitor.port}]
+    for probe in ("startupProbe", "readinessProbe", "livenessProbe"):
+        assert lead[probe]["httpGet"] == {"path": "/healthz", "port": "monitor"}
+
+
+@pytest.mark.parametrize("name", ["ps-trainer-lead", "ps-trainer-ranks"])
+def test_every_pod_is_fenced_and_runs_as_the_images_user(name):
+    policy = MANIFESTS["NetworkPolicy", "ps-trainer"]["spec"]
+    assert policy["podSelector"]["matchLabels"].items() <= pod(name)["metadata"]["labels"].items()
+    open_on_all_ports = [rule["from"] for rule in policy["ingress"] if "ports" not in rule]
+    assert open_on_all_ports == [[{"podSelector": policy["podSelector"]}]]
+    user = pod(name)["spec"]["securityContext"]["runAsUser"]
+    assert user != 0 and f"\nUSER {user}\n" in (DEPLOY / "Dockerfile").read_text()
+
+
+def test_the_image_copies_only_what_exists():
+    lines = [line.split() for line in (DEPLOY / "Dockerfile").read_text().splitlines()]
+    sources = [
+        name for words in lines if words[:1] == ["COPY"] and words[1][0] != "-" for name in words[1:-1]
+    ]
+    assert "server" in sources and all((DEPLOY.parent / name).exists() for name in sources)
+
+
+def test_the_unit_restarts_a_failed_job_but_not_a_wrong_one():
+    unit = configparser.ConfigParser(interpolation=None)
+    unit.read(DEPLOY / "ps-trainer.service")
+    assert unit["Service"]["Restart"] == "on-failure"
+    assert unit["Service"].getint("RestartPreventExitStatus") == UserError.exit_status
+
+
+def test_the_batch_script_parses():
+    subprocess.run(["bash", "-n", DEPLOY / "train.sbatch"], check=True)
+
+
+def start_script(stage, mpirun):
+    """Runs mpirun.sh with a stand-in for mpirun, and one for sleep that does not."""
+    programs = stage.folder / "bin"
+    programs.mkdir()
+    launcher = f'[ "$1" = --version ] && exit\necho "$*" >> launches\n{mpirun}'
+    for name, script in {"mpirun": launcher, "sleep": "", "ps-trainer": ""}.items():
+        (programs / name).write_text(f"#!/bin/sh\n{script}\n")
+        (programs / name).chmod(0o755)
+    path = f"{programs}:/usr/bin:/bin"
+    return stage.start(DEPLOY / "mpirun.sh", DEPLOY / "hostfile", "job.yaml", "seed=1", PATH=path)
+
+
+@pytest.mark.parametrize(("status", "launches"), [(0, 1), (2, 1), (1, 4)])
+def test_the_mpirun_script_launches_only_a_failed_job_again(stage, status, launches):
+    assert stage.outcome(start_script(stage, f"exit {status}"))[0] == status
+    expected = f"-f {DEPLOY}/hostfile -n 5 {stage.folder}/bin/ps-trainer train job.yaml seed=1\n"
+    assert (stage.folder / "launches").read_text() == expected * launches
+
+
+def test_the_mpirun_script_passes_sigterm_on_and_waits(stage):
+    nap = f"{shutil.which('sleep')} 0.05"
+    script = start_script(stage, f"trap '{nap}; touch saved; exit 1' TERM; touch up; while :; do {nap}; done")
+    eventually((stage.folder / "up").exists)
+    script.terminate()
+    assert stage.outcome(script) == (143, "")
+    assert (stage.folder / "saved").exists()
