@@ -19,6 +19,8 @@ class Standardize(nn.Module):
 
     MEMORY = 1000  # batches that the moments average over
     LIMIT = 5.0  # deviations
+    SHRINK = 1 - 1e-13  # keeps a constant column's variance above its rounding error
+    LEAST_VARIANCE = 1e-80
 
     moments: Tensor
     batches: Tensor
@@ -30,10 +32,10 @@ class Standardize(nn.Module):
         self.register_buffer("batches", torch.zeros((), dtype=torch.float64))
 
     def forward(self, raw: Tensor) -> Tensor:
-        values = raw.abs().log1p().copysign(raw).double()  # tames heavy tails, and keeps small values
+        raw = raw.double()
+        values = raw.abs().log1p().copysign(raw)  # tames heavy tails, and keeps small values
         mean, square = self.moments.unbind()
-        # The floor is above the rounding error of a constant column, which thus comes out as zeros.
-        variance = torch.addcmul(square, mean, mean, value=-1 + 1e-13).clamp(min=1e-80)
+        variance = torch.addcmul(square, mean, mean, value=-self.SHRINK).clamp(min=self.LEAST_VARIANCE)
         scaled = ((values - mean) * variance.rsqrt()).float().clamp(-self.LIMIT, self.LIMIT)
         if self.training:
             self._observe(values.detach())

@@ -9,9 +9,9 @@ _LARGE_PRODUCT = 2_000_000  # multiplications; below this, the detour through Py
 
 
 class Linear(nn.Linear):
-    """`nn.Linear`, with large float32 products computed by NumPy while training on a CPU.
+    """`nn.Linear`, with large float32 products computed by NumPy while training on one CPU thread.
 
-    NumPy's BLAS uses AVX-512 on any processor that has it; torch's is much slower on those of AMD.
+    NumPy's BLAS uses AVX-512 on any processor that has it; torch's is slower on those of AMD.
     """
 
     def reset_parameters(self) -> None:
@@ -26,6 +26,7 @@ class Linear(nn.Linear):
             and input.is_cpu
             and input.ndim == 2
             and input.numel() * self.out_features >= _LARGE_PRODUCT
+            and torch.get_num_threads() == 1
             and not torch.is_autocast_enabled("cpu")
         ):
             output = _Product.apply(input, self.weight)

@@ -1,6 +1,8 @@
 """Runs a model on arrays: scores for serving, gradients for training."""
 
+import math
 from contextlib import AbstractContextManager, nullcontext
+from itertools import compress
 from typing import NamedTuple
 
 import numpy as np
@@ -14,6 +16,7 @@ from ps_trainer.errors import UserError
 from ps_trainer.models.contract import Batch, Schema
 from ps_trainer.models.dense import DenseState
 from ps_trainer.models.losses import loss_slopes
+from ps_trainer.models.shortcut import Shortcut
 
 CPU = torch.device("cpu")
 
@@ -38,6 +41,8 @@ class Network:
         self._schema = Schema.of(config)
         self._settings = config.train
         self._device = device
+        if device.type == "cuda":
+            torch.cuda.set_device(device.index or 0)
         self._model = model.to(device)
         self._own_loss = getattr(model, "loss", None)
         self._batch_norms = [
@@ -45,6 +50,7 @@ class Network:
         ]
         self._mode = ""
         self.state = DenseState(self._model)
+        self._shortcut = Shortcut.of(model, config)
 
     def score(self, dense: np.ndarray, embeddings: np.ndarray, lengths: np.ndarray) -> np.ndarray:
         """float32 [rows, labels], as serving computes them."""
@@ -65,39 +71,47 @@ class Network:
         self._enter("learn" if len(rows) > 1 else "learn from one row")
         before = self.state.buffers()
         for scale in _FP16_SCALES if self._settings.precision == "fp16" else (1.0,):
-            self._seed(seed)
             with np.errstate(all="ignore"):
-                gradients = self._differentiate(rows, embeddings, lengths, trainable, scale)
-            if gradients and np.isfinite(self.state.buffers()).sum() >= np.isfinite(before).sum():
-                return gradients
+                if self._shortcut and trainable.all():
+                    gradients = self._by_shortcut(self._shortcut, rows, embeddings)
+                else:
+                    self._seed(seed)
+                    gradients = self._by_autograd(rows, embeddings, lengths, trainable, scale)
+                if gradients and _is_sound(gradients, before, self.state.buffers()):
+                    return gradients
             self.state.load_buffers(before)
         return None
 
-    def _differentiate(
+    def _by_shortcut(self, shortcut: Shortcut, rows: Rows, embeddings: np.ndarray) -> Gradients | None:
+        output, inputs = shortcut.forward(rows.dense, embeddings)
+        if not np.isfinite(output).all():
+            return None
+        logits = torch.from_numpy(output)
+        dense, sparse = shortcut.backward(inputs, self._objective(logits, logits, rows)[1].numpy())
+        return Gradients(
+            to_scores(logits, self._settings), dense, np.ones(len(self.state.names), bool), sparse
+        )
+
+    def _by_autograd(
         self, rows: Rows, embeddings: np.ndarray, lengths: np.ndarray, trainable: np.ndarray, scale: float
     ) -> Gradients | None:
         batch = self._batch(rows.dense, embeddings, lengths)
-        leaves = [batch.embeddings.requires_grad_()]
-        leaves += [each for each, wanted in zip(self.state.parameters, trainable, strict=True) if wanted]
+        leaves = [batch.embeddings.requires_grad_(), *compress(self.state.parameters, trainable)]
         with self._autocast():
             output = self._model(batch)
         logits = to_logits(output, len(rows), self._schema)
         root, slopes = self._objective(output, logits, rows)
-        if not root.detach().sum().isfinite():
+        if not math.isfinite(root.detach().sum()):
             return None
         found: tuple[Tensor | None, ...] = (None,) * len(leaves)
         if root.requires_grad:
-            found = torch.autograd.grad(
-                root, leaves, slopes if scale == 1 else slopes * scale, allow_unused=True
-            )
+            # From a scalar, since an explicit gradient makes torch import sympy.
+            found = torch.autograd.grad((root * (slopes * scale)).sum(), leaves, allow_unused=True)
 
         dense, used = self._flatten(found[1:], trainable)
         sparse = np.zeros_like(embeddings) if found[0] is None else found[0].contiguous().numpy(force=True)
         if scale != 1:
             dense, sparse = dense / scale, sparse / scale
-        # Sums of squares, since a gradient whose square overflows would ruin an optimizer's state too.
-        if not np.isfinite(np.vdot(dense, dense) + np.vdot(sparse, sparse)):
-            return None
         return Gradients(to_scores(logits.detach(), self._settings), dense, used, sparse)
 
     def _objective(self, output: Tensor, logits: Tensor, rows: Rows) -> tuple[Tensor, Tensor]:
@@ -134,7 +148,7 @@ class Network:
     def _seed(self, seed: int) -> None:
         torch.default_generator.manual_seed(seed % 2**64)
         if self._device.type == "cuda":
-            torch.cuda.default_generators[self._device.index or 0].manual_seed(seed % 2**64)
+            torch.cuda.manual_seed(seed % 2**64)
 
     def _autocast(self) -> AbstractContextManager[object]:
         half = _HALF_TYPES.get(self._settings.precision)
@@ -168,6 +182,13 @@ def to_logits(output: object, rows: int, schema: Schema) -> Tensor:
 
 def to_scores(logits: Tensor, settings: TrainSettings) -> np.ndarray:
     return (logits.clone() if settings.regression else logits.sigmoid()).contiguous().numpy(force=True)
+
+
+def _is_sound(gradients: Gradients, buffers_before: np.ndarray, buffers: np.ndarray) -> bool:
+    # Sums of squares, since a gradient whose square overflows would ruin an optimizer's state too.
+    squares = np.vdot(gradients.dense, gradients.dense) + np.vdot(gradients.embeddings, gradients.embeddings)
+    # A buffer may hold infinities by design, as a mask does, but it may not gain any.
+    return math.isfinite(squares) and bool(np.isfinite(buffers).sum() >= np.isfinite(buffers_before).sum())
 
 
 def _row_losses(losses: object, rows: Rows) -> Tensor:
