@@ -39,7 +39,7 @@ class Shard:
 
     def apply(self, task: Task, found: list[Found], update: Update) -> None:
         factor = rate_factor(self._schedule, self.steps)
-        rates, day = task.table_rates * np.float32(factor), task.pass_.day_number
+        rates, day = task.rates.tables * np.float32(factor), task.pass_.day_number
         for group, (each, sparse) in enumerate(zip(found, update.sparse, strict=True)):
             table = self.tables[group]
             change = table.add if self._takes_differences else table.push
@@ -47,7 +47,7 @@ class Shard:
         if self._takes_differences:
             self._weights += update.dense
         else:
-            self._optimizer.step(self._weights, update.dense, update.used, task.dense_rate * factor)
+            self._optimizer.step(self._weights, update.dense, update.used, task.rates.dense * factor)
         # The last writer wins: running statistics would overshoot if many stale changes were added up.
         self._buffers = update.buffers.copy()
         self.steps += update.steps

@@ -7,14 +7,14 @@ from concurrent.futures import Future
 from typing import NamedTuple
 
 from ps_trainer.config.training import TrainSettings
-from ps_trainer.wire.messages import Begin, Push, Report, Step, Weights
+from ps_trainer.wire.messages import Begin, Push, Step, Weights
 from server.shard import Found, Shard
 
 
 class Observer(NamedTuple):
     """The pass loop, as server 0 sees it."""
 
-    count: Callable[[int, Report, int], None]  # takes the worker, its report, and the push's staleness
+    count: Callable[[int, Push, int], None]  # takes the worker, its push, and the push's staleness
     stopping: threading.Event
 
 
@@ -29,7 +29,9 @@ class _Pulled(NamedTuple):
 
 
 class Sweep(ABC):
-    def __init__(self, shard: Shard, begin: Begin, settings: TrainSettings, observer: Observer | None) -> None:
+    def __init__(
+        self, shard: Shard, begin: Begin, settings: TrainSettings, observer: Observer | None
+    ) -> None:
         self.shard, self.task, self.settings = shard, begin.task, settings
         self.positions = dict(begin.positions)
         self.pushes = dict.fromkeys(begin.workers, 0)  # of the workers that still have data
@@ -47,8 +49,8 @@ class Sweep(ABC):
         """Moves the positions past a push and has it counted. Returns the keys that it is for."""
         pulled = self._pulled.pop((step.worker, push.ticket))
         self.positions.update((span.split, span.stop) for span in push.spans)
-        if self._observer and push.report:
-            self._observer.count(step.worker, push.report, self.shard.steps - pulled.steps)
+        if self._observer:
+            self._observer.count(step.worker, push, self.shard.steps - pulled.steps)
         if step.worker in self.pushes:
             self.pushes[step.worker] += 1
             self.max_lead = max(self.max_lead, self.lead(step.worker))
@@ -67,7 +69,9 @@ class Sweep(ABC):
 
     def should_pause(self) -> bool:
         due = self._pause_at is not None and self.shard.steps >= self._pause_at
-        return due or (self._observer is not None and self._observer.stopping.is_set())
+        return self.task.may_pause and (
+            due or (self._observer is not None and self._observer.stopping.is_set())
+        )
 
     def answer(self, call: Call, pause: bool) -> None:
         worker, _, pull = call.step

@@ -34,7 +34,7 @@ class Computation(ABC):
             rows = rows.slice(part.start, part.stop)
         embeddings, lengths = self.lookup.pool(indexed, values, part.start, part.stop)
         seed = hash((self.config.seed, self.task.pass_.start, part.split, part.index)) % 2**63
-        return self.network.learn(rows, embeddings, lengths, seed=seed, trainable=self.task.trainable)
+        return self.network.learn(rows, embeddings, lengths, seed=seed, trainable=self.task.rates.trainable)
 
     def clip(self, gradients: list[np.ndarray], rows: int) -> None:
         """Scales sums over `rows` in place, so that their mean has at most the norm `train.clip_norm`."""

@@ -41,7 +41,7 @@ class LocalTraining(Computation):
             for now, before, counts in zip(values, weights.sparse, sums, strict=True)
         ]
         moved, buffers = (dense - weights.dense) * share, self.network.state.buffers()
-        return Update(report.rows, len(scores), sparse, moved, self.task.trainable, buffers), report
+        return Update(report.rows, len(scores), sparse, moved, self.task.rates.trainable, buffers), report
 
     def _step(
         self,
@@ -58,11 +58,11 @@ class LocalTraining(Computation):
         self.lookup.fold(indexed, gradients.embeddings, part.start, sums)
         rows = part.stop - part.start
         self.clip([gradients.dense, *(group.gradients for group in sums)], rows)
-        rates = self.task.table_rates * np.float32(factor)
+        rates = self.task.rates.tables * np.float32(factor)
         for number, group in enumerate(self.lookup.groups):
             touched = np.flatnonzero(sums[number].shows != seen_before[number]).astype(np.int32)
             tables = indexed.keys[number].tables
             optimizers.step(group.settings, values[number], sums[number].gradients, touched, tables, rates)
             sums[number].gradients[touched] = 0
         mean = gradients.dense / np.float32(rows)
-        self._optimizer.step(dense, mean, gradients.used, self.task.dense_rate * factor)
+        self._optimizer.step(dense, mean, gradients.used, self.task.rates.dense * factor)

@@ -15,18 +15,25 @@ DONE = 1 << 62
 Positions = dict[int, int]
 
 
+class Rates(NamedTuple):
+    """Learning rates, before `train.schedule`."""
+
+    dense: float
+    tables: np.ndarray  # float32 by table number; 0 freezes a table
+    trainable: np.ndarray  # bool by dense parameter
+
+
 class Task(NamedTuple):
     """One sweep of the workers over a list of splits."""
 
     number: int
     pass_: Pass
-    learn: bool  # or only score
-    scores: bool  # whether reports carry them
-    predictions: bool  # whether reports carry the columns of `data.keep` too
-    dense_rate: float
-    table_rates: np.ndarray  # float32 by table number; 0 freezes a table
-    trainable: np.ndarray  # bool by dense parameter
+    rates: Rates
+    learn: bool = False  # or only score
+    scores: bool = True  # whether reports carry them
+    predictions: bool = False  # whether reports carry the columns of `data.keep` too
     batches_per_split: int | None = None
+    may_pause: bool = False
 
 
 # Worker to server

@@ -1,5 +1,6 @@
 """Requests and answers between processes. The only module that imports torch.distributed.rpc."""
 
+import contextlib
 import os
 import socket
 import traceback
@@ -43,6 +44,10 @@ class Call:
 
     def when_done(self, callback: Callable[["Call"], None]) -> None:
         self._future.add_done_callback(lambda _: callback(self))
+
+    def wait(self) -> None:
+        with contextlib.suppress(RuntimeError):
+            self._future.wait()
 
     def answer(self) -> Any:
         """Waits. A failure of the handler is raised here."""

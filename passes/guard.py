@@ -1,0 +1,90 @@
+"""Judges a pass, and decides what follows. Pure functions of plain values."""
+
+from statistics import median
+from typing import Any, Literal, NamedTuple
+
+from ps_trainer.config.job import GuardSettings
+
+RECENT_PASSES = 24
+_LEAST_PROBE_ROWS = 16
+
+
+class Memory(NamedTuple):
+    """What the guard carries from pass to pass. It is checkpointed with the weights."""
+
+    recent_aucs: tuple[float, ...] = ()
+    judged: int = 0
+    held: str | None = None  # why nothing is published for now
+
+
+class Evidence(NamedTuple):
+    rows: int  # that were trained on
+    non_finite_rows: int
+    finite_weights: bool
+    before: dict[str, Any] | None  # metrics of the pass's rows under its starting weights
+    after: dict[str, Any] | None  # metrics of a batch of differing rows under the final weights
+
+
+class Verdict(NamedTuple):
+    action: Literal["go on", "hold", "rollback", "stop"]
+    reason: str | None
+    memory: Memory
+    cleared: bool = False  # the pass gave enough evidence, and was healthy
+
+
+def has_limits(settings: GuardSettings) -> bool:
+    return any(limit is not None for limit in (settings.min_auc, settings.max_auc_drop, settings.rate_band))
+
+
+def judge(settings: GuardSettings, memory: Memory, evidence: Evidence, rollbacks: int) -> Verdict:
+    """`rollbacks` counts those since the last healthy pass."""
+    may_roll_back = rollbacks < settings.max_rollbacks
+    if not evidence.finite_weights:  # training on from these is hopeless, so there is no hold
+        fatal = settings.action == "stop" or not may_roll_back
+        return Verdict("stop" if fatal else "rollback", "some weights are not finite", memory)
+
+    before = evidence.before if evidence.before and evidence.before["rows"] >= settings.min_rows else None
+    reason = _broken_model(settings, evidence) or (
+        _missed_limit(settings, memory, before) if before else None
+    )
+    if before:
+        aucs = memory.recent_aucs + (() if before["auc"] is None else (before["auc"],))
+        memory = memory._replace(recent_aucs=aucs[-RECENT_PASSES:], judged=memory.judged + 1)
+    if reason is None:
+        cleared = before is not None if has_limits(settings) else evidence.rows > 0
+        return Verdict("go on", None, memory._replace(held=None) if cleared else memory, cleared)
+    if settings.action == "rollback" and not may_roll_back:
+        reason += f"; after {rollbacks} rollbacks in a row this is taken for real drift"
+        return Verdict("hold", reason, memory._replace(held=reason))
+    return Verdict(settings.action, reason, memory._replace(held=reason))
+
+
+def _broken_model(settings: GuardSettings, evidence: Evidence) -> str | None:
+    dropped = evidence.non_finite_rows
+    if dropped > evidence.rows and dropped >= settings.min_rows:
+        return f"{dropped:,} of {dropped + evidence.rows:,} rows had a loss or gradient that is not finite"
+    after = evidence.after
+    if after and after["rows"] >= _LEAST_PROBE_ROWS:
+        low, high = after["score_min"], after["score_max"]
+        if high - low <= 1e-7 * abs(high):
+            return f"the scores have collapsed to the constant {high:.4g}"
+    return None
+
+
+def _missed_limit(settings: GuardSettings, memory: Memory, metrics: dict[str, Any]) -> str | None:
+    auc, actual = metrics["auc"], metrics["actual_rate"]
+    if auc is not None and settings.max_auc_drop is not None and memory.recent_aucs:
+        usual = median(memory.recent_aucs)
+        if auc < usual - settings.max_auc_drop:
+            return f"AUC {auc:.4f} is more than guard.max_auc_drop below the recent {usual:.4f}"
+    if memory.judged < settings.warmup_passes:
+        return None
+    if auc is not None and settings.min_auc is not None and auc < settings.min_auc:
+        return f"AUC {auc:.4f} is below guard.min_auc {settings.min_auc:g}"
+    if settings.rate_band:
+        (low, high), predicted = settings.rate_band, metrics["predicted_rate"]
+        if not low * actual <= predicted <= high * actual:
+            return (
+                f"the predicted rate {predicted:.4f} over the actual {actual:.4f} is outside guard.rate_band"
+            )
+    return None

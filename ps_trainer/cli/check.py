@@ -1,0 +1,18 @@
+"""`ps-trainer check`."""
+
+import typer
+
+from ps_trainer.cli.arguments import ConfigFile, Overrides
+
+
+def check(config: ConfigFile, overrides: Overrides = None) -> None:
+    """Validate, show the plan and the resume point, and train two batches. Writes nothing."""
+    from ps_trainer.config import load, parse_overrides
+
+    settings = load(config, parse_overrides(overrides or ()))
+
+    from ps_trainer.launch.rehearsal import rehearse
+
+    for heading, text in rehearse(settings):
+        typer.echo(f"{heading:<9} {text}")
+    typer.echo("All is in order. Nothing was written.")

@@ -1,0 +1,30 @@
+"""Compiles or loads a job's kernels once, in the supervisor, so that every role forked from it has them."""
+
+import numpy as np
+
+from ps_trainer.config import Config
+from ps_trainer.data import reader
+from ps_trainer.data.rows import Rows
+from ps_trainer.metrics.tally import Tally
+from ps_trainer.models.optimizer import FlatOptimizer
+from ps_trainer.table import shard
+from ps_trainer.table.lookup import Lookup
+
+
+def warm_up(config: Config) -> None:
+    """Runs no torch operator: a process that has started torch's threads must not fork."""
+    reader.warm_up(config.data)
+    shard.warm_up(config)
+
+    features, one = len(config.data.sparse), np.ones((1, 1), np.float32)
+    rows = Rows(one, one, np.zeros(features, np.uint64), np.arange(features + 1))
+    lookup = Lookup(config)
+    indexed = lookup.index(rows, config.cluster.servers)
+    sums = lookup.new_sums(indexed)
+    embeddings, _ = lookup.pool(indexed, [group.gradients for group in sums])
+    lookup.fold(indexed, embeddings, 0, sums)
+
+    FlatOptimizer(config.train.optimizer, np.array([0, 1]), 0, 1).step(one[0], one[0], np.ones(1, bool), 0)
+    tally = Tally(["label"])
+    tally.add(one, one)
+    tally.summary()

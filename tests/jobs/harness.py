@@ -1,0 +1,251 @@
+"""A folder with data and a config, in which tests run real jobs and read what they leave."""
+
+import multiprocessing
+import os
+import sys
+import time
+from collections import Counter
+from itertools import count
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import yaml
+
+from ps_trainer.config import Config, load
+from ps_trainer.monitor.status import read_status
+from ps_trainer.store.donefile import Donefile
+from ps_trainer.store.output import Output
+from ps_trainer.store.rows import load_rows
+from ps_trainer.store.snapshot import read_arrays, read_chain
+from ps_trainer.table.shard import Tables
+from tests.jobs.faults import Fault
+
+STRATEGIES = ["async", "sync", "half_async", "geo"]
+FEATURES = ["user", "item", "tags"]
+
+_processes = multiprocessing.get_context("forkserver")
+_processes.set_forkserver_preload(["tests.jobs.preload"])
+
+
+def wait_until(condition, what, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, f"gave up waiting until {what}"
+        time.sleep(0.02)
+    return result
+
+
+def draw(rng, rows, first_row=0, users=300):
+    """Columns whose clicks depend on the user, the item and the price."""
+    user, item = rng.integers(0, users, rows), rng.integers(0, 40, rows)
+    price = rng.random(rows).round(3)
+    logit = 1.5 * np.sin(user * 7.0) + 2 * np.sin(item * 3.0) + price - 1
+    return {
+        "row": list(range(first_row, first_row + rows)),
+        "click": (rng.random(rows) < 1 / (1 + np.exp(-logit))).astype(int).tolist(),
+        "price": price.tolist(),
+        "user": user.tolist(),
+        "item": item.tolist(),
+        "tags": ["|".join(map(str, rng.integers(0, 20, size))) for size in rng.integers(0, 4, rows)],
+    }
+
+
+def to_csv(columns):
+    lines = [columns, *zip(*columns.values(), strict=True)]
+    return "".join(",".join(map(str, line)) + "\n" for line in lines)
+
+
+def _run_command(arguments, folder, console, patches):
+    from ps_trainer.cli import main
+
+    descriptor = os.open(console, os.O_WRONLY | os.O_CREAT | os.O_APPEND)
+    os.dup2(descriptor, 1)
+    os.dup2(descriptor, 2)
+    os.chdir(folder)
+    for patch in patches:
+        patch()
+    sys.argv = ["ps-trainer", *arguments]
+    main()
+
+
+class Run:
+    def __init__(self, arguments, folder, console, patches):
+        self._console = console
+        console.touch()
+        self.process = _processes.Process(target=_run_command, args=(arguments, folder, console, patches))
+        self.process.start()
+
+    @property
+    def console(self):
+        return self._console.read_text()
+
+    def wait(self, expect=0):
+        self.process.join(200)
+        assert self.process.exitcode == expect, f"exit status {self.process.exitcode}:\n{self.console}"
+        return self.console
+
+
+class Site:
+    def __init__(self, folder):
+        folder.mkdir(exist_ok=True)
+        self.folder, self.runs = folder, []
+        self.files = {}  # by path: the columns that it holds
+        self.settings = {
+            "output": "output",
+            "passes.days": "20240101+1",
+            "passes.minutes": 360,
+            "data.partition_minutes": 360,
+            "data.path": "data/%Y%m%d/%H",
+            "data.label": "click",
+            "data.dense": ["price"],
+            "data.sparse": ["user", "item", {"name": "tags", "separator": "|"}],
+            "data.keep": ["row"],
+            "train.batch_size": 32,
+            "train.push_num": 5,
+        }
+        self._rng, self._numbers, self._rows = np.random.default_rng(0), count(), 0
+
+    # Data
+
+    def partition(self, hour):
+        """Hours count from 20:00 on 1 January, so hour 4 is the first after midnight."""
+        day, hour = divmod(20 + hour, 24)
+        return self.folder / f"data/202401{day + 1:02}/{hour:02}"
+
+    def write_hour(self, hour, *sizes, ready=True, edit=None, **options):
+        folder = self.partition(hour)
+        folder.mkdir(parents=True, exist_ok=True)
+        for number, rows in enumerate(sizes):
+            columns = draw(self._rng, rows, self._rows, **options)
+            self._rows += rows
+            if edit:
+                edit(columns)
+            self.files[folder / f"part-{number}.csv"] = columns
+            (folder / f"part-{number}.csv").write_text(to_csv(columns))
+        if ready:
+            (folder / "_SUCCESS").touch()
+
+    def write_hours(self, hours, *sizes, **options):
+        for hour in range(hours):
+            self.write_hour(hour, *sizes, **options)
+        self.train_through(hours - 1)
+
+    def train_through(self, hour):
+        day, hour = divmod(20 + hour, 24)
+        self.settings["passes.days"] = f"202401012000..202401{day + 1:02}{hour:02}00"
+
+    def columns(self, hour):
+        parts = [columns for path, columns in self.files.items() if path.parent == self.partition(hour)]
+        return {name: [value for part in parts for value in part[name]] for name in parts[0]}
+
+    def forget(self, hour):
+        """Takes an hour out of what the model is expected to have seen."""
+        self.files = {path: each for path, each in self.files.items() if path.parent != self.partition(hour)}
+
+    # Jobs
+
+    def write_config(self):
+        nested = {}
+        for key, value in self.settings.items():
+            *sections, last = key.split(".")
+            place = nested
+            for section in sections:
+                place = place.setdefault(section, {})
+            place[last] = value
+        (self.folder / "config.yaml").write_text(yaml.safe_dump(nested))
+        return self.folder / "config.yaml"
+
+    def launch(self, *arguments, patches=()):
+        console = self.folder / f"console-{next(self._numbers)}.txt"
+        self.runs.append(Run([str(each) for each in arguments], self.folder, console, patches))
+        return self.runs[-1]
+
+    def command(self, *arguments, expect=0):
+        return self.launch(*arguments).wait(expect)
+
+    def start(self, *patches):
+        return self.launch("train", self.write_config(), patches=patches)
+
+    def train(self, *patches, expect=0):
+        console = self.start(*patches).wait(expect)
+        assert all(patch.fired for patch in patches if hasattr(patch, "fired")), console
+        return console
+
+    def marker(self):
+        return self.folder / f"fault-{next(self._numbers)}"
+
+    def fault(self, target, nth=1, **options):
+        return Fault(self.marker(), target, nth, **options)
+
+    def close(self):
+        for run in self.runs:
+            run.process.kill()
+            run.process.join()
+
+    # Results
+
+    @property
+    def output(self):
+        config = load(self.write_config())
+        return Output(config.output, config.storage_options)
+
+    @property
+    def records(self):
+        return list(Donefile(self.output).newest_first())[::-1]
+
+    def status(self):
+        return read_status(self.output, None)
+
+    def passes(self, key):
+        return [summary[key] for summary in self.status()["passes"]]
+
+    def state(self):
+        """All of the last checkpoint as named arrays, with each table's keys in the order of their ids."""
+        output = self.output
+        chain = read_chain(output, Donefile(output).last.checkpoint)
+        dense = next(info for info in chain[-1].files if info.role == "dense")
+        state = read_arrays(output, chain[-1].folder, dense)
+        tables = Tables(Config.model_validate(chain[-1].config))
+        load_rows(output, chain, tables)
+        for group, table in zip(tables.layout.groups, tables, strict=True):
+            columns = table.columns(np.arange(len(table), dtype=np.uint32))
+            for number in group.tables:
+                own = np.flatnonzero(columns["table"] == number)
+                own = own[np.argsort(columns["id"][own])]
+                name = tables.layout.names[number]
+                state |= {f"{name}/{key}": each[own] for key, each in columns.items() if key != "table"}
+        return state
+
+    def predictions(self):
+        output = self.output
+        folders = [f"predictions/{day}" for day in output.list("predictions")]
+        folders = [f"{day}/{number}" for day in folders for number in output.list(day)]
+        files = [f"{folder}/{name}" for folder in folders for name in output.list(folder)]
+        tables = [pq.read_table(pa.BufferReader(output.read(name))) for name in files]
+        columns = pa.concat_tables(tables).to_pydict()
+        rows = np.array(columns["row"], int)
+        return {name: np.array(values, float)[np.argsort(rows)] for name, values in columns.items()}
+
+    def assert_each_row_trained_once(self):
+        state = self.state()
+        for feature in FEATURES:
+            shows, clicks = Counter(), Counter()
+            for columns in self.files.values():
+                for cell, click in zip(columns[feature], columns["click"], strict=True):
+                    ids = [int(each) for each in str(cell).split("|") if each]
+                    shows.update(ids)
+                    clicks.update(ids * click)
+            ids = state[f"{feature}/id"].tolist()
+            assert dict(zip(ids, state[f"{feature}/shows"].tolist(), strict=True)) == shows
+            assert state[f"{feature}/clicks"].tolist() == [clicks[each] for each in ids]
+        rows = sorted(row for columns in self.files.values() for row in columns["row"])
+        assert sum(self.passes("rows")) == len(rows)
+        if self.settings.get("passes.save_predictions"):
+            assert self.predictions()["row"].tolist() == rows
+
+
+def assert_identical(one, other):
+    assert one.keys() == other.keys()
+    for name in one:
+        assert one[name].tobytes() == other[name].tobytes(), name

@@ -1,0 +1,179 @@
+"""What all four strategies must do, and what sets each apart."""
+
+import numpy as np
+import pytest
+import torch
+
+from ps_trainer.config import load
+from ps_trainer.models.build import build_model
+from ps_trainer.models.contract import Batch, Schema
+from ps_trainer.table.keys import Keys
+from ps_trainer.table.shard import Tables
+from tests.jobs import faults
+from tests.jobs.harness import FEATURES, STRATEGIES, assert_identical
+
+
+@pytest.mark.parametrize("strategy", STRATEGIES)
+def test_uneven_data_is_trained_exactly_once(site, strategy):
+    site.settings |= {"train.strategy": strategy, "cluster.servers": 2, "cluster.workers": 3}
+    site.settings["passes.save_predictions"] = True
+    site.write_pass(0, 32, 5 * 32, 50 * 32)  # workers with 1, 5 and 50 batches
+    site.write_pass(1, 12_000)  # one file for all
+    site.write_pass(2)  # an empty partition
+    site.write_pass(3, 33, 0)  # a short last batch, a header alone, and a file of no bytes
+    (site.partition(3) / "part-9.csv").touch()
+    site.settings["data.split_mb"] = 0.06
+    site.train()
+    site.assert_each_row_trained_once()
+    uneven, shared, empty, _ = site.status()["passes"]
+    if strategy == "sync":
+        assert (uneven["workers"]["rows"]["min"], uneven["workers"]["rows"]["max"]) == (32, 1600)
+        assert uneven["staleness"] == {"mean": 0, "max": 0}
+    assert shared["workers"]["rows"]["min"] > 0
+    assert shared["workers"]["seconds"]["min"] > 0
+    assert shared["bytes_sent"] > 12_000
+    assert shared["auc"] > 0.75
+    assert (empty["rows"], empty["auc"], empty["logloss"]) == (0, None, None)
+
+
+def test_the_strategy_may_change_at_each_restart(site):
+    for days, strategy in enumerate(["geo", "sync", "async", "half_async"], 1):
+        site.settings["train.strategy"] = strategy
+        site.write_days(days, 100, 70)
+        site.train()
+    site.assert_each_row_trained_once()
+
+
+def test_more_workers_than_rpc_threads_pass_the_barriers(site):
+    site.settings |= {"train.strategy": "sync", "cluster.workers": 10}
+    site.write_days(1, *[70] * 10)
+    site.train()
+    site.assert_each_row_trained_once()
+    assert site.passes("steps") == [3, 6, 9, 12]
+
+
+def test_half_async_holds_a_fast_worker_back_and_async_does_not(sites):
+    leads = {}
+    for strategy in ("half_async", "async"):
+        site = sites()
+        site.settings |= {"train.strategy": strategy, "train.merge_steps": 1, "train.max_staleness": 3}
+        site.settings["cluster.servers"] = 2
+        site.write_pass(0, 40 * 32, 40 * 32)
+        site.write_days(1)
+        site.train(faults.slow_worker_0)
+        site.assert_each_row_trained_once()
+        leads[strategy] = site.passes("max_lead")[0]
+    assert leads["half_async"] == 3
+    assert leads["async"] > 10
+
+
+def test_geo_sends_a_fifth_of_the_bytes_of_async_at_most(sites):
+    sent = {}
+    for strategy in ("async", "geo"):
+        site = sites()
+        site.settings |= {"train.strategy": strategy, "train.push_num": 100}
+        site.settings |= {"model.args": {"hidden": [400, 400, 400]}, "passes.checkpoint_every": 4}
+        site.write_pass(0, 3200, 3200)
+        site.write_days(1)
+        site.train()
+        sent[strategy] = site.passes("bytes_sent")[0]
+    assert 0 < sent["geo"] < sent["async"] / 5
+
+
+class PlainTable:
+    """Row-wise AdaGrad in a dict. A new key's first values are the one thing taken from the product."""
+
+    def __init__(self, config, number):
+        self.weights, self.sums = {}, {}
+        self.settings, self.number = config.embedding.optimizer, number
+        self.source = Tables(config)[0]
+
+    def first_values(self, id_):
+        keys, one = Keys(np.array([id_], np.uint64), np.array([self.number], np.uint16)), np.ones(1, "f4")
+        self.source.push(keys, self.source.find(keys), np.zeros((1, 9), "f4"), one, one, np.ones(3, "f4"), 0)
+        return torch.from_numpy(self.source.gather(self.source.find(keys))[0])
+
+    def pull(self, cells):
+        cells = [[int(each) for each in str(cell).split("|") if each] for cell in cells]
+        ids = {id_ for cell in cells for id_ in cell}
+        self.pulled = {id_: self.weights.get(id_, torch.zeros(9)).clone().requires_grad_() for id_ in ids}
+        return torch.stack([sum((self.pulled[id_] for id_ in cell), torch.zeros(9)) for cell in cells])
+
+    def update(self, factor):
+        for id_, pulled in self.pulled.items():
+            weights = self.weights[id_] if id_ in self.weights else self.first_values(id_)
+            self.sums[id_] = self.sums.get(id_, self.settings.initial_sum) + pulled.grad.square().mean()
+            step = factor * self.settings.lr * pulled.grad / (self.sums[id_].sqrt() + self.settings.eps)
+            self.weights[id_] = weights - step
+
+
+def train_plainly(config, passes, rows_per_step):
+    model, schema = build_model(config), Schema.of(config)
+    tables = [PlainTable(config, number) for number in range(3)]
+    optimizer = torch.optim.Adam(model.parameters(), lr=0.001)
+    warmup, clip_norm = config.train.schedule.warmup_steps, config.train.clip_norm
+    schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: min(1, (step + 1) / (warmup or 1)))
+    for files in passes:
+        for start in range(0, max(len(file["row"]) for file in files), rows_per_step):
+            rows = {key: [v for file in files for v in file[key][start:][:rows_per_step]] for key in files[0]}
+            pooled = torch.cat(
+                [table.pull(rows[name]) for table, name in zip(tables, FEATURES, strict=True)], 1
+            )
+            logits = model(
+                Batch(schema, torch.tensor(rows["price"])[:, None][:, : schema.dense_size], pooled, None)
+            ).view(-1)
+            labels = torch.tensor(rows["click"], dtype=torch.float32)
+            torch.nn.functional.binary_cross_entropy_with_logits(logits, labels, reduction="sum").backward()
+            if clip_norm:
+                leaves = [*model.parameters(), *(each for table in tables for each in table.pulled.values())]
+                torch.nn.utils.clip_grad_norm_(leaves, clip_norm * len(labels))
+            for parameter in model.parameters():
+                parameter.grad /= len(labels)
+            for table in tables:
+                table.update(schedule.get_last_lr()[0] / 0.001)
+            optimizer.step()
+            optimizer.zero_grad()
+            schedule.step()
+    return model, tables
+
+
+@pytest.mark.parametrize(
+    ("sizes", "settings"),
+    [
+        ((150, 40, 100), {"cluster.servers": 2, "cluster.workers": 3}),
+        ((150, 70), {"train.accumulate": 2, "train.schedule": {"warmup_steps": 5}, "data.dense": []}),
+        ((150,), {"train.clip_norm": 0.15}),
+    ],
+    ids=["uneven workers", "accumulation and warm-up", "clipping"],
+)
+def test_sync_equals_plain_pytorch_on_the_joined_batches(site, sizes, settings):
+    site.settings |= {"train.strategy": "sync", **settings}
+    site.write_days(1, *sizes)
+    site.train()
+    config, state = load(site.write_config()), site.state()
+    files = list(site.files.values())
+    passes = [files[at : at + len(sizes)] for at in range(0, len(files), len(sizes))]
+    model, tables = train_plainly(config, passes, 32 * config.train.accumulate)
+    for name, tensor in model.state_dict().items():
+        np.testing.assert_allclose(state[f"model/{name}"], tensor, atol=1e-5, err_msg=name)
+    for name, table in zip(FEATURES, tables, strict=True):
+        expected = torch.stack([table.weights[id_] for id_ in sorted(table.weights)])
+        np.testing.assert_allclose(state[f"{name}/weights"], expected, atol=1e-5, err_msg=name)
+
+
+def test_sync_is_the_same_to_the_bit_when_interrupted_within_a_pass(sites):
+    whole, interrupted = sites(), sites()
+    for site in (whole, interrupted):
+        site.settings |= {"train.strategy": "sync", "cluster.servers": 2, "cluster.workers": 3}
+        site.settings |= {"data.shuffle": True, "data.negative_rate": 0.7, "embedding.admit_after": 2}
+        site.settings["train.schedule"] = {"warmup_steps": 10, "cosine_steps": 30}
+        site.write_days(1, 700, 100, 500, 300)
+    whole.train()
+    interrupted.train(interrupted.fault(faults.APPLY, 33, action=faults.terminate_job), expect=143)
+    assert interrupted.records[-1].kind == "provisional"
+    interrupted.settings["passes.checkpoint_steps"] = 7
+    interrupted.train(interrupted.fault(faults.APPLY, 38), expect=-9)
+    interrupted.train()
+    assert_identical(whole.state(), interrupted.state())
+    assert whole.passes("left_out") == interrupted.passes("left_out")
+    assert whole.passes("auc") == pytest.approx(interrupted.passes("auc"), abs=1e-9)
