@@ -1,0 +1,209 @@
+"""Arrow tables to cells, for Parquet, a user's reader and the predictor; and kept cells back to Arrow."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from functools import partial
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from ps_trainer.data.cells import BLOCK_ROWS, CELL, FLOAT, ROW, SIGNED, TEXT, UNSIGNED, UNUSED, Block, Fault
+from ps_trainer.data.columns import Columns
+from ps_trainer.data.intrinsics import PADDING, kernel
+from ps_trainer.errors import UserError
+
+_BLOCK_BYTES = 64 << 20  # positions in a block have 32 bits
+
+
+def blocks(tables: Iterable[Any], columns: Columns, place: str, first_row: int = 1) -> Iterator[Block]:
+    """Of Arrow batches or tables, pandas frames, or dicts of columns."""
+    for table in tables:
+        arrays = _select(table, columns, place)
+        rows = len(arrays[0])
+        row_bytes = sum(array.nbytes for array in arrays) // max(rows, 1) if rows > 1 else 1
+        step = max(min(BLOCK_ROWS, _BLOCK_BYTES // max(row_bytes, 1)), 1)
+        for start in range(0, rows, step):
+            part = arrays if rows <= step else [array.slice(start, step) for array in arrays]
+            yield _to_block(part, columns, place, first_row + start)
+        first_row += rows
+
+
+def _select(table: Any, columns: Columns, place: str) -> list[pa.Array]:
+    """The wanted columns, in the order of `columns.names`."""
+    if not isinstance(table, Mapping) and not hasattr(table, "columns"):
+        raise UserError(
+            f"{place}: got {type(table).__name__}; give an Arrow table, a pandas frame or a dict of columns"
+        )
+    names = list(table.column_names if isinstance(table, pa.Table | pa.RecordBatch) else table.keys())
+    found = columns.find([str(name) for name in names], place)
+    keys = {column: name for column, name in zip(found.tolist(), names, strict=True) if column != UNUSED}
+    arrays = [_to_array(table[keys[column]], name, place) for column, name in enumerate(columns.names)]
+    for name, array in zip(columns.names, arrays, strict=True):
+        if len(array) != len(arrays[0]):
+            raise UserError(
+                f'{place}: column "{name}" has {len(array)} rows, but "{columns.names[0]}" has {len(arrays[0])}'
+            )
+    return arrays
+
+
+def _to_array(values: Any, name: str, place: str) -> pa.Array:
+    if isinstance(values, str | bytes | Mapping) or not hasattr(values, "__len__"):
+        raise UserError(f'{place}: column "{name}" must be a list, with one value for each row')
+    if isinstance(values, np.ndarray) and values.ndim == 2 and values.shape[1]:
+        return pa.FixedSizeListArray.from_arrays(pa.array(values.ravel()), values.shape[1])
+    try:
+        array = values if isinstance(values, pa.Array | pa.ChunkedArray) else pa.array(values)
+    except (pa.ArrowException, OverflowError):  # mixed types, or ids past 2^63
+        is_missing = values.isna() if hasattr(values, "isna") else [value is None for value in values]
+        texts = [[] if missing else _texts(value) for value, missing in zip(values, is_missing, strict=True)]
+        array = pa.array(texts, pa.list_(pa.binary()))
+    return array.combine_chunks() if isinstance(array, pa.ChunkedArray) else array
+
+
+def _texts(value: Any) -> list[bytes]:
+    if isinstance(value, list | tuple | np.ndarray):
+        return [text for item in value if item is not None for text in _texts(item)]
+    if isinstance(value, float | np.floating) and value.is_integer():
+        return [b"%.1f" % value]
+    if isinstance(value, bool | np.bool_):
+        return [b"true" if value else b"false"]
+    return [value if isinstance(value, bytes) else str(value).encode(errors="surrogatepass")]
+
+
+class _Text:
+    """The bytes of all columns, end to end."""
+
+    def __init__(self) -> None:
+        self.parts: list[np.ndarray] = []
+        self.size = 0
+
+    def add_numbers(self, numbers: np.ndarray, kind: int) -> np.ndarray:
+        cells = np.empty(len(numbers), CELL)
+        starts = np.arange(self.size, self.size + 8 * len(numbers) + 1, 8, np.uint32)
+        cells["start"], cells["stop"], cells["kind"] = starts[:-1], starts[1:], kind
+        self._add(np.ascontiguousarray(numbers).view(np.uint8))
+        return cells
+
+    def add_texts(self, array: pa.Array) -> np.ndarray:
+        array = array.cast(pa.large_binary())
+        _, offsets, content = array.buffers()
+        starts = np.frombuffer(offsets, np.int64)[array.offset : array.offset + len(array) + 1]
+        cells = np.empty(len(array), CELL)
+        shifted = starts + (self.size - starts[0])
+        cells["start"], cells["stop"], cells["kind"] = shifted[:-1], shifted[1:], TEXT
+        self._add(np.frombuffer(content or b"", np.uint8)[starts[0] : starts[-1]])
+        return cells
+
+    def _add(self, content: np.ndarray) -> None:
+        self.parts.append(content)
+        self.size += len(content)
+
+
+def _to_block(arrays: list[pa.Array], columns: Columns, place: str, first_row: int) -> Block:
+    text, rows = _Text(), np.zeros(len(arrays[0]), ROW)
+    values, offsets = [], np.empty((len(arrays), len(rows) + 1), np.int64)
+    count = 0
+    for index, (array, column) in enumerate(zip(arrays, columns.table.tolist(), strict=True)):
+        *_, number_place, _, _, field = column
+        if number_place == field == UNUSED:
+            offsets[index] = count
+            continue
+        try:
+            flat, own_offsets = _flatten(array)
+            cells = _to_cells(flat, text, as_ids=field != UNUSED)
+        except pa.ArrowException:
+            raise UserError(
+                f'{place}: column "{columns.names[index]}" is of type {array.type}; '
+                "store numbers, text, or lists of them"
+            ) from None
+        np.add(own_offsets, count, out=offsets[index])
+        values.append(cells)
+        count += len(cells)
+    cells = np.empty(count, CELL)
+    _interleave(np.concatenate([part.view(np.uint8) for part in values]).view(CELL), offsets, cells, rows)
+    keep = {name: _plain(arrays[columns.index[name]]) for name in columns.data.keep}
+    content = np.concatenate([*text.parts, np.zeros(PADDING, np.uint8)])
+    return Block(content, cells, rows, partial(int, first_row), pa.table(keep) if keep else None)
+
+
+def _plain(array: pa.Array) -> pa.Array:
+    return array.dictionary_decode() if isinstance(array, pa.DictionaryArray) else array
+
+
+def _flatten(array: pa.Array) -> tuple[pa.Array, np.ndarray]:
+    """The values that are not null, and where each row's start."""
+    array, offsets = _plain(array), np.arange(len(array) + 1)
+    while hasattr(array, "value_lengths") or isinstance(array, pa.FixedSizeListArray):
+        offsets = _starts(pc.list_value_length(array).fill_null(0).to_numpy())[offsets]
+        array = _plain(array.flatten())
+    if array.null_count:
+        offsets = _starts(array.is_valid().to_numpy(zero_copy_only=False))[offsets]
+        array = array.drop_null()
+    return array, offsets
+
+
+def _starts(sizes: np.ndarray) -> np.ndarray:
+    return np.concatenate([[0], np.cumsum(sizes, dtype=np.int64)])
+
+
+def _to_cells(array: pa.Array, text: _Text, as_ids: bool) -> np.ndarray:
+    if not len(array):
+        return np.empty(0, CELL)
+    if pa.types.is_signed_integer(array.type):
+        return text.add_numbers(array.to_numpy().astype(np.int64, copy=False), SIGNED)
+    if pa.types.is_unsigned_integer(array.type):
+        return text.add_numbers(array.to_numpy().astype(np.uint64, copy=False), UNSIGNED)
+    if not pa.types.is_floating(array.type):
+        return text.add_texts(as_text(array))
+    numbers = array.to_numpy().astype(np.float64, copy=False)
+    cells = text.add_numbers(numbers, FLOAT)
+    if as_ids and len(fractions := np.flatnonzero(np.floor(numbers) < numbers)):
+        cells[fractions] = text.add_texts(array.take(fractions).cast(pa.string()))  # as a text file has them
+    return cells
+
+
+def as_text(array: pa.Array) -> pa.Array:
+    if isinstance(array, pa.StringArray | pa.LargeStringArray | pa.BinaryArray | pa.LargeBinaryArray):
+        return array
+    if pa.types.is_timestamp(array.type):  # without the zeros of whichever unit it happens to be stored in
+        return pc.replace_substring_regex(array.cast(pa.string()), r"(\.\d*[1-9])0*|\.0+", r"\1")
+    return array.cast(pa.binary() if pa.types.is_fixed_size_binary(array.type) else pa.string())
+
+
+@kernel
+def _interleave(values: np.ndarray, offsets: np.ndarray, cells: np.ndarray, rows: np.ndarray) -> None:
+    """From column by column to row by row."""
+    count = 0
+    for row in range(len(rows)):
+        for column in range(len(offsets)):
+            for index in range(offsets[column, row], offsets[column, row + 1]):
+                value, cell = values[np.uintp(index)], cells[np.uintp(count)]
+                cell.start, cell.stop, cell.column, cell.kind = value.start, value.stop, column, value.kind
+                count += 1
+        rows[row].cells_stop = count
+
+
+def kept_columns(block: Block, columns: Columns) -> pa.Table:
+    """The columns of `data.keep` in a block's good rows. From a text file they are text."""
+    good = np.flatnonzero(block.rows["fault"] == Fault.NONE)
+    if block.keep is not None:
+        return block.keep if len(good) == len(block.rows) else block.keep.take(good)
+    return pa.table({name: _kept_text(block, columns.index[name], good) for name in columns.data.keep})
+
+
+def _kept_text(block: Block, column: int, good: np.ndarray) -> pa.Array:
+    """Several values are joined by spaces, and none is null."""
+    own = np.flatnonzero(block.cells["column"] == column)
+    starts, stops = (block.cells[edge][own].astype(np.int64) for edge in ("start", "stop"))
+    offsets = _starts(stops - starts)
+    content = block.text[np.repeat(starts - offsets[:-1], stops - starts) + np.arange(offsets[-1])]
+    buffers = [None, pa.py_buffer(offsets), pa.py_buffer(content)]
+    values = pa.Array.from_buffers(pa.large_binary(), len(own), buffers).cast(pa.binary())
+    row_starts = np.searchsorted(own, np.concatenate([[0], block.rows["cells_stop"]])).astype(np.int32)
+    lists = pa.ListArray.from_arrays(row_starts, values, mask=pa.array(np.diff(row_starts) == 0))
+    joined = pc.binary_join(lists.take(good), b" ")
+    try:
+        return joined.cast(pa.string())
+    except pa.ArrowInvalid:
+        return pa.array([text and text.decode(errors="replace") for text in joined.to_pylist()], pa.string())

@@ -1,0 +1,111 @@
+"""The columns that a config reads, and where each one's values go."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import xxhash
+
+from ps_trainer.config.data import DataSettings, SparseFeature
+from ps_trainer.config.problems import nearest
+from ps_trainer.data.cells import UNUSED
+from ps_trainer.errors import UserError
+
+# What a column of numbers must hold.
+FEATURE, CLASS, TARGET, WEIGHT = range(4)
+
+COLUMN = np.dtype(
+    [
+        ("separator", "u8"),
+        ("separator_size", "u4"),
+        ("in_pieces", "u4"),  # whether one cell may hold several values
+        ("place", "i4"),  # of its first number among those of a row
+        ("size", "u4"),  # numbers per row
+        ("role", "u4"),
+        ("field", "i4"),  # its place among the columns that are read as ids
+    ]
+)
+
+
+class Columns:
+    """A column may be read as numbers, as ids, as text to keep, or as several of these."""
+
+    def __init__(self, data: DataSettings, *, labelled: bool = True, regression: bool = False) -> None:
+        self.data = data
+        self.labels = data.label if labelled else ()
+        self.weight = data.weight if labelled else None
+        by_name = {feature.name: feature for feature in data.sparse}
+        self.parts = [
+            [by_name.get(name) or SparseFeature(name=name) for name in feature.cross] or [feature]
+            for feature in data.sparse
+        ]
+        """For each sparse feature, the plain ones that it is made of."""
+        parts = [part for feature in self.parts for part in feature]
+        numbers = [(name, 1, TARGET if regression else CLASS) for name in self.labels]
+        numbers += [(self.weight, 1, WEIGHT)] if self.weight else []
+        numbers += [(feature.column_name, feature.size, FEATURE) for feature in data.dense]
+        numbers += [(part.column_name, 1, FEATURE) for part in parts if part.buckets]
+        self.id_names = list(dict.fromkeys(part.column_name for part in parts if not part.buckets))
+        self.names = list(dict.fromkeys([name for name, _, _ in numbers] + self.id_names + list(data.keep)))
+        self.index = {name: index for index, name in enumerate(self.names)}
+
+        self.table = np.zeros(len(self.names), COLUMN)
+        self.table["place"] = self.table["field"] = UNUSED
+        self.width = 0
+        for name, size, role in numbers:
+            self._add_numbers(name, size, role)
+        for field, name in enumerate(self.id_names):
+            self[name]["field"] = field
+        for feature in (*data.dense, *parts):
+            if feature.separator:
+                self._add_separator(feature.column_name, feature.separator.encode())
+        self.cuts_ids = any(self[name]["in_pieces"] for name in self.id_names)
+        hashes = [xxhash.xxh64_intdigest(text.strip().encode()) for text in data.missing_words]
+        self.missing_words = np.array(hashes, np.uint64)
+
+    def __getitem__(self, name: str) -> np.void:
+        return self.table[self.index[name]]
+
+    def find(self, header: Sequence[str], place: str) -> np.ndarray:
+        """The column that each name of a header is, or UNUSED. Spaces and letter case may differ."""
+        found = np.full(len(header), UNUSED, np.int64)
+        positions: dict[str, list[int]] = {}
+        for position, name in enumerate(header):
+            positions.setdefault(loosely(name), []).append(position)
+        for column, name in enumerate(self.names):
+            alike = [at for at in positions.get(loosely(name), ()) if header[at] not in self.index]
+            matches = [at for at in positions.get(loosely(name), ()) if header[at] == name] or alike
+            if len(matches) > 1:
+                raise UserError(f'{place}: {len(matches)} columns are named "{name}"; rename all but one')
+            if not matches or found[matches[0]] != UNUSED:
+                raise UserError(f'{place}: there is no column "{name}"; {suggest(name, header)}')
+            found[matches[0]] = column
+        return found
+
+    def _add_numbers(self, name: str, size: int, role: int) -> None:
+        column = self[name]
+        if column["place"] == UNUSED:
+            column["place"], column["size"], column["role"] = self.width, size, role
+            column["in_pieces"] = size > 1
+            self.width += size
+        elif column["size"] != size:
+            raise UserError(
+                f'data: column "{name}" is read as {column["size"]} numbers and as {size}; pick one'
+            )
+
+    def _add_separator(self, name: str, separator: bytes) -> None:
+        column, value = self[name], int.from_bytes(separator, "little")
+        if column["separator_size"] and column["separator"] != value:
+            raise UserError(f'data: column "{name}" is given two different separators; pick one')
+        column["separator"], column["separator_size"], column["in_pieces"] = value, len(separator), True
+
+
+def loosely(name: str) -> str:
+    """What is left of a name when spelling is put aside: `User ID` is `user_id`."""
+    return "".join(name.replace("_", " ").replace("\ufeff", "").casefold().split())
+
+
+def suggest(name: str, present: Sequence[str]) -> str:
+    if meant := nearest(name, present):
+        return f'did you mean "{meant}"?'
+    shown = ", ".join(name if name.isprintable() else ascii(name) for name in present[:20])
+    return f"name one of these: {shown[:400]}{', ...' if len(present) > 20 else ''}"

@@ -1,0 +1,96 @@
+"""A user's own way into a file: a command that it is piped through, or a function that reads it."""
+
+import importlib
+import importlib.util
+import os
+import shlex
+import signal
+import subprocess
+import sys
+import tempfile
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cache
+from typing import IO, Any, BinaryIO, cast
+
+from ps_trainer.config.data import DataSettings
+from ps_trainer.data.files import DataFile, local_copy
+from ps_trainer.data.streams import from_pieces, pieces_of
+from ps_trainer.errors import UserError
+from ps_trainer.storage import describe, redact
+
+
+@contextmanager
+def piped(file: DataFile, data: DataSettings) -> Iterator[BinaryIO]:
+    """What `data.command` prints. If it fails, reading the end of that raises."""
+    command = data.command or ()
+    with local_copy(file, data) as path, open(path, "rb") as content, tempfile.TemporaryFile() as errors:
+        try:
+            process = subprocess.Popen(command, stdin=content, stdout=subprocess.PIPE, stderr=errors)
+        except OSError as error:
+            raise UserError(f"data.command: {command[0]} cannot be started: {describe(error)}") from None
+
+        def output() -> Iterator[bytes]:
+            yield from pieces_of(cast(BinaryIO, process.stdout))
+            if status := process.wait():
+                ending = f"exit status {status}" if status > 0 else signal.strsignal(-status)
+                raise UserError(
+                    f"{redact(file.path)}: data.command {redact(shlex.join(command))} failed ({ending})"
+                    + _last_words(errors)
+                )
+
+        with process:
+            try:
+                yield from_pieces(output())
+            finally:
+                process.kill()
+
+
+def _last_words(errors: IO[bytes]) -> str:
+    errors.seek(max(errors.seek(0, os.SEEK_END) - 2000, 0))
+    text = errors.read().decode(errors="replace").strip()
+    return f", saying:\n{text}" if text else ""
+
+
+def read_with_function(file: DataFile, data: DataSettings) -> Iterator[Any]:
+    """The batches that `data.reader` yields, or the one table that it returns."""
+    function = find_reader(data.reader or "")
+    with local_copy(file, data) as path:
+        try:
+            result = function(path)
+            is_table = isinstance(result, dict) or hasattr(result, "columns")
+            yield from [result] if is_table else result
+        except Exception as error:
+            raise UserError(f"{redact(file.path)}: data.reader failed: {_trace(error)}") from error
+
+
+@cache
+def find_reader(name: str) -> Callable[[str], Any]:
+    place, _, attribute = name.rpartition(":")
+    if not place:
+        raise UserError(f'data.reader: write "file.py:function" or "package.module:function", not "{name}"')
+    try:
+        module = _run_file(place) if place.endswith(".py") else importlib.import_module(place)
+    except Exception as error:
+        raise UserError(f"data.reader: {place} cannot be imported: {_trace(error)}") from error
+    if not callable(function := getattr(module, attribute, None)):
+        raise UserError(f'data.reader: {place} has no function "{attribute}"')
+    return function
+
+
+def _run_file(path: str) -> Any:
+    spec: Any = importlib.util.spec_from_file_location("_ps_trainer_reader", path)
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    sys.path.append(os.path.dirname(path))  # last, so that its siblings can be imported but shadow nothing
+    spec.loader.exec_module(module)
+    return module
+
+
+def _trace(error: Exception) -> str:
+    """The error, and the line of the user's own code that led to it."""
+    frames = traceback.extract_tb(error.__traceback__)
+    own = next(
+        (frame for frame in frames if frame.filename != __file__ and os.path.isfile(frame.filename)), None
+    )
+    return f"{type(error).__name__}: {error}" + (f" ({own.filename} line {own.lineno})" if own else "")

@@ -1,0 +1,179 @@
+"""Columns to features: missing values, logarithms, buckets and crosses, for training and serving alike."""
+
+import numpy as np
+
+from ps_trainer.config.data import SparseFeature
+from ps_trainer.data.cells import MAX_ROW_IDS, UNUSED, Block, Fault
+from ps_trainer.data.columns import Columns
+from ps_trainer.data.convert import Values, convert
+from ps_trainer.data.ids import parse_id, xxh64
+from ps_trainer.data.intrinsics import PADDING, inlined, kernel
+from ps_trainer.data.rows import Rows
+from ps_trainer.errors import UserError
+
+# One of the plain features that a sparse feature is made of. It reads either a field of ids or a bucket.
+_PART = np.dtype([("field", "i8"), ("bucket", "i8"), ("has_missing", "i8"), ("missing", "u8")])
+
+
+class Features:
+    """Makes `Rows` of a block."""
+
+    def __init__(self, columns: Columns) -> None:
+        self._columns, data = columns, columns.data
+        sizes = [feature.size for feature in data.dense]
+        self._dense = np.array(
+            [
+                columns[feature.column_name]["place"] + at
+                for feature in data.dense
+                for at in range(feature.size)
+            ],
+            np.intp,
+        )
+        self._missing = np.repeat([feature.missing for feature in data.dense], sizes).astype(np.float32)
+        self._logs = np.flatnonzero(np.repeat([feature.log for feature in data.dense], sizes))
+
+        parts = [part for feature in columns.parts for part in feature]
+        self._bucketed = list({part.name: part for part in parts if part.buckets}.values())
+        self._parts = np.array([self._describe(part) for part in parts], _PART)
+        self._first_parts = np.cumsum([0, *map(len, columns.parts)])
+        self._ids_are_features = len(parts) == len(data.sparse) and not any(
+            part.buckets or part.missing or self._parts[at]["field"] != at for at, part in enumerate(parts)
+        )
+
+    def read(self, block: Block) -> Rows:
+        """The good rows. Afterwards each of the block's other rows has its fault."""
+        columns = self._columns
+        values = convert(block, columns)
+        numbers = values.numbers
+        if not self._ids_are_features:
+            values, too_many = self._combine(values)
+            if too_many.any():
+                good = np.flatnonzero(block.rows["fault"] == Fault.NONE)
+                block.rows["fault"][good[too_many]] = Fault.MANY_IDS
+                return self.read(block)
+        if columns.labels:
+            labels = numbers[:, : len(columns.labels)].copy()
+        else:
+            labels = np.full((len(numbers), len(columns.data.label)), np.nan, np.float32)
+        weights = numbers[:, columns[columns.weight]["place"]].copy() if columns.weight else None
+        rows = Rows(labels, self._read_dense(numbers), values.ids, values.offsets, values.id_weights, weights)
+        if columns.data.keep:
+            from ps_trainer.data.arrow import kept_columns
+
+            rows.keep = kept_columns(block, columns)
+        return rows
+
+    def _read_dense(self, numbers: np.ndarray) -> np.ndarray:
+        dense = numbers.take(self._dense, axis=1)
+        np.copyto(dense, self._missing, where=np.isnan(dense))
+        if len(self._logs):
+            raw = dense[:, self._logs].astype(np.float64)  # in float32, the last bit would depend on the CPU
+            dense[:, self._logs] = np.sign(raw) * np.log1p(np.abs(raw))
+        return dense
+
+    def _combine(self, values: Values) -> tuple[Values, np.ndarray]:
+        """Each feature's ids in place of each column's, and which rows have too many."""
+        rows, features = len(values.numbers), len(self._first_parts) - 1
+        buckets = np.empty((rows, len(self._bucketed)), np.int64)
+        for index, feature in enumerate(self._bucketed):
+            numbers = values.numbers[:, self._columns[feature.column_name]["place"]]
+            reached = np.searchsorted(np.array(feature.buckets, np.float32), numbers, side="right")
+            buckets[:, index] = np.where(np.isnan(numbers), UNUSED, reached)
+        sources = (values.offsets, len(self._columns.id_names), buckets, self._parts, self._first_parts)
+        offsets = np.zeros(rows * features + 1, np.int64)
+        too_many = np.zeros(rows, bool)
+        _count_ids(*sources, offsets, too_many)
+        weighted = values.id_weights is not None
+        ids, weights = np.empty(offsets[-1], np.uint64), np.empty(offsets[-1], np.float32)
+        source_weights = values.id_weights if weighted else np.ones(len(values.ids), np.float32)
+        joined = np.empty(len(self._parts) + PADDING // 8, np.uint64)
+        _fill_ids(*sources, values.ids, source_weights, offsets, ids, weights, joined, joined.view(np.uint8))
+        return Values(values.numbers, ids, weights if weighted else None, offsets), too_many
+
+    def _describe(self, part: SparseFeature) -> tuple[int, int, bool, int]:
+        field = UNUSED if part.buckets else self._columns[part.column_name]["field"]
+        bucket = self._bucketed.index(part) if part.buckets else UNUSED
+        return field, bucket, part.missing is not None, id_of(part.missing) if part.missing else 0
+
+
+def id_of(text: str) -> int:
+    """The id that a cell with this text has."""
+    content = text.strip().encode()
+    value, fault = _id_of(np.frombuffer(bytearray(content + bytes(PADDING)), np.uint8), len(content))
+    if fault != Fault.NONE:
+        raise UserError(f'data.sparse: "{text}" is a float too large to be an id; write it without the point')
+    return value
+
+
+@kernel
+def _id_of(text: np.ndarray, size: int) -> tuple[int, Fault]:
+    return parse_id(text, np.int64(0), size, size >= 0)
+
+
+@inlined
+def _span(
+    part: np.record, row: int, offsets: np.ndarray, fields: int, buckets: np.ndarray
+) -> tuple[int, int]:
+    """Where a part's ids start in a row, and how many it has."""
+    if part.bucket != UNUSED:
+        return 0, np.int64(buckets[row, part.bucket] != UNUSED)
+    cell = row * fields + part.field
+    return offsets[cell], offsets[cell + 1] - offsets[cell]
+
+
+@kernel
+def _count_ids(
+    source_offsets: np.ndarray,
+    fields: int,
+    buckets: np.ndarray,
+    parts: np.ndarray,
+    first_parts: np.ndarray,
+    offsets: np.ndarray,
+    too_many: np.ndarray,
+) -> None:
+    """Sets the offsets of the features. A row's ids past the limit get no room."""
+    features = len(first_parts) - 1
+    for row in range(len(too_many)):
+        for feature in range(features):
+            cell, size = row * features + feature, 1
+            for part in parts[first_parts[feature] : first_parts[feature + 1]]:
+                count = _span(part, row, source_offsets, fields, buckets)[1]
+                size = min(size * max(count, part.has_missing), MAX_ROW_IDS + 1)
+            too_many[row] |= offsets[cell] + size - offsets[row * features] > MAX_ROW_IDS
+            offsets[cell + 1] = offsets[cell] + (0 if too_many[row] else size)
+
+
+@kernel
+def _fill_ids(
+    source_offsets: np.ndarray,
+    fields: int,
+    buckets: np.ndarray,
+    parts: np.ndarray,
+    first_parts: np.ndarray,
+    source_ids: np.ndarray,
+    source_weights: np.ndarray,
+    offsets: np.ndarray,
+    ids: np.ndarray,
+    weights: np.ndarray,
+    joined: np.ndarray,
+    joined_bytes: np.ndarray,
+) -> None:
+    """A combination's id is the XXH64 of its parts' ids, each as eight little-endian bytes."""
+    features = len(first_parts) - 1
+    for cell in range(len(offsets) - 1):
+        row, feature = divmod(cell, features)
+        own = parts[first_parts[feature] : first_parts[feature + 1]]
+        for place in range(offsets[cell], offsets[cell + 1]):
+            choice, weights[place] = place - offsets[cell], 1.0
+            for index in range(len(own) - 1, -1, -1):  # the last part varies fastest
+                part = own[index]
+                start, count = _span(part, row, source_offsets, fields, buckets)
+                if not count:
+                    joined[index] = part.missing
+                elif part.bucket != UNUSED:
+                    joined[index] = buckets[row, part.bucket]
+                else:
+                    choice, chosen = divmod(choice, count)
+                    joined[index] = source_ids[start + chosen]
+                    weights[place] *= source_weights[start + chosen]
+            ids[place] = joined[0] if len(own) == 1 else xxh64(joined_bytes, np.int64(0), 8 * len(own))

@@ -1,0 +1,181 @@
+"""Delimited text, with quotes as in RFC 4180: commas, tabs, semicolons, bars or Hive's \\x01."""
+
+import re
+from collections.abc import Collection, Iterator
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+
+from ps_trainer.data.cells import CELL, MAX_QUOTED_BYTES, TEXT, UNUSED, Block, Fault, add_cell, end_row
+from ps_trainer.data.columns import Columns, loosely
+from ps_trainer.data.formats.header import find_header
+from ps_trainer.data.formats.tokens import NEWLINE, QUOTE, RETURN, SPACE, TAB, find, line_end
+from ps_trainer.data.intrinsics import PADDING, byte, called, inlined, kernel
+from ps_trainer.data.lines import next_line, scan
+from ps_trainer.data.numbers import DOT, parse_number
+from ps_trainer.data.source import Source
+
+_COMMA = ord(",")
+_BETWEEN_NAMES = re.compile(r'["\s]*[,;|\t\x01]["\s]*')
+
+
+class _Layout(NamedTuple):
+    delimiter: int
+    columns: np.ndarray  # of each field
+    decimal_comma: np.ndarray  # for each column, whether a comma in a number is its decimal point
+    empty_is_blank: bool  # a line of nothing but delimiters
+
+
+def likeness(line: str, names: Collection[str]) -> float:
+    """Only a header says anything, and it outweighs all else."""
+    cells = _BETWEEN_NAMES.split(line.strip('"')) if not line.startswith("{") else ()
+    return 1e6 if sum(cell in names for cell in cells) > 1 else 0
+
+
+def read(source: Source, columns: Columns) -> Iterator[Block]:
+    header = find_header(source, columns.names, columns.data.columns)
+    layout = _layout(columns, header.names, header.delimiter, source)
+    return scan(source, _tokenize, layout, header.first_row, partial(_next_row, layout.delimiter))
+
+
+def _layout(columns: Columns, names: tuple[str, ...], delimiter: str, source: Source) -> _Layout:
+    # Where a comma is the decimal point, spreadsheets put semicolons between cells.
+    decimal_comma = (columns.table["separator"] != _COMMA) & (columns.table["size"] <= 1) & (delimiter == ";")
+    decimal_comma &= (columns.table["place"] != UNUSED) | (columns.table["field"] != UNUSED)
+    has_label = loosely(columns.data.label[0]) in map(loosely, names)
+    return _Layout(ord(delimiter), columns.find(names, source.name), decimal_comma, has_label)
+
+
+def _next_row(delimiter: int, source: Source, position: int) -> int:
+    """The first line from a position on that no row reaches over, from whichever earlier line it started.
+
+    So it starts a row however the lines before it are read, and only a bounded stretch has to be looked at.
+    """
+    line = next_line(source, position)
+    while line < source.split.file_size:
+        start = max(line - MAX_QUOTED_BYTES, 0)
+        content = source.read_at(start, line - start)
+        if b'"' not in content:
+            break
+        content += source.read_at(line, MAX_QUOTED_BYTES) + b"\n"
+        text = np.frombuffer(bytearray(content + bytes(PADDING)), np.uint8)
+        first = content.index(b"\n") + 1 if start else source.text_start
+        layout = _Layout(delimiter, np.empty(0, np.int64), np.empty(0, bool), False)
+        reach = start + _reach(text, first, line - start, len(content), np.empty(0, CELL), layout)
+        if reach <= line:
+            break
+        line = reach
+    return min(line, source.split.file_size)
+
+
+@kernel
+def _reach(text: np.ndarray, at: int, before: int, stop: int, cells: np.ndarray, layout: _Layout) -> int:
+    reach = before
+    while at < before:
+        end, _, _, _, fault = _row(text, at, stop, cells, np.int64(0), layout)
+        if fault != Fault.OPEN_QUOTE:
+            reach = max(reach, end + 1)
+        at = line_end(text, at) + 1
+    return reach
+
+
+@kernel
+def _tokenize(
+    text: np.ndarray, at: int, stop: int, known: int, cells: np.ndarray, rows: np.ndarray, layout: _Layout
+) -> tuple[int, int]:
+    filled = first = np.int64(0)
+    while at < stop and filled < len(rows):
+        end, count, fields, breaks, fault = _row(text, at, stop, cells, first, layout)
+        if fault == Fault.OPEN_QUOTE:
+            if end == stop and known - at < MAX_QUOTED_BYTES:
+                break  # the quote may close in what has not been read yet
+            end, breaks = line_end(text, at), 0  # only this line is bad, so it swallows no good ones
+        elif fault == Fault.NONE:
+            _tidy(text, cells[first:count], layout.decimal_comma)
+        end_row(rows[filled], count, fault, fields, at, end)
+        rows[filled].breaks = breaks
+        at, first, filled = end + 1, count, filled + 1
+    return at, filled
+
+
+@called
+def _row(
+    text: np.ndarray, at: int, stop: int, cells: np.ndarray, count: int, layout: _Layout
+) -> tuple[int, int, int, int, Fault]:
+    """Where the row's line feed is; the count of cells; its fields and line breaks; and its fault."""
+    delimiter, limit = layout.delimiter, min(at + MAX_QUOTED_BYTES, stop)
+    fields = breaks = content = 0
+    while True:
+        start = at = _skip_padding(text, at, delimiter)
+        if byte(text, at) == QUOTE:
+            start, (end, more) = at + 1, _closing_quote(text, at + 1, limit)
+            if byte(text, end) != QUOTE:
+                return end + 1, count, fields, breaks, Fault.OPEN_QUOTE
+            at, breaks = _skip_padding(text, end + 1, delimiter), breaks + more
+            if byte(text, at) != delimiter and byte(text, at) != NEWLINE:
+                return at, count, fields, breaks, Fault.OPEN_QUOTE
+        else:
+            end = at = find(text, at, (delimiter, NEWLINE))
+            while end > start and (byte(text, end - 1) == RETURN or byte(text, end - 1) == SPACE):
+                end -= 1
+        if fields < len(layout.columns):
+            count = add_cell(cells, count, layout.columns[fields], start, end, TEXT)
+        fields, content = fields + 1, content + end - start
+        if byte(text, at) == NEWLINE:
+            break
+        at += 1
+    if breaks and at >= limit:
+        return at, count, fields, breaks, Fault.OPEN_QUOTE
+    if not content and (layout.empty_is_blank or fields != len(layout.columns)):
+        return at, count, fields, breaks, Fault.BLANK
+    return at, count, fields, breaks, Fault.NONE if fields == len(layout.columns) else Fault.FIELD_COUNT
+
+
+@inlined
+def _skip_padding(text: np.ndarray, at: int, delimiter: int) -> int:
+    while True:
+        value = byte(text, at)
+        if value > SPACE or value == delimiter or (value != SPACE and value != RETURN and value != TAB):
+            return at
+        at += 1
+
+
+@inlined
+def _closing_quote(text: np.ndarray, at: int, limit: int) -> tuple[int, int]:
+    """Where it is, or else the line feed at which the search gave up; and the line breaks before."""
+    breaks = 0
+    while True:
+        at = find(text, at, (QUOTE, NEWLINE))
+        if byte(text, at) == NEWLINE and at + 1 < limit:
+            at, breaks = at + 1, breaks + 1
+        elif byte(text, at) == QUOTE and byte(text, at + 1) == QUOTE:
+            at += 2
+        else:
+            return at, breaks
+
+
+@inlined
+def _tidy(text: np.ndarray, cells: np.ndarray, decimal_comma: np.ndarray) -> None:
+    """Rewrites a row's cells in place as a plain file would have them."""
+    for cell in cells:
+        start, stop = np.int64(cell.start), np.int64(cell.stop)
+        if start and byte(text, start - 1) == QUOTE:
+            cell.stop = stop = _unquote(text, start, stop)
+        if decimal_comma[cell.column]:
+            comma = find(text, start, (_COMMA, ord(";"), NEWLINE))
+            if comma < stop and byte(text, comma) == _COMMA:
+                text[comma] = DOT
+                if np.isnan(parse_number(text, start, stop)):
+                    text[comma] = _COMMA
+
+
+@inlined
+def _unquote(text: np.ndarray, at: int, stop: int) -> int:
+    """Makes one quote of two, and a line feed of CRLF. Returns the new stop."""
+    end = at = min(find(text, at, (QUOTE, RETURN)), stop)
+    while at < stop:
+        at += byte(text, at) == QUOTE or (byte(text, at) == RETURN and byte(text, at + 1) == NEWLINE)
+        text[end] = byte(text, at)
+        at, end = at + 1, end + 1
+    return end

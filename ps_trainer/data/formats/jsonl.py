@@ -1,0 +1,199 @@
+"""JSON Lines: one object on each line, whose values are scalars or lists of them.
+
+pyarrow's reader would round ids past 2^63, and give up a whole block for one bad line.
+"""
+
+import json
+import re
+from collections.abc import Collection, Iterator
+
+import numpy as np
+
+from ps_trainer.data.cells import TEXT, UNUSED, Block, Fault, add_cell, end_row
+from ps_trainer.data.columns import Columns
+from ps_trainer.data.formats import tokens
+from ps_trainer.data.formats.tokens import (
+    COLON,
+    NEWLINE,
+    QUOTE,
+    RETURN,
+    SPACE,
+    TAB,
+    column_named,
+    find,
+    line_end,
+    skip_spaces,
+)
+from ps_trainer.data.intrinsics import byte, called, inlined, kernel, word
+from ps_trainer.data.lines import scan
+from ps_trainer.data.numbers import MINUS, ZERO, first_bytes
+from ps_trainer.data.source import Source
+from ps_trainer.errors import UserError
+
+_OPEN, _CLOSE, _OPEN_LIST, _CLOSE_LIST, _COMMA, _BACKSLASH = b"{}[],\\"
+_NULL, _TRUE, _FALSE = (np.uint64(int.from_bytes(name, "little")) for name in (b"null", b"true", b"false"))
+_ESCAPES = np.zeros(256, np.uint8)
+_ESCAPES[list(b'"\\/bfnrt')] = list(b'"\\/\b\f\n\r\t')
+_HEX = np.array([int(chr(n), 16) if chr(n) in "0123456789abcdefABCDEF" else -(1 << 20) for n in range(256)])
+_LINE = re.compile(r'\[?\s*\{\s*("|\}|$)|\[$')
+
+
+def likeness(line: str, names: Collection[str]) -> float:
+    return 1e3 if _LINE.match(line) else 0
+
+
+def read(source: Source, columns: Columns) -> Iterator[Block]:
+    lines = [line.strip() for _, line in source.head_lines(5)]
+    if lines and (lines[0].startswith(b"[") or lines[0] == b"{"):
+        raise UserError(
+            f"{source.name}: is one JSON document; write one object on each line, as `jq -c '.[]'` does"
+        )
+    seen = (name for line in lines for name in _keys(line))
+    return scan(source, _tokenize, tokens.names_as_spelt(source, columns, seen))
+
+
+def _keys(line: bytes) -> list[str]:
+    try:
+        return [key for key in json.loads(line).keys() if key.isprintable()]  # noqa: SIM118
+    except (ValueError, AttributeError, RecursionError):
+        return []
+
+
+@kernel
+def _tokenize(
+    text: np.ndarray, at: int, stop: int, known: int, cells: np.ndarray, rows: np.ndarray, names: np.ndarray
+) -> tuple[int, int]:
+    filled = count = np.int64(0)
+    while at < stop and filled < len(rows):
+        end = line_end(text, at)  # before an escape in the line becomes a line feed
+        at, count, fault, column = _object(text, skip_spaces(text, at), cells, count, names)
+        end_row(rows[filled], count, fault, column, at if at < end else max(at - 20, 0), end)
+        at, filled = end + 1, filled + 1
+    return at, filled
+
+
+@inlined
+def _object(
+    text: np.ndarray, at: int, cells: np.ndarray, count: int, names: np.ndarray
+) -> tuple[int, int, Fault, int]:
+    if byte(text, at) != _OPEN:
+        return at, count, Fault.BLANK if byte(text, at) == NEWLINE else Fault.NOT_JSON, 0
+    at = skip_spaces(text, at + 1)
+    more = byte(text, at) != _CLOSE
+    while more:
+        stop, after = _string(text, at)
+        colon = skip_spaces(text, max(after, at))
+        if after < 0 or byte(text, colon) != COLON:
+            return at, count, Fault.NOT_JSON, 0
+        column = column_named(text, at + 1, stop, names)
+        at, count, fault = _value(text, skip_spaces(text, colon + 1), cells, count, column)
+        if fault != Fault.NONE:
+            return at, count, fault, max(column, 0)
+        more = byte(text, at) == _COMMA
+        at = skip_spaces(text, at + more)
+    is_whole = byte(text, at) == _CLOSE and byte(text, skip_spaces(text, at + 1)) == NEWLINE
+    return at, count, Fault.NONE if is_whole else Fault.NOT_JSON, 0
+
+
+@inlined
+def _value(text: np.ndarray, at: int, cells: np.ndarray, count: int, column: int) -> tuple[int, int, Fault]:
+    """Adds a cell for each scalar, however deep in lists. Returns the place of what follows."""
+    depth = 0
+    while True:
+        while byte(text, at) == _OPEN_LIST:
+            at, depth = skip_spaces(text, at + 1), depth + 1
+        start = stop = after = at
+        if byte(text, at) == QUOTE:
+            start, (stop, after) = at + 1, _string(text, at)
+        elif byte(text, at) == _OPEN:
+            if column != UNUSED:
+                return at, count, Fault.NESTED
+            after = _skip_object(text, at)
+        elif not depth or byte(text, at) != _CLOSE_LIST:
+            stop, after = _literal(text, at, column != UNUSED)
+        if after < 0:
+            return at, count, Fault.NOT_JSON
+        count = add_cell(cells, count, column, start, stop, TEXT)
+        at = skip_spaces(text, after)
+        while depth and byte(text, at) == _CLOSE_LIST:
+            at, depth = skip_spaces(text, at + 1), depth - 1
+        if not depth:
+            return at, count, Fault.NONE
+        if byte(text, at) != _COMMA:
+            return at, count, Fault.NOT_JSON
+        at = skip_spaces(text, at + 1)
+
+
+@inlined
+def _literal(text: np.ndarray, at: int, is_read: bool) -> tuple[int, int]:
+    """The stop of its text, which for null is its start; and the place after it, or -1."""
+    end = find(text, at, (_COMMA, _CLOSE, _CLOSE_LIST, SPACE, NEWLINE, TAB, RETURN))
+    if end > at and (not is_read or 0 <= byte(text, at + (byte(text, at) == MINUS)) - ZERO <= 9):
+        return end, end
+    spelling = first_bytes(word(text, at), min(end - at, 7))
+    if spelling == _NULL:
+        return at, end
+    return end, end if spelling == _TRUE or spelling == _FALSE else -1
+
+
+@inlined
+def _string(text: np.ndarray, at: int) -> tuple[int, int]:
+    """The stop of its text, with escapes undone in place; and the place after it, or -1."""
+    if byte(text, at) != QUOTE:
+        return at, -1
+    end = find(text, at + 1, (QUOTE, _BACKSLASH, NEWLINE))
+    return (end, end + 1) if byte(text, end) == QUOTE else _unescape(text, end)
+
+
+@called
+def _unescape(text: np.ndarray, at: int) -> tuple[int, int]:
+    end = at
+    while byte(text, at) != QUOTE:
+        value, following = byte(text, at), byte(text, at + 1)
+        if value == _BACKSLASH and following == ord("u"):
+            point, at = _hex(text, at + 2), at + 6
+            if 0xD800 <= point < 0xDC00 and byte(text, at) == _BACKSLASH and byte(text, at + 1) == ord("u"):
+                low, at = _hex(text, at + 2) - 0xDC00, at + 6
+                point = 0x10000 + ((point - 0xD800) << 10) + low if 0 <= low < 0x400 else -1
+            if point < 0:
+                return end, -1
+            end = _put_utf8(text, end, point)
+        elif value == NEWLINE or (value == _BACKSLASH and not _ESCAPES[following]):
+            return end, -1
+        else:
+            text[end] = _ESCAPES[following] if value == _BACKSLASH else value
+            at, end = at + 1 + (value == _BACKSLASH), end + 1
+    return end, at + 1
+
+
+@inlined
+def _hex(text: np.ndarray, at: int) -> int:
+    """Negative unless there are four hexadecimal digits."""
+    value = 0
+    for place in range(at, at + 4):
+        value = 16 * value + _HEX[byte(text, place)]
+    return value
+
+
+@inlined
+def _put_utf8(text: np.ndarray, at: int, point: int) -> int:
+    more = (point >= 0x80) + (point >= 0x800) + (point >= 0x10000)
+    text[at] = (0xFF80 >> more | point >> 6 * more) & 0xFF if more else point
+    for index in range(1, more + 1):
+        text[at + index] = 0x80 | point >> 6 * (more - index) & 0x3F
+    return at + more + 1
+
+
+@called
+def _skip_object(text: np.ndarray, at: int) -> int:
+    """The place after it, or -1."""
+    depth = 0
+    while at >= 0:
+        at = find(text, at, (_OPEN, _CLOSE, QUOTE, NEWLINE))
+        if byte(text, at) == _OPEN or byte(text, at) == _CLOSE:
+            at, depth = at + 1, depth + (1 if byte(text, at) == _OPEN else -1)
+            if not depth:
+                break
+        else:
+            at = _string(text, at)[1]
+    return at

@@ -1,0 +1,70 @@
+"""PaddlePaddle's MultiSlot text: for each slot a count and that many values, with no names."""
+
+import re
+from collections.abc import Collection, Iterator
+
+import numpy as np
+
+from ps_trainer.data.cells import NUMERIC, Block, Fault, add_cell, end_row
+from ps_trainer.data.columns import Columns
+from ps_trainer.data.formats.tokens import NEWLINE, SPACE, line_end, skip_spaces, token_end
+from ps_trainer.data.intrinsics import byte, inlined, kernel
+from ps_trainer.data.lines import scan
+from ps_trainer.data.numbers import ZERO, read_digits
+from ps_trainer.data.source import Source
+from ps_trainer.errors import UserError
+
+_LINE = re.compile(r"\d+(?: +[-+.\deE]+)+")
+
+
+def likeness(line: str, names: Collection[str]) -> float:
+    return bool(_LINE.fullmatch(line))
+
+
+def read(source: Source, columns: Columns) -> Iterator[Block]:
+    if not columns.data.columns:
+        raise UserError(
+            f"{source.name}: MultiSlot text has no names; list its slots in order in data.columns"
+        )
+    return scan(source, _tokenize, columns.find(columns.data.columns, "data.columns"))
+
+
+@kernel
+def _tokenize(
+    text: np.ndarray, at: int, stop: int, known: int, cells: np.ndarray, rows: np.ndarray, slots: np.ndarray
+) -> tuple[int, int]:
+    filled = count = np.int64(0)
+    while at < stop and filled < len(rows):
+        at, count, fault, slot = _line(text, at, cells, count, slots)
+        end = line_end(text, at)
+        end_row(
+            rows[filled], count, fault, slot, at, token_end(text, at) if fault == Fault.SLOT_SIZE else end
+        )
+        at, filled = end + 1, filled + 1
+    return at, filled
+
+
+@inlined
+def _line(
+    text: np.ndarray, at: int, cells: np.ndarray, count: int, slots: np.ndarray
+) -> tuple[int, int, Fault, int]:
+    at = skip_spaces(text, at)
+    if byte(text, at) == NEWLINE:
+        return at, count, Fault.BLANK, 0
+    for slot in range(len(slots)):
+        size = byte(text, at) - ZERO
+        if 0 <= size <= 9 and byte(text, at + 1) == SPACE:
+            at = skip_spaces(text, at + 2)
+        else:
+            end = token_end(text, at)
+            digits, is_count = read_digits(text, at, end)
+            if not is_count or end - at > 9:
+                return at, count, Fault.SLOT_SIZE if end > at else Fault.SLOT_CUT, slot
+            size, at = np.int64(digits), skip_spaces(text, end)
+        for _ in range(size):
+            end = token_end(text, at)
+            if end == at:
+                return at, count, Fault.SLOT_CUT, slot
+            count = add_cell(cells, count, slots[slot], at, end, NUMERIC)
+            at = skip_spaces(text, end)
+    return at, count, Fault.NONE if byte(text, at) == NEWLINE else Fault.LEFT_OVER, 0

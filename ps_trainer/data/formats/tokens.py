@@ -1,0 +1,95 @@
+"""What the tokenizers share: finding the end of a token, and the column that a name stands for.
+
+Every line ends in a line feed, and every search stops at one, so none can leave its line.
+"""
+
+from collections.abc import Collection, Iterable, Mapping
+
+import numpy as np
+import xxhash
+from numba import uint64
+
+from ps_trainer.data.cells import UNUSED
+from ps_trainer.data.columns import Columns, loosely, suggest
+from ps_trainer.data.ids import xxh64
+from ps_trainer.data.intrinsics import PADDING, byte, distance, inlined, word
+from ps_trainer.data.numbers import first_bytes
+from ps_trainer.data.source import Source
+from ps_trainer.errors import UserError
+
+NEWLINE, RETURN, SPACE, TAB, COLON, QUOTE = b'\n\r \t:"'
+_NAME = np.dtype([("key", "u8"), ("column", "i8")])
+_SPREAD = 0x9E3779B97F4A7C15
+
+
+@inlined
+def find(text: np.ndarray, at: int, wanted: tuple[int, ...]) -> int:
+    while True:
+        step = distance(text, at, wanted)
+        at += step
+        if step < PADDING:
+            return at
+
+
+@inlined
+def skip_spaces(text: np.ndarray, at: int) -> int:
+    while byte(text, at) == SPACE or byte(text, at) == TAB or byte(text, at) == RETURN:
+        at += 1
+    return at
+
+
+@inlined
+def token_end(text: np.ndarray, at: int) -> int:
+    return find(text, at, (SPACE, NEWLINE, TAB, RETURN))
+
+
+@inlined
+def colon_or_end(text: np.ndarray, at: int, end: int) -> int:
+    return min(find(text, at, (COLON, SPACE, NEWLINE)), end)
+
+
+@inlined
+def line_end(text: np.ndarray, at: int) -> int:
+    return find(text, at, (NEWLINE,))
+
+
+def name_table(columns: Mapping[str, int]) -> np.ndarray:
+    """An open-addressing table for `column_named`, at most an eighth full."""
+    table = np.zeros(8 << len(columns).bit_length(), _NAME)
+    keys, found = table["key"], table["column"]
+    found[:] = UNUSED
+    for name, column in columns.items():
+        content = name.encode()
+        key = int.from_bytes(content, "little") if len(content) < 8 else xxhash.xxh64_intdigest(content)
+        place = (key * _SPREAD % 2**64 >> 40) % len(table)
+        while found[place] != UNUSED:
+            place = (place + 1) % len(table)
+        keys[place], found[place] = key, column
+    return table
+
+
+@inlined
+def column_named(text: np.ndarray, start: int, stop: int, table: np.ndarray) -> int:
+    key = first_bytes(word(text, start), stop - start) if stop - start < 8 else xxh64(text, start, stop)
+    place, mask = key * uint64(_SPREAD) >> uint64(40), uint64(len(table) - 1)
+    while table[place & mask].key != key and table[place & mask].column != UNUSED:
+        place += uint64(1)
+    return table[place & mask].column
+
+
+def names_as_spelt(source: Source, columns: Columns, seen: Iterable[str]) -> np.ndarray:
+    """The name table for a file whose first rows have these names, perhaps in other letter case."""
+    present = list(dict.fromkeys(seen))
+    by_spelling = {loosely(name): column for name, column in columns.index.items() if name not in present}
+    others = {name: by_spelling[loosely(name)] for name in present if loosely(name) in by_spelling}
+    if present and not others and not columns.index.keys() & present:
+        name = columns.names[0]
+        raise UserError(
+            f'{source.name}: its first rows have no "{name}" nor any feature; {suggest(name, present)}'
+        )
+    return name_table(others | columns.index)
+
+
+def likeness_by_names(found: Collection[str], names: Collection[str]) -> float:
+    """`7:3` is a slot and an id in either order, and only the names in the config tell which."""
+    return 0.5 + sum(name in names for name in set(found))

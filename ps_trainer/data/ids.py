@@ -1,0 +1,104 @@
+"""Text to 64-bit ids. Every stored model depends on these rules, so they can never change."""
+
+import numpy as np
+from numba import uint64
+
+from ps_trainer.data.cells import Fault
+from ps_trainer.data.intrinsics import byte, called, inlined, word
+from ps_trainer.data.numbers import DOT, MINUS, ZERO, read_digits
+
+EXACT_FLOATS = 2**53
+_P1, _P2, _P3, _P4, _P5 = np.array(
+    [0x9E3779B185EBCA87, 0xC2B2AE3D27D4EB4F, 0x165667B19E3779F9, 0x85EBCA77C2B2AE63, 0x27D4EB2F165667C5],
+    np.uint64,
+)
+
+
+@inlined
+def parse_id(text: np.ndarray, start: int, stop: int, may_be_text: bool) -> tuple[int, Fault]:
+    """A plain decimal is itself. Any other text is its XXH64, with seed 0."""
+    value, is_digits = read_digits(text, start, stop)
+    if is_digits and (byte(text, start) != ZERO or stop - start == 1):
+        return value, Fault.NONE
+    return _parse_any_id(text, start, stop, may_be_text)
+
+
+@called
+def _parse_any_id(text: np.ndarray, start: int, stop: int, may_be_text: bool) -> tuple[int, Fault]:
+    value, fault = _parse_decimal(text, start, stop)
+    if fault == Fault.NONE or fault == Fault.LOST_DIGITS or not may_be_text:
+        return value, fault
+    return xxh64(text, start, stop), Fault.NONE if is_utf8(text, start, stop) else Fault.NOT_UTF8
+
+
+@inlined
+def _parse_decimal(text: np.ndarray, start: int, stop: int) -> tuple[int, Fault]:
+    """Reads `-?(0|[1-9][0-9]*)(\\.0+)?`."""
+    first = point = start + (byte(text, start) == MINUS)
+    while point < stop and 0 <= byte(text, point) - ZERO <= 9:
+        point += 1
+    end = point
+    if point + 1 < stop and byte(text, point) == DOT:
+        end += 1
+        while end < stop and byte(text, end) == ZERO:
+            end += 1
+    if end != stop or point == first or (byte(text, first) == ZERO and point > first + 1):
+        return uint64(0), Fault.NOT_AN_ID
+    value, fits = read_digits(text, first, point)
+    if point < stop and (not fits or value > uint64(EXACT_FLOATS)):
+        return value, Fault.LOST_DIGITS
+    if not fits or (first > start and value > uint64(2**63)):
+        return value, Fault.ID_RANGE
+    return uint64(0) - value if first > start else value, Fault.NONE
+
+
+@inlined
+def is_utf8(text: np.ndarray, start: int, stop: int) -> bool:
+    """Whether each lead byte is followed by as many continuation bytes as it announces."""
+    owed = 0
+    for at in range(start, stop):
+        value = byte(text, at)
+        if (value & 0xC0 == 0x80) != (owed > 0) or value > 0xF4:
+            return False
+        owed = owed - 1 if owed else (value >= 0xC0) + (value >= 0xE0) + (value >= 0xF0)
+    return owed == 0
+
+
+@inlined
+def _rotate(value: int, bits: int) -> int:
+    return value << bits | value >> (uint64(64) - bits)
+
+
+@inlined
+def _round(state: int, lane: int) -> int:
+    return _rotate(state + lane * _P2, uint64(31)) * _P1
+
+
+@called
+def xxh64(text: np.ndarray, start: int, stop: int) -> int:
+    """The `xxhash` package computes the same, but a kernel cannot call it."""
+    at, zero, state = start, uint64(0), _P5
+    if stop - start >= 32:
+        a, b, c, d = _P1 + _P2, _P2, zero, zero - _P1
+        while at + 32 <= stop:
+            a, b = _round(a, word(text, at)), _round(b, word(text, at + 8))
+            c, d = _round(c, word(text, at + 16)), _round(d, word(text, at + 24))
+            at += 32
+        state = (
+            _rotate(a, uint64(1)) + _rotate(b, uint64(7)) + _rotate(c, uint64(12)) + _rotate(d, uint64(18))
+        )
+        for lane in a, b, c, d:
+            state = (state ^ _round(zero, lane)) * _P1 + _P4
+    state += uint64(stop - start)
+    while at + 8 <= stop:
+        state = _rotate(state ^ _round(zero, word(text, at)), uint64(27)) * _P1 + _P4
+        at += 8
+    if at + 4 <= stop:
+        state = _rotate(state ^ (word(text, at) & uint64(0xFFFFFFFF)) * _P1, uint64(23)) * _P2 + _P3
+        at += 4
+    while at < stop:
+        state = _rotate(state ^ uint64(byte(text, at)) * _P5, uint64(11)) * _P1
+        at += 1
+    state = (state ^ state >> uint64(33)) * _P2
+    state = (state ^ state >> uint64(29)) * _P3
+    return state ^ state >> uint64(32)
