@@ -75,6 +75,8 @@ def _command(weed: str, folder: Path, ports: dict[str, int]) -> list[str]:
         "actions": ["Admin"],
     }
     (folder / "users.json").write_text(json.dumps({"identities": [identity]}))
+    # By default a bucket gets seven volumes, and a new server holds writes for 15 s before the second.
+    (folder / "master.toml").write_text("[master.volume_growth]\ncopy_1 = 1\n")
     return [
         *(weed, f"-logdir={folder}", "server", f"-dir={folder}", "-s3", "-s3.config=users.json"),
         *("-ip=127.0.0.1", "-ip.bind=127.0.0.1", "-master.telemetry=false", "-s3.port.iceberg=0"),

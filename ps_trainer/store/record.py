@@ -16,6 +16,7 @@ VERSION = 1
 _POINTERS = ("checkpoint", "provisional", "dump", "best")
 _HEAD = re.compile(rb'\t\{"version":(\d+),(?:"sequence":(\d+),)?')
 _TORN = re.compile(rb"\d{0,8}|\d{8}(\t[^\t]*){1,5}|\d{8}(\t[^\t]*){5}\t[0-9a-f]{0,15}")
+_START = re.compile(rb'\d{0,8}|\d{8}\t\d*(\t(?P<path>[^\t]*)(?P<rest>(\t\d*){0,2}(\t(\{["\w:]*)?)?))?')
 _SEPARATORS = str.maketrans({"\t": "%09", "\n": "%0A", "\r": "%0D"})
 
 
@@ -154,10 +155,10 @@ def may_be_ours(line: bytes, output_url: str) -> bool:
     """Whether a bad line could be, or be the start of, one that this trainer wrote into that output."""
     if _HEAD.search(line):
         return True
-    start = re.fullmatch(rb'\d{0,8}|\d{8}\t\d*(?:\t([^\t]*)(\t\d*){0,2}(\t\{["\w:,]*)?)?', line.rstrip(b"\0"))
+    start = _START.fullmatch(line.rstrip(b"\0"))
     if not start:
         return False
-    path, ours = start[1] or b"", os.fsencode(f"{output_url}/checkpoints/".translate(_SEPARATORS))
-    if path and start[2]:
+    path, ours = start["path"] or b"", os.fsencode(f"{output_url}/checkpoints/".translate(_SEPARATORS))
+    if path and start["rest"]:
         return bool(re.search(rb"/checkpoints/\d{8}-\d{4}-[0-9a-f]+$", path))
     return ours.startswith(path) or path.startswith(ours)

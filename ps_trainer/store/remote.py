@@ -6,6 +6,7 @@ import shutil
 import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
+from functools import partial
 from typing import IO, TYPE_CHECKING, Any
 
 from ps_trainer.storage import open_url, retrying
@@ -13,7 +14,7 @@ from ps_trainer.storage import open_url, retrying
 if TYPE_CHECKING:
     from fsspec import AbstractFileSystem
 
-_WITHOUT_FOLDERS = {"s3", "gs", "gcs", "abfs", "memory"}
+_WITHOUT_FOLDERS = {"s3", "gs", "gcs", "memory"}
 
 
 class Remote:
@@ -22,6 +23,8 @@ class Remote:
         self._fs, root = open_url(url, options)
         self._root = root.rstrip("/")
         self._pid = os.getpid()
+        protocols = [self._fs.protocol] if isinstance(self._fs.protocol, str) else self._fs.protocol
+        self._has_folders = _WITHOUT_FOLDERS.isdisjoint(protocols)
 
     @property
     def fs(self) -> "AbstractFileSystem":
@@ -50,14 +53,11 @@ class Remote:
 
     def remove(self, name: str) -> None:
         # fsspec's `rm` would read "[" or "*" anywhere in the output's path as a pattern.
-        found = retrying(lambda: self.fs.find(self.path(name), withdirs=True, detail=True))
+        found = retrying(lambda: self.fs.find(self.path(name), withdirs=self._has_folders, detail=True))
         for path in sorted(found, reverse=True):
-            if found[path]["type"] != "directory":
-                with suppress(FileNotFoundError):
-                    retrying(lambda path=path: self.fs.rm_file(path))  # type: ignore[misc]
-            else:
-                with suppress(OSError):  # In most stores a folder goes with its last object.
-                    self.fs.rmdir(path)
+            delete = self.fs.rmdir if found[path]["type"] == "directory" else self.fs.rm_file
+            with suppress(FileNotFoundError):
+                retrying(partial(delete, path))
 
     def write(self, name: str, data: bytes, durable: bool) -> None:
         self._make_parent(name)
@@ -100,7 +100,5 @@ class Remote:
             shutil.copyfileobj(spool, target)
 
     def _make_parent(self, name: str) -> None:
-        protocols = [self.fs.protocol] if isinstance(self.fs.protocol, str) else self.fs.protocol
-        # On S3 `makedirs` would create a misspelt bucket.
-        if _WITHOUT_FOLDERS.isdisjoint(protocols):
+        if self._has_folders:  # On S3 `makedirs` would create a misspelt bucket.
             retrying(lambda: self.fs.makedirs(posixpath.dirname(self.path(name)), exist_ok=True))

@@ -29,7 +29,7 @@ class FileInfo(NamedTuple):
     """What it holds, such as "dense"."""
     shard: int = 0
     """The server that wrote it."""
-    count: int = 0
+    count: int = 0  # type: ignore[assignment]
     """Its keys."""
 
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from ps_trainer.config.job import RetentionSettings
 from ps_trainer.errors import DamageError, UserError
 from ps_trainer.store.donefile import DONEFILE, Donefile, Ref
-from ps_trainer.store.folders import list_folders, refuse_orphans
+from ps_trainer.store.folders import refuse_orphans
 from ps_trainer.store.output import Output
 from ps_trainer.store.retention import retained, with_ancestors
 from ps_trainer.store.snapshot import read_bytes, read_manifest
@@ -42,10 +42,9 @@ def verify(output: Output) -> Findings:
 
 
 def _due(output: Output, donefile: Donefile) -> dict[str, Ref]:
-    """An older snapshot whose folder is gone altogether was removed under other settings, or on purpose."""
+    """An older snapshot of which no file is left was removed under other settings, or on purpose."""
     current = donefile.last.refs
-    present = set(list_folders(output))
-    older = [ref for ref in retained(donefile, _retention(output, current)) if ref.path in present]
+    older = [ref for ref in retained(donefile, _retention(output, current)) if output.list(ref.path)]
     return with_ancestors(output, donefile, current + older)
 
 
