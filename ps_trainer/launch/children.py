@@ -1,5 +1,6 @@
 """Child processes that cannot outlive their parent, and whose own children cannot either."""
 
+import ctypes
 import fcntl
 import os
 import signal
@@ -96,10 +97,11 @@ def _leave_signals_to_parent(mask: set[int | signal.Signals]) -> None:
         os.dup2(nothing.fileno(), 0)
 
 
-def in_child(work: Callable[[], Any], seconds: float, what: str) -> Any:
+def in_child(work: Callable[[], Any], seconds: float, what: str, *, exit_handlers: bool = False) -> Any:
     """The JSON-able result of `work`, run in a short-lived fork.
 
     The threads, sockets and libraries that it leaves behind end with it, so the caller stays safe to fork.
+    With `exit_handlers`, it ends through C's `exit`, for a library that says its goodbyes there.
     """
 
     def main(parent: Channel) -> None:
@@ -107,11 +109,15 @@ def in_child(work: Callable[[], Any], seconds: float, what: str) -> Any:
             parent.send("result", value=work())
         except Exception as error:
             parent.send("failed", **describe_error(error, what))
+        if exit_handlers:
+            ctypes.CDLL(None).exit(0)
 
     child = Child(main)
     try:
         reply = child.channel.receive(seconds)
         died = child.channel.closed
+        if reply and exit_handlers:
+            child.channel.receive(seconds)  # until it has ended
     finally:
         how = child.end()
     if reply is None:

@@ -3,9 +3,10 @@
 import os
 import secrets
 import socket
+import warnings
 from datetime import timedelta
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ps_trainer.config.cluster import ClusterSettings
 from ps_trainer.errors import Failure, UserError
@@ -25,41 +26,57 @@ def join_seconds(settings: ClusterSettings, placement: Placement) -> float:
 
 
 def find_door(settings: ClusterSettings, placement: Placement, listener: socket.socket) -> Door:
-    """Where rank 0 listens. On rank 0, `listener` does so from now on."""
+    """Where rank 0 listens. On rank 0, `listener` does so from now on, also if a fork has bound it."""
+    seconds = join_seconds(settings, placement)
+    what = f"the meeting of the ranks through {placement.launcher}"
     if settings.address:
         host, port = settings.address.split(":")
         door = Door(host, int(port), placement.token)
     elif placement.port:
         host = network.LOOPBACK if placement.one_host else placement.host or ""
         door = Door(host, placement.port, placement.token)
+    elif placement.launcher == "mpirun":
+        # MPICH signs off from its mpirun only at exit. Without that, the first rank to end kills the rest.
+        return Door(
+            *in_child(partial(_ask_mpi, settings, placement, listener), seconds, what, exit_handlers=True)
+        )
     else:
-        ask = _ask_mpi if placement.launcher == "mpirun" else _ask_torchrun
-        if placement.launcher == "torchrun":
-            import torch.distributed  # noqa: F401  (before the fork, so that it is loaded only once)
-        # The fork shares the listener, so what it binds stays bound.
-        what = f"the meeting of the ranks through {placement.launcher} (see cluster.join_seconds)"
-        seconds = join_seconds(settings, placement)
-        return Door(*in_child(partial(ask, settings, placement, listener), seconds, what))
+        import torch.distributed  # noqa: F401  (before the fork, so that it is loaded only once)
+
+        return Door(*in_child(partial(_ask_torchrun, settings, placement, listener), seconds, what))
     if placement.rank == 0:
         _listen(listener, address_of_door(settings, door.host, placement.one_host), door.port)
     return door
 
 
-def _ask_mpi(settings: ClusterSettings, placement: Placement, listener: socket.socket) -> Door:
+def _start_mpi(size: int) -> Any:
+    """mpi4py's MPI module, once it is known to belong to the mpirun that started `size` ranks."""
+    import mpi4py
+
+    mpi4py.rc.initialize = False  # under another vendor's mpirun, that may abort
     try:
-        from mpi4py import MPI
+        with warnings.catch_warnings(action="ignore"):
+            from mpi4py import MPI
     except (ImportError, RuntimeError) as error:
         raise UserError(
             f"mpi4py cannot load an MPI library ({str(error).splitlines()[0]}); put that of your mpirun on "
             'LD_LIBRARY_PATH, or install "ps-trainer[mpich]" and use the mpirun that comes with it'
         ) from error
-    world = MPI.COMM_WORLD
-    if world.size != placement.size:
-        raise UserError(
-            f"mpirun started {placement.size} ranks, but mpi4py's library ({MPI.get_vendor()[0]}) sees "
-            f"{world.size}: they are different MPI builds. Use the mpirun that belongs to that library, or "
-            "set MPI4PY_LIBMPI to the libmpi.so of this mpirun"
-        )
+    vendor = MPI.get_vendor()[0]
+    if (vendor == "Open MPI") == ("OMPI_COMM_WORLD_SIZE" in os.environ):
+        MPI.Init()
+        if MPI.COMM_WORLD.size == size:
+            return MPI
+    raise UserError(
+        f"mpirun started {size} ranks, but mpi4py's library ({vendor}) cannot see them: they are different "
+        "MPI builds. Use the mpirun that belongs to that library, or set MPI4PY_LIBMPI to the libmpi of "
+        "this mpirun"
+    )
+
+
+def _ask_mpi(settings: ClusterSettings, placement: Placement, listener: socket.socket) -> Door:
+    mpi = _start_mpi(placement.size)
+    world = mpi.COMM_WORLD
     one_host = len(set(world.allgather(network.host_id()))) == 1
     door: Door | Failure | None = None
     if world.rank == 0:
@@ -68,7 +85,7 @@ def _ask_mpi(settings: ClusterSettings, placement: Placement, listener: socket.s
         except Failure as error:  # the others wait in the broadcast
             door = error
     door = world.bcast(door)
-    MPI.Finalize()  # waiting in MPI spins a core, so supervisors have connections of their own
+    mpi.Finalize()  # waiting in MPI spins a core, so supervisors have connections of their own
     if not isinstance(door, Door):
         raise door or Failure("rank 0 sent no address")
     return door

@@ -137,8 +137,9 @@ def test_too_few_ranks_is_said_once(stage):
 
 
 @needs_mpirun
-def test_the_mpirun_of_another_mpi_build_is_refused(stage):
-    job = stage.start(*stage.actor, OMPI_COMM_WORLD_SIZE="4", OMPI_COMM_WORLD_RANK="2")
+@pytest.mark.parametrize("prefix", ["OMPI_COMM_WORLD", "PMI"])
+def test_the_mpirun_of_another_mpi_build_is_refused(stage, prefix):
+    job = stage.start(*stage.actor, **{f"{prefix}_SIZE": "4", f"{prefix}_RANK": "2"})
     status, console = stage.outcome(job)
     assert status == 2
     assert "mpirun started 4 ranks" in console and "different MPI builds" in console
@@ -150,7 +151,7 @@ def test_ctrl_c_to_mpirun_counts_once_and_lets_server_0_save(stage):
     roles = stage.generation(1)
     assert {role["address"] for role in roles.values()} == {"127.0.0.1"}
     job.send_signal(signal.SIGINT)
-    stage.outcome(job)
+    assert "BAD TERMINATION" not in stage.outcome(job)[1]
     assert stage.events("saved")
     eventually(lambda: all_dead(stage.pids()))
 
