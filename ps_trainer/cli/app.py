@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from ps_trainer.cli import demo, evaluate, export, predict, report, rollback, status, train, verify
+from ps_trainer.cli import check, demo, evaluate, export, predict, report, rollback, status, train, verify
 
 app = typer.Typer(
     add_completion=False,
@@ -34,10 +34,11 @@ def _root(
 
 app.command()(demo.demo)
 app.command()(train.train)
+app.command()(check.check)
 app.command()(status.status)
 app.command()(report.report)
 app.command()(predict.predict)
 app.command()(evaluate.evaluate)
 app.command()(export.export)
 app.command()(verify.verify)
-app.command()(rollback.rollback)
+app.command(context_settings={"allow_extra_args": True})(rollback.rollback)
