@@ -6,10 +6,10 @@ seconds to import, so only the functions that need it do.
 """
 
 import io
+import threading
 from collections.abc import Callable, Mapping
 from contextlib import redirect_stderr
-from functools import lru_cache
-from typing import TYPE_CHECKING, NamedTuple
+from typing import Any, NamedTuple
 
 import safetensors.torch
 import torch
@@ -17,10 +17,10 @@ from torch import Tensor, nn
 
 from ps_trainer.models.contract import Batch, Schema
 
-if TYPE_CHECKING:
-    from torch.export import ExportedProgram
-
 Forward = Callable[[Tensor, Tensor, Tensor], Tensor]  # from dense, embeddings and lengths to logits
+
+_parsed: dict[bytes, tuple[nn.Module, list[str]]] = {}
+_parsing = threading.Lock()  # torch's parser keeps global state
 
 
 class Program(NamedTuple):
@@ -67,18 +67,29 @@ def trace(model: nn.Module, schema: Schema) -> Program:
 
 def bind(program: Program, state_dict: Mapping[str, Tensor]) -> Forward:
     """The program with these weights. The graph is parsed only the first time."""
-    exported = _parse(program.graph)
-    known = {f"model.{name}": tensor for name, tensor in state_dict.items()}
-    known |= safetensors.torch.load(program.constants)
-    weights = [known[spec.target] for spec in exported.graph_signature.input_specs if spec.target]
-    return lambda *inputs: exported.graph_module(*weights, *inputs)[-1]
+    weights = {f"model.{name}": tensor for name, tensor in state_dict.items()}
+    constants = safetensors.torch.load(program.constants)
+    with _parsing:
+        if program.graph not in _parsed:
+            _parsed[program.graph] = _parse(program.graph, weights, constants)
+        graph, names = _parsed[program.graph]
+    fixed = [constants[name] if name in constants else weights[name] for name in names]
+    return lambda *inputs: graph(*fixed, *inputs)[-1]
 
 
-@lru_cache(maxsize=4)
-def _parse(graph: bytes) -> "ExportedProgram":
+def _parse(
+    graph: bytes, weights: dict[str, Tensor], constants: dict[str, Tensor]
+) -> tuple[nn.Module, list[str]]:
+    """The graph as a function, and the names of the tensors that it takes before those of the batch."""
     from torch._export.serde.serialize import SerializedArtifact, deserialize
 
-    return deserialize(SerializedArtifact(graph, b"", b"", b""))
+    # torch checks that each tensor is there, and that those of parameters have that type.
+    parameters = {name: nn.Parameter(tensor, requires_grad=False) for name, tensor in weights.items()}
+    artifact: Any = graph, parameters, constants, b""
+    exported = deserialize(SerializedArtifact(*artifact))
+    return exported.graph_module, [
+        spec.target for spec in exported.graph_signature.input_specs if spec.target
+    ]
 
 
 def _compare(forward: Forward, model: OnTensors, schema: Schema) -> None:
