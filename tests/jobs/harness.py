@@ -108,13 +108,12 @@ class Site:
 
     # Data
 
-    def partition(self, hour):
-        """Hours count from 20:00 on 1 January, so hour 4 is the first after midnight."""
-        day, hour = divmod(20 + hour, 24)
-        return self.folder / f"data/202401{day + 1:02}/{hour:02}"
+    def partition(self, index):
+        """Passes count from 0 here, and a day has four."""
+        return self.folder / f"data/202401{index // 4 + 1:02}/{index % 4 * 6:02}"
 
-    def write_hour(self, hour, *sizes, ready=True, edit=None, **options):
-        folder = self.partition(hour)
+    def write_pass(self, index, *sizes, ready=True, edit=None, **options):
+        folder = self.partition(index)
         folder.mkdir(parents=True, exist_ok=True)
         for number, rows in enumerate(sizes):
             columns = draw(self._rng, rows, self._rows, **options)
@@ -126,22 +125,25 @@ class Site:
         if ready:
             (folder / "_SUCCESS").touch()
 
-    def write_hours(self, hours, *sizes, **options):
-        for hour in range(hours):
-            self.write_hour(hour, *sizes, **options)
-        self.train_through(hours - 1)
+    def write_days(self, days, *sizes, edits=None, **options):
+        """Files of these sizes in each pass that has none yet. `edits` change the columns of some passes."""
+        for index in range(4 * days):
+            if not self.partition(index).exists():
+                self.write_pass(index, *sizes, edit=(edits or {}).get(index), **options)
+        self.settings["passes.days"] = f"20240101+{days}"
 
-    def train_through(self, hour):
-        day, hour = divmod(20 + hour, 24)
-        self.settings["passes.days"] = f"202401012000..202401{day + 1:02}{hour:02}00"
-
-    def columns(self, hour):
-        parts = [columns for path, columns in self.files.items() if path.parent == self.partition(hour)]
+    def columns(self, index):
+        parts = [columns for path, columns in self.files.items() if path.parent == self.partition(index)]
         return {name: [value for part in parts for value in part[name]] for name in parts[0]}
 
-    def forget(self, hour):
-        """Takes an hour out of what the model is expected to have seen."""
-        self.files = {path: each for path, each in self.files.items() if path.parent != self.partition(hour)}
+    def forget(self, index):
+        """Takes a pass out of what the model is expected to have seen."""
+        self.files = {path: each for path, each in self.files.items() if path.parent != self.partition(index)}
+
+    def empty(self, index):
+        for path in self.partition(index).glob("*.csv"):
+            path.unlink()
+        self.forget(index)
 
     # Jobs
 
@@ -209,7 +211,8 @@ class Site:
         tables = Tables(Config.model_validate(chain[-1].config))
         load_rows(output, chain, tables)
         for group, table in zip(tables.layout.groups, tables, strict=True):
-            columns = table.columns(np.arange(len(table), dtype=np.uint32))
+            columns = {name: table.records[name] for name in ("id", "table", "day", "shows", "clicks")}
+            columns["weights"], columns["state"] = np.hsplit(table.records["values"], [table.dim])
             for number in group.tables:
                 own = np.flatnonzero(columns["table"] == number)
                 own = own[np.argsort(columns["id"][own])]
