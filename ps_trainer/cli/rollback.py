@@ -9,23 +9,21 @@ from ps_trainer.errors import UserError
 
 
 def rollback(
+    context: typer.Context,
     output: OutputFolder,
-    to: Annotated[
-        str, typer.Option(metavar="DAY/PASS", help="The last pass of the checkpoint to return to.")
-    ],
+    to: Annotated[str, typer.Option(metavar="DAY/PASS", help="The checkpoint to return to.")],
     skip: Annotated[
         list[str] | None, typer.Option(metavar="DAY/PASS...", help="Later passes to leave out of training.")
     ] = None,
-    # An option takes one value, so in `--skip A B` the parser hands us B as an argument.
-    more_skips: Annotated[list[str] | None, typer.Argument(hidden=True, metavar="")] = None,
 ) -> None:
     """Make an earlier checkpoint the resume point and the served model. No job may be running."""
     from ps_trainer.store.output import Output
     from ps_trainer.store.rollback import roll_back
 
-    if more_skips and not skip:
-        raise UserError(f'unexpected argument "{more_skips[0]}"; passes to leave out follow --skip')
-    skips = [*(skip or ()), *(more_skips or ())]
+    # An option takes one value, so in `--skip A B` the parser leaves B over.
+    if context.args and not skip:
+        raise UserError(f'unexpected argument "{context.args[0]}"; passes to leave out follow --skip')
+    skips = [*(skip or ()), *context.args]
     record = roll_back(Output(output), to, skips)
     without = f", without {', '.join(skips)}" if skips else ""
     typer.echo(f"Rolled back to {record.through!s}. Serving follows at its next refresh.")

@@ -49,9 +49,7 @@ def _sorted_parts(table: Table) -> Iterator[pa.Table]:
 
 
 def _to_arrow(table: Table, rows: np.ndarray) -> pa.Table:
-    records = table.records.take(rows)
-    weights = records["values"][:, : table.dim].ravel()
-    embedding = pa.ListArray.from_arrays(np.arange(len(rows) + 1, dtype=np.int32) * table.dim, weights)
-    return pa.table(
-        {name: records[name].copy() for name in ("id", "shows", "clicks")} | {"embedding": embedding}
-    )
+    columns = table.columns(rows)
+    offsets = np.arange(len(rows) + 1, dtype=np.int32) * table.dim
+    embedding = pa.ListArray.from_arrays(offsets, columns["weights"].ravel())
+    return pa.table({name: columns[name] for name in ("id", "shows", "clicks")} | {"embedding": embedding})

@@ -47,12 +47,7 @@ def score_files(
 ) -> Iterator[tuple[Rows, np.ndarray]]:
     """A bad row is an error, unless there is a `skipped` to count it in."""
     data = model.config.data
-    needed = {
-        "shuffle": False,
-        "keep": data.keep if keep else (),
-        "weight": data.weight if labelled else None,
-    }
-    data = data.model_copy(update=needed)
+    data = data.model_copy(update={"shuffle": False, "keep": data.keep if keep else ()})
     reader = Reader(
         data,
         batch_size=_BATCH_ROWS,
@@ -61,7 +56,7 @@ def score_files(
         labels_optional=not labelled,
     )
     files = [file for path in paths for file in _list(os.fspath(path), data)]
-    for split in (split for file in files for split in cut([file], data)):
+    for split in cut(files, data):
         for batch in reader.batches(split):
             if bad := batch.left_out.get("bad"):
                 cause = _describe(batch.bad_samples[0]) if batch.bad_samples else redact(split.path)
@@ -112,4 +107,4 @@ def _list(path: str, data: DataSettings) -> list[DataFile]:
 
 
 def _describe(row: BadRow) -> str:
-    return f"{redact(row.path)} line {row.line}: {row.reason}"
+    return f"{row.path} line {row.line}: {row.reason}"

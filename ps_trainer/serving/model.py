@@ -24,15 +24,7 @@ class ServedModel:
         self._output, self._stored_config = output, chain[-1].config
         self.config = Config.model_validate(self._stored_config)
         self._layout, self._lookup = Layout(self.config), Lookup(self.config)
-        # A request holds features only, and never makes us run a program that a manifest names.
-        features_only = {"keep": (), "weight": None, "reader": None, "command": None}
-        self._requests = Reader(
-            self.config.data.model_copy(update=features_only),
-            batch_size=1,
-            regression=self.config.train.regression,
-            training=False,
-            labels_optional=True,
-        )
+        self._requests = Reader(self.config.data, batch_size=1, training=False, labels_optional=True)
         self._files = read_model_files(output, chain[0])
         self._lock = threading.Lock()  # keeps the tables and the scorer at one and the same dump
         self._scorer = self._read_scorer(chain[-1])

@@ -38,14 +38,7 @@ class Chunk(NamedTuple):
 
 def write_checkpoint_rows(output: Output, folder: str, tables: Tables, *, full: bool) -> list[FileInfo]:
     """Writes all keys, or what happened since the last checkpoint, and then forgets those changes."""
-
-    def columns(table: Table, records: np.ndarray) -> Columns:
-        values = records["values"]
-        named = {name: records[name] for name in ("id", "table", *_COUNTERS)}
-        return named | {"weights": values[:, : table.dim], "state": values[:, table.dim :]}
-
-    kept = ((table, columns(table, records)) for table, records in _records(tables, Since.CHECKPOINT, full))
-    files = _write(output, folder, tables, KEYS, kept)
+    files = _write(output, folder, tables, KEYS, _kept(tables, Since.CHECKPOINT, full))
     if not full:
         files += _write(output, folder, tables, DELETED, _deleted(tables, Since.CHECKPOINT))
     if tables.admission:
@@ -64,16 +57,9 @@ def write_dump_rows(
     output: Output, folder: str, tables: Tables, settings: DumpSettings, *, base: bool
 ) -> list[FileInfo]:
     """Writes all weights, or what happened since the last dump, and then forgets those changes."""
-
-    def columns(table: Table, records: np.ndarray) -> Columns:
-        if settings.min_score:
-            records = records[table.scores(records) >= settings.min_score]
-        weights = records["values"][:, : table.dim]
-        if settings.dtype == "float16":
-            weights = weights.clip(-_FLOAT16_MAX, _FLOAT16_MAX).astype(np.float16)
-        return {"id": records["id"], "table": records["table"], "weights": weights}
-
-    kept = ((table, columns(table, records)) for table, records in _records(tables, Since.DUMP, base))
+    kept = (
+        (table, _published(table, columns, settings)) for table, columns in _kept(tables, Since.DUMP, base)
+    )
     files = _write(output, folder, tables, KEYS, kept)
     if not base:
         files += _write(output, folder, tables, DELETED, _deleted(tables, Since.DUMP))
@@ -148,15 +134,22 @@ def _restore(table: Table, chunk: Chunk) -> None:
     )
 
 
-def _records(tables: Tables, since: Since, everything: bool) -> Iterator[tuple[Table, np.ndarray]]:
+def _kept(tables: Tables, since: Since, everything: bool) -> Iterator[tuple[Table, Columns]]:
     # A chunk is in memory up to four times on its way to the file, and that must stay below a fifth.
     chunk_bytes = min(max(tables.nbytes // 24, 1 << 20), 64 << 20)
     for table in tables:
         limit = max(chunk_bytes // table.row_type.itemsize, 64)
-        if everything:
-            yield from ((table, table.records[at : at + limit]) for at in range(0, len(table), limit))
-        else:
-            yield from ((table, table.records.take(rows)) for rows in table.changes.rows(since, limit))
+        slices = (slice(start, start + limit) for start in range(0, len(table), limit))
+        for rows in slices if everything else table.changes.rows(since, limit):
+            yield table, table.columns(rows)
+
+
+def _published(table: Table, columns: Columns, settings: DumpSettings) -> Columns:
+    which = table.scores(columns) >= settings.min_score if settings.min_score else slice(None)
+    published = {name: columns[name][which] for name in ("id", "table", "weights")}
+    if settings.dtype == "float16":
+        published["weights"] = published["weights"].clip(-_FLOAT16_MAX, _FLOAT16_MAX).astype(np.float16)
+    return published
 
 
 def _deleted(tables: Tables, since: Since) -> Iterator[tuple[Table, Columns]]:

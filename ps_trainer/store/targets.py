@@ -6,8 +6,8 @@ from ps_trainer.clock import Pass
 from ps_trainer.config.days import parse_pass
 from ps_trainer.errors import UserError
 from ps_trainer.store.donefile import Ref
+from ps_trainer.store.folders import list_folders
 from ps_trainer.store.output import Output
-from ps_trainer.store.snapshot import list_folders
 
 _LISTED = 12
 

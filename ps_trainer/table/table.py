@@ -85,10 +85,16 @@ class Table(RowMap):
         self.changes.delete(keys, rows, sources, targets)
         return sources, targets
 
+    def columns(self, rows: np.ndarray | slice) -> dict[str, np.ndarray]:
+        """All that these rows hold, by name. For a slice they are views."""
+        records = self.records[rows] if isinstance(rows, slice) else self.records.take(rows)
+        weights, state = np.hsplit(records["values"], [self.dim])
+        return {name: records[name] for name, _ in _COLUMNS} | {"weights": weights, "state": state}
+
     def finite(self, rows: np.ndarray) -> bool:
         return _finite(self._cells, rows, self.dim + self.state_size)
 
-    def scores(self, records: np.ndarray) -> np.ndarray:
+    def scores(self, records: np.ndarray | dict[str, np.ndarray]) -> np.ndarray:
         return records["shows"] + self.settings.click_weight * records["clicks"].astype(np.float64)
 
     def _visit(
