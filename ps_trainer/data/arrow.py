@@ -105,7 +105,7 @@ def _to_block(arrays: list[pa.Array], columns: Columns, place: str, first_row: i
     values, offsets = [], np.empty((len(arrays), len(rows) + 1), np.int64)
     count = 0
     for index, (array, column) in enumerate(zip(arrays, columns.table.tolist(), strict=True)):
-        *_, number_place, _, _, field = column
+        *_, number_place, _, _, field, _ = column
         if number_place == field == UNUSED:
             offsets[index] = count
             continue
@@ -124,7 +124,7 @@ def _to_block(arrays: list[pa.Array], columns: Columns, place: str, first_row: i
     _interleave(np.concatenate([part.view(np.uint8) for part in values]).view(CELL), offsets, cells, rows)
     keep = {name: _plain(arrays[columns.index[name]]) for name in columns.data.keep}
     content = np.concatenate([*text.parts, np.zeros(PADDING, np.uint8)])
-    return Block(content, cells, rows, partial(int, first_row), pa.table(keep) if keep else None)
+    return Block(content, cells, rows, partial(int, first_row), keep=pa.table(keep) if keep else None)
 
 
 def _plain(array: pa.Array) -> pa.Array:

@@ -71,6 +71,7 @@ class Block(NamedTuple):
     cells: np.ndarray  # CELL; several values of one column are several cells
     rows: np.ndarray  # ROW
     first_line: Callable[[], int]  # a function, since it may have to count the lines of earlier splits
+    has_weights: bool = False  # whether any cell may be WEIGHTED
     keep: "pa.Table | None" = None  # from a format that has types; otherwise kept columns are cells
 
 

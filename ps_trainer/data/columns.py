@@ -13,6 +13,9 @@ from ps_trainer.errors import UserError
 # What a column of numbers must hold.
 FEATURE, CLASS, TARGET, WEIGHT = range(4)
 
+# What a column's cells can be tried as, before they are looked at more closely.
+NO_SHORTCUT, ONE_ID, ONE_NUMBER = range(3)
+
 COLUMN = np.dtype(
     [
         ("separator", "u8"),
@@ -22,6 +25,7 @@ COLUMN = np.dtype(
         ("size", "u4"),  # numbers per row
         ("role", "u4"),
         ("field", "i4"),  # its place among the columns that are read as ids
+        ("shortcut", "u8"),
     ]
 )
 
@@ -59,6 +63,9 @@ class Columns:
             if feature.separator:
                 self._add_separator(feature.column_name, feature.separator.encode())
         self.cuts_ids = any(self[name]["in_pieces"] for name in self.id_names)
+        as_ids, as_numbers = self.table["field"] != UNUSED, self.table["place"] != UNUSED
+        is_simple = (as_ids != as_numbers) & (self.table["separator_size"] == 0) & (not data.missing_words)
+        self.table["shortcut"] = np.where(is_simple, np.where(as_ids, ONE_ID, ONE_NUMBER), NO_SHORTCUT)
         hashes = [xxhash.xxh64_intdigest(text.strip().encode()) for text in data.missing_words]
         self.missing_words = np.array(hashes, np.uint64)
 

@@ -5,8 +5,8 @@ from typing import NamedTuple
 import numpy as np
 
 from ps_trainer.data.cells import MAX_ROW_IDS, SIGNED, TEXT, UNUSED, Block, Fault
-from ps_trainer.data.columns import CLASS, FEATURE, WEIGHT, Columns
-from ps_trainer.data.intrinsics import called, inlined, kernel
+from ps_trainer.data.columns import CLASS, FEATURE, ONE_ID, ONE_NUMBER, WEIGHT, Columns
+from ps_trainer.data.intrinsics import called, inlined, kernel, out_of_line
 from ps_trainer.data.values import is_among, piece_end, read_id, read_number, trim
 
 
@@ -19,36 +19,35 @@ class Values(NamedTuple):
     offsets: np.ndarray  # [rows * fields + 1]
 
 
-def convert(block: Block, columns: Columns) -> Values:
-    """Also sets the fault of each row of the block that turns out to be bad."""
-    fields = len(columns.id_names)
-    room = len(block.cells) + (len(block.text) // 2 if columns.cuts_ids else 0)
-    numbers = np.empty((len(block.rows), columns.width), np.float32)
-    ids, weights = np.empty(room, np.uint64), np.empty(room, np.float32)
-    offsets = np.empty(len(block.rows) * fields + 1, np.int64)
-    row_room = min(room, MAX_ROW_IDS)
-    scratch = _Scratch(
-        np.empty(len(columns.table), np.uint32),
-        np.empty(row_room, np.uint32),
-        np.empty(row_room, np.uint64),
-        np.empty(row_room, np.float32),
-    )
-    output = Values(numbers, ids, weights, offsets)
-    rows = _convert(*block[:3], columns.table, columns.missing_words, fields, output, scratch)
-    count = offsets[rows * fields]
-    weighted = count and (weights[:count] != 1).any()
-    return Values(
-        numbers[:rows], ids[:count], weights[:count] if weighted else None, offsets[: rows * fields + 1]
-    )
-
-
-class _Scratch(NamedTuple):
-    """For one row at a time."""
-
-    filled: np.ndarray  # how many numbers each column has had
-    fields: np.ndarray  # the field of each id
+class _Output(NamedTuple):
+    numbers: np.ndarray  # flat
     ids: np.ndarray
     weights: np.ndarray
+    fields: np.ndarray  # of each id
+    filled: np.ndarray  # how many numbers each column has had in this row
+
+
+def convert(block: Block, columns: Columns) -> Values:
+    """Also sets the fault of each row of the block that turns out to be bad."""
+    fields, width = len(columns.id_names), columns.width
+    room = len(block.cells) + (len(block.text) // 2 if columns.cuts_ids else 0)
+    output = _Output(
+        np.empty(len(block.rows) * width, np.float32),
+        np.empty(2 * room, np.uint64),  # a row is sorted in the room after it
+        np.empty(2 * room, np.float32),
+        np.empty(room, np.uint32),
+        np.zeros(len(columns.table), np.uint32),
+    )
+    offsets = np.zeros(len(block.rows) * fields + 1, np.int64)
+    rows = _convert(*block[:3], columns.table, columns.missing_words, width, fields, offsets, *output)
+    count = offsets[rows * fields]
+    weighted = block.has_weights and (output.weights[:count] != 1).any()
+    return Values(
+        output.numbers[: rows * width].reshape(rows, width),
+        output.ids[:count],
+        output.weights[:count] if weighted else None,
+        offsets[: rows * fields + 1],
+    )
 
 
 @kernel
@@ -58,131 +57,171 @@ def _convert(
     rows: np.ndarray,
     columns: np.ndarray,
     missing_words: np.ndarray,
+    width: int,
     fields: int,
-    output: Values,
-    scratch: _Scratch,
+    offsets: np.ndarray,
+    *arrays: np.ndarray,
 ) -> int:
-    good = first = output.offsets[0] = 0
+    output = _Output(*arrays)
+    good = first = np.int64(0)
     for row in rows:
-        own, first = cells[first : row.cells_stop], row.cells_stop
-        if row.fault != Fault.NONE:
-            continue
-        numbers, offsets = output.numbers[good], output.offsets[good * fields : (good + 1) * fields + 1]
-        ids, weights = output.ids[offsets[0] :], output.id_weights[offsets[0] :]  # type: ignore[index]
-        count = _read_cells(text, own, row, columns, missing_words, numbers, ids, weights, scratch)
+        at, stop = first, np.int64(row.cells_stop)
+        base, count = good * width, offsets[good * fields]
+        while at < stop and row.fault == Fault.NONE:
+            at, count = _read_simple_cells(text, cells, at, stop, columns, base, count, output)
+            if at < stop:
+                count = _read_cell(text, cells[at], row, columns, missing_words, base, count, output)
+                at += 1
+        if count - offsets[good * fields] > MAX_ROW_IDS:
+            row.fault = Fault.MANY_IDS
+        fault, column = _close_numbers(columns, base, output)
+        if row.fault == Fault.NONE and fault != Fault.NONE:
+            _blame(row, fault, column, cells, first)
         if row.fault == Fault.NONE:
-            _check_numbers(own, row, columns, numbers, scratch.filled)
-        if row.fault == Fault.NONE:
-            _group_ids(count, ids, weights, offsets, scratch)
+            _group_ids(offsets, good * fields, fields, count, output)
             good += 1
+        first = stop
     return good
 
 
-@inlined
-def _read_cells(
+@called
+def _read_simple_cells(
     text: np.ndarray,
     cells: np.ndarray,
+    first: int,
+    stop: int,
+    columns: np.ndarray,
+    base: int,
+    count: int,
+    output: _Output,
+) -> tuple[int, int]:
+    """Goes on for as long as a cell is exactly one value. Nearly all the time of reading is spent here."""
+    out_of_line()
+    for at in range(first, stop):
+        cell = cells[np.uintp(at)]
+        column, start, end, kind = columns[cell.column], np.int64(cell.start), np.int64(cell.stop), cell.kind
+        if column.shortcut == ONE_ID:
+            value, weight, fault = read_id(text, start, end, kind)
+            if fault != Fault.NONE:
+                return at, count
+            count = _add_id(value, weight, column, count, output)
+        elif column.shortcut == ONE_NUMBER:
+            number, fault = read_number(text, start, end, kind)
+            if fault != Fault.NONE:
+                return at, count
+            _add_number(number, column, cell.column, base, output)
+        else:
+            return at, count
+    return stop, count
+
+
+@called
+def _read_cell(
+    text: np.ndarray,
+    cell: np.record,
     row: np.record,
     columns: np.ndarray,
     missing_words: np.ndarray,
-    numbers: np.ndarray,
-    ids: np.ndarray,
-    weights: np.ndarray,
-    scratch: _Scratch,
+    base: int,
+    count: int,
+    output: _Output,
 ) -> int:
-    """Reads a row's cells in the order of the file, and returns how many ids they hold."""
-    count, filled = np.uintp(0), scratch.filled
-    for index in range(len(filled)):
-        filled[index] = 0
-    for cell in cells:
-        column, kind = columns[cell.column], np.int64(cell.kind)
-        at, end = np.int64(cell.start), np.int64(cell.stop)
-        while at < end:
-            start, stop, at = at, end, end
-            if kind < SIGNED:
-                if column.in_pieces:
-                    stop, at = piece_end(text, start, end, column)
-                if kind == TEXT:
-                    start, stop = trim(text, start, stop)
-                if start == stop or (len(missing_words) and is_among(text, start, stop, missing_words)):
-                    continue
-            fault = Fault.NONE
-            if column.place != UNUSED:
-                number, fault = read_number(text, start, stop, kind)
-                if filled[cell.column] < column.size:
-                    numbers[np.uint32(column.place) + filled[cell.column]] = number
-                filled[cell.column] += 1
-            if column.field != UNUSED and fault == Fault.NONE:
-                if count == MAX_ROW_IDS:
-                    fault = Fault.MANY_IDS
-                else:
-                    ids[count], weights[count], fault = read_id(text, start, stop, kind)
-                    scratch.fields[count] = column.field
-                    count += np.uintp(1)
-            if fault != Fault.NONE:
-                row.fault, row.detail, row.start, row.stop, row.kind = fault, cell.column, start, stop, kind
-                return np.int64(0)
-    return np.int64(count)
+    """Any cell: in pieces, padded, missing, read both as a number and as an id, or bad."""
+    out_of_line()
+    column, at, end, kind = columns[cell.column], np.int64(cell.start), np.int64(cell.stop), cell.kind
+    while at < end:
+        start, stop, at = at, end, end
+        if kind < SIGNED:
+            if column.in_pieces:
+                stop, at = piece_end(text, start, end, column)
+            if kind == TEXT:
+                start, stop = trim(text, start, stop)
+            if start == stop or (len(missing_words) and is_among(text, start, stop, missing_words)):
+                continue
+        fault = Fault.NONE
+        if column.place != UNUSED:
+            number, fault = read_number(text, start, stop, kind)
+            _add_number(number, column, cell.column, base, output)
+        if column.field != UNUSED and fault == Fault.NONE:
+            value, weight, fault = read_id(text, start, stop, kind)
+            count = _add_id(value, weight, column, count, output)
+        if fault != Fault.NONE:
+            row.fault, row.detail, row.start, row.stop, row.kind = fault, cell.column, start, stop, kind
+            break
+    return count
 
 
 @inlined
-def _check_numbers(
-    cells: np.ndarray, row: np.record, columns: np.ndarray, numbers: np.ndarray, filled: np.ndarray
-) -> None:
+def _add_id(value: int, weight: float, column: np.record, count: int, output: _Output) -> int:
+    place = np.uintp(count)
+    output.ids[place], output.weights[place], output.fields[place] = value, weight, column.field
+    return count + 1
+
+
+@inlined
+def _add_number(number: float, column: np.record, index: int, base: int, output: _Output) -> None:
+    filled = output.filled[index]
+    if filled < column.size:
+        output.numbers[np.uintp(base + column.place + filled)] = number
+    output.filled[index] = filled + 1
+
+
+@inlined
+def _close_numbers(columns: np.ndarray, base: int, output: _Output) -> tuple[Fault, int]:
+    """Marks empty columns, makes labels 0 or 1, and clears `filled`. Returns the first column at fault."""
+    first_fault, at_fault, numbers = Fault.NONE, 0, output.numbers
     for index in range(len(columns)):
         column = columns[index]
         if column.place == UNUSED:
-            return  # the columns of numbers come first
-        fault, place = Fault.NONE, np.uintp(column.place)
-        if not filled[index]:
+            break  # the columns of numbers come first
+        fault, place, filled = Fault.NONE, base + column.place, output.filled[index]
+        output.filled[index] = 0
+        if not filled:
             fault = Fault.NONE if column.role == FEATURE else Fault.EMPTY
             for offset in range(column.size):
-                numbers[column.place + offset] = np.nan
-        elif filled[index] != column.size:
+                numbers[place + offset] = np.nan
+        elif filled != column.size:
             fault = Fault.NUMBER_COUNT
         elif column.role == CLASS:
             fault = Fault.NONE if (numbers[place] == 0) | (abs(numbers[place]) == 1) else Fault.LABEL
             numbers[place] = numbers[place] == 1
         elif column.role == WEIGHT and numbers[place] < 0:
             fault = Fault.NEGATIVE_WEIGHT
-        if fault != Fault.NONE:
-            row.fault, row.detail = fault, index
-            for cell in cells:
-                if cell.column == index:
-                    row.start, row.stop, row.kind = cell.start, cell.stop, cell.kind
-            return
+        if fault != Fault.NONE and first_fault == Fault.NONE:
+            first_fault, at_fault = fault, index
+    return first_fault, at_fault
 
 
 @inlined
-def _group_ids(
-    count: int, ids: np.ndarray, weights: np.ndarray, offsets: np.ndarray, scratch: _Scratch
-) -> None:
-    """Puts a row's ids in the order of their fields, and sets the offsets that follow `offsets[0]`."""
-    sizes, in_order, previous = offsets[1:], True, np.uint32(0)
-    for field in range(len(sizes)):
-        sizes[field] = 0
-    for index in range(count):
-        current = scratch.fields[index]
-        sizes[current] += 1
-        in_order &= current >= previous
-        previous = current
-    if not in_order:
-        _sort_ids(count, ids, weights, sizes, scratch)
-    end = offsets[0]
-    for field in range(len(sizes)):
-        end = sizes[field] + (end if in_order else offsets[0])
-        sizes[field] = end
+def _blame(row: np.record, fault: Fault, column: int, cells: np.ndarray, first: int) -> None:
+    row.fault, row.detail = fault, column
+    for at in range(first, row.cells_stop):
+        if cells[at].column == column:
+            row.start, row.stop, row.kind = cells[at].start, cells[at].stop, cells[at].kind
 
 
 @called
-def _sort_ids(count: int, ids: np.ndarray, weights: np.ndarray, sizes: np.ndarray, scratch: _Scratch) -> None:
-    """A stable counting sort. It leaves in `sizes` where each field's ids end."""
-    start = 0
-    for field in range(len(sizes)):
-        sizes[field], start = start, start + sizes[field]
-    for index in range(count):
-        scratch.ids[index], scratch.weights[index] = ids[index], weights[index]
-    for index in range(count):
-        place = np.uintp(sizes[scratch.fields[index]])
-        ids[place], weights[place] = scratch.ids[index], scratch.weights[index]
-        sizes[scratch.fields[index]] += 1
+def _group_ids(offsets: np.ndarray, cell: int, fields: int, stop: int, output: _Output) -> None:
+    """Sets the offsets after `offsets[cell]`, which are zero, and sorts the row's ids by field, stably."""
+    out_of_line()
+    ids, weights, start, ends = output.ids, output.weights, offsets[cell], offsets[cell + 1 :]
+    in_order, previous = True, np.uint32(0)
+    for at in range(start, stop):
+        field = output.fields[np.uintp(at)]
+        ends[field] += 1
+        in_order, previous = in_order & (field >= previous), field
+    end = start
+    for index in range(fields):
+        ends[index] = end = end + ends[index]
+    if in_order:
+        return
+    size = stop - start
+    for at in range(start, stop):
+        ids[np.uintp(at + size)], weights[np.uintp(at + size)] = ids[np.uintp(at)], weights[np.uintp(at)]
+    starts = offsets[cell:]
+    for at in range(start, stop):
+        field, copy = output.fields[np.uintp(at)], np.uintp(at + size)
+        place = np.uintp(starts[field])
+        ids[place], weights[place], starts[field] = ids[copy], weights[copy], starts[field] + 1
+    for index in range(fields):  # each start has moved on to the next
+        starts[index], start = start, starts[index]

@@ -107,7 +107,7 @@ def id_of(text: str) -> int:
 
 @kernel
 def _id_of(text: np.ndarray, size: int) -> tuple[int, Fault]:
-    return parse_id(text, np.int64(0), size, size >= 0)
+    return parse_id(text, np.int64(0), size, size > 0)
 
 
 @inlined

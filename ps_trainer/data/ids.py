@@ -4,7 +4,7 @@ import numpy as np
 from numba import uint64
 
 from ps_trainer.data.cells import Fault
-from ps_trainer.data.intrinsics import byte, called, inlined, word
+from ps_trainer.data.intrinsics import byte, called, inlined, out_of_line, word
 from ps_trainer.data.numbers import DOT, MINUS, ZERO, read_digits
 
 EXACT_FLOATS = 2**53
@@ -16,7 +16,7 @@ _P1, _P2, _P3, _P4, _P5 = np.array(
 
 @inlined
 def parse_id(text: np.ndarray, start: int, stop: int, may_be_text: bool) -> tuple[int, Fault]:
-    """A plain decimal is itself. Any other text is its XXH64, with seed 0."""
+    """A plain decimal is itself. Any other text is its XXH64, with seed 0. The text must have been trimmed."""
     value, is_digits = read_digits(text, start, stop)
     if is_digits and (byte(text, start) != ZERO or stop - start == 1):
         return value, Fault.NONE
@@ -25,6 +25,9 @@ def parse_id(text: np.ndarray, start: int, stop: int, may_be_text: bool) -> tupl
 
 @called
 def _parse_any_id(text: np.ndarray, start: int, stop: int, may_be_text: bool) -> tuple[int, Fault]:
+    out_of_line()
+    if is_space(byte(text, start)) or is_space(byte(text, stop - 1)):
+        return uint64(0), Fault.NOT_AN_ID
     value, fault = _parse_decimal(text, start, stop)
     if fault == Fault.NONE or fault == Fault.LOST_DIGITS or not may_be_text:
         return value, fault
@@ -53,6 +56,11 @@ def _parse_decimal(text: np.ndarray, start: int, stop: int) -> tuple[int, Fault]
 
 
 @inlined
+def is_space(value: int) -> bool:
+    return value <= 32 and (value == 32 or 9 <= value <= 13)
+
+
+@inlined
 def is_utf8(text: np.ndarray, start: int, stop: int) -> bool:
     """Whether each lead byte is followed by as many continuation bytes as it announces."""
     owed = 0
@@ -77,6 +85,7 @@ def _round(state: int, lane: int) -> int:
 @called
 def xxh64(text: np.ndarray, start: int, stop: int) -> int:
     """The `xxhash` package computes the same, but a kernel cannot call it."""
+    out_of_line()
     at, zero, state = start, uint64(0), _P5
     if stop - start >= 32:
         a, b, c, d = _P1 + _P2, _P2, zero, zero - _P1

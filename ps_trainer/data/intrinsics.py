@@ -25,7 +25,7 @@ _OPTIONS: dict[str, Any] = {"nogil": True, "error_model": "numpy", "_nrt": False
 _INNER = _OPTIONS | {"no_cpython_wrapper": True, "no_cfunc_wrapper": True}
 inlined: Callable[[Callable], Any] = njit(forceinline=True, **_INNER)
 """For the parts of a kernel that run for every value."""
-called: Callable[[Callable], Any] = njit(**_INNER)
+called: Callable[[Callable], Any] = njit(forceinline=False, **_INNER)
 """For the other parts of a kernel."""
 
 
@@ -33,6 +33,17 @@ def kernel(function: Callable) -> Any:
     """For what Python calls."""
     function.__qualname__ += f"_{_VERSION:x}"
     return njit(cache=True, no_cfunc_wrapper=True, **_OPTIONS)(function)
+
+
+@intrinsic
+def out_of_line(typing: Any) -> Any:
+    """Keeps the function that calls it from being inlined, where it would crowd the registers of a loop."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        builder.function.attributes.add("noinline")
+        return context.get_dummy_value()
+
+    return types.none(), generate
 
 
 def _load(context: Any, builder: Any, signature: Any, arguments: Any, kind: ir.Type, size: int) -> Any:

@@ -5,7 +5,7 @@ from fractions import Fraction
 import numpy as np
 from numba import uint64
 
-from ps_trainer.data.intrinsics import byte, called, distance, fused_multiply_add, inlined, word
+from ps_trainer.data.intrinsics import byte, called, distance, fused_multiply_add, inlined, out_of_line, word
 
 ZERO, DOT, MINUS, PLUS = b"0.-+"
 _SPAN = 70  # of powers of ten: further out, float32 has only zero and infinity
@@ -66,6 +66,7 @@ def parse_number(text: np.ndarray, start: int, stop: int) -> float:
 
 @called
 def _parse_any_number(text: np.ndarray, start: int, stop: int) -> float:
+    out_of_line()
     sign = -1.0 if byte(text, start) == MINUS else 1.0
     at = start + (byte(text, start) == MINUS or byte(text, start) == PLUS)
     mantissa, exponent, has_digits, after_point = uint64(0), 0, False, False

@@ -4,8 +4,8 @@ import numpy as np
 from numba import uint64
 
 from ps_trainer.data.cells import FLOAT, SIGNED, TEXT, UNSIGNED, WEIGHTED, Fault
-from ps_trainer.data.ids import EXACT_FLOATS, parse_id, xxh64
-from ps_trainer.data.intrinsics import byte, called, inlined, word
+from ps_trainer.data.ids import EXACT_FLOATS, is_space, parse_id, xxh64
+from ps_trainer.data.intrinsics import byte, called, inlined, out_of_line, word
 from ps_trainer.data.numbers import first_bytes, parse_number
 
 _COLON = ord(":")
@@ -29,16 +29,11 @@ def piece_end(text: np.ndarray, at: int, stop: int, column: np.record) -> tuple[
 
 @inlined
 def trim(text: np.ndarray, start: int, stop: int) -> tuple[int, int]:
-    while start < stop and _is_space(byte(text, start)):
+    while start < stop and is_space(byte(text, start)):
         start += 1
-    while start < stop and _is_space(byte(text, stop - 1)):
+    while start < stop and is_space(byte(text, stop - 1)):
         stop -= 1
     return start, stop
-
-
-@inlined
-def _is_space(value: int) -> bool:
-    return value <= 32 and (value == 32 or 9 <= value <= 13)
 
 
 @called
@@ -78,6 +73,7 @@ def read_id(text: np.ndarray, start: int, stop: int, kind: int) -> tuple[int, fl
 
 @called
 def _read_other_id(text: np.ndarray, start: int, stop: int, kind: int) -> tuple[int, float, Fault]:
+    out_of_line()
     number, fault = read_number(text, start, stop, kind)
     if kind == FLOAT:  # one with a fraction comes as text
         if abs(number) <= EXACT_FLOATS:

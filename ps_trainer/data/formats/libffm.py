@@ -26,9 +26,8 @@ def read(source: Source, columns: Columns) -> Iterator[Block]:
     seen = (
         name for _, line in source.head_lines(20) for name in _NAME.findall(line.decode(errors="replace"))
     )
-    return scan(
-        source, _tokenize, (tokens.names_as_spelt(source, columns, seen), label_column(source, columns))
-    )
+    layout = tokens.names_as_spelt(source, columns, seen), label_column(source, columns)
+    return (block._replace(has_weights=True) for block in scan(source, _tokenize, layout))
 
 
 @kernel

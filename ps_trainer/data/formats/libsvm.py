@@ -39,7 +39,8 @@ def read(source: Source, columns: Columns) -> Iterator[Block]:
         )
     named = {name: column for name, column in columns.index.items() if name not in features}
     others = columns.index[features[0]] if features else UNUSED
-    return scan(source, _tokenize, (tokens.name_table(named), label_column(source, columns), others))
+    layout = tokens.name_table(named), label_column(source, columns), others
+    return (block._replace(has_weights=True) for block in scan(source, _tokenize, layout))
 
 
 def label_column(source: Source, columns: Columns) -> int:
