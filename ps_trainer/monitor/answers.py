@@ -38,8 +38,9 @@ def incidents(status: Status) -> list[tuple[float, str]]:
         if pass_name(event) not in repeats.get(event["kind"], ()):
             place = f" at {pass_name(event)}" if event["day"] else ""
             found.append((event["time"], f"{event['kind']}{place}: {event['text']}"))
+    rolled_back = {pass_name(event) for event in status["events"] if event["kind"] == "rollback"}
     for kind, key in (("hold", "held"), ("skip", "skipped")):
-        for *earlier, last in _runs(passes, key):
+        for *earlier, last in _runs([each for each in passes if pass_name(each) not in rolled_back], key):
             before = f", and of {plural(len(earlier), 'pass', 'passes')} before it" if earlier else ""
             found.append((last["finished_at"], f"{kind} of {pass_name(last)}{before}: {last[key]}"))
     if flawed:

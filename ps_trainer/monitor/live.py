@@ -88,8 +88,8 @@ class Monitor:
         place = place_of(pass_) if pass_ else None
         with self._lock:
             self._state.add_event(kind, self._secrets.mask(text), place)
-        label = " ".join(word for word in (kind != "warning" and kind, pass_ and f"at {pass_}") if word)
-        log.warning("%s", f"{label}: {text}" if label else text, extra={"fields": {"event": kind}})
+        prefix = (f"{pass_}: " if pass_ else "") + ("" if kind == "warning" else f"{kind}: ")
+        log.warning("%s%s", prefix, text, extra={"fields": {"event": kind}})
         if kind in ("restart", "rollback", "fallback"):  # rare, and this process may be about to die
             self._save()
         self._changed.set()

@@ -27,7 +27,7 @@ class _Forgiving(logging.Handler):
 
 
 class LocalLog(_Forgiving, logging.handlers.RotatingFileHandler):
-    """`NAME.log`, then `NAME.log.1` and so on, oldest last. Nothing is created before the first line."""
+    """`NAME.log`, then `NAME.log.1` and so on, oldest last."""
 
     def __init__(self, path: Path, max_bytes: int = 10_000_000, kept: int = 4) -> None:
         logging.handlers.RotatingFileHandler.__init__(

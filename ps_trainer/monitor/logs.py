@@ -2,6 +2,8 @@
 
 import json
 import logging
+import os
+import socket
 from datetime import UTC, datetime
 from pathlib import Path
 
@@ -16,18 +18,20 @@ log = logging.getLogger("ps_trainer")
 
 
 def start_logging(config: Config, name: str, console: bool) -> None:
-    """Appends to `logs/<name>.log`. Replaces earlier handlers, such as those inherited through a fork."""
+    """Appends to `logs/<name>.log`. Call it only once the output is known to be this job's."""
     output, secrets = Output(config.output, config.storage_options), Secrets(config)
     as_json = config.monitor.log_format == "json"
     file = LocalLog(Path(output.url, "logs", f"{name}.log")) if output.is_local else RemoteLog(output, name)
     file.setFormatter(_Json(secrets, name) if as_json else _Text(secrets, "%Y-%m-%d %H:%M:%S%z"))
+    started = f"{name} started as pid {os.getpid()} on {socket.gethostname()}"
+    file.handle(log.makeRecord(log.name, logging.INFO, "", 0, started, (), None))
     handlers: list[logging.Handler] = [file]
     if console:
         screen = Console(plain=as_json)
         # A terminal is short of columns, and its reader knows the date.
         screen.setFormatter(_Text(secrets, "%H:%M:%S") if screen.redraws else file.formatter)
         handlers.append(screen)
-    log.handlers = handlers
+    log.handlers = handlers  # in place of any that came through a fork
     log.setLevel(logging.INFO)
     log.propagate = False
 

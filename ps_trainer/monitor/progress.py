@@ -5,7 +5,7 @@ import time
 
 from ps_trainer.monitor.logs import terminal
 from ps_trainer.monitor.state import State
-from ps_trainer.monitor.wording import count, duration, pass_name, printable
+from ps_trainer.monitor.wording import count, duration, pass_name, printable, rate
 
 log = logging.getLogger("ps_trainer")
 
@@ -43,7 +43,7 @@ def describe(state: State, seconds: float, bar: bool = False) -> str:
     rows, share = state.progress["rows"], min(state.progress["share"], 1.0)
     if bar:
         parts.append(f"[{'#' * int(share * _BAR_WIDTH):-<{_BAR_WIDTH}}]")
-    parts += [f"{share:.0%}", f"{count(rows)} rows", f"{count(rows / seconds)} rows/s"]
+    parts += [f"{share:.0%}", f"{count(rows)} rows", rate(rows, seconds)]
     if 0 < share < 1:
         parts.append(f"{duration(seconds * (1 - share) / share)} left")
     return printable("  ".join(parts))

@@ -28,6 +28,11 @@ def count(value: float) -> str:
     return f"{value / 1e6:.2f}M" if value < 1e9 else f"{value / 1e9:.2f}B"
 
 
+def rate(rows: float, seconds: float) -> str:
+    per_second = rows / seconds
+    return f"{per_second / 1000:,.0f}k rows/s" if per_second >= 10_000 else f"{per_second:,.0f} rows/s"
+
+
 def plural(number: int, one: str, many: str | None = None) -> str:
     return f"{number:,} {one if number == 1 else many or one + 's'}"
 
@@ -78,12 +83,12 @@ def scores(metrics: Summary, regression: bool) -> str:
         quality = f"auc {decimal(metrics['auc']):6}  logloss {decimal(metrics['logloss'])}  rate"
     actual, predicted = metrics["actual_rate"], metrics["predicted_rate"]
     places = 5 if 0 < (actual or 0) < 0.01 else 3
-    return f"{quality} {decimal(actual, places)} (predicted {decimal(predicted, places)})"
+    return f"{quality} {decimal(actual, places)} pred {decimal(predicted, places)}"
 
 
 def pass_line(summary: Summary, regression: bool) -> str:
     """Columns that every pass has come first, so that lines align; the rest shows only when it applies."""
-    parts = [f"{pass_name(summary):11}", f"rows {count(summary['rows']):>6}"]
+    parts = [f"{pass_name(summary):11}", f"rows {count(summary['rows']):>7}"]
     if summary["rows"]:
         parts += [scores(summary, regression), f"keys {count(summary['keys'])}", _speed(summary)]
     for name, metrics in list(summary.get("labels", {}).items())[1:]:
@@ -102,7 +107,7 @@ def pass_line(summary: Summary, regression: bool) -> str:
 
 def day_line(summary: Summary, regression: bool) -> str:
     day = summary["day_metrics"]
-    return f"{summary['day']} day rows {count(day['rows']):>6}  {scores(day, regression)}"
+    return f"{summary['day']} day rows {count(day['rows']):>7}  {scores(day, regression)}"
 
 
 def _headline(metrics: Summary, regression: bool) -> str:
@@ -110,7 +115,6 @@ def _headline(metrics: Summary, regression: bool) -> str:
 
 
 def _speed(summary: Summary) -> str:
-    seconds = summary["train_seconds"]
-    # The rate of a very short pass only measures its fixed cost.
-    rate = f" ({count(summary['rows'] / seconds)} rows/s)" if seconds >= 0.1 else ""
-    return duration(seconds) + rate
+    rows, seconds = summary["rows"], summary["train_seconds"]
+    # The rate of a tiny pass would only measure its fixed cost.
+    return rate(rows, seconds) if rows >= 1000 else duration(seconds)

@@ -74,7 +74,7 @@ def test_the_end_of_a_day_adds_its_pooled_metrics(output, caplog):
     monitor = Monitor(configure(output.url), output, "job")
     monitor.finished_pass(summary(hour(23), day_metrics={**METRICS, "rows": 50_000, "auc": 0.8}))
     monitor.close("finished")
-    assert caplog.messages[1].startswith("20240101 day rows 50,000  auc 0.8000")
+    assert caplog.messages[1].startswith("20240101 day rows  50,000  auc 0.8000")
 
 
 def test_a_long_pass_logs_its_progress_where_there_is_no_terminal(output, monkeypatch, capsys):
@@ -83,7 +83,7 @@ def test_a_long_pass_logs_its_progress_where_there_is_no_terminal(output, monkey
     start_logging(config, "server-0", console=True)
     monitor = Monitor(config, output, "job")
     monitor.working(hour(0), "training", lambda: (5000, 0.5))
-    wait_for(lambda: output.exists("logs/server-0.log"))
+    wait_for(lambda: b"training" in output.read("logs/server-0.log"))
     monitor.close("stopped")
     printed = capsys.readouterr().err
     assert "20240101/1 training  50%  5,000 rows" in printed

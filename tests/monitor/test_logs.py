@@ -1,5 +1,6 @@
 import json
 import logging
+import os
 from pathlib import Path
 
 import pytest
@@ -15,7 +16,8 @@ log = logging.getLogger("ps_trainer")
 
 
 def messages(output, name="server-0"):
-    return [line.split("  ", 1)[1] for line in output.read(f"logs/{name}.log").decode().splitlines()]
+    lines = output.read(f"logs/{name}.log").decode().splitlines()
+    return [line.split("  ", 1)[1] for line in lines if " started as pid " not in line]
 
 
 def say(handler, *texts):
@@ -25,23 +27,23 @@ def say(handler, *texts):
 
 def test_a_pass_is_one_line():
     assert pass_line(summary(hour(2)), regression=False) == (
-        "20240101/3   rows  9,000  auc 0.7431  logloss 0.4609  rate 0.200 (predicted 0.220)  "
-        "keys 120,000  500ms (18,000 rows/s)  checkpoint, dump"
+        "20240101/3   rows   9,000  auc 0.7431  logloss 0.4609  rate 0.200 pred 0.220  "
+        "keys 120,000  18k rows/s  checkpoint, dump"
     )
 
 
 @pytest.mark.parametrize(
     ("changes", "expected"),
     [
-        ({**NO_METRICS, "train_seconds": 0.0}, "rows      0  checkpoint, dump"),
-        ({**NO_METRICS, "skipped": "AUC fell"}, "rows      0  skipped: AUC fell"),
+        ({**NO_METRICS, "train_seconds": 0.0}, "rows       0  checkpoint, dump"),
+        ({**NO_METRICS, "skipped": "AUC fell"}, "rows       0  skipped: AUC fell"),
         ({"auc": None}, "auc -  "),
         ({"held": "AUC fell", "published": False}, "checkpoint, held: AUC fell"),
         ({"left_out": {"bad": 3, "sampled": 2000}}, "left out: 3 bad, 2,000 sampled"),
         ({"missing": ["a", "b"]}, "2 partitions missing"),
         ({"holdout": {**METRICS, "auc": 0.6}}, "holdout auc 0.6000"),
         ({"labels": {"click": METRICS, "buy": {**METRICS, "auc": 0.9}}}, "buy auc 0.9000"),
-        ({"actual_rate": 0.00042, "predicted_rate": 0.00051}, "rate 0.00042 (predicted 0.00051)"),
+        ({"actual_rate": 0.00042, "predicted_rate": 0.00051}, "rate 0.00042 pred 0.00051"),
     ],
 )
 def test_the_line_tells_what_is_unusual(changes, expected):
@@ -69,10 +71,9 @@ def test_a_restart_appends_to_the_log(where, request):
     assert messages(output) == ["first run", "second run"]
 
 
-def test_nothing_is_created_before_the_first_line(output):
-    start_logging(configure(output.url), "server-0", console=True)
-    flush_logs()
-    assert not Path(output.url).exists()
+def test_a_process_with_nothing_to_say_still_has_a_log_that_names_it(output):
+    start_logging(configure(output.url), "worker-1", console=False)
+    assert f"worker-1 started as pid {os.getpid()} on " in output.read("logs/worker-1.log").decode()
 
 
 @pytest.mark.parametrize("console", [True, False])
@@ -98,10 +99,10 @@ def test_json_logs_carry_the_summary(output, capsys):
     monitor.event("hold", "two\nlines", hour(0))
     monitor.close("finished")
     text = output.read("logs/server-0.log").decode()
-    first, second = map(json.loads, text.splitlines())
+    _, first, second = map(json.loads, text.splitlines())
     assert (first["event"], first["auc"], first["process"]) == ("pass", 0.7431, "server-0")
-    assert (second["level"], second["message"]) == ("warning", "hold at 20240101/1: two\nlines")
-    assert capsys.readouterr().err == text
+    assert (second["level"], second["message"]) == ("warning", "20240101/1: hold: two\nlines")
+    assert capsys.readouterr().err.splitlines() == text.splitlines()[1:]
 
 
 @pytest.mark.parametrize("log_format", ["text", "json"])
