@@ -14,6 +14,7 @@ from ps_trainer.data.intrinsics import PADDING, kernel
 from ps_trainer.errors import UserError
 
 _BLOCK_BYTES = 64 << 20  # positions in a block have 32 bits
+_MARGIN = np.zeros(PADDING, np.uint8)
 
 
 def blocks(tables: Iterable[Any], columns: Columns, place: str, first_row: int = 1) -> Iterator[Block]:
@@ -75,8 +76,8 @@ class _Text:
     """The bytes of all columns, end to end."""
 
     def __init__(self) -> None:
-        self.parts: list[np.ndarray] = []
-        self.size = 0
+        self.parts: list[np.ndarray] = [_MARGIN]
+        self.size = PADDING
 
     def add_numbers(self, numbers: np.ndarray, kind: int) -> np.ndarray:
         cells = np.empty(len(numbers), CELL)
@@ -123,7 +124,7 @@ def _to_block(arrays: list[pa.Array], columns: Columns, place: str, first_row: i
     cells = np.empty(count, CELL)
     _interleave(np.concatenate([part.view(np.uint8) for part in values]).view(CELL), offsets, cells, rows)
     keep = {name: _plain(arrays[columns.index[name]]) for name in columns.data.keep}
-    content = np.concatenate([*text.parts, np.zeros(PADDING, np.uint8)])
+    content = np.concatenate([*text.parts, _MARGIN])
     return Block(content, cells, rows, partial(int, first_row), keep=pa.table(keep) if keep else None)
 
 

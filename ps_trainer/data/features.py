@@ -7,7 +7,7 @@ from ps_trainer.data.cells import MAX_ROW_IDS, UNUSED, Block, Fault
 from ps_trainer.data.columns import Columns
 from ps_trainer.data.convert import Values, convert
 from ps_trainer.data.ids import parse_id, xxh64
-from ps_trainer.data.intrinsics import PADDING, inlined, kernel
+from ps_trainer.data.intrinsics import PADDING, inlined, kernel, padded
 from ps_trainer.data.rows import Rows
 from ps_trainer.errors import UserError
 
@@ -99,15 +99,15 @@ class Features:
 def id_of(text: str) -> int:
     """The id that a cell with this text has."""
     content = text.strip().encode()
-    value, fault = _id_of(np.frombuffer(bytearray(content + bytes(PADDING)), np.uint8), len(content))
+    value, fault = _id_of(padded(content), PADDING, PADDING + len(content))
     if fault != Fault.NONE:
         raise UserError(f'data.sparse: "{text}" is a float too large to be an id; write it without the point')
     return value
 
 
 @kernel
-def _id_of(text: np.ndarray, size: int) -> tuple[int, Fault]:
-    return parse_id(text, np.int64(0), size, size > 0)
+def _id_of(text: np.ndarray, start: int, stop: int) -> tuple[int, Fault]:
+    return parse_id(text, start, stop, stop > start)
 
 
 @inlined

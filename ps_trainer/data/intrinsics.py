@@ -1,13 +1,15 @@
 """How the reading kernels are compiled, and the few machine operations that Numba lacks.
 
-Loads are up to PADDING bytes wide, so every text has that many spare bytes after its end.
+Loads are up to PADDING bytes wide, so every text has that many spare bytes before it and after it.
 """
 
 import zlib
 from collections.abc import Callable
+from functools import reduce
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from llvmlite import ir
 from numba import njit, types
 from numba.core import cgutils
@@ -15,6 +17,7 @@ from numba.extending import intrinsic
 
 PADDING = 32
 _BYTE, _WORD = ir.IntType(8), ir.IntType(64)
+_BYTES, _MASK = ir.VectorType(_BYTE, PADDING), ir.IntType(PADDING)
 
 # Numba notices an edit only in a cached kernel's own file, and these modules are compiled into others.
 _SHARED = ("intrinsics", "cells", "numbers", "ids", "values", "formats/tokens")
@@ -27,6 +30,11 @@ inlined: Callable[[Callable], Any] = njit(forceinline=True, **_INNER)
 """For the parts of a kernel that run for every value."""
 called: Callable[[Callable], Any] = njit(forceinline=False, **_INNER)
 """For the other parts of a kernel."""
+
+
+def padded(content: bytes) -> np.ndarray:
+    """A text for a kernel. The content starts at PADDING."""
+    return np.frombuffer(bytearray(bytes(PADDING) + content + bytes(PADDING)), np.uint8)
 
 
 def kernel(function: Callable) -> Any:
@@ -46,13 +54,27 @@ def out_of_line(typing: Any) -> Any:
     return types.none(), generate
 
 
-def _load(context: Any, builder: Any, signature: Any, arguments: Any, kind: ir.Type, size: int) -> Any:
-    text = context.make_array(signature.args[0])(context, builder, arguments[0])
-    at = context.cast(builder, arguments[1], signature.args[1], types.int64)
+def _load(context: Any, builder: Any, array_type: Any, array: Any, at: Any, kind: ir.Type, size: int) -> Any:
+    text = context.make_array(array_type)(context, builder, array)
     if context.enable_boundscheck:
         for place in at, builder.add(at, _WORD(size - 1)):
             cgutils.do_boundscheck(context, builder, place, text.nitems)
     return builder.load(builder.bitcast(builder.gep(text.data, [at]), kind.as_pointer()), align=1)
+
+
+def _vector(bits: int, value: int) -> ir.Constant:
+    """PADDING bytes, as lanes of so many bits that all hold one value."""
+    lanes = 8 * PADDING // bits
+    return ir.VectorType(ir.IntType(bits), lanes)([value] * lanes)
+
+
+def _repeat(builder: Any, value: Any) -> Any:
+    lane = builder.insert_element(_BYTES(None), builder.trunc(value, _BYTE), _WORD(0))
+    return builder.shuffle_vector(lane, lane, ir.VectorType(ir.IntType(32), PADDING)(None))
+
+
+def _first_true(builder: Any, flags: Any) -> Any:
+    return builder.zext(builder.cttz(builder.bitcast(flags, _MASK), cgutils.false_bit), _WORD)
 
 
 @intrinsic
@@ -60,9 +82,9 @@ def byte(typing: Any, text: Any, at: Any) -> Any:
     """`text[at]`, without the test for a negative index."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        return builder.zext(_load(context, builder, signature, arguments, _BYTE, 1), _WORD)
+        return builder.zext(_load(context, builder, text, *arguments, _BYTE, 1), _WORD)
 
-    return types.int64(text, at), generate
+    return types.int64(text, types.int64), generate
 
 
 @intrinsic
@@ -70,9 +92,9 @@ def word(typing: Any, text: Any, at: Any) -> Any:
     """Eight bytes as one little-endian number."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        return _load(context, builder, signature, arguments, _WORD, 8)
+        return _load(context, builder, text, *arguments, _WORD, 8)
 
-    return types.uint64(text, at), generate
+    return types.uint64(text, types.int64), generate
 
 
 @intrinsic
@@ -80,17 +102,53 @@ def distance(typing: Any, text: Any, at: Any, wanted: Any) -> Any:
     """How far from `at` the first of the wanted bytes is; PADDING if it is that far or further."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        vector, mask = ir.VectorType(_BYTE, PADDING), ir.IntType(PADDING)
-        first_lane = ir.Constant(ir.VectorType(ir.IntType(32), PADDING), None)
-        block = _load(context, builder, signature, arguments, vector, PADDING)
-        found = mask(0)
-        for value in cgutils.unpack_tuple(builder, arguments[2]):
-            lane = builder.insert_element(vector(None), builder.trunc(value, _BYTE), _WORD(0))
-            equal = builder.icmp_unsigned("==", block, builder.shuffle_vector(lane, lane, first_lane))
-            found = builder.or_(found, builder.bitcast(equal, mask))
-        return builder.zext(builder.cttz(found, cgutils.false_bit), _WORD)
+        block = _load(context, builder, text, *arguments[:2], _BYTES, PADDING)
+        values = cgutils.unpack_tuple(builder, arguments[2])
+        matches = [builder.icmp_unsigned("==", block, _repeat(builder, value)) for value in values]
+        return _first_true(builder, reduce(builder.or_, matches))
 
-    return types.int64(text, at, wanted), generate
+    return types.int64(text, types.int64, wanted), generate
+
+
+@intrinsic
+def distance_to_blank(typing: Any, text: Any, at: Any) -> Any:
+    """The same, for the first space or control character."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        block = _load(context, builder, text, *arguments, _BYTES, PADDING)
+        return _first_true(builder, builder.icmp_unsigned("<=", block, _vector(8, ord(" "))))
+
+    return types.int64(text, types.int64), generate
+
+
+@intrinsic
+def digit_groups(typing: Any, text: Any, stop: Any, size: Any, after_gap: Any) -> Any:
+    """Reads the 1 to 24 digits that end at `stop`, all at once, as three numbers of eight digits each.
+
+    One byte, a decimal point, is passed over before the last `after_gap` of them.
+    The fourth result is zero if they are all digits.
+    """
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        array, stop, size, after_gap = arguments
+        block, shifted = (
+            _load(context, builder, text, array, builder.sub(stop, _WORD(back)), _BYTES, PADDING)
+            for back in (PADDING, PADDING + 1)
+        )
+        from_end = _BYTES(list(reversed(range(PADDING))))
+        block = builder.select(builder.icmp_signed("<", from_end, _repeat(builder, after_gap)), block, shifted)
+        is_inside = builder.icmp_signed("<", from_end, _repeat(builder, size))
+        lanes = builder.select(is_inside, builder.sub(block, _vector(8, ord("0"))), _BYTES(None))
+        wrong = builder.zext(builder.bitcast(builder.icmp_unsigned(">", lanes, _vector(8, 9)), _MASK), _WORD)
+        for bits, scale in (16, 10), (32, 100), (64, 10_000):  # a lane's earlier half is its lower one
+            lanes = builder.bitcast(lanes, _vector(bits, 0).type)
+            earlier = builder.and_(lanes, _vector(bits, 2 ** (bits // 2) - 1))
+            later = builder.lshr(lanes, _vector(bits, bits // 2))
+            lanes = builder.add(builder.mul(earlier, _vector(bits, scale)), later)
+        groups = [builder.extract_element(lanes, _WORD(lane)) for lane in (1, 2, 3)]
+        return context.make_tuple(builder, signature.return_type, [*groups, wrong])
+
+    return types.UniTuple(types.uint64, 4)(text, types.int64, types.int64, types.int64), generate
 
 
 @intrinsic

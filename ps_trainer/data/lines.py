@@ -45,8 +45,8 @@ def scan(
     window = _Window(source, start, stop)
     lines = 0
     while window.refill():
-        at, whole = 0, window.buffer.rfind(b"\n", 0, window.size) + 1
-        known = _NOTHING_MORE if window.ended else window.size
+        at, whole = PADDING, window.buffer.rfind(b"\n", 0, window.end) + 1
+        known = _NOTHING_MORE if window.is_last else window.end
         while at < whole:
             at, count = tokenize(window.text, at, whole, known, window.cells, window.rows, layout)
             if not count:
@@ -55,8 +55,8 @@ def scan(
             first_line = partial(_line_number, source, start, lines)
             lines += count + int(rows["breaks"].sum())
             yield Block(window.text, window.cells[: rows[-1]["cells_stop"]], rows, first_line)
-        if at:
-            window.drop(at)
+        if at > PADDING:
+            window.drop_until(at)
         elif not window.grow():
             rows = np.zeros(1, ROW)
             rows["fault"] = Fault.LONG_LINE
@@ -70,11 +70,11 @@ def _line_number(source: Source, start: int, lines: int) -> int:
 
 
 class _Window:
-    """The part of a split that is in memory. It grows only for a line that does not fit."""
+    """The part of a split that is in memory, as `text[PADDING:end]`. It grows only for a long line."""
 
     def __init__(self, source: Source, start: int, stop: int) -> None:
         self._stream: Any = source.stream
-        self._unread, self.size, self.ended = max(stop - start, 0), 0, False
+        self._unread, self.end, self.is_last = max(stop - start, 0), PADDING, False
         if source.stream.seekable():
             source.stream.seek(start)
             self._allocate(min(BLOCK_BYTES, source.split.file_size + 1))
@@ -84,36 +84,36 @@ class _Window:
 
     def refill(self) -> bool:
         """Whether there is anything left. The last line gets its line feed."""
-        if not self.ended:
-            room = memoryview(self.buffer)[self.size : min(self._capacity, self.size + self._unread)]
-            count = self._stream.readinto(room)
-            self.size, self._unread = self.size + count, self._unread - count
-            self.ended = self.size < self._capacity
-            if self.ended and self.size and self.buffer[self.size - 1] != ord("\n"):
-                self.buffer[self.size] = ord("\n")
-                self.size += 1
-        return self.size > 0
+        if not self.is_last:
+            count = self._stream.readinto(self.text[self.end : -PADDING][: self._unread])
+            self.end, self._unread = self.end + count, self._unread - count
+            self.is_last = self.end < PADDING + self._capacity
+            if self.is_last and self.end > PADDING and self.buffer[self.end - 1] != ord("\n"):
+                self.buffer[self.end] = ord("\n")
+                self.end += 1
+        return self.end > PADDING
 
-    def drop(self, count: int) -> None:
-        self.size -= count
-        self.text[: self.size] = self.text[count : count + self.size]
+    def drop_until(self, at: int) -> None:
+        rest = self.buffer[at : self.end]
+        self.end = PADDING + len(rest)
+        self.buffer[PADDING : self.end] = rest
 
     def drop_line(self) -> None:
         while self.refill():
-            end = self.buffer.find(b"\n", 0, self.size) + 1
-            self.drop(end or self.size)
-            if end:
+            after = self.buffer.find(b"\n", 0, self.end) + 1
+            self.drop_until(after or self.end)
+            if after:
                 return
 
     def grow(self) -> bool:
         if self._capacity >= MAX_LINE_BYTES:
             return False
-        content = self.buffer[: self.size]
+        content = self.buffer[: self.end]
         self._allocate(min(2 * self._capacity, MAX_LINE_BYTES))
-        self.buffer[: self.size] = content
+        self.buffer[: self.end] = content
         return True
 
     def _allocate(self, capacity: int) -> None:
-        self._capacity, self.buffer = capacity, bytearray(capacity + PADDING)
+        self._capacity, self.buffer = capacity, bytearray(capacity + 2 * PADDING)
         self.text = np.frombuffer(self.buffer, np.uint8)
         self.cells, self.rows = np.empty(capacity // 2 + 1, CELL), np.empty(BLOCK_ROWS, ROW)

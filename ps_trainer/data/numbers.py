@@ -5,7 +5,7 @@ from fractions import Fraction
 import numpy as np
 from numba import uint64
 
-from ps_trainer.data.intrinsics import byte, called, distance, fused_multiply_add, inlined, out_of_line, word
+from ps_trainer.data.intrinsics import PADDING, byte, called, digit_groups, distance, fused_multiply_add, inlined, out_of_line, word
 
 ZERO, DOT, MINUS, PLUS = b"0.-+"
 _SPAN = 70  # of powers of ten: further out, float32 has only zero and infinity
@@ -16,50 +16,27 @@ _TRUTHS = np.array([int.from_bytes(name, "little") for name in (b"false", b"true
 
 
 @inlined
-def _eight_digits(text: np.ndarray, at: int, size: int) -> tuple[int, int]:
-    """The value of 1 to 8 digits, all at once, and a mask that is zero if they are digits."""
-    digits = (word(text, at) ^ uint64(0x3030303030303030)) << uint64(64 - 8 * size)
-    wrong = ((digits + uint64(0x7676767676767676)) | digits) & uint64(0x8080808080808080)
-    pairs = (digits * uint64(2561) >> uint64(8)) & uint64(0x00FF00FF00FF00FF)
-    fours = (pairs * uint64(6553601) >> uint64(16)) & uint64(0x0000FFFF0000FFFF)
-    return fours * uint64(42949672960001) >> uint64(32), wrong
-
-
-@inlined
 def read_digits(text: np.ndarray, start: int, stop: int) -> tuple[int, bool]:
     """The value, and whether the text is 1 to 20 digits that fit 64 bits."""
-    size = stop - start
-    if size <= 0 or size > 20:
+    if not 0 < stop - start <= 20:
         return uint64(0), False
-    if size <= 8:
-        value, wrong = _eight_digits(text, start, size)
-        return value, not wrong
-    low, wrong = _eight_digits(text, stop - 8, np.int64(8))
-    if size <= 16:
-        high, high_wrong = _eight_digits(text, start, size - 8)
-        return high * uint64(10**8) + low, not wrong | high_wrong
-    middle, middle_wrong = _eight_digits(text, stop - 16, np.int64(8))
-    high, high_wrong = _eight_digits(text, start, size - 16)
+    high, middle, low, wrong = digit_groups(text, stop, stop - start, PADDING)
     rest = middle * uint64(10**8) + low
-    fits = (high < uint64(1844)) | ((high == uint64(1844)) & (rest <= uint64(6744073709551615)))
-    return high * uint64(10**16) + rest, fits & (not wrong | middle_wrong | high_wrong)
+    fits = high < uint64(1844) or (high == uint64(1844) and rest <= uint64(6744073709551615))
+    return high * uint64(10**16) + rest, fits and not wrong
 
 
 @inlined
 def parse_number(text: np.ndarray, start: int, stop: int) -> float:
     """NaN if the text is no number. `true` and `yes` are 1, `false` and `no` are 0."""
     negative = byte(text, start) == MINUS
-    at = start + negative
-    size = stop - at
-    if 0 < size <= 15:  # digits and divisor are exact as floats, so one division rounds correctly
-        point = min(distance(text, at, (DOT,)), size)
-        whole, is_whole = read_digits(text, at, at + point)
-        if is_whole and point == size:
-            return -float(np.int64(whole)) if negative else float(np.int64(whole))
-        fraction, is_fraction = read_digits(text, at + point + 1, stop)
-        if is_whole and is_fraction:
-            power = _HIGH[np.uintp(_SPAN + size - point - 1)]
-            value = (np.int64(whole) * power + np.int64(fraction)) / power
+    size = stop - start - negative
+    after_point = size - 1 - distance(text, start + negative, (DOT,))
+    digits = size - (after_point >= 0)
+    if 0 < digits <= 15:  # digits and divisor are exact as floats, so one division rounds correctly
+        _, high, low, wrong = digit_groups(text, stop, digits, after_point if after_point >= 0 else PADDING)
+        if not wrong:
+            value = np.int64(high * uint64(10**8) + low) / _HIGH[np.uintp(_SPAN + max(after_point, 0))]
             return -value if negative else value
     return _parse_any_number(text, start, stop)
 

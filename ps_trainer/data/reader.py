@@ -16,7 +16,7 @@ from ps_trainer.data.custom import find_reader, read_with_function
 from ps_trainer.data.faults import explain
 from ps_trainer.data.features import Features
 from ps_trainer.data.files import any_local_file
-from ps_trainer.data.intrinsics import PADDING
+from ps_trainer.data.intrinsics import padded
 from ps_trainer.data.rows import BadRow, Batch, Rows
 from ps_trainer.data.source import open_source
 from ps_trainer.data.splits import Split
@@ -138,4 +138,4 @@ def warm_up(data: DataSettings) -> None:
 
 
 def _empty_block() -> Block:
-    return Block(np.zeros(PADDING, np.uint8), np.zeros(0, CELL), np.zeros(0, ROW), lambda: 1)
+    return Block(padded(b""), np.zeros(0, CELL), np.zeros(0, ROW), lambda: 1)

@@ -11,7 +11,7 @@ from ps_trainer.data.cells import CELL, MAX_QUOTED_BYTES, TEXT, UNUSED, Block, F
 from ps_trainer.data.columns import Columns, loosely
 from ps_trainer.data.formats.header import find_header
 from ps_trainer.data.formats.tokens import NEWLINE, QUOTE, RETURN, SPACE, TAB, find, line_end
-from ps_trainer.data.intrinsics import PADDING, byte, called, inlined, kernel
+from ps_trainer.data.intrinsics import PADDING, byte, called, inlined, kernel, padded
 from ps_trainer.data.lines import next_line, scan
 from ps_trainer.data.numbers import DOT, parse_number
 from ps_trainer.data.source import Source
@@ -59,7 +59,7 @@ def _next_row(delimiter: int, source: Source, position: int) -> int:
         if b'"' not in content:
             break
         content += source.read_at(line, MAX_QUOTED_BYTES) + b"\n"
-        text = np.frombuffer(bytearray(content + bytes(PADDING)), np.uint8)
+        text = padded(content)[PADDING:]
         first = content.index(b"\n") + 1 if start else source.text_start
         layout = _Layout(delimiter, np.empty(0, np.int64), np.empty(0, bool), False)
         reach = start + _reach(text, first, line - start, len(content), np.empty(0, CELL), layout)
@@ -160,7 +160,7 @@ def _tidy(text: np.ndarray, cells: np.ndarray, decimal_comma: np.ndarray) -> Non
     """Rewrites a row's cells in place as a plain file would have them."""
     for cell in cells:
         start, stop = np.int64(cell.start), np.int64(cell.stop)
-        if start and byte(text, start - 1) == QUOTE:
+        if byte(text, start - 1) == QUOTE:
             cell.stop = stop = _unquote(text, start, stop)
         if decimal_comma[cell.column]:
             comma = find(text, start, (_COMMA, ord(";"), NEWLINE))

@@ -65,9 +65,9 @@ def _tokenize(
 ) -> tuple[int, int]:
     filled = count = np.int64(0)
     while at < stop and filled < len(rows):
-        end = line_end(text, at)  # before an escape in the line becomes a line feed
+        start, end = at, line_end(text, at)  # before an escape in the line becomes a line feed
         at, count, fault, column = _object(text, skip_spaces(text, at), cells, count, names)
-        end_row(rows[filled], count, fault, column, at if at < end else max(at - 20, 0), end)
+        end_row(rows[filled], count, fault, column, at if at < end else max(at - 20, start), end)
         at, filled = end + 1, filled + 1
     return at, filled
 

@@ -12,7 +12,7 @@ from numba import uint64
 from ps_trainer.data.cells import UNUSED
 from ps_trainer.data.columns import Columns, loosely, suggest
 from ps_trainer.data.ids import xxh64
-from ps_trainer.data.intrinsics import PADDING, byte, distance, inlined, word
+from ps_trainer.data.intrinsics import PADDING, byte, distance, distance_to_blank, inlined, word
 from ps_trainer.data.numbers import first_bytes
 from ps_trainer.data.source import Source
 from ps_trainer.errors import UserError
@@ -33,6 +33,10 @@ def find(text: np.ndarray, at: int, wanted: tuple[int, ...]) -> int:
 
 @inlined
 def skip_spaces(text: np.ndarray, at: int) -> int:
+    if byte(text, at) > SPACE:
+        return at
+    if byte(text, at) == SPACE and byte(text, at + 1) > SPACE:
+        return at + 1
     while byte(text, at) == SPACE or byte(text, at) == TAB or byte(text, at) == RETURN:
         at += 1
     return at
@@ -40,7 +44,12 @@ def skip_spaces(text: np.ndarray, at: int) -> int:
 
 @inlined
 def token_end(text: np.ndarray, at: int) -> int:
-    return find(text, at, (SPACE, NEWLINE, TAB, RETURN))
+    """A stray control character ends a token too, and makes the next one empty."""
+    while True:
+        step = distance_to_blank(text, at)
+        at += step
+        if step < PADDING:
+            return at
 
 
 @inlined
