@@ -30,6 +30,7 @@ data:
 |---|---|
 | `KEY=VALUE` on the command line overrides a key. The value is YAML, and a number picks from a list. | `cluster.workers=4`, `stages.0.dense_lr=1e-4` |
 | Relative paths start at the config file's folder, in overrides too. | `model.name=net.py:Net` |
+| So do the arguments of `data.command` that hold a `.` or `/` and name a file there. | `command: [python, parse.py]` |
 | `${NAME}` reads the environment, and `$${` is the text `${`. An unset or empty variable is an error. | `output: ${RUNS}/ctr` |
 | One item stands for a list of one. | `label: click` |
 | A name stands for a group with only that name. | `optimizer: sgd` |

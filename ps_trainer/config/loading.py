@@ -104,8 +104,10 @@ def _anchor(settings: dict[str, Any], folder: Path) -> dict[str, Any]:
         if section["path"]:
             section["path"] = [_absolute(path, folder, template=True) for path in section["path"]]
     model["name"] = _absolute_source(model["name"], folder)
-    if data.get("reader"):
+    if data["reader"]:
         data["reader"] = _absolute_source(data["reader"], folder)
+    if data["command"]:
+        data["command"] = [_absolute_argument(argument, folder) for argument in data["command"]]
     return settings
 
 
@@ -119,6 +121,12 @@ def _absolute(path: str, folder: Path, template: bool = False) -> str:
         folder, parts = folder.resolve().parent, parts[1:]
     # Only what the user wrote is a template: a % in the folder's own name is text.
     return str(Path(str(folder).replace("%", "%%") if template else folder, *parts))
+
+
+def _absolute_argument(argument: str, folder: Path) -> str:
+    """`parse.py` and `./parse` are paths if they are there. `cat` is a word, whatever files there are."""
+    looks_like_path = "." in argument or "/" in argument
+    return _absolute(argument, folder) if looks_like_path and os.path.isfile(folder / argument) else argument
 
 
 def _absolute_source(name: str, folder: Path) -> str:

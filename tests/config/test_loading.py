@@ -102,6 +102,13 @@ def test_relative_paths_start_at_the_config_and_its_percent_sign_stays_text(load
     assert load(config) == config
 
 
+def test_a_command_finds_its_script_beside_the_config(loaded, tmp_path):
+    for name in "parse.py", "python":
+        (tmp_path / name).touch()
+    config = loaded("data.command=[python, parse.py, ., s/a/b/]")
+    assert config.data.command == ("python", f"{tmp_path}/parse.py", ".", "s/a/b/")
+
+
 def test_urls_modules_and_the_home_folder_are_not_anchored(loaded, monkeypatch):
     monkeypatch.setenv("HOME", "/home/a%d")
     config = loaded(

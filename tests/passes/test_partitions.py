@@ -12,6 +12,7 @@ from passes.partitions import Partitions
 from passes.schedule import passes_from
 from ps_trainer import Config, UserError
 from ps_trainer.clock import to_minute
+from tests.s3 import s3, s3_server  # noqa: F401
 
 
 class Job(threading.Event):
@@ -210,6 +211,22 @@ def test_partitions_are_found_at_a_url(tmp_path):
     (file,) = Job(f"memory://{root}").arrival(lambda: store.touch(f"{root}/20240101/00/_SUCCESS")).files
     with fsspec.open(file.path) as opened:
         assert opened.read() == b"y,a\n1,2\n"
+
+
+def test_what_another_process_writes_to_s3_is_seen(s3, caplog):  # noqa: F811
+    writer = fsspec.filesystem("s3", **s3.options, skip_instance_cache=True)
+
+    def put(name):
+        return lambda: writer.pipe(f"{s3.url}/logs/20240101/{name}", b"y,a\n1,2\n")
+
+    put("00/a.csv")()
+    job = Job(f"{s3.url}/logs", storage_options=s3.options)
+    assert job.files(put("00/b.csv"), put("00/_SUCCESS")) == ["20240101/00/a.csv", "20240101/00/b.csv"]
+    assert job.files(put("00/late.csv"), put("01/_SUCCESS")) == []
+    assert "00/late.csv landed" in caplog.text
+    with pytest.raises(UserError, match="lgos/ does not exist"):
+        Job(f"{s3.url}/lgos", storage_options=s3.options).arrival()
+    writer.rm(f"{s3.url}/logs", recursive=True)
 
 
 @pytest.mark.parametrize(
