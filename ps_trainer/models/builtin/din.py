@@ -44,12 +44,14 @@ class Attention(nn.Module):
     def __init__(self, dim: int, hidden: Sequence[int]) -> None:
         super().__init__()
         sizes = [3 * dim, *hidden]
-        self.relevance = nn.Sequential(*perceptron(sizes), nn.Linear(sizes[-1], 1), nn.Sigmoid())
+        self.relevance = nn.Sequential(*perceptron(sizes), nn.Linear(sizes[-1], 1))
 
     def forward(self, history: Tensor, mask: Tensor, target: Tensor) -> Tensor:
         target = target.unsqueeze(1).expand_as(history)
-        weights = self.relevance(torch.cat([history, target, history * target], dim=2))
-        return (weights * mask.unsqueeze(2) * history).sum(1)
+        match = history * target
+        # With the plain dot product added, an id attends to itself before the net has learned anything.
+        relevance = self.relevance(torch.cat([history, target, match], dim=2)) + match.sum(2, keepdim=True)
+        return (relevance.sigmoid() * mask.unsqueeze(2) * history).sum(1)
 
 
 def _find_targets(schema: Schema) -> dict[str, str]:

@@ -1,0 +1,93 @@
+"""Configs, random inputs, and a trainer with a plain embedding table, for testing models without a job."""
+
+from pathlib import Path
+from textwrap import dedent
+from typing import Any
+
+import numpy as np
+
+from ps_trainer.config import Config
+from ps_trainer.data.rows import Rows
+from ps_trainer.models.build import build_model
+from ps_trainer.models.contract import Schema
+from ps_trainer.models.network import Gradients, Network
+from ps_trainer.models.optimizer import FlatOptimizer
+
+HISTORY = {"name": "history", "separator": "|", "sequence": 4, "table": "item"}
+
+Inputs = tuple[Rows, np.ndarray, np.ndarray]
+
+
+def configure(
+    name: str = "wide_deep", args: dict | None = None, train: dict | None = None, **data: Any
+) -> Config:
+    data = {"path": "data", "label": "click", "dense": ["price", "age"], "sparse": ["user", "item"], **data}
+    model = {"name": name, "args": args or {}}
+    return Config(output="output", passes={"days": "20240101+1"}, data=data, model=model, train=train or {})
+
+
+def write_model_file(folder: Path, code: str, name: str = "model.py") -> str:
+    """Gives the `model.name` of its class Net."""
+    (folder / name).write_text("import torch\nfrom torch import nn\n" + dedent(code))
+    return f"{folder / name}:Net"
+
+
+def rows_of(labels: np.ndarray, dense: np.ndarray, weights: np.ndarray | None = None) -> Rows:
+    labels = (labels[:, None] if labels.ndim == 1 else labels).astype(np.float32)
+    return Rows(
+        labels, dense.astype(np.float32), np.empty(0, np.uint64), np.zeros(1, np.int64), weights=weights
+    )
+
+
+def random_inputs(config: Config, count: int, seed: int = 0) -> Inputs:
+    schema, random = Schema.of(config), np.random.default_rng(seed)
+    rows = rows_of(
+        random.random((count, len(schema.labels))) < 0.4, random.normal(size=(count, schema.dense_size))
+    )
+    embeddings = random.normal(scale=0.3, size=(count, schema.width)).astype(np.float32)
+    lengths = random.integers(0, 5, (count, len(schema.sequences)), np.int32)
+    return rows, embeddings, lengths
+
+
+def network_of(config: Config) -> Network:
+    return Network(config, build_model(config))
+
+
+def learn(network: Network, inputs: Inputs, seed: int = 0, freeze: tuple[str, ...] = ()) -> Gradients:
+    return network.learn(*inputs, seed=seed, trainable=network.state.trainable(freeze))
+
+
+class Trainer:
+    """Default settings, over one table of small whole-number ids. An id is zeros until its first update."""
+
+    def __init__(self, config: Config, ids: int = 1) -> None:
+        self._config = config
+        self.network = network_of(config)
+        state = self.network.state
+        self._optimizer = FlatOptimizer(config.train.optimizer, state.offsets, 0, len(state.weights))
+        self._table = np.zeros((ids, config.embedding.dim), np.float32)
+        self._initial = np.random.default_rng(0).uniform(-0.01, 0.01, self._table.shape)
+        self._squares = np.full((ids, 1), config.embedding.optimizer.initial_sum)
+
+    def train(self, labels: np.ndarray, dense: np.ndarray, ids: np.ndarray, batch_size: int) -> np.ndarray:
+        """Gives each row's scores from before it was trained on. Sequences are full."""
+        full = np.array(list(Schema.of(self._config).sequences.values()), np.int32)
+        scores = []
+        for start in range(0, len(labels), batch_size):
+            part = slice(start, start + batch_size)
+            rows = rows_of(labels[part], dense[part])
+            embeddings = self._table[ids[part]].reshape(len(rows), -1)
+            gradients = learn(self.network, (rows, embeddings, np.tile(full, (len(rows), 1))), seed=start)
+            weights, lr = self.network.state.weights.numpy(), self._config.train.optimizer.lr
+            self._optimizer.step(weights, gradients.dense / len(rows), gradients.used, lr)
+            self._push(ids[part].ravel(), gradients.embeddings)
+            scores.append(gradients.scores)
+        return np.concatenate(scores)
+
+    def _push(self, ids: np.ndarray, gradients: np.ndarray) -> None:
+        summed = np.zeros_like(self._table)
+        np.add.at(summed, ids, gradients.reshape(len(ids), summed.shape[1]))
+        self._table[ids] += self._initial[ids]
+        self._initial[ids] = 0
+        self._squares += np.square(summed).mean(1, keepdims=True)
+        self._table -= self._config.embedding.optimizer.lr * summed / np.sqrt(self._squares)
