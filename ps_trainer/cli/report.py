@@ -5,9 +5,11 @@ from typing import Annotated
 
 import typer
 
+from ps_trainer.cli.arguments import OutputFolder
+
 
 def report(
-    output: Annotated[str, typer.Argument(metavar="OUTPUT", help="The job's output folder or URL.")],
+    output: OutputFolder,
     out: Annotated[
         Path | None,
         typer.Option(metavar="FILE", help="By default report.html, in OUTPUT or, for a URL, here."),

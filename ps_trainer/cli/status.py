@@ -5,11 +5,12 @@ from typing import Annotated
 
 import typer
 
+from ps_trainer.cli.arguments import OutputFolder
 from ps_trainer.errors import Failure
 
 
 def status(
-    output: Annotated[str, typer.Argument(metavar="OUTPUT", help="The job's output folder or URL.")],
+    output: OutputFolder,
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
     every_pass: Annotated[bool, typer.Option("--all", help="List every pass and incident.")] = False,
     max_lag: Annotated[

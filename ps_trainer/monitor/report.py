@@ -25,7 +25,7 @@ body { font: 14px/1.5 system-ui, sans-serif; color: #111827; background: #fff;
 h1 { font-size: 20px; margin: 0 } h2 { font-size: 16px; margin: 28px 0 6px }
 .note { color: #6b7280; margin: 4px 0 }
 .tiles { display: flex; flex-wrap: wrap; gap: 10px; margin: 16px 0 }
-.tiles div { flex: 1 0 130px; background: #f3f4f6; border-radius: 6px; padding: 8px 14px; color: #4b5563 }
+.tiles div { flex: 1 0 auto; background: #f3f4f6; border-radius: 6px; padding: 8px 14px; color: #4b5563 }
 .tiles b { display: block; font-size: 20px; color: #111827 }
 .plots { display: grid; gap: 10px 24px;
          grid-template-columns: repeat(auto-fit, minmax(min(440px, 100%), 1fr)) }
@@ -72,15 +72,14 @@ def _page(name: str, status: Status) -> str:
 
 
 def _tiles(passes: Sequence[Summary], regression: bool) -> str:
-    days = trend.days(passes)
-    # Passes since the last pooled day are more recent, but a day of them is steadier.
-    recent, when = (days[-1:], f"on {days[-1]['day']}") if days else (passes, "so far")
+    days = trend.days(passes)[-7:]
+    recent, when = (days, f"last {plural(len(days), 'day')}") if days else (passes, "so far")
     quality = {"RMSE": "rmse", "MAE": "mae"} if regression else {"AUC": "auc", "log loss": "logloss"}
     tiles = {
         "passes": f"{len(passes):,}",
         "rows trained": count(sum(each["rows"] for each in passes)),
         "keys": count(passes[-1]["keys"]),
-        **{f"{name} {when}": decimal(trend.mean(recent, key)) for name, key in quality.items()},
+        **{f"{name}, {when}": decimal(trend.mean(recent, key)) for name, key in quality.items()},
         "predicted / actual": decimal(trend.calibration(passes), 2),
     }
     cells = "".join(f"<div><b>{_text(value)}</b>{_text(name)}</div>" for name, value in tiles.items())

@@ -72,8 +72,13 @@ def outcome(summary: Summary) -> str:
     """What became of a pass: what was saved, or why not."""
     if summary["skipped"]:
         return f"skipped: {summary['skipped']}"
-    saved = [word for key, word in (("checkpointed", "checkpoint"), ("published", "dump")) if summary[key]]
-    return ", ".join([*saved, f"held: {summary['held']}"] if summary["held"] else saved)
+    words = {
+        "missing": f"{plural(len(summary['missing']), 'partition')} missing",
+        "checkpointed": "checkpoint",
+        "published": "dump",
+        "held": f"held: {summary['held']}",
+    }
+    return ", ".join(text for key, text in words.items() if summary[key])
 
 
 def scores(metrics: Summary, regression: bool) -> str:
@@ -98,8 +103,6 @@ def pass_line(summary: Summary, regression: bool) -> str:
     if summary["left_out"]:
         reasons = (f"{count(rows)} {reason}" for reason, rows in summary["left_out"].items() if rows)
         parts.append(f"left out: {', '.join(reasons)}")
-    if summary["missing"]:
-        parts.append(f"{plural(len(summary['missing']), 'partition')} missing")
     if summary["evicted"]:
         parts.append(f"evicted {count(summary['evicted'])}")
     return "  ".join([*parts, outcome(summary)]).rstrip()
