@@ -50,6 +50,7 @@ def s3_server(tmp_path_factory: pytest.TempPathFactory) -> Iterator[dict[str, An
         server = subprocess.Popen(_command(weed, folder, ports), cwd=folder, stdout=log, stderr=log)
         try:
             _wait_until_listening(server, ports["-s3.port"], folder / "log")
+            _wait_until_warm(options)
             yield options
         finally:
             server.kill()
@@ -75,7 +76,7 @@ def _command(weed: str, folder: Path, ports: dict[str, int]) -> list[str]:
         "actions": ["Admin"],
     }
     (folder / "users.json").write_text(json.dumps({"identities": [identity]}))
-    # By default a bucket gets seven volumes, and a new server holds writes for 15 s before the second.
+    # By default each bucket would take seven volumes.
     (folder / "master.toml").write_text("[master.volume_growth]\ncopy_1 = 1\n")
     return [
         *(weed, f"-logdir={folder}", "server", f"-dir={folder}", "-s3", "-s3.config=users.json"),
@@ -100,3 +101,11 @@ def _wait_until_listening(server: subprocess.Popen[bytes], port: int, log: Path)
                 return
         time.sleep(0.1)
     pytest.fail(f"the S3 server did not start:\n{log.read_text()[-3000:]}")
+
+
+def _wait_until_warm(options: dict[str, Any]) -> None:
+    """For its first 15 seconds the server holds every write but the first. No test should meet that."""
+    fs, bucket = open_url("s3://warm-up", options)
+    fs.mkdir(bucket)
+    for name in ("first", "second"):
+        fs.pipe_file(f"{bucket}/{name}", b"data")

@@ -41,6 +41,7 @@ class Donefile:
         self._path = output.path(DONEFILE)
         self._lines: list[bytes] = []  # The intact ones. A record's sequence number is its place, from 1.
         self._parsed: dict[bytes, Record] = {}
+        self._refs: dict[str, Ref] = {}
         self._tail = b""  # The file from its last intact line on.
         self._size = 0
         self._mirrored = 0
@@ -74,6 +75,13 @@ class Donefile:
             if accepted is None or record.checkpoint.pass_.end < accepted.pass_.end:
                 accepted = record.checkpoint
                 yield accepted
+
+    def find(self, path: str) -> Ref | None:
+        """The snapshot that some record names under this path."""
+        records = self.newest_first()
+        while path not in self._refs and (record := next(records, None)):
+            self._refs.update({ref.path: ref for ref in record.refs})
+        return self._refs.get(path)
 
     def refresh(self) -> bool:
         """Reads what is new, and tells whether the last record is now another."""

@@ -137,7 +137,7 @@ class Lease:
             return True
         # The holder's clock may be off, so even a claim that looks old is watched for a few renewals.
         patience = min(max(claim.renewed + STALE_SECONDS - time.time(), 3 * RENEW_SECONDS), STALE_SECONDS)
-        log.info("pid %d on %s holds the output; waiting up to %.0f s", claim.pid, claim.host, patience)
+        log.warning("pid %d on %s holds the output; waiting up to %.0f s", claim.pid, claim.host, patience)
         deadline = time.monotonic() + patience
         while time.monotonic() < deadline:
             time.sleep(RENEW_SECONDS / 8)

@@ -47,23 +47,13 @@ def retained(donefile: Donefile, settings: "RetentionSettings") -> list[Ref]:
 
 
 def with_ancestors(output: Output, donefile: Donefile, refs: Iterable[Ref]) -> dict[str, Ref]:
-    """Those snapshots and all that they build on, by path. Reads back no further than the oldest of them."""
-    recorded: dict[str, Ref] = {}
-    records = donefile.newest_first()
-
-    def parent_of(ref: Ref) -> Ref | None:
-        if ref.parent is None:
-            return None
-        while ref.parent not in recorded and (record := next(records, None)):
-            recorded.update({named.path: named for named in record.refs})
-        return recorded.get(ref.parent) or read_manifest(output, ref).parent
-
+    """Those snapshots and all that they build on, by path."""
     found: dict[str, Ref] = {}
     for newest in refs:
         ref: Ref | None = newest
         while ref and ref.path not in found:
             found[ref.path] = ref
-            ref = parent_of(ref)
+            ref = (donefile.find(ref.parent) or read_manifest(output, ref).parent) if ref.parent else None
     return found
 
 

@@ -4,6 +4,7 @@ import json
 import re
 import secrets
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
@@ -136,13 +137,9 @@ def _locate_folder(output: Output, folder: str) -> Ref:
             f"warm_start: {output.path(folder)} is not a checkpoint: it has no {MANIFEST}. "
             f"Name another folder, or {output.url} for the latest"
         ) from None
-    try:
-        for record in Donefile(output).newest_first():
-            for ref in record.refs:
-                if ref.path == folder:
-                    return ref
-    except DamageError:
-        pass  # Naming a folder is the way out of a lost donefile. Its files are still checked.
+    with suppress(DamageError):  # Naming a folder is the way out of a lost donefile.
+        if recorded := Donefile(output).find(folder):
+            return recorded
     manifest = _parse_manifest(output, folder, data)
     return Ref(folder, checksum(data), manifest.pass_, manifest.parent.path if manifest.parent else None)
 
