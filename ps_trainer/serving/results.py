@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterable
+from contextlib import suppress
 from itertools import chain
 
 import pyarrow as pa
@@ -55,13 +56,17 @@ def _flattened(table: pa.Table) -> pa.Table:
 
 def _conformed(table: pa.Table, schema: pa.Schema) -> pa.Table:
     for number, column in enumerate(schema):
-        found = table.schema.field(number).type
-        if found != column.type:
-            try:
-                table = table.set_column(number, column, table[number].cast(column.type))
-            except pa.ArrowException:
-                raise UserError(
-                    f'column "{column.name}" holds {column.type} in one file and {found} in another; '
-                    "score them one at a time"
-                ) from None
+        if table[number].type != column.type:
+            table = table.set_column(number, column, _cast_exactly(table[number], column))
     return table
+
+
+def _cast_exactly(values: pa.ChunkedArray, column: pa.Field) -> pa.ChunkedArray:
+    with suppress(pa.ArrowException):
+        cast = values.cast(column.type)
+        if cast.cast(values.type).equals(values):  # or the text 007 would become 7
+            return cast
+    raise UserError(
+        f'column "{column.name}" holds {column.type} in one file and {values.type} in another; '
+        "score them one at a time"
+    )

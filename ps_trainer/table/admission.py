@@ -61,11 +61,11 @@ class Admission:
         self._changed[:] = False
 
     def _in_use(self) -> np.ndarray:
-        return self._blocks.view(np.uint64).any(axis=1)
+        return np.bitwise_or.reduce(self._blocks.view(np.uint64), axis=1) != 0
 
 
 @inlined
-def _locate(places: tuple[np.ndarray, int, int], keys: Keys, i: int) -> tuple[int, np.uint64]:
+def _locate(places: tuple[np.ndarray, int, int], keys: Keys, i: int) -> tuple[np.int64, np.uint64]:
     """A key's block, and the hash whose low bits choose its counters."""
     salts, servers, depth = places
     hash_ = mix(keys.ids[i] ^ salts[keys.tables[i]])
@@ -74,7 +74,7 @@ def _locate(places: tuple[np.ndarray, int, int], keys: Keys, i: int) -> tuple[in
 
 
 @inlined
-def _counter(hash_: np.uint64, which: int) -> int:
+def _counter(hash_: np.uint64, which: int) -> np.int64:
     return which * 16 + (np.int64(hash_) >> (4 * which) & 15)
 
 

@@ -17,8 +17,9 @@ AHEAD = 24
 
 # These kernels allocate nothing, so they can do without reference counts, which would cost more than
 # the work on a key. There is no `fastmath`: a NaN has to stay one, for the guard to see it.
-kernel = njit(nogil=True, cache=True, error_model="numpy", _nrt=False)
-inlined = njit(inline="always", error_model="numpy", _nrt=False)
+_OPTIONS: dict[str, Any] = {"error_model": "numpy", "_nrt": False}
+kernel: Any = njit(nogil=True, cache=True, **_OPTIONS)
+inlined: Any = njit(inline="always", **_OPTIONS)
 
 
 class Pages:
@@ -59,7 +60,7 @@ def _ask_for_huge_pages(pages: mmap.mmap) -> None:
 
 
 @intrinsic
-def prefetch(_: Any, array: Any, position: Any) -> Any:
+def _prefetch(_: Any, array: Any, position: Any) -> Any:
     """Starts loading `array[position]` into the cache. A position out of bounds does no harm."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
@@ -73,6 +74,9 @@ def prefetch(_: Any, array: Any, position: Any) -> Any:
         builder.call(function, [address, int32(0), int32(3), int32(1)])  # to read, all levels, data
 
     return types.void(array, position), generate
+
+
+prefetch: Any = _prefetch  # Numba's type hints would ask callers for the first argument too
 
 
 def as_constant(number: int) -> tuple[int, ...]:

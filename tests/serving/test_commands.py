@@ -62,6 +62,15 @@ def test_predict_scores_every_row_in_the_order_given(job, run, out, read):
     assert_allclose(read(out)["score"], np.tile(job.scores(), 21), atol=1e-6)
 
 
+def test_predict_never_alters_a_kept_value_to_fit_the_first_file(job, run):
+    frame(row=7).to_parquet("a.parquet")
+    frame(row="8").to_csv("b.csv", index=False)
+    frame(row="007").to_csv("c.csv", index=False)
+    run("predict out a.parquet b.csv --out s.parquet")
+    assert pd.read_parquet("s.parquet")["row"].tolist() == [7] * IDS + [8] * IDS
+    assert "one at a time" in run("predict out a.parquet c.csv --out s.parquet", status=2).err
+
+
 def test_predict_on_no_rows_writes_only_the_columns(job, run):
     frame()[:0].to_csv("rows.csv", index=False)
     run("predict out rows.csv --out s.csv")
