@@ -74,6 +74,16 @@ def test_several_labels_give_a_column_each(tmp_path):
     assert_serves(Predictor(tmp_path), job.scores())
 
 
+def test_a_model_without_sparse_features_is_served(tmp_path):
+    job = Publisher(tmp_path, job_config({"sparse": []}))
+    job.run_pass()
+    predictor, prices = Predictor(tmp_path), np.array([[0.5], [2]], np.float32)
+    job.run_pass()
+    assert predictor.refresh()
+    expected = job.network.score(prices, np.zeros((2, 0), np.float32), np.zeros((2, 0), np.int32))
+    assert_allclose(predictor.predict({"price": [0.5, 2]}), expected[:, 0], atol=1e-6)
+
+
 def test_float16_rows_score_almost_the_same(tmp_path):
     job = Publisher(tmp_path, job_config(top={"dump": {"dtype": "float16"}}))
     job.run_pass()
