@@ -4,7 +4,20 @@ from typing import Annotated
 
 import typer
 
-from ps_trainer.cli import check, demo, evaluate, export, predict, report, rollback, status, train, verify
+from ps_trainer.cli import (
+    check,
+    demo,
+    evaluate,
+    export,
+    init,
+    partition,
+    predict,
+    report,
+    rollback,
+    status,
+    train,
+    verify,
+)
 
 app = typer.Typer(
     add_completion=False,
@@ -35,6 +48,8 @@ def _root(
 app.command()(demo.demo)
 app.command()(train.train)
 app.command()(check.check)
+app.command()(init.init)
+app.command()(partition.partition)
 app.command()(status.status)
 app.command()(report.report)
 app.command()(predict.predict)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Mapping
 from functools import partial
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -43,7 +44,8 @@ def _select(table: Any, columns: Columns, place: str) -> list[pa.Array]:
     for name, array in zip(columns.names, arrays, strict=True):
         if len(array) != len(arrays[0]):
             raise UserError(
-                f'{place}: column "{name}" has {len(array)} rows, but "{columns.names[0]}" has {len(arrays[0])}'
+                f'{place}: column "{name}" has {len(array)} rows, '
+                f'but "{columns.names[0]}" has {len(arrays[0])}'
             )
     return arrays
 
@@ -172,6 +174,16 @@ def as_text(array: pa.Array) -> pa.Array:
     return array.cast(pa.binary() if pa.types.is_fixed_size_binary(array.type) else pa.string())
 
 
+def as_lists_of_text(array: pa.Array) -> list[list[str]]:
+    """Each row's values. A column that cannot be read has none."""
+    try:
+        flat, offsets = _flatten(array)
+        texts = [text.decode(errors="replace") for text in as_text(flat).cast(pa.binary()).to_pylist()]
+    except pa.ArrowException:
+        return [[] for _ in array]
+    return [texts[start:stop] for start, stop in pairwise(offsets)]
+
+
 @kernel
 def _interleave(values: np.ndarray, offsets: np.ndarray, cells: np.ndarray, rows: np.ndarray) -> None:
     """From column by column to row by row."""
@@ -190,10 +202,10 @@ def kept_columns(block: Block, columns: Columns) -> pa.Table:
     good = np.flatnonzero(block.rows["fault"] == Fault.NONE)
     if block.keep is not None:
         return block.keep if len(good) == len(block.rows) else block.keep.take(good)
-    return pa.table({name: _kept_text(block, columns.index[name], good) for name in columns.data.keep})
+    return pa.table({name: kept_text(block, columns.index[name], good) for name in columns.data.keep})
 
 
-def _kept_text(block: Block, column: int, good: np.ndarray) -> pa.Array:
+def kept_text(block: Block, column: int, good: np.ndarray) -> pa.Array:
     """Several values are joined by spaces, and none is null."""
     own = np.flatnonzero(block.cells["column"] == column)
     starts, stops = (block.cells[edge][own].astype(np.int64) for edge in ("start", "stop"))

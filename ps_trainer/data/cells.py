@@ -74,6 +74,9 @@ class Block(NamedTuple):
     has_weights: bool = False  # whether any cell may be WEIGHTED
     keep: "pa.Table | None" = None  # from a format that has types; otherwise kept columns are cells
 
+    def line_of(self, row: int) -> int:
+        return self.first_line() + int(row) + int(self.rows["breaks"][:row].sum())
+
 
 @inlined
 def add_cell(cells: np.ndarray, count: int, column: int, start: int, stop: int, kind: int) -> int:

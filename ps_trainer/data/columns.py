@@ -69,6 +69,15 @@ class Columns:
         hashes = [xxhash.xxh64_intdigest(text.strip().encode()) for text in data.missing_words]
         self.missing_words = np.array(hashes, np.uint64)
 
+    @classmethod
+    def as_ids(cls, names: Sequence[str], given: Sequence[str] | None = None) -> "Columns":
+        """For a look at a file's cells without a config. The first name stands in for the label."""
+        sparse = tuple(SparseFeature.model_construct(name=name) for name in names)
+        data = DataSettings.model_construct(
+            label=tuple(names[:1]), sparse=sparse, columns=given and tuple(given)
+        )
+        return cls(data, labelled=False)
+
     def __getitem__(self, name: str) -> np.void:
         return self.table[self.index[name]]
 

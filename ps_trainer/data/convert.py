@@ -30,7 +30,9 @@ class _Output(NamedTuple):
 def convert(block: Block, columns: Columns) -> Values:
     """Also sets the fault of each row of the block that turns out to be bad."""
     fields, width = len(columns.id_names), columns.width
-    room = len(block.cells) + (len(block.text) // 2 if columns.cuts_ids else 0)
+    room = len(block.cells)
+    if columns.cuts_ids:
+        room += int((block.cells["stop"] - block.cells["start"]).sum()) // 2
     output = _Output(
         np.empty(len(block.rows) * width, np.float32),
         np.empty(2 * room, np.uint64),  # a row is sorted in the room after it

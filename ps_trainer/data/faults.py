@@ -20,7 +20,7 @@ _BINARY = {SIGNED: "<q", UNSIGNED: "<Q", FLOAT: "<d"}
 _OF_ROWS = {
     Fault.LONG_LINE: f"is longer than the limit of {MAX_LINE_BYTES >> 20} MiB",
     Fault.FIELD_COUNT: "has {detail} fields, which is not as many as there are columns: {text}",
-    Fault.OPEN_QUOTE: f"has a quoted cell that does not end with its quote within {MAX_QUOTED_BYTES >> 10} KiB: "
+    Fault.OPEN_QUOTE: f"opens a quote that does not end its cell within {MAX_QUOTED_BYTES >> 10} KiB: "
     "{text}",
     Fault.SLOT_SIZE: 'has {text} where the count of slot "{slot}" should be',
     Fault.SLOT_CUT: 'ends before slot "{slot}" does',
@@ -35,7 +35,7 @@ _OF_COLUMNS = {
     Fault.NOT_FINITE: "holds {text}, which is too large for float32",
     Fault.NOT_AN_ID: "holds {text}, which is not a plain decimal id",
     Fault.ID_RANGE: "holds {text}, which does not fit 64 bits",
-    Fault.LOST_DIGITS: "holds {text}, a float so large that it has lost digits; store ids as integers or text",
+    Fault.LOST_DIGITS: "holds {text}, a float that has lost digits; store ids as integers or text",
     Fault.NOT_UTF8: "holds {text}, which is not UTF-8; if the file has another encoding, set data.encoding",
     Fault.ID_WEIGHT: "holds {text}, which is not an id, a colon and a finite weight",
     Fault.NUMBER_COUNT: "does not hold exactly {size}, as its `size` says",

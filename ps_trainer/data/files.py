@@ -16,6 +16,7 @@ from ps_trainer.config.data import DataSettings
 from ps_trainer.errors import UserError
 from ps_trainer.storage import describe, is_url, open_url, redact, retrying
 
+MARKER = "_SUCCESS"  # the default of data.ready_marker
 _REMOTE_READ_BYTES = 1 << 20
 _NOT_DATA = re.compile(
     r"[._#].*|~\$.*|.*(~|_\$folder\$|\._COPYING_)|(thumbs\.db|desktop\.ini|success|done|donefile(\.txt)?)"
@@ -40,6 +41,17 @@ def list_files(path: str, data: DataSettings) -> list[DataFile]:
     except Exception as error:  # each store has errors of its own
         cause = describe(error, path, data.storage_options)
         raise UserError(f"{redact(path)}: cannot be listed: {cause}") from None
+
+
+def list_named(path: str, data: DataSettings | None = None) -> list[DataFile]:
+    """The same for a path that a user typed, which must lead to data."""
+    try:
+        files = list_files(path, data or DataSettings.model_construct())
+    except FileNotFoundError:
+        raise UserError(f"{redact(path)} does not exist") from None
+    if not files:
+        raise UserError(f"{redact(path)} holds no data file; name the files, or the folder that they lie in")
+    return files
 
 
 def any_local_file(data: DataSettings) -> DataFile | None:

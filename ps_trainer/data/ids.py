@@ -16,7 +16,7 @@ _P1, _P2, _P3, _P4, _P5 = np.array(
 
 @inlined
 def parse_id(text: np.ndarray, start: int, stop: int, may_be_text: bool) -> tuple[int, Fault]:
-    """A plain decimal is itself. Any other text is its XXH64, with seed 0. The text must have been trimmed."""
+    """A plain decimal is itself. Any other text, which must be trimmed, is its XXH64 with seed 0."""
     value, is_digits = read_digits(text, start, stop)
     if is_digits and (byte(text, start) != ZERO or stop - start == 1):
         return value, Fault.NONE

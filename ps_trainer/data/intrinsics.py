@@ -136,7 +136,9 @@ def digit_groups(typing: Any, text: Any, stop: Any, size: Any, after_gap: Any) -
             for back in (PADDING, PADDING + 1)
         )
         from_end = _BYTES(list(reversed(range(PADDING))))
-        block = builder.select(builder.icmp_signed("<", from_end, _repeat(builder, after_gap)), block, shifted)
+        block = builder.select(
+            builder.icmp_signed("<", from_end, _repeat(builder, after_gap)), block, shifted
+        )
         is_inside = builder.icmp_signed("<", from_end, _repeat(builder, size))
         lanes = builder.select(is_inside, builder.sub(block, _vector(8, ord("0"))), _BYTES(None))
         wrong = builder.zext(builder.bitcast(builder.icmp_unsigned(">", lanes, _vector(8, 9)), _MASK), _WORD)

@@ -10,7 +10,7 @@ from ps_trainer.data.cells import BLOCK_ROWS, CELL, MAX_LINE_BYTES, ROW, Block, 
 from ps_trainer.data.intrinsics import PADDING
 from ps_trainer.data.source import Source
 
-BLOCK_BYTES = 512 << 10  # the text and its cells should stay in the CPU's cache
+BLOCK_BYTES = 2 << 20  # measured: smaller blocks lose more to Python than they gain from the cache
 _NOTHING_MORE = 1 << 62
 
 Tokenizer = Callable[[np.ndarray, int, int, int, np.ndarray, np.ndarray, Any], tuple[int, int]]

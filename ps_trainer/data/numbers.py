@@ -5,7 +5,17 @@ from fractions import Fraction
 import numpy as np
 from numba import uint64
 
-from ps_trainer.data.intrinsics import PADDING, byte, called, digit_groups, distance, fused_multiply_add, inlined, out_of_line, word
+from ps_trainer.data.intrinsics import (
+    PADDING,
+    byte,
+    called,
+    digit_groups,
+    distance,
+    fused_multiply_add,
+    inlined,
+    out_of_line,
+    word,
+)
 
 ZERO, DOT, MINUS, PLUS = b"0.-+"
 _SPAN = 70  # of powers of ten: further out, float32 has only zero and infinity
@@ -64,11 +74,11 @@ def _parse_any_number(text: np.ndarray, start: int, stop: int) -> float:
     if not has_digits:
         return _parse_truth(text, start, stop)
     if at < stop:
-        exponent_sign = byte(text, at + 1)
-        power, is_power = read_digits(text, at + 1 + (exponent_sign == MINUS or exponent_sign == PLUS), stop)
+        is_minus, is_plus = byte(text, at + 1) == MINUS, byte(text, at + 1) == PLUS
+        power, is_power = read_digits(text, at + 1 + (is_minus or is_plus), stop)
         if byte(text, at) | 32 != ord("e") or not is_power:
             return np.nan
-        exponent += np.int64(min(power, uint64(10**9))) * (-1 if exponent_sign == MINUS else 1)
+        exponent += np.int64(min(power, uint64(10**9))) * (-1 if is_minus else 1)
     return sign * _scale(mantissa, exponent)
 
 

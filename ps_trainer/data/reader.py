@@ -19,7 +19,7 @@ from ps_trainer.data.files import any_local_file
 from ps_trainer.data.intrinsics import padded
 from ps_trainer.data.rows import BadRow, Batch, Rows
 from ps_trainer.data.source import open_source
-from ps_trainer.data.splits import Split
+from ps_trainer.data.splits import Split, whole
 from ps_trainer.errors import UserError
 from ps_trainer.storage import redact
 
@@ -71,7 +71,7 @@ class Reader:
             parts.append(features.read(block))
             for row in np.flatnonzero(block.rows["fault"])[:1]:
                 reason = explain(block.text, block.rows[row], wanted)
-                raise UserError(f"row {block.first_line() + row} of the input: {reason}")
+                raise UserError(f"row {block.line_of(row)} of the input: {reason}")
         return Rows.concat(parts or [features.read(_empty_block())])
 
     @cached_property
@@ -108,8 +108,9 @@ class Reader:
                 yield from formats.FORMATS[name].read(source, self._columns)
 
     def _describe(self, split: Split, block: Block, row: int) -> BadRow:
-        line = block.first_line() + row + block.rows["breaks"][:row].sum(dtype=np.int64)
-        return BadRow(redact(split.path), int(line), explain(block.text, block.rows[row], self._columns))
+        return BadRow(
+            redact(split.path), block.line_of(row), explain(block.text, block.rows[row], self._columns)
+        )
 
     def _warn_of_empty_columns(self, split: Split, block: Block) -> None:
         """Where each row names its own columns, a misspelt name looks like a feature that is rare."""
@@ -134,7 +135,7 @@ def warm_up(data: DataSettings) -> None:
     # Compiling every format would take long, so the first rows of some local file show which is needed.
     with suppress(UserError, OSError):
         if not data.command and (file := any_local_file(data)):
-            next(reader._blocks(Split(file.path, 0, file.size, file.size)), None)
+            next(reader._blocks(whole(file)), None)
 
 
 def _empty_block() -> Block:

@@ -35,7 +35,7 @@ class Source:
     def is_blank(self) -> bool:
         return len(self.head) < HEAD_BYTES and not self.head_lines(1)
 
-    def head_lines(self, limit: int) -> list[tuple[int, bytes]]:
+    def head_lines(self, limit: int | None) -> list[tuple[int, bytes]]:
         """The first lines that are not blank, each with its position. Only the first may be cut short."""
         return list(islice(self._head_lines(), limit))
 

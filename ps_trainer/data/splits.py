@@ -29,6 +29,10 @@ class Split(NamedTuple):
         return DataFile(self.path, self.file_size, self.modified)
 
 
+def whole(file: DataFile) -> Split:
+    return Split(file.path, 0, file.size, file.size, file.modified)
+
+
 def cut(
     files: Iterable[DataFile], data: DataSettings, *, seed: int = 0, max_batches: int | None = None
 ) -> list[Split]:

@@ -66,7 +66,7 @@ def read_id(text: np.ndarray, start: int, stop: int, kind: int) -> tuple[int, fl
     if kind < WEIGHTED:
         value, fault = parse_id(text, start, stop, kind == TEXT)
         return value, 1.0, fault
-    if kind == SIGNED or kind == UNSIGNED:
+    if SIGNED <= kind <= UNSIGNED:
         return word(text, start), 1.0, Fault.NONE
     return _read_other_id(text, start, stop, kind)
 

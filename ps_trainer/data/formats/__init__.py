@@ -13,8 +13,11 @@ _SAMPLE_LINES, _SAMPLE_BYTES = 12, 600
 
 
 class Format(Protocol):
-    def likeness(self, line: str, names: Collection[str]) -> float:
+    def likeness(self, line: str, wanted: Collection[str]) -> float:
         """How much the start of a line looks like this format, given the columns to be read; 0 is not."""
+
+    def names(self, source: Source) -> list[str]:
+        """The columns that the head of the file has. They are made up if it carries no names."""
 
     def read(self, source: Source, columns: Columns) -> Iterator[Block]:
         """The rows of the source's split."""
@@ -33,12 +36,12 @@ FORMATS: dict[str, Format] = {
 }
 
 
-def detect(source: Source, names: Collection[str] = ()) -> str:
+def detect(source: Source, wanted: Collection[str] = ()) -> str:
     """By the head of the file, so all its splits agree."""
     if is_parquet(source.head):
         return "parquet"
     lines = [_start_of(line) for _, line in source.head_lines(_SAMPLE_LINES)]
-    return max(FORMATS, key=lambda name: sum(FORMATS[name].likeness(line, names) for line in lines))
+    return max(FORMATS, key=lambda name: sum(FORMATS[name].likeness(line, wanted) for line in lines))
 
 
 def _start_of(line: bytes) -> str:

@@ -27,10 +27,14 @@ class _Layout(NamedTuple):
     empty_is_blank: bool  # a line of nothing but delimiters
 
 
-def likeness(line: str, names: Collection[str]) -> float:
+def likeness(line: str, wanted: Collection[str]) -> float:
     """Only a header says anything, and it outweighs all else."""
     cells = _BETWEEN_NAMES.split(line.strip('"')) if not line.startswith("{") else ()
-    return 1e6 if sum(cell in names for cell in cells) > 1 else 0
+    return 1e6 if sum(cell in wanted for cell in cells) > 1 else 0
+
+
+def names(source: Source) -> list[str]:
+    return list(find_header(source, ()).names)
 
 
 def read(source: Source, columns: Columns) -> Iterator[Block]:

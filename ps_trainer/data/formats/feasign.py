@@ -26,13 +26,19 @@ _LINE = re.compile(r"(?:\S*\t)?[-+.\deE]+:[^\s:]+(?:\s+[-+.\deE]+:[^\s:]+)+")
 _NAME = re.compile(r":([^\s:]+)")
 
 
-def likeness(line: str, names: Collection[str]) -> float:
-    return tokens.likeness_by_names(_NAME.findall(line), names) if _LINE.fullmatch(line) else 0
+def likeness(line: str, wanted: Collection[str]) -> float:
+    return tokens.likeness_by_names(_NAME.findall(line), wanted) if _LINE.fullmatch(line) else 0
+
+
+def names(source: Source) -> list[str]:
+    return tokens.without_gaps(tokens.names_in_head(source, _NAME))
 
 
 def read(source: Source, columns: Columns) -> Iterator[Block]:
-    seen = (name for _, line in source.head_lines(5) for name in _NAME.findall(line.decode(errors="replace")))
-    layout = tokens.names_as_spelt(source, columns, seen), columns.index.get(ROW_ID, UNUSED)
+    layout = (
+        tokens.names_as_spelt(source, columns, tokens.names_in_head(source, _NAME, 5)),
+        columns.index.get(ROW_ID, UNUSED),
+    )
     return scan(source, _tokenize, layout)
 
 
@@ -40,21 +46,21 @@ def read(source: Source, columns: Columns) -> Iterator[Block]:
 def _tokenize(
     text: np.ndarray, at: int, stop: int, known: int, cells: np.ndarray, rows: np.ndarray, layout: tuple
 ) -> tuple[int, int]:
-    names, row_id = layout
+    table, row_id = layout
     filled = count = np.int64(0)
     while at < stop and filled < len(rows):
         fault, at = Fault.BLANK, skip_spaces(text, at)
         end = token_end(text, at)
-        if _is_row_id(text, at, end, names):
+        if _is_row_id(text, at, end, table):
             count = add_cell(cells, count, row_id, at, end, TEXT)
             fault, at = Fault.NONE, skip_spaces(text, end)
         while byte(text, at) != NEWLINE:
             end = token_end(text, at)
             colon = colon_or_end(text, at, end)
-            if colon >= end - 1 or colon == at:
+            if not at < colon < end - 1:
                 fault = Fault.NOT_A_PAIR
                 break
-            count = add_cell(cells, count, column_named(text, colon + 1, end, names), at, colon, NUMERIC)
+            count = add_cell(cells, count, column_named(text, colon + 1, end, table), at, colon, NUMERIC)
             fault, at = Fault.NONE, skip_spaces(text, end)
         end_row(rows[filled], count, fault, 0, at, end)
         at, filled = line_end(text, at) + 1, filled + 1
@@ -62,7 +68,7 @@ def _tokenize(
 
 
 @inlined
-def _is_row_id(text: np.ndarray, start: int, end: int, names: np.ndarray) -> bool:
+def _is_row_id(text: np.ndarray, start: int, end: int, table: np.ndarray) -> bool:
     """Anything before a tab is, unless it is a value of a slot that is read."""
     colon = colon_or_end(text, start, end)
-    return byte(text, end) == TAB and (colon == end or column_named(text, colon + 1, end, names) == UNUSED)
+    return byte(text, end) == TAB and (colon == end or column_named(text, colon + 1, end, table) == UNUSED)

@@ -6,6 +6,7 @@ pyarrow's reader would round ids past 2^63, and give up a whole block for one ba
 import json
 import re
 from collections.abc import Collection, Iterator
+from contextlib import suppress
 
 import numpy as np
 
@@ -38,35 +39,42 @@ _HEX = np.array([int(chr(n), 16) if chr(n) in "0123456789abcdefABCDEF" else -(1 
 _LINE = re.compile(r'\[?\s*\{\s*("|\}|$)|\[$')
 
 
-def likeness(line: str, names: Collection[str]) -> float:
+def likeness(line: str, wanted: Collection[str]) -> float:
     return 1e3 if _LINE.match(line) else 0
 
 
+def names(source: Source) -> list[str]:
+    return _keys(source, None)
+
+
 def read(source: Source, columns: Columns) -> Iterator[Block]:
-    lines = [line.strip() for _, line in source.head_lines(5)]
+    return scan(source, _tokenize, tokens.names_as_spelt(source, columns, _keys(source, 5)))
+
+
+def _keys(source: Source, limit: int | None) -> list[str]:
+    """Those of the first lines, except where they hold objects."""
+    lines = [line.strip() for _, line in source.head_lines(limit)]
     if lines and (lines[0].startswith(b"[") or lines[0] == b"{"):
-        raise UserError(
-            f"{source.name}: is one JSON document; write one object on each line, as `jq -c '.[]'` does"
-        )
-    seen = (name for line in lines for name in _keys(line))
-    return scan(source, _tokenize, tokens.names_as_spelt(source, columns, seen))
-
-
-def _keys(line: bytes) -> list[str]:
-    try:
-        return [key for key in json.loads(line).keys() if key.isprintable()]  # noqa: SIM118
-    except (ValueError, AttributeError, RecursionError):
-        return []
+        raise UserError(f"{source.name}: is one JSON document; put one object on each line: jq -c '.[]' FILE")
+    is_plain: dict[str, bool] = {}
+    for line in lines:
+        with suppress(ValueError, AttributeError, RecursionError):
+            for key, value in json.loads(line).items():
+                is_nested = any(
+                    isinstance(item, dict) for item in (value if isinstance(value, list) else [value])
+                )
+                is_plain[key] = is_plain.get(key, key.isprintable()) and not is_nested
+    return [key for key in is_plain if is_plain[key]]
 
 
 @kernel
 def _tokenize(
-    text: np.ndarray, at: int, stop: int, known: int, cells: np.ndarray, rows: np.ndarray, names: np.ndarray
+    text: np.ndarray, at: int, stop: int, known: int, cells: np.ndarray, rows: np.ndarray, table: np.ndarray
 ) -> tuple[int, int]:
     filled = count = np.int64(0)
     while at < stop and filled < len(rows):
         start, end = at, line_end(text, at)  # before an escape in the line becomes a line feed
-        at, count, fault, column = _object(text, skip_spaces(text, at), cells, count, names)
+        at, count, fault, column = _object(text, skip_spaces(text, at), cells, count, table)
         end_row(rows[filled], count, fault, column, at if at < end else max(at - 20, start), end)
         at, filled = end + 1, filled + 1
     return at, filled
@@ -74,7 +82,7 @@ def _tokenize(
 
 @inlined
 def _object(
-    text: np.ndarray, at: int, cells: np.ndarray, count: int, names: np.ndarray
+    text: np.ndarray, at: int, cells: np.ndarray, count: int, table: np.ndarray
 ) -> tuple[int, int, Fault, int]:
     if byte(text, at) != _OPEN:
         return at, count, Fault.BLANK if byte(text, at) == NEWLINE else Fault.NOT_JSON, 0
@@ -85,7 +93,7 @@ def _object(
         colon = skip_spaces(text, max(after, at))
         if after < 0 or byte(text, colon) != COLON:
             return at, count, Fault.NOT_JSON, 0
-        column = column_named(text, at + 1, stop, names)
+        column = column_named(text, at + 1, stop, table)
         at, count, fault = _value(text, skip_spaces(text, colon + 1), cells, count, column)
         if fault != Fault.NONE:
             return at, count, fault, max(column, 0)
@@ -133,7 +141,7 @@ def _literal(text: np.ndarray, at: int, is_read: bool) -> tuple[int, int]:
     spelling = first_bytes(word(text, at), min(end - at, 7))
     if spelling == _NULL:
         return at, end
-    return end, end if spelling == _TRUE or spelling == _FALSE else -1
+    return end, end if spelling in (_TRUE, _FALSE) else -1
 
 
 @inlined

@@ -18,15 +18,19 @@ _LINE = re.compile(r"(?:[-+.\w]+|\w+:-?\d+:[-+.\deE]+)(?: +\w+:-?\d+:[-+.\deE]+)
 _NAME = re.compile(r"(?<!\S)([^\s:]+):")
 
 
-def likeness(line: str, names: Collection[str]) -> float:
-    return 1 + tokens.likeness_by_names(_NAME.findall(line), names) if _LINE.fullmatch(line) else 0
+def likeness(line: str, wanted: Collection[str]) -> float:
+    return 1 + tokens.likeness_by_names(_NAME.findall(line), wanted) if _LINE.fullmatch(line) else 0
+
+
+def names(source: Source) -> list[str]:
+    return ["label", *tokens.without_gaps(tokens.names_in_head(source, _NAME))]
 
 
 def read(source: Source, columns: Columns) -> Iterator[Block]:
-    seen = (
-        name for _, line in source.head_lines(20) for name in _NAME.findall(line.decode(errors="replace"))
+    layout = (
+        tokens.names_as_spelt(source, columns, tokens.names_in_head(source, _NAME, 20)),
+        label_column(source, columns),
     )
-    layout = tokens.names_as_spelt(source, columns, seen), label_column(source, columns)
     return (block._replace(has_weights=True) for block in scan(source, _tokenize, layout))
 
 
@@ -34,17 +38,17 @@ def read(source: Source, columns: Columns) -> Iterator[Block]:
 def _tokenize(
     text: np.ndarray, at: int, stop: int, known: int, cells: np.ndarray, rows: np.ndarray, layout: tuple
 ) -> tuple[int, int]:
-    names, label = layout
+    table, label = layout
     filled = count = end = np.int64(0)
     while at < stop and filled < len(rows):
         at, count, fault = read_label(text, at, cells, count, label)
         while not is_over(text, at):
             end = token_end(text, at)
             colon = colon_or_end(text, at, end)
-            if colon == at or colon == end or not colon + 1 < colon_or_end(text, colon + 1, end) < end - 1:
+            if not at < colon < end or not colon + 1 < colon_or_end(text, colon + 1, end) < end - 1:
                 fault = Fault.NOT_A_PAIR
                 break
-            count = add_cell(cells, count, column_named(text, at, colon, names), colon + 1, end, WEIGHTED)
+            count = add_cell(cells, count, column_named(text, at, colon, table), colon + 1, end, WEIGHTED)
             at = skip_spaces(text, end)
         end_row(rows[filled], count, fault, 0, at, end)
         at, filled = line_end(text, at) + 1, filled + 1

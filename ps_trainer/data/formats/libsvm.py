@@ -26,13 +26,17 @@ _QUERY = np.uint32(int.from_bytes(b"qid:", "little"))
 _LINE = re.compile(r"[-+.\w]+(?:\s+(?:\d+|qid):[-+.\deE]+)+(?:\s+#.*)?")
 
 
-def likeness(line: str, names: Collection[str]) -> float:
+def likeness(line: str, wanted: Collection[str]) -> float:
     return bool(_LINE.fullmatch(line))
+
+
+def names(source: Source) -> list[str]:
+    return ["label", "features"]
 
 
 def read(source: Source, columns: Columns) -> Iterator[Block]:
     """An id that the config names, as in `dense: [1..13]`, is a column of numbers instead."""
-    features = [name for name in columns.id_names if name != "qid"]
+    features = [name for name in columns.id_names if name not in ("qid", *columns.data.label)]
     if len(features) > 1:
         raise UserError(
             f"{source.name}: libsvm text has one sparse feature, but data.sparse reads {len(features)}"
@@ -72,17 +76,17 @@ def read_label(
 def _tokenize(
     text: np.ndarray, at: int, stop: int, known: int, cells: np.ndarray, rows: np.ndarray, layout: tuple
 ) -> tuple[int, int]:
-    names, label, others = layout
+    table, label, others = layout
     filled = count = end = np.int64(0)
     while at < stop and filled < len(rows):
         at, count, fault = read_label(text, at, cells, count, label)
         while not is_over(text, at):
             end = token_end(text, at)
             colon = colon_or_end(text, at, end)
-            if colon >= end - 1 or colon == at:
+            if not at < colon < end - 1:
                 fault = Fault.NOT_A_PAIR
                 break
-            column = column_named(text, at, colon, names)
+            column = column_named(text, at, colon, table)
             if column != UNUSED or np.uint32(word(text, at)) == _QUERY:
                 count = add_cell(cells, count, column, colon + 1, end, NUMERIC)
             else:

@@ -17,8 +17,16 @@ from ps_trainer.errors import UserError
 _LINE = re.compile(r"\d+(?: +[-+.\deE]+)+")
 
 
-def likeness(line: str, names: Collection[str]) -> float:
+def likeness(line: str, wanted: Collection[str]) -> float:
     return bool(_LINE.fullmatch(line))
+
+
+def names(source: Source) -> list[str]:
+    values = source.head_lines(1)[0][1].split()
+    at = slots = 0
+    while at < len(values) and values[at].isdigit():
+        at, slots = at + 1 + int(values[at]), slots + 1
+    return [f"slot{number}" for number in range(slots)]
 
 
 def read(source: Source, columns: Columns) -> Iterator[Block]:

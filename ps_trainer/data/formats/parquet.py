@@ -15,8 +15,12 @@ if TYPE_CHECKING:
     from pyarrow.parquet import ParquetFile
 
 
-def likeness(line: str, names: Collection[str]) -> float:
+def likeness(line: str, wanted: Collection[str]) -> float:
     return 0  # it is known by its first bytes
+
+
+def names(source: Source) -> list[str]:
+    return open_parquet(source.stream, source.split.path).schema_arrow.names
 
 
 def read(source: Source, columns: Columns) -> Iterator[Block]:
@@ -40,6 +44,20 @@ def read(source: Source, columns: Columns) -> Iterator[Block]:
             first_row += file.metadata.row_group(group).num_rows
     except pa.ArrowException as error:
         raise unreadable(split.path, str(error)) from None
+
+
+def first_rows(source: Source, count: int) -> dict[str, list[list[str]]]:
+    """For each column, each row's values as text."""
+    import pyarrow as pa
+
+    from ps_trainer.data.arrow import as_lists_of_text
+
+    file = open_parquet(source.stream, source.split.path)
+    try:
+        batch = next(file.iter_batches(count, use_threads=False), None)
+    except pa.ArrowException as error:
+        raise unreadable(source.split.path, str(error)) from None
+    return {name: as_lists_of_text(batch[name]) for name in batch.column_names} if batch else {}
 
 
 def open_parquet(stream: BinaryIO, path: str) -> "ParquetFile":

@@ -24,18 +24,23 @@ _LINE = re.compile(r"[^\s:,;]+:\S*(?:\s+[^\s:]+:\S*)+")
 _NAME = re.compile(r"(?<!\S)([^\s:]+):")
 
 
-def likeness(line: str, names: Collection[str]) -> float:
-    return tokens.likeness_by_names(_NAME.findall(line), names) if _LINE.fullmatch(line) else 0
+def likeness(line: str, wanted: Collection[str]) -> float:
+    return tokens.likeness_by_names(_NAME.findall(line), wanted) if _LINE.fullmatch(line) else 0
+
+
+def names(source: Source) -> list[str]:
+    return tokens.names_in_head(source, _NAME)
 
 
 def read(source: Source, columns: Columns) -> Iterator[Block]:
-    seen = (name for _, line in source.head_lines(5) for name in _NAME.findall(line.decode(errors="replace")))
-    return scan(source, _tokenize, tokens.names_as_spelt(source, columns, seen))
+    return scan(
+        source, _tokenize, tokens.names_as_spelt(source, columns, tokens.names_in_head(source, _NAME, 5))
+    )
 
 
 @kernel
 def _tokenize(
-    text: np.ndarray, at: int, stop: int, known: int, cells: np.ndarray, rows: np.ndarray, names: np.ndarray
+    text: np.ndarray, at: int, stop: int, known: int, cells: np.ndarray, rows: np.ndarray, table: np.ndarray
 ) -> tuple[int, int]:
     filled = count = np.int64(0)
     while at < stop and filled < len(rows):
@@ -44,10 +49,10 @@ def _tokenize(
         while byte(text, at) != NEWLINE:
             end = token_end(text, at)
             colon = colon_or_end(text, at, end)
-            if colon == end or colon == at:
+            if not at < colon < end:
                 fault = Fault.NOT_A_PAIR
                 break
-            count = add_cell(cells, count, column_named(text, at, colon, names), colon + 1, end, TEXT)
+            count = add_cell(cells, count, column_named(text, at, colon, table), colon + 1, end, TEXT)
             fault, at = Fault.NONE, skip_spaces(text, end)
         end_row(rows[filled], count, fault, 0, at, end)
         at, filled = line_end(text, at) + 1, filled + 1

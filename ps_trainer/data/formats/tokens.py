@@ -3,7 +3,8 @@
 Every line ends in a line feed, and every search stops at one, so none can leave its line.
 """
 
-from collections.abc import Collection, Iterable, Mapping
+import re
+from collections.abc import Collection, Mapping
 
 import numpy as np
 import xxhash
@@ -86,9 +87,22 @@ def column_named(text: np.ndarray, start: int, stop: int, table: np.ndarray) -> 
     return table[place & mask].column
 
 
-def names_as_spelt(source: Source, columns: Columns, seen: Iterable[str]) -> np.ndarray:
+def names_in_head(source: Source, name: re.Pattern[str], lines: int | None = None) -> list[str]:
+    text = b"".join(line for _, line in source.head_lines(lines)).decode(errors="replace")
+    return list(dict.fromkeys(name.findall(text)))
+
+
+def without_gaps(names: list[str]) -> list[str]:
+    """Numbered slots in order, with those in between that the first rows happen to lack."""
+    numbers = [int(name) for name in names if re.fullmatch("0|[1-9][0-9]{0,8}", name)]
+    if not names or len(numbers) < len(names):
+        return names
+    every = range(min(numbers), max(numbers) + 1)
+    return [str(number) for number in (every if len(every) <= 3 * len(names) else sorted(numbers))]
+
+
+def names_as_spelt(source: Source, columns: Columns, present: list[str]) -> np.ndarray:
     """The name table for a file whose first rows have these names, perhaps in other letter case."""
-    present = list(dict.fromkeys(seen))
     by_spelling = {loosely(name): column for name, column in columns.index.items() if name not in present}
     others = {name: by_spelling[loosely(name)] for name in present if loosely(name) in by_spelling}
     if present and not others and not columns.index.keys() & present:
@@ -99,6 +113,6 @@ def names_as_spelt(source: Source, columns: Columns, seen: Iterable[str]) -> np.
     return name_table(others | columns.index)
 
 
-def likeness_by_names(found: Collection[str], names: Collection[str]) -> float:
+def likeness_by_names(found: Collection[str], wanted: Collection[str]) -> float:
     """`7:3` is a slot and an id in either order, and only the names in the config tell which."""
-    return 0.5 + sum(name in names for name in set(found))
+    return 0.5 + sum(name in wanted for name in set(found))

@@ -1,0 +1,64 @@
+"""`ps-trainer partition`."""
+
+import shlex
+from pathlib import Path
+from typing import Annotated
+from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
+
+import typer
+
+from ps_trainer.clock import MINUTES_PER_DAY, to_datetime
+from ps_trainer.errors import Failure, UserError
+from ps_trainer.storage import describe, is_url
+
+
+def partition(
+    files: Annotated[list[str], typer.Argument(metavar="FILE...", help="Flat logs, or folders of them.")],
+    time_column: Annotated[str, typer.Option(metavar="NAME", help="The column with each row's time.")],
+    out: Annotated[str, typer.Option(metavar="DIR", help="The local folder to write the partitions to.")],
+    time_format: Annotated[
+        str | None,
+        typer.Option(metavar="PATTERN", help="Such as %y%m%d%H. Epoch and ISO times need none."),
+    ] = None,
+    minutes: Annotated[int, typer.Option(min=1, help="Data per partition. It divides 1440.")] = 60,
+    timezone: Annotated[str, typer.Option(metavar="ZONE", help="The clock to name partitions by.")] = "UTC",
+    columns: Annotated[
+        str | None, typer.Option(metavar="A,B,...", help="Names in order, for files that carry none.")
+    ] = None,
+) -> None:
+    """Cut flat logs into time partitions with ready markers."""
+    if MINUTES_PER_DAY % minutes:
+        raise UserError(f"--minutes: {minutes} does not divide a day; try 5, 15, 60 or 1440")
+    if is_url(out):
+        raise UserError("--out: must be a local folder; copy it to the store afterwards, markers last")
+
+    from ps_trainer.data.files import list_named
+    from ps_trainer.data.partition.cutting import Partitioner
+    from ps_trainer.data.partition.times import NO_TIME
+
+    names = columns.split(",") if columns else None
+    cutter = Partitioner(time_column, Path(out), minutes, time_format, _zone(timezone), names)
+    try:
+        starts = cutter.run(list(dict.fromkeys(file for path in files for file in list_named(path))))
+    except OSError as error:
+        raise Failure(f"--out: cannot write to {out}: {describe(error)}") from None
+
+    rejected = cutter.rows.pop(NO_TIME, 0)
+    typer.echo(
+        f"Wrote {cutter.rows.total():,} rows to {len(starts):,} partitions, "
+        f"{len(starts) - len(cutter.rows):,} of them empty: {Path(out) / cutter.template}, days "
+        f"{to_datetime(starts[0]):%Y%m%d}..{to_datetime(starts[-1]):%Y%m%d}, in {timezone}."
+    )
+    if rejected:
+        place = cutter.rejected_folder(starts)
+        typer.echo(
+            f"{rejected:,} more had no time, and are in {place}. The first: {cutter.first_rejected}", err=True
+        )
+    typer.echo(f"Next: ps-trainer init {shlex.quote(out)} > job.yaml")
+
+
+def _zone(name: str) -> ZoneInfo:
+    try:
+        return ZoneInfo(name)
+    except (ZoneInfoNotFoundError, ValueError, OSError):
+        raise UserError(f'--timezone: "{name}" is unknown; use a name such as Europe/Berlin') from None

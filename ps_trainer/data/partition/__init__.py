@@ -1,0 +1,1 @@
+"""What `partition` does: from flat logs to time partitions."""

@@ -1,0 +1,128 @@
+"""Cuts flat logs into time partitions, in bounded memory. Nothing appears until all of them were read."""
+
+import shutil
+import tempfile
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from itertools import pairwise
+from pathlib import Path
+from zoneinfo import ZoneInfo
+
+import numpy as np
+
+from ps_trainer.clock import MINUTES_PER_DAY, to_datetime
+from ps_trainer.data.columns import Columns
+from ps_trainer.data.files import MARKER, DataFile
+from ps_trainer.data.partition.logs import Log, open_log
+from ps_trainer.data.partition.times import NO_TIME, to_minutes
+from ps_trainer.data.source import open_source
+from ps_trainer.data.splits import whole
+from ps_trainer.errors import UserError
+
+REJECTED = "_rejected"
+HELD_BYTES = 64 << 20
+_LONGEST_QUIET = 366 * MINUTES_PER_DAY
+
+
+@dataclass
+class Partitioner:
+    time_column: str
+    out: Path
+    minutes: int = 60
+    time_format: str | None = None
+    zone: ZoneInfo = field(default_factory=lambda: ZoneInfo("UTC"))
+    columns: Sequence[str] | None = None
+    rows: Counter[int] = field(default_factory=Counter, init=False)
+    """By the first minute of their partition; NO_TIME counts the rejected ones."""
+    first_rejected: str = field(default="", init=False)
+
+    @property
+    def template(self) -> str:
+        return (
+            "%Y%m%d"
+            if self.minutes == MINUTES_PER_DAY
+            else "%Y%m%d/%H%M"
+            if self.minutes % 60
+            else "%Y%m%d/%H"
+        )
+
+    def run(self, files: Sequence[DataFile]) -> range:
+        """Returns the first minutes of the partitions. They cover whole days, as `passes.days` does."""
+        self.out.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(prefix=".partition-", dir=self.out) as folder:
+            staging, columns = Path(folder), Columns.as_ids([self.time_column], self.columns)
+            for number, file in enumerate(files):
+                with open_source(whole(file), columns.data) as source:
+                    if not source.is_blank:
+                        self._spread(open_log(source, columns), staging, f"part-{number:05}")
+            starts = self._starts()
+            self._publish(staging, starts)
+        return starts
+
+    def _spread(self, log: Log, staging: Path, name: str) -> None:
+        held: defaultdict[int, bytearray] = defaultdict(bytearray)
+        for times in log.times():
+            minutes = to_minutes(times, self.time_format, self.zone)
+            starts = np.where(minutes == NO_TIME, NO_TIME, minutes - minutes % self.minutes)
+            order = np.argsort(starts, kind="stable")
+            distinct, firsts = np.unique(starts[order], return_index=True)
+            for start, which in zip(distinct.tolist(), np.split(order, firsts[1:]), strict=False):
+                held[start] += log.rows(which)
+                self.rows[start] += len(which)
+                if start == NO_TIME and not self.first_rejected:
+                    self.first_rejected = self._why_rejected(log, int(which[0]), times[which[0]].as_py())
+            if sum(map(len, held.values())) > HELD_BYTES:
+                _append(held, staging)
+        _append(held, staging)
+        for appended in list(staging.glob("*.rows")):
+            (staging / appended.stem).mkdir(exist_ok=True)
+            log.finish(appended, staging / appended.stem / f"{name}.{log.suffix}")
+            appended.unlink()
+
+    def _why_rejected(self, log: Log, row: int, value: object) -> str:
+        if value is None:
+            return f'{log.describe(row)}: there is no value of "{self.time_column}"'
+        expected = self.time_format or "epoch seconds or milliseconds, or an ISO time"
+        return f"{log.describe(row)}: {str(value)[:60]!r} is not {expected}; see --time-format"
+
+    def _starts(self) -> range:
+        starts, rejected, total = sorted(self.rows.keys() - {NO_TIME}), self.rows[NO_TIME], self.rows.total()
+        if not total:
+            raise UserError("the files hold no rows")
+        if not starts or rejected > max(10, total / 100):
+            raise UserError(f"{rejected:,} of {total:,} rows have no time. The first: {self.first_rejected}")
+        for before, after in pairwise(starts):
+            if after - before > _LONGEST_QUIET:
+                raise UserError(
+                    f"no row lies between {to_datetime(before)} and {to_datetime(after)}, over a year; "
+                    "mend the rows with a stray time, or cut the two periods separately"
+                )
+        first, last = (start - start % MINUTES_PER_DAY for start in (starts[0], starts[-1]))
+        return range(first, last + MINUTES_PER_DAY, self.minutes)
+
+    def _publish(self, staging: Path, starts: range) -> None:
+        for day in starts[:: MINUTES_PER_DAY // self.minutes]:
+            if (folder := self.out / f"{to_datetime(day):%Y%m%d}").exists():
+                raise UserError(
+                    f"{folder} exists, and a job may have trained on it; cut all logs of a day in one go, "
+                    "after removing that folder, or choose another --out"
+                )
+        for start in starts:
+            folder = self.out / to_datetime(start).strftime(self.template)
+            folder.parent.mkdir(exist_ok=True)
+            (staging / str(start)).mkdir(exist_ok=True)
+            (staging / str(start) / MARKER).touch()
+            (staging / str(start)).rename(folder)
+        if self.rows[NO_TIME]:
+            shutil.copytree(staging / str(NO_TIME), self.rejected_folder(starts), dirs_exist_ok=True)
+
+    def rejected_folder(self, starts: range) -> Path:
+        return self.out / REJECTED / f"{to_datetime(starts[0]):%Y%m%d}"
+
+
+def _append(held: dict[int, bytearray], staging: Path) -> None:
+    while held:
+        start, rows = held.popitem()
+        with (staging / f"{start}.rows").open("ab") as file:
+            file.write(rows)

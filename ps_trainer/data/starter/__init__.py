@@ -1,0 +1,1 @@
+"""What `init` does: from a data file to a config that runs."""

@@ -1,0 +1,128 @@
+"""The commented config that `init` prints."""
+
+import json
+import os
+import re
+import textwrap
+from collections.abc import Iterator
+from itertools import groupby
+from typing import Any
+
+from ps_trainer.data.files import list_named
+from ps_trainer.data.starter.guess import Guess, guess
+from ps_trainer.data.starter.layout import Layout, find_layout
+from ps_trainer.storage import is_url, redact
+
+_NUMBERED = re.compile(r"(.*?)(0|[1-9]\d*)")
+_PLAIN = re.compile(r"(?!(true|false|yes|no|on|off|null)$)[a-z_/][\w./%=-]*|\d+\.\.\d+", re.IGNORECASE)
+
+
+def starter_config(path: str, label: str | None = None) -> str:
+    """Of a data file, or of a folder with some."""
+    path = path if is_url(path) else os.path.abspath(path)
+    file = max(list_named(path), key=lambda file: file.size)
+    found, layout = guess(file, label), find_layout(file.path.rpartition("/")[0])
+    lines = [
+        f"# Guessed from {found.rows:,} rows of {_text(redact(file.path))}.",
+        "# Check the label and the features, then run: ps-trainer train THIS_FILE",
+        _line("output: runs/first", "checkpoints and served models; relative to this file"),
+        *(_partitions(layout) if layout else _one_pass(path)),
+        *_features(found),
+        "model:",
+        _line("  name: wide_deep", 'a built-in, or your own as "file.py:Class"'),
+        "train:",
+        _line("  strategy: async", "or sync, half_async, geo"),
+        *(
+            [_line("  loss: squared", "the label holds other numbers than 0 and 1")]
+            if found.regression
+            else []
+        ),
+        "cluster:",
+        "  workers: 2",
+    ]
+    return "\n".join(lines)
+
+
+def _partitions(layout: Layout) -> Iterator[str]:
+    first = f"{layout.first:%Y%m%d%H%M}".removesuffix("0000")
+    yield "passes:"
+    yield _line(f"  days: {first}..{layout.last:%Y%m%d}", f"what is there now; {first}+ waits for more")
+    yield _line(f"  minutes: {max(layout.minutes, 60)}", "data per pass")
+    yield "data:"
+    yield f"  path: {_text(redact(layout.template))}"
+    yield f"  partition_minutes: {layout.minutes}"
+    if not layout.has_markers:
+        yield _line(
+            "  ready_marker: null", "there is no _SUCCESS, so a partition is ready when its time is over"
+        )
+    if layout.has_gaps:
+        yield _line("  on_missing: skip", "some partitions of these days are absent")
+
+
+def _one_pass(path: str) -> Iterator[str]:
+    yield "# This data is not in time partitions, so it is the one partition of a run of one pass."
+    yield "# To train hour by hour, cut it with `ps-trainer partition`, and run `init` on the result."
+    yield "passes:"
+    yield _line("  days: 20240101+1", "any one day")
+    yield "  minutes: 1440"
+    yield "data:"
+    yield f"  path: {_text(redact(path).replace('%', '%%'))}"
+    yield "  partition_minutes: 1440"
+    yield "  ready_marker: null"
+
+
+def _features(found: Guess) -> Iterator[str]:
+    yield f"  format: {found.format}"
+    if found.columns:
+        yield "  # The file carries no names. These are made up, in the order of its columns."
+        yield _list("columns", [{"name": name} for name in found.columns])
+    yield f"  label: {_text(found.label)}"
+    if found.dense:
+        yield "  # Numbers, whose size means something."
+        yield _list("dense", found.dense)
+    if found.sparse:
+        yield "  # Ids, each with an embedding of its own. Move a count or an amount to `dense`."
+        yield _list("sparse", found.sparse)
+    if found.keep:
+        yield "  # Copied into predictions."
+        yield _list("keep", [{"name": name} for name in found.keep])
+    for name, reason in found.unused.items():
+        yield f"  # Not used: {_text(name)}: {reason}."
+
+
+def _list(key: str, features: list[dict[str, Any]]) -> str:
+    items = []
+    for _, group in groupby(enumerate(features), _run):
+        run = [feature for _, feature in group]
+        if len(run) > 2:
+            run = [run[0] | {"name": f"{run[0]['name']}..{run[-1]['name']}"}]
+        items += [_item(feature) for feature in run]
+    # Lines may break only between items, so the spaces within them are hidden from the wrapping.
+    text = f"  {key}: [{', '.join(item.replace(' ', chr(0)) for item in items)}]"
+    lines = textwrap.wrap(text, 100, subsequent_indent="    ", break_long_words=False, break_on_hyphens=False)
+    return "\n".join(lines).replace(chr(0), " ")
+
+
+def _run(numbered: tuple[int, dict[str, Any]]) -> Any:
+    """Equal for neighbours that a range can stand for."""
+    position, feature = numbered
+    match = _NUMBERED.fullmatch(feature["name"])
+    return (match[1], int(match[2]) - position) if match and len(feature) == 1 else position
+
+
+def _item(feature: dict[str, Any]) -> str:
+    if len(feature) == 1:
+        return _text(feature["name"])
+    return "{" + ", ".join(f"{key}: {_text(value)}" for key, value in feature.items()) + "}"
+
+
+def _text(value: str | int) -> str:
+    """As YAML that reads back as it is, whatever it holds."""
+    if isinstance(value, int) or _PLAIN.fullmatch(value):
+        return str(value)
+    quoted = json.dumps(value.replace("${", "$${"), ensure_ascii=False)
+    return "".join(letter if letter.isprintable() else f"\\U{ord(letter):08x}" for letter in quoted)
+
+
+def _line(setting: str, comment: str) -> str:
+    return f"{setting:<30}  # {comment}"
