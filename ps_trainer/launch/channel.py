@@ -1,9 +1,11 @@
 """JSON lines over a socket: how supervisors talk to each other and to their roles."""
 
 import json
+import selectors
 import socket
 import time
 from collections import deque
+from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any
 
@@ -11,6 +13,14 @@ Message = dict[str, Any]
 """It has a `kind`, and whatever fields that kind needs."""
 
 LONGEST_LINE = 1 << 22
+
+
+def readable(sources: Iterable[Any], seconds: float) -> list[Any]:
+    """Waits for input on anything that has a `fileno`. Unlike epoll, poll shares no state with a fork."""
+    with selectors.PollSelector() as selector:
+        for source in sources:
+            selector.register(source, selectors.EVENT_READ)
+        return [key.fileobj for key, _ in selector.select(seconds)]
 
 
 class Channel:

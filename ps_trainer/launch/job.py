@@ -53,6 +53,8 @@ def run(config: Config, play: Play = _play, warm_up: Callable[[Config], None] = 
     Call it in the main thread of a process that has done no work with torch: it forks.
     """
     keep_libraries_single_threaded()
+    # torch warns of every closed connection and failed name look-up; the supervisor names the real cause.
+    os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
     placement = find_placement(config.cluster, os.environ)
     if placement is None:
         return _conclude(_supervise(config, local_seat(config.cluster), {}, play, warm_up), quiet=False)

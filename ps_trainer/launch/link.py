@@ -1,13 +1,12 @@
 """A role's line to its supervisor."""
 
 import os
-import selectors
 import signal
 import threading
 import time
 from typing import Any
 
-from ps_trainer.launch.channel import Channel, Message
+from ps_trainer.launch.channel import Channel, Message, readable
 from ps_trainer.launch.children import describe_error, flush_console
 from ps_trainer.launch.seat import Role, Seat
 
@@ -97,14 +96,12 @@ class Link:
             return self._newest[kind]
 
     def _listen(self, interval: float, patience: float) -> None:
-        selector = selectors.PollSelector()
-        selector.register(self._channel, selectors.EVENT_READ)
         unanswered = 0  # counted in beats, not seconds, so that time spent frozen is not held against anyone
         while not self._channel.closed and unanswered * interval <= patience:
             self._send("beat")
             unanswered += 1
             next_beat = time.monotonic() + interval
-            while not self._channel.closed and selector.select(next_beat - time.monotonic()):
+            while not self._channel.closed and readable([self._channel], next_beat - time.monotonic()):
                 unanswered = 0
                 self._channel.read()
                 while self._channel.inbox:

@@ -1,6 +1,5 @@
 """The ranks of a job before it starts: each connected to rank 0, and able to share a value with all."""
 
-import selectors
 import socket
 import time
 from collections.abc import Callable
@@ -10,7 +9,7 @@ from typing import Any
 from ps_trainer.config.cluster import ClusterSettings
 from ps_trainer.errors import Failure, UserError
 from ps_trainer.launch import network
-from ps_trainer.launch.channel import Channel, Message
+from ps_trainer.launch.channel import Channel, Message, readable
 from ps_trainer.launch.children import describe_error
 from ps_trainer.launch.placement import Placement
 from ps_trainer.launch.rendezvous import Door, address_of_door, find_door, join_seconds
@@ -106,10 +105,7 @@ class Meeting:
                         f"rank {', '.join(missing)} of {self.size} did not reach rank 0 at {door.host}:"
                         f"{door.port} within {self._join_seconds:g} seconds; " + _advice(door)
                     )
-                with selectors.PollSelector() as selector:
-                    for source in (listener, *strangers):
-                        selector.register(source, selectors.EVENT_READ)
-                    ready = [key.fileobj for key, _ in selector.select(left)]
+                ready = readable([listener, *strangers], left)
                 for stranger in [each for each in strangers if each in ready]:
                     stranger.read()
                     if stranger.inbox or stranger.closed:

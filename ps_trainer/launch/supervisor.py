@@ -6,7 +6,6 @@ safe only while this process has one thread and never touches RPC, CUDA, OpenMP 
 
 import gc
 import os
-import selectors
 import signal
 import threading
 import time
@@ -14,7 +13,7 @@ from collections.abc import Callable
 from functools import partial
 
 from ps_trainer.config import Config
-from ps_trainer.launch.channel import Channel, Message
+from ps_trainer.launch.channel import Channel, Message, readable
 from ps_trainer.launch.children import Child, describe_error
 from ps_trainer.launch.coordinator import Coordinator
 from ps_trainer.launch.link import Link, beat_seconds
@@ -76,10 +75,7 @@ class Supervisor:
                 peer.send("beat")
         due = min(self._next_beat, self._coordinator.next_deadline if self._coordinator else self._next_beat)
         began = time.monotonic()
-        with selectors.PollSelector() as selector:
-            for source in (self._signals, *self._silent_at):
-                selector.register(source, selectors.EVENT_READ)
-            ready = [key.fileobj for key, _ in selector.select(due - self._now)]
+        ready = readable([self._signals, *self._silent_at], due - self._now)
         # This clock stands still while the supervisor is frozen, so that it never takes its own sleep for
         # the silence of others.
         self._now += min(time.monotonic() - began, self._interval)

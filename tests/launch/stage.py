@@ -13,6 +13,9 @@ from typing import Any
 
 import psutil
 
+from ps_trainer.monitor.status import read_status
+from ps_trainer.store.output import Output
+
 BIN = Path(sys.executable).parent
 CONFIG = """
 output: output
@@ -89,6 +92,16 @@ class Stage:
 
     def outcome(self, process: subprocess.Popen) -> tuple[int, str]:
         return process.wait(200), self._consoles[process].read_text()
+
+    def status(self) -> dict[str, Any]:
+        return read_status(Output(self.folder / "output"))
+
+    def first_commit(self, job: subprocess.Popen) -> list[psutil.Process]:
+        """Waits for it, and gives all processes below the job's."""
+        donefile = self.folder / "output/donefile.txt"
+        eventually(lambda: job.poll() is not None or (donefile.exists() and donefile.stat().st_size), 240)
+        assert job.poll() is None
+        return psutil.Process(job.pid).children(recursive=True)
 
     def events(self, event: str, **facts: object) -> list[dict[str, Any]]:
         path = self.folder / "events"

@@ -12,8 +12,6 @@ from pathlib import Path
 import psutil
 import pytest
 
-from ps_trainer.monitor.status import read_status
-from ps_trainer.store.output import Output
 from tests.launch.stage import BIN, all_dead, eventually
 
 needs_mpirun = pytest.mark.skipif(not shutil.which("mpirun", path=BIN), reason="needs the extra mpich")
@@ -87,14 +85,10 @@ def start_ranks(stage, network, *extra, hosts="abc", door=DOOR):
 
 @needs_mpirun
 def test_mpirun_trains_across_hosts_on_their_own_addresses_and_heals(stage, network):
-    def status():
-        return read_status(Output(stage.folder / "output"))
-
     stage.write_data(["00"])
     job = stage.start(*network.mpirun, *stage.trainer)
-    eventually(lambda: job.poll() is not None or status()["checkpoint"], seconds=240)
-    processes = eventually(lambda: job.poll() is not None or status()["processes"])
-    assert job.poll() is None
+    stage.first_commit(job)
+    processes = eventually(lambda: stage.status()["processes"])
     assert sorted(process["host"] for process in processes) == ["a", "b", "c"]
     for process in processes:
         assert network.listening(process["host"], process["pid"]) == {ADDRESSES[process["host"]]}
@@ -102,7 +96,7 @@ def test_mpirun_trains_across_hosts_on_their_own_addresses_and_heals(stage, netw
     os.kill(next(process["pid"] for process in processes if process["host"] == "c"), signal.SIGKILL)
     stage.write_data(["12"])
     assert stage.outcome(job)[0] == 0
-    assert [each["rows"] for each in status()["passes"]] == [200, 200]
+    assert [each["rows"] for each in stage.status()["passes"]] == [200, 200]
     assert len(list((stage.folder / "output/logs").glob("*.log"))) == 3
 
 

@@ -8,9 +8,7 @@ import psutil
 import pytest
 
 from ps_trainer import UserError, train
-from ps_trainer.monitor.status import read_status
-from ps_trainer.store.output import Output
-from tests.launch.stage import all_dead, eventually, free_port
+from tests.launch.stage import all_dead, free_port
 
 SCRIPT = """
 import json, sys
@@ -44,24 +42,13 @@ def project(stage):
     return stage
 
 
-def status_of(stage):
-    return read_status(Output(stage.folder / "output"))
-
-
-def wait_for_first_commit(stage, job):
-    donefile = stage.folder / "output/donefile.txt"
-    eventually(lambda: job.poll() is not None or (donefile.exists() and donefile.stat().st_size), seconds=240)
-    assert job.poll() is None
-    return psutil.Process(job.pid).children(recursive=True)
-
-
 def test_a_script_without_a_main_guard_stops_on_ctrl_c_and_resumes(project):
     project.write_data(["00"])
     script = project.start(sys.executable, "script.py")
-    family = wait_for_first_commit(project, script)
+    family = project.first_commit(script)
     script.send_signal(signal.SIGINT)
     assert project.outcome(script)[1].endswith("interrupted\n")
-    assert status_of(project)["state"] == "stopped"
+    assert project.status()["state"] == "stopped"
     assert all_dead([member.pid for member in family])
 
     project.write_data(["12"])
@@ -74,14 +61,14 @@ def test_a_script_without_a_main_guard_stops_on_ctrl_c_and_resumes(project):
 def test_a_local_cluster_listens_on_loopback_only_and_records_why_it_failed(project):
     project.write_data(["00"])
     job = project.start(sys.executable, "-m", "ps_trainer", "train", "job.yaml", "cluster.max_restarts=0")
-    family = wait_for_first_commit(project, job)
+    family = project.first_commit(job)
     connections = [each for member in family for each in member.net_connections()]
     assert {each.laddr.ip for each in connections if each.status == "LISTEN"} == {"127.0.0.1"}
     assert psutil.Process(job.pid).num_threads() == 1  # or forking it would not be safe
     family[-1].kill()
     status, console = project.outcome(job)
     assert status == 1 and f"(pid {family[-1].pid} on " in console
-    assert status_of(project)["state"] == "failed"
+    assert project.status()["state"] == "failed"
 
 
 def test_torchrun_trains(project):
@@ -89,7 +76,7 @@ def test_torchrun_trains(project):
     torchrun = [sys.executable, "-m", "torch.distributed.run", f"--master-port={free_port()}"]
     job = project.start(*torchrun, "--nproc-per-node=2", "-m", "ps_trainer", "train", "job.yaml")
     assert project.outcome(job)[0] == 0
-    assert [each["rows"] for each in status_of(project)["passes"]] == [200, 200]
+    assert [each["rows"] for each in project.status()["passes"]] == [200, 200]
 
 
 def test_a_mistake_found_in_the_job_is_raised_in_the_caller(stage):
