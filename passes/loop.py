@@ -145,6 +145,8 @@ class PassLoop:
         commits.note_pass(pass_)
         withheld = self._standing.memory.held or resume.is_published(commits.record, pass_)
         outcome.published = outcome.due.dump and not withheld
+        if any(outcome.due):
+            self._job.monitor.working(pass_, "saving")
         with outcome.timing("save"):
             if outcome.published:
                 commits.write_dump(pass_)

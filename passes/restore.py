@@ -1,6 +1,7 @@
 """Puts a checkpoint into the servers: the newest that is whole, or a warm start, or a new model."""
 
 import logging
+import time
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -75,15 +76,12 @@ def _candidates(job: Job, provisional: bool) -> Iterator[Ref]:
 
 
 def _resume(job: Job, ref: Ref) -> Restored:
+    started = time.perf_counter()
     stored = read_stored(job.config, job.net, job.output, ref, warm=False)
     standing = Standing.load(job.config, stored.chain[-1].state, stored.tallies)
     keys = _fill_servers(job, ref, stored.dense, standing.steps, warm=False)
-    log.info(
-        "resuming %s pass %s with %s keys",
-        "within" if standing.unfinished else "after",
-        ref.pass_,
-        f"{keys:,}",
-    )
+    place = f"{'within' if standing.unfinished else 'after'} pass {ref.pass_}"
+    log.info("resuming %s: loaded %s keys in %.2f s", place, f"{keys:,}", time.perf_counter() - started)
     for note in stored.notes:
         job.monitor.event("warning", note, None)
     return Restored(ref, stored.chain, standing)

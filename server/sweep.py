@@ -14,7 +14,7 @@ from server.shard import Found, Shard
 class Observer(NamedTuple):
     """The pass loop, as server 0 sees it."""
 
-    count: Callable[[int, Push, int], None]  # takes the worker, its push, and the push's staleness
+    count_push: Callable[[int, Push, int], None]  # takes the worker, its push, and the push's staleness
     stopping: threading.Event
 
 
@@ -50,7 +50,7 @@ class Sweep(ABC):
         pulled = self._pulled.pop((step.worker, push.ticket))
         self.positions.update((span.split, span.stop) for span in push.spans)
         if self._observer:
-            self._observer.count(step.worker, push, self.shard.steps - pulled.steps)
+            self._observer.count_push(step.worker, push, self.shard.steps - pulled.steps)
         if step.worker in self.pushes:
             self.pushes[step.worker] += 1
             self.max_lead = max(self.max_lead, self.lead(step.worker))

@@ -14,7 +14,7 @@ class Part(NamedTuple):
     """A batch: its name, and its rows within the chunk."""
 
     split: int
-    index: int
+    number: int
     start: int
     stop: int
 
@@ -29,7 +29,7 @@ class Chunk(NamedTuple):
 
 class _Named(NamedTuple):
     split: int
-    index: int
+    number: int
     batch: Batch
 
 
@@ -50,7 +50,7 @@ def read_chunks(
 
 
 def _chunk(batches: list[_Named]) -> Chunk:
-    parts, spans, left_out, bad_samples, start = [], dict[int, Span](), Counter[str](), [], 0
+    parts, spans, left_out, bad_samples, start = [], dict[int, Span](), Counter[str](), list[BadRow](), 0
     for split, index, batch in batches:
         if len(batch.rows):
             parts.append(Part(split, index, start, start := start + len(batch.rows)))

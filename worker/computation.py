@@ -33,7 +33,7 @@ class Computation(ABC):
         if part.stop - part.start < len(rows):
             rows = rows.slice(part.start, part.stop)
         embeddings, lengths = self.lookup.pool(indexed, values, part.start, part.stop)
-        seed = hash((self.config.seed, self.task.pass_.start, part.split, part.index)) % 2**63
+        seed = hash((self.config.seed, self.task.pass_.start, part.split, part.number)) % 2**63
         return self.network.learn(rows, embeddings, lengths, seed=seed, trainable=self.task.rates.trainable)
 
     def clip(self, gradients: list[np.ndarray], rows: int) -> None:

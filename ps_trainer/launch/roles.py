@@ -12,6 +12,7 @@ from passes.job import Job
 from passes.net import Net
 from ps_trainer.config import Config
 from ps_trainer.errors import Failure
+from ps_trainer.launch.allocator import keep_freed_memory
 from ps_trainer.launch.kernels import warm_up
 from ps_trainer.launch.link import Link
 from ps_trainer.monitor.live import Monitor
@@ -33,6 +34,7 @@ __all__ = ["play", "warm_up"]
 def play(config: Config, link: Link) -> None:
     """Returns only in server 0, when the run is over."""
     sys.setswitchinterval(0.0005)  # or a busy Python thread keeps the RPC threads waiting for 5 ms
+    keep_freed_memory(128 if link.role == "worker" else 16)
     torch.set_num_threads(link.threads)
     torch.set_flush_denormal(True)
     if link.role == "worker":

@@ -197,6 +197,6 @@ def _fold(
 
 
 @njit(nogil=True, cache=True)
-def _scale(id_weights: np.ndarray | None, at: int, mean: bool, count: int) -> np.float32:
+def _scale(id_weights: np.ndarray | None, at: int, mean: bool, count: np.uint64) -> np.float32:
     scale = np.float32(1) if id_weights is None else id_weights[at]
     return scale / np.float32(count) if mean else scale

@@ -32,7 +32,7 @@ def _array(buffer: Any, dtype: str, shape: tuple[int, ...]) -> np.ndarray:
 
 
 def _reduce_array(array: np.ndarray) -> Any:
-    return _array, (pickle.PickleBuffer(np.ascontiguousarray(array).ravel()), array.dtype.str, array.shape)
+    return _array, (pickle.PickleBuffer(array.ravel().data), array.dtype.str, array.shape)
 
 
 class _Pickler(pickle.Pickler):

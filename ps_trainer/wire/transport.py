@@ -91,7 +91,7 @@ def join(rank: int, size: int, host: str, port: int, timeout: float) -> None:
     if rpc.api._is_current_rpc_agent_set():
         rpc.shutdown(graceful=False)  # a graceful one hangs after a death
     else:
-        dist.autograd._init(rank)  # type: ignore[attr-defined]
+        dist.autograd._init(rank)
         _restrict_unpickling()
         serve({Hello: lambda _: Identity(socket.gethostname(), os.getpid())})
     # The default shared-memory transport spins a core while it is idle.
@@ -143,4 +143,4 @@ def _restrict_unpickling() -> None:
     """torch unpickles whatever arrives. Its own tensor reducer needs `getattr`, which no list may allow."""
     pickler = rpc.internal._internal_rpc_pickler
     pickler._dispatch_table[torch.Tensor] = lambda each: (_receive_tensor, pickler._tensor_reducer(each)[1])
-    rpc.internal._unpickler = allowing([rpc.internal.PythonUDF, _deliver, _receive_tensor])  # type: ignore[misc]
+    rpc.internal._unpickler = allowing([rpc.internal.PythonUDF, _deliver, _receive_tensor])

@@ -12,7 +12,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import yaml
 
-from ps_trainer.config import Config, load
+from ps_trainer.config import Config
 from ps_trainer.monitor.status import read_status
 from ps_trainer.store.donefile import Donefile
 from ps_trainer.store.output import Output
@@ -189,8 +189,8 @@ class Site:
 
     @property
     def output(self):
-        config = load(self.write_config())
-        return Output(config.output, config.storage_options)
+        name = self.settings["output"]
+        return Output(name if "://" in name else self.folder / name, self.settings.get("storage_options"))
 
     @property
     def records(self):

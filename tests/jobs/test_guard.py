@@ -192,7 +192,6 @@ def test_a_following_predictor_a_fresh_one_and_the_trainer_agree(site, seed):
             run.process.kill()
             run.wait(-signal.SIGKILL)
             if index == by_hand:
-                site.command("rollback", "output", "--to", str(site.records[-1].checkpoint.pass_))
                 earlier = list(dict.fromkeys(str(r.checkpoint.pass_) for r in site.records if r.checkpoint))
                 site.command("rollback", "output", "--to", earlier[-2])
                 follower.refresh()

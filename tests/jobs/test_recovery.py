@@ -9,7 +9,6 @@ import pytest
 from ps_trainer import Predictor
 from tests.jobs import faults
 from tests.jobs.harness import STRATEGIES, Site, assert_identical, wait_until
-from tests.s3 import s3, s3_server  # noqa: F401
 
 KILLED = -signal.SIGKILL
 
@@ -187,7 +186,7 @@ def test_a_second_job_is_refused_and_a_killed_one_leaves_no_lock(site):
     exercise_one_writer(site)
 
 
-def test_all_of_that_holds_on_s3(site, s3):  # noqa: F811
+def test_all_of_that_holds_on_s3(site, s3):
     from ps_trainer.storage import open_url
 
     url, options = s3

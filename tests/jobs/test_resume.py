@@ -150,7 +150,7 @@ def test_increments_restore_what_a_full_save_does_and_stay_small(sites):
         states.append(site.state())
     assert_identical(*states)
     first, *_, last = (site.folder / "output" / record.checkpoint.path for record in site.records)
-    full, increment = (sum(each.stat().st_size for each in folder.glob("rows*")) for folder in (first, last))
+    full, increment = (sum(each.stat().st_size for each in folder.glob("keys*")) for folder in (first, last))
     assert 0 < increment < 0.03 * full
 
 
@@ -201,7 +201,7 @@ def test_a_damaged_checkpoint_falls_back_loudly_and_never_to_a_fresh_start(site)
     site.train()
 
     def damage(record):
-        file = max((site.folder / "output" / record.checkpoint.path).glob("rows*"))
+        file = max((site.folder / "output" / record.checkpoint.path).glob("keys*"))
         file.write_bytes(file.read_bytes()[:-1] + b"\x55")
         return file.name
 

@@ -12,7 +12,6 @@ from passes.partitions import Partitions
 from passes.schedule import passes_from
 from ps_trainer import Config, UserError
 from ps_trainer.clock import to_minute
-from tests.s3 import s3, s3_server  # noqa: F401
 
 
 class Job(threading.Event):
@@ -213,7 +212,7 @@ def test_partitions_are_found_at_a_url(tmp_path):
         assert opened.read() == b"y,a\n1,2\n"
 
 
-def test_what_another_process_writes_to_s3_is_seen(s3, caplog):  # noqa: F811
+def test_what_another_process_writes_to_s3_is_seen(s3, caplog):
     writer = fsspec.filesystem("s3", **s3.options, skip_instance_cache=True)
 
     def put(name):

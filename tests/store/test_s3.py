@@ -13,12 +13,12 @@ from ps_trainer.store.donefile import Donefile
 from ps_trainer.store.history import History
 from ps_trainer.store.lease import LeaseLost
 from ps_trainer.store.output import Output
-from tests.s3 import SECRET, s3, s3_server  # noqa: F401
+from tests.s3 import SECRET
 from tests.store.commits import Writer, hour, lines
 
 
 @pytest.fixture
-def bucket(s3):  # noqa: F811
+def bucket(s3):
     return s3
 
 

@@ -1,0 +1,205 @@
+"""Measures speed and memory beside their peers, and prints the tables of docs/performance.md.
+
+    python benchmarks/run.py [--repeats 3] [SECTION ...]
+
+Ours and the peer take turns, and each figure is the median of the repeats. PaddlePaddle is installed under
+.work/ and runs in a network namespace, which needs root and iproute2.
+"""
+
+import argparse
+import re
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+import datasets
+import peers
+from live_job import LiveJob, Settings, slots
+
+SMALL, LARGE = (64,), (400, 400, 400)
+STRATEGIES = ("async", "sync", "half_async", "geo")
+CLUSTERS = ((1, 1), (1, 2), (1, 4), (1, 8), (2, 2), (2, 8), (4, 2), (4, 8))
+
+Figures = dict[str, float]
+Line = tuple[Any, ...]
+
+
+def medians(repeats: int, **contestants: Callable[[], Figures]) -> dict[str, Figures]:
+    rounds = [{name: measure() for name, measure in contestants.items()} for _ in range(repeats)]
+    return {
+        name: {key: median(each[name][key] for each in rounds) for key in rounds[0][name]}
+        for name in contestants
+    }
+
+
+def one_pass(settings: Settings, rows: Path | None = None, before: Path | None = None) -> Figures:
+    """Trains a pass of text in a job that has started up and waits for it, as Paddle's has."""
+    with LiveJob(slots() | settings) as job:
+        job.start()
+        job.wait()
+        (server, *_), empty = job.roles("server"), job.roles("server")[0].memory_info().rss
+        if before:
+            job.train(before)
+        cpu = {role: job.cpu_seconds(role) for role in ("server", "worker")}
+        summary = job.train(rows or datasets.training_rows())
+        peak = int(re.findall(r"VmHWM:\s*(\d+)", Path(f"/proc/{server.pid}/status").read_text())[0]) * 1024
+        figures = {
+            "rows_per_second": summary["rows"] / summary["train_seconds"],
+            "server_bytes_per_key": (summary["memory_bytes"] - empty) / summary["keys"],
+            "peak_over_final": (peak - empty) / (summary["memory_bytes"] - empty),
+            "keys": summary["keys"],
+            "bytes_per_row": summary["bytes_sent"] / summary["rows"],
+            **{role: (job.cpu_seconds(role) - cpu[role]) / summary["rows"] * 1e6 for role in cpu},
+        }
+        if summary["published"]:
+            figures["auc"] = job.evaluate(datasets.criteo_like() / "test")["auc"]
+        return figures
+
+
+def ours(hidden: tuple[int, ...], strategy: str = "async") -> Callable[[], Figures]:
+    settings = {"model.args": {"hidden": hidden}, "train.strategy": strategy, "passes.dump_every": 1}
+    return lambda: one_pass(settings)
+
+
+def _against(name: str, own: Figures, peer: Figures) -> Line:
+    rate, peer_rate = own["rows_per_second"], peer["rows_per_second"]
+    sent = f"{own['bytes_per_row']:,.0f}" if "bytes_per_row" in own else ""
+    return name, f"{rate:,.0f}", f"{rate / peer_rate:.2f}", f"{own['auc']:.4f}", sent
+
+
+def small(repeats: int) -> Iterator[Line]:
+    contestants = {strategy: ours(SMALL, strategy) for strategy in STRATEGIES}
+    found = medians(repeats, paddle=lambda: peers.paddle(SMALL), **contestants)
+    yield "Small net", "Rows a second", "Over Paddle", "Held-out AUC", "Bytes sent per row"
+    yield _against(f"Paddle, {peers.best_paddle_threads(SMALL)} threads", found["paddle"], found["paddle"])
+    yield from (_against(f"`{name}`", found[name], found["paddle"]) for name in STRATEGIES)
+
+
+def large(repeats: int) -> Iterator[Line]:
+    found = medians(
+        repeats,
+        paddle=lambda: peers.paddle(LARGE),
+        ours=ours(LARGE),
+        limit=lambda: {"rows_per_second": peers.dense_rows_per_second(LARGE)},
+    )
+    found["geo"], limit = ours(LARGE, "geo")(), found["limit"]["rows_per_second"]
+    yield "Large net", "Rows a second", "Over Paddle", "Held-out AUC", "Bytes sent per row"
+    yield _against(f"Paddle, {peers.best_paddle_threads(LARGE)} threads", found["paddle"], found["paddle"])
+    yield _against("`async`", found["ours"], found["paddle"])
+    yield _against("`geo`, one run", found["geo"], found["paddle"])
+    share = found["ours"]["rows_per_second"] / limit
+    yield f"The dense net alone; `async` reaches {share:.0%} of it", f"{limit:,.0f}", "", "", ""
+
+
+def _save_and_load() -> Figures:
+    with LiveJob(slots() | {"passes.checkpoint_every": 1}) as job:
+        job.start()
+        saved = job.train(datasets.training_rows())["save_seconds"]
+        job.kill()
+        job.start()
+        job.wait()
+        loaded = float(re.findall(r"keys in ([\d.]+) s", job.console.read_text())[0])
+    return {"save_seconds": saved, "load_seconds": loaded, **one_pass({})}
+
+
+def storage(repeats: int) -> Iterator[Line]:
+    found = medians(repeats, paddle=lambda: peers.paddle(SMALL, checkpoint=True), ours=_save_and_load)
+    yield "2.7 million keys", "Ours", "Paddle", "Share"
+    for name, key in (
+        ("Server memory per key, bytes", "server_bytes_per_key"),
+        ("Saving a full checkpoint, seconds", "save_seconds"),
+        ("Loading it, seconds", "load_seconds"),
+    ):
+        own, peer = found["ours"][key], found["paddle"][key]
+        yield name, f"{own:.3g}", f"{peer:.3g}", f"1/{peer / own:.1f}"
+
+
+def scale(repeats: int) -> Iterator[Line]:
+    found = medians(
+        repeats,
+        base=lambda: one_pass({}),
+        wide=lambda: one_pass(slots(datasets.WIDE_SLOTS), datasets.wide()),
+        big=lambda: one_pass({}, before=datasets.filler()),
+    )
+    yield "Shape", "Keys", "Nanoseconds per id", "Over the first", "Bytes per key", "Peak over final memory"
+    base = 1e9 / (26 * found["base"]["rows_per_second"])
+    for name, figures, ids in (
+        ("26 slots of one id", found["base"], 26),
+        ("300 slots of 3 ids", found["wide"], datasets.WIDE_SLOTS * datasets.WIDE_IDS_PER_SLOT),
+        ("26 slots, ten times the keys", found["big"], 26),
+    ):
+        per_id = 1e9 / (ids * figures["rows_per_second"])
+        memory = f"{figures['server_bytes_per_key']:.0f}", f"{figures['peak_over_final']:.2f}"
+        yield name, f"{figures['keys']:,.0f}", f"{per_id:.0f}", f"{per_id / base:.2f}", *memory
+
+
+def _tiny_passes(count: int, settings: Settings, first_rows: int = 0) -> Figures:
+    """The median time from the end of one pass of five rows to the end of the next."""
+    with (datasets.training_rows() / "part-00").open() as file:
+        lines = file.readlines()
+    with LiveJob(slots() | settings) as job:
+        if first_rows > len(lines):
+            job.add_pass(*datasets.training_rows().glob("part*"))
+        elif first_rows:
+            job.add_pass(text="".join(lines[:first_rows]))
+        for number in range(count):
+            job.add_pass(text="".join(lines[5 * number :][:5]))
+        started = time.time()
+        job.start()
+        job.wait()
+        passes = job.passes()
+    ends = [summary["finished_at"] for summary in passes]
+    gaps = [later - earlier for earlier, later in zip(ends, ends[1:], strict=False)]
+    return {"seconds": median(gaps), "first": ends[0] - started, "keys": passes[-1]["keys"]}
+
+
+def latency(repeats: int) -> Iterator[Line]:
+    committing = {"passes.checkpoint_every": 1, "passes.dump_every": 1}
+    found = medians(
+        repeats,
+        call=lambda: {"seconds": peers.round_trip_seconds()},
+        torch=lambda: {"seconds": peers.import_torch_seconds()},
+        unsaved=lambda: _tiny_passes(1000, {}),
+        little=lambda: _tiny_passes(20, committing, 2500),
+        big=lambda: _tiny_passes(20, committing, 10**7),
+    )
+    call, torch, unsaved, little, big = (figures["seconds"] for figures in found.values())
+    first = found["unsaved"]["first"]
+    keys = [f"{found[name]['keys']:,.0f} keys" for name in ("little", "big")]
+    yield "Fixed cost", "Ours", "Peer", "Ratio"
+    for name, own, peer_name, peer in (
+        ("A pass of five rows, nothing to save", unsaved, "an empty RPC round trip", call),
+        (f"The same with a commit, at {keys[1]}", big, f"at {keys[0]}", little),
+        ("From the command to the end of the first pass", first, "`import torch`", torch),
+    ):
+        yield name, f"{own * 1e3:,.1f} ms", f"{peer * 1e3:,.2f} ms, {peer_name}", f"{own / peer:.2f}"
+
+
+def roles(_: int) -> Iterator[Line]:
+    yield "Servers", "Workers", "Server CPU s per million rows", "Worker CPU s per million rows", "Bytes per row"
+    for servers, workers in CLUSTERS:
+        found = one_pass({"cluster.servers": servers, "cluster.workers": workers})
+        yield servers, workers, f"{found['server']:.2f}", f"{found['worker']:.2f}", f"{found['bytes_per_row']:,.0f}"
+
+
+SECTIONS = {section.__name__: section for section in (small, large, storage, scale, latency, roles)}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("sections", nargs="*", metavar="SECTION", help=", ".join(SECTIONS))
+    parser.add_argument("--repeats", type=int, default=3)
+    arguments = parser.parse_args()
+    if unknown := set(arguments.sections) - set(SECTIONS):
+        parser.error(f"there is no section {min(unknown)}")
+    for name in arguments.sections or SECTIONS:
+        head, *lines = SECTIONS[name](arguments.repeats)
+        for line in (head, ["---"] * len(head), *lines):
+            print("|", " | ".join(map(str, line)), "|")
+        print(flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,18 @@
+# Fewer and larger calls than async, and a bound on how far workers drift apart.
+output: ../runs/half_async
+passes:
+  days: 20240101+7
+data:
+  path: ../data/%Y%m%d/%H
+  label: click
+  dense: [price]
+  sparse: [user, item, {name: tags, separator: "|"}]
+train:
+  strategy: half_async
+  merge_steps: 4        # batches whose gradients make one push
+  max_staleness: 2      # pushes that a worker may be ahead of the slowest
+guard:
+  max_auc_drop: 0.2
+  action: hold          # train on, and publish again after a healthy pass
+cluster:
+  workers: 2

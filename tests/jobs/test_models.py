@@ -1,0 +1,173 @@
+"""Every model trains, checkpoints, resumes, dumps and serves; and the controls on training."""
+
+import re
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+import yaml
+
+from ps_trainer import Predictor
+from ps_trainer.models.builtin import BUILT_IN
+from tests.jobs import faults
+from tests.jobs.harness import STRATEGIES, assert_identical
+
+ROOT = Path(__file__).parents[2]
+
+AWKWARD = """
+import torch
+from torch import nn
+
+import server
+import worker
+
+
+class Model(nn.Module):
+    def __init__(self, schema):
+        super().__init__()
+        width = schema.dense_size + sum(schema.sparse_dims.values())
+        self.norm, self.dropout = nn.BatchNorm1d(width), nn.Dropout(worker.DROPOUT)
+        self.frozen = nn.Linear(width, server.WIDTH).requires_grad_(False)
+        self.first, self.second = nn.Linear(server.WIDTH, server.WIDTH), nn.Linear(server.WIDTH, server.WIDTH)
+        self.second.weight = self.first.weight
+        self.unused, self.out = nn.Linear(3, 3), nn.Linear(server.WIDTH + width, 1)
+
+    def forward(self, batch):
+        x = self.norm(torch.cat([batch.dense, *batch.sparse.values()], 1))
+        hidden = self.second(self.dropout(self.first(self.frozen(x)).relu()))
+        return self.out(torch.cat([hidden, x], 1))
+
+    def loss(self, logits, labels):
+        return nn.functional.binary_cross_entropy_with_logits(logits, labels, reduction="none")
+"""
+
+
+def assert_serving_scores_as_the_trainer_did(site):
+    """The last pass was scored with the weights of the dump before it."""
+    rows = site.columns(3)
+    served = Predictor(site.folder / "output", at="20240101/3").predict(rows)
+    first_label = served.reshape(len(served), -1)[:, 0]
+    np.testing.assert_allclose(first_label, site.predictions()["score"][-len(served) :], atol=1e-5)
+    assert site.passes("auc")[-1] > 0.7
+    return served
+
+
+@pytest.mark.parametrize("name", BUILT_IN)
+def test_a_built_in_model_trains_resumes_and_serves(sites, name):
+    def add_purchases(columns):
+        columns["buy"] = [click * (item % 2) for click, item in zip(columns["click"], columns["item"], strict=True)]
+
+    whole, resumed = sites(), sites()
+    for site in (whole, resumed):
+        site.settings |= {"model.name": name, "train.strategy": "sync", "cluster.servers": 2}
+        site.settings |= {"train.score": "pass", "passes.save_predictions": True}
+        if name == "din":
+            history = {"name": "tags", "separator": "|", "sequence": 2, "table": "item"}
+            site.settings["data.sparse"] = ["user", "item", history]
+        if name == "shared_bottom":
+            site.settings["data.label"] = ["click", "buy"]
+        site.write_days(1, 700, 500, edits=dict.fromkeys(range(4), add_purchases))
+    whole.train()
+    resumed.train(resumed.fault(faults.RECORD, 3), expect=-9)
+    resumed.train()
+    assert_identical(whole.state(), resumed.state())
+    served = assert_serving_scores_as_the_trainer_did(resumed)
+    if name == "shared_bottom":
+        np.testing.assert_allclose(served[:, 1], resumed.predictions()["score_buy"][-1200:], atol=1e-5)
+        assert resumed.passes("labels")[-1]["buy"]["auc"] > 0.7
+
+
+@pytest.mark.parametrize("strategy", STRATEGIES)
+def test_an_awkward_model_beside_a_server_py_and_a_worker_py(site, strategy):
+    code = site.folder / "code"
+    code.mkdir()
+    (code / "model.py").write_text(AWKWARD)
+    for folder in (code, site.folder):
+        (folder / "server.py").write_text("WIDTH = 8\n")
+        (folder / "worker.py").write_text("DROPOUT = 0.1\n")
+    site.settings |= {"model.name": "code/model.py:Model", "train.strategy": strategy, "cluster.servers": 2}
+    site.settings |= {"train.score": "pass", "passes.save_predictions": True, "train.optimizer": "adamw"}
+    site.settings["data.sparse"] = ["user", {"name": "item", "dim": 4}, {"name": "tags", "separator": "|"}]
+    site.write_days(1, 1000, 33)
+    site.train(site.fault(faults.RECORD, 2), expect=-9)
+    early = site.state()
+    assert "cannot be exported" not in site.train()
+    site.assert_each_row_trained_once()
+
+    late = site.state()
+    for name in ("frozen.weight", "unused.weight"):
+        assert np.array_equal(early[f"model/{name}"], late[f"model/{name}"])
+    for name in ("first.weight", "norm.running_mean", "norm.num_batches_tracked"):
+        assert not np.array_equal(early[f"model/{name}"], late[f"model/{name}"])
+    assert np.array_equal(late["model/first.weight"], late["model/second.weight"])
+    shutil.rmtree(code)
+    assert_serving_scores_as_the_trainer_did(site)
+
+
+def test_the_page_on_models_leads_to_a_running_job(site):
+    page = (ROOT / "docs/models.md").read_text()
+    model, config = (re.search(f"```{kind}\n(.*?)```", page, re.DOTALL)[1] for kind in ("python", "yaml"))
+    (site.folder / "model.py").write_text(model)
+    run_an_example(site, config, site.folder / "job.yaml")
+
+
+@pytest.mark.parametrize("strategy", STRATEGIES)
+def test_an_example_config_runs(site, strategy):
+    config = (ROOT / f"configs/{strategy}.yaml").read_text()
+    assert yaml.safe_load(config)["train"]["strategy"] == strategy
+    (site.folder / "configs").mkdir()
+    run_an_example(site, config, site.folder / "configs/job.yaml")
+
+
+def run_an_example(site, config, path):
+    path.write_text(config)
+    site.write_pass(3, 3000, 3000)
+    for hour in range(19, 24):
+        shutil.copytree(site.partition(3), site.partition(3).with_name(str(hour)))
+    site.command("train", path, "passes.days=202401011800..20240101", f"output={site.folder}/output")
+    assert site.passes("rows") == [6000] * 6
+    assert site.passes("auc")[-1] > 0.7
+
+
+def test_stages_change_the_path_the_rates_and_what_is_frozen_and_a_resume_lands_in_the_right_one(site):
+    site.write_days(3, 300)
+    (site.folder / "live").mkdir()
+    (site.folder / "data/20240103").rename(site.folder / "live/20240103")
+    site.settings["stages"] = [
+        {"start": "20240102", "freeze": ["item", "deep.*"], "negative_rate": 0.5},
+        {"start": "20240103/1", "path": "live/%Y%m%d/%H", "freeze": [], "dense_lr": 0, "negative_rate": 1},
+    ]
+    states = []
+    for commits in (4, 2, 2):
+        site.train(site.fault(faults.RECORD, commits, after=True), expect=-9)
+        states.append(site.state())
+    site.train()
+    first, _, second, third = *states, site.state()
+
+    def moved(before, after):
+        deep = next(name for name in before if re.match(r"model/deep\..*weight", name))
+        names = {"item": "item/weights", "tags": "tags/weights", "deep": deep, "head": "model/head.weight"}
+        return {short for short, name in names.items() if not np.array_equal(before[name], after[name])}
+
+    assert moved(first, second) == {"tags", "head"}
+    assert moved(second, third) == {"item", "tags"}
+    assert [bool(each) for each in site.passes("left_out")] == [False] * 4 + [True] * 4 + [False] * 4
+
+
+def test_a_freeze_pattern_that_matches_nothing_is_refused(site):
+    site.settings["train.freeze"] = ["usr"]
+    site.write_days(1)
+    assert 'train.freeze: "usr" matches no table or parameter; there are user' in site.train(expect=2)
+
+
+def test_down_sampling_leaves_scores_and_metrics_calibrated(site):
+    site.settings |= {"data.negative_rate": 0.3, "train.batch_size": 128}
+    site.write_days(1, 6000)
+    site.train()
+    last, rows = site.status()["passes"][-1], site.columns(3)
+    rate = np.mean(rows["click"])
+    assert last["rows"] + last["left_out"]["sampled"] == 6000
+    assert last["rows"] < 4000
+    assert last["actual_rate"] == pytest.approx(rate, abs=0.03)
+    assert Predictor(site.folder / "output").predict(rows).mean() == pytest.approx(rate, abs=0.05)
