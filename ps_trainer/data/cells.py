@@ -48,6 +48,7 @@ class Fault(IntEnum):
     EMPTY = 20
     LABEL = 21
     NEGATIVE_WEIGHT = 22
+    THOUSANDS = 23
 
 
 CELL = np.dtype([("start", "u4"), ("stop", "u4"), ("column", "u2"), ("kind", "u2")])

@@ -19,7 +19,7 @@ _SHOWN_BYTES = 60
 _BINARY = {SIGNED: "<q", UNSIGNED: "<Q", FLOAT: "<d"}
 _OF_ROWS = {
     Fault.LONG_LINE: f"is longer than the limit of {MAX_LINE_BYTES >> 20} MiB",
-    Fault.FIELD_COUNT: "has {detail} fields, which is not as many as there are columns: {text}",
+    Fault.FIELD_COUNT: "has the wrong number of fields, {detail}: {text}",
     Fault.OPEN_QUOTE: f"opens a quote that does not end its cell within {MAX_QUOTED_BYTES >> 10} KiB: "
     "{text}",
     Fault.SLOT_SIZE: 'has {text} where the count of slot "{slot}" should be',
@@ -42,6 +42,7 @@ _OF_COLUMNS = {
     Fault.EMPTY: "is empty or absent",
     Fault.LABEL: "holds {text}, which is not a label (0 or 1, -1 or 1, false or true)",
     Fault.NEGATIVE_WEIGHT: "holds {text}, but a weight cannot be negative",
+    Fault.THOUSANDS: "holds {text}, but the file has decimal commas; save it without thousands separators",
 }
 
 

@@ -35,12 +35,12 @@ class Source:
     def is_blank(self) -> bool:
         return len(self.head) < HEAD_BYTES and not self.head_lines(1)
 
-    def head_lines(self, limit: int | None) -> list[tuple[int, bytes]]:
+    def head_lines(self, limit: int | None, start: int = 0) -> list[tuple[int, bytes]]:
         """The first lines that are not blank, each with its position. Only the first may be cut short."""
-        return list(islice(self._head_lines(), limit))
+        return list(islice(self._head_lines(max(start, self.text_start)), limit))
 
-    def _head_lines(self) -> Iterator[tuple[int, bytes]]:
-        at, is_first = self.text_start, True
+    def _head_lines(self, at: int) -> Iterator[tuple[int, bytes]]:
+        is_first = at == self.text_start
         while at < len(self.head):
             end = self.head.find(b"\n", at) + 1
             line = self.head[at : end or None]

@@ -9,21 +9,22 @@ import numpy as np
 
 from ps_trainer.data.cells import CELL, MAX_QUOTED_BYTES, TEXT, UNUSED, Block, Fault, add_cell, end_row
 from ps_trainer.data.columns import Columns, loosely
-from ps_trainer.data.formats.header import find_header
+from ps_trainer.data.formats.header import Header, find_header, has_decimal_commas
 from ps_trainer.data.formats.tokens import NEWLINE, QUOTE, RETURN, SPACE, TAB, find, line_end
-from ps_trainer.data.intrinsics import PADDING, byte, called, inlined, kernel, padded
+from ps_trainer.data.intrinsics import PADDING, byte, called, distance, inlined, kernel, padded
 from ps_trainer.data.lines import next_line, scan
-from ps_trainer.data.numbers import DOT, parse_number
+from ps_trainer.data.numbers import DOT, MINUS, ZERO, parse_number
 from ps_trainer.data.source import Source
 
 _COMMA = ord(",")
+_PLAIN, _IN_NUMBER, _IN_ID = range(3)  # a comma is just text, or the decimal mark of a number or an id
 _BETWEEN_NAMES = re.compile(r'["\s]*[,;|\t\x01]["\s]*')
 
 
 class _Layout(NamedTuple):
     delimiter: int
     columns: np.ndarray  # of each field
-    decimal_comma: np.ndarray  # for each column, whether a comma in a number is its decimal point
+    commas: np.ndarray  # for each column, what a comma means
     empty_is_blank: bool  # a line of nothing but delimiters
 
 
@@ -39,16 +40,21 @@ def names(source: Source) -> list[str]:
 
 def read(source: Source, columns: Columns) -> Iterator[Block]:
     header = find_header(source, columns.names, columns.data.columns)
-    layout = _layout(columns, header.names, header.delimiter, source)
+    found = columns.find(header.names, source.name)
+    has_label = loosely(columns.data.label[0]) in map(loosely, header.names)
+    layout = _Layout(ord(header.delimiter), found, _commas(source, header, found, columns), has_label)
     return scan(source, _tokenize, layout, header.first_row, partial(_next_row, layout.delimiter))
 
 
-def _layout(columns: Columns, names: tuple[str, ...], delimiter: str, source: Source) -> _Layout:
-    # Where a comma is the decimal point, spreadsheets put semicolons between cells.
-    decimal_comma = (columns.table["separator"] != _COMMA) & (columns.table["size"] <= 1) & (delimiter == ";")
-    decimal_comma &= (columns.table["place"] != UNUSED) | (columns.table["field"] != UNUSED)
-    has_label = loosely(columns.data.label[0]) in map(loosely, names)
-    return _Layout(ord(delimiter), columns.find(names, source.name), decimal_comma, has_label)
+def _commas(source: Source, header: Header, found: np.ndarray, columns: Columns) -> np.ndarray:
+    table = columns.table
+    is_number, is_id = table["place"] != UNUSED, table["field"] != UNUSED
+    is_single = (table["separator"] != _COMMA) & (table["size"] <= 1)
+    telling = is_single & (is_number if is_number.any() else is_id)  # `init` reads every column as ids
+    fields = np.flatnonzero((found != UNUSED) & telling[found]).tolist()
+    if not has_decimal_commas(source, header, fields):
+        return np.full(len(table), _PLAIN, np.int8)
+    return np.select([is_single & is_number, is_single & is_id], [_IN_NUMBER, _IN_ID], _PLAIN).astype(np.int8)
 
 
 def _next_row(delimiter: int, source: Source, position: int) -> int:
@@ -65,7 +71,7 @@ def _next_row(delimiter: int, source: Source, position: int) -> int:
         content += source.read_at(line, MAX_QUOTED_BYTES) + b"\n"
         text = padded(content)[PADDING:]
         first = content.index(b"\n") + 1 if start else source.text_start
-        layout = _Layout(delimiter, np.empty(0, np.int64), np.empty(0, bool), False)
+        layout = _Layout(delimiter, np.empty(0, np.int64), np.empty(0, np.int8), False)
         reach = start + _reach(text, first, line - start, len(content), np.empty(0, CELL), layout)
         if reach <= line:
             break
@@ -94,11 +100,11 @@ def _tokenize(
         if fault == Fault.OPEN_QUOTE:
             if end == stop and known - at < MAX_QUOTED_BYTES:
                 break  # the quote may close in what has not been read yet
-            end, breaks = line_end(text, at), 0  # only this line is bad, so it swallows no good ones
-        elif fault == Fault.NONE:
-            _tidy(text, cells[first:count], layout.decimal_comma)
+            end, count, breaks = line_end(text, at), first, 0  # one bad line, which swallows no others
         end_row(rows[filled], count, fault, fields, at, end)
         rows[filled].breaks = breaks
+        if fault == Fault.NONE:
+            _tidy(text, rows[filled], cells[first:count], layout.commas)
         at, first, filled = end + 1, count, filled + 1
     return at, filled
 
@@ -160,18 +166,27 @@ def _closing_quote(text: np.ndarray, at: int, limit: int) -> tuple[int, int]:
 
 
 @inlined
-def _tidy(text: np.ndarray, cells: np.ndarray, decimal_comma: np.ndarray) -> None:
+def _tidy(text: np.ndarray, row: np.record, cells: np.ndarray, commas: np.ndarray) -> None:
     """Rewrites a row's cells in place as a plain file would have them."""
     for cell in cells:
         start, stop = np.int64(cell.start), np.int64(cell.stop)
         if byte(text, start - 1) == QUOTE:
             cell.stop = stop = _unquote(text, start, stop)
-        if decimal_comma[cell.column]:
-            comma = find(text, start, (_COMMA, ord(";"), NEWLINE))
-            if comma < stop and byte(text, comma) == _COMMA:
-                text[comma] = DOT
-                if np.isnan(parse_number(text, start, stop)):
-                    text[comma] = _COMMA
+        if commas[cell.column] == _PLAIN:
+            continue
+        mark = start + distance(text, start, (_COMMA, DOT))
+        if mark < stop and byte(text, mark) == _COMMA:
+            text[mark] = DOT
+            if np.isnan(parse_number(text, start, stop)):
+                text[mark] = _COMMA
+        elif commas[cell.column] == _IN_NUMBER and _may_be_thousands(text, start, mark, stop):
+            row.fault, row.detail, row.start, row.stop = Fault.THOUSANDS, cell.column, start, stop
+
+
+@inlined
+def _may_be_thousands(text: np.ndarray, start: int, point: int, stop: int) -> bool:
+    start += byte(text, start) == MINUS
+    return stop - point == 4 and 1 <= point - start <= 3 and byte(text, start) != ZERO
 
 
 @inlined

@@ -1,4 +1,4 @@
-"""Finds a delimited file's header and delimiter, by looking for the names that the config reads."""
+"""What the head of a delimited file tells: its header, its delimiter and its decimal mark."""
 
 import csv
 import re
@@ -15,6 +15,9 @@ _DELIMITERS = ",\t;|\x01"
 _TITLE_LINES = 50
 _CRITEO = ("label", *(f"I{n}" for n in range(1, 14)), *(f"C{n}" for n in range(1, 27)))
 _NUMBER = re.compile(r"[-+]?[\d.,]+(e[-+]?\d+)?", re.IGNORECASE)
+_DECIMAL_COMMA = re.compile(r"[-+]?(?![1-9]\d{0,2},\d{3}$)\d+,\d+([eE][-+]?\d+)?")
+_CELL = rb'(?: *"(?:[^"]|"")*+"[ \r]*|[^\n,;|\t\x01]*+)'
+_ROW = re.compile(_CELL + rb"(?:[,;|\t\x01]" + _CELL + rb")*+\n")
 
 
 class Header(NamedTuple):
@@ -27,11 +30,26 @@ class Header(NamedTuple):
 def find_header(source: Source, wanted: Collection[str], given: Sequence[str] | None = None) -> Header:
     """`given` are the names of `data.columns`. Without wanted names, the header is told by its shape."""
     keys = frozenset(map(loosely, wanted))
-    for limit in (1, _TITLE_LINES) if keys else ():  # most files need no look beyond their first line
-        for start, line in source.head_lines(limit):
-            if found := _as_header(line, keys):
-                return Header(*found, start + len(line))
-    lines = source.head_lines(_TITLE_LINES)
+    may_be_data = not keys or (given and all(map(_NUMBER.fullmatch, keys)))
+    for limit in () if may_be_data else (1, _TITLE_LINES):  # most files need only their first line
+        for start, row in _head_rows(source, limit):
+            if found := _as_header(row, keys):
+                return _fit_to_rows(source, Header(*found, start + len(row)))
+    return _by_shape(source, keys, given)
+
+
+def has_decimal_commas(source: Source, header: Header, fields: Sequence[int]) -> bool:
+    """Of the fields that hold numbers. `1,234` proves nothing, but spreadsheets pair it with semicolons."""
+    if (b'"' if header.delimiter == "," else b",") not in source.head and header.delimiter != ";":
+        return False
+    cells = [row[at] for row in _rows_below(source, header, 100) for at in fields if at < len(row)]
+    if any(map(_DECIMAL_COMMA.fullmatch, cells)):
+        return True
+    return header.delimiter == ";" and not any("." in cell for cell in cells)
+
+
+def _by_shape(source: Source, keys: frozenset[str], given: Sequence[str] | None) -> Header:
+    lines = _head_rows(source, _TITLE_LINES)
     if not lines:
         raise UserError(f"{source.name}: starts with a long run of blank lines; remove them")
     delimiter, width = _usual_shape([line for _, line in lines], len(given) if given else None)
@@ -53,17 +71,45 @@ def find_header(source: Source, wanted: Collection[str], given: Sequence[str] | 
     raise UserError(f"{source.name}: has no header; list the names of its {width} columns in data.columns")
 
 
+def _fit_to_rows(source: Source, header: Header) -> Header:
+    """Some writers end each row with a delimiter but not the header, or the other way round."""
+    names = header.names
+    for limit in 1, 20:
+        rows = _rows_below(source, header, limit)
+        if not any(len(row) != len(names) for row in rows):
+            return header
+    if len(rows) > 1 and all(row[len(names) :] == ("",) for row in rows):
+        return header._replace(names=(*names, ""))
+    if not names[-1] and all(len(row) == len(names) - 1 for row in rows):
+        return header._replace(names=names[:-1])
+    return header
+
+
+def _head_rows(source: Source, limit: int, start: int = 0) -> list[tuple[int, bytes]]:
+    """The first lines, each with those that its quotes join to it."""
+    rows: list[tuple[int, bytes]] = []
+    for at, line in source.head_lines(limit, start):
+        if not rows or at >= rows[-1][0] + len(rows[-1][1]):
+            longer = line.count(b'"') % 2 and _ROW.match(source.head, at)
+            rows.append((at, longer[0] if longer else line))
+    return rows
+
+
+def _rows_below(source: Source, header: Header, limit: int) -> list[tuple[str, ...]]:
+    return [_cells(row, header.delimiter) for _, row in _head_rows(source, limit, header.first_row)]
+
+
 @lru_cache(maxsize=64)
-def _as_header(line: bytes, keys: frozenset[str]) -> tuple[tuple[str, ...], str] | None:
+def _as_header(row: bytes, keys: frozenset[str]) -> tuple[tuple[str, ...], str] | None:
     for delimiter in _DELIMITERS:
-        names = _cells(line, delimiter)
+        names = _cells(row, delimiter)
         if keys.issubset(map(loosely, names)):
             return names, delimiter
     return None
 
 
-def _cells(line: bytes, delimiter: str) -> tuple[str, ...]:
-    text = line.decode(errors="replace").strip("\r\n").replace("\r", " ")
+def _cells(row: bytes, delimiter: str) -> tuple[str, ...]:
+    text = row.decode(errors="replace").replace("\r", " ").replace("\n", " ")
     cells = next(csv.reader([text], delimiter=delimiter, skipinitialspace=True), [])
     return tuple(cell.strip() for cell in cells)
 
@@ -84,5 +130,5 @@ def _is_header(cells: tuple[str, ...], below: list[tuple[str, ...]]) -> bool:
     words = [at for at, cell in enumerate(cells) if not _NUMBER.fullmatch(cell)]
     rows = [row for row in below if len(row) == len(cells)]
     return len(words) == len(cells) or (
-        len(rows) > 1 and any(cells[at] and all(_NUMBER.fullmatch(row[at]) for row in rows) for at in words)
+        bool(rows) and any(cells[at] and all(_NUMBER.fullmatch(row[at]) for row in rows) for at in words)
     )

@@ -27,7 +27,7 @@ from ps_trainer.data.formats.tokens import (
 )
 from ps_trainer.data.intrinsics import byte, called, inlined, kernel, word
 from ps_trainer.data.lines import scan
-from ps_trainer.data.numbers import MINUS, ZERO, first_bytes
+from ps_trainer.data.numbers import first_bytes, read_digits
 from ps_trainer.data.source import Source
 from ps_trainer.errors import UserError
 
@@ -36,6 +36,7 @@ _NULL, _TRUE, _FALSE = (np.uint64(int.from_bytes(name, "little")) for name in (b
 _ESCAPES = np.zeros(256, np.uint8)
 _ESCAPES[list(b'"\\/bfnrt')] = list(b'"\\/\b\f\n\r\t')
 _HEX = np.array([int(chr(n), 16) if chr(n) in "0123456789abcdefABCDEF" else -(1 << 20) for n in range(256)])
+_IN_NUMBERS = np.isin(np.arange(256), list(b"0123456789+-.eE"))
 _LINE = re.compile(r'\[?\s*\{\s*("|\}|$)|\[$')
 
 
@@ -136,12 +137,19 @@ def _value(text: np.ndarray, at: int, cells: np.ndarray, count: int, column: int
 def _literal(text: np.ndarray, at: int, is_read: bool) -> tuple[int, int]:
     """The stop of its text, which for null is its start; and the place after it, or -1."""
     end = find(text, at, (_COMMA, _CLOSE, _CLOSE_LIST, SPACE, NEWLINE, TAB, RETURN))
-    if end > at and (not is_read or 0 <= byte(text, at + (byte(text, at) == MINUS)) - ZERO <= 9):
+    if end > at and (not is_read or read_digits(text, at, end)[1] or _is_numeral(text, at, end)):
         return end, end
     spelling = first_bytes(word(text, at), min(end - at, 7))
     if spelling == _NULL:
         return at, end
     return end, end if spelling in (_TRUE, _FALSE) else -1
+
+
+@inlined
+def _is_numeral(text: np.ndarray, at: int, stop: int) -> bool:
+    while at < stop and _IN_NUMBERS[byte(text, at)]:
+        at += 1
+    return at == stop
 
 
 @inlined

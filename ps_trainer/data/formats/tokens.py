@@ -103,7 +103,7 @@ def without_gaps(names: list[str]) -> list[str]:
 
 def names_as_spelt(source: Source, columns: Columns, present: list[str]) -> np.ndarray:
     """The name table for a file whose first rows have these names, perhaps in other letter case."""
-    by_spelling = {loosely(name): column for name, column in columns.index.items() if name not in present}
+    by_spelling = {loosely(name): columns.index[name] for name in sorted(columns.index.keys() - present)}
     others = {name: by_spelling[loosely(name)] for name in present if loosely(name) in by_spelling}
     if present and not others and not columns.index.keys() & present:
         name = columns.names[0]
