@@ -12,12 +12,14 @@ from passes.rates import rates_of
 from passes.standing import Unfinished
 from ps_trainer.clock import Pass
 from ps_trainer.config import Config
+from ps_trainer.config.training import TrainSettings
 from ps_trainer.data.files import DataFile, list_files
 from ps_trainer.data.splits import Split, cut
 from ps_trainer.errors import UserError
 from ps_trainer.store.record import checksum
 from ps_trainer.wire.messages import Rates, Task
 
+_MOST_MERGED, _BYTES_PER_MERGE = 4, 64 << 20
 _SAMPLE_ROWS, _SAMPLE_SPLITS = 20_000, 16
 
 
@@ -48,10 +50,16 @@ class Training:
     def train(self, pass_: Pass, splits: list[Split], unfinished: Unfinished) -> bool:
         """True when the pass is trained, False at a pause: for a provisional checkpoint, or to stop."""
         ledger, scores = unfinished.ledger, self._job.config.train.score == "batch"
+        per_push = batches_per_push(self._job.config.train, sum(split.size for split in splits))
         if scores and not ledger.predictions:
             ledger.predictions = self._predictions(pass_, unfinished)
         task = self._task(
-            pass_, learn=True, scores=scores, predictions=bool(ledger.predictions), may_pause=True
+            pass_,
+            learn=True,
+            batches_per_push=per_push,
+            scores=scores,
+            predictions=bool(ledger.predictions),
+            may_pause=True,
         )
         done = self._run("training", task, splits, ledger, unfinished)
         if ledger.rows:
@@ -106,6 +114,24 @@ class Training:
 
     def _summary(self, ledger: Ledger) -> dict[str, Any]:
         return ledger.tally.summary(self._job.config.monitor.threshold)
+
+
+def batches_per_push(train: TrainSettings, pass_bytes: int) -> int:
+    """A call costs about as much as a small net's step. But a small pass needs all the updates it can get."""
+    match train.strategy:
+        case "geo":
+            return train.push_num
+        case "half_async":
+            return train.merge_steps or _MOST_MERGED
+        case "async" if train.merge_steps:
+            return train.merge_steps * train.accumulate
+        case "async":
+            return (
+                max(1, min(_MOST_MERGED, pass_bytes // _BYTES_PER_MERGE) // train.accumulate)
+                * train.accumulate
+            )
+        case _:
+            return train.accumulate
 
 
 def cut_pass(config: Config, pass_: Pass, files: list[DataFile]) -> list[Split]:

@@ -2,8 +2,9 @@
 
 import numpy as np
 
-from ps_trainer.table.distinct import distinct, sum_by_place
+from ps_trainer.table.distinct import add_by_place, distinct
 from ps_trainer.table.keys import Keys
+from ps_trainer.table.memory import as_constant
 from ps_trainer.wire.messages import SparseUpdate, Update
 from server.shard import Found
 from server.sweep import Call, Sweep
@@ -57,8 +58,11 @@ def _mean(arrays: list[np.ndarray], updates: list[Update], rows: int) -> np.ndar
 
 def _join_group(found: list[Found], updates: list[SparseUpdate]) -> tuple[Found, SparseUpdate]:
     ids, tables, places = distinct(*map(np.concatenate, zip(*(each.keys for each in found), strict=True)))
-    rows = np.empty(len(ids), found[0].rows.dtype)
-    rows[places] = np.concatenate([each.rows for each in found])
-    values, shows, clicks = map(np.concatenate, zip(*updates, strict=True))
-    sums = [sum_by_place(each, places, len(ids)) for each in (values, shows[:, None], clicks[:, None])]
-    return Found(Keys(ids, tables), rows), SparseUpdate(sums[0], sums[1].ravel(), sums[2].ravel())
+    rows, dim = np.empty(len(ids), found[0].rows.dtype), updates[0].values.shape[1]
+    sums = SparseUpdate(*(np.zeros(shape, np.float32) for shape in ((len(ids), dim), len(ids), len(ids))))
+    for each, update in zip(found, updates, strict=True):
+        own, places = places[: len(each.rows)], places[len(each.rows) :]
+        rows[own] = each.rows
+        for total, part, width in zip(sums, update, (dim, 1, 1), strict=True):
+            add_by_place(total, part, own, as_constant(width))
+    return Found(Keys(ids, tables), rows), sums

@@ -15,7 +15,6 @@ from worker.chunks import Chunk, Part
 class Computation(ABC):
     """Lives for one piece of work, so nothing local outlives a pass."""
 
-    batches = 1  # in a chunk
     calls_in_flight = 1
     cross_splits = True  # whether a chunk may
     with_state = False  # whether it pulls the optimizer's state too

@@ -17,7 +17,6 @@ class LocalTraining(Computation):
 
     def __init__(self, config: Config, work: Work, lookup: Lookup, network: Network) -> None:
         super().__init__(config, work, lookup, network)
-        self.batches = config.train.push_num
         self._workers = work.workers
         offsets = network.state.offsets
         self._optimizer = FlatOptimizer(config.train.optimizer, offsets, 0, int(offsets[-1]))

@@ -2,20 +2,13 @@
 
 import numpy as np
 
-from ps_trainer.config import Config
-from ps_trainer.models.network import Network
-from ps_trainer.table.lookup import Indexed, Lookup
-from ps_trainer.wire.messages import Report, SparseUpdate, Update, Weights, Work
+from ps_trainer.table.lookup import Indexed
+from ps_trainer.wire.messages import Report, SparseUpdate, Update, Weights
 from worker.chunks import Chunk
 from worker.computation import Computation
 
 
 class MergedGradients(Computation):
-    def __init__(self, config: Config, work: Work, lookup: Lookup, network: Network) -> None:
-        super().__init__(config, work, lookup, network)
-        train = config.train
-        self.batches = train.merge_steps if train.strategy == "half_async" else train.accumulate
-
     def compute(self, chunk: Chunk, indexed: Indexed, weights: Weights) -> tuple[Update | None, Report]:
         sums, learned = self.lookup.new_sums(indexed), {}
         for part in chunk.parts:
@@ -34,7 +27,8 @@ class MergedGradients(Computation):
         self.clip([dense, *(group.gradients for group in sums)], report.rows)
         dense /= np.float32(report.rows)
         sparse = [SparseUpdate(*group) for group in sums]
-        return Update(report.rows, 1, sparse, dense, used, self.network.state.buffers()), report
+        steps = -(-len(learned) // self.config.train.accumulate)
+        return Update(report.rows, steps, sparse, dense, used, self.network.state.buffers()), report
 
 
 class PipelinedGradients(MergedGradients):

@@ -76,7 +76,7 @@ class Worker:
         chunks = read_chunks(
             self._reader(config, work.task.learn),
             _assignments(work),
-            computation.batches,
+            work.task.batches_per_push,
             cross_splits=computation.cross_splits,
             limit=work.task.batches_per_split,
         )

@@ -8,7 +8,9 @@ from ps_trainer.data.rows import Rows
 from ps_trainer.metrics.tally import Tally
 from ps_trainer.models.optimizer import FlatOptimizer
 from ps_trainer.table import shard
+from ps_trainer.table.distinct import add_by_place
 from ps_trainer.table.lookup import Lookup
+from ps_trainer.table.memory import as_constant
 
 
 def warm_up(config: Config) -> None:
@@ -23,6 +25,10 @@ def warm_up(config: Config) -> None:
     sums = lookup.new_sums(indexed)
     embeddings, _ = lookup.pool(indexed, [group.gradients for group in sums])
     lookup.fold(indexed, embeddings, 0, sums)
+    if config.train.strategy == "sync":
+        for group in sums:
+            for array, width in ((group.gradients, group.gradients.shape[1]), (group.shows, 1)):
+                add_by_place(array, array, indexed.places[:0], as_constant(width))
 
     FlatOptimizer(config.train.optimizer, np.array([0, 1]), 0, 1).step(one[0], one[0], np.ones(1, bool), 0)
     tally = Tally(["label"])

@@ -3,6 +3,9 @@
 import numpy as np
 from numba import njit
 
+from ps_trainer.table.lanes import add_scaled
+from ps_trainer.table.memory import kernel
+
 _SPREAD = np.uint64(0x9E3779B97F4A7C15)
 
 
@@ -34,11 +37,8 @@ def distinct(ids: np.ndarray, tables: np.ndarray) -> tuple[np.ndarray, np.ndarra
     return found_ids[1:fresh], found_tables[1:fresh], places
 
 
-@njit(nogil=True, cache=True)
-def sum_by_place(values: np.ndarray, places: np.ndarray, count: int) -> np.ndarray:
-    """Adds the lines of a matrix that have the same place, in their order."""
-    sums = np.zeros((count, values.shape[1]), np.float32)
+@kernel
+def add_by_place(sums: np.ndarray, values: np.ndarray, places: np.ndarray, width: tuple[int, ...]) -> None:
+    """`sums[places[i]] += values[i]`, in order. `width` is that of their lines, from `as_constant`."""
     for at in range(len(places)):
-        for lane in range(values.shape[1]):
-            sums[places[at], lane] += values[at, lane]
-    return sums
+        add_scaled(sums, np.int64(places[at]) * len(width), values, at * len(width), 1, width)

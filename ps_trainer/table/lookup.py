@@ -9,10 +9,14 @@ from ps_trainer.config import Config
 from ps_trainer.data.rows import Rows
 from ps_trainer.table.distinct import distinct
 from ps_trainer.table.keys import Keys, server_of
+from ps_trainer.table.lanes import add_scaled
 from ps_trainer.table.layout import Layout
+from ps_trainer.table.memory import as_constant, inlined, kernel
 
-# The columns of a group's plan, which has one line for each of its features.
-_FEATURE, _COLUMN, _MEAN, _SEQUENCE = range(4)
+# A group's plan has such a line for each of its features. The last `most` ids of a cell reach the model,
+# `stride` columns apart: all of them on top of each other, or for a sequence a few side by side.
+_LINE = np.dtype([(name, np.int64) for name in ("feature", "column", "mean", "most", "stride")])
+_ALL = 1 << 40
 
 
 class Indexed(NamedTuple):
@@ -43,12 +47,12 @@ class Lookup:
         plans: list[list[tuple[int, ...]]] = [[] for _ in layout.groups]
         self._width = 0
         for number, feature in enumerate(features):
-            plan = plans[self._group_of[self._table_of[number]]]
-            plan.append((number, self._width, feature.pooling == "mean", feature.sequence or 0))
-            self._width += config.tables[feature.table_name].dim * (feature.sequence or 1)
-        self._plans = [np.array(plan, np.uint64) for plan in plans]
-        # A tuple's length is a constant to Numba, so it compiles the kernels for each dim.
-        self._lanes = [(0,) * group.settings.dim for group in layout.groups]
+            dim, length = config.tables[feature.table_name].dim, feature.sequence
+            how = (False, length, dim) if length else (feature.pooling == "mean", _ALL, 0)
+            plans[self._group_of[self._table_of[number]]].append((number, self._width, *how))
+            self._width += dim * (length or 1)
+        self._plans = [np.array(plan, _LINE) for plan in plans]
+        self._dims = [as_constant(group.settings.dim) for group in layout.groups]
         self._sequences = [(n, each.sequence) for n, each in enumerate(features) if each.sequence]
 
     def index(self, rows: Rows, servers: int = 1) -> Indexed:
@@ -71,9 +75,9 @@ class Lookup:
         stop = len(rows) if stop is None else stop
         features = len(self._table_of)
         offsets = rows.offsets[start * features : stop * features + 1]
-        embeddings = np.empty((stop - start, self._width), np.float32)
-        for plan, lanes, weights in zip(self._plans, self._lanes, values, strict=True):
-            _pool(embeddings, offsets, features, indexed.places, rows.id_weights, plan, weights, lanes)
+        embeddings = np.zeros((stop - start, self._width), np.float32)
+        for plan, dim, weights in zip(self._plans, self._dims, values, strict=True):
+            _pool(embeddings, offsets, features, indexed.places, rows.id_weights, plan, weights, dim)
         lengths = np.empty((stop - start, len(self._sequences)), np.int32)
         for column, (feature, most) in enumerate(self._sequences):
             counts = offsets[feature + 1 :: features] - offsets[feature:-1:features]
@@ -81,15 +85,15 @@ class Lookup:
         return embeddings, lengths
 
     def new_sums(self, indexed: Indexed) -> list[Sums]:
-        sizes = [(len(keys.ids), len(lanes)) for keys, lanes in zip(indexed.keys, self._lanes, strict=True)]
+        sizes = [(len(keys.ids), len(dim)) for keys, dim in zip(indexed.keys, self._dims, strict=True)]
         return [Sums(np.zeros((n, dim), "f4"), np.zeros(n, "f4"), np.zeros(n, "f4")) for n, dim in sizes]
 
     def fold(self, indexed: Indexed, gradient: np.ndarray, start: int, into: list[Sums]) -> None:
         """The reverse of `pool`: adds the gradient of the rows from `start` on, and their counts, by key."""
         rows, features = indexed.rows, len(self._table_of)
         cells = rows.offsets[start * features :], features, indexed.places, rows.id_weights
-        for plan, lanes, sums in zip(self._plans, self._lanes, into, strict=True):
-            _fold(gradient, rows.labels[start:], *cells, plan, *sums, lanes)
+        for plan, dim, sums in zip(self._plans, self._dims, into, strict=True):
+            _fold(gradient, rows.labels[start:], *cells, plan, *sums, dim)
 
 
 @njit(nogil=True, cache=True)
@@ -130,7 +134,7 @@ def _sort(
     return sorted_ids, sorted_tables, starts
 
 
-@njit(nogil=True, cache=True)
+@kernel
 def _pool(
     out: np.ndarray,
     offsets: np.ndarray,
@@ -139,30 +143,19 @@ def _pool(
     id_weights: np.ndarray | None,
     plan: np.ndarray,
     values: np.ndarray,
-    lanes: tuple[int, ...],
+    dim: tuple[int, ...],
 ) -> None:
-    dim = np.uint64(len(lanes))
     for row in range(len(out)):
-        for line in range(len(plan)):
-            cell, column = np.uint64(row * features) + plan[line, _FEATURE], plan[line, _COLUMN]
-            first, stop = np.uint64(offsets[cell]), np.uint64(offsets[cell + np.uint64(1)])
-            most = plan[line, _SEQUENCE]
-            if most:
-                first = stop - min(stop - first, most)
-                out[row, column : column + most * dim] = 0
-            else:
-                for lane in range(dim):
-                    out[row, column + lane] = 0
-            for at in range(first, stop):
-                scale = _scale(id_weights, at, plan[line, _MEAN] and not most, stop - first)
-                place = places[at]
-                for lane in range(dim):
-                    out[row, column + lane] += scale * values[place, lane]
-                if most:
-                    column += dim
+        for line in plan:
+            first, stop = _cell(offsets, row * features + line.feature)
+            column = row * out.shape[1] + line.column
+            for at in range(max(first, stop - line.most), stop):
+                scale = _scale(id_weights, at, stop - first if line.mean else 1)
+                add_scaled(out, column, values, _place(places, at) * values.shape[1], scale, dim)
+                column += line.stride
 
 
-@njit(nogil=True, cache=True)
+@kernel
 def _fold(
     gradient: np.ndarray,
     labels: np.ndarray,
@@ -174,29 +167,35 @@ def _fold(
     sums: np.ndarray,
     shows: np.ndarray,
     clicks: np.ndarray,
-    lanes: tuple[int, ...],
+    dim: tuple[int, ...],
 ) -> None:
-    dim = np.uint64(len(lanes))
     for row in range(len(gradient)):
         click = min(max(labels[row, 0], np.float32(0)), np.float32(1))
-        for line in range(len(plan)):
-            cell, column = np.uint64(row * features) + plan[line, _FEATURE], plan[line, _COLUMN]
-            first, stop = np.uint64(offsets[cell]), np.uint64(offsets[cell + np.uint64(1)])
-            most = plan[line, _SEQUENCE]
+        for line in plan:
+            first, stop = _cell(offsets, row * features + line.feature)
+            column = row * gradient.shape[1] + line.column
             for at in range(first, stop):
-                place = places[at]
-                shows[place] += np.float32(1)
-                clicks[place] += click
-                if most and stop - at > most:
-                    continue  # too early in the sequence to reach the model
-                scale = _scale(id_weights, at, plan[line, _MEAN] and not most, stop - first)
-                for lane in range(dim):
-                    sums[place, lane] += scale * gradient[row, column + lane]
-                if most:
-                    column += dim
+                place = _place(places, at)
+                shows[np.uint64(place)] += np.float32(1)
+                clicks[np.uint64(place)] += click
+                if stop - at <= line.most:  # or it is too early in its sequence to reach the model
+                    scale = _scale(id_weights, at, stop - first if line.mean else 1)
+                    add_scaled(sums, place * len(dim), gradient, column, scale, dim)
+                    column += line.stride
 
 
-@njit(nogil=True, cache=True)
-def _scale(id_weights: np.ndarray | None, at: int, mean: bool, count: np.uint64) -> np.float32:
-    scale = np.float32(1) if id_weights is None else id_weights[at]
-    return scale / np.float32(count) if mean else scale
+# Unsigned indices spare Numba's test for negative ones.
+@inlined
+def _cell(offsets: np.ndarray, cell: int) -> tuple[int, int]:
+    return offsets[np.uint64(cell)], offsets[np.uint64(cell + 1)]
+
+
+@inlined
+def _place(places: np.ndarray, at: int) -> np.int64:
+    return np.int64(places[np.uint64(at)])
+
+
+@kernel
+def _scale(id_weights: np.ndarray | None, at: int, divisor: int) -> np.float32:
+    scale = np.float32(1) if id_weights is None else id_weights[np.uint64(at)]
+    return scale / np.float32(divisor) if divisor > 1 else scale

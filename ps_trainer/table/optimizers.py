@@ -9,7 +9,8 @@ from typing import NamedTuple
 import numpy as np
 
 from ps_trainer.config.embedding import TableSettings
-from ps_trainer.table.memory import as_constant, inlined, kernel
+from ps_trainer.table.lanes import add_scaled, clip
+from ps_trainer.table.memory import AHEAD, as_constant, inlined, kernel, prefetch
 
 _ZERO, _ONE = np.float32(0), np.float32(1)
 _SGD, _ADAGRAD, _ADAGRAD_ELEMENTWISE, _ADAM, _FTRL = range(5)
@@ -32,20 +33,22 @@ def _bounded(weight: np.float32, c: Constants) -> np.float32:
 
 
 @inlined
-def _sgd(values: np.ndarray, gradient: np.ndarray, dim: int, lr: np.float32, c: Constants) -> None:
-    for j in range(dim):
-        values[j] = _bounded(values[j] - lr * gradient[j], c)
+def _sgd(
+    values: np.ndarray, gradient: np.ndarray, dim: tuple[int, ...], lr: np.float32, c: Constants
+) -> None:
+    add_scaled(values, 0, gradient, 0, -lr, dim)
+    clip(values, 0, c.low, c.high, dim)
 
 
 @inlined
-def _adagrad(values: np.ndarray, gradient: np.ndarray, dim: int, lr: np.float32, c: Constants) -> None:
-    squares = _ZERO
-    for j in range(dim):
+def _adagrad(
+    values: np.ndarray, gradient: np.ndarray, dim: tuple[int, ...], lr: np.float32, c: Constants
+) -> None:
+    size, squares = len(dim), _ZERO
+    for j in range(size):
         squares += gradient[j] * gradient[j]
-    values[dim] += squares / np.float32(dim)
-    rate = lr / (np.sqrt(values[dim]) + c.eps)
-    for j in range(dim):
-        values[j] = _bounded(values[j] - rate * gradient[j], c)
+    values[size] += squares / np.float32(size)
+    _sgd(values, gradient, dim, lr / (np.sqrt(values[size]) + c.eps), c)
 
 
 @inlined
@@ -153,12 +156,13 @@ def _step(
 ) -> None:
     dim = len(constant_dim)
     for i in range(len(rows)):
+        prefetch(values, rows[min(i + AHEAD, len(rows) - 1)])
         lr = rates[tables[i]]
         if rows[i] < 0 or lr == 0:
             continue
         key, gradient = values[np.uint64(rows[i])], gradients[i]
         if rule == _ADAGRAD:
-            _adagrad(key, gradient, dim, lr, c)
+            _adagrad(key, gradient, constant_dim, lr, c)
         elif rule == _ADAGRAD_ELEMENTWISE:
             _adagrad_elementwise(key, gradient, dim, lr, c)
         elif rule == _ADAM:
@@ -166,7 +170,7 @@ def _step(
         elif rule == _FTRL:
             _ftrl(key, gradient, dim, lr, c)
         else:
-            _sgd(key, gradient, dim, lr, c)
+            _sgd(key, gradient, constant_dim, lr, c)
 
 
 @kernel

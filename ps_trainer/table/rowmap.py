@@ -5,7 +5,7 @@ import numpy as np
 from ps_trainer.errors import Failure
 from ps_trainer.table import index
 from ps_trainer.table.keys import Keys
-from ps_trainer.table.memory import Pages, as_constant, kernel
+from ps_trainer.table.memory import AHEAD, Pages, as_constant, kernel, prefetch
 
 _LEAST_ROWS = 1024
 _MOST_ROWS = 2**31 - 1
@@ -120,6 +120,7 @@ def _gather(
     cells: np.ndarray, rows: np.ndarray, zeros: np.ndarray, dim: tuple[int, ...], weights: np.ndarray
 ) -> None:
     for i in range(len(rows)):
+        prefetch(cells, rows[min(i + AHEAD, len(rows) - 1)])
         source = cells[np.uint64(rows[i])] if rows[i] >= 0 else zeros
         for j in range(len(dim)):
             weights[i, j] = source[j]

@@ -31,6 +31,7 @@ class Table(RowMap):
         self.state_size = len(self.optimizer.fresh_state)
         self.changes = Changes()
         self._salts = salts
+        self._first_range = np.clip([-settings.init_range, settings.init_range], *settings.bounds).tolist()
         self._admission = admission if settings.admit_after > 1 else None
         values = ("values", np.float32, (settings.dim + self.state_size,))
         super().__init__(settings.dim, np.dtype([values, *_COLUMNS], align=True))
@@ -123,7 +124,7 @@ class Table(RowMap):
         new = self._records[first : len(self)]
         new["shows"] = new["clicks"] = 0
         new["values"][:, self.dim :] = self.optimizer.fresh_state
-        low, high = np.clip([-self.settings.init_range, self.settings.init_range], *self.settings.bounds)
+        low, high = self._first_range
         _draw_weights(self._cells, self._stored, first, len(self), self.dim, self._salts, rates, low, high)
         return rows
 

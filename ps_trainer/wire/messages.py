@@ -32,6 +32,7 @@ class Task(NamedTuple):
     learn: bool = False  # or only score
     scores: bool = True  # whether reports carry them
     predictions: bool = False  # whether reports carry the columns of `data.keep` too
+    batches_per_push: int = 1
     batches_per_split: int | None = None
     may_pause: bool = False
 

@@ -1,0 +1,76 @@
+"""Arithmetic on a key's weights as one SIMD vector. Numba's own loops over 9 floats go one by one.
+
+Arrays are contiguous float32, `dim` comes from `as_constant`, and nothing checks bounds.
+"""
+
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.extending import intrinsic
+
+
+class _Vectors:
+    """Writes the instructions for vectors of one length."""
+
+    def __init__(self, context: Any, builder: Any, dim: Any) -> None:
+        self._context, self._builder = context, builder
+        self._type = ir.VectorType(ir.FloatType(), dim.count)
+
+    def address(self, array_type: Any, array: Any, start_type: Any, start: Any) -> Any:
+        data = self._context.make_array(array_type)(self._context, self._builder, array).data
+        first = self._builder.gep(data, [self._context.cast(self._builder, start, start_type, types.intp)])
+        return self._builder.bitcast(first, self._type.as_pointer())
+
+    def load(self, address: Any) -> Any:
+        return self._builder.load(address, align=4, typ=self._type)
+
+    def store(self, vector: Any, address: Any) -> None:
+        self._builder.store(vector, address, align=4)
+
+    def repeat(self, number_type: Any, number: Any) -> Any:
+        single = self._context.cast(self._builder, number, number_type, types.float32)
+        first = self._builder.insert_element(self._type(ir.Undefined), single, ir.IntType(32)(0))
+        return self._builder.shuffle_vector(
+            first, first, ir.VectorType(ir.IntType(32), self._type.count)(None)
+        )
+
+
+def _are_flat(*arrays: Any) -> bool:
+    return all(array.dtype == types.float32 and array.layout == "C" for array in arrays)
+
+
+@intrinsic
+def _add_scaled(_: Any, target: Any, at: Any, source: Any, start: Any, scale: Any, dim: Any) -> Any:
+    """`target.flat[at : at + dim] += scale * source.flat[start : start + dim]`"""
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        vectors = _Vectors(context, builder, dim)
+        into = vectors.address(target, values[0], at, values[1])
+        added = vectors.load(vectors.address(source, values[2], start, values[3]))
+        product = builder.fmul(added, vectors.repeat(scale, values[4]))
+        vectors.store(builder.fadd(vectors.load(into), product), into)
+
+    return (
+        (types.void(target, at, source, start, scale, dim), generate) if _are_flat(target, source) else None
+    )
+
+
+@intrinsic
+def _clip(_: Any, target: Any, at: Any, low: Any, high: Any, dim: Any) -> Any:
+    """Brings `target.flat[at : at + dim]` within bounds. A NaN stays one."""
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        vectors = _Vectors(context, builder, dim)
+        into = vectors.address(target, values[0], at, values[1])
+        vector = vectors.load(into)
+        for beyond, bound in (("<", vectors.repeat(low, values[2])), (">", vectors.repeat(high, values[3]))):
+            vector = builder.select(builder.fcmp_ordered(beyond, vector, bound), bound, vector)
+        vectors.store(vector, into)
+
+    return (types.void(target, at, low, high, dim), generate) if _are_flat(target) else None
+
+
+# Numba's type hints would ask callers for the first argument too.
+add_scaled: Any = _add_scaled
+clip: Any = _clip
