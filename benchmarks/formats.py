@@ -103,7 +103,9 @@ def peak_mib(path: Path, case: str) -> float:
 def compare_formats(folder: Path) -> None:
     table, peer = make_table(), folder / "peer.csv"
     write(table, "csv", peer, folder / "unused")
-    print("| Format | Rows a second | ms per 512 rows | × pyarrow's CSV | Peak MiB | Ten times the file |")
+    print(
+        "| Format | Rows a second | ms per 512 rows | Times pyarrow's CSV | Peak MiB | Ten times the file |"
+    )
     print("|---|--:|--:|--:|--:|--:|")
     for case in CASES:
         small, large = folder / f"small.{case}", folder / f"large.{case}"
@@ -138,9 +140,7 @@ def compare_shapes(folder: Path) -> None:
         )
         ids_per_row.append(sizes.sum() / len(sizes))
     narrow, wide = np.array(seconds_per_row(*readers)) / ids_per_row * 1e9
-    print(
-        f"\nMultiSlot, per id: {narrow:.1f} ns with 26 slots of one id, {wide:.1f} ns with 300 of one to five."
-    )
+    print(f"\nMultiSlot, per id: {narrow:.1f} ns with 26 slots of 1 id, {wide:.1f} ns with 300 of 1 to 5.")
 
     (tiny := folder / "hour").mkdir()
     (tiny / "part.csv").write_text("y,a,b,c,d,e,f,g\n" + "0,UA,UA1545,N14228,EWR,IAH,5,Tue\n" * 37)

@@ -83,7 +83,7 @@ class _Text:
 
     def add_numbers(self, numbers: np.ndarray, kind: int) -> np.ndarray:
         cells = np.empty(len(numbers), CELL)
-        starts = np.arange(self.size, self.size + 8 * len(numbers) + 1, 8, np.uint32)
+        starts = np.arange(self.size, self.size + 8 * len(numbers) + 1, 8, dtype=np.uint32)
         cells["start"], cells["stop"], cells["kind"] = starts[:-1], starts[1:], kind
         self._add(np.ascontiguousarray(numbers).view(np.uint8))
         return cells

@@ -8,6 +8,7 @@ import xxhash
 from ps_trainer.config.data import DataSettings, SparseFeature
 from ps_trainer.config.problems import nearest
 from ps_trainer.data.cells import UNUSED
+from ps_trainer.data.files import DEFAULTS
 from ps_trainer.errors import UserError
 
 # What a column of numbers must hold.
@@ -73,9 +74,7 @@ class Columns:
     def as_ids(cls, names: Sequence[str], given: Sequence[str] | None = None) -> "Columns":
         """For a look at a file's cells without a config. The first name stands in for the label."""
         sparse = tuple(SparseFeature.model_construct(name=name) for name in names)
-        data = DataSettings.model_construct(
-            label=tuple(names[:1]), sparse=sparse, columns=given and tuple(given)
-        )
+        data = DEFAULTS.model_copy(update={"label": names[:1], "sparse": sparse, "columns": given})
         return cls(data, labelled=False)
 
     def __getitem__(self, name: str) -> np.void:

@@ -6,7 +6,7 @@ import numpy as np
 
 from ps_trainer.data.cells import MAX_ROW_IDS, SIGNED, TEXT, UNUSED, Block, Fault
 from ps_trainer.data.columns import CLASS, FEATURE, ONE_ID, ONE_NUMBER, WEIGHT, Columns
-from ps_trainer.data.intrinsics import called, inlined, kernel, out_of_line
+from ps_trainer.data.intrinsics import called, inlined, int64, kernel, out_of_line
 from ps_trainer.data.values import is_among, piece_end, read_id, read_number, trim
 
 
@@ -65,9 +65,9 @@ def _convert(
     *arrays: np.ndarray,
 ) -> int:
     output = _Output(*arrays)
-    good = first = np.int64(0)
+    good = first = int64(0)
     for row in rows:
-        at, stop = first, np.int64(row.cells_stop)
+        at, stop = first, int64(row.cells_stop)
         base, count = good * width, offsets[good * fields]
         while at < stop and row.fault == Fault.NONE:
             at, count = _read_simple_cells(text, cells, at, stop, columns, base, count, output)
@@ -101,7 +101,7 @@ def _read_simple_cells(
     out_of_line()
     for at in range(first, stop):
         cell = cells[np.uintp(at)]
-        column, start, end, kind = columns[cell.column], np.int64(cell.start), np.int64(cell.stop), cell.kind
+        column, start, end, kind = columns[cell.column], int64(cell.start), int64(cell.stop), cell.kind
         if column.shortcut == ONE_ID:
             value, weight, fault = read_id(text, start, end, kind)
             if fault != Fault.NONE:
@@ -130,7 +130,7 @@ def _read_cell(
 ) -> int:
     """Any cell: in pieces, padded, missing, read both as a number and as an id, or bad."""
     out_of_line()
-    column, at, end, kind = columns[cell.column], np.int64(cell.start), np.int64(cell.stop), cell.kind
+    column, at, end, kind = columns[cell.column], int64(cell.start), int64(cell.stop), cell.kind
     while at < end:
         start, stop, at = at, end, end
         if kind < SIGNED:

@@ -7,7 +7,7 @@ from ps_trainer.data.cells import MAX_ROW_IDS, UNUSED, Block, Fault
 from ps_trainer.data.columns import Columns
 from ps_trainer.data.convert import Values, convert
 from ps_trainer.data.ids import parse_id, xxh64
-from ps_trainer.data.intrinsics import PADDING, inlined, kernel, padded
+from ps_trainer.data.intrinsics import PADDING, inlined, int64, kernel, padded
 from ps_trainer.data.rows import Rows
 from ps_trainer.errors import UserError
 
@@ -101,7 +101,7 @@ def id_of(text: str) -> int:
     content = text.strip().encode()
     value, fault = _id_of(padded(content), PADDING, PADDING + len(content))
     if fault != Fault.NONE:
-        raise UserError(f'data.sparse: "{text}" is a float too large to be an id; write it without the point')
+        raise UserError(f'data.sparse: "{text}" cannot be the id of an empty cell; choose a word or a number')
     return value
 
 
@@ -116,7 +116,7 @@ def _span(
 ) -> tuple[int, int]:
     """Where a part's ids start in a row, and how many it has."""
     if part.bucket != UNUSED:
-        return 0, np.int64(buckets[row, part.bucket] != UNUSED)
+        return 0, int64(buckets[row, part.bucket] != UNUSED)
     cell = row * fields + part.field
     return offsets[cell], offsets[cell + 1] - offsets[cell]
 
@@ -176,4 +176,4 @@ def _fill_ids(
                     choice, chosen = divmod(choice, count)
                     joined[index] = source_ids[start + chosen]
                     weights[place] *= source_weights[start + chosen]
-            ids[place] = joined[0] if len(own) == 1 else xxh64(joined_bytes, np.int64(0), 8 * len(own))
+            ids[place] = joined[0] if len(own) == 1 else xxh64(joined_bytes, int64(0), 8 * len(own))

@@ -17,6 +17,7 @@ from ps_trainer.errors import UserError
 from ps_trainer.storage import describe, is_url, open_url, redact, retrying
 
 MARKER = "_SUCCESS"  # the default of data.ready_marker
+DEFAULTS = DataSettings.model_construct(path=(), label=())  # for commands that have no config
 _REMOTE_READ_BYTES = 1 << 20
 _NOT_DATA = re.compile(
     r"[._#].*|~\$.*|.*(~|_\$folder\$|\._COPYING_)|(thumbs\.db|desktop\.ini|success|done|donefile(\.txt)?)"
@@ -43,10 +44,10 @@ def list_files(path: str, data: DataSettings) -> list[DataFile]:
         raise UserError(f"{redact(path)}: cannot be listed: {cause}") from None
 
 
-def list_named(path: str, data: DataSettings | None = None) -> list[DataFile]:
+def list_named(path: str, data: DataSettings = DEFAULTS) -> list[DataFile]:
     """The same for a path that a user typed, which must lead to data."""
     try:
-        files = list_files(path, data or DataSettings.model_construct())
+        files = list_files(path, data)
     except FileNotFoundError:
         raise UserError(f"{redact(path)} does not exist") from None
     if not files:

@@ -1,10 +1,9 @@
 """Text to 64-bit ids. Every stored model depends on these rules, so they can never change."""
 
 import numpy as np
-from numba import uint64
 
 from ps_trainer.data.cells import Fault
-from ps_trainer.data.intrinsics import byte, called, inlined, out_of_line, word
+from ps_trainer.data.intrinsics import byte, called, inlined, out_of_line, uint64, word
 from ps_trainer.data.numbers import DOT, MINUS, ZERO, read_digits
 
 EXACT_FLOATS = 2**53
@@ -26,7 +25,7 @@ def parse_id(text: np.ndarray, start: int, stop: int, may_be_text: bool) -> tupl
 @called
 def _parse_any_id(text: np.ndarray, start: int, stop: int, may_be_text: bool) -> tuple[int, Fault]:
     out_of_line()
-    if is_space(byte(text, start)) or is_space(byte(text, stop - 1)):
+    if start == stop or is_space(byte(text, start)) or is_space(byte(text, stop - 1)):
         return uint64(0), Fault.NOT_AN_ID
     value, fault = _parse_decimal(text, start, stop)
     if fault == Fault.NONE or fault == Fault.LOST_DIGITS or not may_be_text:

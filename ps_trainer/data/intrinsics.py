@@ -9,11 +9,17 @@ from functools import reduce
 from pathlib import Path
 from typing import Any
 
+import numba
 import numpy as np
 from llvmlite import ir
-from numba import njit, types
+from numba import extending, types
 from numba.core import cgutils
-from numba.extending import intrinsic
+
+# To a type checker, Numba's integers are not ints, and an intrinsic has one parameter too many.
+int64: Any = numba.int64
+uint64: Any = numba.uint64
+intrinsic: Any = extending.intrinsic
+njit: Any = numba.njit
 
 PADDING = 32
 _BYTE, _WORD = ir.IntType(8), ir.IntType(64)
@@ -54,8 +60,8 @@ def out_of_line(typing: Any) -> Any:
     return types.none(), generate
 
 
-def _load(context: Any, builder: Any, array_type: Any, array: Any, at: Any, kind: ir.Type, size: int) -> Any:
-    text = context.make_array(array_type)(context, builder, array)
+def _load(context: Any, builder: Any, array_type: Any, arguments: Any, kind: ir.Type, size: int) -> Any:
+    text, at = context.make_array(array_type)(context, builder, arguments[0]), arguments[1]
     if context.enable_boundscheck:
         for place in at, builder.add(at, _WORD(size - 1)):
             cgutils.do_boundscheck(context, builder, place, text.nitems)
@@ -82,7 +88,7 @@ def byte(typing: Any, text: Any, at: Any) -> Any:
     """`text[at]`, without the test for a negative index."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        return builder.zext(_load(context, builder, text, *arguments, _BYTE, 1), _WORD)
+        return builder.zext(_load(context, builder, text, arguments, _BYTE, 1), _WORD)
 
     return types.int64(text, types.int64), generate
 
@@ -92,7 +98,7 @@ def word(typing: Any, text: Any, at: Any) -> Any:
     """Eight bytes as one little-endian number."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        return _load(context, builder, text, *arguments, _WORD, 8)
+        return _load(context, builder, text, arguments, _WORD, 8)
 
     return types.uint64(text, types.int64), generate
 
@@ -102,7 +108,7 @@ def distance(typing: Any, text: Any, at: Any, wanted: Any) -> Any:
     """How far from `at` the first of the wanted bytes is; PADDING if it is that far or further."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        block = _load(context, builder, text, *arguments[:2], _BYTES, PADDING)
+        block = _load(context, builder, text, arguments, _BYTES, PADDING)
         values = cgutils.unpack_tuple(builder, arguments[2])
         matches = [builder.icmp_unsigned("==", block, _repeat(builder, value)) for value in values]
         return _first_true(builder, reduce(builder.or_, matches))
@@ -115,7 +121,7 @@ def distance_to_blank(typing: Any, text: Any, at: Any) -> Any:
     """The same, for the first space or control character."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        block = _load(context, builder, text, *arguments, _BYTES, PADDING)
+        block = _load(context, builder, text, arguments, _BYTES, PADDING)
         return _first_true(builder, builder.icmp_unsigned("<=", block, _vector(8, ord(" "))))
 
     return types.int64(text, types.int64), generate
@@ -132,7 +138,7 @@ def digit_groups(typing: Any, text: Any, stop: Any, size: Any, after_gap: Any) -
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         array, stop, size, after_gap = arguments
         block, shifted = (
-            _load(context, builder, text, array, builder.sub(stop, _WORD(back)), _BYTES, PADDING)
+            _load(context, builder, text, (array, builder.sub(stop, _WORD(back))), _BYTES, PADDING)
             for back in (PADDING, PADDING + 1)
         )
         from_end = _BYTES(list(reversed(range(PADDING))))

@@ -1,6 +1,8 @@
 """Streams the lines of a split through a format's tokenizer, a block at a time."""
 
+from collections import deque
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -12,6 +14,8 @@ from ps_trainer.data.source import Source
 
 BLOCK_BYTES = 2 << 20  # measured: smaller blocks lose more to Python than they gain from the cache
 _NOTHING_MORE = 1 << 62
+# The last split's buffers. Fresh ones would cost a page fault for every few rows.
+_SPARE: deque[tuple[bytearray, np.ndarray]] = deque(maxlen=1)
 
 Tokenizer = Callable[[np.ndarray, int, int, int, np.ndarray, np.ndarray, Any], tuple[int, int]]
 """`(text, at, stop, known, cells, rows, layout)` to where it stopped and how many rows it filled.
@@ -63,6 +67,7 @@ def scan(
             yield Block(window.text, window.cells[:0], rows, partial(_line_number, source, start, lines))
             lines += 1
             window.drop_line()
+    _SPARE.append(window.memory)
 
 
 def _line_number(source: Source, start: int, lines: int) -> int:
@@ -114,6 +119,14 @@ class _Window:
         return True
 
     def _allocate(self, capacity: int) -> None:
-        self._capacity, self.buffer = capacity, bytearray(capacity + 2 * PADDING)
-        self.text = np.frombuffer(self.buffer, np.uint8)
-        self.cells, self.rows = np.empty(capacity // 2 + 1, CELL), np.empty(BLOCK_ROWS, ROW)
+        self._capacity, self.memory = capacity, _memory_for(capacity)
+        self.buffer, self.cells = self.memory
+        self.text, self.rows = np.frombuffer(self.buffer, np.uint8), np.empty(BLOCK_ROWS, ROW)
+
+
+def _memory_for(capacity: int) -> tuple[bytearray, np.ndarray]:
+    with suppress(IndexError):
+        buffer, cells = _SPARE.pop()
+        if len(buffer) == capacity + 2 * PADDING:
+            return buffer, cells
+    return bytearray(capacity + 2 * PADDING), np.empty(capacity // 2 + 1, CELL)

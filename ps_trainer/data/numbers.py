@@ -3,7 +3,6 @@
 from fractions import Fraction
 
 import numpy as np
-from numba import uint64
 
 from ps_trainer.data.intrinsics import (
     PADDING,
@@ -13,7 +12,9 @@ from ps_trainer.data.intrinsics import (
     distance,
     fused_multiply_add,
     inlined,
+    int64,
     out_of_line,
+    uint64,
     word,
 )
 
@@ -46,7 +47,7 @@ def parse_number(text: np.ndarray, start: int, stop: int) -> float:
     if 0 < digits <= 15:  # digits and divisor are exact as floats, so one division rounds correctly
         _, high, low, wrong = digit_groups(text, stop, digits, after_point if after_point >= 0 else PADDING)
         if not wrong:
-            value = np.int64(high * uint64(10**8) + low) / _HIGH[np.uintp(_SPAN + max(after_point, 0))]
+            value = int64(high * uint64(10**8) + low) / _HIGH[np.uintp(_SPAN + max(after_point, 0))]
             return -value if negative else value
     return _parse_any_number(text, start, stop)
 
@@ -78,7 +79,7 @@ def _parse_any_number(text: np.ndarray, start: int, stop: int) -> float:
         power, is_power = read_digits(text, at + 1 + (is_minus or is_plus), stop)
         if byte(text, at) | 32 != ord("e") or not is_power:
             return np.nan
-        exponent += np.int64(min(power, uint64(10**9))) * (-1 if is_minus else 1)
+        exponent += int64(min(power, uint64(10**9))) * (-1 if is_minus else 1)
     return sign * _scale(mantissa, exponent)
 
 
@@ -87,7 +88,7 @@ def _scale(mantissa: int, exponent: int) -> float:
     """`mantissa * 10**exponent`, with each factor as the sum of two floats, to keep about 100 bits."""
     index = max(-_SPAN, min(exponent, _SPAN)) + _SPAN
     high = float(mantissa)
-    low = float(np.int64(mantissa - uint64(high)))
+    low = float(int64(mantissa - uint64(high)))
     product = high * _HIGH[index]
     error = fused_multiply_add(high, _HIGH[index], -product)
     return product + (error + high * _LOW[index] + low * _HIGH[index])

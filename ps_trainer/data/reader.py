@@ -103,8 +103,7 @@ class Reader:
             return
         with open_source(split, self._data) as source:
             if not source.is_blank:
-                name = self._data.format
-                name = formats.detect(source, self._columns.index) if name == "auto" else name
+                name = formats.detect(source, self._columns.index, self._data.format)
                 yield from formats.FORMATS[name].read(source, self._columns)
 
     def _describe(self, split: Split, block: Block, row: int) -> BadRow:

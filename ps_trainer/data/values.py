@@ -1,11 +1,20 @@
 """One cell to its values: how it is cut into pieces, and how a piece of each kind is read."""
 
 import numpy as np
-from numba import uint64
 
 from ps_trainer.data.cells import FLOAT, SIGNED, TEXT, UNSIGNED, WEIGHTED, Fault
 from ps_trainer.data.ids import EXACT_FLOATS, is_space, parse_id, xxh64
-from ps_trainer.data.intrinsics import byte, called, inlined, out_of_line, word
+from ps_trainer.data.intrinsics import (
+    PADDING,
+    byte,
+    called,
+    distance,
+    inlined,
+    int64,
+    out_of_line,
+    uint64,
+    word,
+)
 from ps_trainer.data.numbers import first_bytes, parse_number
 
 _COLON = ord(":")
@@ -16,7 +25,7 @@ _FLOAT32_END = 2.0**128 - 2.0**103  # from here on, a float rounds to infinity
 @inlined
 def piece_end(text: np.ndarray, at: int, stop: int, column: np.record) -> tuple[int, int]:
     """Where the piece that starts at `at` stops, and where the next starts."""
-    size = np.int64(column.separator_size)
+    size = int64(column.separator_size)
     while at < stop:
         if not size:
             if _BETWEEN_NUMBERS[byte(text, at)]:
@@ -50,7 +59,7 @@ def read_number(text: np.ndarray, start: int, stop: int, kind: int) -> tuple[flo
     if kind < SIGNED:
         value = parse_number(text, _colon(text, start, stop) + 1 if kind == WEIGHTED else start, stop)
     elif kind == SIGNED:
-        value = float(np.int64(word(text, start)))
+        value = float(int64(word(text, start)))
     elif kind == UNSIGNED:
         value = float(word(text, start))
     else:
@@ -77,7 +86,7 @@ def _read_other_id(text: np.ndarray, start: int, stop: int, kind: int) -> tuple[
     number, fault = read_number(text, start, stop, kind)
     if kind == FLOAT:  # one with a fraction comes as text
         if abs(number) <= EXACT_FLOATS:
-            return uint64(np.int64(number)), 1.0, Fault.NONE
+            return uint64(int64(number)), 1.0, Fault.NONE
         return uint64(0), 1.0, Fault.LOST_DIGITS if np.isfinite(number) else Fault.NOT_AN_ID
     value, id_fault = parse_id(text, start, _colon(text, start, stop), kind == TEXT)
     return value, number, id_fault if fault == Fault.NONE else Fault.ID_WEIGHT
@@ -85,6 +94,5 @@ def _read_other_id(text: np.ndarray, start: int, stop: int, kind: int) -> tuple[
 
 @inlined
 def _colon(text: np.ndarray, start: int, stop: int) -> int:
-    while start < stop and byte(text, start) != _COLON:
-        start += 1
-    return start
+    step = distance(text, start, (_COLON,))
+    return min(start + step, stop) if step < PADDING else stop  # no id is that long

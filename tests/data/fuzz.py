@@ -12,6 +12,7 @@ import numpy as np
 from ps_trainer.data import lines
 from ps_trainer.data.intrinsics import padded, word
 from ps_trainer.data.reader import Reader
+from ps_trainer.data.starter.text import starter_config
 from ps_trainer.errors import UserError
 from tests.data.reading import WRITERS, cut_at, read_splits, rows_for, settings_for
 
@@ -52,11 +53,15 @@ def main(rounds: int) -> None:
         path = Path(folder) / "part"
         for kind, write in WRITERS.items():
             draws, bad = random.Random(kind), 0
-            readers = [Reader(settings_for(kind, format=kind, **keys), batch_size=3) for keys in ({}, EXTRAS)]
+            readers = [
+                Reader(settings_for(kind, **keys), batch_size=3) for keys in ({"format": kind}, EXTRAS)
+            ]
             for seed in range(rounds):
                 path.write_bytes(damage(write(rows_for(kind, seed, 4)), draws))
                 with suppress(UserError):
                     bad += check(path, draws.choice(readers), draws)
+                with suppress(UserError):
+                    starter_config(str(path))
             print(kind, bad, flush=True)
 
 

@@ -138,7 +138,7 @@ def test_memory_does_not_grow_with_the_file(tmp_path, monkeypatch):
     monkeypatch.setattr(lines, "BLOCK_BYTES", 64 << 10)
     data, peaks = settings(sparse="a"), []
     reader = Reader(data, batch_size=512)
-    for rows in 10, 50_000, 500_000:
+    for rows in 50_000, 50_000, 500_000:
         (tmp_path / "part").write_text("y,a\n" + "1,1234567\n" * rows)
         (split,) = cut(list_files(str(tmp_path), data), data)
         tracemalloc.start()

@@ -65,6 +65,10 @@ def test_seven_is_one_id_however_it_is_stored(tmp_path):
     assert [row.ids for row in read_text(tmp_path, lines, sparse="x").rows] == [[[7]]] * 4
 
 
+def test_an_empty_text_is_no_id():
+    assert ids_of(["", "a", " ", "-", ""]) == [[], [plain_id("a")], [], [plain_id("-")], []]
+
+
 def test_other_types_are_the_ids_of_their_text():
     assert ids_of([3.9, -2.0, None]) == [[plain_id("3.9")], [2**64 - 2], []]
     assert ids_of(np.array([3.9], np.float32)) == [[plain_id("3.9")]]

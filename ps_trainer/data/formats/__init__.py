@@ -36,10 +36,12 @@ FORMATS: dict[str, Format] = {
 }
 
 
-def detect(source: Source, wanted: Collection[str] = ()) -> str:
+def detect(source: Source, wanted: Collection[str] = (), setting: str = "auto") -> str:
     """By the head of the file, so all its splits agree."""
     if is_parquet(source.head):
-        return "parquet"
+        return "parquet"  # whatever the setting says, since it can be nothing else
+    if setting != "auto":
+        return setting
     lines = [_start_of(line) for _, line in source.head_lines(_SAMPLE_LINES)]
     return max(FORMATS, key=lambda name: sum(FORMATS[name].likeness(line, wanted) for line in lines))
 

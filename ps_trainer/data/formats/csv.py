@@ -11,7 +11,7 @@ from ps_trainer.data.cells import CELL, MAX_QUOTED_BYTES, TEXT, UNUSED, Block, F
 from ps_trainer.data.columns import Columns, loosely
 from ps_trainer.data.formats.header import Header, find_header, has_decimal_commas
 from ps_trainer.data.formats.tokens import NEWLINE, QUOTE, RETURN, SPACE, TAB, find, line_end
-from ps_trainer.data.intrinsics import PADDING, byte, called, distance, inlined, kernel, padded
+from ps_trainer.data.intrinsics import PADDING, byte, called, distance, inlined, int64, kernel, padded
 from ps_trainer.data.lines import next_line, scan
 from ps_trainer.data.numbers import DOT, MINUS, ZERO, parse_number
 from ps_trainer.data.source import Source
@@ -83,7 +83,7 @@ def _next_row(delimiter: int, source: Source, position: int) -> int:
 def _reach(text: np.ndarray, at: int, before: int, stop: int, cells: np.ndarray, layout: _Layout) -> int:
     reach = before
     while at < before:
-        end, _, _, _, fault = _row(text, at, stop, cells, np.int64(0), layout)
+        end, _, _, _, fault = _row(text, at, stop, cells, int64(0), layout)
         if fault != Fault.OPEN_QUOTE:
             reach = max(reach, end + 1)
         at = line_end(text, at) + 1
@@ -94,7 +94,7 @@ def _reach(text: np.ndarray, at: int, before: int, stop: int, cells: np.ndarray,
 def _tokenize(
     text: np.ndarray, at: int, stop: int, known: int, cells: np.ndarray, rows: np.ndarray, layout: _Layout
 ) -> tuple[int, int]:
-    filled = first = np.int64(0)
+    filled = first = int64(0)
     while at < stop and filled < len(rows):
         end, count, fields, breaks, fault = _row(text, at, stop, cells, first, layout)
         if fault == Fault.OPEN_QUOTE:
@@ -169,7 +169,7 @@ def _closing_quote(text: np.ndarray, at: int, limit: int) -> tuple[int, int]:
 def _tidy(text: np.ndarray, row: np.record, cells: np.ndarray, commas: np.ndarray) -> None:
     """Rewrites a row's cells in place as a plain file would have them."""
     for cell in cells:
-        start, stop = np.int64(cell.start), np.int64(cell.stop)
+        start, stop = int64(cell.start), int64(cell.stop)
         if byte(text, start - 1) == QUOTE:
             cell.stop = stop = _unquote(text, start, stop)
         if commas[cell.column] == _PLAIN:

@@ -17,7 +17,7 @@ from ps_trainer.data.formats.tokens import (
     skip_spaces,
     token_end,
 )
-from ps_trainer.data.intrinsics import byte, inlined, kernel
+from ps_trainer.data.intrinsics import byte, inlined, int64, kernel
 from ps_trainer.data.lines import scan
 from ps_trainer.data.source import Source
 
@@ -47,7 +47,7 @@ def _tokenize(
     text: np.ndarray, at: int, stop: int, known: int, cells: np.ndarray, rows: np.ndarray, layout: tuple
 ) -> tuple[int, int]:
     table, row_id = layout
-    filled = count = np.int64(0)
+    filled = count = int64(0)
     while at < stop and filled < len(rows):
         fault, at = Fault.BLANK, skip_spaces(text, at)
         end = token_end(text, at)

@@ -25,7 +25,7 @@ from ps_trainer.data.formats.tokens import (
     line_end,
     skip_spaces,
 )
-from ps_trainer.data.intrinsics import byte, called, inlined, kernel, word
+from ps_trainer.data.intrinsics import byte, called, inlined, int64, kernel, word
 from ps_trainer.data.lines import scan
 from ps_trainer.data.numbers import first_bytes, read_digits
 from ps_trainer.data.source import Source
@@ -72,7 +72,7 @@ def _keys(source: Source, limit: int | None) -> list[str]:
 def _tokenize(
     text: np.ndarray, at: int, stop: int, known: int, cells: np.ndarray, rows: np.ndarray, table: np.ndarray
 ) -> tuple[int, int]:
-    filled = count = np.int64(0)
+    filled = count = int64(0)
     while at < stop and filled < len(rows):
         start, end = at, line_end(text, at)  # before an escape in the line becomes a line feed
         at, count, fault, column = _object(text, skip_spaces(text, at), cells, count, table)

@@ -10,7 +10,7 @@ from ps_trainer.data.columns import Columns
 from ps_trainer.data.formats import tokens
 from ps_trainer.data.formats.libsvm import is_over, label_column, read_label
 from ps_trainer.data.formats.tokens import colon_or_end, column_named, line_end, skip_spaces, token_end
-from ps_trainer.data.intrinsics import kernel
+from ps_trainer.data.intrinsics import int64, kernel
 from ps_trainer.data.lines import scan
 from ps_trainer.data.source import Source
 
@@ -39,7 +39,7 @@ def _tokenize(
     text: np.ndarray, at: int, stop: int, known: int, cells: np.ndarray, rows: np.ndarray, layout: tuple
 ) -> tuple[int, int]:
     table, label = layout
-    filled = count = end = np.int64(0)
+    filled = count = end = int64(0)
     while at < stop and filled < len(rows):
         at, count, fault = read_label(text, at, cells, count, label)
         while not is_over(text, at):

@@ -16,7 +16,7 @@ from ps_trainer.data.formats.tokens import (
     skip_spaces,
     token_end,
 )
-from ps_trainer.data.intrinsics import byte, inlined, kernel, word
+from ps_trainer.data.intrinsics import byte, inlined, int64, kernel, word
 from ps_trainer.data.lines import scan
 from ps_trainer.data.source import Source
 from ps_trainer.errors import UserError
@@ -77,7 +77,7 @@ def _tokenize(
     text: np.ndarray, at: int, stop: int, known: int, cells: np.ndarray, rows: np.ndarray, layout: tuple
 ) -> tuple[int, int]:
     table, label, others = layout
-    filled = count = end = np.int64(0)
+    filled = count = end = int64(0)
     while at < stop and filled < len(rows):
         at, count, fault = read_label(text, at, cells, count, label)
         while not is_over(text, at):

@@ -8,7 +8,7 @@ import numpy as np
 from ps_trainer.data.cells import NUMERIC, Block, Fault, add_cell, end_row
 from ps_trainer.data.columns import Columns
 from ps_trainer.data.formats.tokens import NEWLINE, SPACE, line_end, skip_spaces, token_end
-from ps_trainer.data.intrinsics import byte, inlined, kernel
+from ps_trainer.data.intrinsics import byte, inlined, int64, kernel
 from ps_trainer.data.lines import scan
 from ps_trainer.data.numbers import ZERO, read_digits
 from ps_trainer.data.source import Source
@@ -41,7 +41,7 @@ def read(source: Source, columns: Columns) -> Iterator[Block]:
 def _tokenize(
     text: np.ndarray, at: int, stop: int, known: int, cells: np.ndarray, rows: np.ndarray, slots: np.ndarray
 ) -> tuple[int, int]:
-    filled = count = np.int64(0)
+    filled = count = int64(0)
     while at < stop and filled < len(rows):
         at, count, fault, slot = _line(text, at, cells, count, slots)
         end = line_end(text, at)
@@ -68,7 +68,7 @@ def _line(
             digits, is_count = read_digits(text, at, end)
             if not is_count or end - at > 9:
                 return at, count, Fault.SLOT_SIZE if end > at else Fault.SLOT_CUT, slot
-            size, at = np.int64(digits), skip_spaces(text, end)
+            size, at = int64(digits), skip_spaces(text, end)
         for _ in range(size):
             end = token_end(text, at)
             if end == at:

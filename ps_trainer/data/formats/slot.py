@@ -16,7 +16,7 @@ from ps_trainer.data.formats.tokens import (
     skip_spaces,
     token_end,
 )
-from ps_trainer.data.intrinsics import byte, kernel
+from ps_trainer.data.intrinsics import byte, int64, kernel
 from ps_trainer.data.lines import scan
 from ps_trainer.data.source import Source
 
@@ -42,7 +42,7 @@ def read(source: Source, columns: Columns) -> Iterator[Block]:
 def _tokenize(
     text: np.ndarray, at: int, stop: int, known: int, cells: np.ndarray, rows: np.ndarray, table: np.ndarray
 ) -> tuple[int, int]:
-    filled = count = np.int64(0)
+    filled = count = int64(0)
     while at < stop and filled < len(rows):
         fault, end = Fault.BLANK, at
         at = skip_spaces(text, at)

@@ -7,11 +7,10 @@ from dataclasses import dataclass, field
 from itertools import islice
 from typing import Any
 
-from ps_trainer.config.data import DataSettings
 from ps_trainer.data import formats
 from ps_trainer.data.cells import Block
 from ps_trainer.data.columns import Columns, loosely, suggest
-from ps_trainer.data.files import DataFile
+from ps_trainer.data.files import DEFAULTS, DataFile
 from ps_trainer.data.formats.header import find_header
 from ps_trainer.data.source import Source, open_source
 from ps_trainer.data.splits import whole
@@ -47,7 +46,7 @@ class Guess:
 
 
 def guess(file: DataFile, label: str | None = None) -> Guess:
-    with open_source(whole(file), DataSettings.model_construct()) as source:
+    with open_source(whole(file), DEFAULTS) as source:
         if source.is_blank:
             raise UserError(f"{source.name}: is empty; name a file with rows")
         kind = formats.detect(source, [label] if label else ())

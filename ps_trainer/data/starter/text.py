@@ -72,7 +72,10 @@ def _one_pass(path: str) -> Iterator[str]:
 
 
 def _features(found: Guess) -> Iterator[str]:
-    yield f"  format: {found.format}"
+    if found.format in ("csv", "parquet", "jsonl"):  # a file to be scored may well be another of these
+        yield _line("  format: auto", f"this file is {found.format}")
+    else:
+        yield f"  format: {found.format}"
     if found.columns:
         yield "  # The file carries no names. These are made up, in the order of its columns."
         yield _list("columns", [{"name": name} for name in found.columns])
