@@ -14,7 +14,9 @@ from ps_trainer.data.columns import Columns
 from ps_trainer.data.intrinsics import PADDING, kernel
 from ps_trainer.errors import UserError
 
-_BLOCK_BYTES = 64 << 20  # positions in a block have 32 bits
+_BLOCK_BYTES = 64 << 20
+_MAX_TEXT_BYTES = 2 << 30  # positions in a block have 32 bits
+_ARRAYS, _NOT_COLUMNS = (pa.Array, pa.ChunkedArray), (str, bytes, dict)
 _MARGIN = np.zeros(PADDING, np.uint8)
 
 
@@ -27,7 +29,7 @@ def blocks(tables: Iterable[Any], columns: Columns, place: str, first_row: int =
         step = max(min(BLOCK_ROWS, _BLOCK_BYTES // max(row_bytes, 1)), 1)
         for start in range(0, rows, step):
             part = arrays if rows <= step else [array.slice(start, step) for array in arrays]
-            yield _to_block(part, columns, place, first_row + start)
+            yield _to_block([_plain(array) for array in part], columns, place, first_row + start)
         first_row += rows
 
 
@@ -51,12 +53,12 @@ def _select(table: Any, columns: Columns, place: str) -> list[pa.Array]:
 
 
 def _to_array(values: Any, name: str, place: str) -> pa.Array:
-    if isinstance(values, str | bytes | Mapping) or not hasattr(values, "__len__"):
+    if isinstance(values, _NOT_COLUMNS) or not hasattr(values, "__len__"):
         raise UserError(f'{place}: column "{name}" must be a list, with one value for each row')
     if isinstance(values, np.ndarray) and values.ndim == 2 and values.shape[1]:
         return pa.FixedSizeListArray.from_arrays(pa.array(values.ravel()), values.shape[1])
     try:
-        array = values if isinstance(values, pa.Array | pa.ChunkedArray) else pa.array(values)
+        array = values if isinstance(values, _ARRAYS) else pa.array(values)
     except (pa.ArrowException, OverflowError):  # mixed types, or ids past 2^63
         is_missing = values.isna() if hasattr(values, "isna") else [value is None for value in values]
         texts = [[] if missing else _texts(value) for value, missing in zip(values, is_missing, strict=True)]
@@ -105,29 +107,38 @@ class _Text:
 
 def _to_block(arrays: list[pa.Array], columns: Columns, place: str, first_row: int) -> Block:
     text, rows = _Text(), np.zeros(len(arrays[0]), ROW)
-    values, offsets = [], np.empty((len(arrays), len(rows) + 1), np.int64)
+    values, offsets = [], np.zeros((len(arrays), len(rows) + 1), np.int64)
     count = 0
-    for index, (array, column) in enumerate(zip(arrays, columns.table.tolist(), strict=True)):
-        *_, number_place, _, _, field, _ = column
-        if number_place == field == UNUSED:
-            offsets[index] = count
-            continue
+    for (kind, as_ids), members in _alike(arrays, columns).items():
         try:
-            flat, own_offsets = _flatten(array)
-            cells = _to_cells(flat, text, as_ids=field != UNUSED)
+            flat, starts = _flatten(pa.concat_arrays([arrays[index] for index in members]))
+            values.append(_to_cells(flat, text, as_ids).view(np.uint8))
         except pa.ArrowException:
             raise UserError(
-                f'{place}: column "{columns.names[index]}" is of type {array.type}; '
+                f'{place}: column "{columns.names[members[0]]}" is of type {kind}; '
                 "store numbers, text, or lists of them"
             ) from None
-        np.add(own_offsets, count, out=offsets[index])
-        values.append(cells)
-        count += len(cells)
+        offsets[members, :-1] = starts[:-1].reshape(len(members), -1) + count
+        offsets[members, -1] = starts[len(rows) :: len(rows)] + count
+        count += len(flat)
+    if text.size > _MAX_TEXT_BYTES:
+        raise UserError(
+            f"{place}: the {len(rows)} rows from row {first_row} on hold over 2 GiB; shorten them"
+        )
     cells = np.empty(count, CELL)
-    _interleave(np.concatenate([part.view(np.uint8) for part in values]).view(CELL), offsets, cells, rows)
-    keep = {name: _plain(arrays[columns.index[name]]) for name in columns.data.keep}
+    _interleave(np.concatenate(values).view(CELL), offsets, cells, rows)
+    keep = {name: arrays[columns.index[name]] for name in columns.data.keep}
     content = np.concatenate([*text.parts, _MARGIN])
     return Block(content, cells, rows, partial(int, first_row), keep=pa.table(keep) if keep else None)
+
+
+def _alike(arrays: list[pa.Array], columns: Columns) -> dict[tuple[pa.DataType, bool], list[int]]:
+    """Columns of one type are handled as one array, since for a few rows the calls are all the cost."""
+    groups: dict[tuple[pa.DataType, bool], list[int]] = {}
+    for index, (place, field) in enumerate(columns.table[["place", "field"]].tolist()):
+        if place != UNUSED or field != UNUSED:
+            groups.setdefault((arrays[index].type, field != UNUSED), []).append(index)
+    return groups
 
 
 def _plain(array: pa.Array) -> pa.Array:

@@ -82,7 +82,10 @@ class Columns:
 
     def find(self, header: Sequence[str], place: str) -> np.ndarray:
         """The column that each name of a header is, or UNUSED. Spaces and letter case may differ."""
-        found = np.full(len(header), UNUSED, np.int64)
+        found = np.array([self.index.get(name, UNUSED) for name in header], np.int64)
+        if len(set(header)) == len(header) and np.count_nonzero(found != UNUSED) == len(self.names):
+            return found
+        found[:] = UNUSED
         positions: dict[str, list[int]] = {}
         for position, name in enumerate(header):
             positions.setdefault(loosely(name), []).append(position)
