@@ -58,7 +58,10 @@ class _TextLog:
                 self._block, rows = block, block.rows
                 if self._header is None:
                     self._header = b"".join(islice(twin.stream, block.first_line() - 1))
-                texts = [b"".join(islice(twin.stream, breaks + 1)) for breaks in rows["breaks"].tolist()]
+                if rows["breaks"].any():
+                    texts = [b"".join(islice(twin.stream, breaks + 1)) for breaks in rows["breaks"].tolist()]
+                else:
+                    texts = list(islice(twin.stream, len(rows)))
                 texts[-1] = texts[-1].removesuffix(b"\n") + b"\n"
                 self._texts, self._real = (
                     np.array(texts, object),

@@ -2,44 +2,60 @@
 
 import time
 from datetime import datetime
+from functools import lru_cache
 from zoneinfo import ZoneInfo
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from ps_trainer.clock import to_minute
 from ps_trainer.data.arrow import as_text
+from ps_trainer.errors import UserError
 
 NO_TIME = -1
 _YEAR_SECONDS = 366 * 86400
 _EARLIEST_EPOCH = 20 * _YEAR_SECONDS
+_NUMBER = r"^\d+(\.\d*)?([eE]\+?\d+)?$"
+_SECONDS = r"([T ]\d\d:\d\d):[0-6]\d([.,]\d+)?"
 
 
 def to_minutes(values: pa.Array, pattern: str | None, zone: ZoneInfo) -> np.ndarray:
     """NO_TIME for what is none. A time without a zone is taken to be on that clock already."""
-    distinct = as_text(values).dictionary_encode(null_encoding="encode")
+    try:
+        texts = pc.utf8_trim_whitespace(as_text(values).cast(pa.string())).fill_null("")
+    except pa.ArrowException:
+        raise UserError(f"--time-column: is of type {values.type}; name a column of times") from None
+    if not pattern:  # seconds are dropped first, so that few distinct values are left for Python to parse
+        is_number = pc.match_substring_regex(texts, _NUMBER)
+        epochs = _epoch_minutes(pc.if_else(is_number, texts, "0").cast(pa.float64()).to_numpy())
+        without_seconds = pc.replace_substring_regex(texts, _SECONDS, r"\1")
+        texts = pc.if_else(is_number, pa.array(epochs).cast(pa.string()), without_seconds)
+    distinct = texts.dictionary_encode()
     minutes = [_to_minute(text, pattern, zone) for text in distinct.dictionary.to_pylist()]
     return np.array(minutes, np.int64)[distinct.indices.to_numpy()]
 
 
-def _to_minute(text: str | None, pattern: str | None, zone: ZoneInfo) -> int:
-    if not isinstance(text, str):
-        return NO_TIME
+def _epoch_minutes(numbers: np.ndarray) -> np.ndarray:
+    """At most one unit gives a plausible date. So 14102100 is refused, and not taken for a day in 1970."""
+    minutes = np.full(len(numbers), NO_TIME)
+    for per_second in 1, 1e3, 1e6, 1e9:
+        seconds = numbers / per_second
+        is_plausible = (seconds >= _EARLIEST_EPOCH) & (seconds <= time.time() + _YEAR_SECONDS)
+        minutes[is_plausible] = seconds[is_plausible] // 60
+    return minutes
+
+
+@lru_cache(maxsize=1 << 17)
+def _to_minute(text: str, pattern: str | None, zone: ZoneInfo) -> int:
     try:
-        moment = datetime.strptime(text.strip(), pattern) if pattern else _parse(text.strip(), zone)
-        return max(
-            to_minute(moment.astimezone(zone).replace(tzinfo=None) if moment.tzinfo else moment), NO_TIME
-        )
+        if pattern:
+            moment = datetime.strptime(text, pattern)
+        elif text.isascii() and text.isdigit():
+            moment = datetime.fromtimestamp(60 * int(text), zone)
+        else:
+            moment = datetime.fromisoformat(text.replace(" UTC", "Z"))
+        local = moment.astimezone(zone).replace(tzinfo=None) if moment.tzinfo else moment
     except (ValueError, OverflowError):
         return NO_TIME
-
-
-def _parse(text: str, zone: ZoneInfo) -> datetime:
-    if text[4:5] == "-" or text[8:9] == "T":
-        return datetime.fromisoformat(text.replace(" UTC", "Z"))
-    # Only one unit gives a plausible date. So 14102100 and 2024010113 are refused, and not misread.
-    number, latest = float(text), time.time() + _YEAR_SECONDS
-    for per_second in 1, 1e3, 1e6, 1e9:
-        if _EARLIEST_EPOCH <= number / per_second <= latest:
-            return datetime.fromtimestamp(number // per_second, zone)
-    raise ValueError(text)
+    return max(to_minute(local), NO_TIME)
