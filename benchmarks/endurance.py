@@ -33,11 +33,15 @@ def rows(rng: np.random.Generator, count: int) -> str:
     """Every user is new."""
     item, user = rng.integers(0, 1000, count), rng.integers(0, 2**62, count)
     click = (rng.random(count) < 0.1 + 0.3 * (item % 2)).astype(int)
-    return "click,user,item\n" + "".join(f"{a},{b},{c}\n" for a, b, c in np.column_stack([click, user, item]).tolist())
+    return "click,user,item\n" + "".join(
+        f"{a},{b},{c}\n" for a, b, c in np.column_stack([click, user, item]).tolist()
+    )
 
 
 def megabytes(folder: Path, *names: str) -> str:
-    files = [file for name in names for file in (folder / name, *(folder / name).rglob("*")) if file.is_file()]
+    files = [
+        file for name in names for file in (folder / name, *(folder / name).rglob("*")) if file.is_file()
+    ]
     return f"{sum(file.stat().st_size for file in files) / 1e6:.1f}"
 
 
@@ -100,7 +104,9 @@ def records(count: int = 100_000) -> None:
                 past = Pass(start, start + 60, 60)
                 refs = {name: getattr(last, name)._replace(pass_=past) for name in ("checkpoint", "dump")}
                 lines.append(replace(last, sequence=sequence, day=past.day, through=past, **refs))
-                history.append(summary | {"start": start, "end": past.end, "day": past.day, "pass": past.number})
+                history.append(
+                    summary | {"start": start, "end": past.end, "day": past.day, "pass": past.number}
+                )
             lines.append(replace(last, sequence=total))
             output.write("donefile.txt", b"".join(format_line(each, output.url) + b"\n" for each in lines))
             started = time.perf_counter()

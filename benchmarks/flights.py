@@ -1,6 +1,6 @@
 """The demo's whole year: how well it predicts each hour before training on it, and whether the guard is calm.
 
-    python benchmarks/flights.py
+python benchmarks/flights.py
 """
 
 import subprocess

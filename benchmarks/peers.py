@@ -6,6 +6,7 @@ import socket
 import subprocess
 import sys
 import time
+import warnings
 from functools import cache
 from pathlib import Path
 from statistics import median
@@ -71,6 +72,7 @@ def _in_own_process(*arguments: object) -> float:
 def _time_rpc(rank: int, port: int) -> None:
     """Plain torch RPC, over the transport that the trainer uses."""
     os.environ["TP_SOCKET_IFNAME"] = os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    warnings.simplefilter("ignore")  # torch warns of its own calls
     from torch.distributed import rpc
 
     options = rpc.TensorPipeRpcBackendOptions(

@@ -178,10 +178,22 @@ def latency(repeats: int) -> Iterator[Line]:
 
 
 def roles(_: int) -> Iterator[Line]:
-    yield "Servers", "Workers", "Server CPU s per million rows", "Worker CPU s per million rows", "Bytes per row"
+    yield (
+        "Servers",
+        "Workers",
+        "Server CPU s per million rows",
+        "Worker CPU s per million rows",
+        "Bytes per row",
+    )
     for servers, workers in CLUSTERS:
         found = one_pass({"cluster.servers": servers, "cluster.workers": workers})
-        yield servers, workers, f"{found['server']:.2f}", f"{found['worker']:.2f}", f"{found['bytes_per_row']:,.0f}"
+        yield (
+            servers,
+            workers,
+            f"{found['server']:.2f}",
+            f"{found['worker']:.2f}",
+            f"{found['bytes_per_row']:,.0f}",
+        )
 
 
 SECTIONS = {section.__name__: section for section in (small, large, storage, scale, latency, roles)}

@@ -2,9 +2,10 @@
 
 from typing import NamedTuple
 
-from passes.net import STATE, STEPS, WEIGHTS, Arrays
+from passes.net import STATE, STEPS, Arrays
 from ps_trainer.config import Config
 from ps_trainer.errors import UserError
+from ps_trainer.store.dense import WEIGHTS
 
 _ADVICE = "Put the old value back, or train into a new output"
 

@@ -11,9 +11,10 @@ from passes.job import Job
 from passes.ledger import Ledger, new_tally
 from passes.outcome import Outcome
 from passes.partitions import Partitions
+from passes.plan import Plan, cut_holdout, plan_pass
 from passes.schedule import Due, due, passes_from
 from passes.standing import Standing, Unfinished
-from passes.training import Training, cut_holdout, cut_pass, pin
+from passes.training import Training
 from ps_trainer.clock import Pass
 from ps_trainer.data.files import DataFile
 from ps_trainer.errors import Failure, UserError
@@ -76,30 +77,35 @@ class PassLoop:
         return arrival.files
 
     def _train(self, outcome: Outcome, files: list[DataFile]) -> Unfinished:
-        pass_, config, standing = outcome.pass_, self._config.at(outcome.pass_), self._standing
+        pass_, standing = outcome.pass_, self._standing
         try:
             with outcome.timing("train"):
-                splits = cut_pass(config, pass_, files)
-                pinned = pin(config, pass_, files, splits)
-                if standing.unfinished and standing.unfinished.pin != pinned:
-                    raise GoBack(f"the files or the settings of pass {pass_} have changed since it was begun")
-                unfinished = standing.unfinished or Unfinished(pinned, Ledger(new_tally(config)))
-                if not standing.unfinished and not self._training.score_first(pass_, splits, unfinished):
-                    self._stop_between_passes()
-            standing.unfinished = unfinished
-            while True:
-                with outcome.timing("train"):
-                    done = self._training.train(pass_, splits, unfinished)
-                standing.steps = max(standing.steps, unfinished.ledger.steps)
-                if done:
-                    break
+                plan = plan_pass(self._config.at(pass_), pass_, files)
+                standing.unfinished = unfinished = self._begin(plan)
+                done = self._training.train(plan, unfinished)
+            while not done:
                 with outcome.timing("save"):
-                    self._checkpoint_within(pass_)
+                    self._checkpoint_within(plan, unfinished)
+                with outcome.timing("train"):
+                    done = self._training.train(plan, unfinished)
             account_for_bad_rows(self._job, pass_, unfinished.ledger)
         except UserError as error:
             self._commits.abandon_pass(str(error))
             raise
-        standing.unfinished = None
+        standing.unfinished, standing.steps = None, max(standing.steps, unfinished.ledger.steps)
+        return unfinished
+
+    def _begin(self, plan: Plan) -> Unfinished:
+        """Takes up the pass of a provisional checkpoint, or begins a new one."""
+        if unfinished := self._standing.unfinished:
+            if unfinished.pin != plan.pin():
+                raise GoBack(
+                    f"the files or the settings of pass {plan.pass_} have changed since it was begun"
+                )
+            return unfinished
+        unfinished = Unfinished(Ledger(new_tally(self._config)))
+        if not self._training.score_first(plan, unfinished):
+            self._stop_between_passes()
         return unfinished
 
     def _guard(self, outcome: Outcome, trained: Unfinished) -> None:
@@ -164,9 +170,10 @@ class PassLoop:
         self._unsaved = None if outcome.due.checkpoint else pass_
         job.monitor.finished_pass(summary)
 
-    def _checkpoint_within(self, pass_: Pass) -> None:
+    def _checkpoint_within(self, plan: Plan, unfinished: Unfinished) -> None:
+        unfinished.pin, self._standing.steps = plan.pin(), unfinished.ledger.steps
         if all(self._job.cluster.ask_servers(IsFinite())):  # otherwise the guard acts when the pass ends
-            self._commits.write_checkpoint(pass_, self._standing)
+            self._commits.write_checkpoint(plan.pass_, self._standing)
             self._commits.commit()
             self._unsaved = None
         if self._job.cluster.supervisor.stopping.is_set():

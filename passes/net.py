@@ -10,13 +10,14 @@ from ps_trainer.models.build import build_model
 from ps_trainer.models.builtin import BUILT_IN
 from ps_trainer.models.dense import DenseState
 from ps_trainer.models.optimizer import FlatOptimizer
+from ps_trainer.store.dense import WEIGHTS
 from ps_trainer.store.models import ModelFiles, describe_model
 from ps_trainer.wire.messages import Dense
 from ps_trainer.wire.routing import dense_slices
 
 Arrays = dict[str, np.ndarray]
 
-WEIGHTS, STATE, STEPS = "model/", "optimizer/state/", "optimizer/steps/"
+STATE, STEPS = "optimizer/state/", "optimizer/steps/"
 
 
 class Net:

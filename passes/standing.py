@@ -15,8 +15,8 @@ from ps_trainer.metrics.tally import Tally
 class Unfinished:
     """A pass that is under way."""
 
-    pin: str  # a digest of all that gives the ledger's positions their meaning
     ledger: Ledger
+    pin: str = ""  # of its plan, once it is checkpointed
     before: dict[str, Any] | None = None  # metrics under the pass's starting weights
     prediction_files: int = 0
 

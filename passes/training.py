@@ -1,25 +1,22 @@
 """Has the workers train or score a pass's splits."""
 
-import json
+import math
 from typing import Any
 
 from passes import guard
 from passes.bad_rows import refuse_bad_rows
 from passes.job import Job
 from passes.ledger import Ledger, new_tally
+from passes.plan import Plan
 from passes.predictions import Predictions
 from passes.rates import rates_of
 from passes.standing import Unfinished
 from ps_trainer.clock import Pass
 from ps_trainer.config import Config
-from ps_trainer.config.training import TrainSettings
-from ps_trainer.data.files import DataFile, list_files
-from ps_trainer.data.splits import Split, cut
+from ps_trainer.data.splits import Split
 from ps_trainer.errors import UserError
-from ps_trainer.store.record import checksum
 from ps_trainer.wire.messages import Rates, Task
 
-_MOST_MERGED, _BYTES_PER_MERGE = 4, 64 << 20
 _SAMPLE_ROWS, _SAMPLE_SPLITS = 20_000, 16
 
 
@@ -31,39 +28,38 @@ class Training:
         self._stage: tuple[Config, Rates] | None = None
         self._last_trained: Split | None = None
 
-    def score_first(self, pass_: Pass, splits: list[Split], unfinished: Unfinished) -> bool:
+    def score_first(self, plan: Plan, unfinished: Unfinished) -> bool:
         """Scores the pass, or a sample for the guard, with its starting weights. False if told to stop."""
-        config = self._job.config
+        config, pass_, _, splits = plan
         if config.train.score == "pass":
             ledger = Ledger(unfinished.ledger.tally, self._predictions(pass_, unfinished))
             task = self._task(pass_, predictions=bool(ledger.predictions), may_pause=True)
-            if not self._run("scoring", task, splits, ledger, unfinished):
+            if not self._run(task, splits, ledger, unfinished):
                 return False
             unfinished.before = self._summary(ledger) if guard.has_limits(config.guard) else None
         elif guard.has_limits(config.guard) and splits:
-            sample = splits[:: -(-len(splits) // _SAMPLE_SPLITS)]
+            sample = splits[:: math.ceil(len(splits) / _SAMPLE_SPLITS)]
             rows = max(_SAMPLE_ROWS, 2 * config.guard.min_rows)
-            batches = -(-rows // (len(sample) * config.train.batch_size))
+            batches = math.ceil(rows / (len(sample) * config.train.batch_size))
             unfinished.before = self._summary(self._score(pass_, sample, batches))
         return True
 
-    def train(self, pass_: Pass, splits: list[Split], unfinished: Unfinished) -> bool:
+    def train(self, plan: Plan, unfinished: Unfinished) -> bool:
         """True when the pass is trained, False at a pause: for a provisional checkpoint, or to stop."""
-        ledger, scores = unfinished.ledger, self._job.config.train.score == "batch"
-        per_push = batches_per_push(self._job.config.train, sum(split.size for split in splits))
+        ledger, scores = unfinished.ledger, plan.config.train.score == "batch"
         if scores and not ledger.predictions:
-            ledger.predictions = self._predictions(pass_, unfinished)
+            ledger.predictions = self._predictions(plan.pass_, unfinished)
         task = self._task(
-            pass_,
+            plan.pass_,
             learn=True,
-            batches_per_push=per_push,
             scores=scores,
             predictions=bool(ledger.predictions),
+            batches_per_push=plan.batches_per_push(),
             may_pause=True,
         )
-        done = self._run("training", task, splits, ledger, unfinished)
+        done = self._run(task, plan.splits, ledger, unfinished)
         if ledger.rows:
-            self._last_trained = max(splits, key=lambda split: split.size)
+            self._last_trained = max(plan.splits, key=lambda split: split.size)
         return done
 
     def probe(self, pass_: Pass) -> dict[str, Any] | None:
@@ -88,17 +84,17 @@ class Training:
         self._job.dispatcher.run(self._task(pass_, batches_per_split=batches), splits, ledger)
         return ledger
 
-    def _run(self, activity: str, task: Task, splits: list[Split], ledger: Ledger, pass_: Unfinished) -> bool:
+    def _run(self, task: Task, splits: list[Split], ledger: Ledger, unfinished: Unfinished) -> bool:
         def progress() -> tuple[int, float]:
             done = sum(split.size for number, split in enumerate(splits) if ledger.is_done(number))
             return ledger.rows, done / max(1, sum(split.size for split in splits))
 
-        self._job.monitor.working(task.pass_, activity, progress)
+        self._job.monitor.working(task.pass_, "training" if task.learn else "scoring", progress)
         pause_after = self._job.config.passes.checkpoint_steps if task.learn else None
         done = self._job.dispatcher.run(task, splits, ledger, pause_after)
         if ledger.predictions:
             ledger.predictions.flush()
-            pass_.prediction_files = ledger.predictions.files
+            unfinished.prediction_files = ledger.predictions.files
         return done
 
     def _task(self, pass_: Pass, **options: Any) -> Task:
@@ -114,50 +110,3 @@ class Training:
 
     def _summary(self, ledger: Ledger) -> dict[str, Any]:
         return ledger.tally.summary(self._job.config.monitor.threshold)
-
-
-def batches_per_push(train: TrainSettings, pass_bytes: int) -> int:
-    """A call costs about as much as a small net's step. But a small pass needs all the updates it can get."""
-    match train.strategy:
-        case "geo":
-            return train.push_num
-        case "half_async":
-            return train.merge_steps or _MOST_MERGED
-        case "async" if train.merge_steps:
-            return train.merge_steps * train.accumulate
-        case "async":
-            return (
-                max(1, min(_MOST_MERGED, pass_bytes // _BYTES_PER_MERGE) // train.accumulate)
-                * train.accumulate
-            )
-        case _:
-            return train.accumulate
-
-
-def cut_pass(config: Config, pass_: Pass, files: list[DataFile]) -> list[Split]:
-    seed = hash((config.seed, pass_.start)) % 2**63
-    return cut(files, config.data, seed=seed, max_batches=config.passes.max_batches)
-
-
-def cut_holdout(config: Config) -> list[Split]:
-    if config.holdout.path is None:
-        return []
-    try:
-        splits = cut(list_files(config.holdout.path, config.data), config.data)
-    except FileNotFoundError:
-        splits = []
-    if not splits:
-        raise UserError("holdout.path holds no data; name a file or a folder of labelled rows")
-    return splits
-
-
-def pin(config: Config, pass_: Pass, files: list[DataFile], splits: list[Split]) -> str:
-    """A digest of all that decides which rows a position stands for, and which of them have been scored."""
-    train = config.train
-    settings = [config.seed, train.batch_size, train.score, train.regression, config.passes.save_predictions]
-    return checksum(json.dumps([pass_, files, splits, settings]).encode() + _reading(config).encode())
-
-
-def _reading(config: Config) -> str:
-    ignored = {"storage_options", "max_bad_rows", "on_missing", "overdue_minutes"}
-    return config.data.model_dump_json(exclude=ignored)

@@ -4,6 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from ps_trainer.errors import DamageError, Failure, UserError
+from ps_trainer.kernel_cache import ensure_kernel_cache
 
 if TYPE_CHECKING:
     from ps_trainer.config import Config
@@ -14,6 +15,8 @@ __all__ = ["Config", "DamageError", "Failure", "Predictor", "UserError", "train"
 
 # Loaded on first use: a predictor needs none of the trainer, and `--help` needs neither.
 _HOMES = {"Config": "config", "Predictor": "serving.predictor", "train": "launch.job"}
+
+ensure_kernel_cache()
 
 
 def __getattr__(name: str) -> Any:

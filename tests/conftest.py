@@ -1,1 +1,24 @@
+import pytest
+
 from tests.s3 import s3, s3_server  # noqa: F401
+
+
+@pytest.fixture
+def sites(tmp_path):
+    """Makes folders to run real jobs in. They draw the same data when they are asked for the same files."""
+    from tests.jobs.harness import Site
+
+    made = []
+
+    def make():
+        made.append(Site(tmp_path / f"site-{len(made)}"))
+        return made[-1]
+
+    yield make
+    for site in made:
+        site.close()
+
+
+@pytest.fixture
+def site(sites):
+    return sites()

@@ -160,11 +160,13 @@ def _connect_hosts(
 
 def _check_output(config: Config, meeting: Meeting, job: str, who: str) -> None:
     """Rank 0 writes a file that all must see. It is done in forks, since s3fs starts a thread."""
+    from ps_trainer.store.donefile import Donefile
     from ps_trainer.store.output import Output
 
     name = f"logs/.preflight-{job}"
 
     def write(output: Output) -> None:
+        Donefile(output)  # refuses another trainer's output before anything is written there
         output.write(name, b"")
 
     def look(output: Output) -> None:

@@ -9,10 +9,10 @@ from passes.bad_rows import refuse_bad_rows
 from passes.ledger import Ledger, new_tally
 from passes.net import Net
 from passes.partitions import Partitions
+from passes.plan import cut_holdout, plan_pass
 from passes.rates import check_freeze, rates_of
 from passes.restore import read_stored
 from passes.schedule import passes_from
-from passes.training import cut_holdout, cut_pass
 from ps_trainer.clock import Pass
 from ps_trainer.config import Config
 from ps_trainer.data.reader import Reader
@@ -86,7 +86,7 @@ def _find_data(config: Config, minute: int | None) -> tuple[Pass, list[Split]]:
             arrival = partitions.wait(pass_, stage.data, lambda what, _: awaited.append(what), no_waiting)
             if arrival is None:
                 break
-            if splits := cut_pass(stage, pass_, arrival.files):
+            if splits := plan_pass(stage, pass_, arrival.files).splits:
                 return pass_, splits
     cause = f"the job would wait for {awaited[0]}" if awaited else "its partitions hold no files"
     raise UserError(f"data.path: there are no rows to try; {cause}")

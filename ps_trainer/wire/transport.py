@@ -10,6 +10,7 @@ from datetime import timedelta
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch.distributed import rpc
@@ -23,6 +24,7 @@ Handlers = Mapping[type, Callable[[Any], Any]]
 
 NO_TIMEOUT = 0.0
 _THREADS = 4
+_SMALL_BYTES = 128 << 10
 _FAILURES = {kind.__name__: kind for kind in (Failure, UserError, DamageError)}
 _handlers: dict[type, Callable[[Any], Any]] = {}
 
@@ -35,7 +37,7 @@ class Call:
     """A request under way."""
 
     def __init__(self, peer: int, request: object, timeout: float = NO_TIMEOUT) -> None:
-        packet = torch.from_numpy(encode(request))
+        packet = _pack(request)
         self.bytes = len(packet)  # of the request, and once it was read of the answer too
         try:
             self._future = rpc.rpc_async(peer, _deliver, (packet,), timeout=timeout)
@@ -56,7 +58,7 @@ class Call:
         except RuntimeError as error:
             raise TransportError(str(error).splitlines()[0]) from None
         self.bytes += len(packet)
-        answer = decode(packet.numpy())
+        answer = _unpack(packet)
         if isinstance(answer, Refusal):
             raise _FAILURES[answer.kind](answer.message)
         return answer
@@ -105,11 +107,21 @@ def join(rank: int, size: int, host: str, port: int, timeout: float) -> None:
         raise TransportError(str(error).splitlines()[0]) from None
 
 
+def _pack(message: object) -> torch.Tensor | bytes:
+    """A tensor is not copied on its way, but takes a second connection, which costs more for a small one."""
+    packet = encode(message)
+    return packet.tobytes() if len(packet) < _SMALL_BYTES else torch.from_numpy(packet)
+
+
+def _unpack(packet: torch.Tensor | bytes) -> Any:
+    return decode(np.frombuffer(bytearray(packet), np.uint8) if isinstance(packet, bytes) else packet.numpy())
+
+
 @rpc.functions.async_execution
-def _deliver(packet: torch.Tensor) -> torch.futures.Future:
+def _deliver(packet: torch.Tensor | bytes) -> torch.futures.Future:
     reply: torch.futures.Future = torch.futures.Future()
     try:
-        request = decode(packet.numpy())
+        request = _unpack(packet)
         answer = _handlers[type(request)](request)
     except Exception as error:
         answer = _refusal(error)
@@ -121,7 +133,7 @@ def _deliver(packet: torch.Tensor) -> torch.futures.Future:
 
 
 def _send(reply: torch.futures.Future, answer: object) -> None:
-    reply.set_result(torch.from_numpy(encode(answer)))
+    reply.set_result(_pack(answer))
 
 
 def _send_later(reply: torch.futures.Future, answer: Future) -> None:

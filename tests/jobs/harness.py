@@ -211,8 +211,7 @@ class Site:
         tables = Tables(Config.model_validate(chain[-1].config))
         load_rows(output, chain, tables)
         for group, table in zip(tables.layout.groups, tables, strict=True):
-            columns = {name: table.records[name] for name in ("id", "table", "day", "shows", "clicks")}
-            columns["weights"], columns["state"] = np.hsplit(table.records["values"], [table.dim])
+            columns = table.columns(np.arange(len(table)))
             for number in group.tables:
                 own = np.flatnonzero(columns["table"] == number)
                 own = own[np.argsort(columns["id"][own])]

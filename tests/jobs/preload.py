@@ -1,6 +1,9 @@
-"""What the harness's fork server imports once, so that each job starts in a fraction of a second."""
+"""What the harness's fork server loads once, so that each job starts in a fraction of a second."""
 
+import gc
 import os
+import tempfile
+from pathlib import Path
 
 os.environ.update(OMP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1", MKL_NUM_THREADS="1")
 
@@ -8,14 +11,13 @@ import pyarrow.parquet  # noqa: F401
 import torch._export.serde.serialize  # noqa: F401
 
 import ps_trainer.cli.app  # noqa: F401
-from ps_trainer.config import Config
-from ps_trainer.launch import roles
+from ps_trainer.config import load
+from ps_trainer.launch import job, roles  # noqa: F401
+from tests.jobs.harness import Site
 
-roles.warm_up(
-    Config(
-        output="unused",
-        passes={"days": "20240101+1"},
-        data={"path": "%Y%m%d/%H", "label": "click", "dense": ["price"], "sparse": ["user"]},
-        cluster={"servers": 2},
-    )
-)
+with tempfile.TemporaryDirectory() as folder:
+    site = Site(Path(folder))
+    site.write_pass(0, 5)
+    for strategy in ("sync", "geo"):
+        roles.warm_up(load(site.write_config(), {"train.strategy": strategy, "cluster.servers": 2}))
+gc.freeze()

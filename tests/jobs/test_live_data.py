@@ -111,7 +111,12 @@ def test_every_format_gives_the_same_checkpoint_and_keeps_ids_apart(sites):
     for name in ("csv", "parquet", *LINES):
         site = sites()
         site.write_days(1)
-        site.settings |= {"train.strategy": "sync", "data.dense": [], "data.keep": [], "data.sparse": ["1", "2"]}
+        site.settings |= {
+            "train.strategy": "sync",
+            "data.dense": [],
+            "data.keep": [],
+            "data.sparse": ["1", "2"],
+        }
         site.settings |= {
             "multislot": {"data.columns": list(columns)},
             "feasign": {"data.label": "0"},
@@ -121,7 +126,9 @@ def test_every_format_gives_the_same_checkpoint_and_keeps_ids_apart(sites):
         if name == "parquet":
             pq.write_table(pa.table(columns | {"1": pa.array(columns["1"], pa.uint64())}), file)
         else:
-            file.write_text(to_csv(columns) if name == "csv" else "\n".join(LINES[name](*row) for row in rows))
+            file.write_text(
+                to_csv(columns) if name == "csv" else "\n".join(LINES[name](*row) for row in rows)
+            )
         site.train()
         states.append(site.state())
         assert_identical(states[0], states[-1])

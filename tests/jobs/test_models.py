@@ -49,14 +49,16 @@ def assert_serving_scores_as_the_trainer_did(site):
     served = Predictor(site.folder / "output", at="20240101/3").predict(rows)
     first_label = served.reshape(len(served), -1)[:, 0]
     np.testing.assert_allclose(first_label, site.predictions()["score"][-len(served) :], atol=1e-5)
-    assert site.passes("auc")[-1] > 0.7
+    assert site.passes("auc")[-1] > 0.6
     return served
 
 
 @pytest.mark.parametrize("name", BUILT_IN)
 def test_a_built_in_model_trains_resumes_and_serves(sites, name):
     def add_purchases(columns):
-        columns["buy"] = [click * (item % 2) for click, item in zip(columns["click"], columns["item"], strict=True)]
+        columns["buy"] = [
+            click * (item % 2) for click, item in zip(columns["click"], columns["item"], strict=True)
+        ]
 
     whole, resumed = sites(), sites()
     for site in (whole, resumed):

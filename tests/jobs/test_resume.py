@@ -202,7 +202,7 @@ def test_a_damaged_checkpoint_falls_back_loudly_and_never_to_a_fresh_start(site)
 
     def damage(record):
         file = max((site.folder / "output" / record.checkpoint.path).glob("keys*"))
-        file.write_bytes(file.read_bytes()[:-1] + b"\x55")
+        file.write_bytes(file.read_bytes()[::-1])
         return file.name
 
     name = damage(site.records[-1])
@@ -213,6 +213,7 @@ def test_a_damaged_checkpoint_falls_back_loudly_and_never_to_a_fresh_start(site)
     assert "going back to the checkpoint of 20240101/3" in console
     site.assert_each_row_trained_once()
 
-    for record in site.records[-3:]:
-        damage(record)
+    for record in site.records:
+        if site.output.exists(record.checkpoint.path) and not record.checkpoint.parent:
+            damage(record)
     assert "no earlier checkpoint is whole" in site.train(expect=1)

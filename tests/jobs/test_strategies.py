@@ -155,7 +155,9 @@ def test_sync_equals_plain_pytorch_on_the_joined_batches(site, sizes, settings):
     passes = [files[at : at + len(sizes)] for at in range(0, len(files), len(sizes))]
     model, tables = train_plainly(config, passes, 32 * config.train.accumulate)
     # Running statistics move with each batch, so they follow the joined batches only without accumulation.
-    for name, tensor in model.state_dict().items() if config.train.accumulate == 1 else model.named_parameters():
+    for name, tensor in (
+        model.state_dict().items() if config.train.accumulate == 1 else model.named_parameters()
+    ):
         np.testing.assert_allclose(state[f"model/{name}"], tensor.detach(), atol=1e-5, err_msg=name)
     for name, table in zip(FEATURES, tables, strict=True):
         expected = torch.stack([table.weights[id_] for id_ in sorted(table.weights)])

@@ -47,7 +47,9 @@ def test_pool_and_fold_agree_with_autograd(seed):
     rows = Rows(labels, np.empty((count, 0), np.float32), rng.choice(IDS, offsets[-1]), offsets, weights)
     lookup = Lookup(CONFIG)
     indexed = lookup.index(rows, servers)
-    values = [rng.random((len(keys.ids), dim), np.float32) for keys, dim in zip(indexed.keys, (9, 4), strict=True)]
+    values = [
+        rng.random((len(keys.ids), dim), np.float32) for keys, dim in zip(indexed.keys, (9, 4), strict=True)
+    ]
     leaves = [torch.tensor(each, requires_grad=True) for each in values]
     shows, clicks = [np.zeros(len(each)) for each in values], [np.zeros(len(each)) for each in values]
 

@@ -1,0 +1,25 @@
+"""Gives Numba a folder for compiled kernels where it would find none, and would refuse to import them."""
+
+import os
+
+
+def ensure_kernel_cache() -> None:
+    """Numba tries the package's own folder and the user's cache. A service account may have neither."""
+    user_cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    if "NUMBA_CACHE_DIR" in os.environ or any(map(_is_writable, (os.path.dirname(__file__), user_cache))):
+        return
+    import tempfile
+
+    folder = os.path.join(tempfile.gettempdir(), f"ps-trainer-kernels-{os.getuid()}")
+    os.makedirs(folder, mode=0o700, exist_ok=True)
+    found = os.lstat(folder)
+    is_private = found.st_uid == os.getuid() and not found.st_mode & 0o077  # what it holds gets run
+    os.environ["NUMBA_CACHE_DIR"] = folder if is_private else tempfile.mkdtemp(prefix="ps-trainer-kernels-")
+
+
+def _is_writable(folder: str) -> bool:
+    """Whether it can be written to, or be made."""
+    folder = os.path.abspath(folder)
+    while not os.path.exists(folder):
+        folder = os.path.dirname(folder)
+    return os.access(folder, os.W_OK)

@@ -1,0 +1,10 @@
+import subprocess
+import sys
+from pathlib import Path
+
+
+def test_a_short_chaos_run_stays_exact():
+    script = Path(__file__).parents[2] / "benchmarks/chaos.py"
+    done = subprocess.run([sys.executable, script, "--faults", "12"], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert done.stdout.count(": exact over") == 4
