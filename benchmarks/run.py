@@ -10,6 +10,7 @@ import argparse
 import re
 import time
 from collections.abc import Callable, Iterator
+from itertools import pairwise
 from pathlib import Path
 from statistics import median
 from typing import Any
@@ -151,7 +152,7 @@ def _tiny_passes(count: int, settings: Settings, first_rows: int = 0) -> Figures
         job.wait()
         passes = job.passes()
     ends = [summary["finished_at"] for summary in passes]
-    gaps = [later - earlier for earlier, later in zip(ends, ends[1:], strict=False)]
+    gaps = [later - earlier for earlier, later in pairwise(ends)]
     return {"seconds": median(gaps), "first": ends[0] - started, "keys": passes[-1]["keys"]}
 
 

@@ -89,7 +89,7 @@ def host_store(address: str, timeout: float) -> dist.TCPStore:
 
 
 def join(rank: int, size: int, host: str, port: int, timeout: float) -> None:
-    """Leaves the last generation, if there was one, and returns when all `size` ranks have joined this one."""
+    """Leaves the last generation, if any, and returns when all `size` ranks have joined this one."""
     if rpc.api._is_current_rpc_agent_set():
         rpc.shutdown(graceful=False)  # a graceful one hangs after a death
     else:
