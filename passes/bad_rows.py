@@ -4,9 +4,8 @@ from passes.job import Job
 from passes.ledger import Ledger
 from ps_trainer.clock import Pass
 from ps_trainer.config import Config
+from ps_trainer.data.rows import too_many_bad
 from ps_trainer.errors import UserError
-
-ALWAYS_TOLERATED = 10
 
 
 def account_for_bad_rows(job: Job, pass_: Pass, ledger: Ledger) -> None:
@@ -21,7 +20,7 @@ def account_for_bad_rows(job: Job, pass_: Pass, ledger: Ledger) -> None:
 
 def refuse_bad_rows(config: Config, ledger: Ledger, place: str) -> None:
     bad, rows = ledger.left_out["bad"], ledger.rows + ledger.left_out.total()
-    if bad > max(ALWAYS_TOLERATED, config.data.max_bad_rows * rows):
+    if too_many_bad(bad, rows, config.data.max_bad_rows):
         examples = "".join(f"\n  {line}" for line in _lines(ledger)[:3])
         raise UserError(
             f"{place}: {bad:,} of {rows:,} rows cannot be read, which is more than data.max_bad_rows "
@@ -31,4 +30,4 @@ def refuse_bad_rows(config: Config, ledger: Ledger, place: str) -> None:
 
 
 def _lines(ledger: Ledger) -> list[str]:
-    return [f"{path} line {line}: {reason}" for path, line, reason in ledger.bad_samples]
+    return [str(row) for row in ledger.bad_samples]

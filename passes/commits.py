@@ -75,7 +75,7 @@ class Commits:
         weights, _ = self._job.net.to_arrays(self._job.cluster.ask_servers(GetDense()))
         parent = None if self._base_due else self.record.dump
         ref, _ = self._write("inference", pass_, parent, {"dense": weights}, {})
-        base_key = self.record.base_key if parent else max(self.record.base_key + 1, int(time.time()))
+        base_key = self.record.base_key if parent else self.record.next_base_key(time.time())
         self.record, self._base_due = replace(self.record, dump=ref, base_key=base_key), False
 
     def commit(self) -> None:

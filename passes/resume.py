@@ -43,9 +43,6 @@ def going_back(record: Record, checkpoint: Ref | None, reason: str) -> Record:
     """The record that gives up everything after a whole-pass checkpoint, except what was published."""
     covered = [ref.pass_ for ref in (checkpoint, record.dump) if ref]
     through = max(covered, key=lambda pass_: pass_.end, default=None)
-    best = (
-        record.best if record.best and checkpoint and record.best.pass_.end <= checkpoint.pass_.end else None
-    )
     return replace(
         record,
         kind="abandon",
@@ -53,6 +50,6 @@ def going_back(record: Record, checkpoint: Ref | None, reason: str) -> Record:
         through=through,
         checkpoint=checkpoint,
         provisional=None,
-        best=best,
+        best=record.best_up_to(checkpoint),
         reason=reason,
     )

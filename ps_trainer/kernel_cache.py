@@ -3,10 +3,13 @@
 import os
 
 
+def user_cache() -> str:
+    return os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+
+
 def ensure_kernel_cache() -> None:
     """Numba tries the package's own folder and the user's cache. A service account may have neither."""
-    user_cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-    if "NUMBA_CACHE_DIR" in os.environ or any(map(_is_writable, (os.path.dirname(__file__), user_cache))):
+    if "NUMBA_CACHE_DIR" in os.environ or any(map(_is_writable, (os.path.dirname(__file__), user_cache()))):
         return
     import tempfile
 

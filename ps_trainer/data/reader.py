@@ -24,7 +24,7 @@ from ps_trainer.errors import UserError
 from ps_trainer.storage import redact
 
 SAMPLES_PER_SPLIT = 20
-_log = logging.getLogger("ps_trainer")
+log = logging.getLogger("ps_trainer")
 
 
 class Reader:
@@ -117,7 +117,7 @@ class Reader:
         counts = np.bincount(block.cells["column"], minlength=len(self._columns.names))
         empty = [name for name, count in zip(self._columns.names, counts, strict=True) if not count]
         if empty := [name for name in empty if name not in self._data.keep]:
-            _log.warning(
+            log.warning(
                 "%s: no value for %s in %d rows; check the spelling, unless that is expected",
                 redact(split.path),
                 ", ".join(f'"{name}"' for name in empty[:10]) + (" and more" if len(empty) > 10 else ""),

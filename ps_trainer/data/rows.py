@@ -8,6 +8,8 @@ import numpy as np
 if TYPE_CHECKING:
     import pyarrow as pa
 
+_BAD_ROWS_ALWAYS_TOLERATED = 10
+
 
 @dataclass(slots=True)
 class Rows:
@@ -104,6 +106,14 @@ class BadRow(NamedTuple):
     path: str
     line: int
     reason: str
+
+    def __str__(self) -> str:
+        return f"{self.path} line {self.line}: {self.reason}"
+
+
+def too_many_bad(bad: int, total: int, share: float) -> bool:
+    """A few are tolerated whatever their share, or one broken line would fail a quiet hour."""
+    return bad > max(_BAD_ROWS_ALWAYS_TOLERATED, share * total)
 
 
 class Batch(NamedTuple):

@@ -12,7 +12,7 @@ from ps_trainer.config.data import DataSettings
 from ps_trainer.data.custom import piped
 from ps_trainer.data.files import DataFile, open_file
 from ps_trainer.data.splits import Split
-from ps_trainer.data.streams import HEAD_BYTES, decode, naming_the_file
+from ps_trainer.data.streams import HEAD_BYTES, decode, is_zip, naming_the_file
 from ps_trainer.errors import UserError
 from ps_trainer.storage import redact
 
@@ -81,6 +81,6 @@ def open_source(split: Split, data: DataSettings) -> Iterator[Source]:
     with naming_the_file(split.path), ExitStack() as stack:
         raw = stack.enter_context(piped(split.file, data) if data.command else open_file(split.file, data))
         source = Source(split, *decode(raw, data.encoding))
-        if source.head.startswith(b"PK\x03\x04"):
+        if is_zip(source.head):
             raise UserError(f"{source.name}: is a zip archive or a spreadsheet; unpack it, or save it as CSV")
         yield source

@@ -45,7 +45,7 @@ def decode(stream: BinaryIO, encoding: str | None) -> tuple[bytes, BinaryIO]:
     head, stream = _peek(stream)
     if unpack := _recognize(head, _COMPRESSIONS):
         head, stream = _peek(from_pieces(pieces_of(unpack(stream))))
-    if is_parquet(head) or head.startswith(b"PK\x03\x04"):
+    if is_parquet(head) or is_zip(head):
         return head, stream
     encoding = _recognize(head, _ENCODINGS) or (None if head.startswith(codecs.BOM_UTF8) else encoding)
     if encoding and not codecs.lookup(encoding).name.startswith("utf-8"):
@@ -58,6 +58,10 @@ def decode(stream: BinaryIO, encoding: str | None) -> tuple[bytes, BinaryIO]:
 
 def is_parquet(head: bytes) -> bool:
     return head.startswith(b"PAR1\x15")
+
+
+def is_zip(head: bytes) -> bool:
+    return head.startswith(b"PK\x03\x04")
 
 
 @contextmanager

@@ -47,6 +47,10 @@ def interface_of(address: str) -> str | None:
     return next((name for name, addresses in interfaces().items() if wanted in addresses), None)
 
 
+def loopback_interface() -> str:
+    return interface_of(LOOPBACK) or "lo"
+
+
 def address_of(interface: str) -> str:
     """The interface's first address, which is the one that torch's transport listens on."""
     if interface not in (known := interfaces()):

@@ -38,7 +38,7 @@ def local_seat(settings: ClusterSettings) -> Seat:
         workers=settings.workers,
         roles=(*servers, *workers),
         threads=settings.threads or fair_share(cores, [cores] * (len(servers) + len(workers))),
-        interface=network.interface_of(network.LOOPBACK) or "lo",
+        interface=network.loopback_interface(),
         address=network.LOOPBACK,
     )
 
@@ -124,7 +124,7 @@ def _connect_hosts(
 ) -> tuple[str, str]:
     """This rank's interface and address, once every host has reached every other at theirs."""
     if len(set(hosts)) == 1:
-        return network.interface_of(network.LOOPBACK) or "lo", network.LOOPBACK
+        return network.loopback_interface(), network.LOOPBACK
     with socket.socket() as probe:
 
         def listen() -> tuple[str, str, int]:

@@ -12,7 +12,6 @@ from ps_trainer.metrics.summary import summarize
 class Tally:
     def __init__(self, labels: Sequence[str], regression: bool = False) -> None:
         self._labels = tuple(labels)
-        self._regression = regression
         self.rows = 0
         self._sums = np.zeros((len(labels), kernels.SUMS))
         self._range = np.tile([np.inf, -np.inf], (len(labels), 1))  # the least and the greatest score

@@ -7,6 +7,7 @@ from pathlib import Path
 import torch
 import xxhash
 
+from ps_trainer.kernel_cache import user_cache
 from ps_trainer.models.program import Program
 
 _KEPT = 256
@@ -35,5 +36,4 @@ def remember(key: str, program: Program) -> None:
 
 
 def _path(key: str) -> Path:
-    folder = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-    return Path(folder, "ps-trainer", "programs", f"{key}-torch-{torch.__version__}")
+    return Path(user_cache(), "ps-trainer", "programs", f"{key}-torch-{torch.__version__}")

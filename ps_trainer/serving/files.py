@@ -8,10 +8,9 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from ps_trainer.config.data import DataSettings
-from ps_trainer.data.files import DataFile, list_files
+from ps_trainer.data.files import list_named
 from ps_trainer.data.reader import Reader
-from ps_trainer.data.rows import BadRow, Rows
+from ps_trainer.data.rows import Rows, too_many_bad
 from ps_trainer.data.splits import cut
 from ps_trainer.errors import UserError
 from ps_trainer.metrics.tally import Tally
@@ -22,7 +21,6 @@ from ps_trainer.storage import redact
 Paths = Sequence[str | os.PathLike[str]]
 
 _BATCH_ROWS = 4096
-_ALWAYS_TOLERATED = 10
 
 
 class BadRowError(UserError):
@@ -55,11 +53,11 @@ def score_files(
         training=False,
         labels_optional=not labelled,
     )
-    files = [file for path in paths for file in _list(os.fspath(path), data)]
+    files = [file for path in paths for file in list_named(os.fspath(path), data)]
     for split in cut(files, data):
         for batch in reader.batches(split):
             if bad := batch.left_out.get("bad"):
-                cause = _describe(batch.bad_samples[0]) if batch.bad_samples else redact(split.path)
+                cause = str(batch.bad_samples[0]) if batch.bad_samples else redact(split.path)
                 if skipped is None:
                     raise BadRowError(cause)
                 skipped.count, skipped.first = skipped.count + bad, skipped.first or cause
@@ -91,20 +89,6 @@ def evaluate_files(model: ServedModel, paths: Paths) -> dict[str, Any]:
     for rows, scores in score_files(model, paths, labelled=True, skipped=skipped):
         tally.add(rows.labels, scores, rows.weights)
     total = tally.rows + skipped.count
-    if skipped.count > max(_ALWAYS_TOLERATED, config.data.max_bad_rows * total) or skipped.count == total > 0:
+    if too_many_bad(skipped.count, total, config.data.max_bad_rows) or skipped.count == total > 0:
         raise UserError(f"{skipped.count:,} of {total:,} rows cannot be read. The first: {skipped.first}")
     return tally.summary(config.monitor.threshold) | {"bad_rows": skipped.count}
-
-
-def _list(path: str, data: DataSettings) -> list[DataFile]:
-    try:
-        files = list_files(path, data)
-    except FileNotFoundError:
-        raise UserError(f"{redact(path)} does not exist") from None
-    if not files:
-        raise UserError(f"{redact(path)} holds no data file; name the files, or the folder that they lie in")
-    return files
-
-
-def _describe(row: BadRow) -> str:
-    return f"{row.path} line {row.line}: {row.reason}"

@@ -70,6 +70,14 @@ class Record:
     def refs(self) -> list[Ref]:
         return [ref for ref in (self.checkpoint, self.provisional, self.dump, self.best) if ref]
 
+    def next_base_key(self, now: float) -> int:
+        """The Unix time, unless that would fail to rise."""
+        return max(self.base_key + 1, int(now))
+
+    def best_up_to(self, checkpoint: Ref | None) -> Ref | None:
+        """What is left of `best` after going back to that checkpoint."""
+        return self.best if self.best and checkpoint and self.best.pass_.end <= checkpoint.pass_.end else None
+
 
 def checksum(data: bytes) -> str:
     return xxhash.xxh3_64_hexdigest(data)

@@ -44,11 +44,11 @@ def roll_back(output: Output, to: str, skip: Sequence[str] = ()) -> Record:
             kind="rollback",
             day=target.pass_.day,
             through=target.pass_,
-            base_key=max(last.base_key + 1, int(time.time())),
+            base_key=last.next_base_key(time.time()),
             checkpoint=target,
             provisional=None,
             dump=_publish(output, read_chain(output, target)),
-            best=last.best if last.best and last.best.pass_.end <= target.pass_.end else None,
+            best=last.best_up_to(target),
             skips=tuple(sorted(skips.union(last.skips))),
             reason=f"rolled back to {target.pass_} by hand",
         )

@@ -16,12 +16,14 @@ from ps_trainer.data.columns import Columns
 from ps_trainer.data.files import MARKER, DataFile
 from ps_trainer.data.partition.logs import Log, open_log
 from ps_trainer.data.partition.times import NO_TIME, to_minutes
+from ps_trainer.data.rows import too_many_bad
 from ps_trainer.data.source import open_source
 from ps_trainer.data.splits import whole
 from ps_trainer.errors import UserError
 
 REJECTED = "_rejected"
 HELD_BYTES = 64 << 20
+_MOST_REJECTED = 0.01  # as a share of all rows
 _LONGEST_QUIET = 366 * MINUTES_PER_DAY
 
 
@@ -39,13 +41,9 @@ class Partitioner:
 
     @property
     def template(self) -> str:
-        return (
-            "%Y%m%d"
-            if self.minutes == MINUTES_PER_DAY
-            else "%Y%m%d/%H%M"
-            if self.minutes % 60
-            else "%Y%m%d/%H"
-        )
+        if self.minutes == MINUTES_PER_DAY:
+            return "%Y%m%d"
+        return "%Y%m%d/%H%M" if self.minutes % 60 else "%Y%m%d/%H"
 
     def run(self, files: Sequence[DataFile]) -> range:
         """Returns the first minutes of the partitions. They cover whole days, as `passes.days` does."""
@@ -90,7 +88,7 @@ class Partitioner:
         starts, rejected, total = sorted(self.rows.keys() - {NO_TIME}), self.rows[NO_TIME], self.rows.total()
         if not total:
             raise UserError("the files hold no rows")
-        if not starts or rejected > max(10, total / 100):
+        if not starts or too_many_bad(rejected, total, _MOST_REJECTED):
             raise UserError(f"{rejected:,} of {total:,} rows have no time. The first: {self.first_rejected}")
         for before, after in pairwise(starts):
             if after - before > _LONGEST_QUIET:
