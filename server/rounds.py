@@ -3,8 +3,8 @@
 import numpy as np
 
 from ps_trainer.table.distinct import add_by_place, distinct
+from ps_trainer.table.intrinsics import as_constant
 from ps_trainer.table.keys import Keys
-from ps_trainer.table.memory import as_constant
 from ps_trainer.wire.messages import SparseUpdate, Update
 from server.shard import Found
 from server.sweep import Call, Sweep

@@ -9,8 +9,8 @@ from ps_trainer.metrics.tally import Tally
 from ps_trainer.models.optimizer import FlatOptimizer
 from ps_trainer.table import shard
 from ps_trainer.table.distinct import add_by_place
+from ps_trainer.table.intrinsics import as_constant
 from ps_trainer.table.lookup import Lookup
-from ps_trainer.table.memory import as_constant
 
 
 def warm_up(config: Config) -> None:

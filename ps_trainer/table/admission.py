@@ -8,8 +8,9 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from ps_trainer.table.intrinsics import inlined, kernel, prefetch
 from ps_trainer.table.keys import VIRTUAL_SHARDS, Keys, mix, virtual_shard_of
-from ps_trainer.table.memory import Pages, inlined, kernel, prefetch
+from ps_trainer.table.memory import Pages
 
 _BLOCK_BYTES = 64
 _COUNTERS = 4

@@ -5,8 +5,8 @@ from enum import IntEnum
 
 import numpy as np
 
+from ps_trainer.table.intrinsics import inlined, kernel
 from ps_trainer.table.keys import Keys
-from ps_trainer.table.memory import inlined, kernel
 
 
 class Since(IntEnum):

@@ -1,15 +1,13 @@
 """Removes duplicate keys by hashing, which is nine times as fast as sorting them."""
 
 import numpy as np
-from numba import njit
 
-from ps_trainer.table.lanes import add_scaled
-from ps_trainer.table.memory import kernel
+from ps_trainer.table.intrinsics import add_scaled, allocating_kernel, kernel
 
 _SPREAD = np.uint64(0x9E3779B97F4A7C15)
 
 
-@njit(nogil=True, cache=True)
+@allocating_kernel
 def distinct(ids: np.ndarray, tables: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """The distinct keys' ids and tables in order of first sight, and each given key's place among them."""
     bits = 4

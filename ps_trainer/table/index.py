@@ -9,8 +9,8 @@ In every kernel, `stored` is the key columns of the table's rows.
 
 import numpy as np
 
+from ps_trainer.table.intrinsics import AHEAD, inlined, kernel, prefetch
 from ps_trainer.table.keys import GOLDEN, Keys, mix
-from ps_trainer.table.memory import AHEAD, inlined, kernel, prefetch
 
 ABSENT = -1
 MAX_LOAD = 0.75

@@ -3,7 +3,8 @@
 from typing import NamedTuple
 
 import numpy as np
-from numba import njit
+
+from ps_trainer.table.intrinsics import allocating_kernel, inlined
 
 # Stored checkpoints depend on this number and on `mix`, so neither may change.
 VIRTUAL_SHARDS = 1024
@@ -18,7 +19,7 @@ class Keys(NamedTuple):
         return Keys(self.ids[which], self.tables[which])
 
 
-@njit(inline="always")
+@inlined
 def mix(value: np.uint64) -> np.uint64:
     """The finalizer of SplitMix64: one to one, and every bit of the input moves every bit of the output."""
     value = (value ^ (value >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
@@ -26,17 +27,17 @@ def mix(value: np.uint64) -> np.uint64:
     return value ^ (value >> np.uint64(31))
 
 
-@njit(inline="always")
+@inlined
 def virtual_shard_of(id_: np.uint64) -> np.uint32:
     return np.uint32(mix(id_) % np.uint64(VIRTUAL_SHARDS))
 
 
-@njit(inline="always")
+@inlined
 def server_of(id_: np.uint64, servers: int) -> np.int64:
     return np.int64(virtual_shard_of(id_) % np.uint32(servers))
 
 
-@njit(nogil=True, cache=True)
+@allocating_kernel
 def held_by(ids: np.ndarray, server: int, servers: int) -> np.ndarray:
     held = np.empty(len(ids), np.bool_)
     for i in range(len(ids)):

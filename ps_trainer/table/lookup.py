@@ -3,15 +3,13 @@
 from typing import NamedTuple
 
 import numpy as np
-from numba import njit
 
 from ps_trainer.config import Config
 from ps_trainer.data.rows import Rows
 from ps_trainer.table.distinct import distinct
+from ps_trainer.table.intrinsics import add_scaled, allocating_kernel, as_constant, inlined, kernel
 from ps_trainer.table.keys import Keys, server_of
-from ps_trainer.table.lanes import add_scaled
 from ps_trainer.table.layout import Layout
-from ps_trainer.table.memory import as_constant, inlined, kernel
 
 # A group's plan has such a line for each of its features. The last `most` ids of a cell reach the model,
 # `stride` columns apart: all of them on top of each other, or for a sequence a few side by side.
@@ -96,7 +94,7 @@ class Lookup:
             _fold(gradient, rows.labels[start:], *cells, plan, *sums, dim)
 
 
-@njit(nogil=True, cache=True)
+@allocating_kernel
 def _tables_by_id(offsets: np.ndarray, table_of: np.ndarray) -> np.ndarray:
     tables = np.empty(offsets[-1], np.uint16)
     feature = 0
@@ -111,7 +109,7 @@ def _tables_by_id(offsets: np.ndarray, table_of: np.ndarray) -> np.ndarray:
     return tables
 
 
-@njit(nogil=True, cache=True)
+@allocating_kernel
 def _sort(
     ids: np.ndarray, tables: np.ndarray, places: np.ndarray, group_of: np.ndarray, groups: int, servers: int
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

@@ -9,8 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ps_trainer.config.embedding import TableSettings
-from ps_trainer.table.lanes import add_scaled, clip
-from ps_trainer.table.memory import AHEAD, as_constant, inlined, kernel, prefetch
+from ps_trainer.table.intrinsics import AHEAD, add_scaled, as_constant, clip, inlined, kernel, prefetch
 
 _ZERO, _ONE = np.float32(0), np.float32(1)
 _SGD, _ADAGRAD, _ADAGRAD_ELEMENTWISE, _ADAM, _FTRL = range(5)

@@ -4,8 +4,9 @@ import numpy as np
 
 from ps_trainer.errors import Failure
 from ps_trainer.table import index
+from ps_trainer.table.intrinsics import AHEAD, as_constant, kernel, prefetch
 from ps_trainer.table.keys import Keys
-from ps_trainer.table.memory import AHEAD, Pages, as_constant, kernel, prefetch
+from ps_trainer.table.memory import Pages
 
 _LEAST_ROWS = 1024
 _MOST_ROWS = 2**31 - 1

@@ -6,8 +6,8 @@ from ps_trainer.config.embedding import TableSettings
 from ps_trainer.table.admission import Admission
 from ps_trainer.table.changes import Changes, mark
 from ps_trainer.table.index import ABSENT
+from ps_trainer.table.intrinsics import AHEAD, kernel, prefetch
 from ps_trainer.table.keys import GOLDEN, Keys, mix
-from ps_trainer.table.memory import AHEAD, kernel, prefetch
 from ps_trainer.table.optimizers import optimizer_of
 from ps_trainer.table.rowmap import RowMap
 

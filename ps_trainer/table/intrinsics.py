@@ -1,17 +1,51 @@
-"""Arithmetic on a key's weights as one SIMD vector. Numba's own loops over 9 floats go one by one.
-
-Arrays are contiguous float32, `dim` comes from `as_constant`, and nothing checks bounds.
-"""
+"""How the tables' kernels are compiled, and the few machine operations that Numba lacks."""
 
 from typing import Any
 
 from llvmlite import ir
-from numba import types
-from numba.extending import intrinsic
+from numba import extending, njit, types
+from numba.core import cgutils
+
+intrinsic: Any = extending.intrinsic  # to a type checker, an intrinsic has one parameter too many
+
+# How many keys ahead a kernel asks for memory, so that it has arrived when it is needed.
+AHEAD = 24
+
+# Most kernels allocate nothing, so they can do without reference counts, which would cost more than
+# the work on a key. There is no `fastmath`: a NaN has to stay one, for the guard to see it.
+_OPTIONS: dict[str, Any] = {"error_model": "numpy", "_nrt": False}
+kernel: Any = njit(nogil=True, cache=True, **_OPTIONS)
+inlined: Any = njit(inline="always", **_OPTIONS)
+allocating_kernel: Any = njit(nogil=True, cache=True)
+
+
+def as_constant(number: int) -> tuple[int, ...]:
+    """A tuple's length is part of its type, so a kernel that takes one is compiled for that very number."""
+    return (0,) * number
+
+
+@intrinsic
+def prefetch(_: Any, array: Any, position: Any) -> Any:
+    """Starts loading `array[position]` into the cache. A position out of bounds does no harm."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        view = context.make_array(array)(context, builder, arguments[0])
+        index = context.cast(builder, arguments[1], position, types.intp)
+        offset = builder.mul(index, builder.extract_value(view.strides, 0))
+        address = cgutils.pointer_add(builder, view.data, offset, cgutils.voidptr_t)
+        int32 = cgutils.int32_t
+        function_type = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, int32, int32, int32])
+        function = cgutils.get_or_insert_function(builder.module, function_type, "llvm.prefetch.p0")
+        builder.call(function, [address, int32(0), int32(3), int32(1)])  # to read, all levels, data
+
+    return types.void(array, position), generate
 
 
 class _Vectors:
-    """Writes the instructions for vectors of one length."""
+    """Writes arithmetic on a key's weights as one SIMD vector. Numba's own loops over 9 floats go one by one.
+
+    Arrays are contiguous float32, `dim` comes from `as_constant`, and nothing checks bounds.
+    """
 
     def __init__(self, context: Any, builder: Any, dim: Any) -> None:
         self._context, self._builder = context, builder
@@ -41,7 +75,7 @@ def _are_flat(*arrays: Any) -> bool:
 
 
 @intrinsic
-def _add_scaled(_: Any, target: Any, at: Any, source: Any, start: Any, scale: Any, dim: Any) -> Any:
+def add_scaled(_: Any, target: Any, at: Any, source: Any, start: Any, scale: Any, dim: Any) -> Any:
     """`target.flat[at : at + dim] += scale * source.flat[start : start + dim]`"""
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
@@ -57,7 +91,7 @@ def _add_scaled(_: Any, target: Any, at: Any, source: Any, start: Any, scale: An
 
 
 @intrinsic
-def _clip(_: Any, target: Any, at: Any, low: Any, high: Any, dim: Any) -> Any:
+def clip(_: Any, target: Any, at: Any, low: Any, high: Any, dim: Any) -> Any:
     """Brings `target.flat[at : at + dim]` within bounds. A NaN stays one."""
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
@@ -69,8 +103,3 @@ def _clip(_: Any, target: Any, at: Any, low: Any, high: Any, dim: Any) -> Any:
         vectors.store(vector, into)
 
     return (types.void(target, at, low, high, dim), generate) if _are_flat(target) else None
-
-
-# Numba's type hints would ask callers for the first argument too.
-add_scaled: Any = _add_scaled
-clip: Any = _clip
