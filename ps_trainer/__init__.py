@@ -8,13 +8,13 @@ from ps_trainer.kernel_cache import ensure_kernel_cache
 
 if TYPE_CHECKING:
     from ps_trainer.config import Config
-    from ps_trainer.launch.job import train
+    from ps_trainer.launch.interpreter import train
     from ps_trainer.serving.predictor import Predictor
 
 __all__ = ["Config", "DamageError", "Failure", "Predictor", "UserError", "train"]
 
 # Loaded on first use: a predictor needs none of the trainer, and `--help` needs neither.
-_HOMES = {"Config": "config", "Predictor": "serving.predictor", "train": "launch.job"}
+_HOMES = {"Config": "config", "Predictor": "serving.predictor", "train": "launch.interpreter"}
 
 ensure_kernel_cache()
 

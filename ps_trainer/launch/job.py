@@ -20,9 +20,6 @@ from ps_trainer.launch.preflight import agree_on_seat, local_seat
 from ps_trainer.launch.seat import Seat
 from ps_trainer.launch.signals import STOP_SIGNALS, handling
 from ps_trainer.launch.supervisor import Play, Supervisor
-from ps_trainer.launch.train import train
-
-__all__ = ["run", "train"]
 
 LAST_WORDS_SECONDS = 5.0
 
