@@ -3,7 +3,6 @@
 import multiprocessing
 import os
 import sys
-import time
 from collections import Counter
 from itertools import count
 
@@ -26,14 +25,6 @@ FEATURES = ["user", "item", "tags"]
 
 _processes = multiprocessing.get_context("forkserver")
 _processes.set_forkserver_preload(["tests.jobs.preload"])
-
-
-def wait_until(condition, what, seconds=120):
-    deadline = time.monotonic() + seconds
-    while not (result := condition()):
-        assert time.monotonic() < deadline, f"gave up waiting until {what}"
-        time.sleep(0.02)
-    return result
 
 
 def draw(rng, rows, first_row=0, users=300):

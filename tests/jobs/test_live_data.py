@@ -9,7 +9,8 @@ import pytest
 from ps_trainer import train
 from ps_trainer.errors import UserError
 from tests.jobs import faults
-from tests.jobs.harness import assert_identical, to_csv, wait_until
+from tests.jobs.harness import assert_identical, to_csv
+from tests.waiting import wait_until
 
 
 def spoil(count):

@@ -8,7 +8,8 @@ import pytest
 
 from ps_trainer import Predictor
 from tests.jobs import faults
-from tests.jobs.harness import STRATEGIES, Site, assert_identical, wait_until
+from tests.jobs.harness import STRATEGIES, Site, assert_identical
+from tests.waiting import wait_until
 
 KILLED = -signal.SIGKILL
 

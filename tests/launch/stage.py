@@ -5,8 +5,7 @@ import os
 import socket
 import subprocess
 import sys
-import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -15,6 +14,7 @@ import psutil
 
 from ps_trainer.monitor.status import read_status
 from ps_trainer.store.output import Output
+from tests.waiting import wait_until
 
 BIN = Path(sys.executable).parent
 CONFIG = """
@@ -22,14 +22,6 @@ output: output
 passes: {days: 20240101+1, minutes: 720}
 data: {path: "data/%Y%m%d/%H", partition_minutes: 720, label: click, sparse: [user]}
 """
-
-
-def eventually(condition: Callable[[], Any], seconds: float = 120) -> Any:
-    deadline = time.monotonic() + seconds
-    while not (result := condition()):
-        assert time.monotonic() < deadline, "the condition never came true"
-        time.sleep(0.02)
-    return result
 
 
 def state_of(pid: int) -> str:
@@ -99,7 +91,9 @@ class Stage:
     def first_commit(self, job: subprocess.Popen) -> list[psutil.Process]:
         """Waits for it, and gives all processes below the job's."""
         donefile = self.folder / "output/donefile.txt"
-        eventually(lambda: job.poll() is not None or (donefile.exists() and donefile.stat().st_size), 240)
+        wait_until(
+            lambda: job.poll() is not None or (donefile.exists() and donefile.stat().st_size), seconds=240
+        )
         assert job.poll() is None
         return psutil.Process(job.pid).children(recursive=True)
 
@@ -110,7 +104,7 @@ class Stage:
 
     def generation(self, number: int, roles: int = 3) -> dict[str, dict[str, Any]]:
         """Waits until all roles have joined it, and gives what each knows, by name."""
-        eventually(lambda: len(self.events("joined", generation=number)) == roles)
+        wait_until(lambda: len(self.events("joined", generation=number)) == roles)
         joined = self.events("joined", generation=number)
         return {seen["name"]: seen | self.events("born", pid=seen["pid"])[0] for seen in joined}
 

@@ -10,7 +10,7 @@ import yaml
 
 from ps_trainer.config import load, parse_overrides
 from ps_trainer.errors import UserError
-from tests.launch.stage import eventually
+from tests.waiting import wait_until
 
 DEPLOY = Path(__file__).parents[2] / "deploy"
 MANIFESTS = {
@@ -98,7 +98,7 @@ def test_the_mpirun_script_launches_only_a_failed_job_again(stage, status, launc
 def test_the_mpirun_script_passes_sigterm_on_and_waits(stage):
     nap = f"{shutil.which('sleep')} 0.05"
     script = start_script(stage, f"trap '{nap}; touch saved; exit 1' TERM; touch up; while :; do {nap}; done")
-    eventually((stage.folder / "up").exists)
+    wait_until((stage.folder / "up").exists)
     script.terminate()
     assert stage.outcome(script) == (143, "")
     assert (stage.folder / "saved").exists()

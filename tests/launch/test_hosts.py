@@ -12,7 +12,8 @@ from pathlib import Path
 import psutil
 import pytest
 
-from tests.launch.stage import BIN, all_dead, eventually
+from tests.launch.stage import BIN, all_dead
+from tests.waiting import wait_until
 
 needs_mpirun = pytest.mark.skipif(not shutil.which("mpirun", path=BIN), reason="needs the extra mpich")
 ADDRESSES = {"a": "10.77.0.1", "b": "10.77.0.2", "c": "10.77.0.3"}
@@ -88,7 +89,7 @@ def test_mpirun_trains_across_hosts_on_their_own_addresses_and_heals(stage, netw
     stage.write_data(["00"])
     job = stage.start(*network.mpirun, *stage.trainer)
     stage.first_commit(job)
-    processes = eventually(lambda: stage.status()["processes"])
+    processes = wait_until(lambda: stage.status()["processes"])
     assert sorted(process["host"] for process in processes) == ["a", "b", "c"]
     for process in processes:
         assert network.listening(process["host"], process["pid"]) == {ADDRESSES[process["host"]]}
@@ -108,7 +109,7 @@ def test_a_rank_that_fails_for_good_ends_mpirun_on_every_host(stage, network):
     status, console = stage.outcome(job)
     assert status == 1
     assert console.count("ZeroDivisionError: a bug in the model") == 1
-    eventually(lambda: all_dead([role[key] for role in roles.values() for key in ("pid", "supervisor")]))
+    wait_until(lambda: all_dead([role[key] for role in roles.values() for key in ("pid", "supervisor")]))
 
 
 def test_ranks_find_rank_0_by_a_name_that_is_loopback_on_its_own_host(stage, network):

@@ -11,7 +11,8 @@ from contextlib import ExitStack, suppress
 import psutil
 import pytest
 
-from tests.launch.stage import BIN, all_dead, eventually, free_port
+from tests.launch.stage import BIN, all_dead, free_port
+from tests.waiting import wait_until
 
 needs_mpirun = pytest.mark.skipif(not shutil.which("mpirun", path=BIN), reason="needs the extra mpich")
 
@@ -49,7 +50,7 @@ def test_a_lost_or_frozen_supervisor_ends_the_job_and_is_named(stage, victim, fa
     status, console = stage.outcome(ranks[1 - victim])
     assert status == 1
     assert f"rank {victim} on {socket.gethostname()} {words}" in console
-    eventually(lambda: all_dead(stage.pids()))
+    wait_until(lambda: all_dead(stage.pids()))
 
 
 def test_ranks_that_were_all_frozen_do_not_blame_each_other(stage):
@@ -84,7 +85,7 @@ def test_stray_connections_do_not_hurt_the_job(stage):
             b'{"kind": "hello"}\n',
             other_job,
         ):
-            strays.enter_context(eventually(connect)).sendall(noise)
+            strays.enter_context(wait_until(connect)).sendall(noise)
         stage.cue("server-0", "finish")
         second = stage.start(*stage.rank(1, 2, f"127.0.0.1:{port}"))
         assert [stage.outcome(first), stage.outcome(second)] == [(0, "")] * 2
@@ -153,14 +154,14 @@ def test_ctrl_c_to_mpirun_counts_once_and_lets_server_0_save(stage):
     job.send_signal(signal.SIGINT)
     assert "BAD TERMINATION" not in stage.outcome(job)[1]
     assert stage.events("saved")
-    eventually(lambda: all_dead(stage.pids()))
+    wait_until(lambda: all_dead(stage.pids()))
 
 
 def test_torchrun_launches_the_job_again_after_a_failure(stage):
     stage.cue("worker-0", "raise")
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--max-restarts=1"]
     job = stage.start(*torchrun, f"--master-port={free_port()}", "--no-python", *stage.actor)
-    eventually(lambda: len(stage.events("born", name="worker-0")) == 2)
+    wait_until(lambda: len(stage.events("born", name="worker-0")) == 2)
     stage.cue("server-0", "finish")
     status, console = stage.outcome(job)
     assert status == 0

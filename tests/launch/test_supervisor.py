@@ -8,7 +8,8 @@ import time
 import psutil
 import pytest
 
-from tests.launch.stage import all_dead, eventually, state_of
+from tests.launch.stage import all_dead, state_of
+from tests.waiting import wait_until
 
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's F_SETSIG")
 
@@ -78,7 +79,7 @@ def test_a_job_that_was_suspended_goes_on_without_a_restart(stage):
     job = stage.start(*stage.actor, "cluster.timeout_seconds=2")
     everyone = [job.pid, *pids(stage.generation(1)).values()]
     job.send_signal(signal.SIGTSTP)
-    eventually(lambda: all(state_of(pid) == psutil.STATUS_STOPPED for pid in everyone))
+    wait_until(lambda: all(state_of(pid) == psutil.STATUS_STOPPED for pid in everyone))
     time.sleep(2.5)  # the fault itself: a sleep beyond the timeout
     job.send_signal(signal.SIGCONT)
     stage.cue("server-0", "finish")
@@ -91,7 +92,7 @@ def test_the_budget_counts_restarts_since_the_last_commit(stage):
     os.kill(stage.generation(1)["worker-0"]["pid"], signal.SIGKILL)
     second = stage.generation(2)
     stage.cue("server-0", "commit")
-    eventually(lambda: stage.events("commit"))
+    wait_until(lambda: stage.events("commit"))
     os.kill(second["worker-0"]["pid"], signal.SIGKILL)
     os.kill(stage.generation(3)["worker-1"]["pid"], signal.SIGKILL)
     status, console = stage.outcome(job)
@@ -129,9 +130,9 @@ def test_a_signal_to_every_process_lets_server_0_save(stage, number):
 def test_a_second_ctrl_c_does_not_wait_for_the_save(stage):
     job = stage.start(*stage.actor)
     stage.cue("server-0", "save slowly")
-    eventually(lambda: stage.events("slow"))
+    wait_until(lambda: stage.events("slow"))
     job.send_signal(signal.SIGINT)
-    eventually(lambda: stage.events("save slowly"))
+    wait_until(lambda: stage.events("save slowly"))
     assert job.poll() is None
     job.send_signal(signal.SIGINT)
     assert stage.outcome(job) == (130, "")
@@ -140,7 +141,7 @@ def test_a_second_ctrl_c_does_not_wait_for_the_save(stage):
 
 def spawn_from(stage, name):
     stage.cue(name, "spawn")
-    return eventually(lambda: stage.events("spawned", name=name))[0]["child"]
+    return wait_until(lambda: stage.events("spawned", name=name))[0]["child"]
 
 
 def test_what_a_dead_role_had_started_is_killed(stage):
@@ -148,7 +149,7 @@ def test_what_a_dead_role_had_started_is_killed(stage):
     worker = stage.generation(1)["worker-0"]["pid"]
     command = spawn_from(stage, "worker-0")
     os.kill(worker, signal.SIGKILL)
-    eventually(lambda: all_dead([command]))
+    wait_until(lambda: all_dead([command]))
 
 
 @linux_only
@@ -158,9 +159,9 @@ def test_killing_the_supervisor_leaves_no_orphan_even_of_a_frozen_role(stage):
     commands = [spawn_from(stage, name) for name in roles]
     for pid in pids(roles).values():
         os.kill(pid, signal.SIGSTOP)
-    eventually(lambda: all(state_of(pid) == psutil.STATUS_STOPPED for pid in stage.pids()))
+    wait_until(lambda: all(state_of(pid) == psutil.STATUS_STOPPED for pid in stage.pids()))
     job.kill()
-    eventually(lambda: all_dead([*stage.pids(), *commands]))
+    wait_until(lambda: all_dead([*stage.pids(), *commands]))
 
 
 def test_restarts_leak_no_descriptors(stage):
@@ -169,7 +170,7 @@ def test_restarts_leak_no_descriptors(stage):
     for generation in range(1, 6):
         roles = stage.generation(generation)
         stage.cue("server-0", "commit")
-        eventually(lambda count=generation: len(stage.events("commit")) == count)
+        wait_until(lambda count=generation: len(stage.events("commit")) == count)
         counts.add(psutil.Process(job.pid).num_fds())
         os.kill(roles["worker-0"]["pid"], signal.SIGKILL)
     assert len(counts) == 1

@@ -1,8 +1,6 @@
 """A config, summaries and commits as the pass loop would make them, without training anything."""
 
 import os
-import time
-from collections.abc import Callable
 from datetime import datetime
 from typing import Any
 
@@ -74,10 +72,3 @@ def commit(output: Output, summaries: list[dict[str, Any]], through: Pass, **fie
             "dump": Ref("inference/a", "0", through),
         }
         Donefile(output).append(Record(day=through.day, through=through, **pointers | fields), lease)
-
-
-def wait_for(condition: Callable[[], object]) -> None:
-    deadline = time.monotonic() + 60
-    while not condition():
-        assert time.monotonic() < deadline, "the condition never held"
-        time.sleep(0.02)

@@ -9,17 +9,18 @@ from ps_trainer.monitor import progress
 from ps_trainer.monitor.live import Monitor, record_failure
 from ps_trainer.monitor.logs import start_logging
 from ps_trainer.monitor.state import State
-from tests.monitor.jobs import METRICS, configure, hour, summary, wait_for
+from tests.monitor.jobs import METRICS, configure, hour, summary
+from tests.waiting import wait_until
 
 
 def test_the_state_file_follows_the_job(output):
     monitor = Monitor(configure(output.url, "Asia/Tokyo"), output, "job")
     monitor.waiting("data/20240101/00/_SUCCESS", 12.0)
-    wait_for(lambda: State.read(output).state == "waiting")
+    wait_until(lambda: State.read(output).state == "waiting")
     state = State.read(output)
     assert (state.activity, state.since, state.timezone) == ("data/20240101/00/_SUCCESS", 12.0, "Asia/Tokyo")
     monitor.working(hour(0), "training", lambda: (500, 0.25))
-    wait_for(lambda: State.read(output).progress == {"rows": 500, "share": 0.25})
+    wait_until(lambda: State.read(output).progress == {"rows": 500, "share": 0.25})
     assert State.read(output).current == {"day": "20240101", "pass": 1}
     monitor.close("stopped")
     assert State.read(output).state == "stopped"
@@ -54,7 +55,7 @@ def test_a_state_file_that_cannot_be_written_ends_nothing(output, caplog):
     monitor.event("restart", "worker 0 died")
     assert caplog.text.count("`status` is out of date") == 1
     Path(output.path("logs")).unlink()
-    wait_for(lambda: State.read(output).events)
+    wait_until(lambda: State.read(output).events)
     monitor.close("finished")
 
 
@@ -83,7 +84,7 @@ def test_a_long_pass_logs_its_progress_where_there_is_no_terminal(output, monkey
     start_logging(config, "server-0", console=True)
     monitor = Monitor(config, output, "job")
     monitor.working(hour(0), "training", lambda: (5000, 0.5))
-    wait_for(lambda: b"training" in output.read("logs/server-0.log"))
+    wait_until(lambda: b"training" in output.read("logs/server-0.log"))
     monitor.close("stopped")
     printed = capsys.readouterr().err
     assert "20240101/1 training  50%  5,000 rows" in printed

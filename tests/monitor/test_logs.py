@@ -10,7 +10,8 @@ from ps_trainer.monitor.live import Monitor
 from ps_trainer.monitor.logfiles import LocalLog, RemoteLog
 from ps_trainer.monitor.logs import flush_logs, start_logging
 from ps_trainer.monitor.wording import duration, pass_line
-from tests.monitor.jobs import METRICS, NO_METRICS, configure, hour, summary, wait_for
+from tests.monitor.jobs import METRICS, NO_METRICS, configure, hour, summary
+from tests.waiting import wait_until
 
 log = logging.getLogger("ps_trainer")
 
@@ -149,7 +150,7 @@ def test_a_remote_log_rotates_and_drops_the_oldest(remote):
 
 def test_a_remote_log_uploads_by_itself(remote):
     say(RemoteLog(remote, "a", delay=0.01), "soon")
-    wait_for(lambda: remote.exists("logs/a.log"))
+    wait_until(lambda: remote.exists("logs/a.log"))
     assert remote.read("logs/a.log") == b"soon\n"
 
 

@@ -16,7 +16,8 @@ from ps_trainer.monitor.screen import screen
 from ps_trainer.monitor.status import read_status
 from ps_trainer.store.donefile import Ref
 from ps_trainer.store.lease import Lease
-from tests.monitor.jobs import METRICS, NO_METRICS, commit, configure, hour, summary, wait_for
+from tests.monitor.jobs import METRICS, NO_METRICS, commit, configure, hour, summary
+from tests.waiting import wait_until
 
 WAITING_JOB = """
 import os, sys, time
@@ -42,7 +43,7 @@ def run_status(*arguments):
 def test_a_killed_job_is_not_shown_as_running(output, pytestconfig):
     command = [sys.executable, "-c", WAITING_JOB, output.url]
     with subprocess.Popen(command, stdin=subprocess.PIPE, cwd=pytestconfig.rootpath) as job:
-        wait_for(lambda: output.exists("logs/state.json") and read_status(output)["state"] == "waiting")
+        wait_until(lambda: output.exists("logs/state.json") and read_status(output)["state"] == "waiting")
         status = read_status(output)
         assert status["processes"][0]["pid"] == job.pid
         assert "waiting for data/20240101/00/_SUCCESS since" in screen(status)
