@@ -125,6 +125,7 @@ def survive(strategy: str, faults: list[str], seed: int) -> Chaos:
     }
     with LiveJob(settings) as job:
         job.start()
+        job.wait()
         chaos = Chaos(job, seed)
         for fault in faults:
             chaos.strike(fault)

@@ -8,10 +8,10 @@ import typer
 ConfigFile = Annotated[Path, typer.Argument(metavar="CONFIG", help="The job's YAML file.", readable=False)]
 Overrides = Annotated[
     list[str] | None,
-    typer.Argument(metavar="[KEY=VALUE]...", help="Overrides of config keys, such as cluster.workers=4."),
+    typer.Argument(metavar="KEY=VALUE", help="Overrides of config keys, such as cluster.workers=4."),
 ]
 OutputFolder = Annotated[str, typer.Argument(metavar="OUTPUT", help="The job's output folder or URL.")]
-DataFiles = Annotated[list[str], typer.Argument(metavar="FILE...", help="Data files, or folders of them.")]
+DataFiles = Annotated[list[str], typer.Argument(metavar="FILE", help="Data files, or folders of them.")]
 OutFile = Annotated[str, typer.Option("--out", metavar="FILE", help="A .parquet or .csv file to write.")]
 Pinned = Annotated[
     str | None, typer.Option("--at", metavar="DAY/PASS", help="Use this dump instead of the latest.")

@@ -6,7 +6,7 @@ from ps_trainer.cli.arguments import ConfigFile, Overrides
 
 
 def check(config: ConfigFile, overrides: Overrides = None) -> None:
-    """Validate, show the plan and the resume point, and train two batches. Writes nothing."""
+    """Try a config out. Shows the plan and the resume point, trains two batches, and writes nothing."""
     from ps_trainer.config import load, parse_overrides
 
     settings = load(config, parse_overrides(overrides or ()))

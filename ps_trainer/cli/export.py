@@ -12,7 +12,7 @@ def export(
     feature: Annotated[str, typer.Option(metavar="NAME", help="A sparse feature, or a shared table.")],
     out: OutFile,
 ) -> None:
-    """Write a feature's id, shows, clicks and embedding from the latest checkpoint."""
+    """Write a feature's embeddings. Each comes from the latest checkpoint, with its id, shows and clicks."""
     from ps_trainer.monitor.wording import plural
     from ps_trainer.serving.export import export_feature
     from ps_trainer.serving.results import ResultFile

@@ -13,7 +13,7 @@ from ps_trainer.storage import describe, is_url
 
 
 def partition(
-    files: Annotated[list[str], typer.Argument(metavar="FILE...", help="Flat logs, or folders of them.")],
+    files: Annotated[list[str], typer.Argument(metavar="FILE", help="Flat logs, or folders of them.")],
     time_column: Annotated[str, typer.Option(metavar="NAME", help="The column with each row's time.")],
     out: Annotated[str, typer.Option(metavar="DIR", help="The local folder to write the partitions to.")],
     time_format: Annotated[
@@ -40,6 +40,10 @@ def partition(
     cutter = Partitioner(time_column, Path(out), minutes, time_format, _zone(timezone), names)
     try:
         starts = cutter.run(list(dict.fromkeys(file for path in files for file in list_named(path))))
+    except (FileExistsError, NotADirectoryError):
+        raise UserError(f"--out: a file is in the way of the folder {out}; choose another") from None
+    except PermissionError as error:
+        raise UserError(f"--out: cannot write to {out}: {describe(error)}; choose another folder") from None
     except OSError as error:
         raise Failure(f"--out: cannot write to {out}: {describe(error)}") from None
 

@@ -16,7 +16,7 @@ def rollback(
         list[str] | None, typer.Option(metavar="DAY/PASS...", help="Later passes to leave out of training.")
     ] = None,
 ) -> None:
-    """Make an earlier checkpoint the resume point and the served model. No job may be running."""
+    """Return to an earlier checkpoint. It is then served, and resumed from. No job may be running."""
     from ps_trainer.store.output import Output
     from ps_trainer.store.rollback import roll_back
 

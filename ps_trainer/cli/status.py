@@ -22,7 +22,7 @@ def status(
         ),
     ] = None,
 ) -> None:
-    """Show whether a job is alive, how far behind it is, what is served, and each pass's metrics."""
+    """Show how a job is doing. Is it alive, how far behind, what is served, and each pass's metrics."""
     from ps_trainer.monitor.screen import screen
     from ps_trainer.monitor.status import read_status
     from ps_trainer.store.output import Output

@@ -1,4 +1,4 @@
-"""The `verify` command."""
+"""`ps-trainer verify`."""
 
 from typing import Annotated
 
@@ -8,7 +8,7 @@ from ps_trainer.errors import DamageError
 
 
 def verify(output: Annotated[str, typer.Argument(metavar="OUTPUT", help="A job's output.")]) -> None:
-    """Check the donefile, and every retained file against its checksum."""
+    """Check an output for damage. Reads the donefile, and every retained file against its checksum."""
     from ps_trainer.store.output import Output
     from ps_trainer.store.verify import verify as check
 

@@ -126,4 +126,4 @@ def suggest(name: str, present: Sequence[str]) -> str:
     if meant := nearest(name, present):
         return f'did you mean "{meant}"?'
     shown = ", ".join(name if name.isprintable() else ascii(name) for name in present[:20])
-    return f"name one of these: {shown[:400]}{', ...' if len(present) > 20 else ''}"
+    return f"the names there are: {shown[:400]}{', ...' if len(present) > 20 else ''}"

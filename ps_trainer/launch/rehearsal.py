@@ -20,6 +20,7 @@ from ps_trainer.data.splits import Split
 from ps_trainer.errors import UserError
 from ps_trainer.models.build import build_model
 from ps_trainer.models.network import Network, pick_device
+from ps_trainer.monitor.wording import plural
 from ps_trainer.store.donefile import Donefile, Record
 from ps_trainer.store.output import Output
 from ps_trainer.store.snapshot import locate
@@ -44,8 +45,8 @@ def rehearse(config: Config) -> Iterator[Line]:
     yield from _plan(config, net)
     yield from _resume_point(config, net, output, record)
     pass_, splits = _find_data(config, resume.next_minute(record))
-    size = sum(split.size for split in splits)
-    yield "Data", f"pass {pass_} has {len({split.path for split in splits}):,} files, {size / 1e6:,.1f} MB"
+    files, size = len({split.path for split in splits}), sum(split.size for split in splits)
+    yield "Data", f"pass {pass_} has {plural(files, 'file')}, {size / 1e6:,.1f} MB"
     yield from _train(config.at(pass_), net, pass_, splits)
     net.trace_if_in_doubt()
 
@@ -55,11 +56,15 @@ def _plan(config: Config, net: Net) -> Iterator[Line]:
     first, end = next(passes_from(passes, None)), passes.span.end
     count = "no end" if end is None else f"{-(-(end - first.start) // passes.minutes):,} in all"
     yield "Passes", f"{passes.minutes} minutes each from {first} ({passes.timezone}), {count}"
-    yield "Saves", f"a checkpoint every {passes.checkpoint_every} passes, a dump every {passes.dump_every}"
+    yield "Saves", f"a checkpoint {_every(passes.checkpoint_every)}, a dump {_every(passes.dump_every)}"
     yield "Cluster", f"{train.strategy}, servers: {cluster.servers}, workers: {cluster.workers}"
     dense = sum(feature.size for feature in data.dense)
     yield "Model", f"{config.model.name} with {int(net.offsets[-1]):,} dense weights"
-    yield "Features", f"{dense} dense, {len(data.sparse)} sparse in {len(config.tables)} tables"
+    yield "Features", f"{dense} dense, {len(data.sparse)} sparse in {plural(len(config.tables), 'table')}"
+
+
+def _every(passes: int) -> str:
+    return "every pass" if passes == 1 else f"every {passes:,} passes"
 
 
 def _resume_point(config: Config, net: Net, output: Output, record: Record) -> Iterator[Line]:

@@ -56,6 +56,23 @@ def test_a_wrong_command_is_status_2():
     assert "Traceback" not in result.stderr
 
 
+def test_help_cuts_no_summary_short():
+    commands = python("-m", "ps_trainer", "--help").stdout.partition("Commands:")[2]
+    assert "rollback" in commands
+    assert "..." not in commands
+
+
+@pytest.mark.parametrize("out", ["taken", "taken/data"])
+def test_partitioning_into_a_file_is_status_2(tmp_path, out):
+    (tmp_path / "log.csv").write_text("time,click\n2024-01-01 00:00:00,1\n")
+    (tmp_path / "taken").write_text("mine")
+    arguments = ["partition", "log.csv", "--time-column", "time", "--out", out]
+    result = python("-m", "ps_trainer", *arguments, folder=tmp_path)
+    assert result.returncode == 2
+    assert result.stderr == f"error: --out: a file is in the way of the folder {out}; choose another\n"
+    assert (tmp_path / "taken").read_text() == "mine"
+
+
 def test_modules_in_the_working_folder_hide_none_of_ours(tmp_path):
     (tmp_path / "typer.py").write_text("raise SystemExit(9)")
     assert python("-m", "ps_trainer", "--version", folder=tmp_path).returncode == 0
