@@ -1,5 +1,6 @@
 """Decides what a checkpoint still offers after the config has changed."""
 
+from itertools import accumulate
 from typing import NamedTuple
 
 from passes.net import STATE, STEPS, Arrays
@@ -13,16 +14,17 @@ _ADVICE = "Put the old value back, or train into a new output"
 class Fit(NamedTuple):
     arrays: Arrays  # the stored dense arrays that are kept
     notes: list[str]  # what starts fresh or is dropped
+    whole: bool  # no dense weight starts fresh
 
 
 def fit(old: Config, new: Config, stored: Arrays, initial: Arrays, *, warm: bool) -> Fit:
     """Raises UserError for a change that cannot be honoured. `initial` is the new model's state dict."""
     notes = _compare_tables(old, new)
     before, now = _inputs(old), _inputs(new)
-    if before != now and sorted(before) == sorted(now):
+    if _has_moved(old, new):
         raise UserError(
             f"data: the checkpoint's model takes its columns in the order {', '.join(before)}, "
-            f"but the config gives {', '.join(now)}. {_ADVICE}"
+            f"but the config gives {', '.join(now)}. Keep each column in its place, or train a new output"
         )
 
     shapes = {
@@ -43,7 +45,7 @@ def fit(old: Config, new: Config, stored: Arrays, initial: Arrays, *, warm: bool
         notes.append(f"train.optimizer was {was}, so the state of {new.train.optimizer.name} starts fresh")
         prefixes = (WEIGHTS,)
     keys = {prefix + name for prefix in prefixes for name in kept}
-    return Fit({key: array for key, array in stored.items() if key in keys}, notes)
+    return Fit({key: array for key, array in stored.items() if key in keys}, notes, not fresh)
 
 
 def _compare_tables(old: Config, new: Config) -> list[str]:
@@ -63,6 +65,24 @@ def _compare_tables(old: Config, new: Config) -> list[str]:
             )
     gone = [name for name in old.tables if name not in new.tables]
     return notes + [f'table "{name}" is no longer in the config, and its keys are dropped' for name in gone]
+
+
+def _has_moved(old: Config, new: Config) -> bool:
+    """Whether a column would get another's weights: their shapes stay while its place changes."""
+    for before, now in zip(_widths(old), _widths(new), strict=True):
+        starts = [
+            dict(zip(each, accumulate(each.values(), initial=0), strict=False)) for each in (before, now)
+        ]
+        moved = any(starts[0][name] != starts[1][name] for name in before.keys() & now.keys())
+        if moved and sum(before.values()) == sum(now.values()):
+            return True
+    return False
+
+
+def _widths(config: Config) -> list[dict[str, int]]:
+    data, tables = config.data, config.tables
+    sparse = {each.name: tables[each.table_name].dim for each in data.sparse}
+    return [dict.fromkeys(data.label, 1), {each.name: each.size for each in data.dense}, sparse]
 
 
 def _inputs(config: Config) -> list[str]:

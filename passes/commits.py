@@ -9,13 +9,14 @@ from typing import Any, Literal, NamedTuple
 from passes import resume
 from passes.job import Job
 from passes.net import Arrays
+from passes.predictions import discard_predictions
 from passes.restore import Restored
 from passes.standing import Standing
 from ps_trainer.clock import Pass
 from ps_trainer.config import Config
 from ps_trainer.store.donefile import Record, Ref
 from ps_trainer.store.models import model_fingerprint, write_model
-from ps_trainer.store.record import checksum
+from ps_trainer.store.record import Skip, checksum
 from ps_trainer.store.retention import sweep
 from ps_trainer.store.snapshot import Manifest, fresh_folder, write_arrays, write_manifest
 from ps_trainer.wire.messages import GetDense, Save
@@ -49,8 +50,8 @@ class Commits:
             self._chain = Chain(restored.checkpoint, len(restored.chain), _keys(full), added)
         self._base_due = True  # the servers' weights may differ from those that serving holds
 
-    def note_pass(self, pass_: Pass) -> None:
-        self.record = resume.covering(self.record, pass_, self._job.config.retention)
+    def note_pass(self, pass_: Pass, lr_factor: float) -> None:
+        self.record = replace(resume.covering(self.record, pass_, self._job.config), lr_factor=lr_factor)
         self._base_due |= pass_.ends_day
 
     def write_checkpoint(self, pass_: Pass, standing: Standing, *, best: bool = False) -> None:
@@ -86,23 +87,25 @@ class Commits:
             job.cluster.supervisor.committed()
         sweep(job.output, job.donefile, job.config.retention, job.lease)
 
-    def abandon_pass(self, reason: str) -> None:
-        """Gives up the provisional checkpoint, if there is one."""
+    def abandon_pass(self, pass_: Pass, reason: str) -> None:
+        """Gives up the pass's provisional checkpoint, if there is one, and its predictions."""
         last: Record = self._job.donefile.last
         if last.provisional:
             self.record = resume.going_back(last, last.checkpoint, reason)
             self.commit()
+        if self._job.config.passes.save_predictions:
+            discard_predictions(self._job.output, pass_)
 
-    def roll_back(self, checkpoint: Ref | None, bad: Pass, reason: str) -> None:
-        """The servers hold `checkpoint` again. Serving goes back with them if it was ahead."""
-        last = self.record
-        if checkpoint and last.dump and last.dump.pass_.end > checkpoint.pass_.end:
+    def roll_back(self, restored: Restored, bad: Pass, reason: str) -> None:
+        """Serving goes back with the servers if it was ahead, and if their weights may be published."""
+        last, checkpoint = self.record, restored.checkpoint
+        ahead = checkpoint and last.dump and last.dump.pass_.end > checkpoint.pass_.end
+        if checkpoint and ahead and restored.standing.memory.may_publish:
             self.write_dump(checkpoint.pass_)
         self.record = replace(
             resume.going_back(replace(self.record, day=bad.day), checkpoint, reason),
             kind="rollback",
-            skips=(*last.skips, (bad.start, bad.end, reason)),
-            lr_factor=last.lr_factor * self._job.config.guard.lr_factor,
+            skips=(*last.skips, Skip(bad.start, bad.end, reason, self._job.config.guard.lr_factor)),
             rollbacks=last.rollbacks + 1,
         )
         self.commit()

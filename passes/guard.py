@@ -4,9 +4,9 @@ from statistics import median
 from typing import Any, Literal, NamedTuple
 
 from ps_trainer.config.job import GuardSettings
+from ps_trainer.wire.messages import Probe
 
 RECENT_PASSES = 24
-_LEAST_PROBE_ROWS = 16
 
 
 class Memory(NamedTuple):
@@ -15,6 +15,11 @@ class Memory(NamedTuple):
     recent_aucs: tuple[float, ...] = ()
     judged: int = 0
     held: str | None = None  # why nothing is published for now
+    trained: bool = False  # or some dense weights are still as they were initialized
+
+    @property
+    def may_publish(self) -> bool:
+        return self.trained and not self.held
 
 
 class Evidence(NamedTuple):
@@ -22,7 +27,7 @@ class Evidence(NamedTuple):
     non_finite_rows: int
     finite_weights: bool
     before: dict[str, Any] | None  # metrics of the pass's rows under its starting weights
-    after: dict[str, Any] | None  # metrics of a batch of differing rows under the final weights
+    after: Probe | None  # under the final weights
 
 
 class Verdict(NamedTuple):
@@ -47,11 +52,14 @@ def judge(settings: GuardSettings, memory: Memory, evidence: Evidence, rollbacks
     reason = _broken_model(settings, evidence) or (
         _missed_limit(settings, memory, before) if before else None
     )
+    memory = memory._replace(trained=memory.trained or evidence.rows > 0)
     if before:
         aucs = memory.recent_aucs + (() if before["auc"] is None else (before["auc"],))
         memory = memory._replace(recent_aucs=aucs[-RECENT_PASSES:], judged=memory.judged + 1)
     if reason is None:
         cleared = before is not None if has_limits(settings) else evidence.rows > 0
+        if memory.held and evidence.after is None:  # the scores may be as broken as they were
+            cleared = False
         return Verdict("go on", None, memory._replace(held=None) if cleared else memory, cleared)
     if settings.action == "rollback" and not may_roll_back:
         reason += f"; after {rollbacks} rollbacks in a row this is taken for real drift"
@@ -63,12 +71,16 @@ def _broken_model(settings: GuardSettings, evidence: Evidence) -> str | None:
     dropped = evidence.non_finite_rows
     if dropped > evidence.rows and dropped >= settings.min_rows:
         return f"{dropped:,} of {dropped + evidence.rows:,} rows had a loss or gradient that is not finite"
-    after = evidence.after
-    if after and after["rows"] >= _LEAST_PROBE_ROWS:
-        low, high = after["score_min"], after["score_max"]
-        if high - low <= 1e-7 * abs(high):
-            return f"the scores have collapsed to the constant {high:.4g}"
-    return None
+    return broken_scores(evidence.after)
+
+
+def broken_scores(probe: Probe | None) -> str | None:
+    if probe is None:
+        return None
+    if probe.finite_range is None:
+        return "the scores are not finite"
+    low, high = probe.finite_range
+    return f"the scores have collapsed to the constant {high:.4g}" if high - low <= 1e-7 * abs(high) else None
 
 
 def _missed_limit(settings: GuardSettings, memory: Memory, metrics: dict[str, Any]) -> str | None:

@@ -5,9 +5,8 @@ import time
 from contextlib import suppress
 from typing import NamedTuple
 
-from ps_trainer.data.files import DataFile, list_files
-
 from ps_trainer.config.data import DataSettings
+from ps_trainer.data.files import DataFile, list_files
 from ps_trainer.errors import Failure
 from ps_trainer.storage import redact
 

@@ -8,7 +8,7 @@ from passes.predictions import Predictions
 from ps_trainer.config import Config
 from ps_trainer.data.rows import BadRow
 from ps_trainer.metrics.tally import Tally
-from ps_trainer.wire.messages import DONE, Effort, Positions, Push
+from ps_trainer.wire.messages import DONE, Effort, Positions, Probe, Push
 
 MOST_BAD_SAMPLES = 100
 
@@ -25,7 +25,7 @@ class Ledger:
     rows: int = 0
     left_out: Counter[str] = field(default_factory=Counter)
     bad_samples: list[BadRow] = field(default_factory=list)
-    varied: bool = False
+    probe: Probe | None = None
     # How the work went. A checkpoint does not keep these.
     worker_rows: Counter[int] = field(default_factory=Counter)
     worker_seconds: dict[int, float] = field(default_factory=dict)
@@ -38,11 +38,10 @@ class Ledger:
 
     def count(self, worker: int, push: Push, staleness: int) -> None:
         assert push.report, "server 0 gets the report of every push"
-        rows, left_out, bad_samples, scored, varied = push.report
+        rows, left_out, bad_samples, scored, self.probe = push.report
         self.positions.update((span.split, span.stop) for span in push.spans)
         self.rows += rows
         self.worker_rows[worker] += rows
-        self.varied |= varied
         self.pushes += 1
         self.staleness_sum += staleness
         self.staleness_max = max(self.staleness_max, staleness)

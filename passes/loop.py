@@ -1,6 +1,7 @@
 """The pass loop, from one restore of the servers until the run ends or has to go back."""
 
 import logging
+import shlex
 from dataclasses import replace
 from typing import NoReturn
 
@@ -38,7 +39,7 @@ class PassLoop:
     def __init__(self, job: Job, partitions: Partitions, standing: Standing, commits: Commits) -> None:
         self._job, self._config, self._partitions = job, job.config, partitions
         self._standing, self._commits = standing, commits
-        self._training = Training(job, commits.record.lr_factor)
+        self._training = Training(job, standing)
         self._holdout = cut_holdout(job.config)
         self._start = resume.next_minute(commits.record)
         self._dumped_before = set(resume.dumped_passes(job.donefile.newest_first(), self._start))
@@ -50,6 +51,7 @@ class PassLoop:
                 log.info("stopping early: holdout.patience passes in a row were not the best")
                 return
             skipped = resume.skip_reason(self._commits.record, pass_)
+            self._standing.lr_factor *= resume.rate_cut(self._commits.record, pass_)
             outcome = Outcome(pass_, due(self._config.passes, pass_), skipped)
             files = self._wait_for_data(outcome)
             trained = self._train(outcome, files)
@@ -90,7 +92,7 @@ class PassLoop:
                     done = self._training.train(plan, unfinished)
             account_for_bad_rows(self._job, pass_, unfinished.ledger)
         except UserError as error:
-            self._commits.abandon_pass(str(error))
+            self._commits.abandon_pass(pass_, str(error))
             raise
         standing.unfinished, standing.steps = None, max(standing.steps, unfinished.ledger.steps)
         return unfinished
@@ -110,12 +112,15 @@ class PassLoop:
 
     def _guard(self, outcome: Outcome, trained: Unfinished) -> None:
         pass_, ledger, record = outcome.pass_, trained.ledger, self._commits.record
+        # A probe costs as much as a tiny pass, so those share one, unless something may be saved.
+        may_save = any(outcome.due) or self._holdout
+        probes = may_save or self._standing.memory.held or ledger.rows >= self._config.guard.min_rows
         evidence = guard.Evidence(
             rows=ledger.rows,
             non_finite_rows=ledger.left_out["non_finite"],
             finite_weights=not ledger.rows or all(self._job.cluster.ask_servers(IsFinite())),
             before=trained.before,
-            after=self._training.probe(pass_) if any(outcome.due) else None,
+            after=self._training.probe(pass_) if probes else None,
         )
         action, reason, memory, cleared = guard.judge(
             self._config.guard, self._standing.memory, evidence, record.rollbacks
@@ -124,16 +129,22 @@ class PassLoop:
         if reason and action == "rollback":
             raise GoBack(f"{reason}; its {ledger.rows:,} rows are left out", leave_out=pass_)
         if reason and action == "stop":
-            self._commits.abandon_pass(reason)
+            self._commits.abandon_pass(pass_, reason)
             raise Failure(
                 f"the guard stopped the run at pass {pass_}: {reason}. Nothing of the pass was committed; "
-                f"mend its data, or leave it out with `ps-trainer rollback --skip {pass_}`"
+                f"mend its data, or {self._how_to_skip(pass_)}"
             )
         if reason:
             self._job.monitor.event("hold", reason, pass_)
         # The passes that are trained again after a rollback say nothing about the trouble that caused it.
-        if cleared and record.rollbacks and all(end <= pass_.start for _, end, _ in record.skips):
+        if cleared and record.rollbacks and all(skip.end <= pass_.start for skip in record.skips):
             self._commits.record = replace(record, rollbacks=0)
+
+    def _how_to_skip(self, pass_: Pass) -> str:
+        if checkpoint := self._commits.record.checkpoint:
+            output = shlex.quote(self._job.output.url)
+            return f"leave it out with `ps-trainer rollback {output} --to {checkpoint.pass_} --skip {pass_}`"
+        return "start passes.days after it"
 
     def _score_holdout(self, outcome: Outcome, ledger: Ledger) -> None:
         settings, last = self._config.holdout, outcome.pass_.end == self._config.passes.span.end
@@ -148,8 +159,8 @@ class PassLoop:
 
     def _save(self, outcome: Outcome) -> None:
         pass_, commits = outcome.pass_, self._commits
-        commits.note_pass(pass_)
-        withheld = self._standing.memory.held or resume.is_published(commits.record, pass_)
+        commits.note_pass(pass_, self._standing.lr_factor)
+        withheld = not self._standing.memory.may_publish or resume.is_published(commits.record, pass_)
         outcome.published = outcome.due.dump and not withheld
         if any(outcome.due):
             self._job.monitor.working(pass_, "saving")
@@ -162,7 +173,7 @@ class PassLoop:
     def _commit(self, outcome: Outcome, ledger: Ledger) -> None:
         """The summary is stored before the record, so that every pass that a record covers has one."""
         pass_, job = outcome.pass_, self._job
-        summary = outcome.summary(self._config, ledger, self._standing, self._commits.record.lr_factor)
+        summary = outcome.summary(self._config, ledger, self._standing)
         summary["published"] |= pass_.end in self._dumped_before
         job.history.append(summary)
         if outcome.published or outcome.due.checkpoint:
@@ -180,7 +191,8 @@ class PassLoop:
             raise Stopped
 
     def _stop_between_passes(self) -> NoReturn:
-        if self._unsaved:
+        # Broken weights are not saved. Their passes are trained again, and the guard acts then.
+        if self._unsaved and not guard.broken_scores(self._training.probe(self._unsaved)):
             self._commits.write_checkpoint(self._unsaved, self._standing)
             self._commits.commit()
         raise Stopped

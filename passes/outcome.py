@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from passes.ledger import Ledger
-from passes.schedule import Due
+from passes.schedule import Due, is_closing
 from passes.standing import Standing
 from ps_trainer.clock import Pass
 from ps_trainer.config import Config
@@ -32,9 +32,9 @@ class Outcome:
         yield
         self.seconds[activity] += time.perf_counter() - started
 
-    def summary(self, config: Config, ledger: Ledger, standing: Standing, lr_factor: float) -> dict[str, Any]:
+    def summary(self, config: Config, ledger: Ledger, standing: Standing) -> dict[str, Any]:
         workers, threshold = range(config.cluster.workers), config.monitor.threshold
-        closing = self.pass_.ends_day or self.pass_.end == config.passes.span.end
+        closing = is_closing(config.passes, self.pass_)
         return {
             "day": self.pass_.day,
             "pass": self.pass_.number,
@@ -59,7 +59,7 @@ class Outcome:
                 "seconds": _spread([ledger.worker_seconds.get(worker, 0.0) for worker in workers]),
             },
             "steps": standing.steps,
-            "lr_factor": lr_factor,
+            "lr_factor": standing.lr_factor,
             "held": standing.memory.held,
             "holdout": self.holdout,
             "day_metrics": standing.day_tally.summary(threshold) if closing else None,

@@ -7,8 +7,6 @@ from collections.abc import Callable
 from typing import NamedTuple
 from zoneinfo import ZoneInfo
 
-from ps_trainer.data.files import DataFile, list_files
-
 from passes.late import LateFiles
 from passes.schedule import Ending, ending
 from passes.template import Template, refuse_repeats
@@ -16,6 +14,7 @@ from ps_trainer.clock import Pass, to_datetime
 from ps_trainer.config import Config
 from ps_trainer.config.data import DataSettings
 from ps_trainer.config.days import Span, parse_pass
+from ps_trainer.data.files import DataFile, list_files
 from ps_trainer.errors import UserError
 from ps_trainer.storage import describe, is_url, open_url, redact, retrying
 

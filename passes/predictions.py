@@ -10,19 +10,32 @@ from ps_trainer.wire.messages import Scored
 ROWS_PER_FILE = 500_000
 
 
+def discard_predictions(output: Output, pass_: Pass, keep: int = 0) -> None:
+    """Removes what a try at this pass wrote, beyond its first `keep` files."""
+    folder, prefix = _place(pass_)
+    for name in output.list(folder):
+        if name.startswith(prefix) and f"{folder}/{name}" >= _path(pass_, keep):
+            output.remove(f"{folder}/{name}")
+
+
+def _place(pass_: Pass) -> tuple[str, str]:
+    """A folder and a prefix. After a change of `passes.minutes`, two passes can have the same number."""
+    return f"predictions/{pass_.day}/{pass_.number:04d}", f"{to_datetime(pass_.start):%H%M}-"
+
+
+def _path(pass_: Pass, number: int) -> str:
+    folder, prefix = _place(pass_)
+    return f"{folder}/{prefix}{number:06d}.parquet"
+
+
 class Predictions:
     def __init__(self, config: Config, output: Output, pass_: Pass, files: int = 0) -> None:
-        """Removes what an earlier try at this pass wrote, beyond the first `files` that it committed."""
+        """Goes on after the `files` that an earlier try at this pass committed."""
         self.files = files
-        self._output, self._labels = output, config.data.label
-        self._folder = f"predictions/{pass_.day}/{pass_.number:04d}"
-        # After a change of `passes.minutes`, two passes of a day can have the same number.
-        self._prefix = f"{to_datetime(pass_.start):%H%M}-"
+        self._output, self._labels, self._pass = output, config.data.label, pass_
         self._pending: list[Scored] = []
         self._rows = 0
-        for name in output.list(self._folder):
-            if name.startswith(self._prefix) and name >= self._name(files):
-                output.remove(f"{self._folder}/{name}")
+        discard_predictions(output, pass_, files)
 
     def add(self, scored: Scored) -> None:
         # Copies, since views would keep the whole message in memory.
@@ -41,11 +54,8 @@ class Predictions:
         tables = [pa.table(self._columns(scored)) for scored in self._pending]
         sink = pa.BufferOutputStream()
         pq.write_table(_joined(tables), sink)
-        self._output.write(f"{self._folder}/{self._name(self.files)}", sink.getvalue().to_pybytes())
+        self._output.write(_path(self._pass, self.files), sink.getvalue().to_pybytes())
         self.files, self._pending, self._rows = self.files + 1, [], 0
-
-    def _name(self, number: int) -> str:
-        return f"{self._prefix}{number:06d}.parquet"
 
     def _columns(self, scored: Scored) -> dict[str, Any]:
         import pyarrow as pa

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from passes.changes import fit
+from passes.guard import Memory
 from passes.job import Job
 from passes.ledger import new_tally
 from passes.net import Arrays, Net
@@ -33,6 +34,7 @@ class Stored(NamedTuple):
     dense: Arrays
     tallies: Arrays
     notes: list[str]
+    whole: bool  # no dense weight starts fresh
 
 
 def restore(job: Job, *, provisional: bool) -> Restored:
@@ -60,9 +62,9 @@ def read_stored(config: Config, net: Net, output: Output, ref: Ref, *, warm: boo
         for info in manifest.files
         if info.role in ("dense", "tallies")
     }
-    dense, notes = fit(old, config, arrays["dense"], net.initial, warm=warm)
+    dense, notes, whole = fit(old, config, arrays["dense"], net.initial, warm=warm)
     same_metrics = old.data.label == config.data.label and old.train.regression == config.train.regression
-    return Stored(chain, dense, arrays["tallies"] if same_metrics else {}, notes)
+    return Stored(chain, dense, arrays["tallies"] if same_metrics else {}, notes, whole)
 
 
 def _candidates(job: Job, provisional: bool) -> Iterator[Ref]:
@@ -79,6 +81,8 @@ def _resume(job: Job, ref: Ref) -> Restored:
     started = time.perf_counter()
     stored = read_stored(job.config, job.net, job.output, ref, warm=False)
     standing = Standing.load(job.config, stored.chain[-1].state, stored.tallies)
+    if not stored.whole:  # to the guard this is a new model, which cannot be held to the old one's AUC
+        standing.memory = Memory()
     keys = _fill_servers(job, ref, stored.dense, standing.steps, warm=False)
     place = f"{'within' if standing.unfinished else 'after'} pass {ref.pass_}"
     log.info("resuming %s: loaded %s keys in %.2f s", place, f"{keys:,}", time.perf_counter() - started)
@@ -88,16 +92,18 @@ def _resume(job: Job, ref: Ref) -> Restored:
 
 
 def _start(job: Job) -> Restored:
+    standing = Standing(new_tally(job.config))
     if job.config.warm_start is None:
         _fill_servers(job, None, {}, 0, warm=False)
     else:
         output, ref = locate(job.config.warm_start, job.config.storage_options)
         stored = read_stored(job.config, job.net, output, ref, warm=True)
         keys = _fill_servers(job, ref, stored.dense, 0, warm=True)
+        standing.memory = Memory(trained=stored.whole)
         log.info("warm start: loaded %s keys from %s", f"{keys:,}", output.path(ref.path))
         for note in stored.notes:
             log.warning("warm start: %s", note)
-    return Restored(None, [], Standing(new_tally(job.config)))
+    return Restored(None, [], standing)
 
 
 def _fill_servers(job: Job, ref: Ref | None, dense: Arrays, steps: int, *, warm: bool) -> int:

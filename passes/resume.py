@@ -1,10 +1,11 @@
 """Where a job goes on from, by the donefile alone. Pure functions."""
 
+import math
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
-from ps_trainer.clock import MINUTES_PER_DAY, Pass
-from ps_trainer.config.job import RetentionSettings
+from ps_trainer.clock import MINUTES_PER_DAY, Pass, to_datetime
+from ps_trainer.config import Config
 from ps_trainer.store.donefile import Record, Ref
 
 
@@ -28,14 +29,35 @@ def dumped_passes(newest_first: Iterable[Record], minute: int | None) -> Iterato
         yield record.dump.pass_.end
 
 
+def gap(config: Config, record: Record) -> str | None:
+    """Says what is left out if `passes.days` starts after the resume point."""
+    minute, first = next_minute(record), config.passes.span.start
+    if minute is None or first <= minute:
+        return None
+    return (
+        f"passes.days starts at {to_datetime(first):%Y-%m-%d %H:%M}, so the rows from "
+        f"{to_datetime(minute):%Y-%m-%d %H:%M} until then are left out"
+    )
+
+
 def skip_reason(record: Record, pass_: Pass) -> str | None:
-    return next((why for start, end, why in record.skips if start < pass_.end and pass_.start < end), None)
+    overlapping = (skip for skip in record.skips if skip.start < pass_.end and pass_.start < skip.end)
+    return next((skip.reason for skip in overlapping), None)
 
 
-def covering(record: Record, pass_: Pass, retention: RetentionSettings) -> Record:
+def rate_cut(record: Record, pass_: Pass) -> float:
+    """What the learning rates are multiplied by at this pass. The passes before a bad one keep theirs."""
+    return math.prod(skip.lr_factor for skip in record.skips if pass_.start < skip.end <= pass_.end)
+
+
+def covering(record: Record, pass_: Pass, config: Config) -> Record:
     """The record once that pass is over. It forgets the skips that no retained checkpoint lies before."""
-    horizon = pass_.end - (max(retention.days, retention.checkpoints) + 1) * MINUTES_PER_DAY
-    skips = tuple(skip for skip in record.skips if skip[1] > horizon)
+    # Each day has a checkpoint, and a retained one keeps the chain that it builds on.
+    chain = config.passes.full_checkpoint_every
+    oldest = pass_.end - max(config.retention.days, config.retention.checkpoints) * MINUTES_PER_DAY
+    if record.best:
+        oldest = min(oldest, record.best.pass_.end)
+    skips = tuple(skip for skip in record.skips if skip.end > oldest - (chain + 1) * MINUTES_PER_DAY)
     return replace(record, kind="pass", day=pass_.day, through=pass_, skips=skips, reason=None)
 
 

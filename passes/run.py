@@ -43,12 +43,17 @@ def _restored_loop(job: Job, partitions: Partitions, go_back: GoBack | None) -> 
     commits = Commits(job, restored)
     last = commits.record
     if go_back and go_back.leave_out:
-        commits.roll_back(restored.checkpoint, go_back.leave_out, go_back.reason)
+        commits.roll_back(restored, go_back.leave_out, go_back.reason)
     elif restored.checkpoint != (last.provisional or last.checkpoint):
         reason = go_back.reason if go_back else "a later checkpoint is damaged"
         commits.record = resume.going_back(last, restored.checkpoint, reason)
         commits.commit()
     through = commits.record.through
+    if not commits.record.provisional and (gap := resume.gap(job.config, commits.record)):
+        job.monitor.event("skip", gap, None)
+        commits.record = resume.going_back(commits.record, restored.checkpoint, gap)
+        commits.commit()
+        through = restored.chain[-1].pass_  # what was published after it is not trained again
     job.history.rewind(through.end if through else 0)
     if not next(passes_from(job.config.passes, resume.next_minute(commits.record)), None):
         log.info("all of passes.days is trained already; make it longer to go on")

@@ -31,8 +31,13 @@ def passes_from(settings: PassSettings, minute: int | None) -> Iterator[Pass]:
         start = end
 
 
+def is_closing(settings: PassSettings, pass_: Pass) -> bool:
+    """Whether it is the last of its day or of the run."""
+    return pass_.ends_day or pass_.end == settings.span.end
+
+
 def due(settings: PassSettings, pass_: Pass) -> Due:
-    closing = pass_.ends_day or pass_.end == settings.span.end
+    closing = is_closing(settings, pass_)
     return Due(
         checkpoint=closing or pass_.number % settings.checkpoint_every == 0,
         dump=closing or pass_.number % settings.dump_every == 0,

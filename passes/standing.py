@@ -26,6 +26,7 @@ class Standing:
     day_tally: Tally
     day: str = ""
     steps: int = 0
+    lr_factor: float = 1.0  # what the guard's rollbacks have left of the learning rates
     memory: guard.Memory = field(default_factory=guard.Memory)
     best_holdout: dict[str, Any] | None = None
     passes_since_best: int = 0
@@ -41,6 +42,7 @@ class Standing:
         state: dict[str, Any] = {
             "day": self.day,
             "steps": self.steps,
+            "lr_factor": self.lr_factor,
             "guard": self.memory._asdict(),
             "best_holdout": self.best_holdout,
             "passes_since_best": self.passes_since_best,
@@ -63,7 +65,8 @@ class Standing:
             day_tally=_tally(config, "day/", arrays),
             day=state["day"],
             steps=state["steps"],
-            memory=guard.Memory(tuple(memory["recent_aucs"]), memory["judged"], memory["held"]),
+            lr_factor=state["lr_factor"],
+            memory=guard.Memory(**memory | {"recent_aucs": tuple(memory["recent_aucs"])}),
             best_holdout=state["best_holdout"],
             passes_since_best=state["passes_since_best"],
             unfinished=unfinished,

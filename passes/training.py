@@ -1,6 +1,8 @@
 """Has the workers train or score a pass's splits."""
 
 import math
+from contextlib import suppress
+from operator import attrgetter
 from typing import Any
 
 from passes import guard
@@ -10,23 +12,25 @@ from passes.ledger import Ledger, new_tally
 from passes.plan import Plan
 from passes.predictions import Predictions
 from passes.rates import rates_of
-from passes.standing import Unfinished
+from passes.standing import Standing, Unfinished
 from ps_trainer.clock import Pass
 from ps_trainer.config import Config
 from ps_trainer.data.splits import Split
 from ps_trainer.errors import UserError
-from ps_trainer.wire.messages import Rates, Task
+from ps_trainer.wire.messages import Probe, Rates, Task
 
 _SAMPLE_ROWS, _SAMPLE_SPLITS = 20_000, 16
+_LEAST_PROBE_ROWS = 16
 
 
 class Training:
-    """Serves from one restore to the next, so one factor on the learning rates holds throughout."""
+    """Serves from one restore to the next."""
 
-    def __init__(self, job: Job, lr_factor: float) -> None:
-        self._job, self._lr_factor = job, lr_factor
-        self._stage: tuple[Config, Rates] | None = None
-        self._last_trained: Split | None = None
+    def __init__(self, job: Job, standing: Standing) -> None:
+        self._job, self._standing = job, standing
+        self._rates: tuple[Config, float, Rates] | None = None
+        self._trained: list[Split] = []  # the largest split of the last pass, and the largest since the probe
+        self._probed: list[Split] = []  # the one that the last conclusive probe read
 
     def score_first(self, plan: Plan, unfinished: Unfinished) -> bool:
         """Scores the pass, or a sample for the guard, with its starting weights. False if told to stop."""
@@ -38,10 +42,7 @@ class Training:
                 return False
             unfinished.before = self._summary(ledger) if guard.has_limits(config.guard) else None
         elif guard.has_limits(config.guard) and splits:
-            sample = splits[:: math.ceil(len(splits) / _SAMPLE_SPLITS)]
-            rows = max(_SAMPLE_ROWS, 2 * config.guard.min_rows)
-            batches = math.ceil(rows / (len(sample) * config.train.batch_size))
-            unfinished.before = self._summary(self._score(pass_, sample, batches))
+            unfinished.before = self._summary(self._score_sample(plan))
         return True
 
     def train(self, plan: Plan, unfinished: Unfinished) -> bool:
@@ -59,19 +60,21 @@ class Training:
         )
         done = self._run(task, plan.splits, ledger, unfinished)
         if ledger.rows:
-            self._last_trained = max(plan.splits, key=lambda split: split.size)
+            largest = max(plan.splits, key=attrgetter("size"))
+            self._trained = [largest, max([largest, *self._trained], key=attrgetter("size"))]
         return done
 
-    def probe(self, pass_: Pass) -> dict[str, Any] | None:
-        """Metrics of one batch that was lately trained on, if its rows differ, under today's weights."""
-        split, self._last_trained = self._last_trained, None
-        if split is None:
-            return None
-        try:
-            ledger = self._score(pass_, [split], 1)
-        except UserError:  # the file of an earlier pass may be gone by now
-            return None
-        return self._summary(ledger) if ledger.varied else None
+    def probe(self, pass_: Pass) -> Probe | None:
+        """Scores a few rows that were lately trained on. None if nothing new can be told from them."""
+        splits, self._trained = dict.fromkeys(self._trained + self._probed if self._trained else ()), []
+        batches = math.ceil(2 * _LEAST_PROBE_ROWS / self._job.config.train.batch_size)
+        for split in splits:
+            with suppress(UserError):  # the file of an earlier pass may be gone by now
+                probe = self._score(pass_, [split], batches, batches_per_push=batches, probe=True).probe
+                if probe and probe.rows >= _LEAST_PROBE_ROWS:
+                    self._probed = [split]
+                    return probe
+        return None
 
     def score_holdout(self, pass_: Pass, splits: list[Split]) -> dict[str, Any]:
         self._job.monitor.working(pass_, "scoring held-out data", None)
@@ -79,9 +82,21 @@ class Training:
         refuse_bad_rows(self._job.config, ledger, "holdout.path")
         return self._summary(ledger)
 
-    def _score(self, pass_: Pass, splits: list[Split], batches: int | None) -> Ledger:
+    def _score_sample(self, plan: Plan) -> Ledger:
+        """The starts of some splits. More of them, and further in, while that is too few rows to judge."""
+        config, pass_, _, splits = plan
+        least, batch_size = config.guard.min_rows, config.train.batch_size
+        stride = math.ceil(len(splits) / _SAMPLE_SPLITS)
+        batches = math.ceil(max(_SAMPLE_ROWS, 2 * least) / (len(splits[::stride]) * batch_size))
+        while True:
+            ledger = self._score(pass_, splits[::stride], batches)
+            if ledger.rows >= least or (stride == 1 and batches * batch_size >= least):
+                return ledger
+            stride, batches = math.ceil(stride / 4), 4 * batches
+
+    def _score(self, pass_: Pass, splits: list[Split], batches: int | None, **options: Any) -> Ledger:
         ledger = Ledger(new_tally(self._job.config))
-        self._job.dispatcher.run(self._task(pass_, batches_per_split=batches), splits, ledger)
+        self._job.dispatcher.run(self._task(pass_, batches_per_split=batches, **options), splits, ledger)
         return ledger
 
     def _run(self, task: Task, splits: list[Split], ledger: Ledger, unfinished: Unfinished) -> bool:
@@ -98,10 +113,10 @@ class Training:
         return done
 
     def _task(self, pass_: Pass, **options: Any) -> Task:
-        config = self._job.config.at(pass_)
-        if self._stage is None or self._stage[0] is not config:
-            self._stage = config, rates_of(config, self._job.net.state, self._lr_factor)
-        return Task(next(self._job.dispatcher.task_numbers), pass_, self._stage[1], **options)
+        config, factor = self._job.config.at(pass_), self._standing.lr_factor
+        if self._rates is None or self._rates[0] is not config or self._rates[1] != factor:
+            self._rates = config, factor, rates_of(config, self._job.net.state, factor)
+        return Task(next(self._job.dispatcher.task_numbers), pass_, self._rates[2], **options)
 
     def _predictions(self, pass_: Pass, unfinished: Unfinished) -> Predictions | None:
         if not self._job.config.passes.save_predictions:

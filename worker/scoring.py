@@ -3,7 +3,7 @@
 import numpy as np
 
 from ps_trainer.table.lookup import Indexed
-from ps_trainer.wire.messages import Report, Update, Weights
+from ps_trainer.wire.messages import Probe, Report, Update, Weights
 from worker.chunks import Chunk
 from worker.computation import Computation
 
@@ -14,7 +14,12 @@ class Scoring(Computation):
 
     def compute(self, chunk: Chunk, indexed: Indexed, weights: Weights) -> tuple[Update | None, Report]:
         dense, (embeddings, lengths) = chunk.rows.dense, self.lookup.pool(indexed, weights.sparse)
-        scores = {part: self.network.score(dense, embeddings, lengths) for part in chunk.parts}
-        finite = {part: each for part, each in scores.items() if np.isfinite(each).all()}
-        varied = any((inputs != inputs[:1]).any() for inputs in (dense, embeddings))
-        return None, self.report(chunk, finite)._replace(varied=varied)
+        scores = self.network.score(dense, embeddings, lengths)
+        finite = np.isfinite(scores).all(axis=1)
+        used = [part for part in chunk.parts if finite[part.start : part.stop].all()]
+        report = self.report(chunk, {part: scores[part.start : part.stop] for part in used})
+        if self.task.probe and any((inputs != inputs[:1]).any() for inputs in (dense, embeddings)):
+            first = scores[finite, 0]
+            spread = (float(first.min()), float(first.max())) if len(first) else None
+            report = report._replace(probe=Probe(len(first) or len(scores), spread))
+        return None, report

@@ -115,7 +115,7 @@ class GuardSettings(Section):
     max_rollbacks: NonNegativeInt = 3
     """After so many rollbacks in a row the data counts as real drift: it is trained on, under a hold."""
     lr_factor: float = Field(1.0, gt=0, le=1)
-    """Each rollback multiplies all learning rates by this."""
+    """Each rollback multiplies all learning rates by this, from the pass that it leaves out."""
 
     @field_validator("rate_band")
     @classmethod

@@ -72,6 +72,7 @@ def _resume_point(config: Config, net: Net, output: Output, record: Record) -> I
     if ref := record.provisional or record.checkpoint:
         yield "Resume", f"{'within' if record.provisional else 'after'} pass {ref.pass_}, in {output.url}"
         notes = read_stored(config, net, output, ref, warm=False).notes
+        notes += filter(None, [resume.gap(config, record)])
     elif config.warm_start:
         source, ref = locate(config.warm_start, config.storage_options)
         yield "Resume", f"a new job in {output.url}, warm started from {source.path(ref.path)}"
@@ -110,7 +111,7 @@ def _train(config: Config, net: Net, pass_: Pass, splits: list[Split]) -> Iterat
     assignments = [Assignment(number, split, 0) for number, split in enumerate(splits)]
     ledger = Ledger(new_tally(config))
     for chunk in islice(read_chunks(reader, assignments, 1, cross_splits=False, limit=None), BATCHES):
-        yield from (("Bad row", f"{path} line {line}: {why}") for path, line, why in chunk.bad_samples[:3])
+        yield from (("Bad row", str(row)) for row in chunk.bad_samples[:3])
         indexed = lookup.index(chunk.rows)
         found = shard.find(indexed.keys)
         weights = Weights(*shard.read(Pull(0, indexed.keys, False), found), shard.steps, False)

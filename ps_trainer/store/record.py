@@ -40,6 +40,16 @@ class Ref(NamedTuple):
         return cls(fields["path"], fields["digest"], Pass(*fields["pass"]), fields["parent"])
 
 
+class Skip(NamedTuple):
+    """The minutes [start, end) are left out of training."""
+
+    start: int
+    end: int
+    reason: str
+    lr_factor: float = 1.0
+    """All learning rates are multiplied by this from there on."""
+
+
 @dataclass(frozen=True, slots=True)
 class Record:
     """A commit. It repeats every current pointer, so the last record alone says where a job stands."""
@@ -59,8 +69,7 @@ class Record:
     dump: Ref | None = None
     best: Ref | None = None
     """The checkpoint that did best on held-out data."""
-    skips: tuple[tuple[int, int, str], ...] = ()
-    """Start, end and reason of the passes to leave out."""
+    skips: tuple[Skip, ...] = ()
     lr_factor: float = 1.0
     rollbacks: int = 0
     """How many there were in a row."""
@@ -141,7 +150,7 @@ def parse_line(line: bytes) -> Record:
         day=day.decode(),
         through=details["through"] and Pass(*details["through"]),
         base_key=int(base_key),
-        skips=tuple(map(tuple, details["skips"])),
+        skips=tuple(Skip(*skip) for skip in details["skips"]),
         lr_factor=details["lr_factor"],
         rollbacks=details["rollbacks"],
         reason=details["reason"],

@@ -15,6 +15,7 @@ from ps_trainer.store.donefile import Donefile, Record, Ref
 from ps_trainer.store.history import History
 from ps_trainer.store.lease import Lease
 from ps_trainer.store.output import Output
+from ps_trainer.store.record import Skip
 from ps_trainer.store.rows import load_rows, write_dump_rows
 from ps_trainer.store.snapshot import (
     FileInfo,
@@ -57,14 +58,14 @@ def roll_back(output: Output, to: str, skip: Sequence[str] = ()) -> Record:
     return record
 
 
-def _skip(text: str, minutes: int, target: Ref) -> tuple[int, int, str]:
+def _skip(text: str, minutes: int, target: Ref) -> Skip:
     pass_ = named_pass(text, minutes)
     if pass_.start < target.pass_.end:
         raise UserError(
             f"--skip {text}: the checkpoint of {target.pass_} has trained on that pass; "
             "roll back to one before it"
         )
-    return pass_.start, pass_.end, "left out by hand"
+    return Skip(pass_.start, pass_.end, "left out by hand")
 
 
 def _publish(output: Output, chain: list[Manifest]) -> Ref:

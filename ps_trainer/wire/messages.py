@@ -35,6 +35,7 @@ class Task(NamedTuple):
     batches_per_push: int = 1
     batches_per_split: int | None = None
     may_pause: bool = False
+    probe: bool = False  # whether reports carry a Probe
 
 
 # Worker to server
@@ -76,6 +77,13 @@ class Scored(NamedTuple):
     keep: bytes | None  # an Arrow stream
 
 
+class Probe(NamedTuple):
+    """What the weights make of some rows whose inputs differ."""
+
+    rows: int
+    finite_range: tuple[float, float] | None  # of the scores; None if not one is finite
+
+
 class Report(NamedTuple):
     """What became of a push's rows. It travels with the push, so it counts exactly when the push does."""
 
@@ -83,7 +91,7 @@ class Report(NamedTuple):
     left_out: dict[str, int]
     bad_samples: list[BadRow]
     scored: Scored | None
-    varied: bool = False  # when only scoring: whether the model's inputs differed between rows
+    probe: Probe | None = None
 
 
 class Push(NamedTuple):

@@ -57,9 +57,11 @@ def test_a_hold_trains_on_and_publishes_only_after_a_healthy_pass(site):
 
 
 def test_a_stop_commits_nothing_of_the_pass_and_a_rollback_by_hand_leaves_it_out(site):
-    site.settings["passes.checkpoint_steps"] = 2
+    site.settings |= {"passes.checkpoint_steps": 2, "passes.save_predictions": True}
     console = guarded(site, "stop", {5: flip}).train(expect=1)
     assert "stopped the run at pass 20240102/2" in console
+    assert "--to 20240102/1 --skip 20240102/2" in console
+    assert len(site.predictions()["row"]) == 5 * 1200
     last = site.records[-1]
     assert (last.provisional, str(last.checkpoint.pass_), str(last.dump.pass_)) == (None, *["20240102/1"] * 2)
 
@@ -80,10 +82,42 @@ def test_rollbacks_lower_the_rate_for_good_and_give_way_to_real_drift(site):
     guarded(site, "rollback", dict.fromkeys(range(5, 12), flip), days=3).train()
     assert [bool(each) for each in site.passes("skipped")] == [False] * 5 + [True] * 2 + [False] * 5
     assert "real drift" in site.passes("held")[7]
-    assert site.passes("lr_factor") == [1] * 4 + [0.25] * 8
+    assert site.passes("lr_factor") == [1] * 5 + [0.5] + [0.25] * 6
     site.write_days(4, 10)
     site.train()
     assert site.passes("lr_factor")[-1] == 0.25
+
+
+def test_a_pass_of_many_small_files_is_judged(site):
+    site.write_pass(5, *[10] * 120, edit=flip)
+    guarded(site, "rollback", {}).train()
+    assert [index for index, why in enumerate(site.passes("skipped")) if why] == [5]
+
+
+def test_a_rollback_does_not_publish_a_checkpoint_that_was_held(site):
+    guarded(site, "hold", {3: flip}, days=1).train()
+    site.settings["passes.checkpoint_every"] = 4
+    guarded(site, "rollback", {}, days=2)
+    site.train(make_weights_infinite)
+    assert site.passes("held")[3]
+    assert any(record.kind == "rollback" for record in site.records)
+    assert "20240101/4" not in {str(record.dump.pass_) for record in site.records}
+
+
+def test_fresh_dense_weights_are_not_held_to_the_auc_of_the_old_ones(site):
+    site.settings["data.sparse"] = ["user", "item"]
+    guarded(site, "rollback", {}).train()
+    site.settings |= {"data.sparse": ["user", "item", "tags"], "model.args": {}, "guard.max_auc_drop": 0.02}
+    site.write_days(3, 700, 500)
+    assert "fresh" in site.train()
+    assert not site.passes("skipped")[8]
+
+
+def test_a_net_that_has_seen_no_row_is_not_published(site):
+    site.write_pass(0)
+    site.write_days(1, 100)
+    site.train()
+    assert site.passes("published") == [False, True, True, True]
 
 
 POISONED = """
@@ -130,12 +164,27 @@ def make_scores_constant():
     faults.wrap(faults.APPLY, lambda *arguments: _ruin(*arguments, 0))
 
 
+def make_scores_overflow():
+    faults.wrap(faults.APPLY, lambda *arguments: _ruin(*arguments, 3e38))
+
+
+OVERFLOWING = POISONED.replace(" + batch.dense.sqrt()", " + (self.out.bias * 2 - self.out.bias * 2)")
+
+
 @pytest.mark.parametrize(
-    ("ruin", "reason"), [(make_weights_infinite, "not finite"), (make_scores_constant, "collapsed")]
+    ("ruin", "reason", "batch_size", "rows"),
+    [
+        (make_weights_infinite, "not finite", 32, 200),
+        (make_scores_overflow, "scores are not finite", 32, 200),
+        (make_scores_constant, "collapsed", 32, 200),
+        (make_scores_constant, "collapsed", 4, 200),
+        (make_scores_constant, "collapsed", 32, 3),
+    ],
 )
-def test_a_broken_model_is_never_published_even_without_settings(site, ruin, reason):
-    (site.folder / "model.py").write_text(POISONED.replace(" + batch.dense.sqrt()", ""))
-    site.settings["model.name"] = "model.py:Model"
+def test_a_broken_model_is_never_published_even_without_settings(site, ruin, reason, batch_size, rows):
+    (site.folder / "model.py").write_text(OVERFLOWING)
+    site.settings |= {"model.name": "model.py:Model", "train.batch_size": batch_size}
+    site.write_pass(2, rows)
     site.write_days(1, 200)
     site.train(ruin)
     assert reason in site.passes("skipped")[2]

@@ -96,6 +96,20 @@ def test_a_changed_pass_length_goes_on_from_the_same_minute(site):
     assert site.passes("rows") == [100, 100, 100, 100, 200, 200]
 
 
+def test_days_that_start_after_the_resume_point_leave_a_recorded_gap(site):
+    site.write_days(3, 100)
+    site.settings["passes.days"] = "20240101+1"
+    site.train()
+    site.settings["passes.days"] = "20240103+1"
+    gap = "the rows from 2024-01-02 00:00 until then are left out"
+    assert gap in " ".join(site.command("check", site.write_config()).split())
+    assert gap in site.train()
+    assert any(gap in (record.reason or "") for record in site.records)
+    for index in range(4, 8):
+        site.forget(index)
+    site.assert_each_row_trained_once()
+
+
 def test_an_output_goes_on_after_it_is_moved(site):
     site.write_days(1, 100)
     site.train()
@@ -183,6 +197,8 @@ def test_changes_are_honoured_or_refused_with_both_values(site):
     assert "has dim 9 in the checkpoint, but 4 in the config" in site.train(expect=2)
     site.settings = settings | {"model.args": {"hidden": [8]}}
     assert "[64" in site.train(expect=2)
+    site.settings = settings | {"data.sparse": ["row", "user", "item"]}
+    assert "Keep each column in its place" in site.train(expect=2)
 
     site.settings = settings | {"train.optimizer": {"lr": 0}, "embedding.optimizer": {"lr": 0}}
     site.settings["train.strategy"] = "half-async"

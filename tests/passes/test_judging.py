@@ -2,8 +2,9 @@ import pytest
 
 from passes.guard import Evidence, Memory, judge
 from ps_trainer.config.job import GuardSettings
+from ps_trainer.wire.messages import Probe
 
-SEASONED = Memory((0.8, 0.7, 0.81), judged=3)
+SEASONED = Memory((0.8, 0.7, 0.81), judged=3, trained=True)
 
 
 def evidence(rows=5000, auc=0.8, predicted=0.1, **others):
@@ -48,3 +49,9 @@ def test_non_finite_weights_are_never_trained_on(action, rollbacks, expected):
 def test_a_pass_that_drops_most_of_its_rows_is_unhealthy():
     assert judge(GuardSettings(), SEASONED, evidence(non_finite_rows=4000), 0).action == "go on"
     assert "6,000 of 11,000" in judge(GuardSettings(), SEASONED, evidence(non_finite_rows=6000), 0).reason
+
+
+def test_a_hold_ends_only_once_the_scores_were_seen_to_vary():
+    held = SEASONED._replace(held="the scores have collapsed")
+    assert judge(GuardSettings(), held, evidence(), 0).memory.held
+    assert not judge(GuardSettings(), held, evidence(after=Probe(32, (0.1, 0.2))), 0).memory.held
