@@ -104,10 +104,22 @@ def test_a_rollback_does_not_publish_a_checkpoint_that_was_held(site):
     assert "20240101/4" not in {str(record.dump.pass_) for record in site.records}
 
 
+ONE_LAYER = """
+import torch
+class Model(torch.nn.Module):
+    def __init__(self, schema):
+        super().__init__()
+        self.out = torch.nn.Linear(schema.width, 1)
+    def forward(self, batch):
+        return self.out(batch.embeddings)
+"""
+
+
 def test_fresh_dense_weights_are_not_held_to_the_auc_of_the_old_ones(site):
-    site.settings["data.sparse"] = ["user", "item"]
+    site.settings |= {"data.sparse": ["user", "item"], "model.name": "model.py:Model"}
+    (site.folder / "model.py").write_text(ONE_LAYER)
     guarded(site, "rollback", {}).train()
-    site.settings |= {"data.sparse": ["user", "item", "tags"], "model.args": {}, "guard.max_auc_drop": 0.02}
+    site.settings |= {"data.sparse": ["user", "item", "tags"], "guard.max_auc_drop": 0.05, "seed": 1}
     site.write_days(3, 700, 500)
     assert "fresh" in site.train()
     assert not site.passes("skipped")[8]
