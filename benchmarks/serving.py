@@ -1,11 +1,8 @@
 """Measures serving: latency, freshness, and what float16 dumps save and cost.
 
-python benchmarks/serving.py DATA
-
-DATA is the benchmark's data: MultiSlot files in train/20240101/00, and held-out rows in test.npz.
+python benchmarks/serving.py
 """
 
-import argparse
 import subprocess
 import sys
 import tempfile
@@ -15,6 +12,7 @@ from pathlib import Path
 from statistics import median
 from typing import Any
 
+import datasets
 import numpy as np
 import torch
 import yaml
@@ -121,9 +119,10 @@ def latency_line(predictor: Predictor, config: Config, test: dict[str, np.ndarra
     return f"| {rows} | {whole} | {bare} |"
 
 
-def main(data: Path) -> None:
+def main() -> None:
     torch.set_num_threads(1)
-    files, test = sorted((data / "train/20240101/00").glob("part-*")), dict(np.load(data / "test.npz"))
+    files = sorted(datasets.training_rows().resolve().glob("part-*"))
+    test = dict(np.load(datasets.criteo_like() / "test.npz"))
     dumps = ["| Dump | Base | Delta | Held-out AUC | Marker to score, median | Worst |", "|---" * 6 + "|"]
     speeds = ["| Rows | Predictor, median | p99 | Dense net alone, median | p99 |", "|---" * 5 + "|"]
     for dtype in ("float32", "float16"):
@@ -141,6 +140,4 @@ def main(data: Path) -> None:
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("data", type=Path)
-    main(parser.parse_args().data.resolve())
+    main()

@@ -8,6 +8,7 @@ from ps_trainer.config import Config
 from ps_trainer.models.optimizer import FlatOptimizer, rate_factor
 from ps_trainer.table.keys import Keys
 from ps_trainer.table.shard import Tables
+from ps_trainer.wire.bfloat16 import widen
 from ps_trainer.wire.messages import Dense, Pull, Restore, Task, Update
 from ps_trainer.wire.routing import dense_slices
 
@@ -40,10 +41,11 @@ class Shard:
     def apply(self, task: Task, found: list[Found], update: Update) -> None:
         factor = rate_factor(self._schedule, self.steps)
         rates, day = task.rates.tables * np.float32(factor), task.pass_.day_number
-        for group, (each, sparse) in enumerate(zip(found, update.sparse, strict=True)):
-            table = self.tables[group]
-            change = table.add if self._takes_differences else table.push
-            change(each.keys, each.rows, *sparse, rates, day)
+        for table, each, (values, shows, clicks) in zip(self.tables, found, update.sparse, strict=True):
+            if self._takes_differences:
+                table.add(each.keys, each.rows, widen(values), shows, clicks, rates, day)
+            else:
+                table.push(each.keys, each.rows, values, shows, clicks, rates, day)
         if self._takes_differences:
             self._weights += update.dense
         else:

@@ -7,6 +7,7 @@ from ps_trainer.models.network import Gradients, Network
 from ps_trainer.models.optimizer import FlatOptimizer, rate_factor
 from ps_trainer.table import optimizers
 from ps_trainer.table.lookup import Indexed, Lookup, Sums
+from ps_trainer.wire.bfloat16 import narrow
 from ps_trainer.wire.messages import Report, SparseUpdate, Update, Weights, Work
 from worker.chunks import Chunk, Part
 from worker.computation import Computation
@@ -36,7 +37,7 @@ class LocalTraining(Computation):
 
         share = np.float32(1 / self._workers)
         sparse = [
-            SparseUpdate((now - before) * share, counts.shows, counts.clicks)
+            SparseUpdate(narrow((now - before) * share), counts.shows, counts.clicks)
             for now, before, counts in zip(values, weights.sparse, sums, strict=True)
         ]
         moved, buffers = (dense - weights.dense) * share, self.network.state.buffers()

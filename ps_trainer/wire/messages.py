@@ -56,7 +56,7 @@ class Pull(NamedTuple):
 
 
 class SparseUpdate(NamedTuple):
-    values: np.ndarray  # for each pulled key its summed gradient, or under geo its difference
+    values: np.ndarray  # for each pulled key its summed gradient, or under geo its difference in bfloat16
     shows: np.ndarray
     clicks: np.ndarray
 
