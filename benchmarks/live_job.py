@@ -99,8 +99,9 @@ class LiveJob:
         awaited = f"{to_datetime(minute):%Y%m%d/%H%M}/_SUCCESS".encode()
 
         def is_waiting() -> bool:
-            if self.process is None or self.process.poll() is not None:
-                raise RuntimeError(f"the job has ended:\n{self.console.read_text()[-3000:]}")
+            assert self.process, "start the job first"
+            if (status := self.process.poll()) is not None:
+                raise RuntimeError(f"the job ended with status {status}:\n{self.console.read_text()[-3000:]}")
             with self.console.open("rb") as console:
                 console.seek(max(0, self.console.stat().st_size - 1000))
                 return awaited in console.read()
