@@ -27,7 +27,8 @@ from ps_trainer.table.shard import Tables
 
 STRATEGIES = ("async", "sync", "half_async", "geo")
 FAULTS = ("kill worker", "kill server", "kill job", "freeze worker", "freeze server", "freeze job")
-ROWS_PER_PASS, PASSES_AHEAD, TIMEOUT_SECONDS = 6000, 6, 3
+ROWS_PER_PASS, PASSES_AHEAD = 6000, 12
+TIMEOUT_SECONDS, MEAN_PAUSE_SECONDS = 3, 0.6
 
 
 class Chaos:
@@ -40,7 +41,7 @@ class Chaos:
     def strike(self, fault: str) -> None:
         """Waits until the job trains, strikes a moment later, and sees that the fault took effect."""
         processes = self._wait_for_training()
-        time.sleep(self._rng.uniform(0, 0.4))
+        time.sleep(self._rng.expovariate(1 / MEAN_PAUSE_SECONDS))
         action, target = fault.split()
         if target == "job":
             self._strike_job(action, processes)

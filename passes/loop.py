@@ -51,11 +51,11 @@ class PassLoop:
                 log.info("stopping early: holdout.patience passes in a row were not the best")
                 return
             skipped = resume.skip_reason(self._commits.record, pass_)
-            self._standing.lr_factor *= resume.rate_cut(self._commits.record, pass_)
             outcome = Outcome(pass_, due(self._config.passes, pass_), skipped)
             files = self._wait_for_data(outcome)
             trained = self._train(outcome, files)
             self._guard(outcome, trained)
+            self._standing.lr_factor *= resume.rate_cut(self._commits.record, pass_)
             self._standing.add_to_day(self._config, pass_, trained.ledger.tally)
             outcome.usage = self._job.cluster.ask_servers(EndPass(pass_))  # decays and evicts
             self._score_holdout(outcome, trained.ledger)

@@ -1,5 +1,6 @@
 """A bad pass never reaches serving, and serving always sees what training saw."""
 
+import os
 import random
 import signal
 
@@ -86,6 +87,27 @@ def test_rollbacks_lower_the_rate_for_good_and_give_way_to_real_drift(site):
     site.write_days(4, 10)
     site.train()
     assert site.passes("lr_factor")[-1] == 0.25
+
+
+def stop_before_the_skipped_pass():
+    supervisor = os.getpid()
+
+    def around(original, loop, outcome):
+        if outcome.skipped:
+            faults.terminate_job(supervisor)
+            assert loop._job.cluster.supervisor.stopping.wait(60)
+        return original(loop, outcome)
+
+    faults.wrap("passes.loop:PassLoop._wait_for_data", around)
+
+
+def test_a_stop_just_before_a_skipped_pass_lowers_the_rate_only_once(site):
+    site.settings |= {"guard.lr_factor": 0.5, "passes.checkpoint_every": 4}
+    guarded(site, "rollback", {6: flip})
+    site.train(stop_before_the_skipped_pass, expect=143)
+    assert str(site.records[-1].checkpoint.pass_) == "20240102/2"
+    site.train()
+    assert site.passes("lr_factor") == [1] * 6 + [0.5] * 2
 
 
 def test_a_pass_of_many_small_files_is_judged(site):
