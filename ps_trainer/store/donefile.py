@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 from ps_trainer.errors import DamageError, Failure, UserError
 from ps_trainer.store.disk import Disk
 from ps_trainer.store.output import Output
+from ps_trainer.store.recent import Recent
 from ps_trainer.store.record import (
     Record,
     Ref,
@@ -17,7 +18,6 @@ from ps_trainer.store.record import (
     is_fused,
     is_torn,
     may_be_ours,
-    parse_line,
     sequence_of,
 )
 
@@ -39,9 +39,7 @@ class Donefile:
     def __init__(self, output: Output) -> None:
         self._output = output
         self._path = output.path(DONEFILE)
-        self._lines: list[bytes] = []  # The intact ones. A record's sequence number is its place, from 1.
-        self._parsed: dict[bytes, Record] = {}
-        self._refs: dict[str, Ref] = {}
+        self._records = Recent([], None)
         self._tail = b""  # The file from its last intact line on.
         self._size = 0
         self._mirrored = 0
@@ -58,13 +56,10 @@ class Donefile:
 
     @property
     def ends_in_bad_line(self) -> bool:
-        return bool(self._tail.removeprefix(self._lines[-1] if self._lines else b"").strip())
+        return bool(self._tail.removeprefix(self._records.last_line or b"").strip())
 
     def newest_first(self) -> Iterator[Record]:
-        for line in reversed(self._lines):
-            if (record := self._parsed.get(line)) is None:
-                record = self._parsed[line] = parse_line(line)
-            yield record
+        return self._records.newest_first()
 
     def checkpoints(self) -> Iterator[Ref]:
         """The whole-pass checkpoints that lead up to the last, newest first; none that a rollback undid."""
@@ -78,23 +73,20 @@ class Donefile:
 
     def find(self, path: str) -> Ref | None:
         """The snapshot that some record names under this path."""
-        records = self.newest_first()
-        while path not in self._refs and (record := next(records, None)):
-            self._refs.update({ref.path: ref for ref in record.refs})
-        return self._refs.get(path)
+        return self._records.find(path)
 
     def refresh(self) -> bool:
         """Reads what is new, and tells whether the last record is now another."""
-        before = self._lines[-1:]
+        before = self._records.last_line
         if not self._output.disk:
             self._read_objects()
         elif (data := self._read(self._size - len(self._tail))) != self._tail:
             self._read_more(data)
-        return self._lines[-1:] != before
+        return self._records.last_line != before
 
     def append(self, record: Record, lease: "Lease") -> Record:
         """Commits. The files that the record names must be durable already."""
-        record = replace(record, sequence=len(self._lines) + 1)
+        record = replace(record, sequence=len(self._records) + 1)
         line = format_line(record, self._output.url)
         if self._output.disk:
             self._append_to_file(self._output.disk, line, lease)
@@ -105,9 +97,9 @@ class Donefile:
 
     def mend_mirror(self) -> None:
         """Brings a store's donefile.txt up to its records. Only the holder of the lease may."""
-        if not self._output.disk and self._mirrored < len(self._lines):
-            self._output.write(DONEFILE, b"\n".join([*self._lines, b""]))
-            self._mirrored = len(self._lines)
+        if not self._output.disk and self._mirrored < len(self._records):
+            self._output.write(DONEFILE, b"\n".join([*self._records.lines, b""]))
+            self._mirrored = len(self._records)
 
     # Lines
 
@@ -160,22 +152,29 @@ class Donefile:
     def _read_file(self) -> None:
         data = self._read()
         lines = self._scan(data, 0)
-        if self._lines and not lines:
-            raise self._lost(len(self._lines), "the file was removed or emptied")
-        self._lines = lines
+        if self._records and not lines:
+            raise self._lost(len(self._records), "the file was removed or emptied")
+        self._records = Recent(lines, self._reread)
         self._note_end(data, 0)
+
+    def _reread(self, count: int) -> list[bytes]:
+        lines = self._scan(self._read(), 0)
+        if len(lines) < count:
+            raise self._lost(len(lines) + 1, "the file was cut short")
+        return lines[:count]
 
     def _read_more(self, data: bytes) -> None:
         """`data` starts where the last intact line did, unless the file was replaced by another."""
         first, _, rest = data.partition(b"\n")
-        if self._lines[-1:] == [first]:
-            self._lines += self._scan(rest, len(self._lines))
+        if self._records.last_line == first:
+            self._records.extend(self._scan(rest, len(self._records)))
             self._note_end(data, self._size - len(self._tail))
         else:
             self._read_file()
 
     def _note_end(self, data: bytes, start: int) -> None:
-        self._tail = data[data.rindex(self._lines[-1]) :] if self._lines else data
+        last = self._records.last_line
+        self._tail = data[data.rindex(last) :] if last else data
         self._size = start + len(data)
 
     def _append_to_file(self, disk: Disk, line: bytes, lease: "Lease") -> None:
@@ -189,10 +188,10 @@ class Donefile:
             file.write(b"\n" * lacks_newline + line + b"\n")
             file.flush()
             os.fsync(file.fileno())
-        if not self._lines:
+        if not self._records:
             self._output.sync("")
         self.refresh()
-        if self._lines[-1:] != [line]:
+        if self._records.last_line != line:
             lease.check()
             raise self._overtaken()
 
@@ -202,42 +201,42 @@ class Donefile:
         """Starts from the mirror, so that a few requests open any number of records."""
         damage = None
         try:
-            self._lines = self._scan(self._read(), 0)
+            self._records = Recent(self._scan(self._read(), 0), None)  # the mirror is written from all
         except DamageError as error:
             damage = error
-        self._mirrored = len(self._lines)
+        self._mirrored = len(self._records)
         self._read_objects()
-        if damage and not self._lines:
+        if damage and not self._records:
             raise damage
         if damage:
             self._tolerate(f"{self._path} is damaged; the next run writes it again from {RECORDS}/")
-        known = len(self._lines)
+        known = len(self._records)
         if self._mirrored == known > 0 and not self._output.exists(_object_name(known + 2)):
             return
         listed = [int(name[:-4]) for name in self._output.list(RECORDS) if re.fullmatch(r"\d+\.txt", name)]
         self._read_objects()  # A running job may have committed meanwhile.
-        if max(listed, default=0) > len(self._lines):
-            due = len(self._lines) + 1
+        if max(listed, default=0) > len(self._records):
+            due = len(self._records) + 1
             raise self._lost(due, f"{_object_name(due)} is missing, and later ones are there")
 
     def _read_objects(self) -> None:
         while True:
-            due = len(self._lines) + 1
+            due = len(self._records) + 1
             try:
                 line = self._output.read(_object_name(due)).removesuffix(b"\n")
             except FileNotFoundError:
                 return
             if sequence_of(line, self._path) != due:
                 raise self._lost(due, f"{_object_name(due)} is damaged")
-            self._lines.append(line)
+            self._records.extend([line])
 
     def _append_object(self, line: bytes, lease: "Lease") -> None:
         lease.check()
         try:
-            self._output.create(_object_name(len(self._lines) + 1), line + b"\n")
+            self._output.create(_object_name(len(self._records) + 1), line + b"\n")
         except FileExistsError:
             raise self._overtaken() from None
-        self._lines.append(line)
+        self._records.extend([line])
         self.mend_mirror()
 
 

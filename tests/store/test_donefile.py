@@ -8,9 +8,10 @@ import pytest
 import xxhash
 
 from ps_trainer.errors import DamageError, Failure, UserError
-from ps_trainer.store import donefile as donefile_module
+from ps_trainer.store import recent
 from ps_trainer.store.donefile import Donefile, Record, Ref
 from ps_trainer.store.output import Output
+from ps_trainer.store.record import Skip
 from ps_trainer.store.snapshot import read_chain
 from tests.store.commits import Writer, contents, hour, lines, snapshot
 
@@ -36,12 +37,23 @@ def test_a_record_reads_back_as_it_was_written(either):
     refs = [
         Ref(f"checkpoints/{n}", f"{n:016}", hour(n), "checkpoints/0" if n % 2 else None) for n in range(4)
     ]
-    skips = ((1, 2, "tab\there"),)
+    skips = (Skip(1, 2, "tab\there", 0.5),)
     record = Record(1, "rollback", "20240101", hour(3), 77, *refs, skips, 0.25, 2, "two\nlines, 日本")
     with Writer(either) as writer:
         assert writer.donefile.append(record, writer.lease) == record
     assert Donefile(either).last == record
     assert either.read("donefile.txt").count(b"\n") == 1
+
+
+def test_records_that_a_follower_has_forgotten_are_read_again(local):
+    written = lines(1000)
+    local.write("donefile.txt", written[0])
+    follower = Donefile(local)
+    for stop in range(100, 1001, 100):
+        local.write("donefile.txt", b"".join(written[:stop]))
+        assert follower.refresh()
+        assert follower.last.sequence == stop
+    assert sequences(follower) == list(range(1, 1001))
 
 
 def test_the_first_five_fields_serve_a_paddlerec_script(local):
@@ -211,8 +223,8 @@ def test_checkpoints_that_a_rollback_undid_are_passed_over(local):
 
 def test_opening_many_records_parses_only_the_last(either, monkeypatch):
     either.write("donefile.txt", b"".join(lines(3000)))
-    parsed, parse = [], donefile_module.parse_line
-    monkeypatch.setattr(donefile_module, "parse_line", lambda line: parsed.append(line) or parse(line))
+    parsed, parse = [], recent.parse_line
+    monkeypatch.setattr(recent, "parse_line", lambda line: parsed.append(line) or parse(line))
     assert Donefile(either).last.through == hour(3000)
     assert len(parsed) == 1
 

@@ -1,0 +1,55 @@
+"""A donefile's records in memory, which forgets the old ones that nobody has lately asked for."""
+
+from collections.abc import Callable, Iterator
+
+from ps_trainer.store.record import Record, Ref, parse_line
+
+FORGET_EVERY = 256  # records
+
+
+class Recent:
+    def __init__(self, lines: list[bytes], reread: Callable[[int], list[bytes]] | None) -> None:
+        """`lines` are the intact ones. `reread` gives the first so many again; without it all are kept."""
+        self.lines, self._reread = lines, reread
+        self._forgotten = 0  # lines before the first of `lines`
+        self._parsed: dict[int, Record] = {}
+        self._refs: dict[str, Ref] = {}
+        # Since the last forgetting: the number of records then, the oldest one read, and the paths looked up.
+        self._since, self._oldest_read, self._asked = len(lines), len(lines), set[str]()
+
+    def __len__(self) -> int:
+        return self._forgotten + len(self.lines)
+
+    @property
+    def last_line(self) -> bytes | None:
+        return self.lines[-1] if self.lines else None
+
+    def extend(self, lines: list[bytes]) -> None:
+        self.lines += lines
+        if len(self) >= self._since + FORGET_EVERY:
+            self._forget()
+
+    def newest_first(self) -> Iterator[Record]:
+        for sequence in range(len(self), 0, -1):
+            self._oldest_read = min(self._oldest_read, sequence)
+            if sequence <= self._forgotten and self._reread:
+                self.lines[:0], self._forgotten = self._reread(self._forgotten), 0
+            if sequence not in self._parsed:
+                self._parsed[sequence] = parse_line(self.lines[sequence - 1 - self._forgotten])
+            yield self._parsed[sequence]
+
+    def find(self, path: str) -> Ref | None:
+        self._asked.add(path)
+        records = self.newest_first()
+        while path not in self._refs and (record := next(records, None)):
+            self._refs.update({ref.path: ref for ref in record.refs})
+        return self._refs.get(path)
+
+    def _forget(self) -> None:
+        """Retention and serving look back about as far each time, so they seldom cause a rereading."""
+        self._parsed = {number: each for number, each in self._parsed.items() if number >= self._oldest_read}
+        self._refs = {path: ref for path, ref in self._refs.items() if path in self._asked}
+        if self._reread and self._oldest_read > 1:
+            del self.lines[: self._oldest_read - 1 - self._forgotten]
+            self._forgotten = self._oldest_read - 1
+        self._since, self._oldest_read, self._asked = len(self), len(self), set()
