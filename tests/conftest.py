@@ -1,6 +1,11 @@
+import signal
+
 import pytest
 
 from tests.s3 import s3, s3_server  # noqa: F401
+
+# A shell makes its background commands ignore Ctrl-C, and the processes of the tests would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture
