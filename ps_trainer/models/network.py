@@ -15,7 +15,7 @@ from ps_trainer.data.rows import Rows
 from ps_trainer.errors import UserError
 from ps_trainer.models.contract import Batch, Schema
 from ps_trainer.models.dense import DenseState
-from ps_trainer.models.losses import loss_slopes
+from ps_trainer.models.losses import loss_slopes, sigmoid
 from ps_trainer.models.shortcut import Shortcut
 
 CPU = torch.device("cpu")
@@ -59,7 +59,7 @@ class Network:
         self._enter("score")
         with torch.no_grad():
             output = self._model(self._batch(dense, embeddings, lengths))
-            return to_scores(to_logits(output, len(dense), self._schema), self._settings)
+        return to_scores(to_logits(output, len(dense), self._schema).numpy(force=True), self._settings)
 
     def learn(
         self, rows: Rows, embeddings: np.ndarray, lengths: np.ndarray, *, seed: int, trainable: np.ndarray
@@ -68,29 +68,32 @@ class Network:
         if not len(rows):
             nothing = np.zeros(len(self.state.weights), np.float32)
             return Gradients(rows.labels.copy(), nothing, np.zeros_like(trainable), embeddings.copy())
-        self._enter("learn" if len(rows) > 1 else "learn from one row")
-        before = self.state.buffers()
-        for scale in _FP16_SCALES if self._settings.precision == "fp16" else (1.0,):
-            with np.errstate(all="ignore"):
-                if self._shortcut and trainable.all():
-                    gradients = self._by_shortcut(self._shortcut, rows, embeddings)
-                else:
-                    self._seed(seed)
-                    gradients = self._by_autograd(rows, embeddings, lengths, trainable, scale)
-                if gradients and _is_sound(gradients, before, self.state.buffers()):
+        with np.errstate(all="ignore"):
+            if self._shortcut and trainable.all():
+                return self._by_shortcut(self._shortcut, rows, embeddings, trainable)
+            self._enter("learn" if len(rows) > 1 else "learn from one row")
+            before = self.state.buffers()
+            for scale in _FP16_SCALES if self._settings.precision == "fp16" else (1.0,):
+                self._seed(seed)
+                gradients = self._by_autograd(rows, embeddings, lengths, trainable, scale)
+                # A buffer may hold infinities by design, as a mask does, but it may not gain any.
+                if gradients and np.isfinite(self.state.buffers()).sum() >= np.isfinite(before).sum():
                     return gradients
-            self.state.load_buffers(before)
+                self.state.load_buffers(before)
         return None
 
-    def _by_shortcut(self, shortcut: Shortcut, rows: Rows, embeddings: np.ndarray) -> Gradients | None:
-        output, inputs = shortcut.forward(rows.dense, embeddings)
-        if not np.isfinite(output).all():
+    def _by_shortcut(
+        self, shortcut: Shortcut, rows: Rows, embeddings: np.ndarray, trainable: np.ndarray
+    ) -> Gradients | None:
+        forward = shortcut.forward(rows.dense, embeddings)
+        if not math.isfinite(forward.logits.sum()):
             return None
-        logits = torch.from_numpy(output)
-        dense, sparse = shortcut.backward(inputs, self._objective(logits, logits, rows)[1].numpy())
-        return Gradients(
-            to_scores(logits, self._settings), dense, np.ones(len(self.state.names), bool), sparse
-        )
+        scores = to_scores(forward.logits, self._settings)
+        slopes = _weighted(loss_slopes(self._settings.loss, forward.logits, scores, rows.labels), rows)
+        dense, sparse = shortcut.backward(forward.inputs, slopes)
+        if _are_finite(dense, sparse) and shortcut.observe(forward):
+            return Gradients(scores, dense, trainable.copy(), sparse)
+        return None
 
     def _by_autograd(
         self, rows: Rows, embeddings: np.ndarray, lengths: np.ndarray, trainable: np.ndarray, scale: float
@@ -99,30 +102,28 @@ class Network:
         leaves = [batch.embeddings.requires_grad_(), *compress(self.state.parameters, trainable)]
         with self._autocast():
             output = self._model(batch)
-        logits = to_logits(output, len(rows), self._schema)
-        root, slopes = self._objective(output, logits, rows)
+        root = to_logits(output, len(rows), self._schema)  # where the backward pass starts
+        logits = root.numpy(force=True)
+        scores = to_scores(logits, self._settings)
+        if callable(self._own_loss):
+            labels = self._tensor(rows.labels).view(output.shape)
+            root = _row_losses(self._own_loss(output.float(), labels), rows)
+            slopes = np.ones(root.shape, np.float32)
+        else:
+            slopes = loss_slopes(self._settings.loss, logits, scores, rows.labels)
         if not math.isfinite(root.detach().sum()):
             return None
         found: tuple[Tensor | None, ...] = (None,) * len(leaves)
         if root.requires_grad:
             # From a scalar, since an explicit gradient makes torch import sympy.
-            found = torch.autograd.grad((root * (slopes * scale)).sum(), leaves, allow_unused=True)
+            total = (root * self._tensor(_weighted(slopes, rows) * scale)).sum()
+            found = torch.autograd.grad(total, leaves, allow_unused=True)
 
         dense, used = self._flatten(found[1:], trainable)
         sparse = np.zeros_like(embeddings) if found[0] is None else found[0].contiguous().numpy(force=True)
         if scale != 1:
             dense, sparse = dense / scale, sparse / scale
-        return Gradients(to_scores(logits.detach(), self._settings), dense, used, sparse)
-
-    def _objective(self, output: Tensor, logits: Tensor, rows: Rows) -> tuple[Tensor, Tensor]:
-        """Where the backward pass starts, and the derivative of the summed loss there."""
-        labels = self._tensor(rows.labels)
-        if callable(self._own_loss):
-            root = _row_losses(self._own_loss(output.float(), labels.view(output.shape)), rows)
-            slopes = torch.ones_like(root)
-        else:
-            root, slopes = logits, loss_slopes(self._settings.loss, logits.detach(), labels)
-        return root, slopes if rows.weights is None else slopes * self._tensor(rows.weights).unsqueeze(1)
+        return Gradients(scores, dense, used, sparse) if _are_finite(dense, sparse) else None
 
     def _flatten(
         self, found: tuple[Tensor | None, ...], trainable: np.ndarray
@@ -180,15 +181,17 @@ def to_logits(output: object, rows: int, schema: Schema) -> Tensor:
     )
 
 
-def to_scores(logits: Tensor, settings: TrainSettings) -> np.ndarray:
-    return (logits.clone() if settings.regression else logits.sigmoid()).contiguous().numpy(force=True)
+def to_scores(logits: np.ndarray, settings: TrainSettings) -> np.ndarray:
+    return logits.copy() if settings.regression else np.ascontiguousarray(sigmoid(logits))
 
 
-def _is_sound(gradients: Gradients, buffers_before: np.ndarray, buffers: np.ndarray) -> bool:
+def _weighted(slopes: np.ndarray, rows: Rows) -> np.ndarray:
+    return slopes if rows.weights is None else slopes * rows.weights[:, None]
+
+
+def _are_finite(dense: np.ndarray, sparse: np.ndarray) -> bool:
     # Sums of squares, since a gradient whose square overflows would ruin an optimizer's state too.
-    squares = np.vdot(gradients.dense, gradients.dense) + np.vdot(gradients.embeddings, gradients.embeddings)
-    # A buffer may hold infinities by design, as a mask does, but it may not gain any.
-    return math.isfinite(squares) and bool(np.isfinite(buffers).sum() >= np.isfinite(buffers_before).sum())
+    return math.isfinite(np.vdot(dense, dense) + np.vdot(sparse, sparse))
 
 
 def _row_losses(losses: object, rows: Rows) -> Tensor:

@@ -90,7 +90,7 @@ def load_scorer(files: ModelFiles, config: Config, state_dict: Mapping[str, np.n
             return np.empty((0, len(schema.labels)), np.float32)
         with torch.no_grad():
             output = forward(torch.from_numpy(dense), torch.from_numpy(embeddings), torch.from_numpy(lengths))
-            return to_scores(to_logits(output, len(dense), schema), config.train)
+            return to_scores(to_logits(output, len(dense), schema).numpy(force=True), config.train)
 
     return score
 

@@ -7,7 +7,15 @@ import numpy as np
 from ps_trainer.config import Config
 from ps_trainer.data.rows import Rows
 from ps_trainer.table.distinct import distinct
-from ps_trainer.table.intrinsics import add_scaled, allocating_kernel, as_constant, inlined, kernel
+from ps_trainer.table.intrinsics import (
+    AHEAD,
+    add_scaled,
+    allocating_kernel,
+    as_constant,
+    inlined,
+    kernel,
+    prefetch,
+)
 from ps_trainer.table.keys import Keys, server_of
 from ps_trainer.table.layout import Layout
 
@@ -148,6 +156,7 @@ def _pool(
             first, stop = _cell(offsets, row * features + line.feature)
             column = row * out.shape[1] + line.column
             for at in range(max(first, stop - line.most), stop):
+                prefetch(values, _soon(places, at))
                 scale = _scale(id_weights, at, stop - first if line.mean else 1)
                 add_scaled(out, column, values, _place(places, at) * values.shape[1], scale, dim)
                 column += line.stride
@@ -173,7 +182,8 @@ def _fold(
             first, stop = _cell(offsets, row * features + line.feature)
             column = row * gradient.shape[1] + line.column
             for at in range(first, stop):
-                place = _place(places, at)
+                place, soon = _place(places, at), _soon(places, at)
+                prefetch(sums, soon)
                 shows[np.uint64(place)] += np.float32(1)
                 clicks[np.uint64(place)] += click
                 if stop - at <= line.most:  # or it is too early in its sequence to reach the model
@@ -191,6 +201,11 @@ def _cell(offsets: np.ndarray, cell: int) -> tuple[int, int]:
 @inlined
 def _place(places: np.ndarray, at: int) -> np.int64:
     return np.int64(places[np.uint64(at)])
+
+
+@inlined
+def _soon(places: np.ndarray, at: int) -> np.int64:
+    return _place(places, min(at + AHEAD, len(places) - 1))
 
 
 @kernel
