@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from ps_trainer.table.intrinsics import add_scaled, allocating_kernel, kernel
+from ps_trainer.table.intrinsics import AHEAD, add_scaled, allocating_kernel, kernel, prefetch
 
 _SPREAD = np.uint64(0x9E3779B97F4A7C15)
 
@@ -11,19 +11,21 @@ _SPREAD = np.uint64(0x9E3779B97F4A7C15)
 def distinct(ids: np.ndarray, tables: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """The distinct keys' ids and tables in order of first sight, and each given key's place among them."""
     bits = 4
-    while 1 << bits < 3 * len(ids):
+    while 1 << bits < 1.5 * len(ids):
         bits += 1
     shift, mask = np.uint64(64 - bits), np.uint64((1 << bits) - 1)
     slots = np.zeros(1 << bits, np.uint32)  # a place plus one; 0 is free
     found_ids, found_tables = np.empty(len(ids) + 1, np.uint64), np.empty(len(ids) + 1, np.uint16)
     places = np.empty(len(ids), np.uint32)
+    for at in range(len(ids)):  # until a key has its place, this is its first slot
+        mixed = (ids[at] + np.uint64(tables[at]) * _SPREAD) * _SPREAD
+        places[at] = ((mixed ^ (mixed >> np.uint64(32))) * _SPREAD) >> shift
     fresh = np.uint32(1)
     for at in range(len(ids)):
-        id_, table = ids[at], tables[at]
+        prefetch(slots, places[np.uint64(min(at + AHEAD, len(ids) - 1))])
+        id_, table, slot = ids[at], tables[at], np.uint64(places[at])
         # Taking the key for new in advance leaves no branch on whether it is, which no CPU can predict.
         found_ids[fresh], found_tables[fresh] = id_, table
-        mixed = (id_ + np.uint64(table) * _SPREAD) * _SPREAD
-        slot = ((mixed ^ (mixed >> np.uint64(32))) * _SPREAD) >> shift
         while True:
             held = np.uint32(slots[slot] | (fresh * np.uint32(slots[slot] == 0)))
             if (found_ids[held] ^ id_) | np.uint64(found_tables[held] ^ table) == 0:

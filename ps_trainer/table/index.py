@@ -16,6 +16,7 @@ ABSENT = -1
 MAX_LOAD = 0.75
 
 _ONE = np.uint64(1)
+_USUAL_RUN = np.uint64(5)
 _HALF = np.uint64(32)
 _ROW_BITS = np.uint64(0xFFFFFFFF)
 
@@ -33,6 +34,14 @@ def _home(slots: np.ndarray, hash_: np.uint64) -> np.uint64:
 @inlined
 def _next(slots: np.ndarray, place: np.uint64) -> np.uint64:
     return place + _ONE if place + _ONE < np.uint64(len(slots)) else np.uint64(0)
+
+
+@inlined
+def _prefetch_run(slots: np.ndarray, hash_: np.uint64) -> None:
+    """A probe takes a few slots, which often reach into the next cache line."""
+    home = _home(slots, hash_)
+    prefetch(slots, home)
+    prefetch(slots, home + _USUAL_RUN)
 
 
 @inlined
@@ -71,15 +80,15 @@ def find(slots: np.ndarray, stored: Keys, keys: Keys, rows: np.ndarray) -> None:
     for i in range(count):
         rows[i] = _hash(keys, i)
     for i in range(count):
-        prefetch(slots, _home(slots, np.uint64(np.uint32(rows[min(i + AHEAD, count - 1)]))))
+        _prefetch_run(slots, np.uint64(np.uint32(rows[min(i + AHEAD, count - 1)])))
         hash_ = np.uint64(np.uint32(rows[i]))
         place = _home(slots, hash_)
         while (slots[place] != 0) & (slots[place] >> _HALF != hash_):
             place = _next(slots, place)
         rows[i] = _row(slots[place])
-        prefetch(stored.ids, max(rows[i], 0))
     for i in range(count):
-        if rows[i] != ABSENT and not _holds(stored, rows[i], keys, i):
+        prefetch(stored.ids, max(rows[min(i + AHEAD, count - 1)], 0))
+        if (rows[i] != ABSENT) & (not _holds(stored, max(rows[i], 0), keys, i)):  # one predictable branch
             rows[i] = _row(slots[_place_of(slots, stored, keys, i)])
 
 
@@ -88,7 +97,7 @@ def insert(slots: np.ndarray, stored: Keys, size: int, keys: Keys, rows: np.ndar
     """Finds keys, and gives those that are absent the rows from `size` on. Returns the new size."""
     count = len(rows)
     for i in range(count):
-        prefetch(slots, _home(slots, _hash(keys, min(i + AHEAD, count - 1))))
+        _prefetch_run(slots, _hash(keys, min(i + AHEAD, count - 1)))
         place = _place_of(slots, stored, keys, i)
         if not slots[place]:
             slots[place] = _slot(_hash(keys, i), size)
@@ -102,7 +111,7 @@ def insert(slots: np.ndarray, stored: Keys, size: int, keys: Keys, rows: np.ndar
 def remove(slots: np.ndarray, stored: Keys, rows: np.ndarray) -> None:
     """Closes each gap by shifting later slots back, so that no tombstone slows the index down over time."""
     for i in range(len(rows)):
-        prefetch(slots, _home(slots, _hash(stored, rows[min(i + AHEAD, len(rows) - 1)])))
+        _prefetch_run(slots, _hash(stored, rows[min(i + AHEAD, len(rows) - 1)]))
         gap = _place_of(slots, stored, stored, np.int64(rows[i]))
         place = _next(slots, gap)
         while slots[place]:
@@ -119,7 +128,7 @@ def remove(slots: np.ndarray, stored: Keys, rows: np.ndarray) -> None:
 def redirect(slots: np.ndarray, stored: Keys, sources: np.ndarray, targets: np.ndarray) -> None:
     """Points the keys of the rows `sources` at the rows `targets`, which already hold copies of them."""
     for i in range(len(sources)):
-        prefetch(slots, _home(slots, _hash(stored, sources[min(i + AHEAD, len(sources) - 1)])))
+        _prefetch_run(slots, _hash(stored, sources[min(i + AHEAD, len(sources) - 1)]))
         place = _place_of(slots, stored, stored, np.int64(sources[i]))
         slots[place] = _slot(slots[place] >> _HALF, targets[i])
 

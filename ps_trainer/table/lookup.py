@@ -184,6 +184,8 @@ def _fold(
             for at in range(first, stop):
                 place, soon = _place(places, at), _soon(places, at)
                 prefetch(sums, soon)
+                prefetch(shows, soon)
+                prefetch(clicks, soon)
                 shows[np.uint64(place)] += np.float32(1)
                 clicks[np.uint64(place)] += click
                 if stop - at <= line.most:  # or it is too early in its sequence to reach the model
