@@ -8,7 +8,7 @@ from ps_trainer.config import Config
 from ps_trainer.models.optimizer import FlatOptimizer, rate_factor
 from ps_trainer.table.keys import Keys
 from ps_trainer.table.shard import Tables
-from ps_trainer.wire.bfloat16 import widen
+from ps_trainer.wire.bfloat16 import narrow, widen
 from ps_trainer.wire.messages import Dense, Pull, Restore, Task, Update
 from ps_trainer.wire.routing import dense_slices
 
@@ -36,6 +36,8 @@ class Shard:
 
     def read(self, pull: Pull, found: list[Found]) -> tuple[list[np.ndarray], np.ndarray, np.ndarray]:
         sparse = [self.tables[group].gather(each.rows, pull.with_state) for group, each in enumerate(found)]
+        if pull.with_state:
+            sparse = [narrow(values) for values in sparse]
         return sparse, self._weights.copy(), self._buffers
 
     def apply(self, task: Task, found: list[Found], update: Update) -> None:

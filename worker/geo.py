@@ -7,7 +7,7 @@ from ps_trainer.models.network import Gradients, Network
 from ps_trainer.models.optimizer import FlatOptimizer, rate_factor
 from ps_trainer.table import optimizers
 from ps_trainer.table.lookup import Indexed, Lookup, Sums
-from ps_trainer.wire.bfloat16 import narrow
+from ps_trainer.wire.bfloat16 import narrow, widen
 from ps_trainer.wire.messages import Report, SparseUpdate, Update, Weights, Work
 from worker.chunks import Chunk, Part
 from worker.computation import Computation
@@ -23,7 +23,7 @@ class LocalTraining(Computation):
         self._optimizer = FlatOptimizer(config.train.optimizer, offsets, 0, int(offsets[-1]))
 
     def compute(self, chunk: Chunk, indexed: Indexed, weights: Weights) -> tuple[Update | None, Report]:
-        dense, values = weights.dense.copy(), [group.copy() for group in weights.sparse]
+        dense, values = weights.dense.copy(), [widen(group) for group in weights.sparse]
         sums, scores = self.lookup.new_sums(indexed), dict[Part, np.ndarray]()
         for part in chunk.parts:
             if gradients := self.learn(part, indexed, values):
@@ -37,7 +37,7 @@ class LocalTraining(Computation):
 
         share = np.float32(1 / self._workers)
         sparse = [
-            SparseUpdate(narrow((now - before) * share), counts.shows, counts.clicks)
+            SparseUpdate(narrow((now - widen(before)) * share), counts.shows, counts.clicks)
             for now, before, counts in zip(values, weights.sparse, sums, strict=True)
         ]
         moved, buffers = (dense - weights.dense) * share, self.network.state.buffers()

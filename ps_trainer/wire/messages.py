@@ -52,7 +52,7 @@ class Span(NamedTuple):
 class Pull(NamedTuple):
     ticket: int  # the push for these keys names them by this
     keys: list[Keys]  # by group of tables
-    with_state: bool
+    with_state: bool  # for geo: with the optimizer's state, and in bfloat16
 
 
 class SparseUpdate(NamedTuple):

@@ -180,3 +180,17 @@ def test_sync_is_the_same_to_the_bit_when_interrupted_within_a_pass(sites):
     assert_identical(whole.state(), interrupted.state())
     assert whole.passes("left_out") == interrupted.passes("left_out")
     assert whole.passes("auc") == pytest.approx(interrupted.passes("auc"), abs=1e-9)
+
+
+def test_geo_on_one_worker_with_a_push_a_step_is_sync_but_for_rounding(sites):
+    states = {}
+    for strategy in ("sync", "geo"):
+        site = sites()
+        site.settings |= {"train.strategy": strategy, "train.push_num": 1, "cluster.workers": 1}
+        site.settings["train.optimizer"] = {"name": "sgd", "lr": 0.01}  # whose state geo cannot lose
+        site.write_days(1, 150)
+        site.train()
+        states[strategy] = site.state()
+    for name in FEATURES:
+        exact, rounded = (state[f"{name}/weights"] for state in states.values())
+        assert np.linalg.norm(rounded - exact) < 0.02 * np.linalg.norm(exact), name
