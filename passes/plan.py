@@ -10,7 +10,8 @@ from ps_trainer.data.splits import Split, cut
 from ps_trainer.errors import UserError
 from ps_trainer.store.record import checksum
 
-_MOST_MERGED = 4
+_HALF_ASYNC_MERGED = 4
+_MOST_MERGED = 6  # more gain no speed, and cost AUC
 _BYTES_PER_MERGE = 64 << 20
 
 
@@ -27,7 +28,7 @@ class Plan(NamedTuple):
             case "geo":
                 return train.push_num
             case "half_async":
-                return train.merge_steps or _MOST_MERGED
+                return train.merge_steps or _HALF_ASYNC_MERGED
             case "async" if train.merge_steps or train.accumulate > 1:
                 return (train.merge_steps or 1) * train.accumulate
             case "async":

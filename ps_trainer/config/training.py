@@ -63,7 +63,7 @@ class TrainSettings(Section):
     score: Literal["batch", "pass"] = "batch"
     """`batch` scores a row just before its own update; `pass` scores the whole pass first."""
     merge_steps: PositiveInt | None = None
-    """Steps whose gradients make one push: 4 under `half_async`; under `async` 1 to 4, by a pass's size."""
+    """Steps whose gradients make one push: 4 under `half_async`; under `async` 1 to 6, by a pass's size."""
     max_staleness: PositiveInt = 2
     """`half_async`: pushes that a worker may be ahead of the slowest."""
     push_num: PositiveInt = 100

@@ -1,0 +1,27 @@
+"""How many batches make one push."""
+
+import pytest
+
+from passes.plan import Plan
+from ps_trainer.config import load
+from ps_trainer.data.splits import Split
+
+
+@pytest.mark.parametrize(
+    ("settings", "megabytes", "batches"),
+    [
+        ({}, 0, 1),
+        ({}, 127, 1),
+        ({}, 128, 2),
+        ({}, 10_000, 6),
+        ({"train.merge_steps": 9}, 1, 9),
+        ({"train.accumulate": 2}, 10_000, 2),
+        ({"train.strategy": "half_async"}, 10_000, 4),
+        ({"train.strategy": "sync"}, 10_000, 1),
+        ({"train.strategy": "geo", "train.push_num": 70}, 1, 70),
+    ],
+)
+def test_only_async_merges_by_the_size_of_the_pass(site, settings, megabytes, batches):
+    site.settings |= settings
+    split = Split("part", 0, megabytes << 20, megabytes << 20)
+    assert Plan(load(site.write_config()), None, [], [split]).batches_per_push() == batches
