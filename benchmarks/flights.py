@@ -15,7 +15,7 @@ from live_job import COMMAND, WORK
 from sklearn.metrics import log_loss, roc_auc_score
 
 from ps_trainer import train
-from ps_trainer.monitor.status import read_status
+from ps_trainer.monitor.reports.status import read_status
 from ps_trainer.store.output import Output
 
 FIRST_PASS = ("20130315", "0010")  # 09:00 UTC

@@ -13,7 +13,7 @@ import psutil
 
 from ps_trainer.clock import MINUTES_PER_DAY, to_datetime
 from ps_trainer.config.days import parse_days
-from ps_trainer.monitor.status import read_status
+from ps_trainer.monitor.reports.status import read_status
 from ps_trainer.store.output import Output
 
 COMMAND = [sys.executable, "-m", "ps_trainer"]

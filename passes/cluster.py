@@ -6,7 +6,7 @@ from queue import SimpleQueue
 from typing import Any, Protocol
 
 from ps_trainer.config.cluster import ClusterSettings
-from ps_trainer.monitor.live import Monitor
+from ps_trainer.monitor.live.monitor import Monitor
 from ps_trainer.wire import transport
 from ps_trainer.wire.messages import Hello
 from ps_trainer.wire.transport import Call, TransportError

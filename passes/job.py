@@ -6,7 +6,7 @@ from passes.cluster import Cluster
 from passes.dispatch import Dispatcher
 from passes.net import Net
 from ps_trainer.config import Config
-from ps_trainer.monitor.live import Monitor
+from ps_trainer.monitor.live.monitor import Monitor
 from ps_trainer.store.donefile import Donefile
 from ps_trainer.store.history import History
 from ps_trainer.store.lease import Lease

@@ -95,8 +95,8 @@ def _write_data(folder: Path, config: "Config") -> None:
 
 
 def _summary(folder: Path, config: "Config") -> list[str]:
-    from ps_trainer.monitor.report import write_report
-    from ps_trainer.monitor.status import read_status
+    from ps_trainer.monitor.reports.page import write_report
+    from ps_trainer.monitor.reports.status import read_status
     from ps_trainer.monitor.wording import scores
     from ps_trainer.store.output import Output
 

@@ -16,7 +16,7 @@ def report(
     ] = None,
 ) -> None:
     """Write one HTML page of plots, which needs no network."""
-    from ps_trainer.monitor.report import write_report
+    from ps_trainer.monitor.reports.page import write_report
     from ps_trainer.store.output import Output
 
     out = out or Path(output if Path(output).is_dir() else ".", "report.html")

@@ -23,8 +23,8 @@ def status(
     ] = None,
 ) -> None:
     """Show how a job is doing. Is it alive, how far behind, what is served, and each pass's metrics."""
-    from ps_trainer.monitor.screen import screen
-    from ps_trainer.monitor.status import read_status
+    from ps_trainer.monitor.reports.screen import screen
+    from ps_trainer.monitor.reports.status import read_status
     from ps_trainer.store.output import Output
 
     found = read_status(Output(output), limit=None if every_pass else 1000)

@@ -24,7 +24,7 @@ def train(source: str | Path | Config, overrides: Mapping[str, Any] | None = Non
     Raises UserError for a wrong config or input, and Failure if the run fails. Ctrl-C and SIGTERM first stop
     the job cleanly, and then take their usual effect on the caller.
     """
-    from ps_trainer.monitor.status import read_status
+    from ps_trainer.monitor.reports.status import read_status
     from ps_trainer.store.output import Output
 
     config = load(source, overrides or {})

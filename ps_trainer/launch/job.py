@@ -12,14 +12,14 @@ from ps_trainer.config import Config
 from ps_trainer.errors import Failure
 from ps_trainer.launch.channel import Channel, Message
 from ps_trainer.launch.children import in_child, rebuild_error
-from ps_trainer.launch.cores import keep_libraries_single_threaded
-from ps_trainer.launch.link import Link
-from ps_trainer.launch.meeting import CalledOff, Meeting
-from ps_trainer.launch.placement import find_placement
-from ps_trainer.launch.preflight import agree_on_seat, local_seat
-from ps_trainer.launch.seat import Seat
+from ps_trainer.launch.plan import Seat
+from ps_trainer.launch.rendezvous.cores import keep_libraries_single_threaded
+from ps_trainer.launch.rendezvous.group import CalledOff, Meeting
+from ps_trainer.launch.rendezvous.placement import find_placement
+from ps_trainer.launch.rendezvous.preflight import agree_on_seat, local_seat
 from ps_trainer.launch.signals import STOP_SIGNALS, handling
-from ps_trainer.launch.supervisor import Play, Supervisor
+from ps_trainer.launch.supervision.link import Link
+from ps_trainer.launch.supervision.supervisor import Play, Supervisor
 
 LAST_WORDS_SECONDS = 5.0
 
@@ -79,7 +79,7 @@ def _supervise(
     if seat.rank == 0 and ending["text"] is not None:
 
         def record() -> None:
-            from ps_trainer.monitor.live import record_failure
+            from ps_trainer.monitor.live.monitor import record_failure
 
             record_failure(config, seat.job, ending["text"])
 

@@ -14,9 +14,9 @@ from ps_trainer.config import Config
 from ps_trainer.errors import Failure
 from ps_trainer.launch.allocator import keep_freed_memory
 from ps_trainer.launch.kernels import warm_up
-from ps_trainer.launch.link import Link
-from ps_trainer.monitor.live import Monitor
-from ps_trainer.monitor.logs import start_logging
+from ps_trainer.launch.supervision.link import Link
+from ps_trainer.monitor.live.logs import start_logging
+from ps_trainer.monitor.live.monitor import Monitor
 from ps_trainer.store.donefile import Donefile
 from ps_trainer.store.history import History
 from ps_trainer.store.lease import Lease

@@ -10,7 +10,7 @@ import pandas as pd
 
 from ps_trainer.cli.flights import YEAR_END, YEAR_START, Flights
 from ps_trainer.config.days import parse_days, parse_pass
-from ps_trainer.monitor.status import read_status
+from ps_trainer.monitor.reports.status import read_status
 from ps_trainer.store.output import Output
 
 

@@ -12,7 +12,7 @@ import pyarrow.parquet as pq
 import yaml
 
 from ps_trainer.config import Config
-from ps_trainer.monitor.status import read_status
+from ps_trainer.monitor.reports.status import read_status
 from ps_trainer.store.donefile import Donefile
 from ps_trainer.store.output import Output
 from ps_trainer.store.rows import load_rows

@@ -15,7 +15,7 @@ from pathlib import Path
 from ps_trainer.config import Config, load, parse_overrides
 from ps_trainer.errors import Failure, UserError
 from ps_trainer.launch.job import run
-from ps_trainer.launch.link import Link
+from ps_trainer.launch.supervision.link import Link
 
 FOLDER = Path(sys.argv[1]).parent
 

@@ -12,7 +12,7 @@ from typing import Any
 
 import psutil
 
-from ps_trainer.monitor.status import read_status
+from ps_trainer.monitor.reports.status import read_status
 from ps_trainer.store.output import Output
 from tests.waiting import wait_until
 

@@ -6,9 +6,9 @@ from pathlib import Path
 import pytest
 
 from ps_trainer.errors import Failure
-from ps_trainer.monitor.live import Monitor
-from ps_trainer.monitor.logfiles import LocalLog, RemoteLog
-from ps_trainer.monitor.logs import flush_logs, start_logging
+from ps_trainer.monitor.live.logfiles import LocalLog, RemoteLog
+from ps_trainer.monitor.live.logs import flush_logs, start_logging
+from ps_trainer.monitor.live.monitor import Monitor
 from ps_trainer.monitor.wording import duration, pass_line
 from tests.monitor.jobs import METRICS, NO_METRICS, configure, hour, summary
 from tests.waiting import wait_until

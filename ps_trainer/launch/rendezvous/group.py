@@ -8,11 +8,11 @@ from typing import Any
 
 from ps_trainer.config.cluster import ClusterSettings
 from ps_trainer.errors import Failure, UserError
-from ps_trainer.launch import network
 from ps_trainer.launch.channel import Channel, Message, readable
 from ps_trainer.launch.children import describe_error
-from ps_trainer.launch.placement import Placement
-from ps_trainer.launch.rendezvous import Door, address_of_door, find_door, join_seconds
+from ps_trainer.launch.rendezvous import network
+from ps_trainer.launch.rendezvous.address import Door, address_of_door, find_door, join_seconds
+from ps_trainer.launch.rendezvous.placement import Placement
 
 SEND_SECONDS = 5.0
 STEP_SECONDS = 25.0

@@ -5,9 +5,9 @@ import sys
 import threading
 from pathlib import Path
 
-from ps_trainer.monitor import progress
-from ps_trainer.monitor.live import Monitor, record_failure
-from ps_trainer.monitor.logs import start_logging
+from ps_trainer.monitor.live import progress
+from ps_trainer.monitor.live.logs import start_logging
+from ps_trainer.monitor.live.monitor import Monitor, record_failure
 from ps_trainer.monitor.state import State
 from tests.monitor.jobs import METRICS, configure, hour, summary
 from tests.waiting import wait_until

@@ -12,11 +12,11 @@ import yaml
 from prometheus_client.parser import text_string_to_metric_families
 
 from ps_trainer.errors import UserError
-from ps_trainer.monitor.live import Monitor
+from ps_trainer.monitor.live.monitor import Monitor
 from ps_trainer.monitor.state import EVENT_KINDS
 from tests.monitor.jobs import METRICS, NO_METRICS, commit, configure, hour, summary
 
-ALERTS = Path(__file__).parents[2] / "deploy" / "alerts.yaml"
+ALERTS = Path(__file__).parents[3] / "deploy" / "alerts.yaml"
 
 
 def listening():

@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
-from ps_trainer.monitor import trend
-from ps_trainer.monitor.answers import Status, answers, incidents
+from ps_trainer.monitor.reports import trend
+from ps_trainer.monitor.reports.answers import Status, answers, incidents
 from ps_trainer.monitor.wording import (
     Summary,
     count,

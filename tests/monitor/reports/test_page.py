@@ -6,9 +6,9 @@ import pytest
 
 from ps_trainer.clock import Pass
 from ps_trainer.errors import UserError
-from ps_trainer.monitor.live import Monitor
-from ps_trainer.monitor.plots import minutes_per_point
-from ps_trainer.monitor.report import write_report
+from ps_trainer.monitor.live.monitor import Monitor
+from ps_trainer.monitor.reports.page import write_report
+from ps_trainer.monitor.reports.plots import minutes_per_point
 from ps_trainer.store.output import Output
 from tests.monitor.jobs import METRICS, NO_METRICS, START, commit, configure, hour, summary
 

@@ -12,7 +12,7 @@ from typing import Any
 from prometheus_client import generate_latest
 
 from ps_trainer.errors import UserError
-from ps_trainer.monitor.prometheus import Metrics
+from ps_trainer.monitor.live.prometheus import Metrics
 from ps_trainer.monitor.state import State
 from ps_trainer.monitor.wording import Summary
 from ps_trainer.store.donefile import Donefile

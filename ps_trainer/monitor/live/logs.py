@@ -8,9 +8,9 @@ from datetime import UTC, datetime
 from pathlib import Path
 
 from ps_trainer.config.job import Config
-from ps_trainer.monitor.console import Console
-from ps_trainer.monitor.logfiles import LocalLog, RemoteLog
-from ps_trainer.monitor.secrets import Secrets
+from ps_trainer.monitor.live.console import Console
+from ps_trainer.monitor.live.logfiles import LocalLog, RemoteLog
+from ps_trainer.monitor.live.secrets import Secrets
 from ps_trainer.monitor.wording import printable
 from ps_trainer.store.output import Output
 

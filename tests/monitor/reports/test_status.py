@@ -11,9 +11,9 @@ import pytest
 from ps_trainer.clock import Pass, to_minute
 from ps_trainer.errors import UserError
 from ps_trainer.monitor.lag import lag_seconds
-from ps_trainer.monitor.live import Monitor
-from ps_trainer.monitor.screen import screen
-from ps_trainer.monitor.status import read_status
+from ps_trainer.monitor.live.monitor import Monitor
+from ps_trainer.monitor.reports.screen import screen
+from ps_trainer.monitor.reports.status import read_status
 from ps_trainer.store.donefile import Ref
 from ps_trainer.store.lease import Lease
 from tests.monitor.jobs import METRICS, NO_METRICS, commit, configure, hour, summary
@@ -21,7 +21,7 @@ from tests.waiting import wait_until
 
 WAITING_JOB = """
 import os, sys, time
-from ps_trainer.monitor.live import Monitor
+from ps_trainer.monitor.live.monitor import Monitor
 from ps_trainer.store.lease import Lease
 from ps_trainer.store.output import Output
 from tests.monitor.jobs import configure
@@ -72,7 +72,7 @@ def test_the_command_lists_a_thousand_passes_or_all_and_loads_nothing_heavy(outp
     last, every = run_status(output.url, "--json"), run_status(output.url, "--json", "--all")
     assert [len(json.loads(done.stdout)["passes"]) for done in (last, every)] == [1000, 1005]
     imported = {line.rpartition("|")[2].strip() for line in last.stderr.splitlines()}
-    assert "ps_trainer.monitor.status" in imported
+    assert "ps_trainer.monitor.reports.status" in imported
     assert not imported & {"torch", "numba", "pyarrow", "matplotlib"}
 
 

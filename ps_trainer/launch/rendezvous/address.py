@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 
 from ps_trainer.config.cluster import ClusterSettings
 from ps_trainer.errors import Failure, UserError
-from ps_trainer.launch import network
 from ps_trainer.launch.children import in_child
-from ps_trainer.launch.placement import Placement
+from ps_trainer.launch.rendezvous import network
+from ps_trainer.launch.rendezvous.placement import Placement
 
 
 class Door(NamedTuple):

@@ -1,6 +1,6 @@
 import pytest
 
-from ps_trainer.launch.cores import Cores, fair_share, own_cores
+from ps_trainer.launch.rendezvous.cores import Cores, fair_share, own_cores
 
 
 @pytest.mark.parametrize(

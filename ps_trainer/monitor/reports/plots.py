@@ -10,7 +10,7 @@ import numpy as np
 
 from ps_trainer.clock import MINUTES_PER_DAY
 from ps_trainer.errors import UserError
-from ps_trainer.monitor import trend
+from ps_trainer.monitor.reports import trend
 from ps_trainer.monitor.wording import Summary
 
 try:

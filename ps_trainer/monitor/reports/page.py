@@ -8,11 +8,11 @@ from pathlib import Path
 from typing import Any
 
 from ps_trainer.errors import UserError
-from ps_trainer.monitor import trend
-from ps_trainer.monitor.answers import Status, answers, incidents
-from ps_trainer.monitor.plots import MARKS, Plots
-from ps_trainer.monitor.screen import pass_table
-from ps_trainer.monitor.status import read_status
+from ps_trainer.monitor.reports import trend
+from ps_trainer.monitor.reports.answers import Status, answers, incidents
+from ps_trainer.monitor.reports.plots import MARKS, Plots
+from ps_trainer.monitor.reports.screen import pass_table
+from ps_trainer.monitor.reports.status import read_status
 from ps_trainer.monitor.wording import Summary, count, decimal, duration, moment, pass_name, plural, printable
 from ps_trainer.store.output import Output
 

@@ -10,9 +10,9 @@ from typing import Any, Literal, Protocol
 from ps_trainer.clock import Pass
 from ps_trainer.config.job import Config
 from ps_trainer.errors import Failure
-from ps_trainer.monitor.logs import flush_logs
-from ps_trainer.monitor.progress import Progress
-from ps_trainer.monitor.secrets import Secrets
+from ps_trainer.monitor.live.logs import flush_logs
+from ps_trainer.monitor.live.progress import Progress
+from ps_trainer.monitor.live.secrets import Secrets
 from ps_trainer.monitor.state import PATH, EventKind, State
 from ps_trainer.monitor.wording import Summary, day_line, moment, pass_line, place_of
 from ps_trainer.store.output import Output
@@ -175,11 +175,11 @@ def _start_exporters(config: Config, output: Output, state: State) -> list[Expor
     """Imports them only here, so that a job without them does not wait for their libraries."""
     exporters: list[Exporter] = []
     if config.monitor.tensorboard:
-        from ps_trainer.monitor.tensorboard import TensorBoard
+        from ps_trainer.monitor.live.tensorboard import TensorBoard
 
         exporters.append(TensorBoard(output))
     if config.monitor.port is not None:
-        from ps_trainer.monitor.endpoint import Endpoint
+        from ps_trainer.monitor.live.endpoint import Endpoint
 
         exporters.append(Endpoint(config.monitor.host, config.monitor.port, output, state))
     return exporters

@@ -15,10 +15,10 @@ from functools import partial
 from ps_trainer.config import Config
 from ps_trainer.launch.channel import Channel, Message, readable
 from ps_trainer.launch.children import Child, describe_error
-from ps_trainer.launch.coordinator import Coordinator
-from ps_trainer.launch.link import Link, beat_seconds
-from ps_trainer.launch.seat import Role, Seat
+from ps_trainer.launch.plan import Role, Seat
 from ps_trainer.launch.signals import STOP_SIGNALS, SignalQueue, handling
+from ps_trainer.launch.supervision.coordinator import Coordinator
+from ps_trainer.launch.supervision.link import Link, beat_seconds
 
 Play = Callable[[Config, Link], None]
 

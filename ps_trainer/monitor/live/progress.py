@@ -3,7 +3,7 @@
 import logging
 import time
 
-from ps_trainer.monitor.logs import terminal
+from ps_trainer.monitor.live.logs import terminal
 from ps_trainer.monitor.state import State
 from ps_trainer.monitor.wording import count, duration, pass_name, printable, rate
 

@@ -3,7 +3,7 @@ import pytest
 
 from ps_trainer.config.cluster import ClusterSettings
 from ps_trainer.errors import UserError
-from ps_trainer.launch.placement import find_placement, first_host
+from ps_trainer.launch.rendezvous.placement import find_placement, first_host
 
 BATCH_SCRIPT = {"SLURM_JOB_ID": "7", "SLURM_PROCID": "0", "SLURM_NTASKS": "6"}
 SRUN = BATCH_SCRIPT | {

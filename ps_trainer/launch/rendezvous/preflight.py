@@ -14,11 +14,11 @@ from typing import Any
 from ps_trainer.config import Config
 from ps_trainer.config.cluster import ClusterSettings
 from ps_trainer.errors import Failure, UserError
-from ps_trainer.launch import network
 from ps_trainer.launch.children import in_child
-from ps_trainer.launch.cores import Cores, fair_share, own_cores
-from ps_trainer.launch.meeting import STEP_SECONDS, Meeting
-from ps_trainer.launch.seat import Role, Seat
+from ps_trainer.launch.plan import Role, Seat
+from ps_trainer.launch.rendezvous import network
+from ps_trainer.launch.rendezvous.cores import Cores, fair_share, own_cores
+from ps_trainer.launch.rendezvous.group import STEP_SECONDS, Meeting
 
 OWN_SETTINGS = {f"cluster.{key}" for key in ("rank", "address", "interface", "threads", "join_seconds")}
 """These may differ from rank to rank."""

@@ -8,7 +8,7 @@ from typing import Any
 
 from ps_trainer.launch.channel import Channel, Message, readable
 from ps_trainer.launch.children import describe_error, flush_console
-from ps_trainer.launch.seat import Role, Seat
+from ps_trainer.launch.plan import Role, Seat
 
 BEATS_PER_TIMEOUT = 5
 

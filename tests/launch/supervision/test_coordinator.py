@@ -1,7 +1,7 @@
 import pytest
 
 from ps_trainer.config.cluster import ClusterSettings
-from ps_trainer.launch.coordinator import Coordinator, plan_restart
+from ps_trainer.launch.supervision.coordinator import Coordinator, plan_restart
 
 KEEP_SERVERS = [{"kind": "halt", "servers": False}]
 REPLACE_ALL = [{"kind": "halt", "servers": True}]
