@@ -3,7 +3,7 @@
 from statistics import median
 from typing import Any, Literal, NamedTuple
 
-from ps_trainer.config.job import GuardSettings
+from ps_trainer.config.passes import GuardSettings
 from ps_trainer.wire.messages import Probe
 
 RECENT_PASSES = 24

@@ -3,7 +3,7 @@
 from typing import Any
 
 from passes.standing import Standing
-from ps_trainer.config.job import HoldoutSettings
+from ps_trainer.config.passes import HoldoutSettings
 
 
 def note_result(settings: HoldoutSettings, standing: Standing, metrics: dict[str, Any]) -> bool:

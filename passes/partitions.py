@@ -13,7 +13,7 @@ from passes.template import Template, refuse_repeats
 from ps_trainer.clock import Pass, to_datetime
 from ps_trainer.config import Config
 from ps_trainer.config.data import DataSettings
-from ps_trainer.config.days import Span, parse_pass
+from ps_trainer.config.days import MinuteRange, parse_pass
 from ps_trainer.data.files import DataFile, list_files
 from ps_trainer.errors import UserError
 from ps_trainer.storage import describe, is_url, open_url, redact, retrying
@@ -149,13 +149,13 @@ class Partitions:
             )
 
 
-def _paths_by_stage(config: Config) -> list[tuple[tuple[str, ...], Span]]:
+def _paths_by_stage(config: Config) -> list[tuple[tuple[str, ...], MinuteRange]]:
     first, last = config.passes.span
     stages = [stage for stage in config.stages if stage.path]
     paths = [config.data.path, *(stage.path or () for stage in stages)]
     starts = [first, *(max(first, parse_pass(stage.start, config.passes.minutes)) for stage in stages)]
     ends = [*(start if last is None else min(start, last) for start in starts[1:]), last]
-    return [(path, Span(start, end)) for path, start, end in zip(paths, starts, ends, strict=True)]
+    return [(path, MinuteRange(start, end)) for path, start, end in zip(paths, starts, ends, strict=True)]
 
 
 def _sign_of(partition: _Partition, data: DataSettings) -> str:

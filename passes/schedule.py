@@ -6,7 +6,7 @@ from typing import NamedTuple
 from zoneinfo import ZoneInfo
 
 from ps_trainer.clock import Pass, to_datetime
-from ps_trainer.config.job import PassSettings
+from ps_trainer.config.passes import PassSettings
 
 
 class Due(NamedTuple):

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator, Sequence
 
 from ps_trainer.clock import MINUTES_PER_DAY, to_datetime
-from ps_trainer.config.days import Span
+from ps_trainer.config.days import MinuteRange
 from ps_trainer.errors import UserError
 from ps_trainer.storage import redact
 
@@ -44,7 +44,7 @@ class Template:
         return {self.name(minute) for minute in inner} - {self.name(start)}
 
 
-def refuse_repeats(templates: Sequence[Template], span: Span, minutes: int) -> None:
+def refuse_repeats(templates: Sequence[Template], span: MinuteRange, minutes: int) -> None:
     """No two partitions of the span may have one name, for its rows would be trained twice."""
     seen: dict[str, tuple[Template, int]] = {}
     for minute in _telling_starts(span, minutes):
@@ -61,7 +61,7 @@ def refuse_repeats(templates: Sequence[Template], span: Span, minutes: int) -> N
                 )
 
 
-def _telling_starts(span: Span, minutes: int) -> Iterator[int]:
+def _telling_starts(span: MinuteRange, minutes: int) -> Iterator[int]:
     """All of one day, then one a day for a year: a name that repeats at all does so among these."""
     second_day, second_year = span.start + MINUTES_PER_DAY, span.start + 367 * MINUTES_PER_DAY
     end = second_year if span.end is None else min(span.end, second_year)

@@ -6,7 +6,7 @@ from itertools import islice
 from typing import NamedTuple
 
 from ps_trainer.data.reader import Reader
-from ps_trainer.data.rows import BadRow, Batch, Rows
+from ps_trainer.data.rows import BadRow, Rows, SplitBatch
 from ps_trainer.wire.messages import DONE, Assignment, Span
 
 
@@ -30,7 +30,7 @@ class Chunk(NamedTuple):
 class _Named(NamedTuple):
     split: int
     number: int
-    batch: Batch
+    batch: SplitBatch
 
 
 def read_chunks(

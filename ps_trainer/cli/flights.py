@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 from pyarrow import csv
 
 from ps_trainer.clock import to_datetime, to_minute
-from ps_trainer.config.days import Span
+from ps_trainer.config.days import MinuteRange
 from ps_trainer.errors import UserError
 
 # In UTC, the last evening of the year runs into a 366th day.
@@ -47,7 +47,7 @@ class Flights:
         first, last = np.searchsorted(self._minutes, [start, end])
         return self._rows.slice(first, last - first)
 
-    def write_partitions(self, root: Path, span: Span) -> None:
+    def write_partitions(self, root: Path, span: MinuteRange) -> None:
         """Those of the span that are not ready yet, hours without a flight included."""
         first = max(span.start - span.start % 60, YEAR_START)
         for start in range(first, min(span.end or YEAR_END, YEAR_END), 60):

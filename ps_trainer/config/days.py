@@ -11,7 +11,7 @@ _LAST_MINUTE = to_minute(datetime(9999, 1, 1))
 _FORMS = "write 20240101+7 for seven days, 20240101+ for no end, or 20240101..20240107"
 
 
-class Span(NamedTuple):
+class MinuteRange(NamedTuple):
     """The minutes [start, end); a run that never ends has no end."""
 
     start: int
@@ -27,24 +27,24 @@ def as_written(value: Any) -> Any:
     return value
 
 
-def parse_days(text: str) -> Span:
+def parse_days(text: str) -> MinuteRange:
     bare = text.strip()
     if bare.startswith("{") and bare.endswith("}"):
         bare = bare[1:-1]
     first, sign, rest = (part.strip() for part in bare.partition(".." if ".." in bare else "+"))
     start = _parse_moment(first, _FORMS)
     if not sign:
-        return Span(start, start - start % MINUTES_PER_DAY + MINUTES_PER_DAY)
+        return MinuteRange(start, start - start % MINUTES_PER_DAY + MINUTES_PER_DAY)
     if sign == "..":
         end = _parse_day(rest, f"a range ends with a whole day; {_FORMS}") + MINUTES_PER_DAY
         if end <= start:
             raise ValueError(f'"{text}" ends before it starts; put the earlier day first')
-        return Span(start, end)
+        return MinuteRange(start, end)
     if not rest:
-        return Span(start, None)
+        return MinuteRange(start, None)
     if not rest.isdecimal() or not start < start + int(rest) * MINUTES_PER_DAY < _LAST_MINUTE:
         raise ValueError(f'"{rest}" is not a number of days; {_FORMS}')
-    return Span(start, start + int(rest) * MINUTES_PER_DAY)
+    return MinuteRange(start, start + int(rest) * MINUTES_PER_DAY)
 
 
 def parse_pass(text: str, minutes: int) -> int:

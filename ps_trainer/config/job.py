@@ -1,145 +1,31 @@
-"""Settings of the job as a whole: its passes, what it keeps and publishes, and where it runs."""
+"""The settings of a whole job, and how stages change them from one pass to another."""
 
 from bisect import bisect_left
 from functools import cached_property
-from typing import Any, Literal, Self, TypeVar
-from zoneinfo import ZoneInfo, available_timezones
+from typing import Any, Self, TypeVar
 
-from pydantic import (
-    Field,
-    NonNegativeFloat,
-    NonNegativeInt,
-    PositiveFloat,
-    PositiveInt,
-    field_validator,
-    model_validator,
-)
+from pydantic import Field, NonNegativeInt, model_validator
 
-from ps_trainer.clock import MINUTES_PER_DAY, Pass
+from ps_trainer.clock import Pass
+from ps_trainer.config import conflicts
 from ps_trainer.config.cluster import ClusterSettings
-from ps_trainer.config.conflicts import find_conflicts
 from ps_trainer.config.data import DataSettings
-from ps_trainer.config.days import Span, as_written, parse_days, parse_pass
+from ps_trainer.config.days import parse_pass
 from ps_trainer.config.embedding import EmbeddingSettings, TableSettings
 from ps_trainer.config.monitor import MonitorSettings
-from ps_trainer.config.problems import nearest
+from ps_trainer.config.passes import (
+    DumpSettings,
+    GuardSettings,
+    HoldoutSettings,
+    PassSettings,
+    RetentionSettings,
+)
 from ps_trainer.config.section import Section
 from ps_trainer.config.tables import merge_tables
 from ps_trainer.config.training import ModelSettings, Stage, TrainSettings
 from ps_trainer.storage import redact
 
 _S = TypeVar("_S", bound=Section)
-
-
-class PassSettings(Section):
-    days: str
-    """`20240101+7` is seven days, `20240101+` never ends, `20240101..20240107` includes its last day."""
-    minutes: PositiveInt = 60
-    """Data per pass. It divides 1440."""
-    timezone: str = "UTC"
-    """The clock that partition names are written in."""
-    checkpoint_every: PositiveInt = 1
-    """Passes between checkpoints. There is also one at the end of each day and of the run."""
-    checkpoint_steps: PositiveInt | None = None
-    """Within a pass, a provisional checkpoint is taken every so many steps."""
-    full_checkpoint_every: PositiveInt = 24
-    """At least every so many checkpoints, one is full. The others hold only what changed."""
-    dump_every: PositiveInt = 1
-    """Passes between dumps. There is also one at the end of each day and of the run."""
-    save_predictions: bool = False
-    """Writes each row's score from before it was trained on."""
-    max_batches: PositiveInt | None = None
-    """A cap on the batches of a pass, spread over its splits. The other rows are counted as left out."""
-
-    @cached_property
-    def span(self) -> Span:
-        return parse_days(self.days)
-
-    @field_validator("days", mode="before")
-    @classmethod
-    def _read_days(cls, days: Any) -> str:
-        text = str(as_written(days))
-        parse_days(text)
-        return text
-
-    @field_validator("minutes")
-    @classmethod
-    def _divides_a_day(cls, minutes: int) -> int:
-        if MINUTES_PER_DAY % minutes:
-            raise ValueError(f"{minutes} does not divide a day of 1440; choose one such as 5, 15, 60 or 1440")
-        return minutes
-
-    @field_validator("timezone")
-    @classmethod
-    def _is_known(cls, name: str) -> str:
-        try:
-            ZoneInfo(name)
-        except (KeyError, ValueError, OSError):
-            zones = sorted(available_timezones())
-            by_city = {zone.rpartition("/")[2]: zone for zone in zones}
-            meant = nearest(name, zones) or by_city.get(nearest(name, by_city) or "")
-            fix = f"did you mean {meant}?" if meant else "write one such as UTC or Asia/Shanghai"
-            raise ValueError(f'"{name}" is not the name of a time zone; {fix}') from None
-        return name
-
-
-class DumpSettings(Section):
-    min_score: NonNegativeFloat = 0.0
-    """Only keys with at least this score are published."""
-    dtype: Literal["float32", "float16"] = "float32"
-    """The precision of published embeddings."""
-
-
-class RetentionSettings(Section):
-    checkpoints: PositiveInt = 3
-    """How many of the newest checkpoints are kept."""
-    days: NonNegativeInt = 0
-    """Day-end checkpoints are kept for so many days as well."""
-    dumps: PositiveInt = 3
-    """How many of the newest dumps are kept."""
-
-
-class GuardSettings(Section):
-    min_auc: float | None = Field(None, ge=0, le=1)
-    """The least AUC of a healthy pass."""
-    max_auc_drop: PositiveFloat | None = None
-    """How far AUC may fall below the median of the last 24 judged passes."""
-    rate_band: tuple[NonNegativeFloat, PositiveFloat] | None = None
-    """The range of predicted over actual rate, such as `[0.5, 2]`."""
-    min_rows: PositiveInt = 1000
-    """A pass with fewer rows is not judged by the three limits above."""
-    warmup_passes: NonNegativeInt = 3
-    """`min_auc` and `rate_band` spare a new model for so many passes of enough rows."""
-    action: Literal["rollback", "hold", "stop"] = "rollback"
-    """What follows an unhealthy pass."""
-    max_rollbacks: NonNegativeInt = 3
-    """After so many rollbacks in a row the data counts as real drift: it is trained on, under a hold."""
-    lr_factor: float = Field(1.0, gt=0, le=1)
-    """Each rollback multiplies all learning rates by this, from the pass that it leaves out."""
-
-    @field_validator("rate_band")
-    @classmethod
-    def _is_in_order(cls, band: tuple[float, float] | None) -> tuple[float, float] | None:
-        if band and band[0] >= band[1]:
-            raise ValueError("must be a lower and then a higher number, such as [0.5, 2]")
-        return band
-
-
-class HoldoutSettings(Section):
-    path: str | None = None
-    """A file or folder of labelled rows, scored after each pass and never trained on."""
-    metric: Literal["auc", "logloss", "rmse"] = "logloss"
-    """What `keep_best` and `patience` go by."""
-    keep_best: bool = False
-    """Checkpoints each best pass so far, and keeps that checkpoint."""
-    patience: PositiveInt | None = None
-    """The run ends after so many passes in a row that are not the best."""
-
-    @model_validator(mode="after")
-    def _has_data(self) -> Self:
-        if self.path is None and (self.keep_best or self.patience):
-            raise ValueError("keep_best and patience go by held-out rows; set holdout.path")
-        return self
 
 
 class Config(Section):
@@ -205,8 +91,15 @@ class Config(Section):
 
     @model_validator(mode="after")
     def _fits_together(self) -> Self:
-        if conflicts := find_conflicts(self):
-            raise ValueError("\n".join(conflicts))
+        found = [
+            *conflicts.of_time(self.passes, self.data),
+            *conflicts.of_stages(self.stages, self.passes),
+            *conflicts.of_strategy(self.train, self.tables),
+        ]
+        if self.train.regression:
+            found += conflicts.of_regression(self.data, self.stages, self.guard, self.holdout)
+        if found:
+            raise ValueError("\n".join(found))
         return self
 
 

@@ -10,7 +10,7 @@ from itertools import chain
 import numpy as np
 import xxhash
 
-from ps_trainer.data.rows import BadRow, Batch, Rows
+from ps_trainer.data.rows import BadRow, Rows, SplitBatch
 
 SHUFFLE_BYTES = 32 << 20
 _SHUFFLE_STEP = 1024
@@ -23,8 +23,10 @@ class LeftOut:
         self.counts: Counter[str] = Counter()
         self.samples: list[BadRow] = []
 
-    def close(self, rows: Rows, last: bool) -> Batch:
-        batch = Batch(rows, {reason: n for reason, n in self.counts.items() if n}, tuple(self.samples), last)
+    def close(self, rows: Rows, last: bool) -> SplitBatch:
+        batch = SplitBatch(
+            rows, {reason: n for reason, n in self.counts.items() if n}, tuple(self.samples), last
+        )
         self.counts, self.samples = Counter(), []
         return batch
 
@@ -86,7 +88,9 @@ def regroup(pieces: Iterable[Rows], size: int) -> Iterator[Rows]:
         yield Rows.concat(held)
 
 
-def account(batches: Iterator[Rows], no_rows: Rows, cap: int | None, left_out: LeftOut) -> Iterator[Batch]:
+def account(
+    batches: Iterator[Rows], no_rows: Rows, cap: int | None, left_out: LeftOut
+) -> Iterator[SplitBatch]:
     """Reads one batch ahead, to know which is the last. So a file that fails does so before that one."""
     current, count = no_rows, 0
     for rows in batches:

@@ -10,15 +10,15 @@ import numpy as np
 
 from ps_trainer.config.data import DataSettings
 from ps_trainer.data import batching, formats
-from ps_trainer.data.cells import CELL, ROW, Block, Fault
-from ps_trainer.data.columns import Columns
-from ps_trainer.data.custom import find_reader, read_with_function
-from ps_trainer.data.faults import explain
-from ps_trainer.data.features import Features
+from ps_trainer.data.cells.block import CELL, ROW, Block, Fault
+from ps_trainer.data.cells.intrinsics import padded
+from ps_trainer.data.features.columns import Columns
+from ps_trainer.data.features.faults import explain
+from ps_trainer.data.features.transforms import Features
 from ps_trainer.data.files import any_local_file
-from ps_trainer.data.intrinsics import padded
-from ps_trainer.data.rows import BadRow, Batch, Rows
-from ps_trainer.data.source import open_source
+from ps_trainer.data.rows import BadRow, Rows, SplitBatch
+from ps_trainer.data.sources.custom import find_reader, read_with_function
+from ps_trainer.data.sources.source import open_source
 from ps_trainer.data.splits import Split, whole
 from ps_trainer.errors import UserError
 from ps_trainer.storage import redact
@@ -48,7 +48,7 @@ class Reader:
         self._no_rows = self._features.read(_empty_block())
         self._has_looked_for_empty_columns = False
 
-    def batches(self, split: Split) -> Iterator[Batch]:
+    def batches(self, split: Split) -> Iterator[SplitBatch]:
         """At least one, and all but the last are full. The same split always gives the same batches."""
         left_out = batching.LeftOut()
         pieces = self._good_rows(split, left_out)
@@ -63,7 +63,7 @@ class Reader:
 
     def from_columns(self, columns: Any) -> Rows:
         """The features of a dict of columns, an Arrow table or a pandas frame. Threads may share a reader."""
-        from ps_trainer.data import arrow
+        from ps_trainer.data.formats import arrow
 
         wanted, features = self._features_only
         parts = []
@@ -95,7 +95,7 @@ class Reader:
 
     def _blocks(self, split: Split) -> Iterator[Block]:
         if self._data.reader:
-            from ps_trainer.data import arrow
+            from ps_trainer.data.formats import arrow
 
             yield from arrow.blocks(
                 read_with_function(split.file, self._data), self._columns, redact(split.path)

@@ -116,7 +116,7 @@ def too_many_bad(bad: int, total: int, share: float) -> bool:
     return bad > max(_BAD_ROWS_ALWAYS_TOLERATED, share * total)
 
 
-class Batch(NamedTuple):
+class SplitBatch(NamedTuple):
     """Good rows, and an account of the rows that were left out since the batch before."""
 
     rows: Rows

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from ps_trainer.config.data import DataSettings
 from ps_trainer.data.files import DataFile, open_file
-from ps_trainer.data.streams import decode, is_parquet, naming_the_file
+from ps_trainer.data.sources.streams import decode, is_parquet, naming_the_file
 
 
 class Split(NamedTuple):

@@ -13,7 +13,7 @@ from ps_trainer.store.output import Output
 from ps_trainer.store.snapshot import read_manifest
 
 if TYPE_CHECKING:
-    from ps_trainer.config.job import RetentionSettings
+    from ps_trainer.config.passes import RetentionSettings
 
 log = logging.getLogger("ps_trainer")
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ps_trainer.config.job import DumpSettings
+from ps_trainer.config.passes import DumpSettings
 from ps_trainer.errors import UserError
 from ps_trainer.store.output import Output
 from ps_trainer.store.snapshot import FileInfo, Manifest, read_arrays, write_arrays

@@ -3,7 +3,7 @@
 from contextlib import suppress
 from dataclasses import dataclass, field
 
-from ps_trainer.config.job import RetentionSettings
+from ps_trainer.config.passes import RetentionSettings
 from ps_trainer.errors import DamageError, UserError
 from ps_trainer.store.donefile import DONEFILE, Donefile, Ref
 from ps_trainer.store.folders import refuse_orphans

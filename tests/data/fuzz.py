@@ -9,8 +9,8 @@ from pathlib import Path
 import numba
 import numpy as np
 
-from ps_trainer.data import lines
-from ps_trainer.data.intrinsics import padded, word
+from ps_trainer.data.cells.intrinsics import padded, word
+from ps_trainer.data.formats import lines
 from ps_trainer.data.reader import Reader
 from ps_trainer.data.starter.text import starter_config
 from ps_trainer.errors import UserError

@@ -8,8 +8,9 @@ import pytest
 from fsspec.implementations.memory import MemoryFileSystem
 
 from ps_trainer import storage
-from ps_trainer.data import batching, lines
+from ps_trainer.data import batching
 from ps_trainer.data.files import list_files
+from ps_trainer.data.formats import lines
 from ps_trainer.data.reader import SAMPLES_PER_SPLIT, Reader
 from ps_trainer.data.splits import cut
 from ps_trainer.errors import UserError

@@ -6,8 +6,8 @@ import random
 
 import pytest
 
-from ps_trainer.data import lines
-from ps_trainer.data.cells import MAX_QUOTED_BYTES
+from ps_trainer.data.cells.block import MAX_QUOTED_BYTES
+from ps_trainer.data.formats import lines
 from ps_trainer.data.reader import Reader
 from ps_trainer.errors import UserError
 from tests.data.reading import Row, cut_at, plain_id, read, read_splits, read_text, settings

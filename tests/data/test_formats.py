@@ -10,10 +10,11 @@ import numpy as np
 import pyarrow as pa
 import pytest
 
-from ps_trainer.data import formats, lines
+from ps_trainer.data import formats
 from ps_trainer.data.files import list_files
+from ps_trainer.data.formats import lines
 from ps_trainer.data.reader import Reader
-from ps_trainer.data.source import open_source
+from ps_trainer.data.sources.source import open_source
 from ps_trainer.data.splits import cut, whole
 from ps_trainer.errors import UserError
 from tests.data.reading import WRITERS, cut_at, read, read_splits, rows_for, settings_for

@@ -6,7 +6,7 @@ import random
 
 import pytest
 
-from ps_trainer.data.cells import MAX_LINE_BYTES, MAX_ROW_IDS
+from ps_trainer.data.cells.block import MAX_LINE_BYTES, MAX_ROW_IDS
 from ps_trainer.errors import UserError
 from tests.data.reading import Row, plain_id, read_text
 

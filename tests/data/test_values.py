@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 import pytest
 
-from ps_trainer.data.features import id_of
+from ps_trainer.data.features.transforms import id_of
 from ps_trainer.data.reader import Reader
 from ps_trainer.errors import UserError
 from tests.data.reading import as_lists, plain_id, read_text, settings

@@ -1,7 +1,7 @@
 import pytest
 
 from passes.guard import Evidence, Memory, judge
-from ps_trainer.config.job import GuardSettings
+from ps_trainer.config.passes import GuardSettings
 from ps_trainer.wire.messages import Probe
 
 SEASONED = Memory((0.8, 0.7, 0.81), judged=3, trained=True)

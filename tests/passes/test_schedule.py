@@ -9,7 +9,7 @@ import pytest
 
 from passes.schedule import due, ending, passes_from
 from ps_trainer.clock import Pass, to_datetime, to_minute
-from ps_trainer.config.job import PassSettings
+from ps_trainer.config.passes import PassSettings
 
 LENGTHS = [minutes for minutes in range(1, 1441) if 1440 % minutes == 0]
 

@@ -9,7 +9,7 @@ from typing import Any, Literal
 import numpy as np
 
 from ps_trainer.clock import Pass, to_minute
-from ps_trainer.config.job import RetentionSettings
+from ps_trainer.config.passes import RetentionSettings
 from ps_trainer.store.donefile import Donefile, Record, Ref
 from ps_trainer.store.lease import Lease
 from ps_trainer.store.output import Output

@@ -3,11 +3,11 @@
 from collections.abc import Collection, Iterator
 from typing import Protocol
 
-from ps_trainer.data.cells import Block
-from ps_trainer.data.columns import Columns
+from ps_trainer.data.cells.block import Block
+from ps_trainer.data.features.columns import Columns
 from ps_trainer.data.formats import csv, feasign, jsonl, libffm, libsvm, multislot, parquet, slot
-from ps_trainer.data.source import Source
-from ps_trainer.data.streams import is_parquet
+from ps_trainer.data.sources.source import Source
+from ps_trainer.data.sources.streams import is_parquet
 
 _SAMPLE_LINES, _SAMPLE_BYTES = 12, 600
 

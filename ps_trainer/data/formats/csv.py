@@ -7,14 +7,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ps_trainer.data.cells import CELL, MAX_QUOTED_BYTES, TEXT, UNUSED, Block, Fault, add_cell, end_row
-from ps_trainer.data.columns import Columns, loosely
+from ps_trainer.data.cells.block import CELL, MAX_QUOTED_BYTES, TEXT, UNUSED, Block, Fault, add_cell, end_row
+from ps_trainer.data.cells.intrinsics import PADDING, byte, called, distance, inlined, int64, kernel, padded
+from ps_trainer.data.cells.numbers import DOT, MINUS, ZERO, parse_number
+from ps_trainer.data.features.columns import Columns, loosely
 from ps_trainer.data.formats.header import Header, find_header, has_decimal_commas
+from ps_trainer.data.formats.lines import next_line, scan
 from ps_trainer.data.formats.tokens import NEWLINE, QUOTE, RETURN, SPACE, TAB, find, line_end
-from ps_trainer.data.intrinsics import PADDING, byte, called, distance, inlined, int64, kernel, padded
-from ps_trainer.data.lines import next_line, scan
-from ps_trainer.data.numbers import DOT, MINUS, ZERO, parse_number
-from ps_trainer.data.source import Source
+from ps_trainer.data.sources.source import Source
 
 _COMMA = ord(",")
 _PLAIN, _IN_NUMBER, _IN_ID = range(3)  # a comma is just text, or the decimal mark of a number or an id

@@ -5,9 +5,11 @@ from collections.abc import Collection, Iterator
 
 import numpy as np
 
-from ps_trainer.data.cells import NUMERIC, TEXT, UNUSED, Block, Fault, add_cell, end_row
-from ps_trainer.data.columns import Columns
+from ps_trainer.data.cells.block import NUMERIC, TEXT, UNUSED, Block, Fault, add_cell, end_row
+from ps_trainer.data.cells.intrinsics import byte, inlined, int64, kernel
+from ps_trainer.data.features.columns import Columns
 from ps_trainer.data.formats import tokens
+from ps_trainer.data.formats.lines import scan
 from ps_trainer.data.formats.tokens import (
     NEWLINE,
     TAB,
@@ -17,9 +19,7 @@ from ps_trainer.data.formats.tokens import (
     skip_spaces,
     token_end,
 )
-from ps_trainer.data.intrinsics import byte, inlined, int64, kernel
-from ps_trainer.data.lines import scan
-from ps_trainer.data.source import Source
+from ps_trainer.data.sources.source import Source
 
 ROW_ID = "row_id"  # the name by which a config reads it
 _LINE = re.compile(r"(?:\S*\t)?[-+.\deE]+:[^\s:]+(?:\s+[-+.\deE]+:[^\s:]+)+")

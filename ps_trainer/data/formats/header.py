@@ -7,8 +7,8 @@ from collections.abc import Collection, Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
-from ps_trainer.data.columns import loosely
-from ps_trainer.data.source import Source
+from ps_trainer.data.features.columns import loosely
+from ps_trainer.data.sources.source import Source
 from ps_trainer.errors import UserError
 
 _DELIMITERS = ",\t;|\x01"

@@ -10,9 +10,12 @@ from contextlib import suppress
 
 import numpy as np
 
-from ps_trainer.data.cells import TEXT, UNUSED, Block, Fault, add_cell, end_row
-from ps_trainer.data.columns import Columns
+from ps_trainer.data.cells.block import TEXT, UNUSED, Block, Fault, add_cell, end_row
+from ps_trainer.data.cells.intrinsics import byte, called, inlined, int64, kernel, word
+from ps_trainer.data.cells.numbers import first_bytes, read_digits
+from ps_trainer.data.features.columns import Columns
 from ps_trainer.data.formats import tokens
+from ps_trainer.data.formats.lines import scan
 from ps_trainer.data.formats.tokens import (
     COLON,
     NEWLINE,
@@ -25,10 +28,7 @@ from ps_trainer.data.formats.tokens import (
     line_end,
     skip_spaces,
 )
-from ps_trainer.data.intrinsics import byte, called, inlined, int64, kernel, word
-from ps_trainer.data.lines import scan
-from ps_trainer.data.numbers import first_bytes, read_digits
-from ps_trainer.data.source import Source
+from ps_trainer.data.sources.source import Source
 from ps_trainer.errors import UserError
 
 _OPEN, _CLOSE, _OPEN_LIST, _CLOSE_LIST, _COMMA, _BACKSLASH = b"{}[],\\"

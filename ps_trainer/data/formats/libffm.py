@@ -5,14 +5,14 @@ from collections.abc import Collection, Iterator
 
 import numpy as np
 
-from ps_trainer.data.cells import WEIGHTED, Block, Fault, add_cell, end_row
-from ps_trainer.data.columns import Columns
+from ps_trainer.data.cells.block import WEIGHTED, Block, Fault, add_cell, end_row
+from ps_trainer.data.cells.intrinsics import int64, kernel
+from ps_trainer.data.features.columns import Columns
 from ps_trainer.data.formats import tokens
 from ps_trainer.data.formats.libsvm import is_over, label_column, read_label
+from ps_trainer.data.formats.lines import scan
 from ps_trainer.data.formats.tokens import colon_or_end, column_named, line_end, skip_spaces, token_end
-from ps_trainer.data.intrinsics import int64, kernel
-from ps_trainer.data.lines import scan
-from ps_trainer.data.source import Source
+from ps_trainer.data.sources.source import Source
 
 _LINE = re.compile(r"(?:[-+.\w]+|\w+:-?\d+:[-+.\deE]+)(?: +\w+:-?\d+:[-+.\deE]+)+(?:\s+#.*)?")
 _NAME = re.compile(r"(?<!\S)([^\s:]+):")

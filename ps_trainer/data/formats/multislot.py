@@ -5,13 +5,13 @@ from collections.abc import Collection, Iterator
 
 import numpy as np
 
-from ps_trainer.data.cells import NUMERIC, Block, Fault, add_cell, end_row
-from ps_trainer.data.columns import Columns
+from ps_trainer.data.cells.block import NUMERIC, Block, Fault, add_cell, end_row
+from ps_trainer.data.cells.intrinsics import byte, inlined, int64, kernel
+from ps_trainer.data.cells.numbers import ZERO, read_digits
+from ps_trainer.data.features.columns import Columns
+from ps_trainer.data.formats.lines import scan
 from ps_trainer.data.formats.tokens import NEWLINE, SPACE, line_end, skip_spaces, token_end
-from ps_trainer.data.intrinsics import byte, inlined, int64, kernel
-from ps_trainer.data.lines import scan
-from ps_trainer.data.numbers import ZERO, read_digits
-from ps_trainer.data.source import Source
+from ps_trainer.data.sources.source import Source
 from ps_trainer.errors import UserError
 
 _LINE = re.compile(r"\d+(?: +[-+.\deE]+)+")

@@ -4,10 +4,10 @@ from collections.abc import Collection, Iterator
 from itertools import accumulate
 from typing import TYPE_CHECKING, BinaryIO
 
-from ps_trainer.data.cells import BLOCK_ROWS, UNUSED, Block
-from ps_trainer.data.columns import Columns
+from ps_trainer.data.cells.block import BLOCK_ROWS, UNUSED, Block
+from ps_trainer.data.features.columns import Columns
 from ps_trainer.data.files import unreadable
-from ps_trainer.data.source import Source
+from ps_trainer.data.sources.source import Source
 from ps_trainer.errors import UserError
 from ps_trainer.storage import redact
 
@@ -26,7 +26,7 @@ def names(source: Source) -> list[str]:
 def read(source: Source, columns: Columns) -> Iterator[Block]:
     import pyarrow as pa
 
-    from ps_trainer.data import arrow
+    from ps_trainer.data.formats import arrow
 
     split, file = source.split, open_parquet(source.stream, source.split.path)
     header = file.schema_arrow.names
@@ -50,7 +50,7 @@ def first_rows(source: Source, count: int) -> dict[str, list[list[str]]]:
     """For each column, each row's values as text."""
     import pyarrow as pa
 
-    from ps_trainer.data.arrow import as_lists_of_text
+    from ps_trainer.data.formats.arrow import as_lists_of_text
 
     file = open_parquet(source.stream, source.split.path)
     try:

@@ -9,12 +9,12 @@ from collections.abc import Collection, Mapping
 import numpy as np
 import xxhash
 
-from ps_trainer.data.cells import UNUSED
-from ps_trainer.data.columns import Columns, loosely, suggest
-from ps_trainer.data.ids import xxh64
-from ps_trainer.data.intrinsics import PADDING, byte, distance, distance_to_blank, inlined, uint64, word
-from ps_trainer.data.numbers import first_bytes
-from ps_trainer.data.source import Source
+from ps_trainer.data.cells.block import UNUSED
+from ps_trainer.data.cells.ids import xxh64
+from ps_trainer.data.cells.intrinsics import PADDING, byte, distance, distance_to_blank, inlined, uint64, word
+from ps_trainer.data.cells.numbers import first_bytes
+from ps_trainer.data.features.columns import Columns, loosely, suggest
+from ps_trainer.data.sources.source import Source
 from ps_trainer.errors import UserError
 
 NEWLINE, RETURN, SPACE, TAB, COLON, QUOTE = b'\n\r \t:"'

@@ -12,12 +12,12 @@ from zoneinfo import ZoneInfo
 import numpy as np
 
 from ps_trainer.clock import MINUTES_PER_DAY, to_datetime
-from ps_trainer.data.columns import Columns
+from ps_trainer.data.features.columns import Columns
 from ps_trainer.data.files import MARKER, DataFile
 from ps_trainer.data.partition.logs import Log, open_log
 from ps_trainer.data.partition.times import NO_TIME, to_minutes
 from ps_trainer.data.rows import too_many_bad
-from ps_trainer.data.source import open_source
+from ps_trainer.data.sources.source import open_source
 from ps_trainer.data.splits import whole
 from ps_trainer.errors import UserError
 

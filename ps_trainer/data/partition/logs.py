@@ -12,13 +12,13 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from ps_trainer.data import formats
-from ps_trainer.data.arrow import kept_text
-from ps_trainer.data.cells import Fault
-from ps_trainer.data.columns import Columns
-from ps_trainer.data.faults import explain
+from ps_trainer.data.cells.block import Fault
+from ps_trainer.data.features.columns import Columns
+from ps_trainer.data.features.faults import explain
 from ps_trainer.data.files import unreadable
+from ps_trainer.data.formats.arrow import kept_text
 from ps_trainer.data.formats.parquet import open_parquet
-from ps_trainer.data.source import Source, open_source
+from ps_trainer.data.sources.source import Source, open_source
 
 _PARQUET_ROWS = 65_536
 

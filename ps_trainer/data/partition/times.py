@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from ps_trainer.clock import to_minute
-from ps_trainer.data.arrow import as_text
+from ps_trainer.data.formats.arrow import as_text
 from ps_trainer.errors import UserError
 
 NO_TIME = -1

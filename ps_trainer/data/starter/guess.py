@@ -8,11 +8,11 @@ from itertools import islice
 from typing import Any
 
 from ps_trainer.data import formats
-from ps_trainer.data.cells import Block
-from ps_trainer.data.columns import Columns, loosely, suggest
+from ps_trainer.data.cells.block import Block
+from ps_trainer.data.features.columns import Columns, loosely, suggest
 from ps_trainer.data.files import DEFAULTS, DataFile
 from ps_trainer.data.formats.header import find_header
-from ps_trainer.data.source import Source, open_source
+from ps_trainer.data.sources.source import Source, open_source
 from ps_trainer.data.splits import whole
 from ps_trainer.errors import UserError
 

@@ -10,7 +10,7 @@ from typing import Any
 
 from ps_trainer.data.files import list_named
 from ps_trainer.data.starter.guess import Guess, guess
-from ps_trainer.data.starter.layout import Layout, find_layout
+from ps_trainer.data.starter.partitions import Partitioning, find_partitioning
 from ps_trainer.storage import is_url, redact
 
 _NUMBERED = re.compile(r"(.*?)(0|[1-9]\d*)")
@@ -21,12 +21,12 @@ def starter_config(path: str, label: str | None = None) -> str:
     """Of a data file, or of a folder with some."""
     path = path if is_url(path) else os.path.abspath(path)
     file = max(list_named(path), key=lambda file: file.size)
-    found, layout = guess(file, label), find_layout(file.path.rpartition("/")[0])
+    found, partitioning = guess(file, label), find_partitioning(file.path.rpartition("/")[0])
     lines = [
         f"# Guessed from {found.rows:,} rows of {_text(redact(file.path))}.",
         "# Check the label and the features, then run: ps-trainer train THIS_FILE",
         _line("output: runs/first", "checkpoints and served models; relative to this file"),
-        *(_partitions(layout) if layout else _one_pass(path)),
+        *(_partitions(partitioning) if partitioning else _one_pass(path)),
         *_features(found),
         "model:",
         _line("  name: wide_deep", 'a built-in, or your own as "file.py:Class"'),
@@ -43,19 +43,19 @@ def starter_config(path: str, label: str | None = None) -> str:
     return "\n".join(lines)
 
 
-def _partitions(layout: Layout) -> Iterator[str]:
-    first = f"{layout.first:%Y%m%d%H%M}".removesuffix("0000")
+def _partitions(partitioning: Partitioning) -> Iterator[str]:
+    first = f"{partitioning.first:%Y%m%d%H%M}".removesuffix("0000")
     yield "passes:"
-    yield _line(f"  days: {first}..{layout.last:%Y%m%d}", f"what is there now; {first}+ waits for more")
-    yield _line(f"  minutes: {max(layout.minutes, 60)}", "data per pass")
+    yield _line(f"  days: {first}..{partitioning.last:%Y%m%d}", f"what is there now; {first}+ waits for more")
+    yield _line(f"  minutes: {max(partitioning.minutes, 60)}", "data per pass")
     yield "data:"
-    yield f"  path: {_text(redact(layout.template))}"
-    yield f"  partition_minutes: {layout.minutes}"
-    if not layout.has_markers:
+    yield f"  path: {_text(redact(partitioning.template))}"
+    yield f"  partition_minutes: {partitioning.minutes}"
+    if not partitioning.has_markers:
         yield _line(
             "  ready_marker: null", "there is no _SUCCESS, so a partition is ready when its time is over"
         )
-    if layout.has_gaps:
+    if partitioning.has_gaps:
         yield _line("  on_missing: skip", "some partitions of these days are absent")
 
 

@@ -9,9 +9,20 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from ps_trainer.data.cells import BLOCK_ROWS, CELL, FLOAT, ROW, SIGNED, TEXT, UNSIGNED, UNUSED, Block, Fault
-from ps_trainer.data.columns import Columns
-from ps_trainer.data.intrinsics import PADDING, kernel
+from ps_trainer.data.cells.block import (
+    BLOCK_ROWS,
+    CELL,
+    FLOAT,
+    ROW,
+    SIGNED,
+    TEXT,
+    UNSIGNED,
+    UNUSED,
+    Block,
+    Fault,
+)
+from ps_trainer.data.cells.intrinsics import PADDING, kernel
+from ps_trainer.data.features.columns import Columns
 from ps_trainer.errors import UserError
 
 _BLOCK_BYTES = 64 << 20
@@ -76,7 +87,7 @@ def _texts(value: Any) -> list[bytes]:
     return [value if isinstance(value, bytes) else str(value).encode(errors="surrogatepass")]
 
 
-class _Text:
+class _BlockText:
     """The bytes of all columns, end to end."""
 
     def __init__(self) -> None:
@@ -106,7 +117,7 @@ class _Text:
 
 
 def _to_block(arrays: list[pa.Array], columns: Columns, place: str, first_row: int) -> Block:
-    text, rows = _Text(), np.zeros(len(arrays[0]), ROW)
+    text, rows = _BlockText(), np.zeros(len(arrays[0]), ROW)
     values, offsets = [], np.zeros((len(arrays), len(rows) + 1), np.int64)
     count = 0
     for (kind, as_ids), members in _alike(arrays, columns).items():
@@ -161,7 +172,7 @@ def _starts(sizes: np.ndarray) -> np.ndarray:
     return np.concatenate([[0], np.cumsum(sizes, dtype=np.int64)])
 
 
-def _to_cells(array: pa.Array, text: _Text, as_ids: bool) -> np.ndarray:
+def _to_cells(array: pa.Array, text: _BlockText, as_ids: bool) -> np.ndarray:
     if not len(array):
         return np.empty(0, CELL)
     if pa.types.is_signed_integer(array.type):

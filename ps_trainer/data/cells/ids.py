@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from ps_trainer.data.cells import Fault
-from ps_trainer.data.intrinsics import byte, called, inlined, out_of_line, uint64, word
-from ps_trainer.data.numbers import DOT, MINUS, ZERO, read_digits
+from ps_trainer.data.cells.block import Fault
+from ps_trainer.data.cells.intrinsics import byte, called, inlined, out_of_line, uint64, word
+from ps_trainer.data.cells.numbers import DOT, MINUS, ZERO, read_digits
 
 EXACT_FLOATS = 2**53
 _P1, _P2, _P3, _P4, _P5 = np.array(

@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from ps_trainer.data.cells import FLOAT, SIGNED, TEXT, UNSIGNED, WEIGHTED, Fault
-from ps_trainer.data.ids import EXACT_FLOATS, is_space, parse_id, xxh64
-from ps_trainer.data.intrinsics import (
+from ps_trainer.data.cells.block import FLOAT, SIGNED, TEXT, UNSIGNED, WEIGHTED, Fault
+from ps_trainer.data.cells.ids import EXACT_FLOATS, is_space, parse_id, xxh64
+from ps_trainer.data.cells.intrinsics import (
     PADDING,
     byte,
     called,
@@ -15,7 +15,7 @@ from ps_trainer.data.intrinsics import (
     uint64,
     word,
 )
-from ps_trainer.data.numbers import first_bytes, parse_number
+from ps_trainer.data.cells.numbers import first_bytes, parse_number
 
 _COLON = ord(":")
 _BETWEEN_NUMBERS = np.isin(np.arange(256), list(b" \t\r\n,;|[]"))

@@ -7,7 +7,7 @@ import xxhash
 
 from ps_trainer.config.data import DataSettings, SparseFeature
 from ps_trainer.config.problems import nearest
-from ps_trainer.data.cells import UNUSED
+from ps_trainer.data.cells.block import UNUSED
 from ps_trainer.data.files import DEFAULTS
 from ps_trainer.errors import UserError
 

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from ps_trainer.data.intrinsics import inlined
+from ps_trainer.data.cells.intrinsics import inlined
 
 if TYPE_CHECKING:
     import pyarrow as pa

@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from ps_trainer.data.cells import BLOCK_ROWS, CELL, MAX_LINE_BYTES, ROW, Block, Fault
-from ps_trainer.data.intrinsics import PADDING
-from ps_trainer.data.source import Source
+from ps_trainer.data.cells.block import BLOCK_ROWS, CELL, MAX_LINE_BYTES, ROW, Block, Fault
+from ps_trainer.data.cells.intrinsics import PADDING
+from ps_trainer.data.sources.source import Source
 
 BLOCK_BYTES = 2 << 20  # measured: smaller blocks lose more to Python than they gain from the cache
 _NOTHING_MORE = 1 << 62

@@ -4,7 +4,7 @@ import struct
 
 import numpy as np
 
-from ps_trainer.data.cells import (
+from ps_trainer.data.cells.block import (
     FLOAT,
     MAX_LINE_BYTES,
     MAX_QUOTED_BYTES,
@@ -13,7 +13,7 @@ from ps_trainer.data.cells import (
     UNSIGNED,
     Fault,
 )
-from ps_trainer.data.columns import Columns
+from ps_trainer.data.features.columns import Columns
 
 _SHOWN_BYTES = 60
 _BINARY = {SIGNED: "<q", UNSIGNED: "<Q", FLOAT: "<d"}

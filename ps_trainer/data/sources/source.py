@@ -9,10 +9,10 @@ from itertools import islice
 from typing import BinaryIO
 
 from ps_trainer.config.data import DataSettings
-from ps_trainer.data.custom import piped
 from ps_trainer.data.files import DataFile, open_file
+from ps_trainer.data.sources.custom import piped
+from ps_trainer.data.sources.streams import HEAD_BYTES, decode, is_zip, naming_the_file
 from ps_trainer.data.splits import Split
-from ps_trainer.data.streams import HEAD_BYTES, decode, is_zip, naming_the_file
 from ps_trainer.errors import UserError
 from ps_trainer.storage import redact
 

@@ -3,11 +3,11 @@
 import numpy as np
 
 from ps_trainer.config.data import SparseFeature
-from ps_trainer.data.cells import MAX_ROW_IDS, UNUSED, Block, Fault
-from ps_trainer.data.columns import Columns
-from ps_trainer.data.convert import Values, convert
-from ps_trainer.data.ids import parse_id, xxh64
-from ps_trainer.data.intrinsics import PADDING, inlined, int64, kernel, padded
+from ps_trainer.data.cells.block import MAX_ROW_IDS, UNUSED, Block, Fault
+from ps_trainer.data.cells.ids import parse_id, xxh64
+from ps_trainer.data.cells.intrinsics import PADDING, inlined, int64, kernel, padded
+from ps_trainer.data.features.columns import Columns
+from ps_trainer.data.features.convert import Values, convert
 from ps_trainer.data.rows import Rows
 from ps_trainer.errors import UserError
 
@@ -58,7 +58,7 @@ class Features:
         weights = numbers[:, columns[columns.weight]["place"]].copy() if columns.weight else None
         rows = Rows(labels, self._read_dense(numbers), values.ids, values.offsets, values.id_weights, weights)
         if columns.data.keep:
-            from ps_trainer.data.arrow import kept_columns
+            from ps_trainer.data.formats.arrow import kept_columns
 
             rows.keep = kept_columns(block, columns)
         return rows

@@ -4,10 +4,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ps_trainer.data.cells import MAX_ROW_IDS, SIGNED, TEXT, UNUSED, Block, Fault
-from ps_trainer.data.columns import CLASS, FEATURE, ONE_ID, ONE_NUMBER, WEIGHT, Columns
-from ps_trainer.data.intrinsics import called, inlined, int64, kernel, out_of_line
-from ps_trainer.data.values import is_among, piece_end, read_id, read_number, trim
+from ps_trainer.data.cells.block import MAX_ROW_IDS, SIGNED, TEXT, UNUSED, Block, Fault
+from ps_trainer.data.cells.intrinsics import called, inlined, int64, kernel, out_of_line
+from ps_trainer.data.cells.values import is_among, piece_end, read_id, read_number, trim
+from ps_trainer.data.features.columns import CLASS, FEATURE, ONE_ID, ONE_NUMBER, WEIGHT, Columns
 
 
 class Values(NamedTuple):

@@ -16,7 +16,7 @@ _FOLDER = re.compile(
 )
 
 
-class Layout(NamedTuple):
+class Partitioning(NamedTuple):
     template: str
     first: datetime
     last: datetime
@@ -25,7 +25,7 @@ class Layout(NamedTuple):
     has_gaps: bool  # up to the end of the last day
 
 
-def find_layout(folder: str) -> Layout | None:
+def find_partitioning(folder: str) -> Partitioning | None:
     """Of a partition's folder, from its name and from the others that exist."""
     match = _FOLDER.fullmatch(folder)
     if not match:
@@ -41,7 +41,7 @@ def find_layout(folder: str) -> Layout | None:
     coarsest = 60 if match["hour"] is not None else MINUTES_PER_DAY
     minutes = gcd(coarsest, *map(to_minute, starts))
     end = starts[-1].replace(hour=0, minute=0) + timedelta(days=1)
-    return Layout(
+    return Partitioning(
         match["before"].replace("%", "%%") + times,
         starts[0],
         starts[-1],

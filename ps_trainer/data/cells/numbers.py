@@ -4,7 +4,7 @@ from fractions import Fraction
 
 import numpy as np
 
-from ps_trainer.data.intrinsics import (
+from ps_trainer.data.cells.intrinsics import (
     PADDING,
     byte,
     called,

@@ -26,7 +26,7 @@ _BYTE, _WORD = ir.IntType(8), ir.IntType(64)
 _BYTES, _MASK = ir.VectorType(_BYTE, PADDING), ir.IntType(PADDING)
 
 # Numba notices an edit only in a cached kernel's own file, and these modules are compiled into others.
-_SHARED = ("intrinsics", "cells", "numbers", "ids", "values", "formats/tokens")
+_SHARED = ("intrinsics", "block", "numbers", "ids", "values", "../formats/tokens")
 _VERSION = zlib.crc32(b"".join((Path(__file__).parent / f"{name}.py").read_bytes() for name in _SHARED))
 
 # Kernels allocate nothing, so they do without reference counts, which cost more than a number does to parse.

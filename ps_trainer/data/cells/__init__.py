@@ -1,0 +1,1 @@
+"""The cells that every format produces, and the kernels that read a cell as a number or an id."""

@@ -1,0 +1,1 @@
+"""Opens a data file as bytes that a format can read."""
