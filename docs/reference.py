@@ -103,7 +103,7 @@ def _values(node: Node) -> str:
 
 
 def editor_schema() -> str:
-    """Pydantic's schema, widened by the shorthands."""
+    """Returns Pydantic's schema, widened so that it also accepts the shorthands."""
     schema = Config.model_json_schema()
     groups = schema["$defs"]
     table = TableSettings.model_json_schema()["properties"]

@@ -2,7 +2,7 @@
 
 
 class Failure(Exception):
-    """The run cannot go on, and a restart would not help. The message names the cause."""
+    """The run cannot go on, and restarting its processes would not help. The message names the cause."""
 
     exit_status = 1
 
@@ -11,6 +11,10 @@ class UserError(Failure):
     """The command, config or input is wrong. The message names the place and the fix."""
 
     exit_status = 2
+
+
+class OutageError(Failure):
+    """The store that holds the data fails in a way that may pass. The same request is worth trying later."""
 
 
 class DamageError(Failure):

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from contextlib import closing
 from itertools import islice
 from typing import NamedTuple
 
@@ -9,9 +10,12 @@ from ps_trainer.data.reader import Reader
 from ps_trainer.data.rows import BadRow, Rows, SplitBatch
 from ps_trainer.wire.messages import DONE, Assignment, Span
 
+# At a pause, a worker has read at most so many chunks that it did not train on: two in flight, and the next.
+_CHUNKS_READ_AHEAD = 3
+
 
 class Part(NamedTuple):
-    """A batch: its name, and its rows within the chunk."""
+    """One batch of a chunk: its split, its index in that split, and which of the chunk's rows it has."""
 
     split: int
     number: int
@@ -27,7 +31,7 @@ class Chunk(NamedTuple):
     bad_samples: list[BadRow]
 
 
-class _Named(NamedTuple):
+class _NumberedBatch(NamedTuple):
     split: int
     number: int
     batch: SplitBatch
@@ -36,20 +40,22 @@ class _Named(NamedTuple):
 def read_chunks(
     reader: Reader, assignments: Iterable[Assignment], size: int, *, cross_splits: bool, limit: int | None
 ) -> Iterator[Chunk]:
-    """Chunks of `size` batches, from at most `limit` batches of each split."""
-    gathered: list[_Named] = []
+    """Reads chunks of `size` batches. Each split is read from its position, up to the index `limit`."""
+    gathered: list[_NumberedBatch] = []
+    rewind = 0 if limit else _CHUNKS_READ_AHEAD * size  # a read that has a limit is never paused
     for number, split, position in assignments:
-        for index, batch in islice(enumerate(reader.batches(split)), position, limit):
-            last = batch.last or index + 1 == limit
-            gathered.append(_Named(number, index, batch._replace(last=last)))
-            if len(gathered) == size or (last and not cross_splits):
-                yield _chunk(gathered)
-                gathered = []
+        with closing(reader.batches(split, position, rewind=rewind)) as batches:
+            for index, batch in enumerate(islice(batches, limit and max(limit - position, 0)), position):
+                last = batch.last or index + 1 == limit
+                gathered.append(_NumberedBatch(number, index, batch._replace(last=last)))
+                if len(gathered) == size or (last and not cross_splits):
+                    yield _chunk(gathered)
+                    gathered = []
     if gathered:
         yield _chunk(gathered)
 
 
-def _chunk(batches: list[_Named]) -> Chunk:
+def _chunk(batches: list[_NumberedBatch]) -> Chunk:
     parts, spans, left_out, bad_samples, start = [], dict[int, Span](), Counter[str](), list[BadRow](), 0
     for split, index, batch in batches:
         if len(batch.rows):

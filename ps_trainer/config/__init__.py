@@ -1,4 +1,4 @@
-"""YAML to validated, frozen settings."""
+"""Loads YAML into validated, frozen settings."""
 
 from ps_trainer.config.job import Config
 from ps_trainer.config.loading import load, parse_overrides

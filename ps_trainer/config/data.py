@@ -132,28 +132,17 @@ class DataSettings(Section):
     split_mb: PositiveFloat = 8
     """Files are cut into splits of about this size, which workers take one at a time."""
 
-    @field_validator("path", mode="before")
+    @field_validator("columns", "label", "keep")
     @classmethod
-    def _list_paths(cls, value: Any) -> Any:
-        return [path if isinstance(path, Mapping | None) else str(path) for path in _listed(value)]
+    def _expand_names(cls, names: tuple[str, ...] | None) -> tuple[str, ...] | None:
+        return names and tuple(name for written in names for name in _expand(written))
 
-    @field_validator("columns", "label", "keep", mode="before")
+    @field_validator("dense", "sparse")
     @classmethod
-    def _list_names(cls, value: Any) -> Any:
-        return None if value is None else [name for item in _listed(value) for name in _expand(item)]
-
-    @field_validator("dense", "sparse", mode="before")
-    @classmethod
-    def _list_features(cls, value: Any) -> Any:
-        features: list[Any] = []
-        for item in _listed(value):
-            if isinstance(item, Mapping) and "name" in item:
-                features += [{**item, "name": name} for name in _expand(item["name"])]
-            elif isinstance(item, Mapping | Feature):
-                features.append(item)
-            else:
-                features += [{"name": name} for name in _expand(item)]
-        return features
+    def _expand_features(cls, features: tuple[Feature, ...]) -> tuple[Feature, ...]:
+        return tuple(
+            each.model_copy(update={"name": name}) for each in features for name in _expand(each.name)
+        )
 
     @field_validator("command", mode="before")
     @classmethod
@@ -191,15 +180,9 @@ class DataSettings(Section):
         return self
 
 
-def _listed(value: Any) -> list[Any]:
-    if value is None:
-        return []
-    return list(value) if isinstance(value, list | tuple) else [value]
-
-
-def _expand(name: Any) -> list[Any]:
-    """`C1..C3` is C1, C2 and C3, and `08..10` is 08, 09 and 10. Anything else is itself."""
-    match = _RANGE.fullmatch(name) if isinstance(name, str) else None
+def _expand(name: str) -> list[str]:
+    """Expands a range: `C1..C3` is C1, C2 and C3, and `08..10` is 08, 09 and 10. Other names stay."""
+    match = _RANGE.fullmatch(name)
     if not match:
         return [name]
     first, last = int(match["first"]), int(match["last"])

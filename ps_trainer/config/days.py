@@ -1,4 +1,4 @@
-"""The spellings of days, spans of days and passes, read into wall-clock minutes."""
+"""Parses days, ranges of days and passes into wall-clock minutes."""
 
 import re
 from datetime import date, datetime
@@ -48,7 +48,7 @@ def parse_days(text: str) -> MinuteRange:
 
 
 def parse_pass(text: str, minutes: int) -> int:
-    """The first minute of `DAY` or `DAY/PASS`, where a pass is so many minutes long."""
+    """Returns the first minute of `DAY` or `DAY/PASS`, for passes of `minutes` minutes."""
     fix = "write DAY or DAY/PASS, such as 20240101/6"
     day, slash, number = text.strip().partition("/")
     if slash and not number.isdecimal():

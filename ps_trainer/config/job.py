@@ -54,17 +54,17 @@ class Config(Section):
 
     @cached_property
     def tables(self) -> dict[str, TableSettings]:
-        """By name, in the order of first use."""
+        """The settings of each table by its name, in the order in which features first use them."""
         return merge_tables(self.embedding, self.data.sparse)
 
     def at(self, pass_: Pass) -> "Config":
-        """The settings of a pass, with the stages applied. All passes of a stage get the same object."""
+        """Returns the settings of a pass, with stages applied. All passes of a stage get the same object."""
         starts, configs = self._staged
         begun = bisect_left(starts, pass_.end)
         return configs[begun - 1] if begun else self
 
     def public(self) -> dict[str, Any]:
-        """As JSON values, without credentials: what may be stored and shown."""
+        """Returns the settings as JSON values without credentials, so that they can be stored and shown."""
         return _without_secrets(self.model_dump(mode="json"))
 
     @cached_property

@@ -1,4 +1,4 @@
-"""From a file and overrides to a Config: the environment is read, and paths are made absolute."""
+"""Loads a Config from a file and overrides, reading the environment and making paths absolute."""
 
 import os
 import re
@@ -27,8 +27,9 @@ def load(source: str | Path | Config, overrides: Mapping[str, Any] = {}) -> Conf
         path = Path(source).expanduser()
         document, folder, place = read_file(path), path.absolute().parent, f"{source}: "
     for key, value in overrides.items():
-        # A Config has been through this before, and what looks like a reference in it is text by now.
-        _override(document, key, _expand(value, key, written) if isinstance(source, Config) else value)
+        # A Config's own variables were expanded when it was loaded, so only its overrides are expanded.
+        value = _expand(value, key, written) if isinstance(source, Config) else value
+        document = _with(document, re.split(r"[.\[]", key.replace("]", "")), value, key)
     if not isinstance(source, Config):
         document = _expand(document, "", written)
     try:
@@ -39,7 +40,7 @@ def load(source: str | Path | Config, overrides: Mapping[str, Any] = {}) -> Conf
 
 
 def parse_overrides(arguments: Iterable[str]) -> dict[str, Any]:
-    """Reads `KEY=VALUE` arguments. Of two for one key, the later counts."""
+    """Reads `KEY=VALUE` arguments. If a key is given twice, the later value counts."""
     overrides: dict[str, Any] = {}
     for position, argument in enumerate(arguments, 1):
         key, equals, text = argument.partition("=")
@@ -51,12 +52,8 @@ def parse_overrides(arguments: Iterable[str]) -> dict[str, Any]:
     return overrides
 
 
-def _override(document: dict[str, Any], key: str, value: Any) -> None:
-    document.update(_with(document, re.split(r"[.\[]", key.replace("]", "")), value, key))
-
-
 def _with(node: Any, parts: list[str], value: Any, key: str) -> Any:
-    """A changed copy, since a YAML alias may share the node with another key."""
+    """Returns a copy of a node with one value set. A YAML alias may share the node, so it is not changed."""
     if not parts:
         return value
     head, *rest = parts
@@ -74,7 +71,7 @@ def _with(node: Any, parts: list[str], value: Any, key: str) -> Any:
 
 
 def _expand(node: Any, key: str, written: dict[str, str]) -> Any:
-    """Replaces each `${NAME}`, and notes in `written` how the text read before."""
+    """Replaces each `${NAME}` by its variable. `written` maps each result to its original, for messages."""
     if isinstance(node, dict):
         return {name: _expand(item, f"{key}.{name}".lstrip("."), written) for name, item in node.items()}
     if isinstance(node, list | tuple):
@@ -83,7 +80,7 @@ def _expand(node: Any, key: str, written: dict[str, str]) -> Any:
         return node
     text = _REFERENCE.sub(lambda match: match[0][1:] if match[1] else _variable(match[2], key), node)
     written[text] = node
-    # Other keys have a type that text is converted to. A model's arguments have none.
+    # Pydantic converts text to each key's type, but a model's arguments have no type and are read as YAML.
     return read_value(text, key) if key.startswith("model.args") and _REFERENCE.fullmatch(node) else text
 
 
@@ -124,12 +121,12 @@ def _absolute(path: str, folder: Path, template: bool = False) -> str:
 
 
 def _absolute_argument(argument: str, folder: Path) -> str:
-    """`parse.py` and `./parse` are paths if they are there. `cat` is a word, whatever files there are."""
+    """Makes an argument absolute if it looks like a path and names a file. A word such as `cat` stays."""
     looks_like_path = "." in argument or "/" in argument
     return _absolute(argument, folder) if looks_like_path and os.path.isfile(folder / argument) else argument
 
 
 def _absolute_source(name: str, folder: Path) -> str:
-    """Of `file.py:name`. A built-in's name and `package.module:name` hold no path."""
+    """Makes the file in `file.py:name` absolute. Built-in names and `package.module:name` stay."""
     file, _, attribute = name.rpartition(":")
     return f"{_absolute(file, folder)}:{attribute}" if file.endswith(".py") else name

@@ -1,4 +1,4 @@
-"""Settings of what a job tells about itself: metrics, logs and the health endpoint."""
+"""Settings of what a job reports about itself: metrics, logs and the health endpoint."""
 
 from typing import Literal
 

@@ -1,4 +1,4 @@
-"""Validation errors as lines that name the key and the fix, and never echo a secret."""
+"""Turns validation errors into lines that name the key and the fix, and never echo a secret."""
 
 import re
 from collections.abc import Iterable, Iterator, Mapping
@@ -30,7 +30,7 @@ _EXPECTED = {
 
 
 def describe(error: ValidationError, root: type[Section], written: Mapping[str, str] = {}) -> list[str]:
-    """One line for each problem. `written` maps a value from the environment to the text that named it."""
+    """Writes a line for each problem. `written` maps a value from the environment back to its `${NAME}`."""
     problems = error.errors()
     # A list whose only item is wrong is also reported as too short, which would mislead.
     parents = {problem["loc"][:length] for problem in problems for length in range(len(problem["loc"]))}

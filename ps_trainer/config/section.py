@@ -9,7 +9,7 @@ from pydantic import BaseModel, ConfigDict, ValidationInfo, field_validator
 
 
 class Section(BaseModel):
-    """Frozen, refuses unknown keys, and documents each field by the docstring under it."""
+    """A group of settings. It is frozen, refuses unknown keys, and documents a field by the text under it."""
 
     model_config = ConfigDict(
         frozen=True,
@@ -27,7 +27,7 @@ class Section(BaseModel):
         return spell_out(value, cls.model_fields[str(info.field_name)].annotation)
 
     def model_copy(self, *, update: Mapping[str, Any] | None = None, deep: bool = False) -> Self:
-        """A copy without the cached properties, which the update may have made stale."""
+        """Copies the settings without their cached properties, which the update may have made stale."""
         copy = super().model_copy(update=update, deep=deep)
         for name in copy.__dict__.keys() - type(self).model_fields.keys():
             del copy.__dict__[name]
@@ -35,7 +35,7 @@ class Section(BaseModel):
 
 
 def alternatives(annotation: Any) -> tuple[Any, ...]:
-    """The plain types that an annotation allows."""
+    """Lists the plain types that an annotation allows."""
     if get_origin(annotation) is Annotated:
         return alternatives(get_args(annotation)[0])
     if get_origin(annotation) in (Union, UnionType):
@@ -48,12 +48,12 @@ def is_section(kind: Any) -> bool:
 
 
 def item_type(kind: Any) -> Any:
-    """X of `tuple[X, ...]`, and None of anything else."""
+    """Returns X for `tuple[X, ...]`, and None for any other type."""
     return get_args(kind)[0] if get_origin(kind) is tuple and get_args(kind)[-1] is ... else None
 
 
 def spell_out(value: Any, annotation: Any) -> Any:
-    """One item stands for a list of one, a name for `{name: ...}`, and nothing for an empty group."""
+    """Expands shorthands: one item for a list of one, a name for `{name: ...}`, null for an empty group."""
     kinds = alternatives(annotation)
     kind = kinds[0]
     if value is None and type(None) in kinds:
@@ -65,7 +65,7 @@ def spell_out(value: Any, annotation: Any) -> Any:
         return [spell_out(each, item) for each in items]
     if value is None and (is_section(kind) or get_origin(kind) is dict):
         return {}
-    if isinstance(value, str) and is_section(kind) and "name" in kind.model_fields:
+    if isinstance(value, str | int | float) and is_section(kind) and "name" in kind.model_fields:
         return {"name": value}
     if isinstance(value, str) and get_origin(kind) is Literal:
         plain = value.lower().replace("-", "_")

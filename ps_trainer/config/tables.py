@@ -1,4 +1,4 @@
-"""Each table's settings: those of `embedding`, under what its features set for themselves."""
+"""Works out each table's settings from `embedding` and from what the table's features set themselves."""
 
 from collections.abc import Iterable
 from typing import Any

@@ -1,4 +1,4 @@
-"""YAML as its writer meant it: `1e-3` is a number, `007` is text, and no key comes twice."""
+"""Reads YAML as its writer meant it: `1e-3` is a number, `007` is text, and a repeated key is an error."""
 
 import codecs
 import re
@@ -65,7 +65,7 @@ def read_file(path: Path) -> dict[str, Any]:
 
 
 def read_value(text: str, key: str) -> Any:
-    """The value of an override or of a variable. What cannot start a YAML value, such as `%Y`, is text."""
+    """Parses the value of an override or a variable. One that cannot start YAML, such as `%Y`, is text."""
     if text.startswith(("%", "*", "@", "`", "#", "|", ">", "!", "&", ",")):
         return text
     try:
@@ -86,7 +86,7 @@ def _decode(content: bytes, path: Path) -> str:
 
 
 def _explain(error: yaml.YAMLError) -> str:
-    """Without PyYAML's excerpt of the line, or the name of an alias or tag: either may be a secret."""
+    """Describes a YAML error without quoting the line, an alias or a tag, any of which may be a secret."""
     if not isinstance(error, yaml.MarkedYAMLError):
         return "holds a character that YAML does not allow; save the config as UTF-8 text"
     problem = re.sub(r"(alias|tag|tag handle) ['\"].*", r"\1", error.problem or "")

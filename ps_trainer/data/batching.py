@@ -1,9 +1,10 @@
-"""From the rows of a split, in whatever pieces they come, to its batches.
+"""Samples, shuffles and groups the rows of a split into batches.
 
-What happens to a row depends only on the rows before it, never on the pieces, so all formats agree.
+Rows arrive in pieces whose size depends on the format. What happens to a row depends only on the rows before
+it, never on the pieces, so all formats give the same batches.
 """
 
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Iterable, Iterator
 from itertools import chain
 
@@ -11,6 +12,7 @@ import numpy as np
 import xxhash
 
 from ps_trainer.data.rows import BadRow, Rows, SplitBatch
+from ps_trainer.data.splits import Split
 
 SHUFFLE_BYTES = 32 << 20
 _SHUFFLE_STEP = 1024
@@ -24,15 +26,13 @@ class LeftOut:
         self.samples: list[BadRow] = []
 
     def close(self, rows: Rows, last: bool) -> SplitBatch:
-        batch = SplitBatch(
-            rows, {reason: n for reason, n in self.counts.items() if n}, tuple(self.samples), last
-        )
+        batch = SplitBatch(rows, dict(+self.counts), tuple(self.samples), last)  # + drops counts of zero
         self.counts, self.samples = Counter(), []
         return batch
 
 
 def seeded(pieces: Iterator[Rows], *seeds: int) -> tuple[Iterator[Rows], list[np.random.Generator]]:
-    """The same pieces, and two generators. The first row goes into the seed, so each split has its own."""
+    """Returns the pieces and two random generators. Seeding by the first row sets splits apart."""
     first = next(pieces, None)
     if first is None:
         return pieces, np.random.default_rng(0).spawn(2)
@@ -44,7 +44,7 @@ def seeded(pieces: Iterator[Rows], *seeds: int) -> tuple[Iterator[Rows], list[np
 def sample(
     pieces: Iterable[Rows], rate: float, draws: np.random.Generator, left_out: LeftOut
 ) -> Iterator[Rows]:
-    """A row is negative if none of its labels is 1. Those that are kept stand for the others too."""
+    """Keeps a share of the rows that have no positive label, and weighs those up to stand for the rest."""
     for rows in pieces:
         negative = ~rows.labels.any(axis=1)
         kept = np.flatnonzero(~negative | (draws.random(len(rows)) < rate))
@@ -55,7 +55,7 @@ def sample(
 
 
 def shuffle(pieces: Iterable[Rows], draws: np.random.Generator) -> Iterator[Rows]:
-    """Within windows of a bounded size. An uncompressed split usually fits one."""
+    """Shuffles rows within windows of a bounded size. An uncompressed split usually fits in one."""
     steps = regroup(pieces, _SHUFFLE_STEP)
     while window := _take_bytes(steps, SHUFFLE_BYTES):
         rows = Rows.concat(window)
@@ -73,7 +73,7 @@ def _take_bytes(pieces: Iterator[Rows], size: int) -> list[Rows]:
 
 
 def regroup(pieces: Iterable[Rows], size: int) -> Iterator[Rows]:
-    """Exactly `size` rows each, but for the last. None is empty."""
+    """Regroups rows into pieces of exactly `size`. The last may be smaller, but is never empty."""
     held: list[Rows] = []
     room = size
     for rows in pieces:
@@ -91,7 +91,10 @@ def regroup(pieces: Iterable[Rows], size: int) -> Iterator[Rows]:
 def account(
     batches: Iterator[Rows], no_rows: Rows, cap: int | None, left_out: LeftOut
 ) -> Iterator[SplitBatch]:
-    """Reads one batch ahead, to know which is the last. So a file that fails does so before that one."""
+    """Applies the cap, and gives each batch its account of the rows left out.
+
+    It reads one batch ahead to know which is the last, so a file that fails never gives a last batch.
+    """
     current, count = no_rows, 0
     for rows in batches:
         if count == cap:
@@ -101,3 +104,21 @@ def account(
             yield left_out.close(current, last=False)
         current, count = rows, count + 1
     yield left_out.close(current, last=True)
+
+
+class OpenSplit:
+    """A split that is being read. It keeps its latest batches, so that reading can go on from one of them."""
+
+    def __init__(self, split: Split, batches: Iterator[SplitBatch], rewind: int) -> None:
+        self._split, self._unread = split, enumerate(batches)
+        self._latest: deque[tuple[int, SplitBatch]] = deque(maxlen=rewind)
+
+    def can_reach(self, split: Split, position: int) -> bool:
+        return split == self._split and bool(self._latest) and self._latest[0][0] <= position
+
+    def read_from(self, position: int) -> Iterator[SplitBatch]:
+        yield from [batch for index, batch in self._latest if index >= position]
+        for index, batch in self._unread:
+            self._latest.append((index, batch))
+            if index >= position:
+                yield batch

@@ -13,8 +13,8 @@ from itertools import islice
 from typing import Any, BinaryIO, NamedTuple
 
 from ps_trainer.config.data import DataSettings
-from ps_trainer.errors import UserError
-from ps_trainer.storage import describe, is_url, open_url, redact, retrying
+from ps_trainer.errors import Failure, OutageError, UserError
+from ps_trainer.storage import describe, is_transient, is_url, open_url, redact, retrying
 
 MARKER = "_SUCCESS"  # the default of data.ready_marker
 DEFAULTS = DataSettings.model_construct(path=(), label=())  # for commands that have no config
@@ -33,19 +33,20 @@ class DataFile(NamedTuple):
 
 
 def list_files(path: str, data: DataSettings) -> list[DataFile]:
-    """A file itself, or the data files in a folder and below it, sorted. Raises FileNotFoundError."""
+    """Lists one file, or the data files anywhere below a folder, sorted. May raise FileNotFoundError."""
     try:
-        found = _list_remote(path, data) if is_url(path) else _list_local(path, data)
-        return sorted(found)
-    except (FileNotFoundError, UserError):
+        return sorted(_list_remote(path, data) if is_url(path) else _list_local(path, data))
+    except (FileNotFoundError, Failure):
         raise
     except Exception as error:  # each store has errors of its own
-        cause = describe(error, path, data.storage_options)
-        raise UserError(f"{redact(path)}: cannot be listed: {cause}") from None
+        kind = OutageError if is_transient(error) else UserError
+        raise kind(
+            f"{redact(path)}: cannot be listed: {describe(error, path, data.storage_options)}"
+        ) from None
 
 
 def list_named(path: str, data: DataSettings = DEFAULTS) -> list[DataFile]:
-    """The same for a path that a user typed, which must lead to data."""
+    """Lists the files of a path that a user typed. It is an error if there are none."""
     try:
         files = list_files(path, data)
     except FileNotFoundError:
@@ -56,7 +57,7 @@ def list_named(path: str, data: DataSettings = DEFAULTS) -> list[DataFile]:
 
 
 def any_local_file(data: DataSettings) -> DataFile | None:
-    """One data file of some partition, found without listing them all."""
+    """Finds one data file of any local partition, without listing them all."""
     for template in data.path:
         pattern = re.sub(r"%-?.", lambda field: "%" if field[0] == "%%" else "*", glob.escape(template))
         for partition in islice(glob.iglob(re.sub(r"\*+", "*", pattern)), 100):
@@ -66,8 +67,8 @@ def any_local_file(data: DataSettings) -> DataFile | None:
     return None
 
 
-def is_data(name: str, data: DataSettings) -> bool:
-    """Markers, hidden and temporary files are not."""
+def _is_data(name: str, data: DataSettings) -> bool:
+    """Ready markers, hidden files and temporary files are not data."""
     return name != data.ready_marker and not _NOT_DATA.fullmatch(name)
 
 
@@ -79,7 +80,7 @@ def _list_local(path: str, data: DataSettings) -> Iterator[DataFile]:
         yield DataFile(path, status.st_size, status.st_mtime)
         return
     for name in os.listdir(path):
-        if is_data(name, data):
+        if _is_data(name, data):
             try:
                 yield from _list_local(os.path.join(path, name), data)
             except FileNotFoundError:
@@ -88,7 +89,7 @@ def _list_local(path: str, data: DataSettings) -> Iterator[DataFile]:
 
 
 def _list_remote(url: str, data: DataSettings) -> Iterator[DataFile]:
-    system, path = open_url(url, data.storage_options)
+    system, path = _open_store(url, data)
     system.invalidate_cache()
     path = path.rstrip("/")
     found = retrying(lambda: system.find(path, detail=True))
@@ -96,13 +97,22 @@ def _list_remote(url: str, data: DataSettings) -> Iterator[DataFile]:
         raise FileNotFoundError(redact(url))
     for name, details in found.items():
         below = name.lstrip("/").removeprefix(path.lstrip("/"))
-        if not name.endswith("/") and all(is_data(part, data) for part in below.split("/")[1:]):
+        if not name.endswith("/") and all(_is_data(part, data) for part in below.split("/")[1:]):
             details = details or retrying(lambda name=name: system.info(name))  # type: ignore[misc]
             yield DataFile(url.rstrip("/") + below, details["size"], _modified(details))
 
 
+def _open_store(url: str, data: DataSettings) -> tuple[Any, str]:
+    try:
+        return open_url(url, data.storage_options)
+    except UserError as error:
+        if error.__context__ and is_transient(error.__context__):
+            raise OutageError(str(error)) from None
+        raise
+
+
 def _modified(details: dict[str, Any]) -> float:
-    """Each store has its own name and type for this."""
+    """Finds a file's modification time, for which each store has its own key and type."""
     for key in "LastModified", "mtime", "last_modified", "updated", "created":
         if isinstance(value := details.get(key), datetime):
             return value.timestamp()
@@ -123,7 +133,7 @@ def open_file(file: DataFile, data: DataSettings) -> BinaryIO:
 
 @contextmanager
 def local_copy(file: DataFile, data: DataSettings) -> Iterator[str]:
-    """A path that a user's own code can open. A remote file is downloaded for the time being."""
+    """Gives a path that a user's code can open. A remote file is downloaded, and deleted afterwards."""
     with open_file(file, data) as stream:
         if not is_url(file.path):
             yield file.path
@@ -135,8 +145,11 @@ def local_copy(file: DataFile, data: DataSettings) -> Iterator[str]:
             yield path
 
 
-def unreadable(path: str, cause: str) -> UserError:
-    return UserError(f"{redact(path)}: cannot be read ({cause.strip()}); mend or remove it, and run again")
+def unreadable(path: str, cause: str, is_outage: bool = False) -> Failure:
+    problem = f"{redact(path)}: cannot be read ({cause.strip()})"
+    if is_outage:
+        return OutageError(f"{problem}; run again when its store answers")
+    return UserError(f"{problem}; mend or remove it, and run again")
 
 
 def _changed(file: DataFile) -> UserError:
@@ -147,11 +160,11 @@ def _changed(file: DataFile) -> UserError:
 
 
 class _RemoteFile(io.RawIOBase):
-    """Each read is a request of its own, so one that fails can simply be made again."""
+    """A remote file on which each read is a request of its own, so that a failed read can be retried."""
 
     def __init__(self, file: DataFile, data: DataSettings) -> None:
         self._file, self._options, self._position = file, data.storage_options, 0
-        self._system, self._path = open_url(file.path, data.storage_options)
+        self._system, self._path = _open_store(file.path, data)
 
     def readable(self) -> bool:
         return True
@@ -170,7 +183,8 @@ class _RemoteFile(io.RawIOBase):
         try:
             content = retrying(lambda: self._system.cat_file(self._path, start=start, end=stop))
         except Exception as error:
-            raise unreadable(self._file.path, describe(error, self._file.path, self._options)) from None
+            cause = describe(error, self._file.path, self._options)
+            raise unreadable(self._file.path, cause, is_transient(error)) from None
         if len(content) != stop - start:
             raise _changed(self._file)
         buffer[: len(content)] = content

@@ -1,7 +1,7 @@
 """Reads splits into batches."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from contextlib import suppress
 from functools import cached_property
 from typing import Any
@@ -19,8 +19,8 @@ from ps_trainer.data.files import any_local_file
 from ps_trainer.data.rows import BadRow, Rows, SplitBatch
 from ps_trainer.data.sources.custom import find_reader, read_with_function
 from ps_trainer.data.sources.source import open_source
-from ps_trainer.data.splits import Split, whole
-from ps_trainer.errors import UserError
+from ps_trainer.data.splits import Split
+from ps_trainer.errors import Failure, UserError
 from ps_trainer.storage import redact
 
 SAMPLES_PER_SPLIT = 20
@@ -28,7 +28,7 @@ log = logging.getLogger("ps_trainer")
 
 
 class Reader:
-    """With `labels_optional`, labels and sample weights are not read at all, and labels are NaN."""
+    """Reads files as a config says. With `labels_optional`, labels are NaN and weights are not read."""
 
     def __init__(
         self,
@@ -47,9 +47,29 @@ class Reader:
         self._features = Features(self._columns)
         self._no_rows = self._features.read(_empty_block())
         self._has_looked_for_empty_columns = False
+        self._paused: batching.OpenSplit | None = None
 
-    def batches(self, split: Split) -> Iterator[SplitBatch]:
-        """At least one, and all but the last are full. The same split always gives the same batches."""
+    def batches(
+        self, split: Split, position: int = 0, *, rewind: int = 0
+    ) -> Generator[SplitBatch, None, None]:
+        """Yields a split's batches from the one with index `position` on. They are the same on every read.
+
+        A split has at least one batch, and all but the last are full. To reach a position, the split is
+        parsed from its start. With `rewind`, it stays open after the generator is closed, and the next call
+        goes on from any of the last `rewind` batches, or a later one, without parsing anything twice.
+        """
+        reading, self._paused = self._paused, None
+        if not (reading and position and reading.can_reach(split, position)):
+            reading = batching.OpenSplit(split, self._batches_from_start(split), rewind)
+        with suppress(GeneratorExit):
+            yield from reading.read_from(position)
+        self._paused = reading if rewind else None  # after an error this is not reached, so a retry reopens
+
+    def close(self) -> None:
+        """Closes the split that `rewind` left open, and ends its `data.command`."""
+        self._paused = None
+
+    def _batches_from_start(self, split: Split) -> Iterator[SplitBatch]:
         left_out = batching.LeftOut()
         pieces = self._good_rows(split, left_out)
         if self._rate < 1 or self._shuffles:
@@ -62,7 +82,7 @@ class Reader:
         yield from batching.account(batches, self._no_rows, split.max_batches, left_out)
 
     def from_columns(self, columns: Any) -> Rows:
-        """The features of a dict of columns, an Arrow table or a pandas frame. Threads may share a reader."""
+        """Reads a dict of columns, an Arrow table or a pandas frame. Threads may call this at once."""
         from ps_trainer.data.formats import arrow
 
         wanted, features = self._features_only
@@ -70,7 +90,7 @@ class Reader:
         for block in arrow.blocks([columns], wanted, "the input"):
             parts.append(features.read(block))
             for row in np.flatnonzero(block.rows["fault"])[:1]:
-                reason = explain(block.text, block.rows[row], wanted)
+                reason = explain(block, row, wanted)
                 raise UserError(f"row {block.line_of(row)} of the input: {reason}")
         return Rows.concat(parts or [features.read(_empty_block())])
 
@@ -86,7 +106,9 @@ class Reader:
             if len(rows) < len(block.rows):
                 bad = np.flatnonzero(block.rows["fault"] > Fault.BLANK)
                 left_out.counts["bad"] += len(bad)
-                left_out.samples += [self._describe(split, block, row) for row in bad[:room]]
+                for row in bad[:room]:
+                    reason = explain(block, row, self._columns)
+                    left_out.samples.append(BadRow(redact(split.path), block.line_of(row), reason))
                 room = max(room - len(bad), 0)
             if len(rows) >= 100 and not self._has_looked_for_empty_columns:
                 self._warn_of_empty_columns(split, block)
@@ -97,22 +119,15 @@ class Reader:
         if self._data.reader:
             from ps_trainer.data.formats import arrow
 
-            yield from arrow.blocks(
-                read_with_function(split.file, self._data), self._columns, redact(split.path)
-            )
+            tables = read_with_function(split.file, self._data)
+            yield from arrow.blocks(tables, self._columns, redact(split.path))
             return
-        with open_source(split, self._data) as source:
+        with open_source(split.file, self._data, split.start, split.stop) as source:
             if not source.is_blank:
-                name = formats.detect(source, self._columns.index, self._data.format)
-                yield from formats.FORMATS[name].read(source, self._columns)
-
-    def _describe(self, split: Split, block: Block, row: int) -> BadRow:
-        return BadRow(
-            redact(split.path), block.line_of(row), explain(block.text, block.rows[row], self._columns)
-        )
+                yield from formats.read(source, self._columns)
 
     def _warn_of_empty_columns(self, split: Split, block: Block) -> None:
-        """Where each row names its own columns, a misspelt name looks like a feature that is rare."""
+        """Where each row names its columns, a misspelt name would otherwise pass for a rare feature."""
         self._has_looked_for_empty_columns = True
         counts = np.bincount(block.cells["column"], minlength=len(self._columns.names))
         empty = [name for name, count in zip(self._columns.names, counts, strict=True) if not count]
@@ -132,9 +147,9 @@ def warm_up(data: DataSettings) -> None:
         find_reader(data.reader)
         return
     # Compiling every format would take long, so the first rows of some local file show which is needed.
-    with suppress(UserError, OSError):
+    with suppress(Failure, OSError):
         if not data.command and (file := any_local_file(data)):
-            next(reader._blocks(whole(file)), None)
+            next(reader._blocks(Split(file.path, 0, file.size, file.size, file.modified)), None)
 
 
 def _empty_block() -> Block:

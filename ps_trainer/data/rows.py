@@ -1,4 +1,4 @@
-"""Rows of data as flat arrays: what every format is read into."""
+"""Rows of data as flat arrays, which is what every format is read into."""
 
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple
@@ -28,11 +28,11 @@ class Rows:
 
     @property
     def features(self) -> int:
-        """Sparse features per row; 0 when there are no rows."""
+        """The number of sparse features per row, or 0 when there are no rows."""
         return (len(self.offsets) - 1) // max(len(self), 1)
 
     def slice(self, start: int, stop: int) -> "Rows":
-        """The rows [start, stop), as far as they exist. They share memory with these."""
+        """Returns the rows [start, stop), as far as they exist, without copying them."""
         stop = min(stop, len(self))
         start = min(start, stop)
         offsets = self.offsets[start * self.features : stop * self.features + 1]
@@ -48,7 +48,7 @@ class Rows:
         )
 
     def take(self, which: np.ndarray) -> "Rows":
-        """A copy of the rows with these numbers, in this order."""
+        """Copies the rows with these numbers, in this order."""
         cells = (which[:, None] * self.features + np.arange(self.features)).ravel()
         lengths = self.offsets[cells + 1] - self.offsets[cells]
         offsets = np.concatenate([[0], np.cumsum(lengths)])
@@ -65,7 +65,7 @@ class Rows:
 
     @staticmethod
     def concat(parts: "list[Rows]") -> "Rows":
-        """One or more parts, joined. A single part is returned as it is."""
+        """Joins one or more parts. A single part is returned as it is."""
         if len(parts) == 1:
             return parts[0]
         offsets = np.empty(sum(len(part.offsets) - 1 for part in parts) + 1, np.int64)
@@ -112,14 +112,14 @@ class BadRow(NamedTuple):
 
 
 def too_many_bad(bad: int, total: int, share: float) -> bool:
-    """A few are tolerated whatever their share, or one broken line would fail a quiet hour."""
+    """A few bad rows are tolerated whatever their share, or one broken line would fail a quiet hour."""
     return bad > max(_BAD_ROWS_ALWAYS_TOLERATED, share * total)
 
 
 class SplitBatch(NamedTuple):
-    """Good rows, and an account of the rows that were left out since the batch before."""
+    """A batch of good rows, with an account of the rows that were left out since the batch before."""
 
     rows: Rows
     left_out: dict[str, int]  # rows by reason: "bad", "sampled" or "capped"
     bad_samples: tuple[BadRow, ...]
-    last: bool  # of its split
+    last: bool  # whether the split ends with this batch

@@ -15,7 +15,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed import rpc
 
-from ps_trainer.errors import DamageError, Failure, UserError
+from ps_trainer.errors import DamageError, Failure, OutageError, UserError
 from ps_trainer.wire.codec import allowing, decode, encode
 from ps_trainer.wire.messages import Hello, Identity, Refusal
 
@@ -25,7 +25,7 @@ Handlers = Mapping[type, Callable[[Any], Any]]
 NO_TIMEOUT = 0.0
 _THREADS = 4
 _SMALL_BYTES = 128 << 10
-_FAILURES = {kind.__name__: kind for kind in (Failure, UserError, DamageError)}
+_FAILURES = {kind.__name__: kind for kind in (Failure, UserError, DamageError, OutageError)}
 _handlers: dict[type, Callable[[Any], Any]] = {}
 
 

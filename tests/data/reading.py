@@ -87,6 +87,13 @@ def read_text(folder: Path, content: str | bytes, **keys: Any) -> Result:
     return read(path, settings(**keys))
 
 
+def write_numbered(path, count, first=0):
+    """Each row's id is its number, and one in five is positive."""
+    path.parent.mkdir(exist_ok=True)
+    path.write_text("y,a\n" + "".join(f"{int(row % 5 == 0)},{row}\n" for row in range(first, first + count)))
+    return path
+
+
 def cut_at(path: Path, *positions: int) -> list[Split]:
     size = path.stat().st_size
     edges = [0, *positions, size]

@@ -1,4 +1,4 @@
-"""What a format makes of a block of a file: where each row's cells are, or why the row is bad."""
+"""A block of a file as a format hands it on: where each row's cells are, or why the row is bad."""
 
 from collections.abc import Callable
 from enum import IntEnum
@@ -17,45 +17,53 @@ MAX_ROW_IDS = 100_000
 BLOCK_ROWS = 4096
 UNUSED = -1  # in place of the number of a column that the config does not name
 
-# The kinds of cell. The last three are eight bytes of binary.
+# The kinds of cell. TEXT may be any text, NUMERIC must be a number, and WEIGHTED is `id:weight`.
+# The last three are eight bytes of binary.
 TEXT, NUMERIC, WEIGHTED, SIGNED, UNSIGNED, FLOAT = range(6)
 
 
 class Fault(IntEnum):
-    """Why a row is not trained on. `faults.py` has the words."""
+    """Why a row is not trained on. Members are numbered in order, and each has its message as `words`."""
 
-    NONE = 0
-    BLANK = 1  # no row at all, so it is not counted
-    LONG_LINE = 2
-    FIELD_COUNT = 3
-    OPEN_QUOTE = 4
-    SLOT_SIZE = 5
-    SLOT_CUT = 6
-    LEFT_OVER = 7
-    NOT_A_PAIR = 8
-    NOT_JSON = 9
-    MANY_IDS = 10
-    # From here on, a row's `detail` is a column.
-    NESTED = 11
-    NOT_A_NUMBER = 12
-    NOT_FINITE = 13
-    NOT_AN_ID = 14
-    ID_RANGE = 15
-    LOST_DIGITS = 16
-    NOT_UTF8 = 17
-    ID_WEIGHT = 18
-    NUMBER_COUNT = 19
-    EMPTY = 20
-    LABEL = 21
-    NEGATIVE_WEIGHT = 22
-    THOUSANDS = 23
+    words: str
+
+    def __new__(cls, words: str) -> "Fault":
+        member = int.__new__(cls, len(cls.__members__))
+        member._value_, member.words = int(member), words
+        return member
+
+    NONE = "is good"
+    BLANK = "is no row at all, and is not counted"
+    LONG_LINE = f"is longer than the limit of {MAX_LINE_BYTES >> 20} MiB"
+    FIELD_COUNT = "has the wrong number of fields, {detail}: {text}"
+    OPEN_QUOTE = f"opens a quote that does not end its cell within {MAX_QUOTED_BYTES >> 10} KiB: {{text}}"
+    SLOT_SIZE = 'has {text} where the count of slot "{slot}" should be'
+    SLOT_CUT = 'ends before slot "{slot}" does'
+    LEFT_OVER = "goes on with {text} after the last slot of data.columns"
+    NOT_A_PAIR = "has {text}, which lacks a colon or what stands on one side of it"
+    NOT_JSON = "is not one JSON object, from {text} on"
+    MANY_IDS = f"has more than the limit of {MAX_ROW_IDS:,} ids"
+    # The faults from here on are about one column, whose number is the row's `detail`.
+    NESTED = "holds {text}, which is neither a value nor a list of values"
+    NOT_A_NUMBER = "holds {text}, which is not a number"
+    NOT_FINITE = "holds {text}, which is too large for float32"
+    NOT_AN_ID = "holds {text}, which is not a plain decimal id"
+    ID_RANGE = "holds {text}, which does not fit 64 bits"
+    LOST_DIGITS = "holds {text}, a float that has lost digits; store ids as integers or text"
+    NOT_UTF8 = "holds {text}, which is not UTF-8; if the file has another encoding, set data.encoding"
+    ID_WEIGHT = "holds {text}, which is not an id, a colon and a finite weight"
+    NUMBER_COUNT = "does not hold exactly {size}, as its `size` says"
+    EMPTY = "is empty or absent"
+    LABEL = "holds {text}, which is not a label (0 or 1, -1 or 1, false or true)"
+    NEGATIVE_WEIGHT = "holds {text}, but a weight cannot be negative"
+    THOUSANDS = "holds {text}, but the file has decimal commas; save it without thousands separators"
 
 
 CELL = np.dtype([("start", "u4"), ("stop", "u4"), ("column", "u2"), ("kind", "u2")])
 ROW = np.dtype(
     [
-        ("cells_stop", "u4"),  # its cells start where those of the row before stop
-        ("breaks", "u4"),  # line breaks inside it
+        ("cells_stop", "u4"),  # the row's cells start where those of the row before stop
+        ("breaks", "u4"),  # line breaks inside the row
         ("fault", "u4"),
         ("detail", "u4"),
         ("start", "u4"),  # the text that is at fault
@@ -66,14 +74,15 @@ ROW = np.dtype(
 
 
 class Block(NamedTuple):
-    """Valid only until the next block is asked for, since the arrays are used again."""
+    """Some rows of a file. A block is valid only until the next is read, because its arrays are reused."""
 
     text: np.ndarray  # uint8
     cells: np.ndarray  # CELL; several values of one column are several cells
     rows: np.ndarray  # ROW
     first_line: Callable[[], int]  # a function, since it may have to count the lines of earlier splits
-    has_weights: bool = False  # whether any cell may be WEIGHTED
-    keep: "pa.Table | None" = None  # from a format that has types; otherwise kept columns are cells
+    keep: "pa.Table | None" = (
+        None  # `data.keep` from a typed format; a text format has those columns as cells
+    )
 
     def line_of(self, row: int) -> int:
         return self.first_line() + int(row) + int(self.rows["breaks"][:row].sum())
@@ -81,7 +90,10 @@ class Block(NamedTuple):
 
 @inlined
 def add_cell(cells: np.ndarray, count: int, column: int, start: int, stop: int, kind: int) -> int:
-    """Returns the new count. There is room for one cell for every two bytes of text."""
+    """Appends a cell unless it is empty or unused, and returns the new count of cells.
+
+    There is no check for room: `cells` holds one cell for every two bytes of text.
+    """
     if column == UNUSED or start == stop:
         return count
     cell = cells[np.uintp(count)]

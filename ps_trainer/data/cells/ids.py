@@ -1,12 +1,12 @@
-"""Text to 64-bit ids. Every stored model depends on these rules, so they can never change."""
+"""Reads cells as 64-bit ids. Every stored model depends on these rules, so they can never change."""
 
 import numpy as np
 
-from ps_trainer.data.cells.block import Fault
-from ps_trainer.data.cells.intrinsics import byte, called, inlined, out_of_line, uint64, word
-from ps_trainer.data.cells.numbers import DOT, MINUS, ZERO, read_digits
+from ps_trainer.data.cells.block import FLOAT, SIGNED, TEXT, UNSIGNED, WEIGHTED, Fault
+from ps_trainer.data.cells.intrinsics import byte, called, inlined, int64, out_of_line, uint64, word
+from ps_trainer.data.cells.numbers import DOT, MINUS, ZERO, id_end, read_digits, read_number
 
-EXACT_FLOATS = 2**53
+_EXACT_FLOATS = 2**53
 _P1, _P2, _P3, _P4, _P5 = np.array(
     [0x9E3779B185EBCA87, 0xC2B2AE3D27D4EB4F, 0x165667B19E3779F9, 0x85EBCA77C2B2AE63, 0x27D4EB2F165667C5],
     np.uint64,
@@ -14,8 +14,33 @@ _P1, _P2, _P3, _P4, _P5 = np.array(
 
 
 @inlined
+def read_id(text: np.ndarray, start: int, stop: int, kind: int) -> tuple[int, float, Fault]:
+    """Reads a cell of any kind as an id and its weight."""
+    if kind < WEIGHTED:
+        value, fault = parse_id(text, start, stop, kind == TEXT)
+        return value, 1.0, fault
+    if SIGNED <= kind <= UNSIGNED:
+        return word(text, start), 1.0, Fault.NONE
+    return _read_float_or_weighted_id(text, start, stop, kind)
+
+
+@called
+def _read_float_or_weighted_id(
+    text: np.ndarray, start: int, stop: int, kind: int
+) -> tuple[int, float, Fault]:
+    out_of_line()
+    number, fault = read_number(text, start, stop, kind)
+    if kind == FLOAT:  # a float with a fraction arrives as a TEXT cell instead
+        if abs(number) <= _EXACT_FLOATS:
+            return uint64(int64(number)), 1.0, Fault.NONE
+        return uint64(0), 1.0, Fault.LOST_DIGITS if np.isfinite(number) else Fault.NOT_AN_ID
+    value, id_fault = parse_id(text, start, id_end(text, start, stop), kind == TEXT)
+    return value, number, id_fault if fault == Fault.NONE else Fault.ID_WEIGHT
+
+
+@inlined
 def parse_id(text: np.ndarray, start: int, stop: int, may_be_text: bool) -> tuple[int, Fault]:
-    """A plain decimal is itself. Any other text, which must be trimmed, is its XXH64 with seed 0."""
+    """A plain decimal is its own id. Any other text, which must be trimmed, gets its XXH64 with seed 0."""
     value, is_digits = read_digits(text, start, stop)
     if is_digits and (byte(text, start) != ZERO or stop - start == 1):
         return value, Fault.NONE
@@ -47,7 +72,7 @@ def _parse_decimal(text: np.ndarray, start: int, stop: int) -> tuple[int, Fault]
     if end != stop or point == first or (byte(text, first) == ZERO and point > first + 1):
         return uint64(0), Fault.NOT_AN_ID
     value, fits = read_digits(text, first, point)
-    if point < stop and (not fits or value > uint64(EXACT_FLOATS)):
+    if point < stop and (not fits or value > uint64(_EXACT_FLOATS)):
         return value, Fault.LOST_DIGITS
     if not fits or (first > start and value > uint64(2**63)):
         return value, Fault.ID_RANGE
@@ -61,7 +86,7 @@ def is_space(value: int) -> bool:
 
 @inlined
 def is_utf8(text: np.ndarray, start: int, stop: int) -> bool:
-    """Whether each lead byte is followed by as many continuation bytes as it announces."""
+    """Checks that each lead byte is followed by as many continuation bytes as it announces."""
     owed = 0
     for at in range(start, stop):
         value = byte(text, at)
@@ -83,7 +108,7 @@ def _round(state: int, lane: int) -> int:
 
 @called
 def xxh64(text: np.ndarray, start: int, stop: int) -> int:
-    """The `xxhash` package computes the same, but a kernel cannot call it."""
+    """Computes the same hash as the `xxhash` package, which a kernel cannot call."""
     out_of_line()
     at, zero, state = start, uint64(0), _P5
     if stop - start >= 32:

@@ -25,26 +25,26 @@ PADDING = 32
 _BYTE, _WORD = ir.IntType(8), ir.IntType(64)
 _BYTES, _MASK = ir.VectorType(_BYTE, PADDING), ir.IntType(PADDING)
 
-# Numba notices an edit only in a cached kernel's own file, and these modules are compiled into others.
-_SHARED = ("intrinsics", "block", "numbers", "ids", "values", "../formats/tokens")
-_VERSION = zlib.crc32(b"".join((Path(__file__).parent / f"{name}.py").read_bytes() for name in _SHARED))
+# Numba notices an edit only in a cached kernel's own file, but these files are compiled into other kernels.
+_SHARED = [*sorted(Path(__file__).parent.glob("*.py")), Path(__file__).parents[1] / "formats/tokens.py"]
+_VERSION = zlib.crc32(b"".join(path.read_bytes() for path in _SHARED))
 
 # Kernels allocate nothing, so they do without reference counts, which cost more than a number does to parse.
 _OPTIONS: dict[str, Any] = {"nogil": True, "error_model": "numpy", "_nrt": False}
 _INNER = _OPTIONS | {"no_cpython_wrapper": True, "no_cfunc_wrapper": True}
 inlined: Callable[[Callable], Any] = njit(forceinline=True, **_INNER)
-"""For the parts of a kernel that run for every value."""
+"""Decorates the parts of a kernel that run for every value."""
 called: Callable[[Callable], Any] = njit(forceinline=False, **_INNER)
-"""For the other parts of a kernel."""
+"""Decorates the other parts of a kernel."""
 
 
 def padded(content: bytes) -> np.ndarray:
-    """A text for a kernel. The content starts at PADDING."""
+    """Copies bytes into a text that a kernel can read. The content starts at PADDING."""
     return np.frombuffer(bytearray(bytes(PADDING) + content + bytes(PADDING)), np.uint8)
 
 
 def kernel(function: Callable) -> Any:
-    """For what Python calls."""
+    """Compiles and caches a function that Python calls."""
     function.__qualname__ += f"_{_VERSION:x}"
     return njit(cache=True, no_cfunc_wrapper=True, **_OPTIONS)(function)
 
@@ -69,7 +69,7 @@ def _load(context: Any, builder: Any, array_type: Any, arguments: Any, kind: ir.
 
 
 def _vector(bits: int, value: int) -> ir.Constant:
-    """PADDING bytes, as lanes of so many bits that all hold one value."""
+    """Makes a constant of PADDING bytes, in lanes of `bits` bits that all hold `value`."""
     lanes = 8 * PADDING // bits
     return ir.VectorType(ir.IntType(bits), lanes)([value] * lanes)
 
@@ -85,7 +85,7 @@ def _first_true(builder: Any, flags: Any) -> Any:
 
 @intrinsic
 def byte(typing: Any, text: Any, at: Any) -> Any:
-    """`text[at]`, without the test for a negative index."""
+    """Reads `text[at]` without Numba's test for a negative index."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         return builder.zext(_load(context, builder, text, arguments, _BYTE, 1), _WORD)
@@ -95,7 +95,7 @@ def byte(typing: Any, text: Any, at: Any) -> Any:
 
 @intrinsic
 def word(typing: Any, text: Any, at: Any) -> Any:
-    """Eight bytes as one little-endian number."""
+    """Reads eight bytes as one little-endian number."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         return _load(context, builder, text, arguments, _WORD, 8)
@@ -105,7 +105,7 @@ def word(typing: Any, text: Any, at: Any) -> Any:
 
 @intrinsic
 def distance(typing: Any, text: Any, at: Any, wanted: Any) -> Any:
-    """How far from `at` the first of the wanted bytes is; PADDING if it is that far or further."""
+    """Counts the bytes from `at` to the first of the wanted bytes, up to a limit of PADDING."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         block = _load(context, builder, text, arguments, _BYTES, PADDING)
@@ -118,7 +118,7 @@ def distance(typing: Any, text: Any, at: Any, wanted: Any) -> Any:
 
 @intrinsic
 def distance_to_blank(typing: Any, text: Any, at: Any) -> Any:
-    """The same, for the first space or control character."""
+    """Counts the bytes from `at` to the first space or control character, up to a limit of PADDING."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         block = _load(context, builder, text, arguments, _BYTES, PADDING)
@@ -160,8 +160,8 @@ def digit_groups(typing: Any, text: Any, stop: Any, size: Any, after_gap: Any) -
 
 
 @intrinsic
-def fused_multiply_add(typing: Any, a: Any, b: Any, c: Any) -> Any:
-    """`a * b + c`, rounded once."""
+def fma(typing: Any, a: Any, b: Any, c: Any) -> Any:
+    """Computes `a * b + c` with a single rounding."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         return builder.fma(*arguments)

@@ -1,16 +1,17 @@
-"""Decimal text to numbers, rounded as Python's `float` rounds, so that every format gives the same value."""
+"""Reads cells as numbers. Text is rounded as by Python's `float`, so all formats give the same value."""
 
 from fractions import Fraction
 
 import numpy as np
 
+from ps_trainer.data.cells.block import SIGNED, UNSIGNED, WEIGHTED, Fault
 from ps_trainer.data.cells.intrinsics import (
     PADDING,
     byte,
     called,
     digit_groups,
     distance,
-    fused_multiply_add,
+    fma,
     inlined,
     int64,
     out_of_line,
@@ -18,8 +19,9 @@ from ps_trainer.data.cells.intrinsics import (
     word,
 )
 
-ZERO, DOT, MINUS, PLUS = b"0.-+"
-_SPAN = 70  # of powers of ten: further out, float32 has only zero and infinity
+ZERO, DOT, MINUS, PLUS, COLON = b"0.-+:"
+_FLOAT32_END = 2.0**128 - 2.0**103  # from here on, a float32 rounds to infinity
+_SPAN = 70  # the largest power of ten in the tables; beyond it, a float32 is zero or infinite
 _POWERS = [Fraction(10) ** exponent for exponent in range(-_SPAN, _SPAN + 1)]
 _HIGH = np.array([float(power) for power in _POWERS])
 _LOW = np.array([float(power - Fraction(float(power))) for power in _POWERS])
@@ -27,8 +29,31 @@ _TRUTHS = np.array([int.from_bytes(name, "little") for name in (b"false", b"true
 
 
 @inlined
+def read_number(text: np.ndarray, start: int, stop: int, kind: int) -> tuple[float, Fault]:
+    """Reads a cell of any kind as a number. In a cell of `id:weight`, the number is the weight."""
+    if kind < SIGNED:
+        value = parse_number(text, id_end(text, start, stop) + 1 if kind == WEIGHTED else start, stop)
+    elif kind == SIGNED:
+        value = float(int64(word(text, start)))
+    elif kind == UNSIGNED:
+        value = float(word(text, start))
+    else:
+        value = np.uint64(word(text, start)).view(np.float64)
+    if abs(value) < _FLOAT32_END:
+        return value, Fault.NONE
+    return value, Fault.NOT_A_NUMBER if value != value else Fault.NOT_FINITE
+
+
+@inlined
+def id_end(text: np.ndarray, start: int, stop: int) -> int:
+    """Finds the colon of `id:weight`. No valid id is longer than the PADDING bytes that are searched."""
+    step = distance(text, start, (COLON,))
+    return min(start + step, stop) if step < PADDING else stop
+
+
+@inlined
 def read_digits(text: np.ndarray, start: int, stop: int) -> tuple[int, bool]:
-    """The value, and whether the text is 1 to 20 digits that fit 64 bits."""
+    """Returns the value of a text of digits, and whether it is 1 to 20 digits that fit 64 bits."""
     if not 0 < stop - start <= 20:
         return uint64(0), False
     high, middle, low, wrong = digit_groups(text, stop, stop - start, PADDING)
@@ -39,7 +64,7 @@ def read_digits(text: np.ndarray, start: int, stop: int) -> tuple[int, bool]:
 
 @inlined
 def parse_number(text: np.ndarray, start: int, stop: int) -> float:
-    """NaN if the text is no number. `true` and `yes` are 1, `false` and `no` are 0."""
+    """Parses a decimal, or returns NaN. The words `true` and `yes` are 1, and `false` and `no` are 0."""
     negative = byte(text, start) == MINUS
     size = stop - start - negative
     after_point = size - 1 - distance(text, start + negative, (DOT,))
@@ -85,12 +110,12 @@ def _parse_any_number(text: np.ndarray, start: int, stop: int) -> float:
 
 @inlined
 def _scale(mantissa: int, exponent: int) -> float:
-    """`mantissa * 10**exponent`, with each factor as the sum of two floats, to keep about 100 bits."""
+    """Computes `mantissa * 10**exponent`. Each factor is a sum of two floats, to keep about 100 bits."""
     index = max(-_SPAN, min(exponent, _SPAN)) + _SPAN
     high = float(mantissa)
     low = float(int64(mantissa - uint64(high)))
     product = high * _HIGH[index]
-    error = fused_multiply_add(high, _HIGH[index], -product)
+    error = fma(high, _HIGH[index], -product)
     return product + (error + high * _LOW[index] + low * _HIGH[index])
 
 
@@ -106,5 +131,5 @@ def _parse_truth(text: np.ndarray, start: int, stop: int) -> float:
 
 @inlined
 def first_bytes(eight: int, size: int) -> int:
-    """The first 0 to 7 bytes of a word."""
+    """Keeps the first `size` bytes of a word, for a size from 0 to 7."""
     return eight & ((uint64(1) << uint64(8 * size)) - uint64(1))

@@ -14,7 +14,7 @@ from ps_trainer.errors import UserError
 # What a column of numbers must hold.
 FEATURE, CLASS, TARGET, WEIGHT = range(4)
 
-# What a column's cells can be tried as, before they are looked at more closely.
+# The quick way in which a column's cells are read first. A cell that fails it is read the general way.
 NO_SHORTCUT, ONE_ID, ONE_NUMBER = range(3)
 
 COLUMN = np.dtype(
@@ -22,7 +22,7 @@ COLUMN = np.dtype(
         ("separator", "u8"),
         ("separator_size", "u4"),
         ("in_pieces", "u4"),  # whether one cell may hold several values
-        ("place", "i4"),  # of its first number among those of a row
+        ("place", "i4"),  # where its first number goes among the numbers of a row
         ("size", "u4"),  # numbers per row
         ("role", "u4"),
         ("field", "i4"),  # its place among the columns that are read as ids
@@ -43,7 +43,7 @@ class Columns:
             [by_name.get(name) or SparseFeature(name=name) for name in feature.cross] or [feature]
             for feature in data.sparse
         ]
-        """For each sparse feature, the plain ones that it is made of."""
+        """For each sparse feature, the features that it crosses, or else only itself."""
         parts = [part for feature in self.parts for part in feature]
         numbers = [(name, 1, TARGET if regression else CLASS) for name in self.labels]
         numbers += [(self.weight, 1, WEIGHT)] if self.weight else []
@@ -72,7 +72,7 @@ class Columns:
 
     @classmethod
     def as_ids(cls, names: Sequence[str], given: Sequence[str] | None = None) -> "Columns":
-        """For a look at a file's cells without a config. The first name stands in for the label."""
+        """Reads every named column as ids, when there is no config. The first is the label."""
         sparse = tuple(SparseFeature.model_construct(name=name) for name in names)
         data = DEFAULTS.model_copy(update={"label": names[:1], "sparse": sparse, "columns": given})
         return cls(data, labelled=False)
@@ -81,7 +81,7 @@ class Columns:
         return self.table[self.index[name]]
 
     def find(self, header: Sequence[str], place: str) -> np.ndarray:
-        """The column that each name of a header is, or UNUSED. Spaces and letter case may differ."""
+        """Maps each name of a header to its column, or to UNUSED. Spaces and letter case may differ."""
         found = np.array([self.index.get(name, UNUSED) for name in header], np.int64)
         if len(set(header)) == len(header) and np.count_nonzero(found != UNUSED) == len(self.names):
             return found
@@ -118,7 +118,7 @@ class Columns:
 
 
 def loosely(name: str) -> str:
-    """What is left of a name when spelling is put aside: `User ID` is `user_id`."""
+    """Drops letter case, spaces and underscores from a name, so that `User ID` matches `user_id`."""
     return "".join(name.replace("_", " ").replace("\ufeff", "").casefold().split())
 
 

@@ -1,13 +1,16 @@
-"""Cells to numbers and ids. All formats meet here, which is why they agree."""
+"""Converts cells to numbers and ids. Every format goes through this code, which is why they all agree."""
 
 from typing import NamedTuple
 
 import numpy as np
 
 from ps_trainer.data.cells.block import MAX_ROW_IDS, SIGNED, TEXT, UNUSED, Block, Fault
-from ps_trainer.data.cells.intrinsics import called, inlined, int64, kernel, out_of_line
-from ps_trainer.data.cells.values import is_among, piece_end, read_id, read_number, trim
+from ps_trainer.data.cells.ids import is_space, read_id, xxh64
+from ps_trainer.data.cells.intrinsics import byte, called, inlined, int64, kernel, out_of_line, word
+from ps_trainer.data.cells.numbers import first_bytes, read_number
 from ps_trainer.data.features.columns import CLASS, FEATURE, ONE_ID, ONE_NUMBER, WEIGHT, Columns
+
+_BETWEEN_NUMBERS = np.isin(np.arange(256), list(b" \t\r\n,;|[]"))
 
 
 class Values(NamedTuple):
@@ -19,66 +22,66 @@ class Values(NamedTuple):
     offsets: np.ndarray  # [rows * fields + 1]
 
 
+class _Input(NamedTuple):
+    text: np.ndarray
+    cells: np.ndarray
+    columns: np.ndarray
+    missing_words: np.ndarray  # their hashes
+
+
 class _Output(NamedTuple):
     numbers: np.ndarray  # flat
     ids: np.ndarray
     weights: np.ndarray
-    fields: np.ndarray  # of each id
+    fields: np.ndarray  # the field of each id
     filled: np.ndarray  # how many numbers each column has had in this row
 
 
 def convert(block: Block, columns: Columns) -> Values:
-    """Also sets the fault of each row of the block that turns out to be bad."""
+    """Converts a block's good rows, and sets the fault of each row that turns out to be bad."""
     fields, width = len(columns.id_names), columns.width
     room = len(block.cells)
     if columns.cuts_ids:
         room += int((block.cells["stop"] - block.cells["start"]).sum()) // 2
-    output = _Output(
+    # Numba finds the type of a plain tuple much faster than that of a named one.
+    inputs = block.text, block.cells, columns.table, columns.missing_words
+    outputs = numbers, ids, weights, *_ = (
         np.empty(len(block.rows) * width, np.float32),
-        np.empty(2 * room, np.uint64),  # a row is sorted in the room after it
+        np.empty(2 * room, np.uint64),  # twice the room, because sorting a row's ids copies them
         np.empty(2 * room, np.float32),
         np.empty(room, np.uint32),
         np.zeros(len(columns.table), np.uint32),
     )
     offsets = np.zeros(len(block.rows) * fields + 1, np.int64)
-    rows = _convert(*block[:3], columns.table, columns.missing_words, width, fields, offsets, *output)
+    rows = _convert(block.rows, width, fields, offsets, inputs, outputs)
     count = offsets[rows * fields]
-    weighted = block.has_weights and (output.weights[:count] != 1).any()
     return Values(
-        output.numbers[: rows * width].reshape(rows, width),
-        output.ids[:count],
-        output.weights[:count] if weighted else None,
+        numbers[: rows * width].reshape(rows, width),
+        ids[:count],
+        weights[:count] if (weights[:count] != 1).any() else None,
         offsets[: rows * fields + 1],
     )
 
 
 @kernel
 def _convert(
-    text: np.ndarray,
-    cells: np.ndarray,
-    rows: np.ndarray,
-    columns: np.ndarray,
-    missing_words: np.ndarray,
-    width: int,
-    fields: int,
-    offsets: np.ndarray,
-    *arrays: np.ndarray,
+    rows: np.ndarray, width: int, fields: int, offsets: np.ndarray, inputs: tuple, outputs: tuple
 ) -> int:
-    output = _Output(*arrays)
+    given, output = _Input(*inputs), _Output(*outputs)
     good = first = int64(0)
     for row in rows:
         at, stop = first, int64(row.cells_stop)
         base, count = good * width, offsets[good * fields]
         while at < stop and row.fault == Fault.NONE:
-            at, count = _read_simple_cells(text, cells, at, stop, columns, base, count, output)
+            at, count = _read_simple_cells(given, at, stop, base, count, output)
             if at < stop:
-                count = _read_cell(text, cells[at], row, columns, missing_words, base, count, output)
+                count = _read_cell(given, given.cells[at], row, base, count, output)
                 at += 1
         if count - offsets[good * fields] > MAX_ROW_IDS:
             row.fault = Fault.MANY_IDS
-        fault, column = _close_numbers(columns, base, output)
+        fault, column = _close_numbers(given.columns, base, output)
         if row.fault == Fault.NONE and fault != Fault.NONE:
-            _blame(row, fault, column, cells, first)
+            _blame(row, fault, column, given.cells, first)
         if row.fault == Fault.NONE:
             _group_ids(offsets, good * fields, fields, count, output)
             good += 1
@@ -88,17 +91,11 @@ def _convert(
 
 @called
 def _read_simple_cells(
-    text: np.ndarray,
-    cells: np.ndarray,
-    first: int,
-    stop: int,
-    columns: np.ndarray,
-    base: int,
-    count: int,
-    output: _Output,
+    given: _Input, first: int, stop: int, base: int, count: int, output: _Output
 ) -> tuple[int, int]:
-    """Goes on for as long as a cell is exactly one value. Nearly all the time of reading is spent here."""
+    """Reads cells for as long as each is exactly one good value. Reading spends nearly all its time here."""
     out_of_line()
+    text, cells, columns, _ = given
     for at in range(first, stop):
         cell = cells[np.uintp(at)]
         column, start, end, kind = columns[cell.column], int64(cell.start), int64(cell.stop), cell.kind
@@ -118,27 +115,19 @@ def _read_simple_cells(
 
 
 @called
-def _read_cell(
-    text: np.ndarray,
-    cell: np.record,
-    row: np.record,
-    columns: np.ndarray,
-    missing_words: np.ndarray,
-    base: int,
-    count: int,
-    output: _Output,
-) -> int:
-    """Any cell: in pieces, padded, missing, read both as a number and as an id, or bad."""
+def _read_cell(given: _Input, cell: np.record, row: np.record, base: int, count: int, output: _Output) -> int:
+    """Reads any cell: one with several values, padded, missing, both a number and an id, or bad."""
     out_of_line()
+    text, _, columns, missing_words = given
     column, at, end, kind = columns[cell.column], int64(cell.start), int64(cell.stop), cell.kind
     while at < end:
         start, stop, at = at, end, end
         if kind < SIGNED:
             if column.in_pieces:
-                stop, at = piece_end(text, start, end, column)
+                stop, at = _piece_end(text, start, end, column)
             if kind == TEXT:
-                start, stop = trim(text, start, stop)
-            if start == stop or (len(missing_words) and is_among(text, start, stop, missing_words)):
+                start, stop = _trim(text, start, stop)
+            if start == stop or (len(missing_words) and xxh64(text, start, stop) in missing_words):
                 continue
         fault = Fault.NONE
         if column.place != UNUSED:
@@ -151,6 +140,29 @@ def _read_cell(
             row.fault, row.detail, row.start, row.stop, row.kind = fault, cell.column, start, stop, kind
             break
     return count
+
+
+@inlined
+def _piece_end(text: np.ndarray, at: int, stop: int, column: np.record) -> tuple[int, int]:
+    """In a cell of several values, finds where the value at `at` stops and where the next starts."""
+    size = int64(column.separator_size)
+    while at < stop:
+        if not size:
+            if _BETWEEN_NUMBERS[byte(text, at)]:
+                return at, at + 1
+        elif first_bytes(word(text, at), size) == column.separator and at + size <= stop:
+            return at, at + size
+        at += 1
+    return stop, stop
+
+
+@inlined
+def _trim(text: np.ndarray, start: int, stop: int) -> tuple[int, int]:
+    while start < stop and is_space(byte(text, start)):
+        start += 1
+    while start < stop and is_space(byte(text, stop - 1)):
+        stop -= 1
+    return start, stop
 
 
 @inlined
@@ -204,7 +216,7 @@ def _blame(row: np.record, fault: Fault, column: int, cells: np.ndarray, first: 
 
 @called
 def _group_ids(offsets: np.ndarray, cell: int, fields: int, stop: int, output: _Output) -> None:
-    """Sets the offsets after `offsets[cell]`, which are zero, and sorts the row's ids by field, stably."""
+    """Sorts a row's ids by field, stably, and fills in the row's offsets, which must be zero until then."""
     out_of_line()
     ids, weights, start, ends = output.ids, output.weights, offsets[cell], offsets[cell + 1 :]
     in_order, previous = True, np.uint32(0)
@@ -225,5 +237,5 @@ def _group_ids(offsets: np.ndarray, cell: int, fields: int, stop: int, output: _
         field, copy = output.fields[np.uintp(at)], np.uintp(at + size)
         place = np.uintp(starts[field])
         ids[place], weights[place], starts[field] = ids[copy], weights[copy], starts[field] + 1
-    for index in range(fields):  # each start has moved on to the next
+    for index in range(fields):  # the loop above moved each start on to the next field's
         starts[index], start = start, starts[index]

@@ -1,4 +1,4 @@
-"""Columns to features: missing values, logarithms, buckets and crosses, for training and serving alike."""
+"""Applies missing values, logarithms, buckets and crosses, in the same way for training and serving."""
 
 import numpy as np
 
@@ -11,24 +11,18 @@ from ps_trainer.data.features.convert import Values, convert
 from ps_trainer.data.rows import Rows
 from ps_trainer.errors import UserError
 
-# One of the plain features that a sparse feature is made of. It reads either a field of ids or a bucket.
+# A part is one of the features in a cross, or a whole plain feature. It reads a field of ids or a bucket.
 _PART = np.dtype([("field", "i8"), ("bucket", "i8"), ("has_missing", "i8"), ("missing", "u8")])
 
 
 class Features:
-    """Makes `Rows` of a block."""
+    """Turns blocks of cells into `Rows`."""
 
     def __init__(self, columns: Columns) -> None:
         self._columns, data = columns, columns.data
         sizes = [feature.size for feature in data.dense]
-        self._dense = np.array(
-            [
-                columns[feature.column_name]["place"] + at
-                for feature in data.dense
-                for at in range(feature.size)
-            ],
-            np.intp,
-        )
+        places = [columns[feature.column_name]["place"] + np.arange(feature.size) for feature in data.dense]
+        self._dense = np.concatenate(places or [np.empty(0, np.intp)])
         self._missing = np.repeat([feature.missing for feature in data.dense], sizes).astype(np.float32)
         self._logs = np.flatnonzero(np.repeat([feature.log for feature in data.dense], sizes))
 
@@ -41,7 +35,7 @@ class Features:
         )
 
     def read(self, block: Block) -> Rows:
-        """The good rows. Afterwards each of the block's other rows has its fault."""
+        """Returns the block's good rows, and sets the fault of each of its other rows."""
         columns = self._columns
         values = convert(block, columns)
         numbers = values.numbers
@@ -72,7 +66,7 @@ class Features:
         return dense
 
     def _combine(self, values: Values) -> tuple[Values, np.ndarray]:
-        """Each feature's ids in place of each column's, and which rows have too many."""
+        """Replaces the ids of columns by the ids of features. Also returns which rows have too many ids."""
         rows, features = len(values.numbers), len(self._first_parts) - 1
         buckets = np.empty((rows, len(self._bucketed)), np.int64)
         for index, feature in enumerate(self._bucketed):
@@ -82,12 +76,12 @@ class Features:
         sources = (values.offsets, len(self._columns.id_names), buckets, self._parts, self._first_parts)
         offsets = np.zeros(rows * features + 1, np.int64)
         too_many = np.zeros(rows, bool)
-        _count_ids(*sources, offsets, too_many)
+        _count_ids(sources, offsets, too_many)
         weighted = values.id_weights is not None
+        given = values.ids, values.id_weights if weighted else np.ones(len(values.ids), np.float32)
         ids, weights = np.empty(offsets[-1], np.uint64), np.empty(offsets[-1], np.float32)
-        source_weights = values.id_weights if weighted else np.ones(len(values.ids), np.float32)
         joined = np.empty(len(self._parts) + PADDING // 8, np.uint64)
-        _fill_ids(*sources, values.ids, source_weights, offsets, ids, weights, joined, joined.view(np.uint8))
+        _fill_ids(sources, given, (offsets, ids, weights), (joined, joined.view(np.uint8)))
         return Values(values.numbers, ids, weights if weighted else None, offsets), too_many
 
     def _describe(self, part: SparseFeature) -> tuple[int, int, bool, int]:
@@ -97,7 +91,7 @@ class Features:
 
 
 def id_of(text: str) -> int:
-    """The id that a cell with this text has."""
+    """Returns the id that a cell with this text would get."""
     content = text.strip().encode()
     value, fault = _id_of(padded(content), PADDING, PADDING + len(content))
     if fault != Fault.NONE:
@@ -114,7 +108,7 @@ def _id_of(text: np.ndarray, start: int, stop: int) -> tuple[int, Fault]:
 def _span(
     part: np.record, row: int, offsets: np.ndarray, fields: int, buckets: np.ndarray
 ) -> tuple[int, int]:
-    """Where a part's ids start in a row, and how many it has."""
+    """Returns where a part's ids start in a row, and how many there are."""
     if part.bucket != UNUSED:
         return 0, int64(buckets[row, part.bucket] != UNUSED)
     cell = row * fields + part.field
@@ -122,16 +116,9 @@ def _span(
 
 
 @kernel
-def _count_ids(
-    source_offsets: np.ndarray,
-    fields: int,
-    buckets: np.ndarray,
-    parts: np.ndarray,
-    first_parts: np.ndarray,
-    offsets: np.ndarray,
-    too_many: np.ndarray,
-) -> None:
+def _count_ids(sources: tuple, offsets: np.ndarray, too_many: np.ndarray) -> None:
     """Sets the offsets of the features. A row's ids past the limit get no room."""
+    source_offsets, fields, buckets, parts, first_parts = sources
     features = len(first_parts) - 1
     for row in range(len(too_many)):
         for feature in range(features):
@@ -144,21 +131,12 @@ def _count_ids(
 
 
 @kernel
-def _fill_ids(
-    source_offsets: np.ndarray,
-    fields: int,
-    buckets: np.ndarray,
-    parts: np.ndarray,
-    first_parts: np.ndarray,
-    source_ids: np.ndarray,
-    source_weights: np.ndarray,
-    offsets: np.ndarray,
-    ids: np.ndarray,
-    weights: np.ndarray,
-    joined: np.ndarray,
-    joined_bytes: np.ndarray,
-) -> None:
-    """A combination's id is the XXH64 of its parts' ids, each as eight little-endian bytes."""
+def _fill_ids(sources: tuple, given: tuple, output: tuple, scratch: tuple) -> None:
+    """Writes the features' ids. A cross's id is the XXH64 of its parts' ids, 8 little-endian bytes each."""
+    source_offsets, fields, buckets, parts, first_parts = sources
+    source_ids, source_weights = given
+    offsets, ids, weights = output
+    joined, joined_bytes = scratch  # two views of the same memory
     features = len(first_parts) - 1
     for cell in range(len(offsets) - 1):
         row, feature = divmod(cell, features)

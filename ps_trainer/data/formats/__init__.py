@@ -1,49 +1,56 @@
-"""The file formats. Each is a module that is a `Format`."""
+"""The file formats. Each one reads an open source into blocks of cells."""
 
 from collections.abc import Collection, Iterator
 from typing import Protocol
 
 from ps_trainer.data.cells.block import Block
 from ps_trainer.data.features.columns import Columns
-from ps_trainer.data.formats import csv, feasign, jsonl, libffm, libsvm, multislot, parquet, slot
+from ps_trainer.data.formats import csv, jsonl, multislot, pairs
 from ps_trainer.data.sources.source import Source
-from ps_trainer.data.sources.streams import is_parquet
 
 _SAMPLE_LINES, _SAMPLE_BYTES = 12, 600
 
 
-class Format(Protocol):
+class TextFormat(Protocol):
     def likeness(self, line: str, wanted: Collection[str]) -> float:
-        """How much the start of a line looks like this format, given the columns to be read; 0 is not."""
+        """Scores how much a line looks like this format, given the columns to read. 0 means not at all."""
 
     def names(self, source: Source) -> list[str]:
-        """The columns that the head of the file has. They are made up if it carries no names."""
+        """Lists the columns in the file's first rows, with made-up names if the file has none."""
 
     def read(self, source: Source, columns: Columns) -> Iterator[Block]:
-        """The rows of the source's split."""
+        """Reads the rows in the source's range of bytes."""
 
 
-# Of two that are equally like a file, the earlier wins.
-FORMATS: dict[str, Format] = {
+# When two formats score the same for a file, the earlier one wins.
+TEXT_FORMATS: dict[str, TextFormat] = {
     "csv": csv,
     "jsonl": jsonl,
-    "libffm": libffm,
-    "libsvm": libsvm,
-    "feasign": feasign,
-    "slot": slot,
+    "libffm": pairs.Libffm(),
+    "libsvm": pairs.Libsvm(),
+    "feasign": pairs.Feasign(),
+    "slot": pairs.Slot(),
     "multislot": multislot,
-    "parquet": parquet,
 }
 
 
 def detect(source: Source, wanted: Collection[str] = (), setting: str = "auto") -> str:
-    """By the head of the file, so all its splits agree."""
-    if is_parquet(source.head):
+    """Names a file's format. Only the start of the file counts, so that all of its splits agree."""
+    if source.is_parquet:
         return "parquet"  # whatever the setting says, since it can be nothing else
     if setting != "auto":
         return setting
     lines = [_start_of(line) for _, line in source.head_lines(_SAMPLE_LINES)]
-    return max(FORMATS, key=lambda name: sum(FORMATS[name].likeness(line, wanted) for line in lines))
+    return max(TEXT_FORMATS, key=lambda name: sum(TEXT_FORMATS[name].likeness(x, wanted) for x in lines))
+
+
+def read(source: Source, columns: Columns) -> Iterator[Block]:
+    name = detect(source, columns.index, columns.data.format)
+    if name != "parquet":
+        return TEXT_FORMATS[name].read(source, columns)
+    from ps_trainer.data.formats import parquet  # a job that reads only text never loads pyarrow
+
+    return parquet.read(source, columns)
 
 
 def _start_of(line: bytes) -> str:

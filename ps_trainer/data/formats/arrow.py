@@ -1,7 +1,6 @@
-"""Arrow tables to cells, for Parquet, a user's reader and the predictor; and kept cells back to Arrow."""
+"""Turns Arrow tables into cells, for Parquet, `data.reader` and the predictor, and kept cells into Arrow."""
 
 from collections.abc import Iterable, Iterator, Mapping
-from functools import partial
 from itertools import pairwise
 from typing import Any
 
@@ -32,7 +31,7 @@ _MARGIN = np.zeros(PADDING, np.uint8)
 
 
 def blocks(tables: Iterable[Any], columns: Columns, place: str, first_row: int = 1) -> Iterator[Block]:
-    """Of Arrow batches or tables, pandas frames, or dicts of columns."""
+    """Reads Arrow batches or tables, pandas frames, or dicts of columns."""
     for table in tables:
         arrays = _select(table, columns, place)
         rows = len(arrays[0])
@@ -45,7 +44,7 @@ def blocks(tables: Iterable[Any], columns: Columns, place: str, first_row: int =
 
 
 def _select(table: Any, columns: Columns, place: str) -> list[pa.Array]:
-    """The wanted columns, in the order of `columns.names`."""
+    """Picks the wanted columns, in the order of `columns.names`."""
     if not isinstance(table, Mapping) and not hasattr(table, "columns"):
         raise UserError(
             f"{place}: got {type(table).__name__}; give an Arrow table, a pandas frame or a dict of columns"
@@ -88,7 +87,7 @@ def _texts(value: Any) -> list[bytes]:
 
 
 class _BlockText:
-    """The bytes of all columns, end to end."""
+    """Gathers the bytes of all columns, end to end, into the text of a block."""
 
     def __init__(self) -> None:
         self.parts: list[np.ndarray] = [_MARGIN]
@@ -140,11 +139,11 @@ def _to_block(arrays: list[pa.Array], columns: Columns, place: str, first_row: i
     _interleave(np.concatenate(values).view(CELL), offsets, cells, rows)
     keep = {name: arrays[columns.index[name]] for name in columns.data.keep}
     content = np.concatenate([*text.parts, _MARGIN])
-    return Block(content, cells, rows, partial(int, first_row), keep=pa.table(keep) if keep else None)
+    return Block(content, cells, rows, lambda: first_row, keep=pa.table(keep) if keep else None)
 
 
 def _alike(arrays: list[pa.Array], columns: Columns) -> dict[tuple[pa.DataType, bool], list[int]]:
-    """Columns of one type are handled as one array, since for a few rows the calls are all the cost."""
+    """Groups columns by type. Each group is handled as one array, since with few rows the calls cost most."""
     groups: dict[tuple[pa.DataType, bool], list[int]] = {}
     for index, (place, field) in enumerate(columns.table[["place", "field"]].tolist()):
         if place != UNUSED or field != UNUSED:
@@ -157,7 +156,7 @@ def _plain(array: pa.Array) -> pa.Array:
 
 
 def _flatten(array: pa.Array) -> tuple[pa.Array, np.ndarray]:
-    """The values that are not null, and where each row's start."""
+    """Returns an array's values that are not null, and the offset at which each row's values start."""
     array, offsets = _plain(array), np.arange(len(array) + 1)
     while hasattr(array, "value_lengths") or isinstance(array, pa.FixedSizeListArray):
         offsets = _starts(pc.list_value_length(array).fill_null(0).to_numpy())[offsets]
@@ -191,13 +190,13 @@ def _to_cells(array: pa.Array, text: _BlockText, as_ids: bool) -> np.ndarray:
 def as_text(array: pa.Array) -> pa.Array:
     if isinstance(array, pa.StringArray | pa.LargeStringArray | pa.BinaryArray | pa.LargeBinaryArray):
         return array
-    if pa.types.is_timestamp(array.type):  # without the zeros of whichever unit it happens to be stored in
+    if pa.types.is_timestamp(array.type):  # drop trailing zeros, which depend on the stored unit
         return pc.replace_substring_regex(array.cast(pa.string()), r"(\.\d*[1-9])0*|\.0+", r"\1")
     return array.cast(pa.binary() if pa.types.is_fixed_size_binary(array.type) else pa.string())
 
 
 def as_lists_of_text(array: pa.Array) -> list[list[str]]:
-    """Each row's values. A column that cannot be read has none."""
+    """Lists each row's values as text. In a column of a type that cannot be read, every list is empty."""
     try:
         flat, offsets = _flatten(array)
         texts = [text.decode(errors="replace") for text in as_text(flat).cast(pa.binary()).to_pylist()]
@@ -208,7 +207,7 @@ def as_lists_of_text(array: pa.Array) -> list[list[str]]:
 
 @kernel
 def _interleave(values: np.ndarray, offsets: np.ndarray, cells: np.ndarray, rows: np.ndarray) -> None:
-    """From column by column to row by row."""
+    """Reorders cells from column by column to row by row."""
     count = 0
     for row in range(len(rows)):
         for column in range(len(offsets)):
@@ -220,7 +219,7 @@ def _interleave(values: np.ndarray, offsets: np.ndarray, cells: np.ndarray, rows
 
 
 def kept_columns(block: Block, columns: Columns) -> pa.Table:
-    """The columns of `data.keep` in a block's good rows. From a text file they are text."""
+    """Returns the columns of `data.keep` for a block's good rows. A text file gives them as text."""
     good = np.flatnonzero(block.rows["fault"] == Fault.NONE)
     if block.keep is not None:
         return block.keep if len(good) == len(block.rows) else block.keep.take(good)
@@ -228,7 +227,7 @@ def kept_columns(block: Block, columns: Columns) -> pa.Table:
 
 
 def kept_text(block: Block, column: int, good: np.ndarray) -> pa.Array:
-    """Several values are joined by spaces, and none is null."""
+    """Returns one column of the good rows as text. Values are joined by spaces; an empty cell is null."""
     own = np.flatnonzero(block.cells["column"] == column)
     starts, stops = (block.cells[edge][own].astype(np.int64) for edge in ("start", "stop"))
     offsets = _starts(stops - starts)

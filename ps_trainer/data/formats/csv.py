@@ -23,13 +23,13 @@ _BETWEEN_NAMES = re.compile(r'["\s]*[,;|\t\x01]["\s]*')
 
 class _Layout(NamedTuple):
     delimiter: int
-    columns: np.ndarray  # of each field
+    columns: np.ndarray  # the column of each field
     commas: np.ndarray  # for each column, what a comma means
-    empty_is_blank: bool  # a line of nothing but delimiters
+    empty_is_blank: bool  # whether a line of nothing but delimiters is blank, rather than a row
 
 
 def likeness(line: str, wanted: Collection[str]) -> float:
-    """Only a header says anything, and it outweighs all else."""
+    """Only a header line with wanted names scores, and it outweighs what any other format scores."""
     cells = _BETWEEN_NAMES.split(line.strip('"')) if not line.startswith("{") else ()
     return 1e6 if sum(cell in wanted for cell in cells) > 1 else 0
 
@@ -58,12 +58,13 @@ def _commas(source: Source, header: Header, found: np.ndarray, columns: Columns)
 
 
 def _next_row(delimiter: int, source: Source, position: int) -> int:
-    """The first line from a position on that no row reaches over, from whichever earlier line it started.
+    """Finds the first line from a position on that is sure to start a row.
 
-    So it starts a row however the lines before it are read, and only a bounded stretch has to be looked at.
+    That is a line which no quoted row reaches into, from whichever earlier line that row might start. A
+    quoted row has a limited size, so only a bounded stretch of the file has to be read.
     """
     line = next_line(source, position)
-    while line < source.split.file_size:
+    while line < source.file.size:
         start = max(line - MAX_QUOTED_BYTES, 0)
         content = source.read_at(start, line - start)
         if b'"' not in content:
@@ -76,11 +77,12 @@ def _next_row(delimiter: int, source: Source, position: int) -> int:
         if reach <= line:
             break
         line = reach
-    return min(line, source.split.file_size)
+    return min(line, source.file.size)
 
 
 @kernel
 def _reach(text: np.ndarray, at: int, before: int, stop: int, cells: np.ndarray, layout: _Layout) -> int:
+    """Returns the furthest end of any row that starts on a line before `before`."""
     reach = before
     while at < before:
         end, _, _, _, fault = _row(text, at, stop, cells, int64(0), layout)
@@ -113,7 +115,7 @@ def _tokenize(
 def _row(
     text: np.ndarray, at: int, stop: int, cells: np.ndarray, count: int, layout: _Layout
 ) -> tuple[int, int, int, int, Fault]:
-    """Where the row's line feed is; the count of cells; its fields and line breaks; and its fault."""
+    """Reads one row. Returns its end, the new count of cells, its fields, its line breaks and its fault."""
     delimiter, limit = layout.delimiter, min(at + MAX_QUOTED_BYTES, stop)
     fields = breaks = content = 0
     while True:
@@ -153,7 +155,7 @@ def _skip_padding(text: np.ndarray, at: int, delimiter: int) -> int:
 
 @inlined
 def _closing_quote(text: np.ndarray, at: int, limit: int) -> tuple[int, int]:
-    """Where it is, or else the line feed at which the search gave up; and the line breaks before."""
+    """Returns the closing quote, or the line feed where the search gave up, and the line breaks passed."""
     breaks = 0
     while True:
         at = find(text, at, (QUOTE, NEWLINE))
@@ -167,7 +169,7 @@ def _closing_quote(text: np.ndarray, at: int, limit: int) -> tuple[int, int]:
 
 @inlined
 def _tidy(text: np.ndarray, row: np.record, cells: np.ndarray, commas: np.ndarray) -> None:
-    """Rewrites a row's cells in place as a plain file would have them."""
+    """Rewrites a row's cells in place, undoing quotes and turning decimal commas into points."""
     for cell in cells:
         start, stop = int64(cell.start), int64(cell.stop)
         if byte(text, start - 1) == QUOTE:
@@ -191,7 +193,7 @@ def _may_be_thousands(text: np.ndarray, start: int, point: int, stop: int) -> bo
 
 @inlined
 def _unquote(text: np.ndarray, at: int, stop: int) -> int:
-    """Makes one quote of two, and a line feed of CRLF. Returns the new stop."""
+    """Turns each doubled quote into one, and CRLF into a line feed. Returns the cell's new stop."""
     end = at = min(find(text, at, (QUOTE, RETURN)), stop)
     while at < stop:
         at += byte(text, at) == QUOTE or (byte(text, at) == RETURN and byte(text, at + 1) == NEWLINE)

@@ -1,4 +1,4 @@
-"""What the head of a delimited file tells: its header, its delimiter and its decimal mark."""
+"""Finds the header, the delimiter and the decimal mark of a delimited file from its first lines."""
 
 import csv
 import re
@@ -23,12 +23,12 @@ _ROW = re.compile(_CELL + rb"(?:[,;|\t\x01]" + _CELL + rb")*+\n")
 class Header(NamedTuple):
     names: tuple[str, ...]
     delimiter: str
-    first_row: int  # its position in the file
+    first_row: int  # the position of the first row of data in the file
     is_in_file: bool = True
 
 
 def find_header(source: Source, wanted: Collection[str], given: Sequence[str] | None = None) -> Header:
-    """`given` are the names of `data.columns`. Without wanted names, the header is told by its shape."""
+    """Finds the line with the wanted names, or else judges by shape. `given` is `data.columns`."""
     keys = frozenset(map(loosely, wanted))
     may_be_data = not keys or (given and all(map(_NUMBER.fullmatch, keys)))
     for limit in () if may_be_data else (1, _TITLE_LINES):  # most files need only their first line
@@ -39,7 +39,7 @@ def find_header(source: Source, wanted: Collection[str], given: Sequence[str] | 
 
 
 def has_decimal_commas(source: Source, header: Header, fields: Sequence[int]) -> bool:
-    """Of the fields that hold numbers. `1,234` proves nothing, but spreadsheets pair it with semicolons."""
+    """Looks for decimal commas in these fields. `1,234` proves nothing, but semicolons suggest them."""
     if (b'"' if header.delimiter == "," else b",") not in source.head and header.delimiter != ";":
         return False
     cells = [row[at] for row in _rows_below(source, header, 100) for at in fields if at < len(row)]
@@ -86,7 +86,7 @@ def _fit_to_rows(source: Source, header: Header) -> Header:
 
 
 def _head_rows(source: Source, limit: int, start: int = 0) -> list[tuple[int, bytes]]:
-    """The first lines, each with those that its quotes join to it."""
+    """Lists the first rows with their positions. A row with a quoted line break takes several lines."""
     rows: list[tuple[int, bytes]] = []
     for at, line in source.head_lines(limit, start):
         if not rows or at >= rows[-1][0] + len(rows[-1][1]):
@@ -115,18 +115,18 @@ def _cells(row: bytes, delimiter: str) -> tuple[str, ...]:
 
 
 def _usual_shape(lines: list[bytes], width: int | None) -> tuple[str, int]:
-    """The delimiter that gives most lines the same number of fields, and that number."""
+    """Returns the delimiter that gives most lines the same number of fields, and that number."""
     shapes = Counter((delimiter, len(_cells(line, delimiter))) for delimiter in _DELIMITERS for line in lines)
     return max(shapes, key=lambda shape: (shape[1] == width, shape[1] > 1, shapes[shape], shape[0] in "\t;"))
 
 
 def _is_full(cells: tuple[str, ...], width: int) -> bool:
-    """A spreadsheet pads a title with empty cells."""
+    """Tells a real row from a title, which a spreadsheet pads with empty cells."""
     return len(cells) == width and sum(map(bool, cells)) > min(width // 2, 3)
 
 
 def _is_header(cells: tuple[str, ...], below: list[tuple[str, ...]]) -> bool:
-    """It has no numbers, or else a word above a column of them."""
+    """A row is a header if it holds no numbers, or if it has a word above a column of numbers."""
     words = [at for at, cell in enumerate(cells) if not _NUMBER.fullmatch(cell)]
     rows = [row for row in below if len(row) == len(cells)]
     return len(words) == len(cells) or (

@@ -16,18 +16,7 @@ from ps_trainer.data.cells.numbers import first_bytes, read_digits
 from ps_trainer.data.features.columns import Columns
 from ps_trainer.data.formats import tokens
 from ps_trainer.data.formats.lines import scan
-from ps_trainer.data.formats.tokens import (
-    COLON,
-    NEWLINE,
-    QUOTE,
-    RETURN,
-    SPACE,
-    TAB,
-    column_named,
-    find,
-    line_end,
-    skip_spaces,
-)
+from ps_trainer.data.formats.tokens import COLON, NEWLINE, QUOTE, RETURN, SPACE, TAB, find, skip_spaces
 from ps_trainer.data.sources.source import Source
 from ps_trainer.errors import UserError
 
@@ -49,11 +38,11 @@ def names(source: Source) -> list[str]:
 
 
 def read(source: Source, columns: Columns) -> Iterator[Block]:
-    return scan(source, _tokenize, tokens.names_as_spelt(source, columns, _keys(source, 5)))
+    return scan(source, _tokenize, tokens.name_table_as_spelt(source, columns, _keys(source, 5)))
 
 
 def _keys(source: Source, limit: int | None) -> list[str]:
-    """Those of the first lines, except where they hold objects."""
+    """Lists the keys of the first lines, except keys that hold objects."""
     lines = [line.strip() for _, line in source.head_lines(limit)]
     if lines and (lines[0].startswith(b"[") or lines[0] == b"{"):
         raise UserError(f"{source.name}: is one JSON document; put one object on each line: jq -c '.[]' FILE")
@@ -74,7 +63,10 @@ def _tokenize(
 ) -> tuple[int, int]:
     filled = count = int64(0)
     while at < stop and filled < len(rows):
-        start, end = at, line_end(text, at)  # before an escape in the line becomes a line feed
+        start, end = (
+            at,
+            tokens.line_end(text, at),
+        )  # found first, since undoing an escape may write a line feed
         at, count, fault, column = _object(text, skip_spaces(text, at), cells, count, table)
         end_row(rows[filled], count, fault, column, at if at < end else max(at - 20, start), end)
         at, filled = end + 1, filled + 1
@@ -94,7 +86,7 @@ def _object(
         colon = skip_spaces(text, max(after, at))
         if after < 0 or byte(text, colon) != COLON:
             return at, count, Fault.NOT_JSON, 0
-        column = column_named(text, at + 1, stop, table)
+        column = tokens.column_named(text, at + 1, stop, table)
         at, count, fault = _value(text, skip_spaces(text, colon + 1), cells, count, column)
         if fault != Fault.NONE:
             return at, count, fault, max(column, 0)
@@ -106,7 +98,7 @@ def _object(
 
 @inlined
 def _value(text: np.ndarray, at: int, cells: np.ndarray, count: int, column: int) -> tuple[int, int, Fault]:
-    """Adds a cell for each scalar, however deep in lists. Returns the place of what follows."""
+    """Adds a cell for each scalar, however deep in lists. Returns the position after the value."""
     depth = 0
     while True:
         while byte(text, at) == _OPEN_LIST:
@@ -135,7 +127,10 @@ def _value(text: np.ndarray, at: int, cells: np.ndarray, count: int, column: int
 
 @inlined
 def _literal(text: np.ndarray, at: int, is_read: bool) -> tuple[int, int]:
-    """The stop of its text, which for null is its start; and the place after it, or -1."""
+    """Reads a number, true, false or null. Returns where its text stops, and the position after it or -1.
+
+    The text of null is empty.
+    """
     end = find(text, at, (_COMMA, _CLOSE, _CLOSE_LIST, SPACE, NEWLINE, TAB, RETURN))
     if end > at and (not is_read or read_digits(text, at, end)[1] or _is_numeral(text, at, end)):
         return end, end
@@ -154,7 +149,7 @@ def _is_numeral(text: np.ndarray, at: int, stop: int) -> bool:
 
 @inlined
 def _string(text: np.ndarray, at: int) -> tuple[int, int]:
-    """The stop of its text, with escapes undone in place; and the place after it, or -1."""
+    """Undoes a string's escapes in place. Returns where its text stops, and the position after it or -1."""
     if byte(text, at) != QUOTE:
         return at, -1
     end = find(text, at + 1, (QUOTE, _BACKSLASH, NEWLINE))
@@ -184,7 +179,7 @@ def _unescape(text: np.ndarray, at: int) -> tuple[int, int]:
 
 @inlined
 def _hex(text: np.ndarray, at: int) -> int:
-    """Negative unless there are four hexadecimal digits."""
+    """Reads four hexadecimal digits. The result is negative if any of them is something else."""
     value = 0
     for place in range(at, at + 4):
         value = 16 * value + _HEX[byte(text, place)]
@@ -202,7 +197,7 @@ def _put_utf8(text: np.ndarray, at: int, point: int) -> int:
 
 @called
 def _skip_object(text: np.ndarray, at: int) -> int:
-    """The place after it, or -1."""
+    """Returns the position after a nested object, or -1 if it does not end on this line."""
     depth = 0
     while at >= 0:
         at = find(text, at, (_OPEN, _CLOSE, QUOTE, NEWLINE))

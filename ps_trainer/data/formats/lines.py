@@ -14,18 +14,19 @@ from ps_trainer.data.sources.source import Source
 
 BLOCK_BYTES = 2 << 20  # measured: smaller blocks lose more to Python than they gain from the cache
 _NOTHING_MORE = 1 << 62
-# The last split's buffers. Fresh ones would cost a page fault for every few rows.
+# The buffers of the last split are reused, since fresh ones would cost a page fault for every few rows.
 _SPARE: deque[tuple[bytearray, np.ndarray]] = deque(maxlen=1)
 
 Tokenizer = Callable[[np.ndarray, int, int, int, np.ndarray, np.ndarray, Any], tuple[int, int]]
-"""`(text, at, stop, known, cells, rows, layout)` to where it stopped and how many rows it filled.
+"""A format's kernel. It takes `(text, at, stop, known, cells, rows, layout)` and fills `cells` and `rows`.
 
-`text[at:stop]` is whole lines. No line feed follows before `known`, which matters to a row of several lines.
+It returns where it stopped and how many rows it filled. `text[at:stop]` is whole lines, and there is no
+further line feed before `known`, which matters to a row of several lines.
 """
 
 
 def next_line(source: Source, position: int) -> int:
-    """The first start of a line at or after a position."""
+    """Finds the first start of a line at or after a position."""
     at = position - 1
     while piece := source.read_at(at, 8192):
         if b"\n" in piece:
@@ -41,11 +42,11 @@ def scan(
     first_row: int | None = None,
     next_row: Callable[[Source, int], int] = next_line,
 ) -> Iterator[Block]:
-    """Neighbouring splits find the same boundary by `next_row`, so each row belongs to exactly one."""
-    split, start = source.split, source.text_start if first_row is None else first_row
-    if split.start:
-        start = max(start, next_row(source, split.start))
-    stop = next_row(source, split.stop) if split.stop < split.file_size else _NOTHING_MORE
+    """Tokenizes a split. Neighbours find their boundary by the same `next_row`, so they share no row."""
+    start = source.text_start if first_row is None else first_row
+    if source.start:
+        start = max(start, next_row(source, source.start))
+    stop = next_row(source, source.stop) if source.stop < source.file.size else _NOTHING_MORE
     window = _Window(source, start, stop)
     lines = 0
     while window.refill():
@@ -82,13 +83,13 @@ class _Window:
         self._unread, self.end, self.is_last = max(stop - start, 0), PADDING, False
         if source.stream.seekable():
             source.stream.seek(start)
-            self._allocate(min(BLOCK_BYTES, source.split.file_size + 1))
+            self._allocate(min(BLOCK_BYTES, source.file.size + 1))
         else:
             source.stream.read(start)
             self._allocate(BLOCK_BYTES)
 
     def refill(self) -> bool:
-        """Whether there is anything left. The last line gets its line feed."""
+        """Reads more text and returns whether any is left. A last line without a line feed is given one."""
         if not self.is_last:
             count = self._stream.readinto(self.text[self.end : -PADDING][: self._unread])
             self.end, self._unread = self.end + count, self._unread - count

@@ -45,9 +45,8 @@ def _tokenize(
     while at < stop and filled < len(rows):
         at, count, fault, slot = _line(text, at, cells, count, slots)
         end = line_end(text, at)
-        end_row(
-            rows[filled], count, fault, slot, at, token_end(text, at) if fault == Fault.SLOT_SIZE else end
-        )
+        shown_until = token_end(text, at) if fault == Fault.SLOT_SIZE else end
+        end_row(rows[filled], count, fault, slot, at, shown_until)
         at, filled = end + 1, filled + 1
     return at, filled
 

@@ -3,8 +3,7 @@
 Every line ends in a line feed, and every search stops at one, so none can leave its line.
 """
 
-import re
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 
 import numpy as np
 import xxhash
@@ -44,7 +43,7 @@ def skip_spaces(text: np.ndarray, at: int) -> int:
 
 @inlined
 def token_end(text: np.ndarray, at: int) -> int:
-    """A stray control character ends a token too, and makes the next one empty."""
+    """Finds the next space or control character. After a stray control character, the next token is empty."""
     while True:
         step = distance_to_blank(text, at)
         at += step
@@ -53,17 +52,12 @@ def token_end(text: np.ndarray, at: int) -> int:
 
 
 @inlined
-def colon_or_end(text: np.ndarray, at: int, end: int) -> int:
-    return min(find(text, at, (COLON, SPACE, NEWLINE)), end)
-
-
-@inlined
 def line_end(text: np.ndarray, at: int) -> int:
     return find(text, at, (NEWLINE,))
 
 
 def name_table(columns: Mapping[str, int]) -> np.ndarray:
-    """An open-addressing table for `column_named`, at most an eighth full."""
+    """Builds the hash table for `column_named`. It uses open addressing, and is at most an eighth full."""
     table = np.zeros(8 << len(columns).bit_length(), _NAME)
     keys, found = table["key"], table["column"]
     found[:] = UNUSED
@@ -86,22 +80,8 @@ def column_named(text: np.ndarray, start: int, stop: int, table: np.ndarray) -> 
     return table[place & mask].column
 
 
-def names_in_head(source: Source, name: re.Pattern[str], lines: int | None = None) -> list[str]:
-    text = b"".join(line for _, line in source.head_lines(lines)).decode(errors="replace")
-    return list(dict.fromkeys(name.findall(text)))
-
-
-def without_gaps(names: list[str]) -> list[str]:
-    """Numbered slots in order, with those in between that the first rows happen to lack."""
-    numbers = [int(name) for name in names if re.fullmatch("0|[1-9][0-9]{0,8}", name)]
-    if not names or len(numbers) < len(names):
-        return names
-    every = range(min(numbers), max(numbers) + 1)
-    return [str(number) for number in (every if len(every) <= 3 * len(names) else sorted(numbers))]
-
-
-def names_as_spelt(source: Source, columns: Columns, present: list[str]) -> np.ndarray:
-    """The name table for a file whose first rows have these names, perhaps in other letter case."""
+def name_table_as_spelt(source: Source, columns: Columns, present: list[str]) -> np.ndarray:
+    """Builds a name table that also has the spellings of the names that are `present` in the first rows."""
     by_spelling = {loosely(name): columns.index[name] for name in sorted(columns.index.keys() - present)}
     others = {name: by_spelling[loosely(name)] for name in present if loosely(name) in by_spelling}
     if present and not others and not columns.index.keys() & present:
@@ -110,8 +90,3 @@ def names_as_spelt(source: Source, columns: Columns, present: list[str]) -> np.n
             f'{source.name}: its first rows have no "{name}" nor any feature; {suggest(name, present)}'
         )
     return name_table(others | columns.index)
-
-
-def likeness_by_names(found: Collection[str], wanted: Collection[str]) -> float:
-    """`7:3` is a slot and an id in either order, and only the names in the config tell which."""
-    return 0.5 + sum(name in wanted for name in set(found))

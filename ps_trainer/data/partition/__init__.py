@@ -1,1 +1,1 @@
-"""What `partition` does: from flat logs to time partitions."""
+"""The `partition` command, which cuts flat logs into time partitions."""

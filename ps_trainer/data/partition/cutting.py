@@ -1,4 +1,4 @@
-"""Cuts flat logs into time partitions, in bounded memory. Nothing appears until all of them were read."""
+"""Cuts flat logs into time partitions in bounded memory. No partition appears until all logs were read."""
 
 import shutil
 import tempfile
@@ -18,7 +18,6 @@ from ps_trainer.data.partition.logs import Log, open_log
 from ps_trainer.data.partition.times import NO_TIME, to_minutes
 from ps_trainer.data.rows import too_many_bad
 from ps_trainer.data.sources.source import open_source
-from ps_trainer.data.splits import whole
 from ps_trainer.errors import UserError
 
 REJECTED = "_rejected"
@@ -36,7 +35,7 @@ class Partitioner:
     zone: ZoneInfo = field(default_factory=lambda: ZoneInfo("UTC"))
     columns: Sequence[str] | None = None
     rows: Counter[int] = field(default_factory=Counter, init=False)
-    """By the first minute of their partition; NO_TIME counts the rejected ones."""
+    """The count of rows in each partition, by its first minute. NO_TIME counts the rejected rows."""
     first_rejected: str = field(default="", init=False)
 
     @property
@@ -46,12 +45,12 @@ class Partitioner:
         return "%Y%m%d/%H%M" if self.minutes % 60 else "%Y%m%d/%H"
 
     def run(self, files: Sequence[DataFile]) -> range:
-        """Returns the first minutes of the partitions. They cover whole days, as `passes.days` does."""
+        """Writes partitions for whole days, as `passes.days` counts them, and returns their first minutes."""
         self.out.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix=".partition-", dir=self.out) as folder:
             staging, columns = Path(folder), Columns.as_ids([self.time_column], self.columns)
             for number, file in enumerate(files):
-                with open_source(whole(file), columns.data) as source:
+                with open_source(file, columns.data) as source:
                     if not source.is_blank:
                         self._spread(open_log(source, columns), staging, f"part-{number:05}")
             starts = self._starts()

@@ -1,10 +1,9 @@
-"""A flat log's rows with their times, in a form that can be written out again unchanged."""
+"""Reads a flat log's rows with their times, in a form that can be written out again unchanged."""
 
 import shutil
 from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
-from typing import Protocol
 
 import numpy as np
 import pyarrow as pa
@@ -15,7 +14,6 @@ from ps_trainer.data import formats
 from ps_trainer.data.cells.block import Fault
 from ps_trainer.data.features.columns import Columns
 from ps_trainer.data.features.faults import explain
-from ps_trainer.data.files import unreadable
 from ps_trainer.data.formats.arrow import kept_text
 from ps_trainer.data.formats.parquet import open_parquet
 from ps_trainer.data.sources.source import Source, open_source
@@ -23,28 +21,9 @@ from ps_trainer.data.sources.source import Source, open_source
 _PARQUET_ROWS = 65_536
 
 
-class Log(Protocol):
-    suffix: str
+class TextLog:
+    """A log in a text format. `rows` and `describe` are about the block that `times` yielded last."""
 
-    def times(self) -> Iterator[pa.Array]:
-        """The time column, a block of rows at a time; null for a row that cannot be read."""
-
-    def rows(self, which: np.ndarray) -> bytes:
-        """Some rows of the current block, as bytes to append to a file."""
-
-    def describe(self, row: int) -> str:
-        """Where a row of the current block is, and what is wrong with it apart from its time."""
-
-    def finish(self, appended: Path, target: Path) -> None:
-        """Makes a data file of what was appended."""
-
-
-def open_log(source: Source, columns: Columns) -> Log:
-    kind = formats.detect(source, columns.names)
-    return _ParquetLog(source, columns) if kind == "parquet" else _TextLog(source, columns, kind)
-
-
-class _TextLog:
     def __init__(self, source: Source, columns: Columns, kind: str) -> None:
         self._source, self._columns, self._kind = source, columns, kind
         self.suffix = kind if kind in ("csv", "jsonl") else "txt"
@@ -52,9 +31,10 @@ class _TextLog:
 
     def times(self) -> Iterator[pa.Array]:
         # A tokenizer rewrites what it reads, so the rows' own text comes from a second stream.
-        with open_source(self._source.split, self._columns.data) as twin:
+        """Yields the time column, a block at a time. A row that cannot be read has a null."""
+        with open_source(self._source.file, self._columns.data) as twin:
             twin.stream.read(twin.text_start)
-            for block in formats.FORMATS[self._kind].read(self._source, self._columns):
+            for block in formats.TEXT_FORMATS[self._kind].read(self._source, self._columns):
                 self._block, rows = block, block.rows
                 if self._header is None:
                     self._header = b"".join(islice(twin.stream, block.first_line() - 1))
@@ -63,45 +43,43 @@ class _TextLog:
                 else:
                     texts = list(islice(twin.stream, len(rows)))
                 texts[-1] = texts[-1].removesuffix(b"\n") + b"\n"
-                self._texts, self._real = (
-                    np.array(texts, object),
-                    np.flatnonzero(rows["fault"] != Fault.BLANK),
-                )
+                self._texts = np.array(texts, object)
+                self._real = np.flatnonzero(rows["fault"] != Fault.BLANK)
                 times = kept_text(block, 0, self._real)
                 yield pc.if_else(rows["fault"][self._real] == Fault.NONE, times, None)
 
     def rows(self, which: np.ndarray) -> bytes:
+        """Returns some rows as bytes to append to a staging file."""
         return b"".join(self._texts[self._real[which]])
 
     def describe(self, row: int) -> str:
+        """Says where a row is, and what is wrong with it apart from its time."""
         block, row = self._block, self._real[row]
-        reason = (
-            f": {explain(block.text, block.rows[row], self._columns)}" if block.rows[row]["fault"] else ""
-        )
+        reason = f": {explain(block, row, self._columns)}" if block.rows[row]["fault"] else ""
         return f"{self._source.name} line {block.line_of(row)}{reason}"
 
     def finish(self, appended: Path, target: Path) -> None:
+        """Turns a staging file into a data file."""
         with target.open("wb") as file, appended.open("rb") as rows:
             file.write(self._header or b"")
             shutil.copyfileobj(rows, file)
 
 
-class _ParquetLog:
+class ParquetLog:
+    """Has the same methods as `TextLog`. Its rows are staged as Arrow IPC streams."""
+
     suffix = "parquet"
 
     def __init__(self, source: Source, columns: Columns) -> None:
-        self._source, self._file = source, open_parquet(source.stream, source.split.path)
-        self._time = int(columns.find(self._file.schema_arrow.names, source.name).argmax())
-        self._rows_before = 0
+        self._source, self._columns, self._rows_before = source, columns, 0
 
     def times(self) -> Iterator[pa.Array]:
-        try:
-            for batch in self._file.iter_batches(_PARQUET_ROWS, use_threads=False):
+        with open_parquet(self._source) as file:
+            time = int(self._columns.find(file.schema_arrow.names, self._source.name).argmax())
+            for batch in file.iter_batches(_PARQUET_ROWS, use_threads=False):
                 self._batch = batch
-                yield batch[self._time]
+                yield batch[time]
                 self._rows_before += len(batch)
-        except pa.ArrowException as error:
-            raise unreadable(self._source.split.path, str(error)) from None
 
     def rows(self, which: np.ndarray) -> bytes:
         sink = pa.BufferOutputStream()
@@ -121,3 +99,11 @@ class _ParquetLog:
                     group += pa.ipc.open_stream(streams)
                     rows += len(group[-1])
                 writer.write_table(pa.Table.from_batches(group))
+
+
+Log = TextLog | ParquetLog
+
+
+def open_log(source: Source, columns: Columns) -> Log:
+    kind = formats.detect(source, columns.names)
+    return ParquetLog(source, columns) if kind == "parquet" else TextLog(source, columns, kind)

@@ -1,4 +1,4 @@
-"""The times of a log's rows, as minutes on the clock that partitions are named by."""
+"""Reads the times of a log's rows as minutes on the clock that partitions are named by."""
 
 import time
 from datetime import datetime
@@ -21,7 +21,7 @@ _SECONDS = r"([T ]\d\d:\d\d):[0-6]\d([.,]\d+)?"
 
 
 def to_minutes(values: pa.Array, pattern: str | None, zone: ZoneInfo) -> np.ndarray:
-    """NO_TIME for what is none. A time without a zone is taken to be on that clock already."""
+    """A value that is no time gives NO_TIME. A time without a zone is taken to be in `zone` already."""
     try:
         texts = pc.utf8_trim_whitespace(as_text(values).cast(pa.string())).fill_null("")
     except pa.ArrowException:
@@ -37,7 +37,7 @@ def to_minutes(values: pa.Array, pattern: str | None, zone: ZoneInfo) -> np.ndar
 
 
 def _epoch_minutes(numbers: np.ndarray) -> np.ndarray:
-    """At most one unit gives a plausible date. So 14102100 is refused, and not taken for a day in 1970."""
+    """Tries each unit, of which at most one gives a plausible date. 14102100 is no time, not one in 1970."""
     minutes = np.full(len(numbers), NO_TIME)
     for per_second in 1, 1e3, 1e6, 1e9:
         seconds = numbers / per_second

@@ -1,4 +1,4 @@
-"""A user's own way into a file: a command that it is piped through, or a function that reads it."""
+"""Reads a file with the user's own code: the program in `data.command` or the function in `data.reader`."""
 
 import importlib
 import importlib.util
@@ -23,7 +23,7 @@ from ps_trainer.storage import describe, redact
 
 @contextmanager
 def piped(file: DataFile, data: DataSettings) -> Iterator[BinaryIO]:
-    """What `data.command` prints. If it fails, reading the end of that raises."""
+    """Streams what `data.command` prints. If the command fails, the stream raises in place of ending."""
     command = data.command or ()
     with local_copy(file, data) as path, open(path, "rb") as content, tempfile.TemporaryFile() as errors:
         try:
@@ -37,7 +37,7 @@ def piped(file: DataFile, data: DataSettings) -> Iterator[BinaryIO]:
                 ending = f"exit status {status}" if status > 0 else signal.strsignal(-status)
                 raise UserError(
                     f"{redact(file.path)}: data.command {redact(shlex.join(command))} failed ({ending})"
-                    + _last_words(errors)
+                    + _end_of_stderr(errors)
                 )
 
         with process:
@@ -47,14 +47,14 @@ def piped(file: DataFile, data: DataSettings) -> Iterator[BinaryIO]:
                 process.kill()
 
 
-def _last_words(errors: IO[bytes]) -> str:
+def _end_of_stderr(errors: IO[bytes]) -> str:
     errors.seek(max(errors.seek(0, os.SEEK_END) - 2000, 0))
     text = errors.read().decode(errors="replace").strip()
     return f", saying:\n{text}" if text else ""
 
 
 def read_with_function(file: DataFile, data: DataSettings) -> Iterator[Any]:
-    """The batches that `data.reader` yields, or the one table that it returns."""
+    """Yields the batches that `data.reader` yields, or the one table that it returns."""
     function = find_reader(data.reader or "")
     with local_copy(file, data) as path:
         try:
@@ -88,7 +88,7 @@ def _run_file(path: str) -> Any:
 
 
 def _trace(error: Exception) -> str:
-    """The error, and the line of the user's own code that led to it."""
+    """Describes an error, with the line of the user's own code that led to it."""
     frames = traceback.extract_tb(error.__traceback__)
     own = next(
         (frame for frame in frames if frame.filename != __file__ and os.path.isfile(frame.filename)), None

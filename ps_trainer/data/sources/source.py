@@ -1,31 +1,37 @@
-"""An open split, as a format gets it."""
+"""An open split of a file, which is what a format reads from."""
 
 import codecs
+import lzma
+import zlib
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import lru_cache
-from itertools import islice
 from typing import BinaryIO
 
 from ps_trainer.config.data import DataSettings
-from ps_trainer.data.files import DataFile, open_file
+from ps_trainer.data.files import DataFile, open_file, unreadable
 from ps_trainer.data.sources.custom import piped
-from ps_trainer.data.sources.streams import HEAD_BYTES, decode, is_zip, naming_the_file
-from ps_trainer.data.splits import Split
+from ps_trainer.data.sources.streams import HEAD_BYTES, PARQUET_START, ZIP_START, decode
 from ps_trainer.errors import UserError
-from ps_trainer.storage import redact
+from ps_trainer.storage import describe, is_transient, redact
 
 
 @dataclass
 class Source:
-    split: Split
+    file: DataFile
+    start: int  # the split is the bytes [start, stop) of the file
+    stop: int
     head: bytes  # the first bytes of the file, whichever split this is
     stream: BinaryIO  # the whole file, decoded
 
     @property
     def name(self) -> str:
-        return redact(self.split.path)
+        return redact(self.file.path)
+
+    @property
+    def is_parquet(self) -> bool:
+        return self.head.startswith(PARQUET_START)
 
     @property
     def text_start(self) -> int:
@@ -36,21 +42,19 @@ class Source:
         return len(self.head) < HEAD_BYTES and not self.head_lines(1)
 
     def head_lines(self, limit: int | None, start: int = 0) -> list[tuple[int, bytes]]:
-        """The first lines that are not blank, each with its position. Only the first may be cut short."""
-        return list(islice(self._head_lines(max(start, self.text_start)), limit))
-
-    def _head_lines(self, at: int) -> Iterator[tuple[int, bytes]]:
-        is_first = at == self.text_start
-        while at < len(self.head):
+        """Lists the first lines that are not blank, with their positions. Only the first may be cut short."""
+        at, lines = max(start, self.text_start), list[tuple[int, bytes]]()
+        may_be_cut = at == self.text_start
+        while at < len(self.head) and len(lines) != limit:
             end = self.head.find(b"\n", at) + 1
             line = self.head[at : end or None]
-            if line.strip() and (end or is_first or len(self.head) < HEAD_BYTES):
-                yield at, line
-                is_first = False
+            if line.strip() and (end or (may_be_cut and not lines) or len(self.head) < HEAD_BYTES):
+                lines.append((at, line))
             at += len(line)
+        return lines
 
     def read_at(self, start: int, size: int) -> bytes:
-        """Leaves the stream where it was."""
+        """Reads some bytes without moving the stream."""
         position = self.stream.tell()
         self.stream.seek(start)
         content = self.stream.read(size)
@@ -60,9 +64,9 @@ class Source:
     def lines_before(self, position: int) -> int:
         if position <= len(self.head):
             return self.head.count(b"\n", 0, position)
-        known = _line_counts(self.split.file)
+        known = _line_counts(self.file)
         at = max(start for start in known if start <= position)
-        with naming_the_file(self.split.path):
+        with _naming_the_file(self.file.path):
             while at < position:
                 size = min(position - at, 4 << 20)
                 known[at + size] = known[at] + self.read_at(at, size).count(b"\n")
@@ -72,15 +76,31 @@ class Source:
 
 @lru_cache(maxsize=1024)
 def _line_counts(file: DataFile) -> dict[int, int]:
-    """Lines before some positions. With these, a file with bad rows in every split is counted only once."""
+    """Remembers how many lines precede some positions, so that all splits of a file share one count."""
     return {0: 0}
 
 
 @contextmanager
-def open_source(split: Split, data: DataSettings) -> Iterator[Source]:
-    with naming_the_file(split.path), ExitStack() as stack:
-        raw = stack.enter_context(piped(split.file, data) if data.command else open_file(split.file, data))
-        source = Source(split, *decode(raw, data.encoding))
-        if is_zip(source.head):
+def open_source(
+    file: DataFile, data: DataSettings, start: int = 0, stop: int | None = None
+) -> Iterator[Source]:
+    with _naming_the_file(file.path), (piped if data.command else open_file)(file, data) as raw:
+        source = Source(file, start, file.size if stop is None else stop, *decode(raw, data.encoding))
+        if source.head.startswith(ZIP_START):
             raise UserError(f"{source.name}: is a zip archive or a spreadsheet; unpack it, or save it as CSV")
         yield source
+
+
+@contextmanager
+def _naming_the_file(path: str) -> Iterator[None]:
+    """Turns any error in reading a file into one message that names the file."""
+    try:
+        yield
+    except UnicodeError as error:
+        raise UserError(
+            f"{redact(path)}: is not whole text in its encoding ({error}); see data.encoding"
+        ) from None
+    except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
+        # Decompressors and pyarrow raise OSError for damaged bytes, but only the system's has an errno.
+        is_outage = bool(getattr(error, "errno", None)) and is_transient(error)
+        raise unreadable(path, describe(error), is_outage) from None

@@ -1,1 +1,1 @@
-"""What `init` does: from a data file to a config that runs."""
+"""The `init` command, which writes a config that runs from a look at a data file."""

@@ -11,9 +11,10 @@ from ps_trainer.data import formats
 from ps_trainer.data.cells.block import Block
 from ps_trainer.data.features.columns import Columns, loosely, suggest
 from ps_trainer.data.files import DEFAULTS, DataFile
+from ps_trainer.data.formats.arrow import as_lists_of_text
 from ps_trainer.data.formats.header import find_header
+from ps_trainer.data.formats.parquet import open_parquet
 from ps_trainer.data.sources.source import Source, open_source
-from ps_trainer.data.splits import whole
 from ps_trainer.errors import UserError
 
 SAMPLE_ROWS = 2000
@@ -42,20 +43,17 @@ class Guess:
     dense: list[dict[str, Any]] = field(default_factory=list)
     sparse: list[dict[str, Any]] = field(default_factory=list)
     keep: list[str] = field(default_factory=list)
-    unused: dict[str, str] = field(default_factory=dict)  # with the reason
+    unused: dict[str, str] = field(default_factory=dict)  # each unused column, with the reason
 
 
 def guess(file: DataFile, label: str | None = None) -> Guess:
-    with open_source(whole(file), DEFAULTS) as source:
+    with open_source(file, DEFAULTS) as source:
         if source.is_blank:
             raise UserError(f"{source.name}: is empty; name a file with rows")
         kind = formats.detect(source, [label] if label else ())
-        names = formats.FORMATS[kind].names(source)
-        has_no_names = kind == "multislot" or (kind == "csv" and not find_header(source, ()).is_in_file)
-        if kind in ("libsvm", "libffm") or (has_no_names and label and label not in names):
-            names[0] = label or names[0]
-        given = names if has_no_names else None
-        sample = _sample(source, kind, [name for name in names if name], given)
+        sample, given = (
+            (_sample_parquet(source), None) if kind == "parquet" else _sample_text(source, kind, label)
+        )
     result = Guess(kind, max(map(len, sample.values()), default=0), given)
     if not result.rows:
         raise UserError(
@@ -70,14 +68,22 @@ def guess(file: DataFile, label: str | None = None) -> Guess:
     return result
 
 
-def _sample(source: Source, kind: str, names: list[str], given: list[str] | None) -> Sample:
-    if kind == "parquet":
-        from ps_trainer.data.formats.parquet import first_rows
+def _sample_parquet(source: Source) -> Sample:
+    with open_parquet(source) as file:
+        batch = next(file.iter_batches(SAMPLE_ROWS, use_threads=False), None)
+    return {name: as_lists_of_text(batch[name]) for name in batch.column_names} if batch else {}
 
-        return first_rows(source, SAMPLE_ROWS)
-    columns = Columns.as_ids(names, given)
-    rows = list(islice(_rows(formats.FORMATS[kind].read(source, columns)), SAMPLE_ROWS))
-    return {name: [row.get(index, []) for row in rows] for name, index in columns.index.items()}
+
+def _sample_text(source: Source, kind: str, label: str | None) -> tuple[Sample, list[str] | None]:
+    """Returns the sample, and the made-up names of the columns if the file has none."""
+    names = formats.TEXT_FORMATS[kind].names(source)
+    has_no_names = kind == "multislot" or (kind == "csv" and not find_header(source, ()).is_in_file)
+    if kind in ("libsvm", "libffm") or (has_no_names and label and label not in names):
+        names[0] = label or names[0]
+    columns = Columns.as_ids([name for name in names if name], names if has_no_names else None)
+    rows = list(islice(_rows(formats.TEXT_FORMATS[kind].read(source, columns)), SAMPLE_ROWS))
+    sample = {name: [row.get(index, []) for row in rows] for name, index in columns.index.items()}
+    return sample, names if has_no_names else None
 
 
 def _rows(blocks: Iterable[Block]) -> Iterable[dict[int, list[str]]]:
@@ -137,7 +143,7 @@ def _place(name: str, cells: list[list[str]], result: Guess) -> None:
 
 
 def _are_amounts(name: str, values: list[str], numbers: list[float], has_own_names: bool) -> bool:
-    """Whole numbers are ids unless something says otherwise: an amount read as an id does less harm."""
+    """Whole numbers count as ids unless something says otherwise, as that mistake does less harm."""
     if not all(number.is_integer() for number in numbers):
         return True
     if _CATEGORY.search(name):
@@ -165,6 +171,6 @@ def _is_number(text: str) -> bool:
 
 
 def _mostly(facts: Iterable[bool]) -> bool:
-    """A few bad rows must not change the guess."""
+    """Checks that nearly all facts hold, so that a few bad rows do not change a guess."""
     seen = list(facts)
     return bool(seen) and sum(seen) >= 0.95 * len(seen)

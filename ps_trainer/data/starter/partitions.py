@@ -2,6 +2,7 @@
 
 import glob
 import re
+from contextlib import suppress
 from datetime import datetime, timedelta
 from math import gcd
 from typing import NamedTuple
@@ -22,11 +23,11 @@ class Partitioning(NamedTuple):
     last: datetime
     minutes: int
     has_markers: bool
-    has_gaps: bool  # up to the end of the last day
+    has_gaps: bool  # whether a partition is absent before the end of the last day
 
 
 def find_partitioning(folder: str) -> Partitioning | None:
-    """Of a partition's folder, from its name and from the others that exist."""
+    """Infers the partitions from the name of one partition's folder and from the others that exist."""
     match = _FOLDER.fullmatch(folder)
     if not match:
         return None
@@ -54,8 +55,6 @@ def find_partitioning(folder: str) -> Partitioning | None:
 def _times(names: list[str], template: str) -> list[datetime]:
     times = []
     for name in names:
-        try:
+        with suppress(ValueError):  # digits that are no date
             times.append(datetime.strptime(name, template))
-        except ValueError:
-            continue  # digits that are no date
     return times

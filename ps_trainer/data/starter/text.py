@@ -1,4 +1,4 @@
-"""The commented config that `init` prints."""
+"""Writes the commented config that `init` prints."""
 
 import json
 import os
@@ -18,7 +18,7 @@ _PLAIN = re.compile(r"(?!(true|false|yes|no|on|off|null)$)[a-z_/][\w./%=-]*|\d+\
 
 
 def starter_config(path: str, label: str | None = None) -> str:
-    """Of a data file, or of a folder with some."""
+    """Writes a config for a data file, or for the largest file in a folder."""
     path = path if is_url(path) else os.path.abspath(path)
     file = max(list_named(path), key=lambda file: file.size)
     found, partitioning = guess(file, label), find_partitioning(file.path.rpartition("/")[0])
@@ -32,15 +32,10 @@ def starter_config(path: str, label: str | None = None) -> str:
         _line("  name: wide_deep", 'a built-in, or your own as "file.py:Class"'),
         "train:",
         _line("  strategy: async", "or sync, half_async, geo"),
-        *(
-            [_line("  loss: squared", "the label holds other numbers than 0 and 1")]
-            if found.regression
-            else []
-        ),
-        "cluster:",
-        "  workers: 2",
     ]
-    return "\n".join(lines)
+    if found.regression:
+        lines.append(_line("  loss: squared", "the label holds other numbers than 0 and 1"))
+    return "\n".join([*lines, "cluster:", "  workers: 2"])
 
 
 def _partitions(partitioning: Partitioning) -> Iterator[str]:
@@ -107,7 +102,7 @@ def _list(key: str, features: list[dict[str, Any]]) -> str:
 
 
 def _run(numbered: tuple[int, dict[str, Any]]) -> Any:
-    """Equal for neighbours that a range can stand for."""
+    """Returns a key that is equal for neighbouring features which one range, such as `C1..C26`, can name."""
     position, feature = numbered
     match = _NUMBERED.fullmatch(feature["name"])
     return (match[1], int(match[2]) - position) if match and len(feature) == 1 else position
@@ -120,7 +115,7 @@ def _item(feature: dict[str, Any]) -> str:
 
 
 def _text(value: str | int) -> str:
-    """As YAML that reads back as it is, whatever it holds."""
+    """Quotes a value so that YAML reads it back unchanged, whatever it holds."""
     if isinstance(value, int) or _PLAIN.fullmatch(value):
         return str(value)
     quoted = json.dumps(value.replace("${", "$${"), ensure_ascii=False)

@@ -15,12 +15,12 @@ from ps_trainer.data.files import list_files
 from ps_trainer.data.formats import lines
 from ps_trainer.data.reader import Reader
 from ps_trainer.data.sources.source import open_source
-from ps_trainer.data.splits import cut, whole
+from ps_trainer.data.splits import cut
 from ps_trainer.errors import UserError
 from tests.data.reading import WRITERS, cut_at, read, read_splits, rows_for, settings_for
 
-every_format = pytest.mark.parametrize("kind", formats.FORMATS)
-every_text_format = pytest.mark.parametrize("kind", [kind for kind in formats.FORMATS if kind != "parquet"])
+every_format = pytest.mark.parametrize("kind", [*formats.TEXT_FORMATS, "parquet"])
+every_text_format = pytest.mark.parametrize("kind", [kind for kind in WRITERS if kind != "parquet"])
 COMPRESSIONS = {
     "gzip": gzip.compress,
     "bzip2": bz2.compress,
@@ -55,7 +55,7 @@ def test_the_format_is_told_from_the_content(tmp_path, kind, count):
     data = settings_for(kind)
     for seed in range(5):
         (file,) = list_files(str(write(tmp_path, kind, rows_for(kind, seed, count))), data)
-        with open_source(whole(file), data) as source:
+        with open_source(file, data) as source:
             assert formats.detect(source, ["y", "1", "2", "3", "4"]) == kind
 
 
@@ -100,6 +100,21 @@ def test_a_compressed_file_is_one_split_and_must_be_whole(tmp_path, kind, compre
         read(path, data)
 
 
+@pytest.mark.parametrize("compression", COMPRESSIONS)
+def test_damaged_compressed_bytes_are_a_wrong_file_and_no_outage(tmp_path, compression):
+    content = COMPRESSIONS[compression](WRITERS["csv"](rows_for("csv", 5, 60)))
+    (tmp_path / "part").write_bytes(content[:10] + b"\xff" * 40 + content[50:])
+    with pytest.raises(UserError, match="part: cannot be read"):
+        read(tmp_path, settings_for("csv"))
+
+
+@pytest.mark.parametrize("zeros", [1, 100])
+def test_zero_bytes_at_the_start_cost_one_row_and_are_no_encoding(tmp_path, zeros):
+    rows = rows_for("slot", 6, 10)
+    result = read(write(tmp_path, "slot", rows, lambda content: bytes(zeros) + content), settings_for("slot"))
+    assert result.rows == rows[1:] and result.left_out == {"bad": 1}
+
+
 @every_text_format
 @pytest.mark.parametrize(
     "change",
@@ -109,6 +124,7 @@ def test_a_compressed_file_is_one_split_and_must_be_whole(tmp_path, kind, compre
         pytest.param(lambda content: content.replace(b"\n", b"\r"), id="cr"),
         pytest.param(lambda content: content.decode().encode("utf-16"), id="utf-16"),
         pytest.param(lambda content: content.decode().encode("utf-16-be"), id="utf-16 without bom"),
+        pytest.param(lambda content: content.decode().encode("utf-32"), id="utf-32"),
         pytest.param(lambda content: b"\n" + content.replace(b"\n", b"\n \n\n"), id="blank lines"),
         pytest.param(lambda content: content.replace(b"\n", b" \n"), id="trailing space"),
         pytest.param(lambda content: content[:-1], id="no final newline"),
@@ -153,7 +169,7 @@ def test_labels_are_zero_or_one(tmp_path, kind):
     assert len(read(path, settings_for(kind), labels_optional=True).rows) == 5
 
 
-@pytest.mark.parametrize("kind", [kind for kind in formats.FORMATS if kind != "libsvm"])
+@pytest.mark.parametrize("kind", [kind for kind in WRITERS if kind != "libsvm"])
 def test_shuffling_and_sampling_do_not_depend_on_the_format_or_the_folder(tmp_path, kind):
     rows, keys = rows_for(kind, 10, 300), {"shuffle": True, "negative_rate": 0.5}
     (tmp_path / "other").mkdir()

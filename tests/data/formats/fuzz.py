@@ -1,4 +1,4 @@
-"""Feeds damaged files to every parser, under bounds checks: `python -m tests.data.fuzz ROUNDS`."""
+"""Feeds damaged files to every parser, under bounds checks: `python -m tests.data.formats.fuzz ROUNDS`."""
 
 import random
 import sys

@@ -9,10 +9,11 @@ from tests.data.reading import WRITERS
 
 def test_damaged_files_never_take_a_parser_out_of_bounds(request):
     # Numba does not tell kernels with bounds checks from those without, so they are cached apart.
+    # They run only briefly, so optimizing them would take far longer than it saves.
     cache = request.config.cache.mkdir("kernels-with-bounds-checks")
     fuzz = subprocess.run(
-        [sys.executable, "-m", "tests.data.fuzz", "120"],
-        env=os.environ | {"NUMBA_BOUNDSCHECK": "1", "NUMBA_CACHE_DIR": str(cache)},
+        [sys.executable, "-m", "tests.data.formats.fuzz", "120"],
+        env=os.environ | {"NUMBA_BOUNDSCHECK": "1", "NUMBA_OPT": "0", "NUMBA_CACHE_DIR": str(cache)},
         cwd=request.config.rootpath,
         capture_output=True,
         text=True,

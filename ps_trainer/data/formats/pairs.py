@@ -1,0 +1,178 @@
+"""The four formats whose rows are pairs such as `name:value`, set apart by spaces. They share one kernel."""
+
+import re
+from collections.abc import Collection, Iterator
+
+import numpy as np
+
+from ps_trainer.data.cells.block import NUMERIC, TEXT, UNUSED, WEIGHTED, Block, Fault, add_cell, end_row
+from ps_trainer.data.cells.intrinsics import byte, inlined, int64, kernel, word
+from ps_trainer.data.features.columns import Columns
+from ps_trainer.data.formats import tokens
+from ps_trainer.data.formats.lines import scan
+from ps_trainer.data.formats.tokens import COLON, NEWLINE, SPACE, TAB, column_named, skip_spaces, token_end
+from ps_trainer.data.sources.source import Source
+from ps_trainer.errors import UserError
+
+_SLOT, _FEASIGN, _LIBSVM, _LIBFFM = range(4)  # the last two have a label first, and may have comments
+_QUERY = np.uint32(int.from_bytes(b"qid:", "little"))
+
+
+class _PairFormat:
+    LINE: re.Pattern[str]  # matches a whole row
+    NAME = re.compile(r"(?<!\S)([^\s:]+):")  # finds the name in each pair
+
+    def likeness(self, line: str, wanted: Collection[str]) -> float:
+        """Names from the config add to the score, since `7:3` could be a slot and an id in either order."""
+        if not self.LINE.fullmatch(line):
+            return 0
+        return 0.5 + sum(name in wanted for name in set(self.NAME.findall(line)))
+
+    def _names_in_head(self, source: Source, lines: int | None = None) -> list[str]:
+        text = b"".join(line for _, line in source.head_lines(lines)).decode(errors="replace")
+        return list(dict.fromkeys(self.NAME.findall(text)))
+
+
+class Slot(_PairFormat):
+    """PaddleRec's slot text: `name:value` for each value, in any order."""
+
+    LINE = re.compile(r"[^\s:,;]+:\S*(?:\s+[^\s:]+:\S*)+")
+
+    def names(self, source: Source) -> list[str]:
+        return self._names_in_head(source)
+
+    def read(self, source: Source, columns: Columns) -> Iterator[Block]:
+        table = tokens.name_table_as_spelt(source, columns, self._names_in_head(source, 5))
+        return scan(source, _tokenize, (_SLOT, table, UNUSED, UNUSED))
+
+
+class Feasign(_PairFormat):
+    """PaddleRec's feasign text: `id:slot` for each value, perhaps after a row id and a tab."""
+
+    LINE = re.compile(r"(?:\S*\t)?[-+.\deE]+:[^\s:]+(?:\s+[-+.\deE]+:[^\s:]+)+")
+    NAME = re.compile(r":([^\s:]+)")
+
+    def names(self, source: Source) -> list[str]:
+        return _without_gaps(self._names_in_head(source))
+
+    def read(self, source: Source, columns: Columns) -> Iterator[Block]:
+        table = tokens.name_table_as_spelt(source, columns, self._names_in_head(source, 5))
+        return scan(source, _tokenize, (_FEASIGN, table, columns.index.get("row_id", UNUSED), UNUSED))
+
+
+class Libffm(_PairFormat):
+    """libffm text: a label, then `field:id:weight` for each id. A field's number is its name."""
+
+    LINE = re.compile(r"(?:[-+.\w]+|\w+:-?\d+:[-+.\deE]+)(?: +\w+:-?\d+:[-+.\deE]+)+(?:\s+#.*)?")
+
+    def likeness(self, line: str, wanted: Collection[str]) -> float:
+        """A line without a label is valid slot text too, so this format scores one higher."""
+        score = super().likeness(line, wanted)
+        return score + 1 if score else 0
+
+    def names(self, source: Source) -> list[str]:
+        return ["label", *_without_gaps(self._names_in_head(source))]
+
+    def read(self, source: Source, columns: Columns) -> Iterator[Block]:
+        table = tokens.name_table_as_spelt(source, columns, self._names_in_head(source, 20))
+        return scan(source, _tokenize, (_LIBFFM, table, _label_column(source, columns), UNUSED))
+
+
+class Libsvm:
+    """libsvm text: a label, then `id:weight` for each id. All ids are one feature, whatever its name."""
+
+    LINE = re.compile(r"[-+.\w]+(?:\s+(?:\d+|qid):[-+.\deE]+)+(?:\s+#.*)?")
+
+    def likeness(self, line: str, wanted: Collection[str]) -> float:
+        return bool(self.LINE.fullmatch(line))
+
+    def names(self, source: Source) -> list[str]:
+        return ["label", "features"]
+
+    def read(self, source: Source, columns: Columns) -> Iterator[Block]:
+        """An id that the config names, as in `dense: [1..13]`, is read as a column of numbers instead."""
+        features = [name for name in columns.id_names if name not in ("qid", *columns.data.label)]
+        if len(features) > 1:
+            raise UserError(
+                f"{source.name}: libsvm text has one sparse feature, but data.sparse reads {len(features)}"
+            )
+        table = tokens.name_table(
+            {name: column for name, column in columns.index.items() if name not in features}
+        )
+        ids = columns.index[features[0]] if features else UNUSED
+        return scan(source, _tokenize, (_LIBSVM, table, _label_column(source, columns), ids))
+
+
+def _label_column(source: Source, columns: Columns) -> int:
+    if len(columns.labels) > 1:
+        raise UserError(f"{source.name}: this format has one label, but data.label names several")
+    return columns.index.get(columns.data.label[0], UNUSED)
+
+
+def _without_gaps(names: list[str]) -> list[str]:
+    """Sorts numbered slots, and adds the numbers in between that the first rows happen to lack."""
+    numbers = [int(name) for name in names if re.fullmatch("0|[1-9][0-9]{0,8}", name)]
+    if not names or len(numbers) < len(names):
+        return names
+    every = range(min(numbers), max(numbers) + 1)
+    return [str(number) for number in (every if len(every) <= 3 * len(names) else sorted(numbers))]
+
+
+@kernel
+def _tokenize(
+    text: np.ndarray, at: int, stop: int, known: int, cells: np.ndarray, rows: np.ndarray, layout: tuple
+) -> tuple[int, int]:
+    """`layout` has the dialect, the name table, the column of a label or row id, and that of libsvm ids."""
+    dialect, table, leading, ids = layout
+    comment = ord("#") if dialect >= _LIBSVM else NEWLINE
+    filled = count = int64(0)
+    while at < stop and filled < len(rows):
+        at = skip_spaces(text, at)
+        end = token_end(text, at)
+        fault = Fault.BLANK if byte(text, at) == NEWLINE or byte(text, at) == comment else Fault.NONE
+        if fault == Fault.NONE and _is_label_or_row_id(text, at, end, dialect, table):
+            count = add_cell(cells, count, leading, at, end, TEXT if dialect == _FEASIGN else NUMERIC)
+            at = skip_spaces(text, end)
+        while byte(text, at) != NEWLINE and byte(text, at) != comment:
+            end = token_end(text, at)
+            colon = _colon_or_end(text, at, end)
+            if not _is_pair(text, at, colon, end, dialect):
+                fault = Fault.NOT_A_PAIR
+                break
+            if dialect == _FEASIGN:
+                count = add_cell(cells, count, column_named(text, colon + 1, end, table), at, colon, NUMERIC)
+            elif dialect != _LIBSVM:
+                kind = TEXT if dialect == _SLOT else WEIGHTED
+                count = add_cell(cells, count, column_named(text, at, colon, table), colon + 1, end, kind)
+            else:
+                column = column_named(text, at, colon, table)
+                if column != UNUSED or np.uint32(word(text, at)) == _QUERY:
+                    count = add_cell(cells, count, column, colon + 1, end, NUMERIC)
+                else:
+                    count = add_cell(cells, count, ids, at, end, WEIGHTED)
+            at = skip_spaces(text, end)
+        end_row(rows[filled], count, fault, 0, at, end)
+        at, filled = tokens.line_end(text, at) + 1, filled + 1
+    return at, filled
+
+
+@inlined
+def _is_label_or_row_id(text: np.ndarray, start: int, end: int, dialect: int, table: np.ndarray) -> bool:
+    """A label has no colon. A row id is what stands before a tab, unless it is a value that is read."""
+    colon = _colon_or_end(text, start, end)
+    if dialect == _FEASIGN and byte(text, end) == TAB:
+        return colon == end or column_named(text, colon + 1, end, table) == UNUSED
+    return dialect >= _LIBSVM and colon == end
+
+
+@inlined
+def _is_pair(text: np.ndarray, start: int, colon: int, end: int, dialect: int) -> bool:
+    """Each colon needs text on both sides, except that a value in slot text may be empty."""
+    if dialect == _LIBFFM:
+        return start < colon < end and colon + 1 < _colon_or_end(text, colon + 1, end) < end - 1
+    return start < colon < end - (dialect != _SLOT)
+
+
+@inlined
+def _colon_or_end(text: np.ndarray, at: int, end: int) -> int:
+    return min(tokens.find(text, at, (COLON, SPACE, NEWLINE)), end)
