@@ -16,7 +16,7 @@ from passes.standing import Standing, Unfinished
 from ps_trainer.clock import Pass
 from ps_trainer.config import Config
 from ps_trainer.data.splits import Split
-from ps_trainer.errors import UserError
+from ps_trainer.errors import OutageError, UserError
 from ps_trainer.wire.messages import Probe, Rates, Task
 
 _SAMPLE_ROWS, _SAMPLE_SPLITS = 20_000, 16
@@ -69,7 +69,7 @@ class Training:
         splits, self._trained = dict.fromkeys(self._trained + self._probed if self._trained else ()), []
         batches = math.ceil(2 * _LEAST_PROBE_ROWS / self._job.config.train.batch_size)
         for split in splits:
-            with suppress(UserError):  # the file of an earlier pass may be gone by now
+            with suppress(UserError, OutageError):  # the file of an earlier pass may be out of reach by now
                 probe = self._score(pass_, [split], batches, batches_per_push=batches, probe=True).probe
                 if probe and probe.rows >= _LEAST_PROBE_ROWS:
                     self._probed = [split]
