@@ -8,7 +8,7 @@ _MEGABYTE = 1 << 20
 
 
 def keep_freed_memory(megabytes: int) -> None:
-    """Call before threads start. Larger arrays, and more free memory than that, go back to the system."""
+    """Keeps up to `megabytes` of freed memory for reuse. Call it before any thread starts."""
     if platform.libc_ver()[0] == "glibc":
         set_option = ctypes.CDLL(None).mallopt
         set_option(_M_MMAP_THRESHOLD, min(megabytes // 2, 32) * _MEGABYTE)

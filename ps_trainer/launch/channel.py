@@ -1,74 +1,94 @@
-"""JSON lines over a socket: how supervisors talk to each other and to their roles."""
+"""Typed messages over a socket, one JSON object a line: how supervisors talk to each other and to roles."""
 
 import json
-import selectors
 import socket
 import time
+import traceback
 from collections import deque
 from collections.abc import Iterable
 from contextlib import suppress
-from typing import Any
+from multiprocessing.connection import wait
+from typing import Self
 
-Message = dict[str, Any]
-"""It has a `kind`, and whatever fields that kind needs."""
+from pydantic import BaseModel
+
+from ps_trainer.errors import Failure, UserError
 
 LONGEST_LINE = 1 << 22
+_KINDS: dict[str, type["Message"]] = {}
 
 
-def readable(sources: Iterable[Any], seconds: float) -> list[Any]:
-    """Waits for input on anything that has a `fileno`. Unlike epoll, poll shares no state with a fork."""
-    with selectors.PollSelector() as selector:
-        for source in sources:
-            selector.register(source, selectors.EVENT_READ)
-        return [key.fileobj for key, _ in selector.select(seconds)]
+class Message(BaseModel):
+    """Each subclass is one kind of message. It is sent as its name and its fields, and checked on arrival."""
+
+    def __init_subclass__(cls) -> None:
+        _KINDS[cls.__name__] = cls
+
+
+class Done(Message):
+    """A step succeeded, and has no result."""
+
+
+class Ending(Message):
+    """How a job or one of its steps ended. An exception reaches another process in this form."""
+
+    status: int
+    error: str | None = None
+    lost_rank: int | None = None
+    """The rank whose loss ended the job, if that was the cause."""
+
+    @classmethod
+    def of(cls, exception: BaseException, who: str) -> Self:
+        if isinstance(exception, Failure):
+            return cls(status=exception.exit_status, error=str(exception))
+        details = "".join(traceback.format_exception(exception)).rstrip()
+        return cls(status=1, error=f"{who} failed:\n{details}")
+
+    def exception(self) -> Failure:
+        return (UserError if self.status == UserError.exit_status else Failure)(self.error)
 
 
 class Channel:
-    """One end of a connection. A broken one shows in `closed` after a read; sending never raises."""
+    """One end of a connection. Sending never raises; a broken connection shows in `closed` after a read."""
 
     def __init__(self, connection: socket.socket) -> None:
         self.socket = connection
         self.inbox: deque[Message] = deque()
         self.closed = False
-        self._unfinished = b""
+        self._partial_line = b""
 
     def fileno(self) -> int:
         return self.socket.fileno()
 
-    def send(self, kind: str, **fields: Any) -> None:
-        with suppress(OSError):
-            self.socket.sendall(json.dumps({"kind": kind, **fields}).encode() + b"\n")
+    def send(self, message: Message) -> None:
+        broadcast([self], message)
 
     def read(self) -> None:
-        """Moves what has arrived into `inbox`. Anything but messages counts as a broken connection."""
+        """Moves what has arrived into `inbox`. A line that is no message counts as a broken connection."""
         try:
             chunk = self.socket.recv(1 << 16)
-        except TimeoutError:
-            return
-        except OSError:
-            chunk = b""
-        *lines, self._unfinished = (self._unfinished + chunk).split(b"\n")
-        self.closed = not chunk or len(self._unfinished) > LONGEST_LINE
-        for line in lines:
-            try:
-                message = json.loads(line)
-            except (ValueError, RecursionError):
-                message = None
-            if not isinstance(message, dict) or "kind" not in message:
-                self.closed = True
-                return
-            self.inbox.append(message)
+            *lines, self._partial_line = (self._partial_line + chunk).split(b"\n")
+            self.closed = not chunk or len(self._partial_line) > LONGEST_LINE
+            for fields in map(json.loads, lines):
+                self.inbox.append(_KINDS[fields["kind"]].model_validate(fields))
+        except (OSError, ValueError, KeyError, TypeError, RecursionError):
+            self.closed = True
 
     def receive(self, seconds: float) -> Message | None:
         """The next message, or None if the connection broke or none came in time."""
         deadline = time.monotonic() + seconds
-        usual = self.socket.gettimeout()
-        while not self.inbox and not self.closed and (left := deadline - time.monotonic()) > 0:
-            self.socket.settimeout(left)
+        while not self.inbox and not self.closed and wait([self.socket], deadline - time.monotonic()):
             self.read()
-        self.socket.settimeout(usual)
         return self.inbox.popleft() if self.inbox else None
 
     def close(self) -> None:
         self.closed = True
         self.socket.close()
+
+
+def broadcast(channels: Iterable[Channel], *messages: Message) -> None:
+    # pydantic's own JSON would refuse the surrogates by which Python spells a file name that is not UTF-8.
+    lines = "".join(json.dumps({"kind": type(each).__name__, **vars(each)}) + "\n" for each in messages)
+    for channel in channels:
+        with suppress(OSError):
+            channel.socket.sendall(lines.encode())

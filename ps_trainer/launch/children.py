@@ -9,14 +9,13 @@ import sys
 import traceback
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any
 
-from ps_trainer.errors import Failure, UserError
-from ps_trainer.launch.channel import Channel, Message
+from ps_trainer.errors import Failure
+from ps_trainer.launch.channel import Channel, Done, Ending, Message
 
 
-class Lifeline:
-    """While this process holds it, a process group lives. When it lets go or dies, the kernel kills them.
+class KillSwitch:
+    """Makes the kernel kill a process group as soon as this process closes the switch or dies.
 
     It is a pipe whose ends both ask for SIGKILL in place of SIGIO, so closing either one fires the other.
     Unlike a parent-death signal it reaches grandchildren, and unlike a watching thread it reaches a
@@ -42,14 +41,14 @@ class Child:
     def __init__(self, main: Callable[[Channel], None]) -> None:
         near, far = socket.socketpair()
         flush_console()
-        # Held back until the fork has its own dispositions, or it would run its parent's handlers.
+        # Signals are blocked until the fork ignores them, or it would run its parent's handlers.
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT, signal.SIGTERM, signal.SIGTSTP})
         self.pid = os.fork()
         if self.pid == 0:
             try:
                 near.close()
                 _leave_signals_to_parent(mask)
-                if far.recv(1):  # the lifeline is tied
+                if far.recv(1):  # the parent sends a byte once the kill switch is set up
                     main(Channel(far))
             except BaseException:
                 traceback.print_exc()
@@ -57,7 +56,7 @@ class Child:
                 os._exit(1)
         far.close()
         os.setpgid(self.pid, self.pid)
-        self._lifeline = Lifeline(self.pid)
+        self._kill_switch = KillSwitch(self.pid)
         self.channel = Channel(near)
         with suppress(OSError):
             near.send(b"!")
@@ -68,7 +67,7 @@ class Child:
             os.killpg(self.pid, number)
 
     def has_ended(self) -> bool:
-        """True also while a fork of the child's still holds its end of the channel open."""
+        """Whether the child has exited. Its channel may not show that, if a fork of it keeps it open."""
         try:
             return os.waitid(os.P_PID, self.pid, os.WEXITED | os.WNOHANG | os.WNOWAIT) is not None
         except AttributeError:  # macOS before Python 3.13
@@ -78,13 +77,13 @@ class Child:
         """Kills the child and all that it started, and tells how it ended."""
         self.signal(signal.SIGKILL)
         _, status = os.waitpid(self.pid, 0)
-        self.disown()
+        self.close_descriptors()
         return describe_exit(os.waitstatus_to_exitcode(status))
 
-    def disown(self) -> None:
-        """Closes this process's descriptors of the child, as each later fork must do with its copies."""
+    def close_descriptors(self) -> None:
+        """Each later fork must call this too, or its copies would keep the kill switch from firing."""
         self.channel.close()
-        self._lifeline.close()
+        self._kill_switch.close()
 
 
 def _leave_signals_to_parent(mask: set[int | signal.Signals]) -> None:
@@ -97,18 +96,20 @@ def _leave_signals_to_parent(mask: set[int | signal.Signals]) -> None:
         os.dup2(nothing.fileno(), 0)
 
 
-def in_child(work: Callable[[], Any], seconds: float, what: str, *, exit_handlers: bool = False) -> Any:
-    """The JSON-able result of `work`, run in a short-lived fork.
+def in_child(
+    work: Callable[[], Message | None], seconds: float, what: str, *, exit_handlers: bool = False
+) -> Message:
+    """Runs `work` in a short-lived fork, and returns its result or raises its failure.
 
-    The threads, sockets and libraries that it leaves behind end with it, so the caller stays safe to fork.
-    With `exit_handlers`, it ends through C's `exit`, for a library that says its goodbyes there.
+    The threads, sockets and libraries that `work` leaves behind end with the fork, so the caller stays safe
+    to fork again. With `exit_handlers` the fork ends through C's `exit`, where some libraries clean up.
     """
 
     def main(parent: Channel) -> None:
         try:
-            parent.send("result", value=work())
+            parent.send(work() or Done())
         except Exception as error:
-            parent.send("failed", **describe_error(error, what))
+            parent.send(Ending.of(error, what))
         if exit_handlers:
             ctypes.CDLL(None).exit(0)
 
@@ -117,25 +118,14 @@ def in_child(work: Callable[[], Any], seconds: float, what: str, *, exit_handler
         reply = child.channel.receive(seconds)
         died = child.channel.closed
         if reply and exit_handlers:
-            child.channel.receive(seconds)  # until it has ended
+            child.channel.receive(seconds)  # returns when the fork has exited
     finally:
         how = child.end()
     if reply is None:
         raise Failure(f"{what} {how}" if died else f"{what} did not finish within {seconds:g} seconds")
-    if reply["kind"] == "failed":
-        raise rebuild_error(reply)
-    return reply["value"]
-
-
-def describe_error(error: BaseException, who: str) -> Message:
-    """The `status` and `text` with which an exception crosses to another process."""
-    if isinstance(error, Failure):
-        return {"status": error.exit_status, "text": str(error)}
-    return {"status": 1, "text": f"{who} failed:\n{''.join(traceback.format_exception(error)).rstrip()}"}
-
-
-def rebuild_error(message: Message) -> Failure:
-    return (UserError if message["status"] == UserError.exit_status else Failure)(message["text"])
+    if isinstance(reply, Ending):
+        raise reply.exception()
+    return reply
 
 
 def describe_exit(code: int) -> str:

@@ -12,10 +12,14 @@ from pathlib import Path
 from typing import Any
 
 from ps_trainer.config import Config, load
-from ps_trainer.errors import Failure
-from ps_trainer.launch.channel import Channel
-from ps_trainer.launch.children import Lifeline, describe_exit, flush_console, rebuild_error
+from ps_trainer.launch.channel import Channel, Ending, Message
+from ps_trainer.launch.children import KillSwitch, describe_exit, flush_console
 from ps_trainer.launch.signals import STOP_SIGNALS, handling
+
+
+class JobRequest(Message):
+    config: dict[str, Any]
+    sys_path: list[str]
 
 
 def train(source: str | Path | Config, overrides: Mapping[str, Any] | None = None) -> dict[str, Any]:
@@ -32,28 +36,25 @@ def train(source: str | Path | Config, overrides: Mapping[str, Any] | None = Non
     with near:
         with far:
             process = _start(far)
-        with closing(Lifeline(process.pid)):
+        with closing(KillSwitch(process.pid)):
             channel = Channel(near)
-            channel.send(
-                "job", config=config.model_dump(mode="json"), path=[str(entry) for entry in sys.path]
-            )
-            failure = _wait(process, channel)
-    if failure:
-        raise failure
+            channel.send(JobRequest(config=config.model_dump(mode="json"), sys_path=list(map(str, sys.path))))
+            _wait(process, channel)
     return read_status(Output(config.output, config.storage_options))
 
 
 def _start(connection: socket.socket) -> subprocess.Popen[bytes]:
     inherited = [connection.fileno()]
-    if os.environ.get("PMI_FD", "").isdigit():  # MPICH's line to its rank
+    if os.environ.get("PMI_FD", "").isdigit():  # the socket through which MPICH's mpirun talks to a rank
         inherited.append(int(os.environ["PMI_FD"]))
     flush_console()
-    # In a session of its own, or one Ctrl-C would arrive twice: from the terminal and from here.
+    # The job gets a session of its own, or one Ctrl-C would reach it twice: from the terminal and from here.
     command = [sys.executable, "-P", "-m", "ps_trainer.launch", str(connection.fileno())]
     return subprocess.Popen(command, stdin=subprocess.DEVNULL, pass_fds=inherited, start_new_session=True)
 
 
-def _wait(process: subprocess.Popen[bytes], channel: Channel) -> Failure | None:
+def _wait(process: subprocess.Popen[bytes], channel: Channel) -> None:
+    """Passes signals on to the job until it ends, and raises its failure if it has one."""
     received: list[int] = []
 
     def pass_on(number: int) -> None:
@@ -61,13 +62,12 @@ def _wait(process: subprocess.Popen[bytes], channel: Channel) -> Failure | None:
         process.send_signal(number)
 
     with handling(STOP_SIGNALS if threading.current_thread() is threading.main_thread() else (), pass_on):
-        while not channel.inbox and not channel.closed:
-            channel.read()
+        while not (ending := channel.receive(60)) and not channel.closed:
+            pass
         status = process.wait()
     if received:
         signal.raise_signal(received[0])
-    if channel.inbox:
-        return rebuild_error(channel.inbox[0])
-    if status == 0 or received or status - 128 in STOP_SIGNALS:
-        return None
-    return rebuild_error({"status": status, "text": f"the job's supervisor {describe_exit(status)}"})
+    if isinstance(ending, Ending):
+        raise ending.exception()
+    if status != 0 and not received and status - 128 not in STOP_SIGNALS:
+        raise Ending(status=status, error=f"the job's supervisor {describe_exit(status)}").exception()

@@ -1,4 +1,4 @@
-"""SIGTERM, Ctrl-C and Ctrl-Z, as a supervisor takes them."""
+"""How a supervisor receives SIGTERM, Ctrl-C and Ctrl-Z."""
 
 import signal
 import socket
@@ -18,28 +18,14 @@ def handling(numbers: Iterable[int], handler: Callable[[int], object]) -> Iterat
             signal.signal(number, signal.SIG_DFL if previous is None else previous)
 
 
-class SignalQueue:
-    """Turns signals into something that a selector can wait for."""
-
-    def __init__(self) -> None:
-        self._reader, self._writer = socket.socketpair()
-        self._writer.setblocking(False)
-
-    def fileno(self) -> int:
-        return self._reader.fileno()
-
-    @contextmanager
-    def collecting(self) -> Iterator[None]:
-        before = signal.set_wakeup_fd(self._writer.fileno())
+@contextmanager
+def signal_socket() -> Iterator[socket.socket]:
+    """A socket on which each signal arrives as one byte, so that one wait covers signals and messages."""
+    reader, writer = socket.socketpair()
+    writer.setblocking(False)
+    before = signal.set_wakeup_fd(writer.fileno())
+    with reader, writer, handling((*STOP_SIGNALS, signal.SIGTSTP), lambda _: None):
         try:
-            with handling((*STOP_SIGNALS, signal.SIGTSTP), lambda _: None):
-                yield
+            yield reader
         finally:
             signal.set_wakeup_fd(before)
-
-    def take(self) -> list[int]:
-        return list(self._reader.recv(64))
-
-    def close(self) -> None:
-        self._reader.close()
-        self._writer.close()

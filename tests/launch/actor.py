@@ -1,8 +1,10 @@
 """`python actor.py CONFIG [KEY=VALUE…]`: the real supervisor, with roles that only act the part.
 
 Roles write what happens to them to `events`, beside the config, and obey files named `cue-ROLE-INDEX` there.
+Without arguments this is a fork server, which starts such jobs without the cost of their imports.
 """
 
+import ctypes
 import json
 import os
 import socket
@@ -15,14 +17,17 @@ from pathlib import Path
 from ps_trainer.config import Config, load, parse_overrides
 from ps_trainer.errors import Failure, UserError
 from ps_trainer.launch.job import run
+from ps_trainer.launch.rendezvous import preflight
 from ps_trainer.launch.supervision.link import Link
+from ps_trainer.monitor.live.monitor import Monitor
+from ps_trainer.store.output import Output
 
-FOLDER = Path(sys.argv[1]).parent
+preflight.VISIBLE_SECONDS, preflight.CONNECT_SECONDS = 0.2, 0.5
 
 
 def note(link: Link, event: str, **facts: object) -> None:
     line = {"event": event, "name": f"{link.role}-{link.index}", "pid": os.getpid(), **facts}
-    with open(FOLDER / "events", "a") as events:
+    with open("events", "a") as events:
         events.write(json.dumps(line) + "\n")
 
 
@@ -31,7 +36,7 @@ def lead(link: Link) -> None:
         generation, cause = link.next_generation()
         link.announce(generation, 1000 + generation)
         link.joined()
-        note(link, "joined", generation=generation, cause=cause, restarts=link.restarts)
+        note(link, "joined", generation=generation, cause=cause)
 
 
 def follow(link: Link) -> None:
@@ -55,11 +60,11 @@ def play(config: Config, link: Link) -> None:
         threads=link.threads,
     )
     threading.Thread(target=lead if leads else follow, args=(link,), daemon=True).start()
-    cue_file = FOLDER / f"cue-{link.role}-{link.index}"
+    cue_file = Path(f"cue-{link.role}-{link.index}")
     slow = False
     while slow or not (leads and link.stopping.is_set()):
         if not cue_file.exists():
-            time.sleep(0.03)
+            time.sleep(0.01)
             continue
         cue = cue_file.read_text()
         cue_file.unlink()
@@ -70,6 +75,8 @@ def play(config: Config, link: Link) -> None:
                 raise ZeroDivisionError("a bug in the model")
             case "refuse":
                 raise UserError("part-2.csv line 118 is wrong")
+            case "monitor":
+                Monitor(config, Output(config.output), link.job).close("stopped")
             case "commit":
                 link.committed()
             case "lose":
@@ -89,7 +96,37 @@ def warm_up(config: Config) -> None:
         raise UserError("model.py is missing here")
 
 
+def serve() -> None:
+    """Answers the requests of `ActorServer`. Returns only in a fork, which is then set up as a job."""
+    for request in map(json.loads, sys.stdin):
+        if "poll" in request:
+            ended, status = os.waitpid(request["poll"], os.WNOHANG)
+            print(json.dumps(os.waitstatus_to_exitcode(status) if ended else None), flush=True)
+        elif pid := os.fork():
+            print(pid, flush=True)
+        else:
+            return become_job(**request)
+    sys.exit()
+
+
+def become_job(arguments, console, environment, host_pid) -> None:
+    os.setsid()
+    for namespace in ("net", "uts", "mnt") if host_pid else ():
+        with open(f"/proc/{host_pid}/ns/{namespace}") as file:
+            assert ctypes.CDLL(None).setns(file.fileno(), 0) == 0
+    with open(os.devnull) as nothing, open(console, "w") as file:
+        for descriptor, source in enumerate((nothing, file, file)):
+            os.dup2(source.fileno(), descriptor)
+    os.environ.update(environment)
+    if "PYTHONPATH" in environment:
+        sys.path.insert(0, environment["PYTHONPATH"])
+    sys.argv[1:] = arguments
+
+
 if __name__ == "__main__":
+    if len(sys.argv) == 1:
+        serve()
+    os.chdir(Path(sys.argv[1]).parent)
     try:
         sys.exit(run(load(sys.argv[1], parse_overrides(sys.argv[2:])), play, warm_up))
     except Failure as failure:

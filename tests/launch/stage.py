@@ -17,6 +17,9 @@ from ps_trainer.store.output import Output
 from tests.waiting import wait_until
 
 BIN = Path(sys.executable).parent
+ACTOR = [sys.executable, "-P", str(Path(__file__).with_name("actor.py"))]
+TIMEOUT = 1
+SHORT_TIMEOUT = f"cluster.timeout_seconds={TIMEOUT}"
 CONFIG = """
 output: output
 passes: {days: 20240101+1, minutes: 720}
@@ -40,14 +43,42 @@ def free_port() -> int:
         return probe.getsockname()[1]
 
 
+def placed(rank: int, size: int, address: str) -> list[str]:
+    return [f"cluster.rank={rank}", f"cluster.world_size={size}", f"cluster.address={address}"]
+
+
+class ActorServer:
+    """The tests' end of the fork server in actor.py."""
+
+    def __init__(self, process: subprocess.Popen) -> None:
+        self._process = process
+
+    def ask(self, **request: object) -> Any:
+        print(json.dumps(request, default=str), file=self._process.stdin, flush=True)
+        return json.loads(self._process.stdout.readline())
+
+
+class ForkedJob(psutil.Process):
+    """A job that the fork server started, with the `poll` of a Popen."""
+
+    def __init__(self, server: ActorServer, **request: object) -> None:
+        super().__init__(server.ask(**request))
+        self._server, self.returncode = server, None
+
+    def poll(self) -> int | None:
+        if self.returncode is None:
+            self.returncode = self._server.ask(poll=self.pid)
+        return self.returncode
+
+
 class Stage:
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
+    def __init__(self, folder: Path, server: ActorServer) -> None:
+        self.folder, self._server = folder, server
         self.config = folder / "job.yaml"
         self.config.write_text(CONFIG)
-        self.actor = [sys.executable, "-P", str(Path(__file__).with_name("actor.py")), str(self.config)]
+        self.actor = [*ACTOR, str(self.config)]
         self.trainer = [sys.executable, "-P", "-m", "ps_trainer", "train", str(self.config)]
-        self._consoles: dict[subprocess.Popen, Path] = {}
+        self._consoles: dict[subprocess.Popen | ForkedJob, Path] = {}
 
     def write_data(self, hours: Sequence[str] = ("00", "12")) -> None:
         """Two passes of 200 rows, for the real roles."""
@@ -74,16 +105,23 @@ class Stage:
         self._consoles[process] = console
         return process
 
-    def rank(self, rank: int, size: int, address: str) -> list[str]:
-        return [
-            *self.actor,
-            f"cluster.rank={rank}",
-            f"cluster.world_size={size}",
-            f"cluster.address={address}",
-        ]
+    def act(self, *overrides: str, host_pid: int | None = None, **environment: str) -> ForkedJob:
+        """Starts a supervisor with acting roles, in the namespaces of `host_pid` if that is given."""
+        console = self.folder / f"console-{len(self._consoles)}"
+        console.touch()
+        job = ForkedJob(
+            self._server,
+            arguments=[self.config, *overrides],
+            console=console,
+            environment=environment,
+            host_pid=host_pid,
+        )
+        self._consoles[job] = console
+        return job
 
     def outcome(self, process: subprocess.Popen) -> tuple[int, str]:
-        return process.wait(200), self._consoles[process].read_text()
+        wait_until(lambda: process.poll() is not None, seconds=200)
+        return process.returncode, self._consoles[process].read_text()
 
     def status(self) -> dict[str, Any]:
         return read_status(Output(self.folder / "output"))
@@ -121,5 +159,5 @@ class Stage:
                 for member in [*psutil.Process(process.pid).children(recursive=True), process]:
                     with suppress(psutil.NoSuchProcess):
                         member.kill()
-                process.wait()
+                self.outcome(process)
             print(console.read_text())  # shown when the test fails

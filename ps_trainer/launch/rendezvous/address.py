@@ -1,59 +1,54 @@
-"""Where the ranks meet. MPI and torchrun's store serve only to pass on the address of rank 0."""
+"""Finds the address at which rank 0 waits for the other ranks. MPI and torchrun's store only pass it on."""
 
 import os
 import secrets
 import socket
 import warnings
 from datetime import timedelta
-from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, cast
 
 from ps_trainer.config.cluster import ClusterSettings
 from ps_trainer.errors import Failure, UserError
 from ps_trainer.launch.children import in_child
 from ps_trainer.launch.rendezvous import network
+from ps_trainer.launch.rendezvous.messages import RendezvousAddress
 from ps_trainer.launch.rendezvous.placement import Placement
 
 
-class Door(NamedTuple):
-    host: str
-    port: int
-    token: str
-
-
-def join_seconds(settings: ClusterSettings, placement: Placement) -> float:
-    return settings.join_seconds or (120 if placement.launcher == "explicit" else 25)
-
-
-def find_door(settings: ClusterSettings, placement: Placement, listener: socket.socket) -> Door:
-    """Where rank 0 listens. On rank 0, `listener` does so from now on, also if a fork has bound it."""
-    seconds = join_seconds(settings, placement)
-    what = f"the meeting of the ranks through {placement.launcher}"
+def find_address(
+    settings: ClusterSettings, placement: Placement, listener: socket.socket, seconds: float
+) -> RendezvousAddress:
+    """On rank 0, this also makes `listener` listen at the address."""
     if settings.address:
         host, port = settings.address.split(":")
-        door = Door(host, int(port), placement.token)
     elif placement.port:
-        host = network.LOOPBACK if placement.one_host else placement.host or ""
-        door = Door(host, placement.port, placement.token)
-    elif placement.launcher == "mpirun":
-        # MPICH signs off from its mpirun only at exit. Without that, the first rank to end kills the rest.
-        return Door(
-            *in_child(partial(_ask_mpi, settings, placement, listener), seconds, what, exit_handlers=True)
-        )
+        host, port = network.LOOPBACK if placement.one_host else placement.host or "", str(placement.port)
     else:
-        import torch.distributed  # noqa: F401  (before the fork, so that it is loaded only once)
-
-        return Door(*in_child(partial(_ask_torchrun, settings, placement, listener), seconds, what))
+        return _ask_launcher(settings.interface, placement, listener, seconds)
     if placement.rank == 0:
-        _listen(listener, address_of_door(settings, door.host, placement.one_host), door.port)
-    return door
+        _listen(listener, network.own_address(host, settings.interface, placement.one_host), int(port))
+    return RendezvousAddress(host=host, port=int(port), token=placement.token)
+
+
+def _ask_launcher(
+    interface: str | None, placement: Placement, listener: socket.socket, seconds: float
+) -> RendezvousAddress:
+    """Asks in a fork, since both launchers' libraries start threads. The fork shares `listener`."""
+    uses_mpi = placement.launcher == "mpirun"
+    if not uses_mpi:
+        import torch.distributed  # noqa: F401  (before the fork, so that it is loaded only once)
+    ask = _ask_mpi if uses_mpi else _ask_torchrun
+    what = f"the meeting of the ranks through {placement.launcher}"
+    # MPICH signs off from its mpirun in an exit handler. Without that, the first rank to end kills the rest.
+    address = in_child(lambda: ask(interface, placement, listener), seconds, what, exit_handlers=uses_mpi)
+    return cast(RendezvousAddress, address)
 
 
 def _start_mpi(size: int) -> Any:
     """mpi4py's MPI module, once it is known to belong to the mpirun that started `size` ranks."""
     import mpi4py
 
-    mpi4py.rc.initialize = False  # under another vendor's mpirun, that may abort
+    mpi4py.rc.initialize = False  # initializing under another vendor's mpirun may abort the process
     try:
         with warnings.catch_warnings(action="ignore"):
             from mpi4py import MPI
@@ -74,70 +69,39 @@ def _start_mpi(size: int) -> Any:
     )
 
 
-def _ask_mpi(settings: ClusterSettings, placement: Placement, listener: socket.socket) -> Door:
+def _ask_mpi(interface: str | None, placement: Placement, listener: socket.socket) -> RendezvousAddress:
     mpi = _start_mpi(placement.size)
     world = mpi.COMM_WORLD
     one_host = len(set(world.allgather(network.host_id()))) == 1
-    door: Door | Failure | None = None
-    if world.rank == 0:
-        try:
-            door = _open_door(settings, socket.gethostname(), one_host, listener)
-        except Failure as error:  # the others wait in the broadcast
-            door = error
-    door = world.bcast(door)
-    mpi.Finalize()  # waiting in MPI spins a core, so supervisors have connections of their own
-    if not isinstance(door, Door):
-        raise door or Failure("rank 0 sent no address")
-    return door
+    try:
+        own = None if world.rank else _take_free_port(listener, socket.gethostname(), interface, one_host)
+        result = world.bcast(own)
+    except Failure as error:  # the other ranks wait in the broadcast, so they get the error instead
+        result = world.bcast(error)
+    mpi.Finalize()  # waiting in MPI spins a core, so supervisors use connections of their own
+    if isinstance(result, Failure):
+        raise result
+    return result
 
 
-def _ask_torchrun(settings: ClusterSettings, placement: Placement, listener: socket.socket) -> Door:
+def _ask_torchrun(interface: str | None, placement: Placement, listener: socket.socket) -> RendezvousAddress:
     from torch.distributed import TCPStore
 
     host = os.environ["MASTER_ADDR"]
     store = TCPStore(host, int(os.environ["MASTER_PORT"]), timeout=timedelta(days=1))
-    # The store outlives a restart by torchrun, and still holds the old address then.
+    # The store outlives a restart by torchrun with the old address in it, so each attempt has its own key.
     key = f"ps-trainer/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}"
     if placement.rank == 0:
-        store.set(key, " ".join(map(str, _open_door(settings, host, bool(placement.one_host), listener))))
-    address, port, token = store.get(key).decode().split()
-    return Door(address, int(port), token)
+        store.set(key, _take_free_port(listener, host, interface, bool(placement.one_host)).model_dump_json())
+    return RendezvousAddress.model_validate_json(store.get(key))
 
 
-def _open_door(settings: ClusterSettings, name: str, one_host: bool, listener: socket.socket) -> Door:
-    _listen(listener, network.LOOPBACK if one_host else _outward(settings, name), 0)
-    address, port = listener.getsockname()
-    return Door(address, port, secrets.token_hex(8))
-
-
-def address_of_door(settings: ClusterSettings, name: str, one_host: bool | None) -> str:
-    """The address of rank 0's host that the other hosts mean by `name`, as seen on that host."""
-    if name == "localhost" or name.startswith("127."):
-        if one_host is False:
-            raise UserError(
-                f"the job has several hosts, but rank 0's address is {name}, which is loopback; "
-                "set cluster.address to one that the other hosts can reach"
-            )
-        return network.resolve(name) or network.LOOPBACK
-    address = network.resolve(name)
-    if address and network.is_loopback(address):
-        if one_host is None and len(network.interfaces()) == 1:
-            return address
-    elif address and network.interface_of(address):
-        return address
-    return _outward(settings, name)
-
-
-def _outward(settings: ClusterSettings, name: str) -> str:
-    if settings.interface is None:
-        return network.outward_address(name)
-    address = network.address_of(settings.interface)
-    if network.is_loopback(address):
-        raise UserError(
-            f"cluster.interface: {settings.interface} is loopback, where other hosts cannot reach rank 0; "
-            f"choose from {', '.join(network.interfaces())}"
-        )
-    return address
+def _take_free_port(
+    listener: socket.socket, host_name: str, interface: str | None, one_host: bool
+) -> RendezvousAddress:
+    _listen(listener, network.LOOPBACK if one_host else network.outward_address(host_name, interface), 0)
+    host, port = listener.getsockname()
+    return RendezvousAddress(host=host, port=port, token=secrets.token_hex(8))
 
 
 def _listen(listener: socket.socket, address: str, port: int) -> None:

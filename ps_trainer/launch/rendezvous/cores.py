@@ -14,7 +14,7 @@ class Cores(NamedTuple):
     quota: float | None = None
     """The tightest cgroup limit, in cores."""
     cgroup: int | None = None
-    """The inode of the cgroup that sets it, which names it across containers."""
+    """The inode of the cgroup that sets the quota. Unlike its path, it is the same in every container."""
 
 
 def own_cores(root: Path = Path("/")) -> Cores:
@@ -33,7 +33,7 @@ def fair_share(own: Cores, machine: Sequence[Cores]) -> int:
 
 
 def keep_libraries_single_threaded() -> None:
-    """Call before numpy and torch load. A pool of threads would not survive a fork; roles start their own."""
+    """Call it before numpy and torch load, since a thread pool would not survive the fork of a role."""
     for library in ("OMP", "MKL", "OPENBLAS"):
         os.environ[f"{library}_NUM_THREADS"] = "1"
 

@@ -1,168 +1,169 @@
-"""The ranks of a job before it starts: each connected to rank 0, and able to share a value with all."""
+"""Connects every rank to rank 0, and lets the ranks run a step together and share its results."""
 
 import socket
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any
+from multiprocessing.connection import wait
+from typing import Any, NoReturn, TypeVar, cast
 
 from ps_trainer.config.cluster import ClusterSettings
 from ps_trainer.errors import Failure, UserError
-from ps_trainer.launch.channel import Channel, Message, readable
-from ps_trainer.launch.children import describe_error
+from ps_trainer.launch.channel import Channel, Done, Ending, Message, broadcast
 from ps_trainer.launch.rendezvous import network
-from ps_trainer.launch.rendezvous.address import Door, address_of_door, find_door, join_seconds
+from ps_trainer.launch.rendezvous.address import find_address
+from ps_trainer.launch.rendezvous.messages import JoinRequest, RendezvousAddress
 from ps_trainer.launch.rendezvous.placement import Placement
 
 SEND_SECONDS = 5.0
 STEP_SECONDS = 25.0
-MOST_STRANGERS = 256
+MOST_UNKNOWN_CONNECTIONS = 256
+
+Result = TypeVar("Result", bound=Message)
 
 
-class CalledOff(Exception):
-    """The job ends before it began. Every rank that could be told has the same `end` order."""
+class StartRefused(Exception):
+    """The job ends before any role has started. Every rank that could be told has the same `ending`."""
 
-    def __init__(self, order: Message) -> None:
-        self.order = order
+    def __init__(self, ending: Ending) -> None:
+        self.ending = ending
 
 
-class Meeting:
+class RankGroup:
     def __init__(self, settings: ClusterSettings, placement: Placement) -> None:
         self.rank, self.size = placement.rank, placement.size
         self.peers: dict[int, Channel] = {}
-        """All the other ranks on rank 0, and rank 0 on those."""
+        """Rank 0 has a channel to every other rank, and each of those has one to rank 0."""
         self._settings, self._placement = settings, placement
-        self._join_seconds = join_seconds(settings, placement)
+        self._join_seconds = settings.join_seconds or (120 if placement.launcher == "explicit" else 25)
 
-    def convene(self) -> None:
-        """Returns once all ranks are there. From then on no port is open."""
+    def connect(self) -> None:
+        """Returns once all ranks are connected. From then on no port is open."""
         with socket.socket() as listener:
-            door = find_door(self._settings, self._placement, listener)
+            address = find_address(self._settings, self._placement, listener, self._join_seconds)
             if self.rank:
-                self._knock(door)
-                self._await_rank_0(self._join_seconds + STEP_SECONDS)
+                self.peers[0] = self._connect_to_rank_0(address)
+                self.peers[0].send(JoinRequest(token=address.token, rank=self.rank, size=self.size))
+                self._hear_rank_0(self._join_seconds + STEP_SECONDS)
                 return
             try:
-                self._admit_all(listener, door)
+                self._admit_all(listener, address)
             except Failure as error:
-                raise self._call_off(describe_error(error, "rank 0")) from error
-            self._tell_all({"kind": "complete"})
+                self._refuse(Ending.of(error, "rank 0"))
+            broadcast(self.peers.values(), Done())
 
-    def share(self, work: Callable[[], Any]) -> list[Any]:
-        """Every rank's result of `work`, by rank. If it raises on any, the job is called off on all."""
+    def share(self, step: Callable[[], Result | None]) -> list[Result]:
+        """Runs `step` on every rank, and returns the results that are not None, in the order of the ranks.
+
+        If the step fails on any rank, this raises StartRefused on all of them.
+        """
         try:
-            own: Message = {"kind": "value", "value": work()}
+            own: Message = step() or Done()
         except Exception as error:
-            own = {"kind": "failed", **describe_error(error, f"rank {self.rank}")}
+            own = Ending.of(error, f"rank {self.rank}")
         if self.rank:
-            self.peers[0].send(**own)
-            return self._await_rank_0(STEP_SECONDS + 2)["values"]
-        deadline = time.monotonic() + STEP_SECONDS
-        values = []
-        for rank in range(self.size):
-            reply = self.peers[rank].receive(max(deadline - time.monotonic(), 0.1)) if rank else own
-            if reply is None:
-                reply = {"kind": "failed", "status": 1, "text": f"rank {rank} was lost while the job started"}
-            if reply["kind"] == "failed":
-                raise self._call_off(reply)
-            values.append(reply["value"])
-        self._tell_all({"kind": "values", "values": values})
-        return values
+            self.peers[0].send(own)
+            results = list(iter(lambda: self._hear_rank_0(STEP_SECONDS + 2), Done()))
+        else:
+            results = self._collect(own)
+            broadcast(self.peers.values(), *results, Done())
+        return cast(list[Result], results)
 
-    def _knock(self, door: Door) -> None:
+    def _collect(self, own: Message) -> list[Message]:
+        deadline, results = time.monotonic() + STEP_SECONDS, []
+        for rank in range(self.size):
+            reply = self.peers[rank].receive(deadline - time.monotonic()) if rank else own
+            reply = reply or Ending(status=1, error=f"rank {rank} was lost while the job started")
+            if isinstance(reply, Ending):
+                self._refuse(reply)
+            if reply != Done():
+                results.append(reply)
+        return results
+
+    def _connect_to_rank_0(self, address: RendezvousAddress) -> Channel:
         deadline = time.monotonic() + self._join_seconds
         while True:
             try:
-                connection = socket.create_connection((self._route_to(door), door.port), SEND_SECONDS)
-                break
+                host = socket.gethostbyname(address.host)
+                if network.is_loopback(host):  # rank 0 is on this host, but may listen on another interface
+                    host = network.own_address(
+                        address.host, self._settings.interface, self._placement.one_host
+                    )
+                return _channel(socket.create_connection((host, address.port), SEND_SECONDS))
             except OSError as error:  # rank 0 may not be up yet, nor its name known
                 if time.monotonic() > deadline:
-                    raise Failure(
-                        f"rank {self.rank} on {socket.gethostname()} could not reach rank 0 at {door.host}:"
-                        f"{door.port} within {self._join_seconds:g} seconds ({error.strerror or error}); "
-                        + _advice(door)
+                    who = f"rank {self.rank} on {socket.gethostname()}"
+                    raise self._too_late(
+                        f"{who} could not", address, f" ({error.strerror or error})"
                     ) from error
                 time.sleep(0.1)
-        self.peers[0] = _channel(connection)
-        self.peers[0].send("hello", token=door.token, rank=self.rank, size=self.size)
 
-    def _route_to(self, door: Door) -> str:
-        address = socket.gethostbyname(door.host)
-        if network.is_loopback(address):  # perhaps only this host's name for itself
-            return address_of_door(self._settings, door.host, self._placement.one_host)
-        return address
-
-    def _admit_all(self, listener: socket.socket, door: Door) -> None:
-        """Whoever connects is a stranger until it says hello, and never holds up the others."""
+    def _admit_all(self, listener: socket.socket, address: RendezvousAddress) -> None:
+        """Anything may connect to the port, so a connection that stays silent must not hold up the others."""
         deadline = time.monotonic() + self._join_seconds
-        strangers: list[Channel] = []
+        unknown: list[Channel] = []
         listener.setblocking(False)
         try:
             while len(self.peers) < self.size - 1:
                 if (left := deadline - time.monotonic()) <= 0:
                     missing = [str(rank) for rank in range(1, self.size) if rank not in self.peers]
-                    raise Failure(
-                        f"rank {', '.join(missing)} of {self.size} did not reach rank 0 at {door.host}:"
-                        f"{door.port} within {self._join_seconds:g} seconds; " + _advice(door)
-                    )
-                ready = readable([listener, *strangers], left)
-                for stranger in [each for each in strangers if each in ready]:
-                    stranger.read()
-                    if stranger.inbox or stranger.closed:
-                        strangers.remove(stranger)
-                        self._admit(stranger, door)
+                    raise self._too_late(f"rank {', '.join(missing)} of {self.size} did not", address)
+                ready: list[Any] = wait([listener, *(each.socket for each in unknown)], left)
+                for channel in [each for each in unknown if each.socket in ready]:
+                    channel.read()
+                    if channel.inbox or channel.closed:
+                        unknown.remove(channel)
+                        self._admit(channel, address.token)
                 if listener in ready:
                     with suppress(OSError):
-                        strangers.append(_channel(listener.accept()[0]))
-                if len(strangers) > MOST_STRANGERS + self.size:
-                    strangers.pop(0).close()
+                        unknown.append(_channel(listener.accept()[0]))
+                if len(unknown) > MOST_UNKNOWN_CONNECTIONS + self.size:
+                    unknown.pop(0).close()
         finally:
-            for stranger in strangers:
-                stranger.close()
-
-    def _admit(self, channel: Channel, door: Door) -> None:
-        match channel.inbox.popleft() if channel.inbox else None:
-            case {"kind": "hello", "token": door.token, "rank": int(rank), "size": int(size)} if rank > 0:
-                if size == self.size and rank < size and rank not in self.peers:
-                    self.peers[rank] = channel
-                    return
-                text = (
-                    f"rank {rank} counts {size} ranks, but rank 0 counts {self.size}; "
-                    "give all the same cluster.world_size"
-                    if size != self.size
-                    else f"two processes claim rank {rank}; give each its own cluster.rank"
-                )
-                channel.send("end", status=UserError.exit_status, text=text)
+            for channel in unknown:
                 channel.close()
-                raise UserError(text)
-        channel.close()
 
-    def _await_rank_0(self, seconds: float) -> Message:
+    def _admit(self, channel: Channel, token: str) -> None:
+        request = channel.receive(0)
+        if not isinstance(request, JoinRequest) or request.token != token or request.rank <= 0:
+            return channel.close()
+        rank = request.rank
+        if request.size != self.size:
+            counts = f"rank {rank} counts {request.size} ranks, but rank 0 counts {self.size}"
+            error = UserError(f"{counts}; give all the same cluster.world_size")
+        elif rank in self.peers or rank >= self.size:
+            error = UserError(f"two processes claim rank {rank}; give each its own cluster.rank")
+        else:
+            self.peers[rank] = channel
+            return None
+        channel.send(Ending.of(error, "rank 0"))
+        channel.close()
+        raise error
+
+    def _hear_rank_0(self, seconds: float) -> Message:
         reply = self.peers[0].receive(seconds)
         if reply is None:
             raise Failure(f"rank {self.rank} lost rank 0 while the job started; see what rank 0 printed")
-        if reply["kind"] == "end":
-            raise CalledOff(reply)
+        if isinstance(reply, Ending):
+            raise StartRefused(reply)
         return reply
 
-    def _call_off(self, error: Message) -> CalledOff:
-        order = {**error, "kind": "end"}
-        self._tell_all(order)
-        return CalledOff(order)
+    def _refuse(self, ending: Ending) -> NoReturn:
+        broadcast(self.peers.values(), ending)
+        raise StartRefused(ending)
 
-    def _tell_all(self, message: Message) -> None:
-        for peer in self.peers.values():
-            peer.send(**message)
+    def _too_late(self, who_did_not: str, address: RendezvousAddress, reason: str = "") -> Failure:
+        advice = "If they were, check the firewall, cluster.address and cluster.interface"
+        if network.is_loopback(network.resolve(address.host) or "0.0.0.0"):
+            advice = "That address is loopback: a job of several hosts needs another in cluster.address"
+        return Failure(
+            f"{who_did_not} reach rank 0 at {address.host}:{address.port} within {self._join_seconds:g} "
+            f"seconds{reason}; check that every rank was started, or allow more time with "
+            f"cluster.join_seconds. {advice}"
+        )
 
 
 def _channel(connection: socket.socket) -> Channel:
     connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     connection.settimeout(SEND_SECONDS)
     return Channel(connection)
-
-
-def _advice(door: Door) -> str:
-    advice = "check that every rank was started, or allow more time with cluster.join_seconds"
-    if network.is_loopback(network.resolve(door.host) or "0.0.0.0"):
-        return f"{advice}. That address is loopback: a job of several hosts needs another in cluster.address"
-    return f"{advice}. If they were, check the firewall, cluster.address and cluster.interface"

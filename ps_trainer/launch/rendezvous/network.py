@@ -14,7 +14,7 @@ LOOPBACK = "127.0.0.1"
 
 
 def machine_id() -> str:
-    """The same for all processes that share cores."""
+    """An id that is the same for all processes that share cores."""
     try:
         return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
     except OSError:
@@ -22,7 +22,7 @@ def machine_id() -> str:
 
 
 def host_id() -> str:
-    """The same for all processes that share a loopback interface, whatever their host names say."""
+    """An id that is the same for all processes that share a loopback interface, whatever their host name."""
     try:
         return f"{machine_id()}/{os.stat('/proc/self/ns/net').st_ino}"
     except OSError:
@@ -68,15 +68,41 @@ def resolve(host: str) -> str | None:
         return None
 
 
-def outward_address(name: str) -> str:
-    """Where other hosts can reach this one, which they know as `name`.
+def own_address(name: str, interface: str | None, one_host: bool | None) -> str:
+    """On rank 0's host: the address that the other ranks mean when they call this host `name`."""
+    address = resolve(name)
+    if name == "localhost" or name.startswith("127."):
+        if one_host is False:
+            raise UserError(
+                f"the job has several hosts, but rank 0's address is {name}, which is loopback; "
+                "set cluster.address to one that the other hosts can reach"
+            )
+        return address or LOOPBACK
+    if address and is_loopback(address):
+        if one_host is None and len(interfaces()) == 1:  # no other host could reach this one anyway
+            return address
+    elif address and interface_of(address):
+        return address
+    return outward_address(name, interface)
 
-    Many systems map their own name to loopback. Then it is the only other interface, or the default route's.
+
+def outward_address(name: str, interface: str | None) -> str:
+    """On rank 0's host: an address at which other hosts can reach it, on `interface` if that is set.
+
+    Many systems map their own `name` to loopback. Then the only other interface is taken, or else the one
+    of the default route.
     """
+    if interface is not None:
+        if is_loopback(address_of(interface)):
+            raise UserError(
+                f"cluster.interface: {interface} is loopback, where other hosts cannot reach rank 0; "
+                f"choose from {', '.join(interfaces())}"
+            )
+        return address_of(interface)
     address = resolve(name)
     if address and not is_loopback(address) and interface_of(address):
         return address
-    outward = {interface: found[0] for interface, found in interfaces().items() if not is_loopback(found[0])}
+    outward = {each: found[0] for each, found in interfaces().items() if not is_loopback(found[0])}
     choice = next(iter(outward)) if len(outward) == 1 else _default_route()
     if choice not in outward:
         raise UserError(

@@ -1,4 +1,4 @@
-"""Who am I: the rank and the size of the job, from the settings or a launcher's environment."""
+"""Reads this process's rank and the job's size from the settings, or from a launcher's environment."""
 
 import re
 from collections.abc import Mapping
@@ -15,19 +15,19 @@ class Placement:
     rank: int
     size: int
     host: str | None = None
-    """Rank 0's, if the launcher tells."""
+    """Rank 0's host, if the launcher names it."""
     port: int = 0
     """Where rank 0 listens; 0 if it takes a free port and tells the others through the launcher."""
     one_host: bool | None = None
-    """None if that shows only when the ranks meet."""
+    """Whether all ranks are on one host; None if the launcher does not say."""
     token: str = ""
-    """Tells this job's ranks from another's that knock at the same port."""
+    """Tells this job's ranks from those of another job that connect to the same port."""
     quiet: bool = False
     """This rank shares its console with rank 0, so it need not repeat rank 0's errors."""
 
 
 def find_placement(settings: ClusterSettings, environment: Mapping[str, str]) -> Placement | None:
-    """None for a local cluster. Launchers nest, as torchrun under srun, so the innermost is tried first."""
+    """None for a local cluster. Launchers can nest (torchrun under srun), and the innermost counts."""
 
     def number(name: str) -> int:
         text = environment.get(name, "")
@@ -57,7 +57,7 @@ def find_placement(settings: ClusterSettings, environment: Mapping[str, str]) ->
     if "PMI_SIZE" in environment and ("MPI_LOCALNRANKS" in environment or not in_step):
         rank = number("PMI_RANK")
         return Placement("mpirun", rank, number("PMI_SIZE"), quiet=rank > 0)
-    # A step of one task, such as an interactive shell, is a machine to run a local cluster on.
+    # A Slurm step of one task, such as an interactive shell, runs a local cluster.
     if in_step and number("SLURM_STEP_NUM_TASKS") > 1:
         rank, job, step = number("SLURM_PROCID"), number("SLURM_JOB_ID"), number("SLURM_STEP_ID")
         return Placement(

@@ -1,4 +1,4 @@
-"""What the ranks settle and check before any role starts. Each refusal names its fix."""
+"""Checks that the ranks fit together, and works out each one's plan. Each refusal names its fix."""
 
 import json
 import secrets
@@ -7,7 +7,6 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from functools import partial
 from importlib import metadata
 from typing import Any
 
@@ -15,23 +14,25 @@ from ps_trainer.config import Config
 from ps_trainer.config.cluster import ClusterSettings
 from ps_trainer.errors import Failure, UserError
 from ps_trainer.launch.children import in_child
-from ps_trainer.launch.plan import Role, Seat
+from ps_trainer.launch.plan import RankPlan, Role
 from ps_trainer.launch.rendezvous import network
-from ps_trainer.launch.rendezvous.cores import Cores, fair_share, own_cores
-from ps_trainer.launch.rendezvous.group import STEP_SECONDS, Meeting
+from ps_trainer.launch.rendezvous.cores import fair_share, own_cores
+from ps_trainer.launch.rendezvous.group import STEP_SECONDS, RankGroup
+from ps_trainer.launch.rendezvous.messages import JobIdentity, RankLocation, TrialPort
 
 OWN_SETTINGS = {f"cluster.{key}" for key in ("rank", "address", "interface", "threads", "join_seconds")}
 """These may differ from rank to rank."""
 
-DIAL_SECONDS = 5.0
+CONNECT_SECONDS = 5.0
 VISIBLE_SECONDS = 5.0
 
 
-def local_seat(settings: ClusterSettings) -> Seat:
+def local_plan(settings: ClusterSettings) -> RankPlan:
+    """The plan of a local cluster, whose only rank runs every role."""
     servers = [Role("server", number) for number in range(settings.servers)]
     workers = [Role("worker", number, local_worker=number) for number in range(settings.workers)]
     cores = own_cores()
-    return Seat(
+    return RankPlan(
         job=secrets.token_hex(8),
         rank=0,
         hosts=(socket.gethostname(),),
@@ -43,52 +44,46 @@ def local_seat(settings: ClusterSettings) -> Seat:
     )
 
 
-def agree_on_seat(config: Config, meeting: Meeting) -> Seat:
-    settings, rank = config.cluster, meeting.rank
+def agree_on_plan(config: Config, group: RankGroup) -> RankPlan:
+    """The plan of one rank among several. Every rank calls this, and all go through its steps together."""
+    settings, rank = config.cluster, group.rank
     who = f"rank {rank} on {socket.gethostname()}"
-    first = meeting.share(lambda: None if rank else {"job": secrets.token_hex(8), **_identity(config)})[0]
-    meeting.share(lambda: _check_identity(_identity(config), first, who))
-    meeting.share(lambda: _check_size(settings, meeting.size))
-    places = meeting.share(_whereabouts)
-    interface, address = _connect_hosts(settings, meeting, [place["host"] for place in places], who)
-    _check_output(config, meeting, first["job"], who)
+    [identity] = group.share(lambda: None if rank else _identity(config))
+    group.share(lambda: _check_identity(_identity(config), identity, who))
+    group.share(lambda: _check_size(settings.servers, group.size))
+    locations = group.share(_location)
+    interface, address = _connect_hosts(settings.interface, group, [each.host_id for each in locations], who)
+    _check_output(config, group, identity.job, who)
 
-    here = places[rank]
-    neighbours = [Cores(*place["cores"]) for place in places if place["machine"] == here["machine"]]
-    earlier_workers_here = sum(place["host"] == here["host"] for place in places[settings.servers : rank])
-    is_server = rank < settings.servers
-    role = (
-        Role("server", rank) if is_server else Role("worker", rank - settings.servers, earlier_workers_here)
-    )
-    return Seat(
-        job=first["job"],
+    here = locations[rank]
+    machine = [each.cores for each in locations if each.machine_id == here.machine_id]
+    local_worker = sum(each.host_id == here.host_id for each in locations[settings.servers : rank])
+    worker = rank - settings.servers
+    return RankPlan(
+        job=identity.job,
         rank=rank,
-        hosts=tuple(place["name"] for place in places),
-        workers=meeting.size - settings.servers,
-        roles=(role,),
-        threads=settings.threads or fair_share(Cores(*here["cores"]), neighbours),
+        hosts=tuple(each.host_name for each in locations),
+        workers=group.size - settings.servers,
+        roles=(Role("server", rank) if worker < 0 else Role("worker", worker, local_worker),),
+        threads=settings.threads or fair_share(here.cores, machine),
         interface=interface,
         address=address,
     )
 
 
-def _whereabouts() -> dict[str, Any]:
-    return {
-        "name": socket.gethostname(),
-        "host": network.host_id(),
-        "machine": network.machine_id(),
-        "cores": own_cores(),
-    }
+def _location() -> RankLocation:
+    name, host, machine = socket.gethostname(), network.host_id(), network.machine_id()
+    return RankLocation(host_name=name, host_id=host, machine_id=machine, cores=own_cores())
 
 
-def _identity(config: Config) -> dict[str, dict[str, str]]:
-    """What must be the same on all ranks."""
+def _identity(config: Config) -> JobIdentity:
     versions = {"Python": f"{sys.version_info.major}.{sys.version_info.minor}"}
     for package in ("ps-trainer", "torch"):
-        with suppress(metadata.PackageNotFoundError):  # servers may well have torch's build without CUDA
+        with suppress(metadata.PackageNotFoundError):
+            # A suffix such as +cpu is dropped, since servers may well have torch's build without CUDA.
             versions[package] = metadata.version(package).partition("+")[0]
     settings = {key: value for key, value in _flatten(config.public()) if key not in OWN_SETTINGS}
-    return {"versions": versions, "settings": settings}
+    return JobIdentity(job=secrets.token_hex(8), versions=versions, settings=settings)
 
 
 def _flatten(settings: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, str]]:
@@ -99,67 +94,65 @@ def _flatten(settings: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, 
             yield f"{prefix}{key}", json.dumps(value)
 
 
-def _check_identity(own: dict[str, dict[str, str]], first: dict[str, dict[str, str]], who: str) -> None:
-    fixes = {"versions": "install the same versions on every host", "settings": "give all the same config"}
-    for part, fix in fixes.items():
+def _check_identity(own: JobIdentity, rank_0: JobIdentity, who: str) -> None:
+    for found, wanted, fix in (
+        (own.versions, rank_0.versions, "install the same versions on every host"),
+        (own.settings, rank_0.settings, "give all the same config"),
+    ):
         differences = [
-            f"{key} is {own[part].get(key, 'not set')} there and {first[part].get(key, 'not set')} on rank 0"
-            for key in sorted(own[part].keys() | first[part].keys())
-            if own[part].get(key) != first[part].get(key)
+            f"{key} is {found.get(key, 'not set')} there and {wanted.get(key, 'not set')} on rank 0"
+            for key in sorted(found.keys() | wanted.keys())
+            if found.get(key) != wanted.get(key)
         ]
         if differences:
             raise UserError(f"{who} differs from rank 0: {'; '.join(differences[:5])}; {fix}")
 
 
-def _check_size(settings: ClusterSettings, size: int) -> None:
-    if size <= settings.servers:
+def _check_size(servers: int, size: int) -> None:
+    if size <= servers:
         raise UserError(
-            f"too few ranks: the job has {size}, but cluster.servers is {settings.servers} and a worker "
-            f"needs one more; start at least {settings.servers + 1} ranks"
+            f"too few ranks: the job has {size}, but cluster.servers is {servers} and a worker "
+            f"needs one more; start at least {servers + 1} ranks"
         )
 
 
-def _connect_hosts(
-    settings: ClusterSettings, meeting: Meeting, hosts: list[str], who: str
-) -> tuple[str, str]:
-    """This rank's interface and address, once every host has reached every other at theirs."""
+def _connect_hosts(chosen: str | None, group: RankGroup, hosts: list[str], who: str) -> tuple[str, str]:
+    """Checks that every host can reach every other, and returns this rank's interface and address."""
     if len(set(hosts)) == 1:
         return network.loopback_interface(), network.LOOPBACK
-    with socket.socket() as probe:
 
-        def listen() -> tuple[str, str, int]:
-            towards_peer = next(iter(meeting.peers.values())).socket.getsockname()[0]
-            interface = settings.interface or network.interface_of(towards_peer) or towards_peer
-            address = network.address_of(interface)
-            if network.is_loopback(address):
-                raise UserError(
-                    f"the job has several hosts, but {who} would listen on {interface}, which is loopback; "
-                    f"set cluster.interface to one that they share (it has {', '.join(network.interfaces())})"
-                )
-            probe.bind((address, 0))
-            probe.listen(socket.SOMAXCONN)
-            return interface, address, probe.getsockname()[1]
+    def listen() -> TrialPort:
+        towards_peer = next(iter(group.peers.values())).socket.getsockname()[0]
+        interface = chosen or network.interface_of(towards_peer) or towards_peer
+        address = network.address_of(interface)
+        if network.is_loopback(address):
+            raise UserError(
+                f"the job has several hosts, but {who} would listen on {interface}, which is loopback; "
+                f"set cluster.interface to one that they share (it has {', '.join(network.interfaces())})"
+            )
+        listener.bind((address, 0))
+        listener.listen(socket.SOMAXCONN)
+        return TrialPort(interface=interface, address=address, port=listener.getsockname()[1])
 
-        def dial() -> None:
-            for rank in sorted({hosts.index(host) for host in hosts}):
-                interface, address, port = probes[rank]
-                try:
-                    socket.create_connection((address, port), DIAL_SECONDS).close()
-                except OSError as error:
-                    raise Failure(
-                        f"{who} cannot reach rank {rank} at {address} on {interface} "
-                        f"({error.strerror or error}); allow TCP on all ports between the hosts, or set "
-                        "cluster.interface to a network that they share"
-                    ) from error
+    def connect_to_each_host() -> None:
+        for rank in sorted({hosts.index(host) for host in hosts}):
+            try:
+                socket.create_connection((ports[rank].address, ports[rank].port), CONNECT_SECONDS).close()
+            except OSError as error:
+                raise Failure(
+                    f"{who} cannot reach rank {rank} at {ports[rank].address} on {ports[rank].interface} "
+                    f"({error.strerror or error}); allow TCP on all ports between the hosts, or set "
+                    "cluster.interface to a network that they share"
+                ) from error
 
-        probes = meeting.share(listen)
-        meeting.share(dial)
-    interface, address, _ = probes[meeting.rank]
-    return interface, address
+    with socket.socket() as listener:
+        ports = group.share(listen)
+        group.share(connect_to_each_host)
+    return ports[group.rank].interface, ports[group.rank].address
 
 
-def _check_output(config: Config, meeting: Meeting, job: str, who: str) -> None:
-    """Rank 0 writes a file that all must see. It is done in forks, since s3fs starts a thread."""
+def _check_output(config: Config, group: RankGroup, job: str, who: str) -> None:
+    """Rank 0 writes a file that every rank must see. Each step runs in a fork, since s3fs starts a thread."""
     from ps_trainer.store.donefile import Donefile
     from ps_trainer.store.output import Output
 
@@ -179,17 +172,14 @@ def _check_output(config: Config, meeting: Meeting, job: str, who: str) -> None:
                 )
             time.sleep(0.2)
 
-    def remove(output: Output) -> None:
-        output.remove(name)
-
-    def with_output(action: Callable[[Output], None]) -> None:
+    def in_fork(step: Callable[[Output], None]) -> None:
         what = f"the check of the output by {who}"
-        in_child(lambda: action(Output(config.output, config.storage_options)), STEP_SECONDS - 5, what)
+        in_child(lambda: step(Output(config.output, config.storage_options)), STEP_SECONDS - 5, what)
 
     try:
-        meeting.share(lambda: None if meeting.rank else with_output(write))
-        meeting.share(partial(with_output, look))
+        group.share(lambda: None if group.rank else in_fork(write))
+        group.share(lambda: in_fork(look))
     finally:
-        if meeting.rank == 0:
+        if group.rank == 0:
             with suppress(Failure):
-                with_output(remove)
+                in_fork(lambda output: output.remove(name))

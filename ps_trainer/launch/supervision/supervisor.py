@@ -1,4 +1,4 @@
-"""The loop of one rank: forks its roles, watches them and the other ranks, and obeys rank 0.
+"""The loop of one rank: forks its roles, watches them and the other ranks, and obeys the coordinator.
 
 A fork shares the supervisor's loaded torch and kernels, so a replacement starts in milliseconds. That is
 safe only while this process has one thread and never touches RPC, CUDA, OpenMP or MPI.
@@ -7,84 +7,86 @@ safe only while this process has one thread and never touches RPC, CUDA, OpenMP 
 import gc
 import os
 import signal
+import socket
 import threading
 import time
 from collections.abc import Callable
 from functools import partial
+from multiprocessing.connection import wait
+from typing import Any
 
-from ps_trainer.config import Config
-from ps_trainer.launch.channel import Channel, Message, readable
-from ps_trainer.launch.children import Child, describe_error
-from ps_trainer.launch.plan import Role, Seat
-from ps_trainer.launch.signals import STOP_SIGNALS, SignalQueue, handling
+from ps_trainer.launch.channel import Channel, Ending, Message, broadcast
+from ps_trainer.launch.children import Child
+from ps_trainer.launch.plan import RankPlan, Role
+from ps_trainer.launch.signals import STOP_SIGNALS, handling, signal_socket
+from ps_trainer.launch.supervision import protocol
 from ps_trainer.launch.supervision.coordinator import Coordinator
 from ps_trainer.launch.supervision.link import Link, beat_seconds
-
-Play = Callable[[Config, Link], None]
 
 LOADING_SECONDS = 600.0
 """How long another rank may take to import torch and compile kernels, during which it is silent."""
 
 
 class Supervisor:
-    def __init__(self, config: Config, seat: Seat, peers: dict[int, Channel], play: Play) -> None:
-        """`peers` are all the other ranks on rank 0, and rank 0 on those."""
-        self._config, self._seat, self._peers, self._play = config, seat, peers, play
-        self._timeout = config.cluster.timeout_seconds
-        self._interval = beat_seconds(self._timeout)
-        self._coordinator = (
-            Coordinator(config.cluster, config.train.strategy, len(seat.hosts)) if seat.rank == 0 else None
-        )
+    def __init__(
+        self,
+        plan: RankPlan,
+        peers: dict[int, Channel],
+        coordinator: Coordinator | None,
+        play: Callable[[Link], None],
+        timeout: float,
+    ) -> None:
+        """Rank 0 has the coordinator, and every other rank as a peer. The others have only rank 0 as one."""
+        self._plan, self._peers, self._coordinator, self._play = plan, peers, coordinator, play
+        self._timeout, self._interval = timeout, beat_seconds(timeout)
         self._children: dict[Role, Child] = {}
-        self._signals = SignalQueue()
         self._interrupted = False
         self._generation = 0
-        self._ending: Message | None = None
+        self._ending: Ending | None = None
         self._now = self._next_beat = 0.0
-        self._silent_at = dict.fromkeys(peers.values(), LOADING_SECONDS)
+        self._silent_at = dict.fromkeys(peers.values(), LOADING_SECONDS)  # for each peer and each role
 
-    def run(self, warm_up: Callable[[Config], None]) -> Message:
-        """Runs the job to its `end` order, which it returns. No role is left alive."""
+    def run(self, warm_up: Callable[[], None]) -> Ending:
+        """Runs the job until it ends. No role is left alive."""
         try:
             # Nothing needs saving yet, and an exception in the middle of an import may be swallowed.
             with handling(STOP_SIGNALS, lambda number: os._exit(128 + number)):
-                warm_up(self._config)
-            first: Message = {"kind": "ready"}
+                warm_up()
+            first_report: Message = protocol.Ready(rank=self._plan.rank)
         except Exception as error:
-            first = {"kind": "failed", **describe_error(error, self._name(self._seat.rank))}
+            first_report = Ending.of(error, self._name(self._plan.rank))
         gc.freeze()  # or each fork's collector would copy every page of what is loaded
         try:
-            with self._signals.collecting():
-                self._report(first)
+            with signal_socket() as signals:
+                self._report(first_report)
                 while self._ending is None:
-                    self._wait()
+                    self._wait(signals)
                     self._check_roles()
                     self._check_peers()
                     if self._coordinator:
-                        self._command(self._coordinator.tick(self._now))
+                        self._obey(self._coordinator.tick(self._now))
                 return self._ending
         finally:
             self._halt(servers=True)
-            self._signals.close()
 
-    def _wait(self) -> None:
+    def _wait(self, signals: socket.socket) -> None:
         """Sleeps until something arrives or is due, and reads what has arrived."""
         if self._now >= self._next_beat:
             self._next_beat = self._now + self._interval
-            for peer in self._peers.values():
-                peer.send("beat")
+            broadcast(self._peers.values(), protocol.Heartbeat())
         due = min(self._next_beat, self._coordinator.next_deadline if self._coordinator else self._next_beat)
+        sources: list[Any] = [signals, *self._silent_at]
         began = time.monotonic()
-        ready = readable([self._signals, *self._silent_at], due - self._now)
-        # This clock stands still while the supervisor is frozen, so that it never takes its own sleep for
-        # the silence of others.
+        ready: list[Any] = wait(sources, due - self._now)
+        # The clock advances by one interval at most, so a supervisor that was frozen itself does not take
+        # that time for the silence of others.
         self._now += min(time.monotonic() - began, self._interval)
         for channel in ready:
             if isinstance(channel, Channel):
                 channel.read()
                 self._silent_at[channel] = self._now + self._timeout
-        if self._signals in ready:
-            for number in self._signals.take():
+        if signals in ready:
+            for number in signals.recv(64):
                 self._on_signal(number)
 
     def _check_roles(self) -> None:
@@ -92,22 +94,20 @@ class Supervisor:
             channel = child.channel
             while channel.inbox and role in self._children:
                 message = channel.inbox.popleft()
-                if message["kind"] == "beat":
-                    channel.send("beat")
+                if isinstance(message, protocol.Heartbeat):
+                    channel.send(message)
                 else:
                     self._report(message)
-            if role not in self._children:  # halted over a report of this round
+            if role not in self._children:  # a report above led to a Halt, which killed this role
                 continue
             silent = self._now > self._silent_at[channel]
             if channel.closed or silent or child.has_ended():
                 how = self._end_role(role)
                 if silent:
                     how = f"was silent for {self._timeout:g} seconds"
-                cause = f"{role} (pid {child.pid} on {self._seat.hosts[self._seat.rank]}) {how}"
+                cause = f"{role} (pid {child.pid} on {self._plan.hosts[self._plan.rank]}) {how}"
                 server = role.kind == "server"
-                self._report(
-                    {"kind": "died", "generation": self._generation, "server": server, "cause": cause}
-                )
+                self._report(protocol.RoleDied(generation=self._generation, cause=cause, was_server=server))
 
     def _check_peers(self) -> None:
         for rank, peer in self._peers.items():
@@ -115,82 +115,72 @@ class Supervisor:
                 (self._report if self._coordinator else self._obey)(peer.inbox.popleft())
             if peer.closed or self._now > self._silent_at[peer]:
                 how = "is gone" if peer.closed else "has stopped answering"
-                text = f"{self._name(rank)} {how}, so the job ends; launch it again to resume"
-                self._command([{"kind": "end", "status": 1, "text": text, "without": rank}])
+                error = f"{self._name(rank)} {how}, so the job ends; launch it again to resume"
+                self._obey(Ending(status=1, error=error, lost_rank=rank))
 
     def _on_signal(self, number: int) -> None:
-        if number == signal.SIGTSTP:  # the terminal reaches only this process group
+        if number == signal.SIGTSTP:  # Ctrl-Z does not reach the roles' own process groups
             self._signal_roles(signal.SIGSTOP)
             os.kill(os.getpid(), signal.SIGSTOP)
             self._signal_roles(signal.SIGCONT)
         elif number in STOP_SIGNALS:
-            # Counted by each rank for itself, since a launcher passes one Ctrl-C on to all of them.
+            # Each rank counts its own Ctrl-Cs, since a launcher passes a single one on to every rank.
             again = self._interrupted and number == signal.SIGINT
             self._interrupted |= number == signal.SIGINT
-            self._report({"kind": "signal", "number": number, "again": again})
+            self._report(protocol.Signalled(number=number, again=again))
 
     def _report(self, report: Message) -> None:
         if self._coordinator:
-            self._command(self._coordinator.hear(report, self._now))
+            self._obey(self._coordinator.hear(report, self._now))
         else:
-            self._peers[0].send(**report)
+            self._peers[0].send(report)
 
-    def _command(self, orders: list[Message]) -> None:
-        for order in orders:
-            if self._coordinator and self._ending is None:
-                for peer in self._peers.values():
-                    peer.send(**order)
-            self._obey(order)
-
-    def _obey(self, order: Message) -> None:
-        if self._ending is not None:
+    def _obey(self, order: Message | None) -> None:
+        """Carries out an order on this rank. Rank 0 first passes it on to the other ranks."""
+        if order is None or self._ending is not None:
             return
-        match order["kind"]:
-            case "start":
-                self._generation = order["generation"]
-                self._tell_roles(order)
-                for role in self._seat.roles:
+        if self._coordinator:
+            broadcast(self._peers.values(), order)
+        if isinstance(order, protocol.Start | protocol.StoreOpen | protocol.Stop):
+            broadcast([child.channel for child in self._children.values()], order)
+        match order:
+            case protocol.Start():
+                self._generation = order.generation
+                for role in self._plan.roles:
                     if role not in self._children:
-                        child = self._children[role] = Child(partial(self._become, role, order))
+                        child = self._children[role] = Child(partial(self._run_role, role, order))
                         self._silent_at[child.channel] = self._now + self._timeout
-            case "group" | "stop":
-                self._tell_roles(order)
-            case "halt":
-                self._halt(servers=order["servers"])
-            case "end":
+            case protocol.Halt():
+                self._halt(servers=order.servers)
+            case Ending():
                 self._ending = order
                 self._halt(servers=True)
 
-    def _become(self, role: Role, start: Message, channel: Channel) -> None:
-        """The life of a fork."""
+    def _run_role(self, role: Role, start: protocol.Start, channel: Channel) -> None:
+        """Runs in the fork, and never returns."""
         for sibling in self._children.values():
-            sibling.disown()
+            sibling.close_descriptors()
         for peer in self._peers.values():
             peer.close()
-        self._signals.close()
-        link = Link(channel, self._seat, role, start, self._timeout)
+        link = Link(channel, self._plan, role, start, self._timeout)
         try:
-            self._play(self._config, link)
+            self._play(link)
         except BaseException as error:
             link.fail(error)
         else:
             if role == Role("server", 0):
                 link.finish()
-        threading.Event().wait()  # to be killed: an exit would look like a fault to the others
-
-    def _tell_roles(self, order: Message) -> None:
-        for child in self._children.values():
-            child.channel.send(**order)
+        threading.Event().wait()  # the supervisor kills the role; an exit would be reported as a death
 
     def _signal_roles(self, number: int) -> None:
         for child in self._children.values():
             child.signal(number)
 
     def _halt(self, *, servers: bool) -> None:
-        doomed = [role for role in self._children if servers or role.kind == "worker"]
-        for role in doomed:  # all at once, so that none lives to complain of another
+        roles = [role for role in self._children if servers or role.kind == "worker"]
+        for role in roles:  # all are killed before any is waited for, so none reports losing another
             self._children[role].signal(signal.SIGKILL)
-        for role in doomed:
+        for role in roles:
             self._end_role(role)
 
     def _end_role(self, role: Role) -> str:
@@ -199,4 +189,4 @@ class Supervisor:
         return child.end()
 
     def _name(self, rank: int) -> str:
-        return f"rank {rank} on {self._seat.hosts[rank]}"
+        return f"rank {rank} on {self._plan.hosts[rank]}"

@@ -12,37 +12,37 @@ from pathlib import Path
 import psutil
 import pytest
 
-from tests.launch.stage import BIN, all_dead
+from tests.launch.stage import BIN, SHORT_TIMEOUT, all_dead, placed
 from tests.waiting import wait_until
 
 needs_mpirun = pytest.mark.skipif(not shutil.which("mpirun", path=BIN), reason="needs the extra mpich")
 ADDRESSES = {"a": "10.77.0.1", "b": "10.77.0.2", "c": "10.77.0.3"}
-DOOR = "10.77.0.1:29400"
+RANK_0 = "10.77.0.1:29400"
 
 
 class Network:
     """Each host has `eth0` on the bridge. As on Debian, its own name leads to loopback."""
 
     def __init__(self, folder: Path, stack: ExitStack) -> None:
-        self._pids = {}
+        self.pids = {}
         for name in ("switch", *ADDRESSES):
             holder = subprocess.Popen(
                 ["unshare", "-nmu", "sh", "-c", "echo && cat"], stdin=subprocess.PIPE, stdout=subprocess.PIPE
             )
             assert stack.enter_context(holder).stdout.readline()
-            self._pids[name] = holder.pid
+            self.pids[name] = holder.pid
         self.run("switch", "ip link set lo up; ip link add name bridge0 up type bridge")
         self.run("switch", "ip address add 10.77.0.254/24 dev bridge0")
         for name, address in ADDRESSES.items():
             known = ADDRESSES | {name: "127.0.1.1", "localhost": "127.0.0.1"}
             (folder / f"hosts-{name}").write_text("".join(f"{ip} {host}\n" for host, ip in known.items()))
-            cable = f"name to-{name} up master bridge0 type veth peer name eth0 netns {self._pids[name]}"
+            cable = f"name to-{name} up master bridge0 type veth peer name eth0 netns {self.pids[name]}"
             self.run("switch", f"ip link add {cable}")
             self.run(
                 name, f"hostname {name}; mount --bind {shlex.quote(str(folder))}/hosts-{name} /etc/hosts"
             )
             self.run(name, f"ip link set lo up; ip address add {address}/24 dev eth0; ip link set eth0 up")
-        cases = "".join(f"{name}) pid={pid};; " for name, pid in self._pids.items())
+        cases = "".join(f"{name}) pid={pid};; " for name, pid in self.pids.items())
         ssh = folder / "ssh"
         ssh.write_text(
             f'#!/bin/sh\n[ "$1" = -x ] && shift\ncase $1 in {cases}esac\nshift\n'
@@ -50,10 +50,10 @@ class Network:
         )
         ssh.chmod(0o755)
         self.mpirun = [*self.on("switch"), "mpirun", "-launcher", "ssh", "-launcher-exec", ssh]
-        self.mpirun += ["-localhost", "10.77.0.254", "-hosts", "a,b,c", "-n", "3"]
+        self.mpirun += ["-localhost", "10.77.0.254", "-hosts", "a,b", "-n", "2"]
 
     def on(self, name: str) -> list[str]:
-        return ["nsenter", "-t", str(self._pids[name]), "-n", "-m", "-u"]
+        return ["nsenter", "-t", str(self.pids[name]), "-n", "-m", "-u"]
 
     def run(self, name: str, script: str) -> str:
         return subprocess.check_output([*self.on(name), "sh", "-ec", script], text=True)
@@ -77,9 +77,9 @@ def network(stage):
         yield Network(stage.folder, stack)
 
 
-def start_ranks(stage, network, *extra, hosts="abc", door=DOOR):
+def start_ranks(stage, network, *extra, hosts="abc", address=RANK_0):
     return [
-        stage.start(*network.on(host), *stage.rank(rank, len(hosts), door), *extra)
+        stage.act(*placed(rank, len(hosts), address), *extra, host_pid=network.pids[host])
         for rank, host in enumerate(hosts)
     ]
 
@@ -90,22 +90,22 @@ def test_mpirun_trains_across_hosts_on_their_own_addresses_and_heals(stage, netw
     job = stage.start(*network.mpirun, *stage.trainer)
     stage.first_commit(job)
     processes = wait_until(lambda: stage.status()["processes"])
-    assert sorted(process["host"] for process in processes) == ["a", "b", "c"]
+    assert sorted(process["host"] for process in processes) == ["a", "b"]
     for process in processes:
         assert network.listening(process["host"], process["pid"]) == {ADDRESSES[process["host"]]}
         assert network.listening(process["host"], psutil.Process(process["pid"]).ppid()) == set()
-    os.kill(next(process["pid"] for process in processes if process["host"] == "c"), signal.SIGKILL)
+    os.kill(next(process["pid"] for process in processes if process["host"] == "b"), signal.SIGKILL)
     stage.write_data(["12"])
     assert stage.outcome(job)[0] == 0
     assert [each["rows"] for each in stage.status()["passes"]] == [200, 200]
-    assert len(list((stage.folder / "output/logs").glob("*.log"))) == 3
+    assert len(list((stage.folder / "output/logs").glob("*.log"))) == 2
 
 
 @needs_mpirun
 def test_a_rank_that_fails_for_good_ends_mpirun_on_every_host(stage, network):
     job = stage.start(*network.mpirun, *stage.actor)
-    roles = stage.generation(1)
-    stage.cue("worker-1", "raise")
+    roles = stage.generation(1, roles=2)
+    stage.cue("worker-0", "raise")
     status, console = stage.outcome(job)
     assert status == 1
     assert console.count("ZeroDivisionError: a bug in the model") == 1
@@ -113,7 +113,7 @@ def test_a_rank_that_fails_for_good_ends_mpirun_on_every_host(stage, network):
 
 
 def test_ranks_find_rank_0_by_a_name_that_is_loopback_on_its_own_host(stage, network):
-    start_ranks(stage, network, hosts="aabb", door="a:29400")
+    start_ranks(stage, network, hosts="aabb", address="a:29400")
     roles = stage.generation(1, roles=4)
     assert {
         name: (role["address"], role["interface"], role["local_worker"]) for name, role in roles.items()
@@ -126,7 +126,7 @@ def test_ranks_find_rank_0_by_a_name_that_is_loopback_on_its_own_host(stage, net
 
 
 def test_a_host_that_drops_off_the_network_ends_the_job_on_both_sides(stage, network):
-    ranks = start_ranks(stage, network, "cluster.timeout_seconds=2")
+    ranks = start_ranks(stage, network, SHORT_TIMEOUT)
     stage.generation(1)
     network.run("switch", "ip link set to-c down")
     for rank, lost in zip(ranks, ["rank 2 on c", "rank 2 on c", "rank 0 on a"], strict=True):

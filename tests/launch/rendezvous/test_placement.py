@@ -37,6 +37,11 @@ def test_the_innermost_launcher_places_the_rank(environment, expected):
     assert (found and (found.launcher, found.rank, found.size)) == expected
 
 
+@pytest.mark.parametrize(("rank", "node", "quiet"), [("0", "0", False), ("1", "0", True), ("1", "1", False)])
+def test_under_torchrun_only_the_ranks_beside_rank_0_leave_errors_to_it(rank, node, quiet):
+    assert find_placement(ClusterSettings(), TORCHRUN | {"RANK": rank, "GROUP_RANK": node}).quiet == quiet
+
+
 def test_settings_win_over_any_launcher():
     found = find_placement(ClusterSettings(rank=0, world_size=2, address="a:1"), SRUN | TORCHRUN)
     assert (found.launcher, found.rank, found.size) == ("explicit", 0, 2)

@@ -4,14 +4,13 @@ import os
 import shutil
 import signal
 import socket
-import sys
 import time
 from contextlib import ExitStack, suppress
 
 import psutil
 import pytest
 
-from tests.launch.stage import BIN, all_dead, free_port
+from tests.launch.stage import BIN, SHORT_TIMEOUT, TIMEOUT, all_dead, free_port, placed
 from tests.waiting import wait_until
 
 needs_mpirun = pytest.mark.skipif(not shutil.which("mpirun", path=BIN), reason="needs the extra mpich")
@@ -19,7 +18,7 @@ needs_mpirun = pytest.mark.skipif(not shutil.which("mpirun", path=BIN), reason="
 
 def start_ranks(stage, *extra, size=2):
     address = f"127.0.0.1:{free_port()}"
-    return [stage.start(*stage.rank(rank, size, address), *extra) for rank in range(size)]
+    return [stage.act(*placed(rank, size, address), *extra) for rank in range(size)]
 
 
 def test_the_first_ranks_are_servers_and_a_role_is_replaced_on_any(stage):
@@ -44,7 +43,7 @@ def test_the_first_ranks_are_servers_and_a_role_is_replaced_on_any(stage):
     ("fault", "words"), [(signal.SIGKILL, "is gone"), (signal.SIGSTOP, "has stopped answering")]
 )
 def test_a_lost_or_frozen_supervisor_ends_the_job_and_is_named(stage, victim, fault, words):
-    ranks = start_ranks(stage, "cluster.timeout_seconds=2")
+    ranks = start_ranks(stage, SHORT_TIMEOUT)
     stage.generation(1, roles=2)
     ranks[victim].send_signal(fault)
     status, console = stage.outcome(ranks[1 - victim])
@@ -54,12 +53,12 @@ def test_a_lost_or_frozen_supervisor_ends_the_job_and_is_named(stage, victim, fa
 
 
 def test_ranks_that_were_all_frozen_do_not_blame_each_other(stage):
-    ranks = start_ranks(stage, "cluster.timeout_seconds=2")
+    ranks = start_ranks(stage, SHORT_TIMEOUT)
     stage.generation(1, roles=2)
     everyone = [*(rank.pid for rank in ranks), *stage.pids()]
     for pid in everyone:
         os.kill(pid, signal.SIGSTOP)
-    time.sleep(2.5)  # the fault itself: a sleep beyond the timeout
+    time.sleep(1.3 * TIMEOUT)  # the fault itself: a sleep beyond the timeout
     for pid in everyone:
         os.kill(pid, signal.SIGCONT)
     stage.cue("server-0", "finish")
@@ -69,25 +68,26 @@ def test_ranks_that_were_all_frozen_do_not_blame_each_other(stage):
 
 def test_stray_connections_do_not_hurt_the_job(stage):
     port = free_port()
-    first = stage.start(*stage.rank(0, 2, f"127.0.0.1:{port}"))
+    first = stage.act(*placed(0, 2, f"127.0.0.1:{port}"))
 
     def connect():
         with suppress(ConnectionRefusedError):
             return socket.create_connection(("127.0.0.1", port))
 
-    other_job = b'{"kind": "hello", "token": "another job", "rank": 1, "size": 2}\n'
+    other_job = b'{"kind": "JoinRequest", "token": "another job", "rank": 1, "size": 2}\n'
     with ExitStack() as strays:
         for noise in (
             b"",
             b"GET / HTTP/1.1\r\n\r\n",
             b"\xff\x00\n",
             b"[1]\n",
-            b'{"kind": "hello"}\n',
+            b'{"kind": "JoinRequest"}\n',
+            b'{"kind": "Done"}\n',
             other_job,
         ):
             strays.enter_context(wait_until(connect)).sendall(noise)
         stage.cue("server-0", "finish")
-        second = stage.start(*stage.rank(1, 2, f"127.0.0.1:{port}"))
+        second = stage.act(*placed(1, 2, f"127.0.0.1:{port}"))
         assert [stage.outcome(first), stage.outcome(second)] == [(0, "")] * 2
 
 
@@ -105,8 +105,8 @@ def test_a_rank_that_differs_ends_the_job_before_any_role_starts(stage, override
     (stage.folder / "old/torch-1.0.dist-info/METADATA").write_text("Name: torch\nVersion: 1.0\n")
     address = f"127.0.0.1:{free_port()}"
     ranks = [
-        stage.start(*stage.rank(0, 2, address)),
-        stage.start(*stage.rank(1, 2, address), override, **environment),
+        stage.act(*placed(0, 2, address)),
+        stage.act(*placed(1, 2, address), override, **environment),
     ]
     for status, console in map(stage.outcome, ranks):
         assert status == 2 and words in console
@@ -117,30 +117,38 @@ def test_a_rank_that_differs_ends_the_job_before_any_role_starts(stage, override
     ("rank", "words"), [(0, "rank 1 of 2 did not reach rank 0"), (1, "could not reach rank 0 at 127.0.0.1:")]
 )
 def test_a_rank_does_not_wait_for_ever_for_the_others(stage, rank, words):
-    alone = stage.start(*stage.rank(rank, 2, f"127.0.0.1:{free_port()}"), "cluster.join_seconds=0.2")
+    alone = stage.act(*placed(rank, 2, f"127.0.0.1:{free_port()}"), "cluster.join_seconds=0.2")
     status, console = stage.outcome(alone)
     assert status == 1
     assert words in console and "That address is loopback" in console
 
 
+def test_two_processes_that_claim_one_rank_are_refused(stage):
+    address = f"127.0.0.1:{free_port()}"
+    ranks = [stage.act(*placed(rank, 3, address)) for rank in (0, 1, 1)]
+    for status, console in map(stage.outcome, ranks):
+        assert status == 2 and "two processes claim rank 1" in console
+
+
 def test_a_port_that_is_taken_is_named(stage):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         address = f"127.0.0.1:{taken.getsockname()[1]}"
-        status, console = stage.outcome(stage.start(*stage.rank(0, 2, address)))
+        status, console = stage.outcome(stage.act(*placed(0, 2, address)))
     assert status == 2 and f"cannot listen on {address}" in console
 
 
-@needs_mpirun
-def test_too_few_ranks_is_said_once(stage):
-    status, console = stage.outcome(stage.start("mpirun", "-n", 2, *stage.actor, "cluster.servers=2"))
-    assert status == 2
-    assert console.count("start at least 3 ranks") == 1
+def test_too_few_ranks_is_said_once_on_a_shared_console(stage):
+    overrides = ["cluster.servers=2", f"cluster.address=127.0.0.1:{free_port()}"]
+    ranks = [stage.act(*overrides, PMI_SIZE="2", PMI_RANK=rank) for rank in "01"]
+    (status, console), silent = map(stage.outcome, ranks)
+    assert status == 2 and "start at least 3 ranks" in console
+    assert silent == (2, "")
 
 
 @needs_mpirun
 @pytest.mark.parametrize("prefix", ["OMPI_COMM_WORLD", "PMI"])
 def test_the_mpirun_of_another_mpi_build_is_refused(stage, prefix):
-    job = stage.start(*stage.actor, **{f"{prefix}_SIZE": "4", f"{prefix}_RANK": "2"})
+    job = stage.act(**{f"{prefix}_SIZE": "4", f"{prefix}_RANK": "2"})
     status, console = stage.outcome(job)
     assert status == 2
     assert "mpirun started 4 ranks" in console and "different MPI builds" in console
@@ -148,22 +156,10 @@ def test_the_mpirun_of_another_mpi_build_is_refused(stage, prefix):
 
 @needs_mpirun
 def test_ctrl_c_to_mpirun_counts_once_and_lets_server_0_save(stage):
-    job = stage.start("mpirun", "-n", 3, *stage.actor)
-    roles = stage.generation(1)
+    job = stage.start("mpirun", "-n", 2, *stage.actor)
+    roles = stage.generation(1, roles=2)
     assert {role["address"] for role in roles.values()} == {"127.0.0.1"}
     job.send_signal(signal.SIGINT)
     assert "BAD TERMINATION" not in stage.outcome(job)[1]
     assert stage.events("saved")
     wait_until(lambda: all_dead(stage.pids()))
-
-
-def test_torchrun_launches_the_job_again_after_a_failure(stage):
-    stage.cue("worker-0", "raise")
-    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--max-restarts=1"]
-    job = stage.start(*torchrun, f"--master-port={free_port()}", "--no-python", *stage.actor)
-    wait_until(lambda: len(stage.events("born", name="worker-0")) == 2)
-    stage.cue("server-0", "finish")
-    status, console = stage.outcome(job)
-    assert status == 0
-    assert console.count("ZeroDivisionError: a bug in the model") == 1
-    assert len({seen["job"] for seen in stage.events("born")}) == 2

@@ -1,0 +1,86 @@
+"""The restart protocol: the messages between roles, their supervisors and the coordinator on rank 0.
+
+A *generation* is one attempt at running all roles together; each restart begins a new one. Reports travel
+from a role to its supervisor and on to the coordinator, whose orders go to every supervisor and its roles.
+
+    a start      Ready, from every rank -> Start -> StoreOpen -> Joined
+    a restart    RoleDied or ContactLost -> Halt -> Start -> StoreOpen -> Joined
+    a stop       Signalled -> Stop -> Finished -> Ending
+    a failure    Ending, from whoever raised -> Ending, to every supervisor
+
+`Ending` is defined beside `Channel`, since the rendezvous sends it too.
+"""
+
+from ps_trainer.launch.channel import Message
+
+
+class Heartbeat(Message):
+    """Supervisors send it to each other. A role sends it to its supervisor, which sends one back."""
+
+
+class Ready(Message):
+    """Report: a supervisor has loaded torch and the kernels, and can fork roles."""
+
+    rank: int
+
+
+class Start(Message):
+    """Order: fork the roles that are missing. `cause` says why the generation before this one ended."""
+
+    generation: int
+    cause: str | None
+    stopping: bool
+
+
+class StoreOpen(Message):
+    """Report of server 0, passed on as an order to all roles: join the generation at this store."""
+
+    generation: int
+    host: str
+    port: int
+
+
+class Joined(Message):
+    """Report of server 0: every role has joined the generation."""
+
+    generation: int
+
+
+class Committed(Message):
+    """Report of server 0: the job made progress, which resets the restart budget and the back-off."""
+
+
+class ContactLost(Message):
+    """Report of a role: a call to another role failed."""
+
+    generation: int
+    cause: str
+
+
+class RoleDied(Message):
+    """Report of a supervisor: one of its roles exited, or was silent for too long and has been killed."""
+
+    generation: int
+    cause: str
+    was_server: bool
+
+
+class Halt(Message):
+    """Order: kill the workers, and with `servers` the servers too."""
+
+    servers: bool
+
+
+class Signalled(Message):
+    """Report of a supervisor: it received SIGTERM or Ctrl-C. `again` marks a second Ctrl-C."""
+
+    number: int
+    again: bool
+
+
+class Stop(Message):
+    """Order: finish the steps in flight, and commit."""
+
+
+class Finished(Message):
+    """Report of server 0: the run is over, or has stopped as ordered."""
