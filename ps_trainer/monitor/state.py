@@ -2,9 +2,11 @@
 
 import json
 import time
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field
 from typing import Any, Literal, Self, get_args
+from zoneinfo import ZoneInfo
 
+from ps_trainer.clock import to_datetime
 from ps_trainer.store.output import Output
 from ps_trainer.store.record import refuse_newer
 
@@ -13,12 +15,12 @@ VERSION = 1
 
 EventKind = Literal["restart", "hold", "rollback", "skip", "fallback", "warning"]
 EVENT_KINDS: tuple[EventKind, ...] = get_args(EventKind)
-_EVENTS_OF_A_KIND = 100  # by kind, so that a flood of warnings cannot push out a rollback
+_EVENTS_OF_A_KIND = 100  # the limit is by kind, so that a flood of warnings cannot push out a rollback
 _LONGEST_TEXT = 1000
 
 
 @dataclass
-class State:
+class JobState:
     job: str = ""
     state: str = "stopped"
     since: float | None = None
@@ -41,9 +43,9 @@ class State:
         return self.state in ("running", "waiting")
 
     def add_event(self, kind: EventKind, text: str, place: dict[str, Any] | None) -> None:
-        same = [index for index, event in enumerate(self.events) if event["kind"] == kind]
+        same = [event for event in self.events if event["kind"] == kind]
         if len(same) >= _EVENTS_OF_A_KIND:
-            del self.events[same[0]]
+            self.events.remove(same[0])
         where = place or {"day": None, "pass": None}
         self.events.append({"time": time.time(), "kind": kind, "text": text[:_LONGEST_TEXT], **where})
         self.event_counts[kind] = self.event_counts.get(kind, 0) + 1
@@ -52,8 +54,30 @@ class State:
         self.state, self.error, self.since = state, error, time.time()
         self.activity, self.progress, self.processes = None, None, []
 
+    def lag_seconds(self, end: int) -> float:
+        """The time since the wall-clock minute `end` in the job's timezone; 0 if that is still to come."""
+        # When daylight saving repeats a minute, the minute is over only after its second occurrence.
+        last_minute = to_datetime(end - 1).replace(tzinfo=ZoneInfo(self.timezone), fold=1)
+        return max(0.0, time.time() - (last_minute.timestamp() + 60))
+
     def encode(self) -> bytes:
-        return json.dumps({"version": VERSION, **vars(self)}).encode()
+        """The keys here and in `read` are the stored format, whatever the fields are called."""
+        stored = {
+            "version": VERSION,
+            "job": self.job,
+            "state": self.state,
+            "since": self.since,
+            "activity": self.activity,
+            "current": self.current,
+            "progress": self.progress,
+            "error": self.error,
+            "timezone": self.timezone,
+            "regression": self.regression,
+            "processes": self.processes,
+            "events": self.events,
+            "event_counts": self.event_counts,
+        }
+        return json.dumps(stored).encode()
 
     @classmethod
     def read(cls, output: Output) -> Self:
@@ -63,4 +87,17 @@ class State:
         except (FileNotFoundError, ValueError):
             return cls()
         refuse_newer(output.path(PATH), stored.get("version", VERSION), VERSION)
-        return cls(**{each.name: stored[each.name] for each in fields(cls) if each.name in stored})
+        return cls(
+            job=stored.get("job", ""),
+            state=stored.get("state", "stopped"),
+            since=stored.get("since"),
+            activity=stored.get("activity"),
+            current=stored.get("current"),
+            progress=stored.get("progress"),
+            error=stored.get("error"),
+            timezone=stored.get("timezone", "UTC"),
+            regression=stored.get("regression", False),
+            processes=stored.get("processes", []),
+            events=stored.get("events", []),
+            event_counts=stored.get("event_counts", {}),
+        )

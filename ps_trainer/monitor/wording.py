@@ -9,6 +9,9 @@ from ps_trainer.clock import Pass
 Summary = dict[str, Any]
 """What the pass loop records of one pass, as `status --json` lists it."""
 
+PHASES = {"wait": "waiting for data", "train": "reading and training", "save": "saving"}
+"""Where a pass's time goes. A summary has each phase's time as `<phase>_seconds`."""
+
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
@@ -22,15 +25,10 @@ def decimal(value: float | None, places: int = 4) -> str:
 
 
 def count(value: float) -> str:
-    """9,000 and 1.25M."""
+    """Such as 9,000 and 1.25M."""
     if value < 1e6:
         return f"{value:,.0f}"
     return f"{value / 1e6:.2f}M" if value < 1e9 else f"{value / 1e9:.2f}B"
-
-
-def rate(rows: float, seconds: float) -> str:
-    per_second = rows / seconds
-    return f"{per_second / 1000:,.0f}k rows/s" if per_second >= 10_000 else f"{per_second:,.0f} rows/s"
 
 
 def plural(number: int, one: str, many: str | None = None) -> str:
@@ -42,7 +40,7 @@ def size(nbytes: float) -> str:
 
 
 def duration(seconds: float) -> str:
-    """12ms, 3.4s, 5m 07s, 2h 05m and 3d 4h."""
+    """Such as 12ms, 3.4s, 5m 07s, 2h 05m and 3d 4h."""
     if seconds < 0.9995:
         return f"{max(seconds, 0) * 1000:.0f}ms"
     if seconds < 59.95:
@@ -89,35 +87,3 @@ def scores(metrics: Summary, regression: bool) -> str:
     actual, predicted = metrics["actual_rate"], metrics["predicted_rate"]
     places = 5 if 0 < (actual or 0) < 0.01 else 3
     return f"{quality} {decimal(actual, places)} pred {decimal(predicted, places)}"
-
-
-def pass_line(summary: Summary, regression: bool) -> str:
-    """Columns that every pass has come first, so that lines align; the rest shows only when it applies."""
-    parts = [f"{pass_name(summary):11}", f"rows {count(summary['rows']):>7}"]
-    if summary["rows"]:
-        parts += [scores(summary, regression), f"keys {count(summary['keys'])}", _speed(summary)]
-    for name, metrics in list(summary.get("labels", {}).items())[1:]:
-        parts.append(f"{name} {_headline(metrics, regression)}")
-    if summary["holdout"]:
-        parts.append(f"holdout {_headline(summary['holdout'], regression)}")
-    if summary["left_out"]:
-        reasons = (f"{count(rows)} {reason}" for reason, rows in summary["left_out"].items() if rows)
-        parts.append(f"left out: {', '.join(reasons)}")
-    if summary["evicted"]:
-        parts.append(f"evicted {count(summary['evicted'])}")
-    return "  ".join([*parts, outcome(summary)]).rstrip()
-
-
-def day_line(summary: Summary, regression: bool) -> str:
-    day = summary["day_metrics"]
-    return f"{summary['day']} day rows {count(day['rows']):>7}  {scores(day, regression)}"
-
-
-def _headline(metrics: Summary, regression: bool) -> str:
-    return f"rmse {decimal(metrics['rmse'])}" if regression else f"auc {decimal(metrics['auc'])}"
-
-
-def _speed(summary: Summary) -> str:
-    rows, seconds = summary["rows"], summary["train_seconds"]
-    # The rate of a tiny pass would only measure its fixed cost.
-    return rate(rows, seconds) if rows >= 1000 else duration(seconds)

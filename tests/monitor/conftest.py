@@ -2,6 +2,7 @@ import logging
 
 import pytest
 
+from ps_trainer.monitor.live import monitor
 from ps_trainer.store.output import Output
 
 
@@ -15,6 +16,12 @@ def restore_logging():
         handler.close()
     log.handlers, log.propagate = before[0], before[2]
     log.setLevel(before[1])
+
+
+@pytest.fixture(autouse=True)
+def quick_monitor(monkeypatch):
+    for name in ("TICK_SECONDS", "SAVE_SECONDS", "BAR_AFTER_SECONDS"):
+        monkeypatch.setattr(monitor, name, 0.01)
 
 
 @pytest.fixture

@@ -12,47 +12,40 @@ from typing import Any
 from prometheus_client import generate_latest
 
 from ps_trainer.errors import UserError
-from ps_trainer.monitor.live.prometheus import Metrics
-from ps_trainer.monitor.state import State
+from ps_trainer.monitor.live.prometheus import PrometheusMetrics
 from ps_trainer.monitor.wording import Summary
-from ps_trainer.store.donefile import Donefile
-from ps_trainer.store.output import Output
 
 
-class Endpoint:
-    def __init__(self, host: str, port: int, output: Output, state: State) -> None:
-        self._metrics = Metrics(state, Donefile(output).last)
+class Endpoint(socketserver.ThreadingTCPServer):
+    """`http.server.HTTPServer` would look up this host's name, which stalls when DNS is broken."""
+
+    allow_reuse_address = True  # a replacement of server 0 takes the port at once
+    daemon_threads = True
+
+    def __init__(self, host: str, port: int, metrics: PrometheusMetrics) -> None:
+        self.address_family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        self.metrics = metrics
         try:
-            self._server = _Server(host, port, self._metrics, state)
+            super().__init__((host, port), _ProbeHandler)
         except OSError as error:
             raise UserError(
                 f"monitor.port: cannot listen on {host} port {port}: {error.strerror}. "
                 "Choose a free port, and an address of this host as monitor.host."
             ) from None
-        threading.Thread(target=self._server.serve_forever, name="endpoint", daemon=True).start()
+        threading.Thread(target=self.serve_forever, name="endpoint", daemon=True).start()
 
     def add(self, summary: Summary) -> None:
-        self._metrics.add(summary)
+        self.metrics.add(summary)
 
     def close(self) -> None:
-        self._server.shutdown()
-        self._server.server_close()
+        with contextlib.suppress(OSError):  # on Linux this wakes the thread, which polls only twice a second
+            self.socket.shutdown(socket.SHUT_RDWR)
+        self.shutdown()
+        self.server_close()
 
 
-class _Server(socketserver.ThreadingTCPServer):
-    """Not `http.server`'s, which looks up this host's name and so can stall on a broken DNS."""
-
-    allow_reuse_address = True  # a replacement of server 0 takes the port at once
-    daemon_threads = True
-
-    def __init__(self, host: str, port: int, metrics: Metrics, state: State) -> None:
-        self.address_family = socket.AF_INET6 if ":" in host else socket.AF_INET
-        self.metrics, self.state = metrics, state
-        super().__init__((host, port), _Handler)
-
-
-class _Handler(BaseHTTPRequestHandler):
-    server: _Server
+class _ProbeHandler(BaseHTTPRequestHandler):
+    server: Endpoint
     timeout = 10  # a client that says nothing must not hold a thread for ever
 
     def handle(self) -> None:
@@ -60,11 +53,12 @@ class _Handler(BaseHTTPRequestHandler):
             super().handle()
 
     def do_GET(self) -> None:
+        metrics = self.server.metrics
         match self.path.partition("?")[0]:
             case "/metrics":
-                self._reply("text/plain; version=0.0.4; charset=utf-8", generate_latest(self.server.metrics))
+                self._reply("text/plain; version=0.0.4; charset=utf-8", generate_latest(metrics))
             case "/healthz":
-                self._reply("application/json", json.dumps({"state": self.server.state.state}).encode())
+                self._reply("application/json", json.dumps({"state": metrics.state.state}).encode())
             case _:
                 self.send_error(HTTPStatus.NOT_FOUND, "Try /metrics or /healthz")
 

@@ -1,4 +1,4 @@
-"""Log files that rotate, on a local disk or in an object store, and whose faults never reach the job."""
+"""Log files that rotate, on a local disk or in an object store, and whose errors never end the job."""
 
 import contextlib
 import logging
@@ -12,7 +12,7 @@ from pathlib import Path
 from ps_trainer.store.output import Output
 
 
-class _Forgiving(logging.Handler):
+class _WarnOnceHandler(logging.Handler):
     """Says once that the log cannot be written, where `logging` would print a traceback for each line."""
 
     _complained = False
@@ -26,8 +26,8 @@ class _Forgiving(logging.Handler):
                 print(self.format(notice), file=sys.stderr)
 
 
-class LocalLog(_Forgiving, logging.handlers.RotatingFileHandler):
-    """`NAME.log`, then `NAME.log.1` and so on, oldest last."""
+class LocalLog(_WarnOnceHandler, logging.handlers.RotatingFileHandler):
+    """Writes `NAME.log`, and keeps older lines in `NAME.log.1`, `NAME.log.2` and so on."""
 
     def __init__(self, path: Path, max_bytes: int = 10_000_000, kept: int = 4) -> None:
         logging.handlers.RotatingFileHandler.__init__(
@@ -49,7 +49,7 @@ class LocalLog(_Forgiving, logging.handlers.RotatingFileHandler):
             super().close()
 
 
-class RemoteLog(_Forgiving):
+class RemoteLog(_WarnOnceHandler):
     """An object cannot be appended to, so `NAME.log` stays small and is uploaded whole every few seconds.
 
     Once it is full it becomes `NAME.log.<nanoseconds>`. Logging a line never waits for the store.
@@ -89,7 +89,7 @@ class RemoteLog(_Forgiving):
                 self._upload(bytes(lines))
             except Exception:
                 self.handleError(None)
-                with self.lock:  # they go with the next line; a long outage costs the oldest, not memory
+                with self.lock:  # the next upload tries them again; a long outage drops the oldest
                     self._pending[:0] = lines[-self._max_bytes :]
 
     def _upload(self, lines: bytes) -> None:

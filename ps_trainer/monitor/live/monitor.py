@@ -1,7 +1,6 @@
-"""The one object that the pass loop tells what it does. It feeds the log, the state file and the metrics."""
+"""The pass loop tells the Monitor what it does, and the Monitor feeds the log, state file and exporters."""
 
 import contextlib
-import logging
 import threading
 import time
 from collections.abc import Callable
@@ -10,18 +9,21 @@ from typing import Any, Literal, Protocol
 from ps_trainer.clock import Pass
 from ps_trainer.config.job import Config
 from ps_trainer.errors import Failure
-from ps_trainer.monitor.live.logs import flush_logs
-from ps_trainer.monitor.live.progress import Progress
-from ps_trainer.monitor.live.secrets import Secrets
-from ps_trainer.monitor.state import PATH, EventKind, State
-from ps_trainer.monitor.wording import Summary, day_line, moment, pass_line, place_of
+from ps_trainer.monitor.live.console import ConsoleLog
+from ps_trainer.monitor.live.lines import day_line, pass_line, progress_line
+from ps_trainer.monitor.live.logs import flush_logs, log, without_secrets
+from ps_trainer.monitor.state import PATH, EventKind, JobState
+from ps_trainer.monitor.wording import Summary, moment, place_of
+from ps_trainer.store.donefile import Donefile
 from ps_trainer.store.output import Output
 
-log = logging.getLogger("ps_trainer")
+TICK_SECONDS = 0.2
+SAVE_SECONDS, REMOTE_SAVE_SECONDS = 0.5, 5.0
+BAR_AFTER_SECONDS = 0.5  # a bar for a shorter pass would only flicker
+PROGRESS_LINE_SECONDS = 15.0  # where there is no terminal, a log line stands in for the bar
 
-_TICK_SECONDS = 0.2
-_SAVE_SECONDS = 0.5
-_REMOTE_SAVE_SECONDS = 5.0
+Measure = Callable[[], tuple[int, float]]
+"""Gives the rows of a pass so far, and the share of it that is done."""
 
 
 class Exporter(Protocol):
@@ -30,53 +32,47 @@ class Exporter(Protocol):
 
 
 class Monitor:
-    """Lives in server 0 while it holds the lease. Calls only take note; a thread draws and writes."""
+    """Runs in server 0 while that holds the lease. Calls update the state; a thread shows and saves it."""
 
     def __init__(self, config: Config, output: Output, job: str) -> None:
-        self._output, self._secrets = output, Secrets(config)
-        earlier = State()
-        with contextlib.suppress(Failure):  # the events of earlier runs are not worth a job
-            earlier = State.read(output)
-        self._state = State(
-            job=job,
-            state="running",
-            since=time.time(),
-            activity="starting",
-            timezone=config.passes.timezone,
-            regression=config.train.regression,
-            events=earlier.events,
-            event_counts=earlier.event_counts,
-        )
+        self._config, self._output = config, output
+        self._state = JobState(job, "running", since=time.time(), activity="starting")
+        self._state.timezone, self._state.regression = config.passes.timezone, config.train.regression
+        with contextlib.suppress(Failure):  # the job starts even if the events of earlier runs are unreadable
+            earlier = JobState.read(output)
+            self._state.events, self._state.event_counts = earlier.events, earlier.event_counts
         self._exporters = _start_exporters(config, output, self._state)
-        self._progress = Progress()
-        self._measure: Callable[[], tuple[int, float]] | None = None
-        self._lock = threading.RLock()  # over the state; never held while the store is written to
+        self._terminal = next((h for h in log.handlers if isinstance(h, ConsoleLog) and h.redraws), None)
+        self._measure: Measure | None = None
+        self._lock = threading.RLock()  # guards the state, and is never held while the store is written to
         self._saving = threading.Lock()
-        self._saved, self._saved_at, self._failing = b"", 0.0, False
+        self._saved, self._failing = b"", False
+        self._saved_at = self._progress_logged_at = 0.0
         self._changed, self._closing = threading.Event(), threading.Event()
         self._save()
         self._thread = threading.Thread(target=self._watch, name="monitor", daemon=True)
         self._thread.start()
 
     def processes(self, processes: list[dict[str, Any]]) -> None:
+        stored_keys = ("role", "index", "host", "pid")
         with self._lock:
-            self._state.processes = list(processes)
+            self._state.processes = [{key: each[key] for key in stored_keys} for each in processes]
         self._save()
 
     def waiting(self, what: str, since: float) -> None:
-        self._begin("waiting", self._secrets.mask(what), since, None, None)
+        self._begin("waiting", without_secrets(what, self._config), since)
         log.info("waiting for %s since %s", what, moment(since))
 
-    def working(
-        self, pass_: Pass, activity: str, progress: Callable[[], tuple[int, float]] | None = None
-    ) -> None:
-        """`progress` gives the rows so far and the share that is done. Another thread calls it."""
-        self._begin("running", activity, time.time(), place_of(pass_), progress)
+    def working(self, pass_: Pass, activity: str, progress: Measure | None = None) -> None:
+        """The monitor's thread calls `progress` while the activity lasts."""
+        with self._lock:
+            self._begin("running", activity, time.time())
+            self._state.current, self._measure = place_of(pass_), progress
 
     def finished_pass(self, summary: Summary) -> None:
         with self._lock:
             self._measure = None
-            self._progress.clear()
+            self._show_bar("")
         regression = self._state.regression
         log.info("%s", pass_line(summary, regression), extra={"fields": {"event": "pass", **summary}})
         if summary["day_metrics"] and summary["day_metrics"]["rows"] > summary["rows"]:
@@ -85,63 +81,69 @@ class Monitor:
             exporter.add(summary)
 
     def event(self, kind: EventKind, text: str, pass_: Pass | None = None) -> None:
-        place = place_of(pass_) if pass_ else None
         with self._lock:
-            self._state.add_event(kind, self._secrets.mask(text), place)
+            self._state.add_event(
+                kind, without_secrets(text, self._config), place_of(pass_) if pass_ else None
+            )
         prefix = (f"{pass_}: " if pass_ else "") + ("" if kind == "warning" else f"{kind}: ")
         log.warning("%s%s", prefix, text, extra={"fields": {"event": kind}})
-        if kind in ("restart", "rollback", "fallback"):  # rare, and this process may be about to die
+        if kind in ("restart", "rollback", "fallback"):  # these are rare, and this process may die next
             self._save()
         self._changed.set()
 
     def close(self, state: Literal["finished", "stopped", "failed"], error: str | None = None) -> None:
-        with self._lock:  # or the thread could clear `_changed` after this, and sleep for ever
+        with self._lock:  # without the lock the thread could clear `_changed` after this, and sleep for ever
             self._closing.set()
             self._changed.set()
         self._thread.join()
         with self._lock:
-            self._state.end(state, error and self._secrets.mask(error))
-            self._progress.clear()
+            self._state.end(state, without_secrets(error, self._config))
+        self._show_bar("")
         self._save()
         while self._exporters:
             self._exporters.pop().close()
         flush_logs()
 
-    def _begin(
-        self,
-        state: str,
-        activity: str,
-        since: float,
-        place: dict[str, Any] | None,
-        measure: Callable[[], tuple[int, float]] | None,
-    ) -> None:
+    def _begin(self, state: str, activity: str, since: float) -> None:
         with self._lock:
             self._state.state, self._state.activity, self._state.since = state, activity, since
-            self._state.current, self._state.progress, self._measure = place, None, measure
+            self._state.current = self._state.progress = self._measure = None
         self._changed.set()
 
     def _watch(self) -> None:
-        """Ticks while there is work to show or a change to save, and otherwise sleeps until told."""
-        interval = _SAVE_SECONDS if self._output.is_local else _REMOTE_SAVE_SECONDS
-        while self._changed.wait() and not self._closing.wait(_TICK_SECONDS):
-            self._show_progress()
+        """Ticks while a pass is running or a change is unsaved, and otherwise sleeps until a change."""
+        interval = SAVE_SECONDS if self._output.is_local else REMOTE_SAVE_SECONDS
+        while self._changed.wait() and not self._closing.wait(TICK_SECONDS):
+            self._measure_progress()
+            with self._lock:
+                self._show_progress()
             if time.monotonic() - self._saved_at >= interval:
                 with self._lock:
                     if self._state.state == "waiting" and not self._closing.is_set():
                         self._changed.clear()
                 self._save()
 
-    def _show_progress(self) -> None:
-        measure, progress = self._measure, None
-        if measure is not None:
-            # It reads what the pass loop is changing. A miss costs one frame of the bar.
-            with contextlib.suppress(Exception):
+    def _measure_progress(self) -> None:
+        # `measure` reads what the pass loop is changing, so it may raise. That costs one frame of the bar.
+        with contextlib.suppress(Exception):
+            if measure := self._measure:
                 rows, share = measure()
-                progress = {"rows": int(rows), "share": float(share)}
-        with self._lock:
-            if progress is not None and measure is self._measure:
-                self._state.progress = progress
-            self._progress.show(self._state)
+                with self._lock:
+                    if measure is self._measure:
+                        self._state.progress = {"rows": int(rows), "share": float(share)}
+
+    def _show_progress(self) -> None:
+        state, now = self._state, time.time()
+        seconds = now - state.since if state.current and state.since else 0.0
+        if self._terminal:
+            self._show_bar(progress_line(state, seconds, bar=True) if seconds >= BAR_AFTER_SECONDS else "")
+        elif min(seconds, now - self._progress_logged_at) >= PROGRESS_LINE_SECONDS:
+            self._progress_logged_at = now
+            log.info("%s", progress_line(state, seconds, bar=False))
+
+    def _show_bar(self, text: str) -> None:
+        if self._terminal:
+            self._terminal.show(text)
 
     def _save(self) -> None:
         with self._saving:
@@ -162,24 +164,25 @@ class Monitor:
 
 
 def record_failure(config: Config, job: str, message: str) -> None:
-    """Leaves the cause for `status`, unless the state is another job's. Call it once server 0 is dead."""
-    with contextlib.suppress(Exception):  # the failure may be the store's own, and must not be hidden
+    """Stores why the job failed, unless the state is another job's. Call it once server 0 is dead."""
+    with contextlib.suppress(Exception):  # the store itself may have failed, and that message must get out
         output = Output(config.output, config.storage_options)
-        state = State.read(output)
+        state = JobState.read(output)
         if state.job == job:
-            state.end("failed", Secrets(config).mask(message))
+            state.end("failed", without_secrets(message, config))
             output.write(PATH, state.encode(), durable=False)
 
 
-def _start_exporters(config: Config, output: Output, state: State) -> list[Exporter]:
-    """Imports them only here, so that a job without them does not wait for their libraries."""
+def _start_exporters(config: Config, output: Output, state: JobState) -> list[Exporter]:
+    """Exporters are imported only here, so that a job without them does not wait for their libraries."""
     exporters: list[Exporter] = []
     if config.monitor.tensorboard:
         from ps_trainer.monitor.live.tensorboard import TensorBoard
 
         exporters.append(TensorBoard(output))
     if config.monitor.port is not None:
-        from ps_trainer.monitor.live.endpoint import Endpoint
+        from ps_trainer.monitor.live.endpoint import Endpoint, PrometheusMetrics
 
-        exporters.append(Endpoint(config.monitor.host, config.monitor.port, output, state))
+        metrics = PrometheusMetrics(state, Donefile(output).last)
+        exporters.append(Endpoint(config.monitor.host, config.monitor.port, metrics))
     return exporters

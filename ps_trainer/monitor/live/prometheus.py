@@ -3,13 +3,11 @@
 import time
 from collections import Counter
 from collections.abc import Iterator, Mapping
-from typing import Any
 
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
-from ps_trainer.monitor.lag import lag_seconds
-from ps_trainer.monitor.state import EVENT_KINDS, State
-from ps_trainer.monitor.wording import Summary
+from ps_trainer.monitor.state import EVENT_KINDS, JobState
+from ps_trainer.monitor.wording import PHASES, Summary
 from ps_trainer.store.donefile import Record
 
 _OF_THE_LAST_PASS = {
@@ -19,19 +17,18 @@ _OF_THE_LAST_PASS = {
     "actual_rate": "Mean label of the last pass with rows",
     "predicted_rate": "Mean score of the last pass with rows",
 }
-_PHASES = ("wait", "train", "save")
 
 
-class Metrics:
+class PrometheusMetrics:
     """A collector in the sense of `prometheus_client`."""
 
-    def __init__(self, state: State, record: Record) -> None:
-        self._state = state
+    def __init__(self, state: JobState, record: Record) -> None:
+        self.state = state
         self._totals: Counter[str] = Counter()
         self._last: Summary = {}
         self._last_with_rows: Summary = {}
         self._held = False
-        # From the donefile, so that a job which restarts into a long wait still shows its lag.
+        # These start from the donefile, so that a job which restarts into a long wait still shows its lag.
         self._trained_until = record.through.end if record.through else None
         self._served_until = record.dump.pass_.end if record.dump else None
 
@@ -42,19 +39,16 @@ class Metrics:
         if summary["published"]:
             self._served_until = summary["end"]
         self._held = bool(summary["held"]) or (self._held and not summary["published"])
-        self._totals.update({f"{phase}_seconds": summary[f"{phase}_seconds"] for phase in _PHASES})
+        self._totals.update({phase: summary[f"{phase}_seconds"] for phase in PHASES})
         self._totals.update(passes=1, rows=summary["rows"], bad_rows=summary["bad_rows"])
 
     def collect(self) -> Iterator[Metric]:
-        state, last, totals = self._state, self._last, self._totals
+        state, last, totals = self.state, self._last, self._totals
         busy = time.time() - (state.since or time.time())
         waiting = state.state == "waiting"
-        yield _gauge(
-            "lag_seconds", "Time since the end of the last trained pass", self._lag(self._trained_until)
-        )
-        yield _gauge(
-            "dump_lag_seconds", "Time since the end of the served pass", self._lag(self._served_until)
-        )
+        lag, dump_lag = (end and state.lag_seconds(end) for end in (self._trained_until, self._served_until))
+        yield _gauge("lag_seconds", "Time since the end of the last trained pass", lag)
+        yield _gauge("dump_lag_seconds", "Time since the end of the served pass", dump_lag)
         yield _gauge("waiting_seconds", "How long the job has waited for a partition", busy if waiting else 0)
         yield _gauge("working_seconds", "How long the current step of a pass has run", 0 if waiting else busy)
         yield _gauge("held", "1 from a hold by the guard until the next dump", self._held)
@@ -67,13 +61,10 @@ class Metrics:
         yield CounterMetricFamily("ps_trainer_passes", "Finished passes", totals["passes"])
         yield CounterMetricFamily("ps_trainer_rows", "Trained rows", totals["rows"])
         yield CounterMetricFamily("ps_trainer_bad_rows", "Rows that could not be read", totals["bad_rows"])
-        seconds = {phase: totals[f"{phase}_seconds"] for phase in _PHASES}
+        seconds = {phase: totals[phase] for phase in PHASES}
         yield _counters("pass_seconds", "Where the time of finished passes went", "phase", seconds)
-        events = {kind: state.event_counts.get(kind, 0) for kind in EVENT_KINDS}
+        events: dict[str, float] = {kind: state.event_counts.get(kind, 0) for kind in EVENT_KINDS}
         yield _counters("events", "Events since the output was made, across restarts", "kind", events)
-
-    def _lag(self, end: int | None) -> float | None:
-        return None if end is None else lag_seconds(end, self._state.timezone)
 
 
 def _gauge(name: str, text: str, value: float | None) -> Metric:
@@ -81,7 +72,7 @@ def _gauge(name: str, text: str, value: float | None) -> Metric:
     return GaugeMetricFamily(f"ps_trainer_{name}", text, value)
 
 
-def _counters(name: str, text: str, label: str, values: Mapping[Any, float]) -> Metric:
+def _counters(name: str, text: str, label: str, values: Mapping[str, float]) -> Metric:
     family = CounterMetricFamily(f"ps_trainer_{name}", text, labels=[label])
     for key, value in values.items():
         family.add_metric([key], value)

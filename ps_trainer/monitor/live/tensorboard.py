@@ -1,11 +1,11 @@
 """Writes each pass's metrics as TensorBoard scalars, to `logs/tensorboard`."""
 
 import io
-import logging
 import time
 from pathlib import Path
 
 from ps_trainer.errors import UserError
+from ps_trainer.monitor.live.logs import log
 from ps_trainer.monitor.wording import Summary
 from ps_trainer.store.output import Output
 
@@ -15,15 +15,13 @@ try:
 except ImportError:
     raise UserError("monitor.tensorboard needs an extra: pip install 'ps-trainer[tensorboard]'") from None
 
-log = logging.getLogger("ps_trainer")
-
 _QUALITY = ("auc", "logloss", "pr_auc", "rmse", "actual_rate", "predicted_rate")
 _SYSTEM = ("rows", "bad_rows", "keys", "memory_bytes", "train_seconds", "save_seconds", "lr_factor")
 _REMOTE_SECONDS = 60.0
 
 
 class TensorBoard:
-    """Not TensorBoard's own writer, whose thread dies on a full disk and then blocks its caller."""
+    """TensorBoard's own writer is not used: its thread dies on a full disk, and then it blocks its caller."""
 
     def __init__(self, output: Output) -> None:
         self._output = output

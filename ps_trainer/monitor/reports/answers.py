@@ -1,4 +1,4 @@
-"""The on-call questions and their answers in words, for the status screen and the report."""
+"""Puts a status into words, for the status screen and the report: how the job is, and what went wrong."""
 
 import time
 from collections import Counter
@@ -11,7 +11,7 @@ Status = dict[str, Any]
 
 
 def answers(status: Status) -> dict[str, str]:
-    """A question that does not apply is left out."""
+    """A sentence for each heading of `status`, such as State or Serving. Empty ones are left out."""
     every = {
         "State": _state(status),
         "Error": status["error"],
@@ -27,13 +27,17 @@ def answers(status: Status) -> dict[str, str]:
 def incidents(status: Status) -> list[tuple[float, str]]:
     """The time and text of what went wrong, oldest first.
 
-    What a pass's summary tells is taken from there, since the history outlives the logs. What tends to
-    repeat with every pass is gathered, so that it does not push the rest off the screen.
+    Holds, skips and bad rows are taken from the passes' summaries, which outlive the logs, and their events
+    are dropped. They tend to repeat with every pass, so a run of them makes one incident.
     """
     passes, found = status["passes"], []
     told = {pass_name(each) for each in passes if each["held"] or each["skipped"]}
     flawed = [each for each in passes if each["bad_rows"]]
-    repeats = {"hold": told, "skip": told, "warning": {pass_name(each) for each in flawed[:-1]}}
+    repeats = {
+        "hold": told,
+        "skip": told,
+        "warning": {pass_name(each) for each in flawed[:-1]},
+    }
     for event in status["events"]:
         if pass_name(event) not in repeats.get(event["kind"], ()):
             place = f" at {pass_name(event)}" if event["day"] else ""
@@ -51,7 +55,7 @@ def incidents(status: Status) -> list[tuple[float, str]]:
 
 
 def _runs(passes: list[Summary], key: str) -> list[list[Summary]]:
-    """Each stretch of passes in a row that have `key` set."""
+    """The runs of consecutive passes that have `key` set."""
     return [list(run) for is_set, run in groupby(passes, key=lambda each: bool(each[key])) if is_set]
 
 

@@ -1,4 +1,4 @@
-"""One HTML page on a job, with no script and nothing to fetch. Every text goes through `_text`."""
+"""The report: one HTML page with no script and nothing to fetch. `_text` escapes every text in it."""
 
 import bisect
 import html
@@ -13,11 +13,20 @@ from ps_trainer.monitor.reports.answers import Status, answers, incidents
 from ps_trainer.monitor.reports.plots import MARKS, Plots
 from ps_trainer.monitor.reports.screen import pass_table
 from ps_trainer.monitor.reports.status import read_status
-from ps_trainer.monitor.wording import Summary, count, decimal, duration, moment, pass_name, plural, printable
+from ps_trainer.monitor.wording import (
+    PHASES,
+    Summary,
+    count,
+    decimal,
+    duration,
+    moment,
+    pass_name,
+    plural,
+    printable,
+)
 from ps_trainer.store.output import Output
 
 _PASSES, _INCIDENTS = 24, 100
-_PHASES = {"wait": "waiting for data", "train": "reading and training", "save": "saving"}
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'"
 _STYLE = """
 body { font: 14px/1.5 system-ui, sans-serif; color: #111827; background: #fff;
@@ -74,12 +83,12 @@ def _page(name: str, status: Status) -> str:
 def _tiles(passes: Sequence[Summary], regression: bool) -> str:
     days = trend.days(passes)[-7:]
     recent, when = (days, f"last {plural(len(days), 'day')}") if days else (passes, "so far")
-    quality = {"RMSE": "rmse", "MAE": "mae"} if regression else {"AUC": "auc", "log loss": "logloss"}
+    quality = trend.quality_metrics(regression)
     tiles = {
         "passes": f"{len(passes):,}",
-        "rows trained": count(sum(each["rows"] for each in passes)),
+        "rows trained": count(trend.total(passes, "rows")),
         "keys": count(passes[-1]["keys"]),
-        **{f"{name}, {when}": decimal(trend.mean(recent, key)) for name, key in quality.items()},
+        **{f"{name}, {when}": decimal(trend.mean(recent, key)) for key, name in quality.items()},
         "predicted / actual": decimal(trend.calibration(passes), 2),
     }
     cells = "".join(f"<div><b>{_text(value)}</b>{_text(name)}</div>" for name, value in tiles.items())
@@ -102,8 +111,7 @@ def _plots(status: Status) -> str:
         for kind, minutes in marks.items()
     )
     spent = ", ".join(
-        f"{duration(sum(each[f'{phase}_seconds'] for each in passes))} {doing}"
-        for phase, doing in _PHASES.items()
+        f"{duration(trend.total(passes, f'{phase}_seconds'))} {doing}" for phase, doing in PHASES.items()
     )
     return (
         f'<p class="note">{_text(note)}</p><p>{legend}</p><div class="plots">{"".join(figures)}</div>'
@@ -112,7 +120,7 @@ def _plots(status: Status) -> str:
 
 
 def _marks(status: Status) -> dict[str, list[int]]:
-    """For each kind that happened, the middles of the passes that it hit."""
+    """For each kind of incident that happened, the middle minutes of the passes in which it did."""
     passes = status["passes"]
     by_name, finished = {pass_name(each): each for each in passes}, [each["finished_at"] for each in passes]
 

@@ -43,8 +43,8 @@ def minutes_per_point(passes: Sequence[Summary]) -> int:
     """The shortest round interval that gives a steady line of few enough points."""
     span = passes[-1]["end"] - passes[0]["start"]
     shortest = max(each["end"] - each["start"] for each in passes)
-    rows_a_minute = sum(each["rows"] for each in passes) / span
-    # Nothing between an hour and a day if the run is long: it would only show the rhythm of the day.
+    rows_a_minute = trend.total(passes, "rows") / span
+    # A long run skips the widths between an hour and a day, which would only show the daily rhythm.
     hours = (60,) if span >= _FEWEST_POINTS * MINUTES_PER_DAY else (60, 180, 360)
     whole_days = (MINUTES_PER_DAY * days for days in itertools.chain((1, 2), itertools.count(7, 7)))
     return next(
@@ -61,16 +61,14 @@ class Plots:
         """`marks` holds, for each kind in MARKS, the minutes at which it happened."""
         self._passes, self._marks = passes, marks
         self.width = minutes_per_point(passes)
-        groups = itertools.groupby(passes, key=lambda each: each["start"] // self.width)
-        self._groups = [list(group) for _, group in groups]
+        self._groups = _grouped(passes, self.width)
         self._times = [_date((group[0]["start"] + group[-1]["end"]) // 2) for group in self._groups]
         self.gathered = len(self._groups) < len(passes)
 
     def draw(self, regression: bool) -> Iterator[tuple[str, str]]:
         """Each plot's title and SVG."""
-        quality = {"RMSE": "rmse", "MAE": "mae"} if regression else {"AUC": "auc", "Log loss": "logloss"}
-        for title, key in quality.items():
-            yield title, self._svg(partial(self._quality, key=key))
+        for key, name in trend.quality_metrics(regression).items():
+            yield name[0].upper() + name[1:], self._svg(partial(self._quality, key=key))
         yield f"Predicted and actual {'mean' if regression else 'rate'}", self._svg(self._rates)
         yield "Rows a second", self._svg(self._speed)
         yield "Keys", self._svg(partial(self._level, key="keys", unit=""))
@@ -86,15 +84,10 @@ class Plots:
             axes.fill_between(self._times, low, high, color=_BLUE, alpha=0.12, linewidth=0)
         days = trend.days(self._passes)
         if key == "auc" and len(days) > 1:  # AUC pooled over a day is not the mean of its passes' AUC
-            runs = itertools.groupby(days, key=lambda day: day["start"] // max(self.width, MINUTES_PER_DAY))
-            groups = [list(run) for _, run in runs]
-            times = [_noon((run[0]["start"], run[-1]["start"])) for run in groups]
-            axes.plot(
-                times,
-                _floats([trend.mean(run, key) for run in groups]),
-                color=_ORANGE,
-                label="pooled over a day",
-            )
+            runs = _grouped(days, max(self.width, MINUTES_PER_DAY))
+            middles = [(int(_date(run[0]["start"])) + int(_date(run[-1]["start"])) + 1) / 2 for run in runs]
+            pooled = _floats([trend.mean(run, key) for run in runs])
+            axes.plot(middles, pooled, color=_ORANGE, label="pooled over a day")
         held_out = [[each["holdout"] for each in group if each["holdout"]] for group in self._groups]
         if any(held_out):
             self._line(axes, [trend.mean(group, key) for group in held_out], _GREEN, "held-out data")
@@ -105,8 +98,10 @@ class Plots:
 
     def _speed(self, axes: Axes) -> None:
         trained = [[each for each in group if each["rows"]] for group in self._groups]
-        seconds = [_total(group, "train_seconds") for group in trained]
-        rates = [_total(group, "rows") / s if s else None for group, s in zip(trained, seconds, strict=True)]
+        seconds = [trend.total(group, "train_seconds") for group in trained]
+        rates = [
+            trend.total(group, "rows") / s if s else None for group, s in zip(trained, seconds, strict=True)
+        ]
         self._line(axes, rates, _BLUE)
         _from_zero(axes, "")
 
@@ -135,10 +130,10 @@ class Plots:
         _from_zero(axes, "s")
 
     def _per_pass(self, key: str) -> list[float]:
-        return [_total(group, key) / len(group) for group in self._groups]
+        return [trend.total(group, key) / len(group) for group in self._groups]
 
     def _line(self, axes: Axes, values: Sequence[float | None], color: str, label: str | None = None) -> None:
-        """With dots, or a value between two undefined ones would not show."""
+        """Draws dots too, since a line alone would hide a value between two undefined ones."""
         dot = 2.5 if len(values) <= 60 else 1.2
         axes.plot(self._times, _floats(values), "o-", color=color, label=label, linewidth=1.3, markersize=dot)
 
@@ -158,7 +153,7 @@ class Plots:
         return re.sub(r' xmlns(:xlink)?="[^"]*"', "", text.getvalue()[text.getvalue().index("<svg") :])
 
     def _mark(self, axes: Axes) -> None:
-        """One line a point at most, and behind the data, so that a month of holds does not hide it."""
+        """Marks incidents, at most once a point and behind the data, which a month of holds would hide."""
         for kind, minutes in self._marks.items():
             times = [_date(minute) for minute in {m // self.width: m for m in minutes}.values()]
             lines = axes.vlines(times, 0, 1, MARKS[kind], transform=axes.get_xaxis_transform(), zorder=1)
@@ -170,8 +165,8 @@ def _date(minute: int) -> float:
     return minute / MINUTES_PER_DAY
 
 
-def _total(passes: Sequence[Summary], key: str) -> float:
-    return sum(each[key] for each in passes)
+def _grouped(passes: Sequence[Summary], minutes: int) -> list[list[Summary]]:
+    return [list(run) for _, run in itertools.groupby(passes, key=lambda each: each["start"] // minutes)]
 
 
 def _floats(values: Sequence[float | None]) -> np.ndarray:
@@ -181,12 +176,6 @@ def _floats(values: Sequence[float | None]) -> np.ndarray:
 def _spread(passes: Sequence[Summary], key: str) -> Sequence[float]:
     values = [each[key] for each in passes if each[key] is not None]
     return np.quantile(values, (0.25, 0.75)).tolist() if values else (np.nan, np.nan)
-
-
-def _noon(minutes: tuple[int, int]) -> float:
-    """Midway through the days that the two minutes fall on."""
-    first, last = (minute // MINUTES_PER_DAY for minute in minutes)
-    return _date((first + last + 1) * MINUTES_PER_DAY // 2)
 
 
 def _from_zero(axes: Axes, unit: str) -> None:

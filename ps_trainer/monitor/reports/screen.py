@@ -36,8 +36,8 @@ def screen(status: Status, every_pass: bool = False) -> str:
 
 
 def pass_table(passes: Sequence[Summary], regression: bool) -> list[list[str]]:
-    """The header, then a row a pass."""
-    quality = ("rmse", "mae") if regression else ("auc", "logloss")
+    """A header, and then one row for each pass."""
+    quality = trend.quality_metrics(regression)
     table = [["Pass", "rows", *quality, "actual", "predicted", "train", "save", ""]]
     for each in passes:
         metrics = [decimal(each[key]) for key in (*quality, "actual_rate", "predicted_rate")]
@@ -49,7 +49,7 @@ def pass_table(passes: Sequence[Summary], regression: bool) -> list[list[str]]:
 
 
 def _trend(passes: Sequence[Summary], regression: bool) -> list[list[str]]:
-    """By day once there are days to compare, and until then over equal runs of passes."""
+    """A table of quality over time: by day once there are two days, and until then by runs of passes."""
     groups: Sequence[Sequence[Summary]]
     if len(days := trend.days(passes)) >= 2:
         groups = [[day] for day in days[-_TREND_COLUMNS:]]

@@ -5,8 +5,7 @@ from typing import Any
 
 from ps_trainer.clock import MINUTES_PER_DAY
 from ps_trainer.errors import UserError
-from ps_trainer.monitor.lag import lag_seconds
-from ps_trainer.monitor.state import State
+from ps_trainer.monitor.state import JobState
 from ps_trainer.monitor.wording import Summary, place_of
 from ps_trainer.store.donefile import Donefile, Record, Ref
 from ps_trainer.store.history import History
@@ -35,8 +34,8 @@ def read_status(output: Output, limit: int | None = 1000) -> dict[str, Any]:
         "error": state.error,
         "timezone": state.timezone,
         "regression": state.regression,
-        "lag_minutes": _lag_minutes(trained_until, state.timezone),
-        "dump_lag_minutes": _lag_minutes(record.dump and record.dump.pass_.end, state.timezone),
+        "lag_minutes": _lag_minutes(state, trained_until),
+        "dump_lag_minutes": _lag_minutes(state, record.dump and record.dump.pass_.end),
         "checkpoint": _snapshot(record.checkpoint),
         "dump": _snapshot(record.dump),
         "best": _snapshot(record.best),
@@ -48,11 +47,11 @@ def read_status(output: Output, limit: int | None = 1000) -> dict[str, Any]:
     }
 
 
-def _true_state(output: Output) -> State:
-    """A killed job could not say so: the lease, not the state file, tells whether it is alive."""
-    state = State.read(output)
+def _true_state(output: Output) -> JobState:
+    """A killed job leaves a state file that says it runs, so the lease decides whether it is alive."""
+    state = JobState.read(output)
     if state.claims_to_run and not is_held(output):
-        state = State.read(output)  # it may have ended properly between the two looks
+        state = JobState.read(output)  # the job may have ended properly since the first read
         if state.claims_to_run:
             state.end("failed", KILLED)
             state.since = None
@@ -62,14 +61,14 @@ def _true_state(output: Output) -> State:
 def _passes(output: Output, record: Record, limit: int | None, running: bool) -> list[Summary]:
     if running:
         return History(output).read(limit)
-    # Passes after the last record will be trained again. There is a record each day, which bounds them.
+    # Passes after the last record will be trained again. They span a day at most, since each day commits.
     passes = History(output).read(limit and limit + MINUTES_PER_DAY)
     covered = [each for each in passes if record.through and each["end"] <= record.through.end]
     return covered[-limit:] if limit else covered
 
 
 def _last_rollback(donefile: Donefile) -> dict[str, Any] | None:
-    """From the recent records, since a rollback by hand leaves no event."""
+    """Searches the recent records, since a rollback by hand leaves no event in the state file."""
     for record in islice(donefile.newest_first(), 1000):
         if record.kind == "rollback":
             return {"to": _snapshot(record.checkpoint), "reason": record.reason}
@@ -80,5 +79,5 @@ def _snapshot(ref: Ref | None) -> dict[str, Any] | None:
     return None if ref is None else place_of(ref.pass_)
 
 
-def _lag_minutes(end: int | None, timezone: str) -> float | None:
-    return None if end is None else round(lag_seconds(end, timezone) / 60, 1)
+def _lag_minutes(state: JobState, end: int | None) -> float | None:
+    return None if end is None else round(state.lag_seconds(end) / 60, 1)

@@ -1,3 +1,4 @@
+import io
 import json
 import logging
 import os
@@ -6,10 +7,11 @@ from pathlib import Path
 import pytest
 
 from ps_trainer.errors import Failure
+from ps_trainer.monitor.live.lines import pass_line
 from ps_trainer.monitor.live.logfiles import LocalLog, RemoteLog
 from ps_trainer.monitor.live.logs import flush_logs, start_logging
 from ps_trainer.monitor.live.monitor import Monitor
-from ps_trainer.monitor.wording import duration, pass_line
+from ps_trainer.monitor.wording import duration
 from tests.monitor.jobs import METRICS, NO_METRICS, configure, hour, summary
 from tests.waiting import wait_until
 
@@ -86,6 +88,17 @@ def test_only_a_console_process_prints(console, output, capsys):
     assert messages(output) == ["warning: look"]
 
 
+def test_a_closed_console_ends_nothing(output, monkeypatch):
+    reader, writer = os.pipe()
+    os.close(reader)
+    with monkeypatch.context() as patch, io.TextIOWrapper(io.FileIO(writer, "w")) as pipe:
+        patch.setattr("sys.stderr", pipe)
+        start_logging(configure(output.url), "server-0", console=True)
+        log.info("nobody reads this")
+        flush_logs()
+    assert messages(output) == ["nobody reads this"]
+
+
 def test_control_characters_are_spelled_out(output):
     start_logging(configure(output.url), "server-0", console=False)
     log.info("file %s", "a\x1b[2J\udcff%s.csv")
@@ -102,6 +115,7 @@ def test_json_logs_carry_the_summary(output, capsys):
     text = output.read("logs/server-0.log").decode()
     _, first, second = map(json.loads, text.splitlines())
     assert (first["event"], first["auc"], first["process"]) == ("pass", 0.7431, "server-0")
+    assert list(second) == ["time", "level", "process", "message", "event"]
     assert (second["level"], second["message"]) == ("warning", "20240101/1: hold: two\nlines")
     assert capsys.readouterr().err.splitlines() == text.splitlines()[1:]
 

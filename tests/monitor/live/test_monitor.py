@@ -5,10 +5,9 @@ import sys
 import threading
 from pathlib import Path
 
-from ps_trainer.monitor.live import progress
 from ps_trainer.monitor.live.logs import start_logging
 from ps_trainer.monitor.live.monitor import Monitor, record_failure
-from ps_trainer.monitor.state import State
+from ps_trainer.monitor.state import JobState
 from tests.monitor.jobs import METRICS, configure, hour, summary
 from tests.waiting import wait_until
 
@@ -16,14 +15,14 @@ from tests.waiting import wait_until
 def test_the_state_file_follows_the_job(output):
     monitor = Monitor(configure(output.url, "Asia/Tokyo"), output, "job")
     monitor.waiting("data/20240101/00/_SUCCESS", 12.0)
-    wait_until(lambda: State.read(output).state == "waiting")
-    state = State.read(output)
+    wait_until(lambda: JobState.read(output).state == "waiting")
+    state = JobState.read(output)
     assert (state.activity, state.since, state.timezone) == ("data/20240101/00/_SUCCESS", 12.0, "Asia/Tokyo")
     monitor.working(hour(0), "training", lambda: (500, 0.25))
-    wait_until(lambda: State.read(output).progress == {"rows": 500, "share": 0.25})
-    assert State.read(output).current == {"day": "20240101", "pass": 1}
+    wait_until(lambda: JobState.read(output).progress == {"rows": 500, "share": 0.25})
+    assert JobState.read(output).current == {"day": "20240101", "pass": 1}
     monitor.close("stopped")
-    assert State.read(output).state == "stopped"
+    assert JobState.read(output).state == "stopped"
     assert "monitor" not in [thread.name for thread in threading.enumerate()]
 
 
@@ -31,13 +30,13 @@ def test_events_outlive_a_restart_and_a_flood_of_warnings(output):
     config = configure(output.url)
     first = Monitor(config, output, "job")
     first.event("rollback", "AUC fell", hour(3))
-    assert State.read(output).events[0]["pass"] == 4  # on disk at once, in case a kill follows
+    assert JobState.read(output).events[0]["pass"] == 4  # on disk at once, in case a kill follows
     first.close("stopped")
     second = Monitor(config, output, "another job")
     for number in range(300):
         second.event("warning", f"warning {number}")
     second.close("finished")
-    state = State.read(output)
+    state = JobState.read(output)
     assert [event["text"] for event in state.events[:2]] == ["AUC fell", "warning 200"]
     assert (len(state.events), state.event_counts) == (101, {"rollback": 1, "warning": 300})
 
@@ -45,7 +44,7 @@ def test_events_outlive_a_restart_and_a_flood_of_warnings(output):
 def test_a_torn_state_file_does_not_stop_a_start(output):
     output.write("logs/state.json", b'{"version": 1, "jo')
     Monitor(configure(output.url), output, "job").close("finished")
-    assert State.read(output).state == "finished"
+    assert JobState.read(output).state == "finished"
 
 
 def test_a_state_file_that_cannot_be_written_ends_nothing(output, caplog):
@@ -55,7 +54,7 @@ def test_a_state_file_that_cannot_be_written_ends_nothing(output, caplog):
     monitor.event("restart", "worker 0 died")
     assert caplog.text.count("`status` is out of date") == 1
     Path(output.path("logs")).unlink()
-    wait_until(lambda: State.read(output).events)
+    wait_until(lambda: JobState.read(output).events)
     monitor.close("finished")
 
 
@@ -65,9 +64,9 @@ def test_a_failure_is_recorded_only_by_the_job_that_owns_the_state(output):
     assert not Path(output.url).exists()
     Monitor(config, output, "job").close("stopped")
     record_failure(config, "a refused second job", "the output is taken")
-    assert State.read(output).state == "stopped"
+    assert JobState.read(output).state == "stopped"
     record_failure(config, "job", "worker 1 keeps dying")
-    assert (State.read(output).state, State.read(output).error) == ("failed", "worker 1 keeps dying")
+    assert (JobState.read(output).state, JobState.read(output).error) == ("failed", "worker 1 keeps dying")
 
 
 def test_the_end_of_a_day_adds_its_pooled_metrics(output, caplog):
@@ -79,7 +78,7 @@ def test_the_end_of_a_day_adds_its_pooled_metrics(output, caplog):
 
 
 def test_a_long_pass_logs_its_progress_where_there_is_no_terminal(output, monkeypatch, capsys):
-    monkeypatch.setattr(progress, "LINE_SECONDS", 0.1)
+    monkeypatch.setattr("ps_trainer.monitor.live.monitor.PROGRESS_LINE_SECONDS", 0.1)
     config = configure(output.url)
     start_logging(config, "server-0", console=True)
     monitor = Monitor(config, output, "job")

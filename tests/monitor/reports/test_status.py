@@ -2,15 +2,14 @@ import json
 import os
 import subprocess
 import sys
-import time
-from datetime import UTC, datetime
+from datetime import datetime
 from zoneinfo import ZoneInfo
 
 import pytest
 
+from ps_trainer.cli import main
 from ps_trainer.clock import Pass, to_minute
 from ps_trainer.errors import UserError
-from ps_trainer.monitor.lag import lag_seconds
 from ps_trainer.monitor.live.monitor import Monitor
 from ps_trainer.monitor.reports.screen import screen
 from ps_trainer.monitor.reports.status import read_status
@@ -35,9 +34,15 @@ with Lease(output, "job", os.getpid()):
 """
 
 
-def run_status(*arguments):
-    command = [sys.executable, "-X", "importtime", "-m", "ps_trainer", "status", *map(str, arguments)]
-    return subprocess.run(command, capture_output=True, text=True)
+@pytest.fixture
+def run_status(output, monkeypatch, capsys):
+    def run(*options):
+        monkeypatch.setattr(sys, "argv", ["ps-trainer", "status", output.url, *options])
+        with pytest.raises(SystemExit) as ending:
+            main()
+        return ending.value.code or 0, *capsys.readouterr()
+
+    return run
 
 
 def test_a_killed_job_is_not_shown_as_running(output, pytestconfig):
@@ -67,39 +72,26 @@ def test_uncommitted_passes_show_only_while_the_job_runs(where, request):
     assert stopped["checkpoint"] == stopped["dump"] == {"day": "20240101", "pass": 3}
 
 
-def test_the_command_lists_a_thousand_passes_or_all_and_loads_nothing_heavy(output):
+def test_the_command_lists_a_thousand_passes_or_all_and_loads_nothing_heavy(output, run_status):
     commit(output, [summary(hour(index)) for index in range(1005)], through=hour(1004))
-    last, every = run_status(output.url, "--json"), run_status(output.url, "--json", "--all")
-    assert [len(json.loads(done.stdout)["passes"]) for done in (last, every)] == [1000, 1005]
+    command = [sys.executable, "-X", "importtime", "-m", "ps_trainer", "status", output.url, "--json"]
+    last = subprocess.run(command, capture_output=True, text=True)
+    assert len(json.loads(last.stdout)["passes"]) == 1000
+    assert len(json.loads(run_status("--json", "--all")[1])["passes"]) == 1005
     imported = {line.rpartition("|")[2].strip() for line in last.stderr.splitlines()}
     assert "ps_trainer.monitor.reports.status" in imported
     assert not imported & {"torch", "numba", "pyarrow", "matplotlib"}
 
 
-def test_max_lag_goes_by_the_clock_of_the_job(output):
+def test_max_lag_goes_by_the_clock_of_the_job(output, run_status):
     now_in_tokyo = to_minute(datetime.now(ZoneInfo("Asia/Tokyo")).replace(tzinfo=None))
     last = Pass(now_in_tokyo - 91, now_in_tokyo - 90, 1)
     commit(output, [summary(last)], through=last)
     Monitor(configure(output.url, "Asia/Tokyo"), output, "job").close("stopped")
-    assert run_status(output.url, "--max-lag", 120).returncode == 0
-    late = run_status(output.url, "--max-lag", 60, "--json")
-    assert late.returncode == 1
-    assert "more than --max-lag 60" in late.stderr
-    assert 90 <= json.loads(late.stdout)["lag_minutes"] < 120
-
-
-@pytest.mark.parametrize(
-    ("end", "in_utc"),
-    [
-        (datetime(2024, 11, 3, 1), datetime(2024, 11, 3, 5)),
-        (datetime(2024, 11, 3, 1, 30), datetime(2024, 11, 3, 6, 30)),
-        (datetime(2024, 3, 10, 2), datetime(2024, 3, 10, 7)),
-        (datetime(2024, 3, 10, 3), datetime(2024, 3, 10, 7)),
-    ],
-)
-def test_lag_is_right_when_the_clocks_change(end, in_utc, monkeypatch):
-    monkeypatch.setattr(time, "time", lambda: in_utc.replace(tzinfo=UTC).timestamp() + 600)
-    assert lag_seconds(to_minute(end), "America/New_York") == 600
+    assert run_status("--max-lag", "120")[0] == 0
+    status, printed, errors = run_status("--max-lag", "60", "--json")
+    assert status == 1 and "more than --max-lag 60" in errors
+    assert 90 <= json.loads(printed)["lag_minutes"] < 120
 
 
 def test_a_folder_that_is_no_output_is_refused(output):
