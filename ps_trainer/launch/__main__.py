@@ -4,7 +4,7 @@ import socket
 import sys
 
 from ps_trainer.config import Config
-from ps_trainer.launch.channel import Channel, Ending
+from ps_trainer.launch.channel import Channel, Termination
 from ps_trainer.launch.interpreter import JobRequest
 from ps_trainer.launch.job import run
 
@@ -20,7 +20,7 @@ def main(descriptor: int) -> int:
     try:
         return run(Config.model_validate(request.config))
     except Exception as error:
-        ending = Ending.of(error, "the job's supervisor")
+        ending = Termination.of(error, "the job's supervisor")
         caller.send(ending)
         return ending.status
 

@@ -29,7 +29,7 @@ class Done(Message):
     """A step succeeded, and has no result."""
 
 
-class Ending(Message):
+class Termination(Message):
     """How a job or one of its steps ended. An exception reaches another process in this form."""
 
     status: int

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from ps_trainer.errors import Failure
-from ps_trainer.launch.channel import Channel, Done, Ending, Message
+from ps_trainer.launch.channel import Channel, Done, Message, Termination
 
 
 class KillSwitch:
@@ -92,7 +92,7 @@ def _leave_signals_to_parent(mask: set[int | signal.Signals]) -> None:
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGTSTP, signal.SIGTTOU):
         signal.signal(number, signal.SIG_IGN)
     signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-    with open(os.devnull) as nothing:  # a background group that reads the terminal is stopped
+    with open(os.devnull) as nothing:  # the kernel stops a background group that reads the terminal
         os.dup2(nothing.fileno(), 0)
 
 
@@ -109,7 +109,7 @@ def in_child(
         try:
             parent.send(work() or Done())
         except Exception as error:
-            parent.send(Ending.of(error, what))
+            parent.send(Termination.of(error, what))
         if exit_handlers:
             ctypes.CDLL(None).exit(0)
 
@@ -123,7 +123,7 @@ def in_child(
         how = child.end()
     if reply is None:
         raise Failure(f"{what} {how}" if died else f"{what} did not finish within {seconds:g} seconds")
-    if isinstance(reply, Ending):
+    if isinstance(reply, Termination):
         raise reply.exception()
     return reply
 

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from ps_trainer.config import Config, load
-from ps_trainer.launch.channel import Channel, Ending, Message
+from ps_trainer.launch.channel import Channel, Message, Termination
 from ps_trainer.launch.children import KillSwitch, describe_exit, flush_console
 from ps_trainer.launch.signals import STOP_SIGNALS, handling
 
@@ -67,7 +67,7 @@ def _wait(process: subprocess.Popen[bytes], channel: Channel) -> None:
         status = process.wait()
     if received:
         signal.raise_signal(received[0])
-    if isinstance(ending, Ending):
+    if isinstance(ending, Termination):
         raise ending.exception()
     if status != 0 and not received and status - 128 not in STOP_SIGNALS:
-        raise Ending(status=status, error=f"the job's supervisor {describe_exit(status)}").exception()
+        raise Termination(status=status, error=f"the job's supervisor {describe_exit(status)}").exception()

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from ps_trainer.config import Config
 from ps_trainer.errors import Failure
-from ps_trainer.launch.channel import Channel, Ending
+from ps_trainer.launch.channel import Channel, Termination
 from ps_trainer.launch.children import in_child
 from ps_trainer.launch.plan import RankPlan
 from ps_trainer.launch.rendezvous.cores import keep_libraries_single_threaded
@@ -77,7 +77,7 @@ def run(config: Config, play: Play = _play, warm_up: WarmUp = _warm_up) -> int:
 
 def _supervise(
     config: Config, plan: RankPlan, peers: dict[int, Channel], play: Play, warm_up: WarmUp
-) -> Ending:
+) -> Termination:
     os.environ["TP_SOCKET_IFNAME"] = plan.interface
     cluster = config.cluster.model_copy(update={"workers": plan.workers})
     config = config.model_copy(update={"cluster": cluster})
@@ -110,7 +110,7 @@ def _let_rank_0_exit_first(group: RankGroup) -> None:
             pass
 
 
-def _conclude(ending: Ending, *, quiet: bool) -> int:
+def _conclude(ending: Termination, *, quiet: bool) -> int:
     if ending.error is not None and not quiet:
         raise ending.exception()
     return ending.status

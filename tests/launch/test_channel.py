@@ -4,7 +4,7 @@ import socket
 import pytest
 
 from ps_trainer.errors import UserError
-from ps_trainer.launch.channel import Channel, Done, Ending, broadcast
+from ps_trainer.launch.channel import Channel, Done, Termination, broadcast
 from ps_trainer.launch.interpreter import JobRequest
 
 
@@ -19,7 +19,7 @@ def test_messages_arrive_whole_and_as_their_own_class(ends):
     odd_name = "part-\udcff\n.csv"
     sent = [
         Done(),
-        Ending.of(UserError(odd_name), "a"),
+        Termination.of(UserError(odd_name), "a"),
         JobRequest(config={"a": math.inf}, sys_path=[odd_name]),
     ]
     broadcast(ends[:1], *sent)
@@ -29,7 +29,14 @@ def test_messages_arrive_whole_and_as_their_own_class(ends):
 
 @pytest.mark.parametrize(
     "line",
-    [b"\xff", b"[1]", b"{}", b'{"kind": []}', b'{"kind": "Other"}', b'{"kind": "Ending", "status": "x"}'],
+    [
+        b"\xff",
+        b"[1]",
+        b"{}",
+        b'{"kind": []}',
+        b'{"kind": "Other"}',
+        b'{"kind": "Termination", "status": "x"}',
+    ],
 )
 def test_a_line_that_is_no_message_breaks_the_connection_and_keeps_those_before_it(ends, line):
     ends[0].socket.sendall(b'{"kind": "Done"}\n' + line + b"\n")

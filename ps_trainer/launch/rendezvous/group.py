@@ -9,7 +9,7 @@ from typing import Any, NoReturn, TypeVar, cast
 
 from ps_trainer.config.cluster import ClusterSettings
 from ps_trainer.errors import Failure, UserError
-from ps_trainer.launch.channel import Channel, Done, Ending, Message, broadcast
+from ps_trainer.launch.channel import Channel, Done, Message, Termination, broadcast
 from ps_trainer.launch.rendezvous import network
 from ps_trainer.launch.rendezvous.address import find_address
 from ps_trainer.launch.rendezvous.messages import JoinRequest, RendezvousAddress
@@ -25,7 +25,7 @@ Result = TypeVar("Result", bound=Message)
 class StartRefused(Exception):
     """The job ends before any role has started. Every rank that could be told has the same `ending`."""
 
-    def __init__(self, ending: Ending) -> None:
+    def __init__(self, ending: Termination) -> None:
         self.ending = ending
 
 
@@ -49,7 +49,7 @@ class RankGroup:
             try:
                 self._admit_all(listener, address)
             except Failure as error:
-                self._refuse(Ending.of(error, "rank 0"))
+                self._refuse(Termination.of(error, "rank 0"))
             broadcast(self.peers.values(), Done())
 
     def share(self, step: Callable[[], Result | None]) -> list[Result]:
@@ -60,7 +60,7 @@ class RankGroup:
         try:
             own: Message = step() or Done()
         except Exception as error:
-            own = Ending.of(error, f"rank {self.rank}")
+            own = Termination.of(error, f"rank {self.rank}")
         if self.rank:
             self.peers[0].send(own)
             results = list(iter(lambda: self._hear_rank_0(STEP_SECONDS + 2), Done()))
@@ -73,8 +73,8 @@ class RankGroup:
         deadline, results = time.monotonic() + STEP_SECONDS, []
         for rank in range(self.size):
             reply = self.peers[rank].receive(deadline - time.monotonic()) if rank else own
-            reply = reply or Ending(status=1, error=f"rank {rank} was lost while the job started")
-            if isinstance(reply, Ending):
+            reply = reply or Termination(status=1, error=f"rank {rank} was lost while the job started")
+            if isinstance(reply, Termination):
                 self._refuse(reply)
             if reply != Done():
                 results.append(reply)
@@ -82,20 +82,17 @@ class RankGroup:
 
     def _connect_to_rank_0(self, address: RendezvousAddress) -> Channel:
         deadline = time.monotonic() + self._join_seconds
+        interface, one_host = self._settings.interface, self._placement.one_host
         while True:
             try:
                 host = socket.gethostbyname(address.host)
                 if network.is_loopback(host):  # rank 0 is on this host, but may listen on another interface
-                    host = network.own_address(
-                        address.host, self._settings.interface, self._placement.one_host
-                    )
+                    host = network.own_address(address.host, interface, one_host)
                 return _channel(socket.create_connection((host, address.port), SEND_SECONDS))
             except OSError as error:  # rank 0 may not be up yet, nor its name known
                 if time.monotonic() > deadline:
-                    who = f"rank {self.rank} on {socket.gethostname()}"
-                    raise self._too_late(
-                        f"{who} could not", address, f" ({error.strerror or error})"
-                    ) from error
+                    who_failed = f"rank {self.rank} on {socket.gethostname()} could not"
+                    raise self._too_late(who_failed, address, f" ({error.strerror or error})") from error
                 time.sleep(0.1)
 
     def _admit_all(self, listener: socket.socket, address: RendezvousAddress) -> None:
@@ -136,7 +133,7 @@ class RankGroup:
         else:
             self.peers[rank] = channel
             return None
-        channel.send(Ending.of(error, "rank 0"))
+        channel.send(Termination.of(error, "rank 0"))
         channel.close()
         raise error
 
@@ -144,20 +141,20 @@ class RankGroup:
         reply = self.peers[0].receive(seconds)
         if reply is None:
             raise Failure(f"rank {self.rank} lost rank 0 while the job started; see what rank 0 printed")
-        if isinstance(reply, Ending):
+        if isinstance(reply, Termination):
             raise StartRefused(reply)
         return reply
 
-    def _refuse(self, ending: Ending) -> NoReturn:
+    def _refuse(self, ending: Termination) -> NoReturn:
         broadcast(self.peers.values(), ending)
         raise StartRefused(ending)
 
-    def _too_late(self, who_did_not: str, address: RendezvousAddress, reason: str = "") -> Failure:
+    def _too_late(self, who_failed: str, address: RendezvousAddress, reason: str = "") -> Failure:
         advice = "If they were, check the firewall, cluster.address and cluster.interface"
         if network.is_loopback(network.resolve(address.host) or "0.0.0.0"):
             advice = "That address is loopback: a job of several hosts needs another in cluster.address"
         return Failure(
-            f"{who_did_not} reach rank 0 at {address.host}:{address.port} within {self._join_seconds:g} "
+            f"{who_failed} reach rank 0 at {address.host}:{address.port} within {self._join_seconds:g} "
             f"seconds{reason}; check that every rank was started, or allow more time with "
             f"cluster.join_seconds. {advice}"
         )

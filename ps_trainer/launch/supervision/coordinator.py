@@ -6,7 +6,7 @@ The reports and orders are those of protocol.py. Nothing here touches a process 
 import math
 
 from ps_trainer.config.cluster import ClusterSettings
-from ps_trainer.launch.channel import Ending, Message
+from ps_trainer.launch.channel import Message, Termination
 from ps_trainer.launch.supervision import protocol
 
 DEATH_REPORT_SECONDS = 0.5
@@ -74,17 +74,19 @@ class Coordinator:
             case protocol.Signalled():
                 self._stop_status = self._stop_status or 128 + report.number
                 no_servers = not self._running and self._servers_since == self._generation
-                return Ending(status=self._stop_status) if report.again or no_servers else protocol.Stop()
+                return (
+                    Termination(status=self._stop_status) if report.again or no_servers else protocol.Stop()
+                )
             case protocol.Finished():
-                return Ending(status=self._stop_status)
-            case Ending():
+                return Termination(status=self._stop_status)
+            case Termination():
                 return report
         return None
 
     def _restart(self, cause: str, now: float, *, server_died: bool = False) -> Message:
         if self._restarts >= self._max_restarts:
             spent = f"{self._restarts} restarts without a commit are all that cluster.max_restarts allows"
-            return Ending(status=1, error=f"{cause}; {spent}")
+            return Termination(status=1, error=f"{cause}; {spent}")
         delay = min(0.25 * 2 ** min(self._restarts, 16), LONGEST_BACK_OFF) if self._restarts else 0.0
         self._cause = cause
         self._restarts += 1
@@ -98,7 +100,7 @@ class Coordinator:
 
     def _halt(self, *, servers: bool, start_at: float) -> Message:
         if servers and self._stop_status:  # the weights that the stop was to commit go with the servers
-            return Ending(status=self._stop_status)
+            return Termination(status=self._stop_status)
         self._generation += 1
         if servers:
             self._servers_since = self._generation

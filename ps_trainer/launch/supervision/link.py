@@ -6,7 +6,7 @@ import signal
 import threading
 import time
 
-from ps_trainer.launch.channel import Channel, Ending, Message
+from ps_trainer.launch.channel import Channel, Message, Termination
 from ps_trainer.launch.children import flush_console
 from ps_trainer.launch.plan import RankPlan, Role
 from ps_trainer.launch.supervision import protocol
@@ -83,7 +83,7 @@ class Link:
     def fail(self, exception: BaseException) -> None:
         """Ends the job on every rank with this exception."""
         flush_console()
-        self._send(Ending.of(exception, f"{self.role} {self.index}"))
+        self._send(Termination.of(exception, f"{self.role} {self.index}"))
 
     def _send(self, report: Message) -> None:
         with self._sending:

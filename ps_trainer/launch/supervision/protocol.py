@@ -5,10 +5,10 @@ from a role to its supervisor and on to the coordinator, whose orders go to ever
 
     a start      Ready, from every rank -> Start -> StoreOpen -> Joined
     a restart    RoleDied or ContactLost -> Halt -> Start -> StoreOpen -> Joined
-    a stop       Signalled -> Stop -> Finished -> Ending
-    a failure    Ending, from whoever raised -> Ending, to every supervisor
+    a stop       Signalled -> Stop -> Finished -> Termination
+    a failure    Termination, from whoever raised -> Termination, to every supervisor
 
-`Ending` is defined beside `Channel`, since the rendezvous sends it too.
+`Termination` is defined beside `Channel`, since the rendezvous sends it too.
 """
 
 from ps_trainer.launch.channel import Message

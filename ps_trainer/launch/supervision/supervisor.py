@@ -15,7 +15,7 @@ from functools import partial
 from multiprocessing.connection import wait
 from typing import Any
 
-from ps_trainer.launch.channel import Channel, Ending, Message, broadcast
+from ps_trainer.launch.channel import Channel, Message, Termination, broadcast
 from ps_trainer.launch.children import Child
 from ps_trainer.launch.plan import RankPlan, Role
 from ps_trainer.launch.signals import STOP_SIGNALS, handling, signal_socket
@@ -42,11 +42,11 @@ class Supervisor:
         self._children: dict[Role, Child] = {}
         self._interrupted = False
         self._generation = 0
-        self._ending: Ending | None = None
+        self._ending: Termination | None = None
         self._now = self._next_beat = 0.0
         self._silent_at = dict.fromkeys(peers.values(), LOADING_SECONDS)  # for each peer and each role
 
-    def run(self, warm_up: Callable[[], None]) -> Ending:
+    def run(self, warm_up: Callable[[], None]) -> Termination:
         """Runs the job until it ends. No role is left alive."""
         try:
             # Nothing needs saving yet, and an exception in the middle of an import may be swallowed.
@@ -54,7 +54,7 @@ class Supervisor:
                 warm_up()
             first_report: Message = protocol.Ready(rank=self._plan.rank)
         except Exception as error:
-            first_report = Ending.of(error, self._name(self._plan.rank))
+            first_report = Termination.of(error, self._name(self._plan.rank))
         gc.freeze()  # or each fork's collector would copy every page of what is loaded
         try:
             with signal_socket() as signals:
@@ -116,7 +116,7 @@ class Supervisor:
             if peer.closed or self._now > self._silent_at[peer]:
                 how = "is gone" if peer.closed else "has stopped answering"
                 error = f"{self._name(rank)} {how}, so the job ends; launch it again to resume"
-                self._obey(Ending(status=1, error=error, lost_rank=rank))
+                self._obey(Termination(status=1, error=error, lost_rank=rank))
 
     def _on_signal(self, number: int) -> None:
         if number == signal.SIGTSTP:  # Ctrl-Z does not reach the roles' own process groups
@@ -152,7 +152,7 @@ class Supervisor:
                         self._silent_at[child.channel] = self._now + self._timeout
             case protocol.Halt():
                 self._halt(servers=order.servers)
-            case Ending():
+            case Termination():
                 self._ending = order
                 self._halt(servers=True)
 

@@ -31,13 +31,9 @@ def incidents(status: Status) -> list[tuple[float, str]]:
     are dropped. They tend to repeat with every pass, so a run of them makes one incident.
     """
     passes, found = status["passes"], []
-    told = {pass_name(each) for each in passes if each["held"] or each["skipped"]}
+    listed = {pass_name(each) for each in passes if each["held"] or each["skipped"]}
     flawed = [each for each in passes if each["bad_rows"]]
-    repeats = {
-        "hold": told,
-        "skip": told,
-        "warning": {pass_name(each) for each in flawed[:-1]},
-    }
+    repeats = {"hold": listed, "skip": listed, "warning": {pass_name(each) for each in flawed[:-1]}}
     for event in status["events"]:
         if pass_name(event) not in repeats.get(event["kind"], ()):
             place = f" at {pass_name(event)}" if event["day"] else ""

@@ -1,7 +1,7 @@
 import pytest
 
 from ps_trainer.config.cluster import ClusterSettings
-from ps_trainer.launch.channel import Ending
+from ps_trainer.launch.channel import Termination
 from ps_trainer.launch.supervision.coordinator import Coordinator
 from ps_trainer.launch.supervision.protocol import (
     ContactLost,
@@ -103,10 +103,10 @@ def test_a_stop_outlasts_the_replacement_of_a_worker_but_not_that_of_the_servers
     assert coordinator.hear(Signalled(number=15, again=False), 1) == Stop()
     assert coordinator.hear(died(1), 2) == KEEP_SERVERS
     assert coordinator.tick(2).stopping
-    assert coordinator.hear(died(2, server=True), 3) == Ending(status=143)
+    assert coordinator.hear(died(2, server=True), 3) == Termination(status=143)
 
 
 def test_a_signal_while_no_server_runs_ends_the_job_at_once():
     coordinator = running(survives_worker_loss=False)
     coordinator.hear(died(1), 1)
-    assert coordinator.hear(Signalled(number=2, again=False), 1) == Ending(status=130)
+    assert coordinator.hear(Signalled(number=2, again=False), 1) == Termination(status=130)
