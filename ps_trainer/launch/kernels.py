@@ -6,7 +6,6 @@ from ps_trainer.config import Config
 from ps_trainer.data import reader
 from ps_trainer.data.rows import Rows
 from ps_trainer.metrics.tally import Tally
-from ps_trainer.models import shortcut_kernels
 from ps_trainer.models.optimizer import FlatOptimizer
 from ps_trainer.table import shard
 from ps_trainer.table.distinct import add_by_place
@@ -31,8 +30,6 @@ def warm_up(config: Config) -> None:
             for array, width in ((group.gradients, group.gradients.shape[1]), (group.shows, 1)):
                 add_by_place(array, array, indexed.places[:0], as_constant(width))
 
-    if config.model.name == "wide_deep":
-        shortcut_kernels.warm_up()
     FlatOptimizer(config.train.optimizer, np.array([0, 1]), 0, 1).step(one[0], one[0], np.ones(1, bool), 0)
     tally = Tally(["label"])
     tally.add(one, one)

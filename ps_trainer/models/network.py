@@ -16,7 +16,6 @@ from ps_trainer.errors import UserError
 from ps_trainer.models.contract import Batch, Schema
 from ps_trainer.models.dense import DenseState
 from ps_trainer.models.losses import loss_slopes, sigmoid
-from ps_trainer.models.shortcut import Shortcut
 
 CPU = torch.device("cpu")
 
@@ -50,7 +49,6 @@ class Network:
         ]
         self._mode = ""
         self.state = DenseState(self._model)
-        self._shortcut = Shortcut.of(model, config)
 
     def score(self, dense: np.ndarray, embeddings: np.ndarray, lengths: np.ndarray) -> np.ndarray:
         """float32 [rows, labels], as serving computes them."""
@@ -69,33 +67,18 @@ class Network:
             nothing = np.zeros(len(self.state.weights), np.float32)
             return Gradients(rows.labels.copy(), nothing, np.zeros_like(trainable), embeddings.copy())
         with np.errstate(all="ignore"):
-            if self._shortcut and trainable.all():
-                return self._by_shortcut(self._shortcut, rows, embeddings, trainable)
             self._enter("learn" if len(rows) > 1 else "learn from one row")
             before = self.state.buffers()
             for scale in _FP16_SCALES if self._settings.precision == "fp16" else (1.0,):
                 self._seed(seed)
-                gradients = self._by_autograd(rows, embeddings, lengths, trainable, scale)
+                gradients = self._gradients(rows, embeddings, lengths, trainable, scale)
                 # A buffer may hold infinities by design, as a mask does, but it may not gain any.
                 if gradients and np.isfinite(self.state.buffers()).sum() >= np.isfinite(before).sum():
                     return gradients
                 self.state.load_buffers(before)
         return None
 
-    def _by_shortcut(
-        self, shortcut: Shortcut, rows: Rows, embeddings: np.ndarray, trainable: np.ndarray
-    ) -> Gradients | None:
-        forward = shortcut.forward(rows.dense, embeddings)
-        if not math.isfinite(forward.logits.sum()):
-            return None
-        scores = to_scores(forward.logits, self._settings)
-        slopes = _weighted(loss_slopes(self._settings.loss, forward.logits, scores, rows.labels), rows)
-        dense, sparse = shortcut.backward(forward.inputs, slopes)
-        if _are_finite(dense, sparse) and shortcut.observe(forward):
-            return Gradients(scores, dense, trainable.copy(), sparse)
-        return None
-
-    def _by_autograd(
+    def _gradients(
         self, rows: Rows, embeddings: np.ndarray, lengths: np.ndarray, trainable: np.ndarray, scale: float
     ) -> Gradients | None:
         batch = self._batch(rows.dense, embeddings, lengths)
@@ -116,14 +99,17 @@ class Network:
         found: tuple[Tensor | None, ...] = (None,) * len(leaves)
         if root.requires_grad:
             # From a scalar, since an explicit gradient makes torch import sympy.
-            total = (root * self._tensor(_weighted(slopes, rows) * scale)).sum()
+            weighted = slopes if rows.weights is None else slopes * rows.weights[:, None]
+            total = (root * self._tensor(weighted * scale)).sum()
             found = torch.autograd.grad(total, leaves, allow_unused=True)
 
         dense, used = self._flatten(found[1:], trainable)
         sparse = np.zeros_like(embeddings) if found[0] is None else found[0].contiguous().numpy(force=True)
         if scale != 1:
             dense, sparse = dense / scale, sparse / scale
-        return Gradients(scores, dense, used, sparse) if _are_finite(dense, sparse) else None
+        # Squares are summed, since a gradient whose square overflows would ruin an optimizer's state too.
+        is_finite = math.isfinite(np.vdot(dense, dense) + np.vdot(sparse, sparse))
+        return Gradients(scores, dense, used, sparse) if is_finite else None
 
     def _flatten(
         self, found: tuple[Tensor | None, ...], trainable: np.ndarray
@@ -183,15 +169,6 @@ def to_logits(output: object, rows: int, schema: Schema) -> Tensor:
 
 def to_scores(logits: np.ndarray, settings: TrainSettings) -> np.ndarray:
     return logits.copy() if settings.regression else np.ascontiguousarray(sigmoid(logits))
-
-
-def _weighted(slopes: np.ndarray, rows: Rows) -> np.ndarray:
-    return slopes if rows.weights is None else slopes * rows.weights[:, None]
-
-
-def _are_finite(dense: np.ndarray, sparse: np.ndarray) -> bool:
-    # Sums of squares, since a gradient whose square overflows would ruin an optimizer's state too.
-    return math.isfinite(np.vdot(dense, dense) + np.vdot(sparse, sparse))
 
 
 def _row_losses(losses: object, rows: Rows) -> Tensor:

@@ -1,4 +1,4 @@
-"""A network's gradients are those of plain torch, whichever way and in whichever precision it gets them."""
+"""A network's gradients are those of plain torch, in every precision."""
 
 import subprocess
 import sys
@@ -14,7 +14,6 @@ from ps_trainer.models.build import build_model
 from ps_trainer.models.contract import Batch, Schema
 from ps_trainer.models.linear import Linear
 from ps_trainer.models.network import Network, pick_device
-from ps_trainer.models.shortcut import Shortcut
 from tests.models.in_process import configure, learn, network_of, random_inputs
 
 
@@ -69,14 +68,6 @@ def test_each_loss_has_the_gradient_of_its_formula(name, label, loss):
     assert_agrees_with_plain_torch(configure(name, train={"loss": setting}, label=label), formula)
 
 
-@pytest.mark.parametrize("hidden", [[1], [64], [16, 8, 4]])
-@pytest.mark.parametrize("data", [{}, {"dense": []}, {"sparse": ["user", {"name": "item", "dim": 2}]}])
-def test_the_shortcut_of_wide_deep_gives_what_autograd_does(hidden, data):
-    config = configure(args={"hidden": hidden}, **data)
-    assert Shortcut.of(build_model(config), config)
-    assert_agrees_with_plain_torch(config, logloss)
-
-
 def test_a_large_linear_layer_gives_what_that_of_torch_does():
     torch.manual_seed(0)
     layer, values = Linear(200, 100), torch.randn(128, 200, requires_grad=True)
@@ -89,10 +80,9 @@ def test_a_large_linear_layer_gives_what_that_of_torch_does():
 
 
 @pytest.mark.filterwarnings("error")
-@pytest.mark.parametrize("name", ["wide_deep", "deepfm"])
 @pytest.mark.parametrize("fault", ["dense", "embedding", "weight"])
-def test_a_batch_that_is_not_finite_is_dropped_and_leaves_no_trace(name, fault):
-    config = configure(name)
+def test_a_batch_that_is_not_finite_is_dropped_and_leaves_no_trace(fault):
+    config = configure()
     network = network_of(config)
     learn(network, random_inputs(config, 9))
     before = network.state.buffers()
