@@ -17,7 +17,7 @@ from ps_trainer.config import Config
 from ps_trainer.store.donefile import Record, Ref
 from ps_trainer.store.models import model_fingerprint, write_model
 from ps_trainer.store.record import Skip, checksum
-from ps_trainer.store.retention import sweep
+from ps_trainer.store.retention import remove_unretained
 from ps_trainer.store.snapshot import Manifest, fresh_folder, write_arrays, write_manifest
 from ps_trainer.wire.messages import GetDense, Save
 
@@ -85,7 +85,7 @@ class Commits:
         self.record = job.donefile.append(self.record, job.lease)
         if self.record.kind != "abandon":
             job.cluster.supervisor.committed()
-        sweep(job.output, job.donefile, job.config.retention, job.lease)
+        remove_unretained(job.output, job.donefile, job.config.retention, job.lease)
 
     def abandon_pass(self, pass_: Pass, reason: str) -> None:
         """Gives up the pass's provisional checkpoint, if there is one, and its predictions."""

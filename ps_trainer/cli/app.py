@@ -4,20 +4,7 @@ from typing import Annotated
 
 import typer
 
-from ps_trainer.cli import (
-    check,
-    demo,
-    evaluate,
-    export,
-    init,
-    partition,
-    predict,
-    report,
-    rollback,
-    status,
-    train,
-    verify,
-)
+from ps_trainer.cli import demo, outputs, preparing, serving, training
 
 app = typer.Typer(
     add_completion=False,
@@ -46,14 +33,14 @@ def _root(
 
 
 app.command()(demo.demo)
-app.command()(train.train)
-app.command()(check.check)
-app.command()(init.init)
-app.command()(partition.partition)
-app.command()(status.status)
-app.command()(report.report)
-app.command()(predict.predict)
-app.command()(evaluate.evaluate)
-app.command()(export.export)
-app.command()(verify.verify)
-app.command(context_settings={"allow_extra_args": True})(rollback.rollback)
+app.command()(training.train)
+app.command()(training.check)
+app.command()(preparing.init)
+app.command()(preparing.partition)
+app.command()(outputs.status)
+app.command()(outputs.report)
+app.command()(serving.predict)
+app.command()(serving.evaluate)
+app.command()(serving.export)
+app.command()(outputs.verify)
+app.command(context_settings={"allow_extra_args": True})(outputs.rollback)

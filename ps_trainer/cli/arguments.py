@@ -13,6 +13,7 @@ Overrides = Annotated[
 OutputFolder = Annotated[str, typer.Argument(metavar="OUTPUT", help="The job's output folder or URL.")]
 DataFiles = Annotated[list[str], typer.Argument(metavar="FILE", help="Data files, or folders of them.")]
 OutFile = Annotated[str, typer.Option("--out", metavar="FILE", help="A .parquet or .csv file to write.")]
+AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
 Pinned = Annotated[
     str | None, typer.Option("--at", metavar="DAY/PASS", help="Use this dump instead of the latest.")
 ]

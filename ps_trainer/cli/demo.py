@@ -11,7 +11,10 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from ps_trainer.cli.arguments import Overrides
+from ps_trainer.clock import MINUTES_PER_DAY
 from ps_trainer.errors import UserError
+from ps_trainer.storage import redact
+from ps_trainer.store.output import Output
 
 if TYPE_CHECKING:
     from ps_trainer.config import Config
@@ -85,7 +88,6 @@ def _write_config(folder: Path, days: int | None) -> Path:
 
 def _write_data(folder: Path, config: "Config") -> None:
     from ps_trainer.cli.flights import YEAR_END, Flights, write_rows
-    from ps_trainer.clock import MINUTES_PER_DAY
 
     flights = Flights()
     flights.write_partitions(folder / "data", config.passes.span)
@@ -98,7 +100,6 @@ def _summary(folder: Path, config: "Config") -> list[str]:
     from ps_trainer.monitor.reports.page import write_report
     from ps_trainer.monitor.reports.status import read_status
     from ps_trainer.monitor.wording import scores
-    from ps_trainer.store.output import Output
 
     output = Output(config.output, config.storage_options)
     passes = read_status(output, limit=None)["passes"]
@@ -114,9 +115,7 @@ def _summary(folder: Path, config: "Config") -> list[str]:
 
 
 def _next_commands(folder: Path, config: "Config") -> list[str]:
-    from ps_trainer.storage import redact
-
-    # As it was typed, since `make demo` runs it from a .venv that is not on the PATH.
+    # The program is named as it was typed, since `make demo` runs it from a .venv that is not on the PATH.
     program = "ps-trainer"
     if sys.argv[0].endswith("__main__.py"):
         program = f"{shlex.quote(sys.executable)} -m ps_trainer"

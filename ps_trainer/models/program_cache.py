@@ -21,13 +21,13 @@ def recall(key: str) -> Program | None:
     if checksum != xxhash.xxh3_64_hexdigest(content).encode():
         return None
     graph, _, constants = content.partition(b"\n")
-    return Program(graph, constants)
+    return Program(graph=graph, constants=constants)
 
 
 def remember(key: str, program: Program) -> None:
     """Jobs may write at the same time: the checksum tells a reader if it saw half a file."""
     path = _path(key)
-    content = b"\n".join(program)  # the graph is one line
+    content = program.graph + b"\n" + program.constants  # the graph is one line
     with suppress(OSError):
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_bytes(xxhash.xxh3_64_hexdigest(content).encode() + b"\n" + content)

@@ -15,15 +15,15 @@ from ps_trainer.errors import UserError
 _ROLES = ("server", "worker", "passes")  # top-level packages of ours, with names that users' files have too
 
 
-class Source(NamedTuple):
+class ModelCode(NamedTuple):
     module: ModuleType
     files: dict[str, bytes]  # its file and the siblings that it imported, by path from its folder
 
 
-_loaded: dict[str, Source] = {}
+_loaded: dict[str, ModelCode] = {}
 
 
-def load_source(place: str, copy: Mapping[str, bytes] | None = None) -> Source:
+def load_source(place: str, copy: Mapping[str, bytes] | None = None) -> ModelCode:
     """`place` is a file or a module's name. `copy` stands in for a file and its siblings."""
     try:
         if not place.endswith(".py"):
@@ -36,15 +36,15 @@ def load_source(place: str, copy: Mapping[str, bytes] | None = None) -> Source:
         raise UserError(f"model.name: {error.filename} line {error.lineno}: {error.msg}") from error
 
 
-def _import_installed(name: str) -> Source:
+def _import_installed(name: str) -> ModelCode:
     if not all(part.isidentifier() for part in name.split(".")):
         raise ImportError("that is neither a module's name nor a file that ends in .py")
     module = importlib.import_module(name)
     path = Path(getattr(module, "__file__", None) or "")
-    return Source(module, {path.name: path.read_bytes()} if path.is_file() else {})
+    return ModelCode(module, {path.name: path.read_bytes()} if path.is_file() else {})
 
 
-def _run_copy(name: str, files: Mapping[str, bytes]) -> Source:
+def _run_copy(name: str, files: Mapping[str, bytes]) -> ModelCode:
     key = xxhash.xxh3_64_hexdigest(repr((name, sorted(files.items()))).encode())
     if key not in _loaded:
         with TemporaryDirectory() as folder:
@@ -59,7 +59,7 @@ def _run_copy(name: str, files: Mapping[str, bytes]) -> Source:
     return _loaded[key]
 
 
-def _run_file(path: Path, siblings: Iterable[str] = ()) -> Source:
+def _run_file(path: Path, siblings: Iterable[str] = ()) -> ModelCode:
     try:
         content = path.read_bytes()
     except OSError as error:
@@ -71,7 +71,7 @@ def _run_file(path: Path, siblings: Iterable[str] = ()) -> Source:
         module.__file__ = str(path)
         roles = [role for role in _ROLES if _holds(path.parent, role)]
         imported = _run_beside(module, content, path, hidden={*roles, *siblings})
-        _loaded[name] = Source(module, {path.name: content, **imported})
+        _loaded[name] = ModelCode(module, {path.name: content, **imported})
     return _loaded[name]
 
 

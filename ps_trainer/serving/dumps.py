@@ -13,7 +13,7 @@ from ps_trainer.store.snapshot import read_chain, read_manifest
 from ps_trainer.store.targets import find_retained
 
 
-class Follower:
+class DumpFollower:
     """`model` holds the latest dump, or for good the one that `at` names as DAY/PASS."""
 
     model: ServedModel

@@ -28,7 +28,7 @@ class BadRowError(UserError):
 
 
 @dataclass
-class Skipped:
+class SkippedRows:
     """The bad rows that got no score."""
 
     count: int = 0
@@ -41,7 +41,7 @@ def score_files(
     *,
     labelled: bool = False,
     keep: bool = False,
-    skipped: Skipped | None = None,
+    skipped: SkippedRows | None = None,
 ) -> Iterator[tuple[Rows, np.ndarray]]:
     """A bad row is an error, unless there is a `skipped` to count it in."""
     data = model.config.data
@@ -65,7 +65,7 @@ def score_files(
                 yield batch.rows, model.score(batch.rows)
 
 
-def predict_files(model: ServedModel, paths: Paths, result: ResultFile, skipped: Skipped | None) -> int:
+def predict_files(model: ServedModel, paths: Paths, result: ResultFile, skipped: SkippedRows | None) -> int:
     """Writes the scores and the columns of `data.keep`, and returns the number of rows."""
     labels = model.config.data.label
     names = ["score", *(f"score_{label}" for label in labels[1:])]
@@ -84,7 +84,7 @@ def predict_files(model: ServedModel, paths: Paths, result: ResultFile, skipped:
 
 def evaluate_files(model: ServedModel, paths: Paths) -> dict[str, Any]:
     """Bad rows are tolerated as far as training tolerates them."""
-    config, skipped = model.config, Skipped()
+    config, skipped = model.config, SkippedRows()
     tally = Tally(config.data.label, config.train.regression)
     for rows, scores in score_files(model, paths, labelled=True, skipped=skipped):
         tally.add(rows.labels, scores, rows.weights)

@@ -12,7 +12,7 @@ from ps_trainer.data.rows import Rows
 from ps_trainer.store.dense import read_weights
 from ps_trainer.store.models import Scorer, load_scorer, read_model_files
 from ps_trainer.store.output import Output
-from ps_trainer.store.rows import Chunk, read_chunks
+from ps_trainer.store.rows import StoredKeys, read_keys
 from ps_trainer.store.snapshot import Manifest
 from ps_trainer.table.layout import Layout
 from ps_trainer.table.lookup import Lookup
@@ -30,7 +30,7 @@ class ServedModel:
         self._scorer = self._read_scorer(chain[-1])
         self._tables = [RowMap(group.settings.dim) for group in self._layout.groups]
         for manifest in chain:
-            for chunk in read_chunks(output, manifest, self._layout):
+            for chunk in read_keys(output, manifest, self._layout):
                 self._apply(chunk)
 
     def fits(self, delta: Manifest) -> bool:
@@ -38,7 +38,7 @@ class ServedModel:
 
     def advance(self, deltas: list[Manifest]) -> None:
         """Applies all of them or none: whatever can fail comes before the first change."""
-        chunks = [chunk for delta in deltas for chunk in read_chunks(self._output, delta, self._layout)]
+        chunks = [chunk for delta in deltas for chunk in read_keys(self._output, delta, self._layout)]
         scorer = self._read_scorer(deltas[-1])
         most_added: Counter[int] = Counter()
         for chunk in chunks:
@@ -66,7 +66,7 @@ class ServedModel:
     def _read_scorer(self, manifest: Manifest) -> Scorer:
         return load_scorer(self._files, self.config, read_weights(self._output, manifest))
 
-    def _apply(self, chunk: Chunk) -> None:
+    def _apply(self, chunk: StoredKeys) -> None:
         table = self._tables[chunk.group]
         if chunk.columns:
             rows = table.insert(chunk.keys)

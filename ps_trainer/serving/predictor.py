@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from ps_trainer.serving.dumps import Follower
+from ps_trainer.serving.dumps import DumpFollower
 from ps_trainer.serving.files import score_files
 from ps_trainer.store.output import Output
 
@@ -25,7 +25,7 @@ class Predictor:
         *,
         at: str | None = None,
     ) -> None:
-        self._follower = Follower(Output(output, storage_options), at)
+        self._follower = DumpFollower(Output(output, storage_options), at)
 
     @property
     def dump(self) -> str:

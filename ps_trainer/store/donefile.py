@@ -5,24 +5,14 @@ import os
 import re
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 from ps_trainer.errors import DamageError, Failure, UserError
 from ps_trainer.store.disk import Disk
+from ps_trainer.store.folders import MANIFEST, list_folders
 from ps_trainer.store.output import Output
-from ps_trainer.store.recent import Recent
-from ps_trainer.store.record import (
-    Record,
-    Ref,
-    format_line,
-    is_fused,
-    is_torn,
-    may_be_ours,
-    sequence_of,
-)
-
-if TYPE_CHECKING:
-    from ps_trainer.store.lease import Lease
+from ps_trainer.store.record import Record, Ref, format_line, is_fused, is_torn, may_be_ours, sequence_of
+from ps_trainer.store.record_cache import RecordCache
 
 __all__ = ["Donefile", "Record", "Ref"]
 
@@ -31,6 +21,15 @@ log = logging.getLogger("ps_trainer")
 DONEFILE = "donefile.txt"
 RECORDS = "records"
 """Where a store cannot append, each record is an object in this folder, and the donefile mirrors them."""
+NO_COMMIT_YET = "lease/no-commit-yet"
+"""This file exists from a job's first start to its first commit. It proves that no record was lost."""
+
+
+class WritePermit(Protocol):
+    """What appending needs of the lease."""
+
+    def check(self) -> None: ...
+    def note_commit(self) -> None: ...
 
 
 class Donefile:
@@ -39,7 +38,7 @@ class Donefile:
     def __init__(self, output: Output) -> None:
         self._output = output
         self._path = output.path(DONEFILE)
-        self._records = Recent([], None)
+        self._records = RecordCache([], None)
         self._tail = b""  # The file from its last intact line on.
         self._size = 0
         self._mirrored = 0
@@ -53,10 +52,6 @@ class Donefile:
     @property
     def last(self) -> Record:
         return next(self.newest_first(), Record())
-
-    @property
-    def ends_in_bad_line(self) -> bool:
-        return bool(self._tail.removeprefix(self._records.last_line or b"").strip())
 
     def newest_first(self) -> Iterator[Record]:
         return self._records.newest_first()
@@ -80,11 +75,11 @@ class Donefile:
         before = self._records.last_line
         if not self._output.disk:
             self._read_objects()
-        elif (data := self._read(self._size - len(self._tail))) != self._tail:
+        elif (data := self._output.read_or_empty(DONEFILE, self._size - len(self._tail))) != self._tail:
             self._read_more(data)
         return self._records.last_line != before
 
-    def append(self, record: Record, lease: "Lease") -> Record:
+    def append(self, record: Record, lease: WritePermit) -> Record:
         """Commits. The files that the record names must be durable already."""
         record = replace(record, sequence=len(self._records) + 1)
         line = format_line(record, self._output.url)
@@ -92,7 +87,7 @@ class Donefile:
             self._append_to_file(self._output.disk, line, lease)
         else:
             self._append_object(line, lease)
-        lease.committed()
+        lease.note_commit()
         return record
 
     def mend_mirror(self) -> None:
@@ -101,13 +96,22 @@ class Donefile:
             self._output.write(DONEFILE, b"\n".join([*self._records.lines, b""]))
             self._mirrored = len(self._records)
 
-    # Lines
+    def refuse_orphans(self) -> None:
+        """Raises if there are snapshots but no record: a fresh start would remove a lost donefile's work."""
+        output = self._output
+        if self._records or output.exists(NO_COMMIT_YET):
+            return
+        whole = [folder for folder in list_folders(output) if output.exists(f"{folder}/{MANIFEST}")]
+        passes = {folder.partition("/")[2].rpartition("-")[0] for folder in whole}
+        is_first_commit_torn = self._tail.strip() and len(passes) == 1
+        if whole and not is_first_commit_torn:
+            raise DamageError(
+                f"{self._path} is missing or holds no record, but the output has snapshots such as "
+                f"{whole[0]}. Restore the donefile; or start a new output with warm_start set to one of the "
+                "checkpoint folders; or, to train from scratch, remove checkpoints/ and inference/"
+            )
 
-    def _read(self, start: int = 0) -> bytes:
-        try:
-            return self._output.read(DONEFILE, start)
-        except FileNotFoundError:
-            return b""
+    # Lines
 
     def _scan(self, data: bytes, known: int) -> list[bytes]:
         """The intact lines of `data`, which must be the records that follow number `known`."""
@@ -150,15 +154,15 @@ class Donefile:
     # A file that is appended to
 
     def _read_file(self) -> None:
-        data = self._read()
+        data = self._output.read_or_empty(DONEFILE)
         lines = self._scan(data, 0)
         if self._records and not lines:
             raise self._lost(len(self._records), "the file was removed or emptied")
-        self._records = Recent(lines, self._reread)
+        self._records = RecordCache(lines, self._reread)
         self._note_end(data, 0)
 
     def _reread(self, count: int) -> list[bytes]:
-        lines = self._scan(self._read(), 0)
+        lines = self._scan(self._output.read_or_empty(DONEFILE), 0)
         if len(lines) < count:
             raise self._lost(len(lines) + 1, "the file was cut short")
         return lines[:count]
@@ -177,7 +181,7 @@ class Donefile:
         self._tail = data[data.rindex(last) :] if last else data
         self._size = start + len(data)
 
-    def _append_to_file(self, disk: Disk, line: bytes, lease: "Lease") -> None:
+    def _append_to_file(self, disk: Disk, line: bytes, lease: WritePermit) -> None:
         # Opened before the check: whoever takes the lease from a stalled writer puts a copy in the file's
         # place, so a write that comes too late lands in a file that no longer has a name.
         with self._output.explaining("append to", DONEFILE), disk.open(DONEFILE, "ab") as file:
@@ -201,7 +205,9 @@ class Donefile:
         """Starts from the mirror, so that a few requests open any number of records."""
         damage = None
         try:
-            self._records = Recent(self._scan(self._read(), 0), None)  # the mirror is written from all
+            self._records = RecordCache(
+                self._scan(self._output.read_or_empty(DONEFILE), 0), None
+            )  # the mirror is written from all
         except DamageError as error:
             damage = error
         self._mirrored = len(self._records)
@@ -230,7 +236,7 @@ class Donefile:
                 raise self._lost(due, f"{_object_name(due)} is damaged")
             self._records.extend([line])
 
-    def _append_object(self, line: bytes, lease: "Lease") -> None:
+    def _append_object(self, line: bytes, lease: WritePermit) -> None:
         lease.check()
         try:
             self._output.create(_object_name(len(self._records) + 1), line + b"\n")

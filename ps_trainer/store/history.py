@@ -81,7 +81,7 @@ class History:
 
     def _turn_to(self, name: str) -> bytes:
         """Starts on a day's file, and returns the newline that a torn last line needs."""
-        contents = self._contents_of(name)
+        contents = self._output.read_or_empty(name)
         if not self._output.disk:
             self.sync()
             self._contents = bytearray(contents)
@@ -92,15 +92,9 @@ class History:
         names = self._output.list(_FOLDER)
         return [f"{_FOLDER}/{name}" for name in names if re.fullmatch(r"\d{8}\.jsonl", name)]
 
-    def _contents_of(self, name: str) -> bytes:
-        try:
-            return self._output.read(name)
-        except FileNotFoundError:
-            return b""
-
     def _read_day(self, name: str) -> list[Summary]:
         by_start = {}
-        for line in self._contents_of(name).splitlines():
+        for line in self._output.read_or_empty(name).splitlines():
             with suppress(ValueError, KeyError, TypeError, AttributeError):  # A torn line.
                 summary = json.loads(line)
                 refuse_newer(self._output.path(name), summary.pop("version"), VERSION)

@@ -21,8 +21,7 @@ import psutil
 
 from ps_trainer.errors import Failure, UserError
 from ps_trainer.store.disk import TEMPORARY
-from ps_trainer.store.donefile import DONEFILE, Donefile
-from ps_trainer.store.folders import NO_COMMIT_YET, refuse_orphans
+from ps_trainer.store.donefile import DONEFILE, NO_COMMIT_YET, Donefile
 from ps_trainer.store.output import Output
 from ps_trainer.store.record import refuse_newer
 
@@ -114,7 +113,7 @@ class Lease:
             cause = f"pid {claim.pid} on {claim.host} took it" if number > self._number else "it is gone"
             raise LeaseLost(f"this job no longer holds the lease on {self._output.url}: {cause}")
 
-    def committed(self) -> None:
+    def note_commit(self) -> None:
         """The donefile calls this after each record."""
         if not self._has_committed:
             self._output.remove(NO_COMMIT_YET)
@@ -161,8 +160,7 @@ class Lease:
         self.is_fenced = previous.released or previous.is_dead(previous.writer_pid)
         if self._output.is_local and not self.is_fenced:
             with self._output.open_write(DONEFILE) as copy:
-                with suppress(FileNotFoundError):
-                    copy.write(self._output.read(DONEFILE))
+                copy.write(self._output.read_or_empty(DONEFILE))
                 self.check()
             self.is_fenced = True
 
@@ -172,7 +170,7 @@ class Lease:
         if donefile.last.sequence:
             self._output.remove(NO_COMMIT_YET)
         else:
-            refuse_orphans(self._output, donefile)
+            donefile.refuse_orphans()
             self._output.write(NO_COMMIT_YET, b"")
         for number in _claim_numbers(self._output):
             if number < self._number:
@@ -199,8 +197,9 @@ class Lease:
         self._output.write(_claim_name(self._number), self._encode(released), durable=False)
 
     def _encode(self, released: bool = False) -> bytes:
-        claim = self._claim._replace(writer_pid=os.getpid(), renewed=time.time(), released=released)
-        return json.dumps({"version": VERSION, **claim._asdict()}).encode()
+        return _encode_claim(
+            self._claim._replace(writer_pid=os.getpid(), renewed=time.time(), released=released)
+        )
 
 
 def _claim_name(number: int) -> str:
@@ -215,12 +214,41 @@ def _highest_claim(output: Output) -> tuple[int, Claim]:
     number = max(_claim_numbers(output), default=0)
     if not number:
         return 0, Claim(released=True)
+    name = _claim_name(number)
     try:
-        fields = json.loads(output.read(_claim_name(number)))
-        refuse_newer(output.path(_claim_name(number)), fields.pop("version"), VERSION)
-        return number, Claim(**fields)
-    except (FileNotFoundError, ValueError, KeyError, TypeError, AttributeError):
+        return number, _parse_claim(output.read(name), output.path(name))
+    except (FileNotFoundError, ValueError, KeyError, TypeError):
         return number, Claim()
+
+
+def _encode_claim(claim: Claim) -> bytes:
+    stored = {
+        "version": VERSION,
+        "job": claim.job,
+        "token": claim.token,
+        "host": claim.host,
+        "machine": claim.machine,
+        "pid": claim.pid,
+        "writer_pid": claim.writer_pid,
+        "renewed": claim.renewed,
+        "released": claim.released,
+    }
+    return json.dumps(stored).encode()
+
+
+def _parse_claim(data: bytes, path: str) -> Claim:
+    stored = json.loads(data)
+    refuse_newer(path, stored["version"], VERSION)
+    return Claim(
+        job=stored["job"],
+        token=stored["token"],
+        host=stored["host"],
+        machine=stored["machine"],
+        pid=stored["pid"],
+        writer_pid=stored["writer_pid"],
+        renewed=stored["renewed"],
+        released=stored["released"],
+    )
 
 
 @cache

@@ -39,6 +39,11 @@ class Output:
         with self.explaining("read", name, FileNotFoundError):
             return self._backend.read(name, start)
 
+    def read_or_empty(self, name: str, start: int = 0) -> bytes:
+        with suppress(FileNotFoundError):
+            return self.read(name, start)
+        return b""
+
     def exists(self, name: str) -> bool:
         with self.explaining("read", name):
             return self._backend.exists(name)

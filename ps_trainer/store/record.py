@@ -13,7 +13,6 @@ from ps_trainer.errors import UserError
 
 VERSION = 1
 
-_POINTERS = ("checkpoint", "provisional", "dump", "best")
 _HEAD = re.compile(rb'\t\{"version":(\d+),(?:"sequence":(\d+),)?')
 _TORN = re.compile(rb"\d{0,8}|\d{8}(\t[^\t]*){1,5}|\d{8}(\t[^\t]*){5}\t[0-9a-f]{0,15}")
 _START = re.compile(rb'\d{0,8}|\d{8}\t\d*(\t(?P<path>[^\t]*)(?P<rest>(\t\d*){0,2}(\t(\{["\w:]*)?)?))?')
@@ -31,13 +30,6 @@ class Ref(NamedTuple):
     """The last pass that it holds. For a provisional checkpoint, the pass under way."""
     parent: str | None = None
     """The path of the one it builds on."""
-
-    def to_json(self) -> dict[str, Any]:
-        return {"path": self.path, "digest": self.digest, "pass": self.pass_, "parent": self.parent}
-
-    @classmethod
-    def from_json(cls, fields: dict[str, Any]) -> "Ref":
-        return cls(fields["path"], fields["digest"], Pass(*fields["pass"]), fields["parent"])
 
 
 class Skip(NamedTuple):
@@ -100,6 +92,28 @@ def refuse_newer(path: str, version: int, known: int) -> None:
         )
 
 
+def pass_to_json(pass_: Pass) -> list[int]:
+    return [pass_.start, pass_.end, pass_.minutes]
+
+
+def pass_from_json(stored: list[int]) -> Pass:
+    start, end, minutes = stored
+    return Pass(start=start, end=end, minutes=minutes)
+
+
+def ref_to_json(ref: Ref | None) -> dict[str, Any] | None:
+    if ref is None:
+        return None
+    return {"path": ref.path, "digest": ref.digest, "pass": pass_to_json(ref.pass_), "parent": ref.parent}
+
+
+def ref_from_json(stored: dict[str, Any] | None) -> Ref | None:
+    if stored is None:
+        return None
+    pass_ = pass_from_json(stored["pass"])
+    return Ref(path=stored["path"], digest=stored["digest"], pass_=pass_, parent=stored["parent"])
+
+
 def format_line(record: Record, output_url: str) -> bytes:
     """The seven fields, without a newline. The third is for other programs: we go by the JSON's paths."""
 
@@ -110,9 +124,12 @@ def format_line(record: Record, output_url: str) -> bytes:
         "version": VERSION,
         "sequence": record.sequence,
         "kind": record.kind,
-        "through": record.through,
-        **{name: (ref := getattr(record, name)) and ref.to_json() for name in _POINTERS},
-        "skips": record.skips,
+        "through": record.through and pass_to_json(record.through),
+        "checkpoint": ref_to_json(record.checkpoint),
+        "provisional": ref_to_json(record.provisional),
+        "dump": ref_to_json(record.dump),
+        "best": ref_to_json(record.best),
+        "skips": [[skip.start, skip.end, skip.reason, skip.lr_factor] for skip in record.skips],
         "lr_factor": record.lr_factor,
         "rollbacks": record.rollbacks,
         "reason": record.reason,
@@ -148,13 +165,19 @@ def parse_line(line: bytes) -> Record:
         sequence=details["sequence"],
         kind=details["kind"],
         day=day.decode(),
-        through=details["through"] and Pass(*details["through"]),
+        through=details["through"] and pass_from_json(details["through"]),
         base_key=int(base_key),
-        skips=tuple(Skip(*skip) for skip in details["skips"]),
+        checkpoint=ref_from_json(details["checkpoint"]),
+        provisional=ref_from_json(details["provisional"]),
+        dump=ref_from_json(details["dump"]),
+        best=ref_from_json(details["best"]),
+        skips=tuple(
+            Skip(start=start, end=end, reason=reason, lr_factor=factor)
+            for start, end, reason, factor in details["skips"]
+        ),
         lr_factor=details["lr_factor"],
         rollbacks=details["rollbacks"],
         reason=details["reason"],
-        **{name: details[name] and Ref.from_json(details[name]) for name in _POINTERS},
     )
 
 

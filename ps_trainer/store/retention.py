@@ -3,8 +3,8 @@
 import logging
 from collections.abc import Iterable, Iterator
 from itertools import islice
-from typing import TYPE_CHECKING
 
+from ps_trainer.config.passes import RetentionSettings
 from ps_trainer.errors import Failure
 from ps_trainer.store.donefile import Donefile, Ref
 from ps_trainer.store.folders import list_folders
@@ -12,13 +12,10 @@ from ps_trainer.store.lease import Lease
 from ps_trainer.store.output import Output
 from ps_trainer.store.snapshot import read_manifest
 
-if TYPE_CHECKING:
-    from ps_trainer.config.passes import RetentionSettings
-
 log = logging.getLogger("ps_trainer")
 
 
-def sweep(output: Output, donefile: Donefile, settings: "RetentionSettings", lease: Lease) -> None:
+def remove_unretained(output: Output, donefile: Donefile, settings: RetentionSettings, lease: Lease) -> None:
     """Removes the snapshots that are not retained, committed or not. None may be waiting for its commit."""
     # Listed before the lease is checked: however long this process stalls afterwards, the list holds no
     # folder of a later writer.
@@ -36,7 +33,7 @@ def sweep(output: Output, donefile: Donefile, settings: "RetentionSettings", lea
                 log.warning("%s; trying again after the next commit", error)
 
 
-def retained(donefile: Donefile, settings: "RetentionSettings") -> list[Ref]:
+def retained(donefile: Donefile, settings: RetentionSettings) -> list[Ref]:
     """The snapshots that are kept for their own sake."""
     return [
         *donefile.last.refs,

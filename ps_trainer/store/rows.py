@@ -23,11 +23,13 @@ Columns = dict[str, np.ndarray]
 
 KEYS, DELETED, ADMISSION = "keys", "deleted", "admission"  # the roles of the files
 _COUNTERS = ("day", "shows", "clicks")
+_CHECKPOINT_COLUMNS = ("id", "table", *_COUNTERS, "weights", "state")
+_DUMP_COLUMNS = ("id", "table", "weights")
 _DELETED_PER_FILE = 1 << 20
 _FLOAT16_MAX = 65504
 
 
-class Chunk(NamedTuple):
+class StoredKeys(NamedTuple):
     """Stored keys of one group, with their tables numbered as the reader's layout numbers them."""
 
     group: int
@@ -75,7 +77,7 @@ def load_rows(output: Output, chain: list[Manifest], tables: Tables) -> int:
     not the chain's, and the next dump has to be a base unless the last one has these very weights.
     """
     for manifest in chain:
-        for chunk in read_chunks(output, manifest, tables.layout, tables.shard, tables.servers):
+        for chunk in read_keys(output, manifest, tables.layout, tables.shard, tables.servers):
             _restore(tables[chunk.group], chunk)
         if tables.admission:
             for info in _files(manifest, ADMISSION, tables.shard, tables.servers):
@@ -85,9 +87,9 @@ def load_rows(output: Output, chain: list[Manifest], tables: Tables) -> int:
     return len(tables)
 
 
-def read_chunks(
+def read_keys(
     output: Output, manifest: Manifest, layout: Layout, shard: int = 0, servers: int = 1
-) -> Iterator[Chunk]:
+) -> Iterator[StoredKeys]:
     """One server's share of a snapshot, in the order to apply it, less the tables that the layout lacks."""
     numbers = {name: number for number, name in enumerate(layout.names)}
     group_of = {layout.names[table]: at for at, group in enumerate(layout.groups) for table in group.tables}
@@ -106,7 +108,7 @@ def read_chunks(
             if not ours.any():
                 continue
             which = slice(None) if ours.all() else np.flatnonzero(ours)
-            chunk = Chunk(
+            chunk = StoredKeys(
                 group, keys.take(which), {n: c[which] for n, c in columns.items()}, about["optimizer"]
             )
             if columns and (dim := columns["weights"].shape[1]) != settings.dim:
@@ -117,7 +119,7 @@ def read_chunks(
             yield chunk
 
 
-def _restore(table: Table, chunk: Chunk) -> None:
+def _restore(table: Table, chunk: StoredKeys) -> None:
     if not chunk.columns:
         table.discard(chunk.keys)
         for since in Since:
@@ -141,12 +143,13 @@ def _kept(tables: Tables, since: Since, everything: bool) -> Iterator[tuple[Tabl
         limit = max(chunk_bytes // table.row_type.itemsize, 64)
         slices = (slice(start, start + limit) for start in range(0, len(table), limit))
         for rows in slices if everything else table.changes.rows(since, limit):
-            yield table, table.columns(rows)
+            columns = table.columns(rows)
+            yield table, {name: columns[name] for name in _CHECKPOINT_COLUMNS}
 
 
 def _published(table: Table, columns: Columns, settings: DumpSettings) -> Columns:
     which = table.scores(columns) >= settings.min_score if settings.min_score else slice(None)
-    published = {name: columns[name][which] for name in ("id", "table", "weights")}
+    published = {name: columns[name][which] for name in _DUMP_COLUMNS}
     if settings.dtype == "float16":
         published["weights"] = published["weights"].clip(-_FLOAT16_MAX, _FLOAT16_MAX).astype(np.float16)
     return published

@@ -16,7 +16,15 @@ from ps_trainer.errors import DamageError, UserError
 from ps_trainer.store.donefile import Donefile
 from ps_trainer.store.folders import FOLDER_NAME, MANIFEST
 from ps_trainer.store.output import Output
-from ps_trainer.store.record import Ref, checksum, refuse_newer
+from ps_trainer.store.record import (
+    Ref,
+    checksum,
+    pass_from_json,
+    pass_to_json,
+    ref_from_json,
+    ref_to_json,
+    refuse_newer,
+)
 
 VERSION = 1
 """The version of the manifest and of the files that it lists."""
@@ -86,20 +94,19 @@ def read_arrays(output: Output, folder: str, info: FileInfo) -> dict[str, np.nda
 
 def write_manifest(output: Output, manifest: Manifest) -> Ref:
     """Completes a folder. Once this returns all of it is durable, and a record may name it."""
-    parent = manifest.parent
-    fields = {
+    stored = {
         "version": manifest.version,
-        "pass": manifest.pass_,
-        "parent": parent and parent.to_json(),
+        "pass": pass_to_json(manifest.pass_),
+        "parent": ref_to_json(manifest.parent),
         "servers": manifest.servers,
-        "files": [FileInfo(*info)._asdict() for info in manifest.files],
+        "files": [_file_to_json(info) for info in manifest.files],
         "config": manifest.config,
         "state": manifest.state,
     }
-    data = json.dumps(fields).encode()
+    data = json.dumps(stored).encode()
     output.create(f"{manifest.folder}/{MANIFEST}", data)
     output.sync(manifest.folder)
-    return Ref(manifest.folder, checksum(data), manifest.pass_, parent.path if parent else None)
+    return _ref_to(manifest, data)
 
 
 def read_manifest(output: Output, ref: Ref) -> Manifest:
@@ -140,27 +147,53 @@ def _locate_folder(output: Output, folder: str) -> Ref:
     with suppress(DamageError):  # Naming a folder is the way out of a lost donefile.
         if recorded := Donefile(output).find(folder):
             return recorded
-    manifest = _parse_manifest(output, folder, data)
-    return Ref(folder, checksum(data), manifest.pass_, manifest.parent.path if manifest.parent else None)
+    return _ref_to(_parse_manifest(output, folder, data), data)
+
+
+def _ref_to(manifest: Manifest, data: bytes) -> Ref:
+    parent = manifest.parent.path if manifest.parent else None
+    return Ref(manifest.folder, checksum(data), manifest.pass_, parent)
 
 
 def _parse_manifest(output: Output, folder: str, data: bytes) -> Manifest:
     path = output.path(f"{folder}/{MANIFEST}")
     try:
-        fields = json.loads(data)
-        refuse_newer(path, fields["version"], VERSION)
+        stored = json.loads(data)
+        refuse_newer(path, stored["version"], VERSION)
         return Manifest(
             folder=folder,
-            pass_=Pass(*fields["pass"]),
-            parent=fields["parent"] and Ref.from_json(fields["parent"]),
-            files=tuple(FileInfo(**info) for info in fields["files"]),
-            servers=fields["servers"],
-            config=fields["config"],
-            state=fields["state"],
-            version=fields["version"],
+            pass_=pass_from_json(stored["pass"]),
+            parent=ref_from_json(stored["parent"]),
+            files=tuple(map(_file_from_json, stored["files"])),
+            servers=stored["servers"],
+            config=stored["config"],
+            state=stored["state"],
+            version=stored["version"],
         )
     except (ValueError, KeyError, TypeError):
         raise DamageError(f"{path} is damaged: it is not a manifest") from None
+
+
+def _file_to_json(info: FileInfo) -> dict[str, Any]:
+    return {
+        "name": info.name,
+        "size": info.size,
+        "checksum": info.checksum,
+        "role": info.role,
+        "shard": info.shard,
+        "count": info.count,
+    }
+
+
+def _file_from_json(stored: dict[str, Any]) -> FileInfo:
+    return FileInfo(
+        name=stored["name"],
+        size=stored["size"],
+        checksum=stored["checksum"],
+        role=stored["role"],
+        shard=stored["shard"],
+        count=stored["count"],
+    )
 
 
 def _read_checked(output: Output, name: str, expected: str, size: int | None = None) -> bytes:

@@ -6,7 +6,6 @@ from dataclasses import dataclass, field
 from ps_trainer.config.passes import RetentionSettings
 from ps_trainer.errors import DamageError, UserError
 from ps_trainer.store.donefile import DONEFILE, Donefile, Ref
-from ps_trainer.store.folders import refuse_orphans
 from ps_trainer.store.output import Output
 from ps_trainer.store.retention import retained, with_ancestors
 from ps_trainer.store.snapshot import read_bytes, read_manifest
@@ -26,8 +25,7 @@ def verify(output: Output) -> Findings:
     """Goes on after damage, to find all of it. It takes no lease, so a job may be running."""
     try:
         donefile = Donefile(output)
-        if not donefile.last.sequence:
-            refuse_orphans(output, donefile)
+        donefile.refuse_orphans()
     except DamageError as error:
         return Findings(damage=[str(error)])
     if not donefile.last.sequence and not output.exists(DONEFILE):
@@ -51,7 +49,7 @@ def _due(output: Output, donefile: Donefile) -> dict[str, Ref]:
 def _retention(output: Output, refs: list[Ref]) -> RetentionSettings:
     for ref in sorted(refs, key=lambda ref: ref.pass_.end, reverse=True):
         with suppress(DamageError):
-            return RetentionSettings(**read_manifest(output, ref).config.get("retention", {}))
+            return RetentionSettings.model_validate(read_manifest(output, ref).config.get("retention", {}))
     return RetentionSettings()
 
 

@@ -15,7 +15,7 @@ from ps_trainer.store.history import History
 from ps_trainer.store.lease import Lease
 from ps_trainer.store.models import ModelFiles, model_fingerprint, write_model
 from ps_trainer.store.output import Output
-from ps_trainer.store.retention import sweep
+from ps_trainer.store.retention import remove_unretained
 from ps_trainer.store.rows import write_checkpoint_rows, write_dump_rows
 from ps_trainer.store.snapshot import Manifest, fresh_folder, write_arrays, write_manifest
 from ps_trainer.table.shard import Tables
@@ -66,7 +66,7 @@ class Publisher:
             now = {"day": self.pass_.day, "through": self.pass_, "checkpoint": checkpoint, "dump": dump}
             donefile.append(replace(last, kind="pass", **now), lease)
             if retain:
-                sweep(self.output, donefile, self.config.retention, lease)
+                remove_unretained(self.output, donefile, self.config.retention, lease)
         return dump.path
 
     def scores(self):

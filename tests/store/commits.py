@@ -14,7 +14,7 @@ from ps_trainer.store.donefile import Donefile, Record, Ref
 from ps_trainer.store.lease import Lease
 from ps_trainer.store.output import Output
 from ps_trainer.store.record import format_line
-from ps_trainer.store.retention import sweep
+from ps_trainer.store.retention import remove_unretained
 from ps_trainer.store.snapshot import Manifest, fresh_folder, write_arrays, write_manifest
 
 
@@ -73,8 +73,8 @@ class Writer:
             else last.dump,
         )
 
-    def sweep(self, **settings: int) -> None:
-        sweep(self.output, self.donefile, RetentionSettings(**settings), self.lease)
+    def remove_unretained(self, **settings: int) -> None:
+        remove_unretained(self.output, self.donefile, RetentionSettings(**settings), self.lease)
 
 
 def contents(folder: Path) -> dict[str, bytes | None]:

@@ -110,7 +110,7 @@ def test_a_stalled_writer_can_neither_commit_nor_delete(either, quick_expiry):
         old.commit(1)
         with Writer(either, "new") as new:
             pending = snapshot(either, 2)
-            for action in (lambda: old.commit(2), old.sweep):
+            for action in (lambda: old.commit(2), old.remove_unretained):
                 with pytest.raises(LeaseLost, match="took it"):
                     action()
             assert pending.path in list_folders(either)
@@ -121,7 +121,7 @@ def test_on_a_store_only_one_of_two_writers_gets_a_record_and_its_files_stay(rem
     with Writer(remote, "old") as old:
         late = snapshot(remote, 1)
         with Writer(remote, "new") as new:
-            new.sweep()
+            new.remove_unretained()
             old.lease.check = lambda: None  # It had passed the check before it stalled.
             old.append(day="20240101", through=hour(1), checkpoint=late)
             with pytest.raises(Failure, match="another writer"):

@@ -33,7 +33,7 @@ for pages in range(7):
     with Writer(output) as writer:
         writer.append(day="20240101", reason=None)
         last = writer.commit(pages + 1)
-        writer.sweep()
+        writer.remove_unretained()
         disk = os.statvfs(output.url)
         ballast.write_bytes(bytes((disk.f_bavail - pages) * disk.f_bsize))
         try:
@@ -104,7 +104,7 @@ def test_a_store_with_real_folders_holds_a_job(tmp_path):
     with Writer(output) as writer:
         for number in (1, 2):
             writer.commit(number)
-            writer.sweep(checkpoints=1)
+            writer.remove_unretained(checkpoints=1)
     assert (output.is_local, verify(output).damage) == (False, [])
     assert [path.name[:13] for path in (tmp_path / "out/checkpoints").iterdir()] == ["20240101-0002"]
 

@@ -19,7 +19,7 @@ def test_the_newest_are_kept_by_count(either):
     with Writer(either) as writer:
         for number in range(1, 7):
             writer.commit(number, dump=number % 2 == 1)
-            writer.sweep(checkpoints=3, dumps=2)
+            writer.remove_unretained(checkpoints=3, dumps=2)
     assert (kept(either), kept(either, "inference")) == ([4, 5, 6], [3, 5])
 
 
@@ -27,14 +27,14 @@ def test_what_a_retained_snapshot_builds_on_stays_until_nothing_does(local):
     with Writer(local) as writer:
         for number, expected in [(1, [1]), (2, [1, 2]), (3, [1, 2, 3]), (4, [1, 2, 3, 4]), (5, [4, 5])]:
             writer.commit(number, full=number in (1, 4), dump=True)
-            writer.sweep(checkpoints=2, dumps=2)
+            writer.remove_unretained(checkpoints=2, dumps=2)
             assert kept(local) == kept(local, "inference") == expected
 
 
 def test_an_ancestor_that_no_record_names_is_kept(local):
     with Writer(local) as writer:
         writer.append(day="20240101", checkpoint=snapshot(local, 3, snapshot(local, 2, snapshot(local, 1))))
-        writer.sweep(checkpoints=1)
+        writer.remove_unretained(checkpoints=1)
     assert kept(local) == [1, 2, 3]
 
 
@@ -42,7 +42,7 @@ def test_day_end_checkpoints_are_kept_for_so_many_days_of_data(local):
     with Writer(local) as writer:
         for number in range(12, 109, 12):
             writer.commit(number)
-            writer.sweep(checkpoints=1, days=2)
+            writer.remove_unretained(checkpoints=1, days=2)
     assert kept(local) == [72, 96, 108]
 
 
@@ -52,7 +52,7 @@ def test_the_best_checkpoint_stays(local):
         writer.append(best=writer.commit(2, full=False).checkpoint)
         for number in (3, 4):
             writer.commit(number)
-            writer.sweep(checkpoints=1)
+            writer.remove_unretained(checkpoints=1)
     assert kept(local) == [1, 2, 4]
 
 
@@ -62,10 +62,10 @@ def test_provisional_checkpoints_never_push_out_the_one_to_fall_back_to(local):
         for _ in range(3):
             provisional = snapshot(local, 2)
             writer.append(kind="provisional", provisional=provisional)
-            writer.sweep(checkpoints=1)
+            writer.remove_unretained(checkpoints=1)
             assert list_folders(local) == [whole.path, provisional.path]
         writer.append(kind="abandon", provisional=None)
-        writer.sweep(checkpoints=1)
+        writer.remove_unretained(checkpoints=1)
     assert list_folders(local) == [whole.path]
 
 
@@ -74,7 +74,7 @@ def test_after_a_rollback_the_undone_checkpoints_go_and_the_restored_one_stays(l
         restored = [writer.commit(number).checkpoint for number in (1, 2, 3, 4)][1]
         writer.append(kind="rollback", checkpoint=restored, through=restored.pass_)
         writer.commit(5)
-        writer.sweep(checkpoints=3)
+        writer.remove_unretained(checkpoints=3)
     assert kept(local) == [1, 2, 5]
 
 
@@ -86,7 +86,7 @@ def test_leftovers_go_and_nothing_else(either):
         snapshot(either, 1)
         either.write(f"{fresh_folder('inference', hour(9))}/half", b"")
         committed = writer.commit(1).checkpoint
-        writer.sweep()
+        writer.remove_unretained()
     assert list_folders(either) == [committed.path]
     assert [either.read(name) for name in theirs] == [b"mine"] * 4
 
@@ -103,7 +103,7 @@ def test_a_sweep_that_stalls_after_its_check_spares_the_next_writers_folders(eit
                 newer.extend([new.commit(2).checkpoint, snapshot(either, 3)])
 
         old.lease.check = check_then_stall
-        old.sweep(checkpoints=1)
+        old.remove_unretained(checkpoints=1)
     assert [read_manifest(either, ref).pass_ for ref in newer] == [hour(2), hour(3)]
 
 
@@ -113,7 +113,7 @@ def test_crashes_before_the_first_commit_leave_only_leftovers(either):
             snapshot(either, number)
     with Writer(either) as writer:
         committed = writer.commit(1).checkpoint
-        writer.sweep()
+        writer.remove_unretained()
     assert list_folders(either) == [committed.path]
 
 
@@ -130,7 +130,7 @@ def test_a_lost_donefile_is_not_a_fresh_start(local, left, checkpoints):
     with Writer(local) as writer:
         for number in (1, 2, 3):
             writer.commit(number)
-        writer.sweep(checkpoints=checkpoints)
+        writer.remove_unretained(checkpoints=checkpoints)
     if left is None:
         local.remove("donefile.txt")
     else:
@@ -162,7 +162,7 @@ def test_after_any_history_exactly_the_retained_chains_are_there(remote, seed):
                 lineage.append(snapshot(remote, number, parent))
                 writer.append(kind="pass", day="20240101", checkpoint=lineage[-1], provisional=None)
             before = list_folders(remote)
-            writer.sweep(checkpoints=2)
+            writer.remove_unretained(checkpoints=2)
             due = [ref for ref in lineage[-2:] + writer.donefile.last.refs if ref.path in before]
             needed = {manifest.folder for ref in due for manifest in read_chain(remote, ref)}
             assert set(writer.donefile.last.refs) <= set(due)

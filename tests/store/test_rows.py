@@ -6,7 +6,7 @@ import pytest
 from ps_trainer.clock import Pass
 from ps_trainer.errors import UserError
 from ps_trainer.store.output import Output
-from ps_trainer.store.rows import load_rows, read_chunks, write_checkpoint_rows, write_dump_rows
+from ps_trainer.store.rows import load_rows, read_keys, write_checkpoint_rows, write_dump_rows
 from ps_trainer.store.snapshot import Manifest, fresh_folder, read_arrays
 from ps_trainer.table.shard import Tables
 from tests.table.driving import contents, ids_in, make_config, make_keys, push
@@ -50,7 +50,7 @@ def dump(output, tables, config, base):
 def replay(output, chain, tables):
     weights = {}
     for manifest in chain:
-        for chunk in read_chunks(output, manifest, tables.layout):
+        for chunk in read_keys(output, manifest, tables.layout):
             keys = list(zip(chunk.keys.tables.tolist(), chunk.keys.ids.tolist(), strict=True))
             if chunk.columns:
                 weights.update(zip(keys, chunk.columns["weights"].tolist(), strict=True))

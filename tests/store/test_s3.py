@@ -41,7 +41,7 @@ def test_a_job_commits_sweeps_resumes_and_verifies(bucket, output, caplog):
                 history.append({"start": hour(number).start})
                 history.sync()
                 writer.commit(number, full=number % 2 == 1)
-                writer.sweep(checkpoints=1)
+                writer.remove_unretained(checkpoints=1)
     # The server drops an emptied folder from its listings a while later.
     whole = [name for name in output.list("checkpoints") if output.list(f"checkpoints/{name}")]
     assert [name[:13] for name in whole] == ["20240101-0003", "20240101-0004"]

@@ -60,7 +60,7 @@ def test_a_commit_syncs_files_then_names_then_the_record_and_no_more(local, monk
         writer.commit(1)
         monkeypatch.setattr(os, "fsync", lambda fd: synced.append(os.readlink(f"/proc/self/fd/{fd}")))
         folder = writer.commit(2).checkpoint.path
-        writer.sweep(checkpoints=1)
+        writer.remove_unretained(checkpoints=1)
     names = [f"{folder}/dense.safetensors", f"{folder}/manifest.json", folder, "checkpoints", "donefile.txt"]
     assert synced == [local.path(name) for name in names]
 

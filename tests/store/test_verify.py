@@ -16,7 +16,7 @@ def trained(local):
     with Writer(local) as writer:
         for number in range(1, 8):
             writer.commit(number, full=number in (1, 3, 7), dump=True)
-            writer.sweep()
+            writer.remove_unretained()
     return local
 
 
@@ -82,7 +82,7 @@ def test_what_a_running_job_sweeps_meanwhile_is_no_damage(trained, monkeypatch):
         with Writer(trained) as writer:
             for number in (8, 9):
                 writer.commit(number, dump=True)
-                writer.sweep()
+                writer.remove_unretained()
         return check(*arguments)
 
     monkeypatch.setattr(verify_module, "_check", let_the_job_go_on)

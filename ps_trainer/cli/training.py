@@ -1,4 +1,4 @@
-"""`ps-trainer check`."""
+"""The commands that take a config: `train` and `check`."""
 
 import typer
 
@@ -16,3 +16,14 @@ def check(config: ConfigFile, overrides: Overrides = None) -> None:
     for heading, text in rehearse(settings):
         typer.echo(f"{heading:<9} {text}")
     typer.echo("All is in order. Nothing was written.")
+
+
+def train(config: ConfigFile, overrides: Overrides = None) -> None:
+    """Train, or resume. Alone it starts a local cluster; under a launcher it is one rank."""
+    from ps_trainer.config import load, parse_overrides
+
+    settings = load(config, parse_overrides(overrides or ()))
+
+    from ps_trainer.launch.job import run
+
+    raise typer.Exit(run(settings))

@@ -7,7 +7,7 @@ from ps_trainer.store.record import Record, Ref, parse_line
 FORGET_EVERY = 256  # records
 
 
-class Recent:
+class RecordCache:
     def __init__(self, lines: list[bytes], reread: Callable[[int], list[bytes]] | None) -> None:
         """`lines` are the intact ones. `reread` gives the first so many again; without it all are kept."""
         self.lines, self._reread = lines, reread

@@ -1,4 +1,4 @@
-"""`ps-trainer partition`."""
+"""The commands that prepare a job from data files: `partition` and `init`."""
 
 import shlex
 from pathlib import Path
@@ -66,3 +66,13 @@ def _zone(name: str) -> ZoneInfo:
         return ZoneInfo(name)
     except (ZoneInfoNotFoundError, ValueError, OSError):
         raise UserError(f'--timezone: "{name}" is unknown; use a name such as Europe/Berlin') from None
+
+
+def init(
+    file: Annotated[str, typer.Argument(metavar="FILE", help="A data file, or a folder with some.")],
+    label: Annotated[str | None, typer.Option(metavar="NAME", help="The column to predict.")] = None,
+) -> None:
+    """Print a commented starter config, guessed from a data file."""
+    from ps_trainer.data.starter.text import starter_config
+
+    typer.echo(starter_config(file, label))

@@ -1,8 +1,8 @@
 from itertools import islice
 
 from ps_trainer.clock import Pass
-from ps_trainer.store.recent import FORGET_EVERY, Recent
 from ps_trainer.store.record import Record, Ref, format_line
+from ps_trainer.store.record_cache import FORGET_EVERY, RecordCache
 
 
 def line(sequence):
@@ -13,7 +13,7 @@ def line(sequence):
 
 def test_only_what_is_looked_at_stays_in_memory_and_the_rest_is_read_again():
     lines, rereads = [line(sequence) for sequence in range(1, 2001)], []
-    recent = Recent([], lambda count: rereads.append(count) or lines[:count])
+    recent = RecordCache([], lambda count: rereads.append(count) or lines[:count])
     for sequence, each in enumerate(lines, 1):
         recent.extend([each])
         seen = [record.sequence for record in islice(recent.newest_first(), 300)]
