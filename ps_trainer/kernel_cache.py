@@ -8,7 +8,7 @@ def user_cache() -> str:
 
 
 def ensure_kernel_cache() -> None:
-    """Numba tries the package's own folder and the user's cache. A service account may have neither."""
+    """Picks a temporary folder if Numba can write neither to the package nor to the user's cache."""
     if "NUMBA_CACHE_DIR" in os.environ or any(map(_is_writable, (os.path.dirname(__file__), user_cache()))):
         return
     import tempfile
@@ -16,7 +16,7 @@ def ensure_kernel_cache() -> None:
     folder = os.path.join(tempfile.gettempdir(), f"ps-trainer-kernels-{os.getuid()}")
     os.makedirs(folder, mode=0o700, exist_ok=True)
     found = os.lstat(folder)
-    is_private = found.st_uid == os.getuid() and not found.st_mode & 0o077  # what it holds gets run
+    is_private = found.st_uid == os.getuid() and not found.st_mode & 0o077  # cached kernels are code
     os.environ["NUMBA_CACHE_DIR"] = folder if is_private else tempfile.mkdtemp(prefix="ps-trainer-kernels-")
 
 

@@ -34,7 +34,8 @@ _LASTING_ERRNOS = {
 # botocore and aiohttp are optional, and their network errors are not OSErrors, so these go by name.
 _NETWORK_ERRORS = {"ConnectionError", "HTTPClientError", "ClientConnectionError", "ClientPayloadError"}
 
-# A password may hold "/" and "@". A name without one stays, as in abfs://container@account, except over HTTP.
+# A password may hold "/" and "@". A user name with no password is no secret, as in abfs://container@account,
+# except over HTTP, where it may be a token.
 _LOGIN = re.compile(r"(?<=://)[^/:@\s]*:(?!\d+/)(?P<password>[^@\s]*(?:@[^/@\s]*)*)@")
 _HTTP_TOKEN = re.compile(r"(https?://)[^/@\s]+@")
 _QUERY = re.compile(r"(://[^?\s]*)\?[^\s'\"]*=[^\s'\"]*")
@@ -47,7 +48,7 @@ def is_url(location: str) -> bool:
 
 def open_url(url: str, options: Mapping[str, Any] | None = None) -> tuple["AbstractFileSystem", str]:
     """The filesystem of a path or URL, and the path within it. Open it again after a fork."""
-    import fsspec  # Not at the top: a local `status` has no use for it.
+    import fsspec  # Imported here, so that commands on a local output start sooner.
 
     if not is_url(url):
         # A plain path is never parsed, so "::" in a folder's name is just text.
@@ -71,7 +72,7 @@ def retrying(action: Callable[[], T]) -> T:
         except Exception as error:
             if not is_transient(error):
                 raise
-            # Only the type: the text may quote credentials.
+            # Only the error's type is logged, since its text may quote credentials.
             log.warning("storage request failed (%s); trying again within %g s", type(error).__name__, delay)
         time.sleep(delay * random.SystemRandom().uniform(0.5, 1))
     return action()

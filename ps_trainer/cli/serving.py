@@ -43,12 +43,7 @@ def predict(
     typer.echo(f"Scored {plural(rows, 'row')} with the dump of {follower.pass_} into {redact(out)}")
 
 
-def evaluate(
-    output: OutputFolder,
-    files: DataFiles,
-    at: Pinned = None,
-    as_json: AsJson = False,
-) -> None:
+def evaluate(output: OutputFolder, files: DataFiles, at: Pinned = None, as_json: AsJson = False) -> None:
     """Show the latest dump's metrics on labelled files."""
     from ps_trainer.monitor.wording import place_of
     from ps_trainer.serving.dumps import DumpFollower

@@ -27,7 +27,10 @@ def count(
     extremes: np.ndarray,
     bins: np.ndarray,
 ) -> None:
-    """A score that is not a number leaves NaN in the sums. With no bins, the log loss is left out too."""
+    """Adds rows to the sums, extremes and bins of each label.
+
+    A score that is NaN leaves NaN in the sums. A regression has no bins, and gets no log loss.
+    """
     for column in range(labels.shape[1]):
         sums = all_sums[column]
         for row in range(len(labels)):
@@ -52,7 +55,9 @@ def count(
 
 
 @njit(nogil=True, cache=True, error_model="numpy")
-def sweep(bins: np.ndarray, threshold: float, edges: np.ndarray, buckets: np.ndarray) -> tuple[float, ...]:
+def walk_bins(
+    bins: np.ndarray, threshold: float, edges: np.ndarray, buckets: np.ndarray
+) -> tuple[float, ...]:
     """Walks down from the highest scores, and adds each bin to the bucket between two edges that holds it.
 
     Gives the areas under the ROC and precision-recall curves, not yet divided by the classes' weights;

@@ -19,7 +19,7 @@ _KEYS = (
 
 
 def summarize(sums: np.ndarray, extremes: np.ndarray, bins: np.ndarray, threshold: float) -> dict[str, Any]:
-    """Every key is there, with None for what is undefined. A regression has no bins."""
+    """One label's metrics by name, with None for those that are undefined. A regression has no bins."""
     metrics: dict[str, Any] = dict.fromkeys(_KEYS)
     if sums[kernels.WEIGHT] <= 0 or not np.isfinite(sums).all():
         return metrics
@@ -47,8 +47,8 @@ def summarize(sums: np.ndarray, extremes: np.ndarray, bins: np.ndarray, threshol
 
 def _of_histogram(bins: np.ndarray, threshold: float) -> dict[str, Any]:
     buckets = np.zeros((len(_CALIBRATION_EDGES) - 1, kernels.PER_BIN))
-    swept = kernels.sweep(bins, float(threshold), _CALIBRATION_EDGES, buckets)
-    roc_area, precision_area, false_alarms, hits, negatives, positives = swept
+    totals = kernels.walk_bins(bins, float(threshold), _CALIBRATION_EDGES, buckets)
+    roc_area, precision_area, false_alarms, hits, negatives, positives = totals
     misses, rejections = positives - hits, negatives - false_alarms
     return {
         "auc": _ratio(roc_area, positives * negatives),

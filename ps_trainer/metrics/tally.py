@@ -46,7 +46,7 @@ class Tally:
         return first if len(each) == 1 else {**first, "labels": each}
 
     def to_arrays(self) -> dict[str, np.ndarray]:
-        """Copies, with only the bins that are in use."""
+        """A copy of the tally for a checkpoint, with only the bins that are in use."""
         bins = self._bins.reshape(-1, kernels.PER_BIN)
         filled = np.flatnonzero((bins[:, kernels.NEGATIVE] != 0) | (bins[:, kernels.POSITIVE] != 0))
         return {

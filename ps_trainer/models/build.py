@@ -15,7 +15,10 @@ from ps_trainer.models.source import load_source
 
 
 def build_model(config: Config, copy: Mapping[str, bytes] | None = None) -> nn.Module:
-    """A model whose weights depend only on the seed. `copy` stands in for the files that define it."""
+    """Builds the model, with initial weights that depend only on the seed.
+
+    `copy` is a snapshot's copy of the model's files, to use instead of those that `model.name` points to.
+    """
     schema, name, args = Schema.of(config), config.model.name, config.model.args
     model_class = find_class(name, copy)
     _check_arguments(model_class, config)

@@ -9,7 +9,7 @@ from torch import nn
 
 
 class DenseState:
-    """Re-seats the parameters as views of one tensor, so that one copy loads them all."""
+    """Makes the model's parameters views of one tensor, so that one copy loads them all."""
 
     def __init__(self, model: nn.Module) -> None:
         self._model = model
@@ -44,7 +44,8 @@ class DenseState:
             if current.dtype.kind == "f":
                 np.copyto(current, values)
             else:
-                # A constant past 2^53, such as a hash multiplier, lost digits on the way and stays as it is.
+                # Buffers travel as float64, which rounds an integer past 2^53, such as a hash multiplier.
+                # So a value that differs only by that rounding is left as it is.
                 changed = np.abs(values - current) > 1e-14 * np.abs(values)
                 np.copyto(current, np.rint(values), casting="unsafe", where=changed)
             if not buffer.is_cpu:
@@ -58,7 +59,7 @@ class DenseState:
         return np.concatenate(arrays, axis=None, dtype=np.float64)
 
     def state_dict(self) -> dict[str, np.ndarray]:
-        """Copies, with their true shapes and types."""
+        """A copy of the model's state dict, as NumPy arrays."""
         return {name: tensor.numpy(force=True).copy() for name, tensor in self._model.state_dict().items()}
 
     def trainable(self, freeze: Iterable[str]) -> np.ndarray:

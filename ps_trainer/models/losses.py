@@ -16,12 +16,12 @@ def loss_slopes(
     terms: Sequence[LossTerm], logits: np.ndarray, scores: np.ndarray, labels: np.ndarray
 ) -> np.ndarray:
     """The derivative of each row's loss by each of its logits. Several labels' losses add up."""
-    slopes = [_scaled(_SLOPES[term.name](term, logits, scores, labels), term.weight) for term in terms]
-    return sum(slopes[1:], start=slopes[0])
+    first, *others = (term.weight * _SLOPES[term.name](term, logits, scores, labels) for term in terms)
+    return sum(others, start=first)
 
 
 def _logloss(term: LossTerm, logits: np.ndarray, scores: np.ndarray, labels: np.ndarray) -> np.ndarray:
-    """Of -w y log p - (1 - y) log(1 - p)."""
+    """The derivative of -w y log p - (1 - y) log(1 - p)."""
     if term.smoothing:
         labels = labels + term.smoothing * (0.5 - labels)
     if term.positive_weight == 1:
@@ -30,7 +30,7 @@ def _logloss(term: LossTerm, logits: np.ndarray, scores: np.ndarray, labels: np.
 
 
 def _focal(term: LossTerm, logits: np.ndarray, scores: np.ndarray, labels: np.ndarray) -> np.ndarray:
-    """Of -w y (1 - p)^gamma log p - (1 - y) p^gamma log(1 - p)."""
+    """The derivative of -w y (1 - p)^gamma log p - (1 - y) p^gamma log(1 - p)."""
 
     def of_positive(logits: np.ndarray) -> np.ndarray:
         miss = sigmoid(-logits)
@@ -40,12 +40,8 @@ def _focal(term: LossTerm, logits: np.ndarray, scores: np.ndarray, labels: np.nd
 
 
 def _squared(term: LossTerm, outputs: np.ndarray, scores: np.ndarray, labels: np.ndarray) -> np.ndarray:
-    """Of (output - y)^2."""
+    """The derivative of (output - y)^2."""
     return 2 * (outputs - labels)
-
-
-def _scaled(values: np.ndarray, factor: float) -> np.ndarray:
-    return values if factor == 1 else values * factor
 
 
 _SLOPES = {"logloss": _logloss, "focal": _focal, "squared": _squared}

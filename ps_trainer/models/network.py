@@ -21,16 +21,16 @@ CPU = torch.device("cpu")
 
 _HALF_TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
-# Tried in turn until no float16 gradient overflows. A scale that adapted over time would be state
-# to checkpoint. The loss is a sum over rows and not a mean, so these are lower than is usual.
+# Loss scales, tried in turn until no float16 gradient overflows. A scale that adapted over time would have
+# to be checkpointed. The loss is a sum over rows and not a mean, so these are lower than is usual.
 _FP16_SCALES = (64.0, 1.0, 1 / 64, 1 / 4096)
 
 
 class Gradients(NamedTuple):
-    """Of the sum over rows of weight times loss. No array shares memory with the model."""
+    """The gradients of the weighted sum of the rows' losses. No array shares memory with the model."""
 
     scores: np.ndarray  # float32 [rows, labels]
-    dense: np.ndarray  # float32, beside `DenseState.weights`; zeros where not used
+    dense: np.ndarray  # float32, laid out as `DenseState.weights`; zeros where not used
     used: np.ndarray  # bool [parameters]: which are trainable and took part
     embeddings: np.ndarray  # float32 [rows, width]
 
@@ -51,7 +51,7 @@ class Network:
         self.state = DenseState(self._model)
 
     def score(self, dense: np.ndarray, embeddings: np.ndarray, lengths: np.ndarray) -> np.ndarray:
-        """float32 [rows, labels], as serving computes them."""
+        """The scores as serving computes them: float32 [rows, labels]."""
         if not len(dense):
             return np.empty((0, len(self._schema.labels)), np.float32)
         self._enter("score")
@@ -62,7 +62,10 @@ class Network:
     def learn(
         self, rows: Rows, embeddings: np.ndarray, lengths: np.ndarray, *, seed: int, trainable: np.ndarray
     ) -> Gradients | None:
-        """None if the loss or a gradient is not finite; the model's buffers are then as they were."""
+        """Computes a batch's gradients, or returns None if its loss or a gradient is not finite.
+
+        In that case the model's buffers are left as they were.
+        """
         if not len(rows):
             nothing = np.zeros(len(self.state.weights), np.float32)
             return Gradients(rows.labels.copy(), nothing, np.zeros_like(trainable), embeddings.copy())
@@ -98,7 +101,7 @@ class Network:
             return None
         found: tuple[Tensor | None, ...] = (None,) * len(leaves)
         if root.requires_grad:
-            # From a scalar, since an explicit gradient makes torch import sympy.
+            # The backward pass starts from a scalar: passing `grad_outputs` makes torch import sympy.
             weighted = slopes if rows.weights is None else slopes * rows.weights[:, None]
             total = (root * self._tensor(weighted * scale)).sum()
             found = torch.autograd.grad(total, leaves, allow_unused=True)
@@ -124,11 +127,11 @@ class Network:
         return flat, used
 
     def _enter(self, mode: str) -> None:
-        """Walks the modules only when the mode changes."""
+        """Puts the model into a mode. That walks all its modules, so it is done only on a change."""
         if mode != self._mode:
             self._mode = mode
             self._model.train(mode != "score")
-            if mode == "learn from one row":  # which has no variance, so the running statistics stand in
+            if mode == "learn from one row":  # one row has no variance, so BatchNorm uses its running one
                 for layer in self._batch_norms:
                     layer.eval()
 
@@ -142,7 +145,7 @@ class Network:
         return nullcontext() if half is None else torch.autocast(self._device.type, half)
 
     def _batch(self, dense: np.ndarray, embeddings: np.ndarray, lengths: np.ndarray) -> Batch:
-        # A model may change the dense values in place, and they may be used again.
+        # The dense values are copied, since a model may change them in place and the caller reuses them.
         return Batch(
             self._schema, self._tensor(dense.copy()), self._tensor(embeddings), self._tensor(lengths)
         )

@@ -25,7 +25,7 @@ def recall(key: str) -> Program | None:
 
 
 def remember(key: str, program: Program) -> None:
-    """Jobs may write at the same time: the checksum tells a reader if it saw half a file."""
+    """Stores a program with a checksum, so that a reader notices a file that another job is still writing."""
     path = _path(key)
     content = program.graph + b"\n" + program.constants  # the graph is one line
     with suppress(OSError):

@@ -12,7 +12,7 @@ import xxhash
 
 from ps_trainer.errors import UserError
 
-_ROLES = ("server", "worker", "passes")  # top-level packages of ours, with names that users' files have too
+_ROLES = ("server", "worker", "passes")  # our top-level packages, whose names a user's files may share
 
 
 class ModelCode(NamedTuple):
@@ -24,7 +24,7 @@ _loaded: dict[str, ModelCode] = {}
 
 
 def load_source(place: str, copy: Mapping[str, bytes] | None = None) -> ModelCode:
-    """`place` is a file or a module's name. `copy` stands in for a file and its siblings."""
+    """Imports `place`, a file or a module's name. With `copy`, the file and its siblings come from there."""
     try:
         if not place.endswith(".py"):
             return _import_installed(place)
@@ -69,7 +69,7 @@ def _run_file(path: Path, siblings: Iterable[str] = ()) -> ModelCode:
     if name not in _loaded:
         module = sys.modules[name] = ModuleType(name)
         module.__file__ = str(path)
-        roles = [role for role in _ROLES if _holds(path.parent, role)]
+        roles = [role for role in _ROLES if _shadows(path.parent, role)]
         imported = _run_beside(module, content, path, hidden={*roles, *siblings})
         _loaded[name] = ModelCode(module, {path.name: content, **imported})
     return _loaded[name]
@@ -97,7 +97,7 @@ def _run_beside(module: ModuleType, content: bytes, path: Path, hidden: set[str]
     return {Path(file).relative_to(folder).as_posix(): Path(file).read_bytes() for file in files if file}
 
 
-def _holds(folder: Path, name: str) -> bool:
+def _shadows(folder: Path, name: str) -> bool:
     """Whether the folder has a module of that name, other than the one that is imported already."""
     exists = (folder / f"{name}.py").exists() or (folder / name / "__init__.py").exists()
     return exists and not _is_sibling(name, folder)

@@ -14,7 +14,7 @@ from ps_trainer.store.targets import find_retained
 
 
 class DumpFollower:
-    """`model` holds the latest dump, or for good the one that `at` names as DAY/PASS."""
+    """Keeps `model` at the latest dump, or fixed at the one that `at` names as DAY/PASS."""
 
     model: ServedModel
 
@@ -47,7 +47,7 @@ class DumpFollower:
 
     @contextmanager
     def holding_still(self) -> Iterator[ServedModel]:
-        """Refreshes wait until the block ends."""
+        """Gives the model, and makes refreshes wait until the block ends."""
         with self._refreshing:
             yield self.model
 
@@ -66,7 +66,10 @@ class DumpFollower:
         return False
 
     def _move_to(self, ref: Ref) -> None:
-        """Each manifest names its parent with its digest, so nothing in between can be lost or swapped."""
+        """Applies the deltas up to `ref`, or loads it from its base if they do not lead on from the model.
+
+        Each manifest names its parent with its digest, so no delta can be lost or swapped unnoticed.
+        """
         unseen = [read_manifest(self._output, ref)]
         while (parent := unseen[0].parent) and parent != self._ref:
             unseen.insert(0, read_manifest(self._output, parent))

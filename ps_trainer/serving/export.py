@@ -32,7 +32,7 @@ def export_feature(output: Output, feature: str, result: ResultFile) -> int:
 
 
 def _with_only(config: Config, name: str) -> Config:
-    """The config with no table but that of this feature, or of this name, so that no other is loaded."""
+    """The config with only the table of this feature (or table) name, so that no other is loaded."""
     tables = {table: table for table in config.tables} | {f.name: f.table_name for f in config.data.sparse}
     if name not in tables:
         meant = nearest(name, tables)

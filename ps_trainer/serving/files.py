@@ -24,7 +24,7 @@ _BATCH_ROWS = 4096
 
 
 class BadRowError(UserError):
-    """A row gets no score, so those after it would stand beside the wrong rows."""
+    """A row cannot be scored. Leaving it out silently would misalign the scores with the input."""
 
 
 @dataclass
@@ -43,7 +43,7 @@ def score_files(
     keep: bool = False,
     skipped: SkippedRows | None = None,
 ) -> Iterator[tuple[Rows, np.ndarray]]:
-    """A bad row is an error, unless there is a `skipped` to count it in."""
+    """Yields batches of rows with their scores. A bad row raises, unless `skipped` is there to count it."""
     data = model.config.data
     data = data.model_copy(update={"shuffle": False, "keep": data.keep if keep else ()})
     reader = Reader(
@@ -83,7 +83,7 @@ def predict_files(model: ServedModel, paths: Paths, result: ResultFile, skipped:
 
 
 def evaluate_files(model: ServedModel, paths: Paths) -> dict[str, Any]:
-    """Bad rows are tolerated as far as training tolerates them."""
+    """The model's metrics on labelled files. It tolerates as many bad rows as training does."""
     config, skipped = model.config, SkippedRows()
     tally = Tally(config.data.label, config.train.regression)
     for rows, scores in score_files(model, paths, labelled=True, skipped=skipped):

@@ -34,10 +34,11 @@ class ServedModel:
                 self._apply(chunk)
 
     def fits(self, delta: Manifest) -> bool:
+        """Whether a delta was written under this model's settings, so that `advance` can apply it."""
         return delta.config == self._stored_config
 
     def advance(self, deltas: list[Manifest]) -> None:
-        """Applies all of them or none: whatever can fail comes before the first change."""
+        """Applies all the deltas or none: whatever can fail is done before the first change."""
         chunks = [chunk for delta in deltas for chunk in read_keys(self._output, delta, self._layout)]
         scorer = self._read_scorer(deltas[-1])
         most_added: Counter[int] = Counter()
@@ -54,7 +55,7 @@ class ServedModel:
         return self._requests.from_columns(columns)
 
     def score(self, rows: Rows) -> np.ndarray:
-        """float32 [rows, labels]"""
+        """The rows' scores: float32 [rows, labels]."""
         indexed = self._lookup.index(rows)
         with self._lock:
             values = [

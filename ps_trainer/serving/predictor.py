@@ -1,4 +1,4 @@
-"""The public face of serving."""
+"""`Predictor`, the public class that scores rows with a job's published model."""
 
 import os
 from collections.abc import Mapping

@@ -25,7 +25,10 @@ class ResultFile:
             raise UserError(f"--out {redact(path)}: the name must end in .parquet or .csv")
 
     def write(self, parts: Iterable[pa.Table], empty: pa.Table) -> int:
-        """The first part sets the columns' types, or `empty` if there is none. Returns the number of rows."""
+        """Writes the parts and returns the number of rows.
+
+        The first part sets the columns' types. If there is no part, `empty` does.
+        """
         prepared = (_flattened(part) if self._is_csv else part for part in parts)
         first = next(prepared, _flattened(empty) if self._is_csv else empty)
         writer_type = csv.CSVWriter if self._is_csv else parquet.ParquetWriter

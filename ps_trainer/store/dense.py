@@ -10,7 +10,7 @@ WEIGHTS = "model/"
 
 
 def read_weights(output: Output, manifest: Manifest) -> dict[str, np.ndarray]:
-    """By their names in the net's state dict."""
+    """A snapshot's dense weights, by their names in the net's state dict."""
     info = next((info for info in manifest.files if info.role == "dense"), None)
     if info is None:
         raise DamageError(f"{output.path(manifest.folder)}: its manifest lists no dense weights")

@@ -15,7 +15,7 @@ TEMPORARY = re.compile(r"\.[0-9a-f]{16}\.tmp")
 class Disk:
     def __init__(self, root: str) -> None:
         self.root = root
-        self._durable_folders: set[str] = set()  # Those in the root, whose names need one fsync only.
+        self._durable_folders: set[str] = set()  # Folders in the root whose own names are fsynced already.
 
     def path(self, name: str) -> str:
         return os.path.join(self.root, name)

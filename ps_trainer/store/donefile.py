@@ -33,15 +33,18 @@ class WritePermit(Protocol):
 
 
 class Donefile:
-    """Opening one checks every line and writes nothing. A writer opens it after it has taken the lease."""
+    """Reads and appends records. Opening it checks every line and writes nothing.
+
+    A writer opens it after taking the lease, so that it has seen the previous writer's last record.
+    """
 
     def __init__(self, output: Output) -> None:
         self._output = output
         self._path = output.path(DONEFILE)
         self._records = RecordCache([], None)
-        self._tail = b""  # The file from its last intact line on.
+        self._tail = b""  # The file's contents from its last intact line on.
         self._size = 0
-        self._mirrored = 0
+        self._mirrored = 0  # How many records an object store's donefile.txt holds.
         self.flaw: str | None = None
         """Damage that was found, and does not keep a job from going on."""
         if output.disk:
@@ -57,7 +60,7 @@ class Donefile:
         return self._records.newest_first()
 
     def checkpoints(self) -> Iterator[Ref]:
-        """The whole-pass checkpoints that lead up to the last, newest first; none that a rollback undid."""
+        """The whole-pass checkpoints, newest first, without those that a rollback undid."""
         accepted = None
         for record in self.newest_first():
             if record.checkpoint is None:
@@ -71,7 +74,7 @@ class Donefile:
         return self._records.find(path)
 
     def refresh(self) -> bool:
-        """Reads what is new, and tells whether the last record is now another."""
+        """Reads what was appended since the last look, and returns whether the last record changed."""
         before = self._records.last_line
         if not self._output.disk:
             self._read_objects()
@@ -80,7 +83,7 @@ class Donefile:
         return self._records.last_line != before
 
     def append(self, record: Record, lease: WritePermit) -> Record:
-        """Commits. The files that the record names must be durable already."""
+        """Commits a record, and returns it with its number. Its files must be durable already."""
         record = replace(record, sequence=len(self._records) + 1)
         line = format_line(record, self._output.url)
         if self._output.disk:
@@ -91,7 +94,7 @@ class Donefile:
         return record
 
     def mend_mirror(self) -> None:
-        """Brings a store's donefile.txt up to its records. Only the holder of the lease may."""
+        """Rewrites an object store's donefile.txt if it lags behind the records. This needs the lease."""
         if not self._output.disk and self._mirrored < len(self._records):
             self._output.write(DONEFILE, b"\n".join([*self._records.lines, b""]))
             self._mirrored = len(self._records)
@@ -111,7 +114,7 @@ class Donefile:
                 "checkpoint folders; or, to train from scratch, remove checkpoints/ and inference/"
             )
 
-    # Lines
+    # Checking lines
 
     def _scan(self, data: bytes, known: int) -> list[bytes]:
         """The intact lines of `data`, which must be the records that follow number `known`."""
@@ -130,7 +133,7 @@ class Donefile:
             raise UserError(
                 f"{self._path} was not written by ps-trainer, and is left untouched; choose another output"
             )
-        # Crashes in a row leave several torn lines. A whole one among them was a commit.
+        # Crashes in a row leave several torn lines. A bad line of full length was once a commit.
         if not all(map(is_torn, bad[:-1])) or any(map(is_fused, bad)):
             raise self._lost(known + len(intact) + 1, "its line is damaged and is not the last")
         if bad and not is_torn(bad[-1]):
@@ -151,7 +154,7 @@ class Donefile:
     def _overtaken(self) -> Failure:
         return Failure(f"another writer changed {self._path} under this job; run the same command again")
 
-    # A file that is appended to
+    # On a disk: one file that is appended to
 
     def _read_file(self) -> None:
         data = self._output.read_or_empty(DONEFILE)
@@ -182,8 +185,8 @@ class Donefile:
         self._size = start + len(data)
 
     def _append_to_file(self, disk: Disk, line: bytes, lease: WritePermit) -> None:
-        # Opened before the check: whoever takes the lease from a stalled writer puts a copy in the file's
-        # place, so a write that comes too late lands in a file that no longer has a name.
+        # The file is opened before the lease is checked. A job that takes the lease from a stalled writer
+        # replaces the file by a copy, so the stalled writer's line lands in a file that has no name.
         with self._output.explaining("append to", DONEFILE), disk.open(DONEFILE, "ab") as file:
             lease.check()
             if self.refresh():
@@ -199,15 +202,14 @@ class Donefile:
             lease.check()
             raise self._overtaken()
 
-    # Objects that are created only if absent
+    # On an object store: one object for each record, created only if absent
 
     def _read_mirror(self) -> None:
-        """Starts from the mirror, so that a few requests open any number of records."""
+        """Reads the mirror and then only the record objects after it, which takes few requests."""
         damage = None
         try:
-            self._records = RecordCache(
-                self._scan(self._output.read_or_empty(DONEFILE), 0), None
-            )  # the mirror is written from all
+            lines = self._scan(self._output.read_or_empty(DONEFILE), 0)
+            self._records = RecordCache(lines, None)  # It keeps all lines, to rewrite the mirror from.
         except DamageError as error:
             damage = error
         self._mirrored = len(self._records)

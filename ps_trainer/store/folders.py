@@ -10,5 +10,5 @@ MANIFEST = "manifest.json"
 
 
 def list_folders(output: Output) -> list[str]:
-    """Only those of our own naming."""
+    """The snapshot folders. A folder that is not named as ours are is a user's, and is left out."""
     return [f"{kind}/{name}" for kind in KINDS for name in output.list(kind) if FOLDER_NAME.fullmatch(name)]

@@ -20,13 +20,16 @@ Summary = dict[str, Any]
 
 
 class History:
-    """A summary is known by its "start", the first minute of its pass. Only the lease's holder writes."""
+    """Reads and appends summaries. A summary is identified by "start", the first minute of its pass.
+
+    Only the holder of the lease writes.
+    """
 
     def __init__(self, output: Output) -> None:
         self._output = output
         self._unsynced: set[str] = set()
         self._file: str | None = None  # The day that is being appended to.
-        self._contents = bytearray()  # All of that day, where the store cannot append.
+        self._contents = bytearray()  # That day's whole file, kept for a store that cannot append.
         self._uploaded_at = float("-inf")
 
     def append(self, summary: Summary) -> None:
@@ -45,7 +48,7 @@ class History:
                 self.sync()
 
     def sync(self) -> None:
-        """Makes what was appended durable, as it must be before the record that covers it."""
+        """Makes the appended summaries durable. Call it before committing the record that covers them."""
         for name in self._unsynced:
             if self._output.disk:
                 self._output.sync(name)
@@ -69,7 +72,7 @@ class History:
                 self._output.write(name, _encode(kept))
 
     def read(self, limit: int | None = None) -> list[Summary]:
-        """The last so many passes, oldest first."""
+        """The summaries of the last `limit` passes, oldest first."""
         if not self._output.disk:
             self.sync()
         newest_first: list[Summary] = []
@@ -80,7 +83,7 @@ class History:
         return newest_first[:limit][::-1]
 
     def _turn_to(self, name: str) -> bytes:
-        """Starts on a day's file, and returns the newline that a torn last line needs."""
+        """Switches to a day's file. Returns a newline if its last line is torn, to be written first."""
         contents = self._output.read_or_empty(name)
         if not self._output.disk:
             self.sync()

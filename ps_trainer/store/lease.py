@@ -1,7 +1,8 @@
-"""One writer per output.
+"""The lease, which lets only one job write to an output.
 
-A writer creates the claim that is numbered one above the highest, only if absent, and keeps rewriting it.
-The highest claim holds. It is never deleted, so a number that has been passed can never hold again.
+A job takes the lease by creating a claim file that is numbered one above the highest, only if that file is
+absent, and then keeps rewriting it. The job with the highest claim holds the lease. That claim is never
+deleted, so a job with a lower number can never hold the lease again.
 """
 
 import json
@@ -39,16 +40,17 @@ class LeaseLost(Failure):
 
 
 class Claim(NamedTuple):
-    """The defaults stand for a claim that cannot be read, whose holder may well be alive."""
+    """What a claim file says. The defaults stand for an unreadable file, whose holder may be alive."""
 
     job: str | None = None
     token: str = ""
     host: str = "an unknown host"
     machine: str | None = None
-    """Within one machine, pids mean the same."""
+    """Where the pids below are valid. They can be looked up only on the same machine."""
     pid: int = 0
     """The job's supervisor."""
     writer_pid: int = 0
+    """The process that commits."""
     renewed: float = 0.0
     released: bool = False
 
@@ -66,7 +68,7 @@ class Claim(NamedTuple):
 
 
 def is_held(output: Output) -> bool:
-    """Whether a job seems to be running. Unlike taking the lease, this trusts the clocks."""
+    """Whether a job seems to be running. This compares clocks across hosts, which taking the lease avoids."""
     _, claim = _highest_claim(output)
     return not claim.has_ended and time.time() - claim.renewed < STALE_SECONDS
 
@@ -82,10 +84,10 @@ class Lease:
         self._renewer = threading.Thread(target=self._keep_renewing, name="lease", daemon=True)
         self._has_committed = False
         self.is_fenced = False
-        """Whether no earlier writer can slip in a commit any more."""
+        """True once it is certain that no previous holder can still commit."""
 
     def __enter__(self) -> Self:
-        Donefile(self._output)  # What it refuses must be refused before anything is written.
+        Donefile(self._output)  # Raises for a foreign or damaged donefile before anything is written.
         previous = self._take()
         if not self._output.is_local:
             self._try_conditional_write()
@@ -107,7 +109,7 @@ class Lease:
                 self._rewrite(released=True)
 
     def check(self) -> None:
-        """Raises LeaseLost unless this is the holder now."""
+        """Raises LeaseLost unless this job still holds the lease."""
         number, claim = _highest_claim(self._output)
         if number != self._number or claim.token != self._claim.token or claim.released:
             cause = f"pid {claim.pid} on {claim.host} took it" if number > self._number else "it is gone"
@@ -122,7 +124,7 @@ class Lease:
     def _take(self) -> Claim:
         while True:
             number, previous = _highest_claim(self._output)
-            if previous.job != self._claim.job and not self._outwait(number, previous):
+            if previous.job != self._claim.job and not self._wait_for_end(number, previous):
                 continue
             with suppress(FileExistsError):
                 self._output.create(_claim_name(number + 1), self._encode(), durable=False)
@@ -130,8 +132,8 @@ class Lease:
                 self.check()
                 return previous
 
-    def _outwait(self, number: int, claim: Claim) -> bool:
-        """True once the claim has ended or is stale; False if another has come in its place."""
+    def _wait_for_end(self, number: int, claim: Claim) -> bool:
+        """Waits until another job's claim ends or goes stale. False means: read the claims again."""
         if claim.has_ended:
             return True
         # The holder's clock may be off, so even a claim that looks old is watched for a few renewals.
@@ -151,12 +153,13 @@ class Lease:
         return True
 
     def _try_conditional_write(self) -> None:
+        """Warns if the store lets an existing file be created again. The lease relies on a refusal."""
         with suppress(FileExistsError):
             self._output.create(_claim_name(self._number), self._encode() + b"\n")
             log.warning("%s ignores conditional writes, so take care to run one job only", self._output.url)
 
     def _fence(self, previous: Claim) -> None:
-        """Shuts out a writer that stalled between its check of the lease and its write."""
+        """Keeps a previous holder that stalled between checking the lease and writing from committing."""
         self.is_fenced = previous.released or previous.is_dead(previous.writer_pid)
         if self._output.is_local and not self.is_fenced:
             with self._output.open_write(DONEFILE) as copy:
@@ -197,9 +200,8 @@ class Lease:
         self._output.write(_claim_name(self._number), self._encode(released), durable=False)
 
     def _encode(self, released: bool = False) -> bytes:
-        return _encode_claim(
-            self._claim._replace(writer_pid=os.getpid(), renewed=time.time(), released=released)
-        )
+        claim = self._claim._replace(writer_pid=os.getpid(), renewed=time.time(), released=released)
+        return _encode_claim(claim)
 
 
 def _claim_name(number: int) -> str:
@@ -253,7 +255,7 @@ def _parse_claim(data: bytes, path: str) -> Claim:
 
 @cache
 def _this_machine() -> str | None:
-    """This boot and this pid namespace. A host's name would not tell two containers apart."""
+    """Identifies this boot and pid namespace. A host name would not tell two containers apart."""
     try:
         boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
         return f"{boot} {os.readlink('/proc/self/ns/pid')}"

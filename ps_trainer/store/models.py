@@ -39,14 +39,17 @@ class ModelFiles(NamedTuple):
 
 
 def model_fingerprint(config: Config) -> str:
-    """Changes with the model's code, its arguments and its inputs, but not with where its file lies."""
+    """A digest of the model's code, arguments and inputs, which ignores where its file lies.
+
+    Fingerprints are only compared. One that differs costs a full checkpoint, or loading by the program.
+    """
     name = config.model.name
     code = _built_in_code() if name in BUILT_IN else sorted(_source_of(name).items())
     return _digest(name.rpartition(":")[2], code, config.model.args, Schema.of(config))
 
 
 def describe_model(config: Config, model: nn.Module) -> ModelFiles:
-    """Takes seconds, unless the model is built in and its program is in the cache."""
+    """Traces the model and gathers its source. Tracing takes seconds, so built-in models are cached."""
     name, schema = config.model.name, Schema.of(config)
     if name not in BUILT_IN:
         return ModelFiles(model_fingerprint(config), _try_to_trace(model, schema, name), _source_of(name))
@@ -68,7 +71,7 @@ def write_model(output: Output, folder: str, files: ModelFiles) -> list[FileInfo
 
 
 def read_model_files(output: Output, manifest: Manifest) -> ModelFiles:
-    """Of a full checkpoint or a base dump."""
+    """Reads the model from a full checkpoint or a base dump; other snapshots do not hold it."""
     ours = [info for info in manifest.files if info.role == "model"]
     contents = {info.name: read_bytes(output, manifest.folder, info) for info in ours}
     if _DESCRIPTION not in contents:
@@ -80,7 +83,7 @@ def read_model_files(output: Output, manifest: Manifest) -> ModelFiles:
 
 
 def load_scorer(files: ModelFiles, config: Config, state_dict: Mapping[str, np.ndarray]) -> Scorer:
-    """Scores as `Network.score` does. It has weights of its own, and any number of threads may call it."""
+    """A function that scores as `Network.score` does, on a copy of the weights. It is thread-safe."""
     schema = Schema.of(config)
     weights = {name: torch.tensor(array) for name, array in state_dict.items()}
     forward = _from_program(files, config, weights) or _from_code(files, config, weights)
@@ -99,7 +102,7 @@ def _from_program(files: ModelFiles, config: Config, weights: dict[str, torch.Te
     if files.program is None:
         return None
     if config.model.name in BUILT_IN and model_fingerprint(config) == files.fingerprint:
-        return None  # the very same code is at hand, and loads seconds sooner
+        return None  # the installed class is the same code, and loads seconds sooner than a program
     try:
         return bind(files.program, weights)
     except Exception as error:  # torch has no one type for a program that it cannot read
@@ -128,7 +131,7 @@ def _try_to_trace(model: nn.Module, schema: Schema, name: str) -> Program | None
 
 
 def _source_of(name: str) -> dict[str, bytes]:
-    find_class(name)  # for its errors
+    find_class(name)  # raises a clear error if the name is wrong
     return load_source(name.rpartition(":")[0]).files
 
 

@@ -15,7 +15,10 @@ _FULL = {errno.ENOSPC, errno.EDQUOT, errno.EFBIG}
 
 
 class Output:
-    """Creates nothing until it is written to. `url` is absolute, and safe to show: it has no credentials."""
+    """Reads and writes files, and creates nothing until the first write.
+
+    `url` is absolute and has no credentials, so it is safe to show.
+    """
 
     def __init__(self, url: str | os.PathLike[str], options: Mapping[str, Any] | None = None) -> None:
         url = os.fspath(url)
@@ -60,7 +63,7 @@ class Output:
             self._backend.remove(name)
 
     def write(self, name: str, data: bytes, durable: bool = True) -> None:
-        """Readers see the old file or the new one, never a part."""
+        """Replaces a file atomically: readers see the old file or the new one, never a part."""
         with self.explaining("write", name):
             self._backend.write(name, data, durable)
 

@@ -29,7 +29,7 @@ class Ref(NamedTuple):
     pass_: Pass
     """The last pass that it holds. For a provisional checkpoint, the pass under way."""
     parent: str | None = None
-    """The path of the one it builds on."""
+    """The path of the snapshot that it builds on."""
 
 
 class Skip(NamedTuple):
@@ -64,7 +64,7 @@ class Record:
     skips: tuple[Skip, ...] = ()
     lr_factor: float = 1.0
     rollbacks: int = 0
-    """How many there were in a row."""
+    """How many times the guard has rolled back since the last healthy pass."""
     reason: str | None = None
 
     @property
@@ -72,11 +72,11 @@ class Record:
         return [ref for ref in (self.checkpoint, self.provisional, self.dump, self.best) if ref]
 
     def next_base_key(self, now: float) -> int:
-        """The Unix time, unless that would fail to rise."""
+        """The key for a new base dump: the Unix time, or one above the last key if that is greater."""
         return max(self.base_key + 1, int(now))
 
     def best_up_to(self, checkpoint: Ref | None) -> Ref | None:
-        """What is left of `best` after going back to that checkpoint."""
+        """The best checkpoint, unless going back to `checkpoint` undoes it."""
         return self.best if self.best and checkpoint and self.best.pass_.end <= checkpoint.pass_.end else None
 
 
@@ -115,7 +115,10 @@ def ref_from_json(stored: dict[str, Any] | None) -> Ref | None:
 
 
 def format_line(record: Record, output_url: str) -> bytes:
-    """The seven fields, without a newline. The third is for other programs: we go by the JSON's paths."""
+    """A record's seven fields, without a newline.
+
+    The absolute path in the third is for other programs. The trainer reads the relative paths in the JSON.
+    """
 
     def number_in_day(pass_: Pass | None) -> int:
         return pass_.number if pass_ and pass_.day == record.day else 0
@@ -148,17 +151,17 @@ def format_line(record: Record, output_url: str) -> bytes:
 
 
 def sequence_of(line: bytes, path: str) -> int | None:
-    """The sequence number of a line of that file, found without parsing its JSON. None if it is bad."""
+    """A line's sequence number, or None if the line is bad. This is quick, since it parses no JSON."""
     if not (head := _HEAD.search(line)):
         return None
-    # Before the checksum, which a later version may compute otherwise.
+    # The version is checked first, since a later version may compute the checksum differently.
     refuse_newer(path, int(head[1]), VERSION)
     body, _, stated = line.rpartition(b"\t")
     return int(head[2]) if head[2] and checksum(body).encode() == stated else None
 
 
 def parse_line(line: bytes) -> Record:
-    """The line must be intact."""
+    """Reads a line that `sequence_of` has found intact."""
     day, base_key, _, _, _, text, _ = line.split(b"\t")
     details = json.loads(text)
     return Record(

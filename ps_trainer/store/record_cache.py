@@ -1,4 +1,4 @@
-"""A donefile's records in memory, which forgets the old ones that nobody has lately asked for."""
+"""A donefile's records in memory. Old ones that nobody has asked for lately are dropped."""
 
 from collections.abc import Callable, Iterator
 
@@ -9,12 +9,15 @@ FORGET_EVERY = 256  # records
 
 class RecordCache:
     def __init__(self, lines: list[bytes], reread: Callable[[int], list[bytes]] | None) -> None:
-        """`lines` are the intact ones. `reread` gives the first so many again; without it all are kept."""
+        """`lines` are the donefile's intact lines. `reread(n)` reads its first n lines again.
+
+        Without `reread`, no line is ever dropped.
+        """
         self.lines, self._reread = lines, reread
         self._forgotten = 0  # lines before the first of `lines`
         self._parsed: dict[int, Record] = {}
         self._refs: dict[str, Ref] = {}
-        # Since the last forgetting: the number of records then, the oldest one read, and the paths looked up.
+        # The number of records at the last `_forget`; the oldest record read and the paths looked up since.
         self._since, self._oldest_read, self._asked = len(lines), len(lines), set[str]()
 
     def __len__(self) -> int:
@@ -46,7 +49,10 @@ class RecordCache:
         return self._refs.get(path)
 
     def _forget(self) -> None:
-        """Retention and serving look back about as far each time, so they seldom cause a rereading."""
+        """Drops what was not read since the last call.
+
+        Retention and serving look back about equally far each time, so this seldom causes a rereading.
+        """
         self._parsed = {number: each for number, each in self._parsed.items() if number >= self._oldest_read}
         self._refs = {path: ref for path, ref in self._refs.items() if path in self._asked}
         if self._reread and self._oldest_read > 1:

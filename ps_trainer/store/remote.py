@@ -73,14 +73,14 @@ class Remote:
             retrying(lambda: self._upload(spool, name))
 
     def create(self, name: str, data: bytes, durable: bool) -> None:
-        """A conditional write. No other writer may ever offer the same bytes under this name."""
+        """Writes an object only if it is absent. `data` must differ from any other writer's."""
 
         def attempt() -> None:
             try:
                 self.fs.pipe_file(self.path(name), data, mode="create")
             except Exception as error:
-                # The error does not tell: stores word a refusal differently, and a write whose reply
-                # was lost is refused when it is sent again. What the store holds does tell.
+                # The error does not show who won: stores word a refusal differently, and a write whose
+                # reply was lost is refused when it is sent again. So the object is read back.
                 try:
                     stored = self.fs.cat_file(self.path(name))
                 except FileNotFoundError:

@@ -16,13 +16,13 @@ log = logging.getLogger("ps_trainer")
 
 
 def remove_unretained(output: Output, donefile: Donefile, settings: RetentionSettings, lease: Lease) -> None:
-    """Removes the snapshots that are not retained, committed or not. None may be waiting for its commit."""
-    # Listed before the lease is checked: however long this process stalls afterwards, the list holds no
-    # folder of a later writer.
+    """Removes every snapshot that is not retained. Do not call it while one awaits its commit."""
+    # The folders are listed before the lease is checked. However long this process stalls after the check,
+    # the list then holds no folder of a later writer.
     folders = list_folders(output)
     donefile.refresh()
     lease.check()
-    if not lease.is_fenced:  # What looks like a leftover may yet be committed by the last writer.
+    if not lease.is_fenced:  # The previous writer may yet commit what looks like a leftover.
         return
     kept = with_ancestors(output, donefile, retained(donefile, settings))
     for folder in folders:
@@ -34,7 +34,7 @@ def remove_unretained(output: Output, donefile: Donefile, settings: RetentionSet
 
 
 def retained(donefile: Donefile, settings: RetentionSettings) -> list[Ref]:
-    """The snapshots that are kept for their own sake."""
+    """The snapshots that the settings keep, without those that these build on."""
     return [
         *donefile.last.refs,
         *islice(donefile.checkpoints(), settings.checkpoints),
@@ -55,7 +55,7 @@ def with_ancestors(output: Output, donefile: Donefile, refs: Iterable[Ref]) -> d
 
 
 def _day_ends(donefile: Donefile, days: int) -> Iterator[Ref]:
-    """Days are those of the data, counted back from the last that ended."""
+    """The checkpoints that end one of the last `days` whole days of data, newest first."""
     last_day = None
     for ref in donefile.checkpoints():
         if ref.pass_.ends_day and last_day is None:

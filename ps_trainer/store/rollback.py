@@ -32,7 +32,7 @@ from ps_trainer.table.shard import Tables
 
 
 def roll_back(output: Output, to: str, skip: Sequence[str] = ()) -> Record:
-    """`to` and `skip` are DAY/PASS. Training goes on after the first, and leaves the others out."""
+    """Goes back to the checkpoint of `to`, and leaves the passes in `skip` out. All are DAY/PASS."""
     if Donefile(output).last.checkpoint is None:  # checked first, since taking the lease writes
         raise UserError(f"{output.url} holds no checkpoint; give the output folder of a job")
     with Lease(output, f"rollback-{secrets.token_hex(8)}", os.getpid()) as lease:

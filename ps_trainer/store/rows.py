@@ -40,9 +40,9 @@ class StoredKeys(NamedTuple):
 
 def write_checkpoint_rows(output: Output, folder: str, tables: Tables, *, full: bool) -> list[FileInfo]:
     """Writes all keys, or what happened since the last checkpoint, and then forgets those changes."""
-    files = _write(output, folder, tables, KEYS, _kept(tables, Since.CHECKPOINT, full))
+    files = _write(output, folder, tables, KEYS, _live_keys(tables, Since.CHECKPOINT, full))
     if not full:
-        files += _write(output, folder, tables, DELETED, _deleted(tables, Since.CHECKPOINT))
+        files += _write(output, folder, tables, DELETED, _deleted_keys(tables, Since.CHECKPOINT))
     if tables.admission:
         depth = np.array([tables.admission.depth])
         for number, (blocks, counters) in enumerate(tables.admission.blocks(full=full)):
@@ -59,12 +59,11 @@ def write_dump_rows(
     output: Output, folder: str, tables: Tables, settings: DumpSettings, *, base: bool
 ) -> list[FileInfo]:
     """Writes all weights, or what happened since the last dump, and then forgets those changes."""
-    kept = (
-        (table, _published(table, columns, settings)) for table, columns in _kept(tables, Since.DUMP, base)
-    )
-    files = _write(output, folder, tables, KEYS, kept)
+    live = _live_keys(tables, Since.DUMP, base)
+    published = ((table, _published(table, columns, settings)) for table, columns in live)
+    files = _write(output, folder, tables, KEYS, published)
     if not base:
-        files += _write(output, folder, tables, DELETED, _deleted(tables, Since.DUMP))
+        files += _write(output, folder, tables, DELETED, _deleted_keys(tables, Since.DUMP))
     for table in tables:
         table.changes.forget(Since.DUMP)
     return files
@@ -90,7 +89,7 @@ def load_rows(output: Output, chain: list[Manifest], tables: Tables) -> int:
 def read_keys(
     output: Output, manifest: Manifest, layout: Layout, shard: int = 0, servers: int = 1
 ) -> Iterator[StoredKeys]:
-    """One server's share of a snapshot, in the order to apply it, less the tables that the layout lacks."""
+    """One server's share of a snapshot, in the order to apply it. Tables not in `layout` are skipped."""
     numbers = {name: number for number, name in enumerate(layout.names)}
     group_of = {layout.names[table]: at for at, group in enumerate(layout.groups) for table in group.tables}
     for info in _files(manifest, DELETED, shard, servers) + _files(manifest, KEYS, shard, servers):
@@ -136,8 +135,9 @@ def _restore(table: Table, chunk: StoredKeys) -> None:
     )
 
 
-def _kept(tables: Tables, since: Since, everything: bool) -> Iterator[tuple[Table, Columns]]:
-    # A chunk is in memory up to four times on its way to the file, and that must stay below a fifth.
+def _live_keys(tables: Tables, since: Since, everything: bool) -> Iterator[tuple[Table, Columns]]:
+    """All keys, or those that changed, in chunks that each make one file."""
+    # Writing holds up to four copies of a chunk, which must stay below a fifth of the tables' memory.
     chunk_bytes = min(max(tables.nbytes // 24, 1 << 20), 64 << 20)
     for table in tables:
         limit = max(chunk_bytes // table.row_type.itemsize, 64)
@@ -148,6 +148,7 @@ def _kept(tables: Tables, since: Since, everything: bool) -> Iterator[tuple[Tabl
 
 
 def _published(table: Table, columns: Columns, settings: DumpSettings) -> Columns:
+    """What a dump holds of these keys: the weights of those that reach `dump.min_score`."""
     which = table.scores(columns) >= settings.min_score if settings.min_score else slice(None)
     published = {name: columns[name][which] for name in _DUMP_COLUMNS}
     if settings.dtype == "float16":
@@ -155,7 +156,7 @@ def _published(table: Table, columns: Columns, settings: DumpSettings) -> Column
     return published
 
 
-def _deleted(tables: Tables, since: Since) -> Iterator[tuple[Table, Columns]]:
+def _deleted_keys(tables: Tables, since: Since) -> Iterator[tuple[Table, Columns]]:
     for table in tables:
         if deleted := table.changes.deleted[since]:
             keys = Keys(*map(np.concatenate, zip(*deleted, strict=True)))

@@ -39,7 +39,7 @@ class FileInfo(NamedTuple):
     shard: int = 0
     """The server that wrote it."""
     count: int = 0  # type: ignore[assignment]
-    """Its keys."""
+    """How many keys it holds."""
 
 
 @dataclass(frozen=True)
@@ -58,7 +58,7 @@ class Manifest:
 
 
 def fresh_folder(kind: Literal["checkpoints", "inference"], pass_: Pass) -> str:
-    """A name that no other attempt at this pass gets, so nothing committed is ever overwritten."""
+    """A new folder name with a random part, so that a second attempt at a pass overwrites nothing."""
     return f"{kind}/{pass_.day}-{pass_.number:04}-{secrets.token_hex(6)}"
 
 
@@ -79,7 +79,7 @@ def write_arrays(
     shard: int = 0,
     count: int = 0,
 ) -> FileInfo:
-    # safetensors takes an array's memory as it lies, whatever its strides.
+    # safetensors ignores an array's strides, so each array is made contiguous first.
     data = safetensors.numpy.save({key: np.asarray(array, order="C") for key, array in arrays.items()})
     return write_bytes(output, folder, name, data, role=role, shard=shard, count=count)
 
@@ -114,7 +114,7 @@ def read_manifest(output: Output, ref: Ref) -> Manifest:
 
 
 def read_chain(output: Output, ref: Ref) -> list[Manifest]:
-    """The manifests to apply in order: the full one first, that of `ref` last."""
+    """The manifests of a snapshot and of all that it builds on, from the full one to that of `ref`."""
     chain = [read_manifest(output, ref)]
     while parent := chain[-1].parent:
         chain.append(read_manifest(output, parent))
@@ -144,7 +144,7 @@ def _locate_folder(output: Output, folder: str) -> Ref:
             f"warm_start: {output.path(folder)} is not a checkpoint: it has no {MANIFEST}. "
             f"Name another folder, or {output.url} for the latest"
         ) from None
-    with suppress(DamageError):  # Naming a folder is the way out of a lost donefile.
+    with suppress(DamageError):  # A user names a folder to recover from a lost or damaged donefile.
         if recorded := Donefile(output).find(folder):
             return recorded
     return _ref_to(_parse_manifest(output, folder, data), data)

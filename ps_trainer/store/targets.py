@@ -26,7 +26,8 @@ def find_retained(output: Output, newest_first: Iterable[Ref], text: str, kind: 
     """The newest of these snapshots that ends with the named pass, and that retention has not removed."""
     folders = set(list_folders(output))
     retained = [ref for ref in newest_first if ref.path in folders]
-    wanted = str(named_pass(text, 1))  # any number that a pass can have, since the length may have changed
+    # `passes.minutes` may have changed over time. Passes of one minute allow any number that a pass can have.
+    wanted = str(named_pass(text, 1))
     for ref in retained:
         if str(ref.pass_) == wanted:
             return ref

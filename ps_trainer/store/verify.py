@@ -22,7 +22,7 @@ class Findings:
 
 
 def verify(output: Output) -> Findings:
-    """Goes on after damage, to find all of it. It takes no lease, so a job may be running."""
+    """Finds all the damage in an output. It takes no lease, so a job may be running."""
     try:
         donefile = Donefile(output)
         donefile.refuse_orphans()
@@ -32,15 +32,20 @@ def verify(output: Output) -> Findings:
         raise UserError(f"{output.url} has no {DONEFILE}; name the output of a job that has committed")
 
     findings = Findings(records=donefile.last.sequence, damage=[donefile.flaw] if donefile.flaw else [])
-    damage = {path: _check(output, ref, findings) for path, ref in sorted(_due(output, donefile).items())}
-    if donefile.refresh():  # What a running job has swept away meanwhile is not damaged.
-        damage = {path: damage.get(path, []) for path in sorted(_due(output, donefile))}
+    damage = {
+        path: _check(output, ref, findings) for path, ref in sorted(_expected(output, donefile).items())
+    }
+    if donefile.refresh():  # A running job may have removed snapshots meanwhile, which is no damage.
+        damage = {path: damage.get(path, []) for path in sorted(_expected(output, donefile))}
     findings.damage += [message for messages in damage.values() for message in messages]
     return findings
 
 
-def _due(output: Output, donefile: Donefile) -> dict[str, Ref]:
-    """An older snapshot of which no file is left was removed under other settings, or on purpose."""
+def _expected(output: Output, donefile: Donefile) -> dict[str, Ref]:
+    """The snapshots that must be whole, by path.
+
+    An older snapshot with no file left is not among them: it was removed under other settings, or on purpose.
+    """
     current = donefile.last.refs
     older = [ref for ref in retained(donefile, _retention(output, current)) if output.list(ref.path)]
     return with_ancestors(output, donefile, current + older)

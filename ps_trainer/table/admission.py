@@ -18,7 +18,7 @@ _CHUNK_BLOCKS = 1 << 16
 
 
 class Admission:
-    """One server's part of the sketch. Outside of it, blocks go by numbers that all servers share."""
+    """One server's part of the sketch. `blocks` and `restore` number blocks alike on all servers."""
 
     def __init__(self, megabytes: int, salts: np.ndarray, shard: int, servers: int) -> None:
         self.depth = (megabytes << 20) // _BLOCK_BYTES // VIRTUAL_SHARDS  # blocks per virtual shard
@@ -52,7 +52,7 @@ class Admission:
             yield (position * self._servers + self._shard) * self.depth + block, self._blocks[local]
 
     def restore(self, numbers: np.ndarray, counters: np.ndarray) -> None:
-        """Takes this server's share of what `blocks` gave on any server, at the same depth."""
+        """Loads this server's share of blocks that any server saved with the same `depth`."""
         virtual_shard, block = np.divmod(numbers, self.depth)
         position, server = np.divmod(virtual_shard, self._servers)
         ours = server == self._shard
@@ -99,6 +99,6 @@ def _admit(
         admitted[i] = count >= threshold
         if not admitted[i]:
             changed[block] = True
-            # Raising only the counters that are too low keeps those of other keys from creeping up.
+            # Only counters below the new count are raised, which limits the error for keys that share them.
             for which in range(_COUNTERS):
                 blocks[block, _counter(hash_, which)] = max(count, blocks[block, _counter(hash_, which)])

@@ -15,10 +15,10 @@ class Since(IntEnum):
 
 
 class Changes:
-    """One bit for each row and kind of snapshot, so that finding what changed reads no row."""
+    """Keeps a changed bit for each row and kind of snapshot, so that listing the changes reads no row."""
 
     def __init__(self) -> None:
-        # The two words of the same 64 rows lie side by side, and cost a push one cache miss.
+        # The checkpoint's and the dump's bits of a row lie side by side, so marking costs one cache miss.
         self.marks = np.zeros((0, len(Since)), np.uint64)
         self.deleted: dict[Since, list[Keys]] = {since: [] for since in Since}
 
@@ -38,7 +38,7 @@ class Changes:
         _move_marks(self.marks, rows, sources, targets)
 
     def rows(self, since: Since, limit: int) -> Iterator[np.ndarray]:
-        """The changed rows in order, at most `limit` at a time. That must be 64 or more."""
+        """The changed rows in order, at most `limit` at a time. `limit` must be 64 or more."""
         word = 0
         while word < len(self.marks):
             rows = np.empty(limit, np.int32)

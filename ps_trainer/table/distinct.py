@@ -17,14 +17,14 @@ def distinct(ids: np.ndarray, tables: np.ndarray) -> tuple[np.ndarray, np.ndarra
     slots = np.zeros(1 << bits, np.uint32)  # a place plus one; 0 is free
     found_ids, found_tables = np.empty(len(ids) + 1, np.uint64), np.empty(len(ids) + 1, np.uint16)
     places = np.empty(len(ids), np.uint32)
-    for at in range(len(ids)):  # until a key has its place, this is its first slot
+    for at in range(len(ids)):  # `places` first holds the slot where each key's search starts
         mixed = (ids[at] + np.uint64(tables[at]) * _SPREAD) * _SPREAD
         places[at] = ((mixed ^ (mixed >> np.uint64(32))) * _SPREAD) >> shift
     fresh = np.uint32(1)
     for at in range(len(ids)):
         prefetch(slots, places[np.uint64(min(at + AHEAD, len(ids) - 1))])
         id_, table, slot = ids[at], tables[at], np.uint64(places[at])
-        # Taking the key for new in advance leaves no branch on whether it is, which no CPU can predict.
+        # The key is written down as if it were new. That avoids a branch that the CPU cannot predict.
         found_ids[fresh], found_tables[fresh] = id_, table
         while True:
             held = np.uint32(slots[slot] | (fresh * np.uint32(slots[slot] == 0)))

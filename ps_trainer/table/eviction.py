@@ -12,7 +12,10 @@ _CHUNK_ROWS = 1 << 15
 
 
 def decay(table: Table, published_from: float) -> None:
-    """Keys whose score falls below `published_from` count as deleted in the next dump."""
+    """Multiplies shows and clicks by the table's decay.
+
+    Keys whose score thereby falls below `published_from` count as deleted in the next dump.
+    """
     if table.settings.decay == 1:
         return
     for _, records in _chunks(table):
@@ -37,7 +40,7 @@ def expire(table: Table, today: int) -> int:
 
 
 def evict_coldest(tables: Sequence[Table], count: int) -> int:
-    """Deletes so many keys of all the tables together, and any that tie with the last of them."""
+    """Deletes the `count` coldest keys across the tables, and any that tie with the last of them."""
     warmth = np.empty(sum(map(len, tables)), np.uint64)
     filled = 0
     for table in tables:
@@ -51,9 +54,9 @@ def evict_coldest(tables: Sequence[Table], count: int) -> int:
 
 
 def _warmth(table: Table, records: np.ndarray) -> np.ndarray:
-    """One number that sorts by day, then by score, and then by a hash of the key.
+    """A number for each key that sorts by the day last seen, then by score, then by a hash of the key.
 
-    Ties must not go by row number, which is another one after a restart.
+    The hash breaks ties because row numbers change with a restart.
     """
     # Positive floats sort like their bits.
     score = np.maximum(table.scores(records), 0).astype(np.float32).view(np.uint32) >> 7

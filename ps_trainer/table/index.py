@@ -75,7 +75,11 @@ def _place_of(slots: np.ndarray, stored: Keys, keys: Keys, i: int) -> np.uint64:
 
 @kernel
 def find(slots: np.ndarray, stored: Keys, keys: Keys, rows: np.ndarray) -> None:
-    """Guesses by the hash alone and checks the guesses afterwards, so that no step waits for memory."""
+    """Fills `rows` with each key's row, or `ABSENT`.
+
+    It first matches by hash alone and compares the keys in a later loop, so that every read can be
+    prefetched.
+    """
     count = len(rows)
     for i in range(count):
         rows[i] = _hash(keys, i)

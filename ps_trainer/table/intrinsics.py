@@ -20,7 +20,7 @@ allocating_kernel: Any = njit(nogil=True, cache=True)
 
 
 def as_constant(number: int) -> tuple[int, ...]:
-    """A tuple's length is part of its type, so a kernel that takes one is compiled for that very number."""
+    """Encodes a number as a tuple of that length, for which Numba compiles a kernel of its own."""
     return (0,) * number
 
 

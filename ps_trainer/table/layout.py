@@ -17,7 +17,10 @@ class Group(NamedTuple):
 
 
 class Layout:
-    """A table's number is its position in `names`. It holds for one config only; names are what lasts."""
+    """Numbers the tables by their position in `names`.
+
+    The numbers hold for one config only, so snapshots store the names.
+    """
 
     def __init__(self, config: Config) -> None:
         self.names = tuple(config.tables)

@@ -19,21 +19,24 @@ from ps_trainer.table.intrinsics import (
 from ps_trainer.table.keys import Keys, server_of
 from ps_trainer.table.layout import Layout
 
-# A group's plan has such a line for each of its features. The last `most` ids of a cell reach the model,
-# `stride` columns apart: all of them on top of each other, or for a sequence a few side by side.
+# A group's plan has one such line for each of its features. The last `most` ids of a cell reach the model,
+# `stride` columns apart from `column` on. A pooled feature has stride 0, so all its ids add up in one place.
+# A sequence has its dim as the stride, so its ids stand side by side.
 _LINE = np.dtype([(name, np.int64) for name in ("feature", "column", "mean", "most", "stride")])
 _ALL = 1 << 40
 
 
 class Indexed(NamedTuple):
+    """Rows with their distinct keys."""
+
     rows: Rows
     keys: list[Keys]  # by group: each key once, ordered by server
     cuts: list[list[int]]  # by group: where each server's keys start, and where the last one's end
-    places: np.ndarray  # beside `rows.ids`: each id's place among its group's keys
+    places: np.ndarray  # for each of `rows.ids`: its place among its group's keys
 
 
 class Sums(NamedTuple):
-    """By key of one group."""
+    """What some rows add up to for each key of one group."""
 
     gradients: np.ndarray
     shows: np.ndarray
@@ -188,7 +191,7 @@ def _fold(
                 prefetch(clicks, soon)
                 shows[np.uint64(place)] += np.float32(1)
                 clicks[np.uint64(place)] += click
-                if stop - at <= line.most:  # or it is too early in its sequence to reach the model
+                if stop - at <= line.most:  # earlier ids of a sequence did not reach the model
                     scale = _scale(id_weights, at, stop - first if line.mean else 1)
                     add_scaled(sums, place * len(dim), gradient, column, scale, dim)
                     column += line.stride

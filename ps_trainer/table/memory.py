@@ -10,7 +10,7 @@ _HUGE_PAGE = 2 << 20
 
 
 class Pages:
-    """Zeroed memory straight from the system. It costs nothing until touched, and goes back when dropped."""
+    """Zeroed memory from mmap. It costs nothing until touched, and returns to the system when dropped."""
 
     def __init__(self, size: int) -> None:
         self._map = _new_map(size)
@@ -19,7 +19,7 @@ class Pages:
         return np.frombuffer(self._map, dtype, count)
 
     def grow(self, size: int) -> None:
-        """Moves page tables and not bytes, provided that the caller has dropped every view."""
+        """Grows without copying, provided that the caller has dropped every view. Otherwise it copies."""
         try:
             self._map.resize(_rounded(size))
         except (BufferError, SystemError):  # a view is still alive, or the system has no mremap

@@ -92,7 +92,7 @@ def _ftrl(values: np.ndarray, gradient: np.ndarray, dim: int, lr: np.float32, c:
 class Optimizer:
     def __init__(self, settings: TableSettings) -> None:
         dim, chosen = settings.dim, settings.optimizer
-        # A value of the state is given as its start, and the least that it can be.
+        # Each value of a key's state is described by a pair: its initial value, and its lower bound.
         signed, positive, sum_of_squares = (0.0, -np.inf), (0.0, 0.0), (chosen.initial_sum, 0.0)
         self._rule, state = {
             "sgd": (_SGD, []),
@@ -136,7 +136,7 @@ def step(
     tables: np.ndarray,
     rates: np.ndarray,
 ) -> None:
-    """Updates `values[which]` in place, as a push would. `gradients` and `tables` stand beside `values`."""
+    """Updates `values[which]` in place, as a push would. `gradients` and `tables` are indexed alike."""
     rows = np.full(len(values), -1, np.int32)
     rows[which] = which
     optimizer_of(settings).step(values, rows, gradients, tables, rates)

@@ -20,7 +20,7 @@ class RowMap:
     """
 
     def __init__(self, dim: int, row_type: np.dtype | None = None) -> None:
-        """A row starts with its `values`, of which the first `dim` are weights, and has `table` and `id`."""
+        """`row_type` needs the fields `table` and `id`, and first `values`, which starts with the weights."""
         self.dim = dim
         self.row_type = row_type or np.dtype(
             [("values", np.float32, (dim,)), ("table", np.uint16), ("id", np.uint64)], align=True
@@ -64,7 +64,7 @@ class RowMap:
         return rows
 
     def delete(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Fills the gaps with the last rows, and says from where to where those moved. `rows` are unique."""
+        """Deletes distinct rows. The last rows fill the gaps; returns their old and their new numbers."""
         size = self._size - len(rows)
         survives = np.ones(len(rows), np.bool_)
         survives[rows[rows >= size] - size] = False
@@ -83,7 +83,7 @@ class RowMap:
         self.delete(np.unique(rows[rows != index.ABSENT]))
 
     def reserve(self, count: int) -> None:
-        """Makes room for so many keys in all."""
+        """Makes room for `count` keys in all."""
         if count > _MOST_ROWS:
             raise Failure("a server cannot hold 2^31 keys: raise cluster.servers, or set embedding.max_keys")
         try:

@@ -23,7 +23,7 @@ class Tables:
         self.shard, self.servers = shard, servers
         self.admission = None
         if any(group.settings.admit_after > 1 for group in self.layout.groups):
-            # Not salted by the job's seed, so that the counts outlast a new one.
+            # The salts ignore the job's seed, so that stored counts stay valid if the seed changes.
             self.admission = Admission(config.embedding.admission_mb, self.layout.salts(0), shard, servers)
         salts = self.layout.salts(config.seed)
         self._tables = [Table(group.settings, salts, self.admission) for group in self.layout.groups]
@@ -45,14 +45,11 @@ class Tables:
     def nbytes(self) -> int:
         return sum(table.nbytes for table in self) + (self.admission.nbytes if self.admission else 0)
 
-    @property
-    def changed_keys(self) -> int:
-        """Since the last checkpoint."""
-        return sum(len(rows) for _, rows in self._changed())
-
     def finite(self) -> bool:
         """Whether the keys that changed since the last checkpoint have finite weights and state."""
-        return all(table.finite(rows) for table, rows in self._changed())
+        return all(
+            table.finite(rows) for table in self for rows in table.changes.rows(Since.CHECKPOINT, _CHUNK_ROWS)
+        )
 
     def end_day(self, day: int) -> int:
         """Ages all counts, and returns how many keys were evicted."""
@@ -67,11 +64,6 @@ class Tables:
         if self._cap is None or len(self) <= self._cap:
             return 0
         return eviction.evict_coldest(self._tables, len(self) - self._cap)
-
-    def _changed(self) -> Iterator[tuple[Table, np.ndarray]]:
-        for table in self:
-            for rows in table.changes.rows(Since.CHECKPOINT, _CHUNK_ROWS):
-                yield table, rows
 
 
 def warm_up(config: Config) -> None:

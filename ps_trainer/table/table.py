@@ -63,7 +63,7 @@ class Table(RowMap):
         `rows` is what `find` gave at any time since the last deletion. A key without shows is passed over.
         `rates` has each table's learning rate. At 0 only the counters move, and a new key starts at zeros.
         """
-        rows = self._visit(keys, rows, shows, clicks, rates, day)
+        rows = self._create_and_count(keys, rows, shows, clicks, rates, day)
         self.optimizer.step(self._cells, rows, gradients, keys.tables, rates)
 
     def add(
@@ -77,7 +77,7 @@ class Table(RowMap):
         day: int,
     ) -> None:
         """Like `push`, but takes what a worker's own steps did to the weights and the state."""
-        rows = self._visit(keys, rows, shows, clicks, rates, day)
+        rows = self._create_and_count(keys, rows, shows, clicks, rates, day)
         self.optimizer.add(self._cells, rows, differences, keys.tables, rates)
 
     def delete(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -87,7 +87,7 @@ class Table(RowMap):
         return sources, targets
 
     def columns(self, rows: np.ndarray | slice) -> dict[str, np.ndarray]:
-        """All that these rows hold, by name. For a slice they are views."""
+        """These rows' fields by name, with `values` split into weights and state. A slice gives views."""
         records = self.records[rows] if isinstance(rows, slice) else self.records.take(rows)
         weights, state = np.hsplit(records["values"], [self.dim])
         return {name: records[name] for name, _ in _COLUMNS} | {"weights": weights, "state": state}
@@ -98,7 +98,7 @@ class Table(RowMap):
     def scores(self, records: np.ndarray | dict[str, np.ndarray]) -> np.ndarray:
         return records["shows"] + self.settings.click_weight * records["clicks"].astype(np.float64)
 
-    def _visit(
+    def _create_and_count(
         self, keys: Keys, rows: np.ndarray, shows: np.ndarray, clicks: np.ndarray, rates: np.ndarray, day: int
     ) -> np.ndarray:
         """Creates and counts keys. Returns their rows, with `ABSENT` for those that get no update."""

@@ -8,7 +8,7 @@ import pytest
 import xxhash
 
 from ps_trainer.errors import DamageError, Failure, UserError
-from ps_trainer.store import recent
+from ps_trainer.store import record_cache
 from ps_trainer.store.donefile import Donefile, Record, Ref
 from ps_trainer.store.output import Output
 from ps_trainer.store.record import Skip
@@ -223,8 +223,8 @@ def test_checkpoints_that_a_rollback_undid_are_passed_over(local):
 
 def test_opening_many_records_parses_only_the_last(either, monkeypatch):
     either.write("donefile.txt", b"".join(lines(3000)))
-    parsed, parse = [], recent.parse_line
-    monkeypatch.setattr(recent, "parse_line", lambda line: parsed.append(line) or parse(line))
+    parsed, parse = [], record_cache.parse_line
+    monkeypatch.setattr(record_cache, "parse_line", lambda line: parsed.append(line) or parse(line))
     assert Donefile(either).last.through == hour(3000)
     assert len(parsed) == 1
 

@@ -13,13 +13,13 @@ def line(sequence):
 
 def test_only_what_is_looked_at_stays_in_memory_and_the_rest_is_read_again():
     lines, rereads = [line(sequence) for sequence in range(1, 2001)], []
-    recent = RecordCache([], lambda count: rereads.append(count) or lines[:count])
+    cache = RecordCache([], lambda count: rereads.append(count) or lines[:count])
     for sequence, each in enumerate(lines, 1):
-        recent.extend([each])
-        seen = [record.sequence for record in islice(recent.newest_first(), 300)]
+        cache.extend([each])
+        seen = [record.sequence for record in islice(cache.newest_first(), 300)]
         assert seen == list(range(sequence, 0, -1))[:300]
-        assert recent.find("checkpoints/1").pass_.start == 60
-        assert len(recent.lines) <= 300 + 2 * FORGET_EVERY
+        assert cache.find("checkpoints/1").pass_.start == 60
+        assert len(cache.lines) <= 300 + 2 * FORGET_EVERY
     assert not rereads
-    assert [record.sequence for record in recent.newest_first()] == list(range(2000, 0, -1))
+    assert [record.sequence for record in cache.newest_first()] == list(range(2000, 0, -1))
     assert len(rereads) == 1

@@ -1,4 +1,4 @@
-"""What a sweep keeps, and what it clears away."""
+"""What retention keeps, and what it clears away."""
 
 import random
 
@@ -91,7 +91,7 @@ def test_leftovers_go_and_nothing_else(either):
     assert [either.read(name) for name in theirs] == [b"mine"] * 4
 
 
-def test_a_sweep_that_stalls_after_its_check_spares_the_next_writers_folders(either, quick_expiry):
+def test_a_removal_that_stalls_after_its_check_spares_the_next_writers_folders(either, quick_expiry):
     with Writer(either, "old") as old:
         old.commit(1)
         check, newer = old.lease.check, []

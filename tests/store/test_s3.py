@@ -33,7 +33,7 @@ def elsewhere(bucket, output):
     return Output(output.url, bucket.options | {"skip_instance_cache": True})
 
 
-def test_a_job_commits_sweeps_resumes_and_verifies(bucket, output, caplog):
+def test_a_job_commits_removes_resumes_and_verifies(bucket, output, caplog):
     for numbers in ((1, 2), (3, 4)):
         with Writer(output, job=str(numbers)) as writer:
             history = History(output)

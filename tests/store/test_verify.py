@@ -74,7 +74,7 @@ def test_damage_to_the_donefile_is_found(trained, spoil, message):
     assert message in verify(trained).damage[0]
 
 
-def test_what_a_running_job_sweeps_meanwhile_is_no_damage(trained, monkeypatch):
+def test_what_a_running_job_removes_meanwhile_is_no_damage(trained, monkeypatch):
     check = verify_module._check
 
     def let_the_job_go_on(*arguments):

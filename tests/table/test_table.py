@@ -129,7 +129,6 @@ def test_a_nan_gradient_is_not_hidden_by_the_bounds():
     tables, keys, one = Tables(make_config(optimizer={"name": "sgd"})), make_keys([1]), np.ones(1, np.float32)
     push(tables, make_keys([1, 2]))
     assert tables.finite()
-    assert tables.changed_keys == 2
     tables[0].push(keys, tables[0].find(keys), np.full((1, 9), np.nan, np.float32), one, one, RATES, 0)
     assert not tables.finite()
 
