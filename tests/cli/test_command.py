@@ -32,10 +32,6 @@ def test_help_and_the_package_load_nothing_heavy(arguments):
     assert not modules & HEAVY
 
 
-def test_the_version_is_that_of_the_package():
-    assert python("-m", "ps_trainer", "--version").stdout == f"ps-trainer {version('ps-trainer')}\n"
-
-
 def test_every_public_name_resolves():
     assert [getattr(ps_trainer, name).__name__ for name in ps_trainer.__all__] == ps_trainer.__all__
 
@@ -50,29 +46,29 @@ def test_a_wrong_config_is_one_message_and_status_2(tmp_path):
     assert [path.name for path in tmp_path.iterdir()] == ["job.yaml"]
 
 
-def test_a_wrong_command_is_status_2():
-    result = python("-m", "ps_trainer", "trian")
-    assert result.returncode == 2
-    assert "Traceback" not in result.stderr
+def test_a_wrong_command_is_status_2(run):
+    assert "Traceback" not in run("trian", status=2).err
 
 
-def test_help_cuts_no_summary_short():
-    commands = python("-m", "ps_trainer", "--help").stdout.partition("Commands:")[2]
+def test_help_cuts_no_summary_short(run, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "80")
+    commands = run("--help").out.partition("Commands:")[2]
     assert "rollback" in commands
     assert "..." not in commands
 
 
 @pytest.mark.parametrize("out", ["taken", "taken/data"])
-def test_partitioning_into_a_file_is_status_2(tmp_path, out):
+def test_partitioning_into_a_file_is_status_2(run, tmp_path, out):
     (tmp_path / "log.csv").write_text("time,click\n2024-01-01 00:00:00,1\n")
     (tmp_path / "taken").write_text("mine")
-    arguments = ["partition", "log.csv", "--time-column", "time", "--out", out]
-    result = python("-m", "ps_trainer", *arguments, folder=tmp_path)
-    assert result.returncode == 2
-    assert result.stderr == f"error: --out: a file is in the way of the folder {out}; choose another\n"
+    error = run(f"partition log.csv --time-column time --out {out}", status=2).err
+    assert error == f"error: --out: a file is in the way of the folder {out}; choose another\n"
     assert (tmp_path / "taken").read_text() == "mine"
 
 
-def test_modules_in_the_working_folder_hide_none_of_ours(tmp_path):
+def test_the_version_is_printed_and_modules_in_the_working_folder_hide_none_of_ours(tmp_path):
     (tmp_path / "typer.py").write_text("raise SystemExit(9)")
-    assert python("-m", "ps_trainer", "--version", folder=tmp_path).returncode == 0
+    assert (
+        python("-m", "ps_trainer", "--version", folder=tmp_path).stdout
+        == f"ps-trainer {version('ps-trainer')}\n"
+    )

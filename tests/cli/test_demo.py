@@ -14,11 +14,6 @@ from ps_trainer.monitor.reports.status import read_status
 from ps_trainer.store.output import Output
 
 
-def demo(*arguments):
-    command = [sys.executable, "-m", "ps_trainer", "demo", *map(str, arguments)]
-    return subprocess.run(command, capture_output=True, text=True, timeout=280)
-
-
 def test_partitions_hold_the_flights_of_their_hour(tmp_path):
     flights = Flights()
     flights.write_partitions(tmp_path, parse_days("20131103+2"))
@@ -46,15 +41,14 @@ def test_partitions_hold_the_flights_of_their_hour(tmp_path):
     ]
 
 
-def test_the_demo_trains_goes_on_with_more_days_and_its_advice_runs(tmp_path):
+def test_the_demo_trains_goes_on_with_more_days_and_its_advice_runs(site, tmp_path):
     folder = tmp_path / "my 100% demo"
-    first = demo("--dir", folder, "--days", 1, "cluster.workers=1")
-    assert first.returncode == 0, first.stderr
-    assert "predicts flight delays" in first.stderr
+    assert "predicts flight delays" in site.command("demo", "--dir", folder, "--days", 1, "cluster.workers=1")
     donefile = (folder / "output/donefile.txt").read_text()
     assert donefile.count("\n") == 1
 
-    second = demo("--dir", folder, "--days", 2, "cluster.workers=1")
+    command = [sys.executable, "-m", "ps_trainer", "demo", "--dir", folder, "--days=2", "cluster.workers=1"]
+    second = subprocess.run(command, capture_output=True, text=True, timeout=280)
     assert second.returncode == 0, second.stderr
     assert (folder / "output/donefile.txt").read_text().startswith(donefile)
     rows = sum(len(path.read_text().splitlines()) - 1 for path in folder.glob("data/*/*/flights.csv"))
@@ -63,15 +57,14 @@ def test_the_demo_trains_goes_on_with_more_days_and_its_advice_runs(tmp_path):
     assert "<svg" in (folder / "report.html").read_text()
 
     (predict,) = (line for line in second.stdout.splitlines() if " predict " in line)
-    subprocess.run(shlex.split(predict), check=True, timeout=120)
+    assert shlex.split(predict)[:3] == command[:3]
+    site.command(*shlex.split(predict)[3:])
     assert len(pd.read_csv(folder / "scores.csv")) == len(pd.read_csv(folder / "sample.csv")) > 800
 
 
-def test_a_folder_of_other_work_is_left_alone(tmp_path):
+def test_a_folder_of_other_work_is_left_alone(run, tmp_path):
     (tmp_path / "config.yaml").write_text("output: mine\n")
-    result = demo("--dir", tmp_path)
-    assert result.returncode == 2
-    assert "choose another --dir" in result.stderr
+    assert "choose another --dir" in run("demo --dir .", status=2).err
     assert [(path.name, path.read_text()) for path in tmp_path.iterdir()] == [
         ("config.yaml", "output: mine\n")
     ]

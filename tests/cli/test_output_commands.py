@@ -1,7 +1,6 @@
-"""predict, evaluate, export and rollback, as a user types them."""
+"""predict, evaluate, export, verify and rollback, as a user types them."""
 
 import json
-import sys
 from dataclasses import replace
 
 import numpy as np
@@ -12,7 +11,6 @@ from pyarrow import parquet
 from sklearn.metrics import log_loss, roc_auc_score
 
 from ps_trainer import Predictor
-from ps_trainer.cli import main
 from ps_trainer.store import lease
 from ps_trainer.store.donefile import Donefile
 from ps_trainer.store.history import History
@@ -20,21 +18,6 @@ from tests.serving.publishing import IDS, REQUEST, Publisher, job_config
 from tests.table.driving import contents, make_keys, push
 
 LABELS = np.arange(IDS) % 3 // 2
-
-
-@pytest.fixture
-def run(tmp_path, monkeypatch, capsys):
-    monkeypatch.chdir(tmp_path)
-
-    def run(line, status=0):
-        monkeypatch.setattr(sys, "argv", ["ps-trainer", *line.split()])
-        with pytest.raises(SystemExit) as ending:
-            main()
-        printed = capsys.readouterr()
-        assert ending.value.code == status, printed.err
-        return printed
-
-    return run
 
 
 @pytest.fixture
@@ -145,6 +128,16 @@ def test_export_is_exact_and_sorted_in_both_formats(job, run):
     as_csv = pd.read_csv("item.csv", dtype={"id": np.uint64})
     as_csv["embedding"] = [np.array(text.split(), np.float32).tolist() for text in as_csv["embedding"]]
     assert as_csv.to_dict("records") == expected
+
+
+def test_verify_exits_with_0_or_1_or_2(job, run, tmp_path):
+    assert "is intact" in run("verify out").out
+    paths = sorted(tmp_path.glob("out/*/*/dense.safetensors"))
+    for path in paths:
+        path.write_bytes(b"")
+    named = [line.split()[0] for line in run("verify out", status=1).err.splitlines()[1:]]
+    assert named == list(map(str, paths)) and len(paths) == 2
+    assert "has no donefile.txt" in run("verify typo", status=2).err
 
 
 def test_rollback_appends_one_record_and_serving_follows(job, run, tmp_path):

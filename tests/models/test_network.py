@@ -1,8 +1,5 @@
 """A network's gradients are those of plain torch, in every precision."""
 
-import subprocess
-import sys
-
 import numpy as np
 import pytest
 import torch
@@ -155,16 +152,3 @@ def test_a_gpu_gives_the_gradients_of_the_cpu(precision, error):
     expected, found = (learn(each, random_inputs(config, 64)).dense for each in (on_cpu, on_gpu))
     assert np.linalg.norm(found - expected) < error * np.linalg.norm(expected)
     np.testing.assert_allclose(on_gpu.state.buffers(), on_cpu.state.buffers())
-
-
-def test_training_does_not_import_the_parts_of_torch_that_take_seconds(pytestconfig):
-    code = """if True:
-        import sys
-        import ps_trainer.store.models
-        from tests.models.in_process import *
-        config = configure("deepfm")
-        learn(network_of(config), random_inputs(config, 4))
-        print([name for name in ("torch._dynamo", "sympy") if name in sys.modules])
-    """
-    printed = subprocess.check_output([sys.executable, "-c", code], cwd=pytestconfig.rootpath, text=True)
-    assert printed == "[]\n"

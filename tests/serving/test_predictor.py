@@ -253,8 +253,19 @@ def test_a_program_that_the_manifest_names_runs_only_for_files(tmp_path, key):
     assert trace.exists()
 
 
-def test_the_predictor_loads_nothing_of_the_trainer():
-    code = "import sys; from ps_trainer import Predictor; print(*sys.modules)"
-    loaded = set(subprocess.check_output([sys.executable, "-c", code], text=True).split())
-    assert "ps_trainer.serving.model" in loaded
-    assert not loaded & {"passes", "server", "worker", "ps_trainer.wire", "ps_trainer.launch"}
+def test_the_predictor_imports_nothing_of_the_trainer_and_a_step_none_of_torchs_slow_parts(pytestconfig):
+    """One test for both, since a new interpreter takes seconds to import torch."""
+    code = """if True:
+        import sys
+        from ps_trainer import Predictor
+        print(*sys.modules)
+        from tests.models.in_process import *
+        config = configure("deepfm")
+        learn(network_of(config), random_inputs(config, 4))
+        print(*sys.modules)
+    """
+    printed = subprocess.check_output([sys.executable, "-c", code], cwd=pytestconfig.rootpath, text=True)
+    to_predict, to_train = (set(line.split()) for line in printed.splitlines())
+    assert {"ps_trainer.serving.model", "ps_trainer.store.models"} <= to_predict
+    assert not to_predict & {"passes", "server", "worker", "ps_trainer.wire", "ps_trainer.launch"}
+    assert not to_train & {"torch._dynamo", "sympy"}

@@ -1,7 +1,5 @@
 """`verify` finds all damage to what is retained, and takes nothing else for damage."""
 
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -18,12 +16,6 @@ def trained(local):
             writer.commit(number, full=number in (1, 3, 7), dump=True)
             writer.remove_unretained()
     return local
-
-
-def run_verify(path):
-    return subprocess.run(
-        [sys.executable, "-m", "ps_trainer", "verify", path], capture_output=True, text=True
-    )
 
 
 def test_leftovers_and_a_torn_line_are_no_damage(trained, tmp_path):
@@ -88,18 +80,3 @@ def test_what_a_running_job_removes_meanwhile_is_no_damage(trained, monkeypatch)
     monkeypatch.setattr(verify_module, "_check", let_the_job_go_on)
     assert verify(trained).damage == []
     assert len(trained.list("checkpoints")) == 3
-
-
-def test_the_command_exits_with_0_or_1_or_2(trained):
-    intact = run_verify(trained.url)
-    assert (intact.returncode, "is intact" in intact.stdout) == (0, True)
-
-    paths = sorted(Path(trained.url).glob("*/*-0007-*/dense.safetensors"))
-    for path in paths:
-        path.write_bytes(b"")
-    damaged = run_verify(trained.url)
-    assert damaged.returncode == 1
-    assert [line.split()[0] for line in damaged.stderr.splitlines()[1:]] == list(map(str, paths))
-
-    wrong = run_verify(trained.path("typo"))
-    assert (wrong.returncode, "has no donefile.txt" in wrong.stderr) == (2, True)
