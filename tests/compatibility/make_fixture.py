@@ -2,7 +2,7 @@
 
     python -m tests.compatibility.make_fixture /srv/ctr tests/compatibility/format-N
 
-The first folder is where the jobs run. Its path ends up in their records.
+The first folder is where the jobs run. Its path ends up in their records. A fixture that exists is kept.
 """
 
 import json
@@ -27,43 +27,114 @@ class Model(torch.nn.Module):
         return self.out(self.norm(torch.cat([batch.dense, batch.embeddings], 1)))
 """
 
+# Its branch on a value cannot be exported, so serving runs the stored source, imports and all.
+BRANCHING_MODEL = """import torch
+from sizes import HIDDEN
+
+from ps_trainer.models.layers import FirstOrder, Standardize, Tower
+
+
+class Model(torch.nn.Module):
+    def __init__(self, schema):
+        super().__init__()
+        self.standardize = Standardize(schema.dense_size)
+        self.wide = FirstOrder(schema)
+        self.deep = Tower(schema.dense_size, schema.pooled_width, [HIDDEN])
+        self.out = torch.nn.Linear(HIDDEN, 1)
+
+    def forward(self, batch):
+        logits = self.wide(batch) + self.out(self.deep(self.standardize(batch.dense), batch.pooled))
+        return logits if logits.abs().max() < 50 else logits.clamp(-50, 50)
+"""
+
 COMMON = {"train.strategy": "sync", "embedding.dim": 2, "retention": {"checkpoints": 1, "dumps": 1}}
-JOBS = {
-    "built-in": {
-        "model.args": {"hidden": [4]},
-        "cluster.servers": 2,
-        "passes.checkpoint_steps": 1,
-        "embedding.max_keys": 90,
-        "embedding.admit_after": 2,
-        "embedding.admission_mb": 1,
-    },
-    "own-model": {"model.name": "model.py:Model", "embedding.optimizer": "adam", "dump.dtype": "float16"},
-}
 
 
 def text_items(columns):
     columns["item"] = [f"item-{item}" for item in columns["item"]]
 
 
-def make(name, folder, target):
-    """The job is killed in its third pass, and leaves increments, a delta and perhaps a provisional one."""
-    site = Site(folder)
-    site.settings |= COMMON | JOBS[name]
-    if "model.name" in site.settings:
-        (folder / "model.py").write_text(MODEL)
+def write_day(site):
     site.write_days(1, 70, edits=dict.fromkeys(range(4), text_items), users=60)
+
+
+def built_in(site):
+    """Is killed in its third pass, and leaves increments, a delta and a provisional checkpoint."""
+    site.settings |= {"model.args": {"hidden": [4]}, "cluster.servers": 2, "passes.checkpoint_steps": 1}
+    site.settings |= {"embedding.max_keys": 90, "embedding.admit_after": 2, "embedding.admission_mb": 1}
+    write_day(site)
     site.train(site.fault(faults.APPLY, 9), expect=-9)
+
+
+def own_model(site):
+    """Is killed in its third pass, and leaves a traced model file and float16 dumps."""
+    site.settings |= {"model.name": "model.py:Model", "embedding.optimizer": "adam", "dump.dtype": "float16"}
+    (site.folder / "model.py").write_text(MODEL)
+    write_day(site)
+    site.train(site.fault(faults.APPLY, 9), expect=-9)
+
+
+def rolled_back(site):
+    """Trains a day, and is then rolled back by hand to its second pass, leaving out the third."""
+    site.settings |= {"model.name": "model.py:Model", "retention": {"checkpoints": 3, "dumps": 1}}
+    (site.folder / "model.py").write_text(BRANCHING_MODEL)
+    (site.folder / "sizes.py").write_text("HIDDEN = 4\n")
+    write_day(site)
+    site.train()
+    site.command("rollback", "output", "--to", "20240101/2", "--skip", "20240101/3")
+
+
+def prepare_two_labels(site):
+    """A day with held-out rows, a second pass that the guard rolls back, and a bad row in the third."""
+
+    def edit(columns, index):
+        text_items(columns)
+        columns["buy"] = [click * (row % 2) for row, click in enumerate(columns["click"])]
+        if index == 1:
+            columns["click"] = [int(row == 0) for row in range(len(columns["click"]))]
+        if index == 2:
+            columns["price"][3] = "dear"
+
+    for index in range(4):
+        site.write_pass(index, 70, users=60, edit=lambda columns, index=index: edit(columns, index))
+    site.settings |= {
+        "data.label": ["click", "buy"],
+        "data.sparse": ["user", "item", {"name": "tags", "separator": "|", "sequence": 2}],
+        "model": {"name": "shared_bottom", "args": {"hidden": [4], "head": [4]}},
+        "passes.checkpoint_steps": 1,
+        "guard": {"rate_band": [0.1, 5], "min_rows": 50, "warmup_passes": 1, "lr_factor": 0.5},
+        "holdout": {"path": "data/20240101/18", "keep_best": True},
+    }
+
+
+def two_labels(site):
+    """Is killed after a provisional checkpoint of its third pass, which follows the guard's rollback."""
+    prepare_two_labels(site)
+    site.train(site.fault(faults.RECORD, 6, after=True), expect=-9)
+
+
+JOBS = {"built-in": built_in, "own-model": own_model, "rolled-back": rolled_back, "two-labels": two_labels}
+
+
+def make(job, folder, target):
+    site = Site(folder)
+    site.settings |= COMMON
+    job(site)
     shutil.copytree(
         folder, target, ignore=shutil.ignore_patterns("console*", "fault*", "logs", "lease", "__p*")
     )
+    site.command("export", "output", "--feature", "item", "--out", target / "expected-items.csv")
     expected = {"scores": Predictor(folder / "output").predict(site.partition(3)).tolist()}
     site.train()
     expected["scores_after_resuming"] = Predictor(folder / "output").predict(site.partition(3)).tolist()
     expected["shows_after_resuming"] = site.state()["item/shows"].tolist()
+    expected["rows_after_resuming"] = site.passes("rows")
+    expected["lr_factors_after_resuming"] = site.passes("lr_factor")
     (target / "expected.json").write_text(json.dumps(expected) + "\n")
     shutil.rmtree(folder)
 
 
 if __name__ == "__main__":
-    for job in JOBS:
-        make(job, Path(sys.argv[1]), Path(sys.argv[2]) / job)
+    for name, job in JOBS.items():
+        if not (target := Path(sys.argv[2], name).absolute()).exists():
+            make(job, Path(sys.argv[1]), target)
