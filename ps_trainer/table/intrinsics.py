@@ -11,6 +11,9 @@ intrinsic: Any = extending.intrinsic  # to a type checker, an intrinsic has one 
 # How many keys ahead a kernel asks for memory, so that it has arrived when it is needed.
 AHEAD = 24
 
+# Never rename or move a class that a cached kernel takes, such as `Keys`. Numba's cache refers to it by name,
+# and a cache that an earlier version left behind would then fail to load.
+#
 # Most kernels allocate nothing, so they can do without reference counts, which would cost more than
 # the work on a key. There is no `fastmath`: a NaN has to stay one, for the guard to see it.
 _OPTIONS: dict[str, Any] = {"error_model": "numpy", "_nrt": False}

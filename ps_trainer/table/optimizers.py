@@ -15,7 +15,9 @@ _ZERO, _ONE = np.float32(0), np.float32(1)
 _SGD, _ADAGRAD, _ADAGRAD_ELEMENTWISE, _ADAM, _FTRL = range(5)
 
 
-class Hyperparameters(NamedTuple):
+class Constants(NamedTuple):
+    """A table's optimizer settings and bounds, in the form that kernels take."""
+
     eps: np.float32
     beta1: np.float64
     beta2: np.float64
@@ -26,14 +28,14 @@ class Hyperparameters(NamedTuple):
 
 
 @inlined
-def _bounded(weight: np.float32, c: Hyperparameters) -> np.float32:
+def _bounded(weight: np.float32, c: Constants) -> np.float32:
     weight = c.low if weight < c.low else weight  # unlike `max`, this keeps a NaN
     return c.high if weight > c.high else weight
 
 
 @inlined
 def _sgd(
-    values: np.ndarray, gradient: np.ndarray, dim: tuple[int, ...], lr: np.float32, c: Hyperparameters
+    values: np.ndarray, gradient: np.ndarray, dim: tuple[int, ...], lr: np.float32, c: Constants
 ) -> None:
     add_scaled(values, 0, gradient, 0, -lr, dim)
     clip(values, 0, c.low, c.high, dim)
@@ -41,7 +43,7 @@ def _sgd(
 
 @inlined
 def _adagrad(
-    values: np.ndarray, gradient: np.ndarray, dim: tuple[int, ...], lr: np.float32, c: Hyperparameters
+    values: np.ndarray, gradient: np.ndarray, dim: tuple[int, ...], lr: np.float32, c: Constants
 ) -> None:
     size, squares = len(dim), _ZERO
     for j in range(size):
@@ -52,7 +54,7 @@ def _adagrad(
 
 @inlined
 def _adagrad_elementwise(
-    values: np.ndarray, gradient: np.ndarray, dim: int, lr: np.float32, c: Hyperparameters
+    values: np.ndarray, gradient: np.ndarray, dim: int, lr: np.float32, c: Constants
 ) -> None:
     for j in range(dim):
         values[dim + j] += gradient[j] * gradient[j]
@@ -60,7 +62,7 @@ def _adagrad_elementwise(
 
 
 @inlined
-def _adam(values: np.ndarray, gradient: np.ndarray, dim: int, lr: np.float32, c: Hyperparameters) -> None:
+def _adam(values: np.ndarray, gradient: np.ndarray, dim: int, lr: np.float32, c: Constants) -> None:
     """Each key counts its own steps, so a rare key's first update is corrected like any other's."""
     values[3 * dim] += _ONE
     rate = lr / np.float32(1 - c.beta1 ** values[3 * dim])
@@ -75,7 +77,7 @@ def _adam(values: np.ndarray, gradient: np.ndarray, dim: int, lr: np.float32, c:
 
 
 @inlined
-def _ftrl(values: np.ndarray, gradient: np.ndarray, dim: int, lr: np.float32, c: Hyperparameters) -> None:
+def _ftrl(values: np.ndarray, gradient: np.ndarray, dim: int, lr: np.float32, c: Constants) -> None:
     """FTRL-Proximal, with z kept times the learning rate, so that a new rate does not rescale the weights."""
     for j in range(dim):
         z, old_root = values[dim + j], np.sqrt(values[2 * dim + j])
@@ -105,7 +107,7 @@ class Optimizer:
         self._floors = np.array([floor for _, floor in state], np.float32)
         self._dim = as_constant(dim)
         single = np.array([chosen.eps, chosen.l1, chosen.l2, *settings.bounds], np.float32)
-        self._constants = Hyperparameters(single[0], *np.array(chosen.betas), *single[1:])
+        self._constants = Constants(single[0], *np.array(chosen.betas), *single[1:])
 
     def step(
         self,
@@ -151,7 +153,7 @@ def _step(
     rates: np.ndarray,
     constant_dim: tuple[int, ...],
     rule: int,
-    c: Hyperparameters,
+    c: Constants,
 ) -> None:
     dim = len(constant_dim)
     for i in range(len(rows)):
@@ -180,7 +182,7 @@ def _add(
     tables: np.ndarray,
     rates: np.ndarray,
     floors: np.ndarray,
-    c: Hyperparameters,
+    c: Constants,
 ) -> None:
     dim = changes.shape[1] - len(floors)
     for i in range(len(rows)):
