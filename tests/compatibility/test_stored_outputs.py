@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -12,6 +13,7 @@ from ps_trainer import Predictor
 from ps_trainer.store import record, snapshot
 from ps_trainer.store.donefile import Donefile
 from ps_trainer.store.output import Output
+from tests.jobs import faults
 
 FORMATS = sorted(Path(__file__).parent.glob("format-*"))
 FIXTURES = [fixture for folder in FORMATS for fixture in sorted(folder.iterdir())]
@@ -35,10 +37,18 @@ def test_a_stored_output_verifies_predicts_and_exports(site, expected):
     assert (site.folder / "items.csv").read_text() == (site.folder / "expected-items.csv").read_text()
 
 
+def pin_the_plan(pin):
+    """A provisional checkpoint pins its pass's files by path and time, both of which a copy changes."""
+    faults.wrap("passes.plan:Plan.pin", lambda *_: pin)
+
+
 def test_a_stored_output_resumes(site, expected):
     predictor, before = Predictor(site.folder / "output"), site.records
-    place = "within" if before[-1].provisional else "after"
-    assert f"resuming {place} pass" in site.command("train", "config.yaml")
+    place, patches = "after", []
+    if provisional := before[-1].provisional:
+        pin = snapshot.read_manifest(site.output, provisional).state["unfinished"]["pin"]
+        place, patches = "within", [partial(pin_the_plan, pin)]
+    assert f"resuming {place} pass" in site.launch("train", "config.yaml", patches=patches).wait()
     assert {each.kind for each in site.records[len(before) :]} <= {"pass", "provisional"}  # none given up
     assert site.passes("rows") == expected.get("rows_after_resuming", [70] * 4)
     assert site.passes("lr_factor") == expected.get("lr_factors_after_resuming", [1] * 4)
