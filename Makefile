@@ -9,7 +9,7 @@ demo: .venv/.demo
 	$(BIN)/ps-trainer demo
 
 test: lint
-	$(BIN)/pytest -n 2
+	$(BIN)/pytest -n 3 --dist worksteal
 
 lint: .venv/.test
 	$(BIN)/ruff check

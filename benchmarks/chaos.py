@@ -1,6 +1,6 @@
 """Kills and freezes the processes of real jobs at random, and checks that every row was trained exactly once.
 
-    python benchmarks/chaos.py [--faults 200] [--seed 0]
+    python benchmarks/chaos.py [--faults 200] [--seed 0] [--strategies async sync]
 
 The seed fixes the data, the faults and the pauses between them; where each one lands is up to the scheduler.
 """
@@ -23,9 +23,9 @@ from ps_trainer.store.donefile import Donefile
 from ps_trainer.store.output import Output
 from ps_trainer.store.rows import load_rows
 from ps_trainer.store.snapshot import read_chain
+from ps_trainer.strategies import STRATEGIES
 from ps_trainer.table.shard import Tables
 
-STRATEGIES = ("async", "sync", "half_async", "geo")
 FAULTS = ("kill worker", "kill server", "kill job", "freeze worker", "freeze server", "freeze job")
 ROWS_PER_PASS, PASSES_AHEAD = 6000, 12
 TIMEOUT_SECONDS, MEAN_PAUSE_SECONDS = 3, 0.6
@@ -138,10 +138,11 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--faults", type=int, default=200)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--strategies", nargs="+", choices=STRATEGIES, default=list(STRATEGIES))
     arguments = parser.parse_args()
     rng = random.Random(arguments.seed)
-    for strategy in STRATEGIES:
-        faults = rng.choices(FAULTS, (6, 4, 2, 1, 1, 1), k=arguments.faults // len(STRATEGIES))
+    for strategy in arguments.strategies:
+        faults = rng.choices(FAULTS, (6, 4, 2, 1, 1, 1), k=arguments.faults // len(arguments.strategies))
         chaos = survive(strategy, faults, arguments.seed)
         print(f"{strategy}: exact over {len(chaos.ids):,} rows after {dict(Counter(faults))}")
         if times := chaos.recoveries:

@@ -1,4 +1,4 @@
-"""Judges a pass, and decides what follows. Pure functions of plain values."""
+"""Judges a pass, and decides what follows. These are pure functions."""
 
 from statistics import median
 from typing import Any, Literal, NamedTuple
@@ -9,13 +9,13 @@ from ps_trainer.wire.messages import Probe
 RECENT_PASSES = 24
 
 
-class Memory(NamedTuple):
+class GuardState(NamedTuple):
     """What the guard carries from pass to pass. It is checkpointed with the weights."""
 
     recent_aucs: tuple[float, ...] = ()
     judged: int = 0
     held: str | None = None  # why nothing is published for now
-    trained: bool = False  # or some dense weights are still as they were initialized
+    trained: bool = False  # False while some dense weights are still at their initial values
 
     @property
     def may_publish(self) -> bool:
@@ -33,7 +33,7 @@ class Evidence(NamedTuple):
 class Verdict(NamedTuple):
     action: Literal["go on", "hold", "rollback", "stop"]
     reason: str | None
-    memory: Memory
+    state: GuardState
     cleared: bool = False  # the pass gave enough evidence, and was healthy
 
 
@@ -41,30 +41,28 @@ def has_limits(settings: GuardSettings) -> bool:
     return any(limit is not None for limit in (settings.min_auc, settings.max_auc_drop, settings.rate_band))
 
 
-def judge(settings: GuardSettings, memory: Memory, evidence: Evidence, rollbacks: int) -> Verdict:
+def judge(settings: GuardSettings, state: GuardState, evidence: Evidence, rollbacks: int) -> Verdict:
     """`rollbacks` counts those since the last healthy pass."""
     may_roll_back = rollbacks < settings.max_rollbacks
-    if not evidence.finite_weights:  # training on from these is hopeless, so there is no hold
+    if not evidence.finite_weights:  # such weights never recover, so a hold would not help
         fatal = settings.action == "stop" or not may_roll_back
-        return Verdict("stop" if fatal else "rollback", "some weights are not finite", memory)
+        return Verdict("stop" if fatal else "rollback", "some weights are not finite", state)
 
     before = evidence.before if evidence.before and evidence.before["rows"] >= settings.min_rows else None
-    reason = _broken_model(settings, evidence) or (
-        _missed_limit(settings, memory, before) if before else None
-    )
-    memory = memory._replace(trained=memory.trained or evidence.rows > 0)
+    reason = _broken_model(settings, evidence) or (_missed_limit(settings, state, before) if before else None)
+    state = state._replace(trained=state.trained or evidence.rows > 0)
     if before:
-        aucs = memory.recent_aucs + (() if before["auc"] is None else (before["auc"],))
-        memory = memory._replace(recent_aucs=aucs[-RECENT_PASSES:], judged=memory.judged + 1)
+        aucs = state.recent_aucs + (() if before["auc"] is None else (before["auc"],))
+        state = state._replace(recent_aucs=aucs[-RECENT_PASSES:], judged=state.judged + 1)
     if reason is None:
         cleared = before is not None if has_limits(settings) else evidence.rows > 0
-        if memory.held and evidence.after is None:  # the scores may be as broken as they were
+        if state.held and evidence.after is None:  # without a probe, the scores may still be broken
             cleared = False
-        return Verdict("go on", None, memory._replace(held=None) if cleared else memory, cleared)
+        return Verdict("go on", None, state._replace(held=None) if cleared else state, cleared)
     if settings.action == "rollback" and not may_roll_back:
         reason += f"; after {rollbacks} rollbacks in a row this is taken for real drift"
-        return Verdict("hold", reason, memory._replace(held=reason))
-    return Verdict(settings.action, reason, memory._replace(held=reason))
+        return Verdict("hold", reason, state._replace(held=reason))
+    return Verdict(settings.action, reason, state._replace(held=reason))
 
 
 def _broken_model(settings: GuardSettings, evidence: Evidence) -> str | None:
@@ -83,13 +81,13 @@ def broken_scores(probe: Probe | None) -> str | None:
     return f"the scores have collapsed to the constant {high:.4g}" if high - low <= 1e-7 * abs(high) else None
 
 
-def _missed_limit(settings: GuardSettings, memory: Memory, metrics: dict[str, Any]) -> str | None:
+def _missed_limit(settings: GuardSettings, state: GuardState, metrics: dict[str, Any]) -> str | None:
     auc, actual = metrics["auc"], metrics["actual_rate"]
-    if auc is not None and settings.max_auc_drop is not None and memory.recent_aucs:
-        usual = median(memory.recent_aucs)
+    if auc is not None and settings.max_auc_drop is not None and state.recent_aucs:
+        usual = median(state.recent_aucs)
         if auc < usual - settings.max_auc_drop:
             return f"AUC {auc:.4f} is more than guard.max_auc_drop below the recent {usual:.4f}"
-    if memory.judged < settings.warmup_passes:
+    if state.judged < settings.warmup_passes:
         return None
     if auc is not None and settings.min_auc is not None and auc < settings.min_auc:
         return f"AUC {auc:.4f} is below guard.min_auc {settings.min_auc:g}"

@@ -1,4 +1,4 @@
-"""What one pass came to, gathered as it goes, and its summary for the log and the history."""
+"""Gathers the results of one pass, and makes its summary for the log and the history."""
 
 import time
 from collections.abc import Iterator
@@ -6,9 +6,9 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
-from passes.ledger import Ledger
+from passes.execution.task_stats import TaskStats
 from passes.schedule import Due, is_closing
-from passes.standing import Standing
+from passes.state import TrainerState
 from ps_trainer.clock import Pass
 from ps_trainer.config import Config
 from ps_trainer.wire.messages import Usage
@@ -32,7 +32,7 @@ class Outcome:
         yield
         self.seconds[activity] += time.perf_counter() - started
 
-    def summary(self, config: Config, ledger: Ledger, standing: Standing) -> dict[str, Any]:
+    def summary(self, config: Config, stats: TaskStats, state: TrainerState) -> dict[str, Any]:
         workers, threshold = range(config.cluster.workers), config.monitor.threshold
         closing = is_closing(config.passes, self.pass_)
         return {
@@ -41,28 +41,30 @@ class Outcome:
             "start": self.pass_.start,
             "end": self.pass_.end,
             "finished_at": time.time(),
-            **ledger.tally.summary(threshold),
-            "rows": ledger.rows,
-            "bad_rows": ledger.left_out["bad"],
-            "left_out": {reason: rows for reason, rows in ledger.left_out.items() if rows},
-            **{name: sum(getattr(each, name) for each in self.usage) for name in Usage._fields},
+            **stats.tally.summary(threshold),
+            "rows": stats.rows,
+            "bad_rows": stats.left_out["bad"],
+            "left_out": {reason: rows for reason, rows in stats.left_out.items() if rows},
+            "keys": sum(server.keys for server in self.usage),
+            "evicted": sum(server.evicted for server in self.usage),
+            "memory_bytes": sum(server.memory_bytes for server in self.usage),
             **{f"{activity}_seconds": seconds for activity, seconds in self.seconds.items()},
             "published": self.published,
             "checkpointed": self.due.checkpoint,
             "skipped": self.skipped,
             "missing": self.missing,
-            "staleness": {"mean": ledger.staleness_sum / max(1, ledger.pushes), "max": ledger.staleness_max},
-            "max_lead": ledger.max_lead,
-            "bytes_sent": ledger.bytes_sent,
+            "staleness": {"mean": stats.staleness_sum / max(1, stats.pushes), "max": stats.staleness_max},
+            "max_lead": stats.max_lead,
+            "bytes_sent": stats.bytes_sent,
             "workers": {
-                "rows": _spread([ledger.worker_rows[worker] for worker in workers]),
-                "seconds": _spread([ledger.worker_seconds.get(worker, 0.0) for worker in workers]),
+                "rows": _spread([stats.worker_rows[worker] for worker in workers]),
+                "seconds": _spread([stats.worker_seconds.get(worker, 0.0) for worker in workers]),
             },
-            "steps": standing.steps,
-            "lr_factor": standing.lr_factor,
-            "held": standing.memory.held,
+            "steps": state.steps,
+            "lr_factor": state.lr_factor,
+            "held": state.guard.held,
             "holdout": self.holdout,
-            "day_metrics": standing.day_tally.summary(threshold) if closing else None,
+            "day_metrics": state.day_tally.summary(threshold) if closing else None,
         }
 
 

@@ -1,33 +1,52 @@
-"""A run from start to end: restores the servers, and does so again whenever the pass loop must go back."""
+"""A run from start to end. It restores the servers and runs the pass loop, again each time that goes back."""
 
 import logging
 from typing import Literal
 
-from passes import resume
-from passes.commits import Commits
-from passes.job import Job
+from passes.commit import resume
+from passes.commit.committer import Committer
+from passes.commit.dense_net import DenseNet
+from passes.commit.restore import Restorer
+from passes.execution.cluster import Cluster
+from passes.execution.dispatch import Dispatcher
+from passes.execution.rates import check_freeze
+from passes.execution.training import Training
+from passes.inputs.partitions import Partitions
 from passes.loop import GoBack, PassLoop, Stopped
-from passes.partitions import Partitions
-from passes.rates import check_freeze
-from passes.restore import restore
 from passes.schedule import passes_from
+from passes.state import TrainerState
+from ps_trainer.config import Config
+from ps_trainer.monitor.live.monitor import Monitor
 from ps_trainer.wire.transport import TransportError
 
 log = logging.getLogger("ps_trainer")
 
 
-def run(job: Job) -> Literal["finished", "stopped"]:
-    check_freeze(job.config, job.net.state)
-    partitions, go_back = Partitions(job.config), None
-    job.cluster.form()
+def run(
+    config: Config,
+    net: DenseNet,
+    cluster: Cluster,
+    dispatcher: Dispatcher,
+    committer: Committer,
+    monitor: Monitor,
+) -> Literal["finished", "stopped"]:
+    net.try_export()
+    check_freeze(config, net.state)
+    restorer = Restorer(config, committer.output, committer.donefile, cluster, net, monitor)
+    training = Training(config, dispatcher, net.state, committer.output, monitor)
+    partitions, go_back = Partitions(config), None
+    cluster.form()
     while True:
         try:
-            _restored_loop(job, partitions, go_back).run()
+            state = _restore(config, restorer, committer, monitor, go_back)
+            training.forget_probes()
+            PassLoop(config, state, partitions, training, committer, cluster, monitor).run()
         except GoBack as request:
             go_back = request
+            monitor.event("rollback" if request.leave_out else "fallback", request.reason, request.leave_out)
         except TransportError as error:
             go_back = None
-            job.cluster.form(after=error)
+            cluster.form(after=error)
         except Stopped:
             log.info("stopped; the same command goes on from here")
             return "stopped"
@@ -36,25 +55,23 @@ def run(job: Job) -> Literal["finished", "stopped"]:
             return "finished"
 
 
-def _restored_loop(job: Job, partitions: Partitions, go_back: GoBack | None) -> PassLoop:
-    if go_back:
-        job.monitor.event("rollback" if go_back.leave_out else "fallback", go_back.reason, go_back.leave_out)
-    restored = restore(job, provisional=go_back is None)
-    commits = Commits(job, restored)
-    last = commits.record
+def _restore(
+    config: Config, restorer: Restorer, committer: Committer, monitor: Monitor, go_back: GoBack | None
+) -> TrainerState:
+    """Fills the servers, and commits a record if they now stand elsewhere than the last one says."""
+    restored = restorer.restore(provisional=go_back is None)
+    committer.start_from(restored)
     if go_back and go_back.leave_out:
-        commits.roll_back(restored, go_back.leave_out, go_back.reason)
-    elif restored.checkpoint != (last.provisional or last.checkpoint):
-        reason = go_back.reason if go_back else "a later checkpoint is damaged"
-        commits.record = resume.going_back(last, restored.checkpoint, reason)
-        commits.commit()
-    through = commits.record.through
-    if not commits.record.provisional and (gap := resume.gap(job.config, commits.record)):
-        job.monitor.event("skip", gap, None)
-        commits.record = resume.going_back(commits.record, restored.checkpoint, gap)
-        commits.commit()
-        through = restored.chain[-1].pass_  # what was published after it is not trained again
-    job.history.rewind(through.end if through else 0)
-    if not next(passes_from(job.config.passes, resume.next_minute(commits.record)), None):
+        committer.roll_back(restored, go_back.leave_out, go_back.reason)
+    elif restored.checkpoint != (committer.last.provisional or committer.last.checkpoint):
+        committer.go_back(restored.checkpoint, go_back.reason if go_back else "a later checkpoint is damaged")
+    through = committer.last.through
+    if not committer.last.provisional and (gap := resume.gap(config.passes, committer.last)):
+        monitor.event("skip", gap)
+        committer.go_back(restored.checkpoint, gap)
+        through = restored.chain[-1].pass_  # passes that were only published after it fall into the gap
+    committer.history.rewind(through.end if through else 0)
+    if not next(passes_from(config.passes, resume.next_minute(committer.last)), None):
         log.info("all of passes.days is trained already; make it longer to go on")
-    return PassLoop(job, partitions, restored.standing, commits)
+    restored.state.rollbacks = committer.last.rollbacks
+    return restored.state

@@ -10,7 +10,7 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 
 @pytest.fixture
 def sites(tmp_path):
-    """Makes folders to run real jobs in. They draw the same data when they are asked for the same files."""
+    """Makes folders to run jobs in. They draw the same data when they are asked for the same files."""
     from tests.jobs.harness import Site
 
     made = []

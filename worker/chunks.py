@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from ps_trainer.data.reader import Reader
 from ps_trainer.data.rows import BadRow, Rows, SplitBatch
-from ps_trainer.wire.messages import DONE, Assignment, Span
+from ps_trainer.wire.messages import DONE, Assignment, BatchRange
 
 # At a pause, a worker has read at most so many chunks that it did not train on: two in flight, and the next.
 _CHUNKS_READ_AHEAD = 3
@@ -26,7 +26,7 @@ class Part(NamedTuple):
 class Chunk(NamedTuple):
     rows: Rows
     parts: list[Part]  # without the empty batches
-    spans: list[Span]
+    batches: list[BatchRange]
     left_out: dict[str, int]
     bad_samples: list[BadRow]
 
@@ -56,13 +56,14 @@ def read_chunks(
 
 
 def _chunk(batches: list[_NumberedBatch]) -> Chunk:
-    parts, spans, left_out, bad_samples, start = [], dict[int, Span](), Counter[str](), list[BadRow](), 0
+    parts, ranges, start = list[Part](), dict[int, BatchRange](), 0
+    left_out, bad_samples = Counter[str](), list[BadRow]()
     for split, index, batch in batches:
         if len(batch.rows):
             parts.append(Part(split, index, start, start := start + len(batch.rows)))
-        first = spans[split].first if split in spans else index
-        spans[split] = Span(split, first, DONE if batch.last else index + 1)
+        first = ranges[split].first if split in ranges else index
+        ranges[split] = BatchRange(split, first, DONE if batch.last else index + 1)
         left_out.update(batch.left_out)
         bad_samples += batch.bad_samples
     rows = batches[0].batch.rows if len(batches) == 1 else Rows.concat([each.batch.rows for each in batches])
-    return Chunk(rows, parts, list(spans.values()), dict(left_out), bad_samples)
+    return Chunk(rows, parts, list(ranges.values()), dict(left_out), bad_samples)

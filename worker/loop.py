@@ -1,10 +1,11 @@
-"""A worker's life: take a piece of work from the pass loop, and step through it."""
+"""A worker: takes splits from the pass loop, and steps through them."""
 
 import time
 from collections import deque
 from collections.abc import Iterator
 from concurrent.futures import Future
 from itertools import islice
+from pkgutil import resolve_name
 from queue import SimpleQueue
 from typing import NoReturn
 
@@ -12,29 +13,23 @@ from ps_trainer.config import Config
 from ps_trainer.data.reader import Reader
 from ps_trainer.models.build import build_model
 from ps_trainer.models.network import Network, pick_device
+from ps_trainer.strategies import STRATEGIES
 from ps_trainer.table.lookup import Lookup
-from ps_trainer.wire.messages import Assignment, Effort, NextSplit, Work
-from ps_trainer.wire.transport import Call, Handlers, TransportError
+from ps_trainer.wire.messages import Assignment, NextSplit, Work, WorkDone
+from ps_trainer.wire.transport import Handlers, Transport, TransportError
 from worker.chunks import read_chunks
-from worker.computation import Computation
-from worker.fanout import Prepared, Result, Servers
-from worker.geo import LocalTraining
-from worker.gradients import MergedGradients, PipelinedGradients
-from worker.scoring import Scoring
-
-STRATEGIES: dict[str, type[Computation]] = {
-    "async": PipelinedGradients,
-    "sync": MergedGradients,
-    "half_async": MergedGradients,
-    "geo": LocalTraining,
-}
+from worker.client import Client, IndexedChunk, Result
+from worker.strategies.base import Computation
+from worker.strategies.scoring import Scoring
 
 
 class Worker:
-    def __init__(self, config: Config, index: int, index_on_host: int) -> None:
-        self._config, self._lookup = config, Lookup(config)
+    def __init__(self, config: Config, transport: Transport, index: int, index_on_host: int = 0) -> None:
+        self._config, self._transport, self._lookup = config, transport, Lookup(config)
         self._network = Network(config, build_model(config), pick_device(config.train, index_on_host))
-        self._servers = Servers(index, config.cluster.servers, self._lookup, len(self._network.state.weights))
+        dense_size = len(self._network.state.weights)
+        self._client = Client(transport, index, config.cluster.servers, self._lookup, dense_size)
+        self._training: type[Computation] = resolve_name(STRATEGIES[config.train.strategy].computation)
         self._inbox: SimpleQueue[tuple[Work, Future]] = SimpleQueue()
         self._readers: dict[tuple[bool, float], Reader] = {}
 
@@ -42,49 +37,53 @@ class Worker:
         return {Work: self._enqueue}
 
     def run(self) -> NoReturn:
-        """Ends only by a TransportError. Any other failure is the answer to the work that met it."""
+        """Does each `Work` that arrives. A failure becomes the answer, and only a TransportError ends it."""
         while True:
             work, answer = self._inbox.get()
             try:
-                answer.set_result(self._do(work))
+                answer.set_result(self.do(work))
             except TransportError:
                 raise
             except Exception as error:
                 answer.set_exception(error)
 
-    def _step_through(self, chunks: Iterator[Prepared], computation: Computation) -> None:
-        """Each call pushes one chunk's result and pulls the weights for a later chunk."""
-        servers, with_state, paused = self._servers, computation.with_state, False
-        first = islice(chunks, computation.calls_in_flight)
-        in_flight = deque(servers.send(None, chunk, with_state) for chunk in first)
+    def do(self, work: Work) -> WorkDone:
+        started, bytes_before = time.perf_counter(), self._client.bytes_sent
+        config, task = self._config.at(work.task.pass_), work.task
+        computation = (self._training if task.learn else Scoring)(config, work, self._lookup, self._network)
+        chunks = read_chunks(
+            self._reader(config, task.learn),
+            self._assignments(work),
+            computation.batches_per_push(),
+            cross_splits=computation.cross_splits,
+            limit=task.batches_per_split,
+        )
+        self._step_through(map(self._client.index, chunks), computation)
+        return WorkDone(time.perf_counter() - started, self._client.bytes_sent - bytes_before)
+
+    def _step_through(self, chunks: Iterator[IndexedChunk], computation: Computation) -> None:
+        """Each call pushes one chunk's result, and pulls the weights for a later chunk."""
+        client, paused = self._client, False
+        in_flight = deque(client.send(None, chunk) for chunk in islice(chunks, computation.calls_in_flight))
         while in_flight:
-            upcoming = None if paused else next(chunks, None)  # is read while the servers work
+            upcoming = None if paused else next(chunks, None)  # parsed while the servers work
             exchange = in_flight.popleft()
-            weights = servers.wait(exchange)
+            weights = client.wait(exchange)
             if exchange.pulled and weights:
                 paused = paused or weights.pause
                 self._network.state.load(weights.dense, weights.buffers)
                 _, chunk, indexed = exchange.pulled
                 result = Result(exchange.pulled, *computation.compute(chunk, indexed, weights))
-                in_flight.append(servers.send(result, None if paused else upcoming, with_state))
+                in_flight.append(client.send(result, None if paused else upcoming))
 
-    def _do(self, work: Work) -> Effort:
-        started, bytes_before = time.perf_counter(), self._servers.bytes_sent
-        config = self._config.at(work.task.pass_)
-        kind = STRATEGIES[config.train.strategy] if work.task.learn else Scoring
-        computation = kind(config, work, self._lookup, self._network)
-        chunks = read_chunks(
-            self._reader(config, work.task.learn),
-            _assignments(work),
-            work.task.batches_per_push,
-            cross_splits=computation.cross_splits,
-            limit=work.task.batches_per_split,
-        )
-        self._step_through(map(self._servers.prepare, chunks), computation)
-        return Effort(time.perf_counter() - started, self._servers.bytes_sent - bytes_before)
+    def _assignments(self, work: Work) -> Iterator[Assignment]:
+        yield from work.assignments
+        request = NextSplit(work.task.number)
+        while work.ask_for_more and (assignment := self._transport.call(0, request).answer()):
+            yield assignment
 
     def _reader(self, config: Config, training: bool) -> Reader:
-        key = training, config.data.negative_rate  # all that a stage can change for a reader
+        key = training, config.data.negative_rate  # a stage can change no other setting of a reader
         if key not in self._readers:
             self._readers[key] = Reader(
                 config.data,
@@ -99,9 +98,3 @@ class Worker:
         answer: Future = Future()
         self._inbox.put((work, answer))
         return answer
-
-
-def _assignments(work: Work) -> Iterator[Assignment]:
-    yield from work.assignments
-    while work.ask_for_more and (assignment := Call(0, NextSplit()).answer()):
-        yield assignment

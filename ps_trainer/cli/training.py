@@ -11,9 +11,9 @@ def check(config: ConfigFile, overrides: Overrides = None) -> None:
 
     settings = load(config, parse_overrides(overrides or ()))
 
-    from ps_trainer.launch.rehearsal import rehearse
+    from ps_trainer.launch.dry_run import dry_run
 
-    for heading, text in rehearse(settings):
+    for heading, text in dry_run(settings):
         typer.echo(f"{heading:<9} {text}")
     typer.echo("All is in order. Nothing was written.")
 

@@ -7,7 +7,8 @@ from ps_trainer.config.data import DataSettings
 from ps_trainer.config.days import parse_pass
 from ps_trainer.config.embedding import TableSettings
 from ps_trainer.config.passes import GuardSettings, HoldoutSettings, PassSettings
-from ps_trainer.config.training import Stage, TrainSettings
+from ps_trainer.strategies import STRATEGIES
+from ps_trainer.training import Stage, TrainSettings
 
 
 def of_time(passes: PassSettings, data: DataSettings) -> Iterator[str]:
@@ -37,14 +38,13 @@ def of_stages(stages: tuple[Stage, ...], passes: PassSettings) -> Iterator[str]:
 
 
 def of_strategy(train: TrainSettings, tables: dict[str, TableSettings]) -> Iterator[str]:
-    strategy = train.strategy
-    own_key = {"geo": "train.push_num", "half_async": "train.merge_steps"}.get(strategy)
-    if train.accumulate > 1 and own_key:
-        yield f"train.accumulate: {strategy} gathers several steps by itself; set {own_key} instead"
+    chosen, strategy = train.strategy, STRATEGIES[train.strategy]
+    if train.accumulate > 1 and strategy.merges_by:
+        yield f"train.accumulate: {chosen} gathers several steps by itself; set {strategy.merges_by} instead"
     ftrl = [name for name, table in tables.items() if table.optimizer.name == "ftrl"]
-    if strategy == "geo" and ftrl:
+    if strategy.pushes_differences and ftrl:
         yield (
-            f'train.strategy: geo cannot train the table "{ftrl[0]}" with ftrl, which would erase the '
+            f'train.strategy: {chosen} cannot train the table "{ftrl[0]}" with ftrl, which would erase the '
             "workers' differences; choose another embedding.optimizer or another strategy"
         )
 

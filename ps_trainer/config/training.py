@@ -1,11 +1,17 @@
 """Settings of the model and of how it is trained."""
 
-from typing import Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, field_validator
 
 from ps_trainer.config.days import as_written
 from ps_trainer.config.section import Section
+from ps_trainer.strategies import STRATEGIES
+
+if TYPE_CHECKING:
+    StrategyName = str
+else:
+    StrategyName = Literal[tuple(STRATEGIES)]
 
 Decay = Annotated[float, Field(ge=0, lt=1)]
 
@@ -55,7 +61,7 @@ class RateSchedule(Section):
 
 
 class TrainSettings(Section):
-    strategy: Literal["async", "sync", "half_async", "geo"] = "async"
+    strategy: StrategyName = "async"
     """How workers and servers keep in step. `half-async` is accepted too."""
     batch_size: PositiveInt = 512
     """Rows per worker and step."""

@@ -1,15 +1,15 @@
-"""Assembles a server or a worker in its own process, and plays that role."""
+"""Assembles a server or a worker from its parts, and runs it in this process."""
 
 import sys
 from typing import NoReturn
 
 import torch
 
-from passes import run
-from passes.cluster import Cluster
-from passes.dispatch import Dispatcher
-from passes.job import Job
-from passes.net import Net
+from passes.commit.committer import Committer
+from passes.commit.dense_net import DenseNet
+from passes.execution.cluster import Cluster
+from passes.execution.dispatch import Dispatcher
+from passes.run import run
 from ps_trainer.config import Config
 from ps_trainer.errors import Failure
 from ps_trainer.launch.allocator import keep_freed_memory
@@ -18,14 +18,14 @@ from ps_trainer.launch.supervision.link import Link
 from ps_trainer.monitor.live.logs import start_logging
 from ps_trainer.monitor.live.monitor import Monitor
 from ps_trainer.store.donefile import Donefile
-from ps_trainer.store.history import History
 from ps_trainer.store.lease import Lease
 from ps_trainer.store.output import Output
-from ps_trainer.wire import transport
+from ps_trainer.strategies import STRATEGIES
 from ps_trainer.wire.messages import Hello
-from ps_trainer.wire.transport import Call, TransportError
+from ps_trainer.wire.torch_rpc import TorchRpc
+from ps_trainer.wire.transport import Transport, TransportError
+from server.policies.base import Observer
 from server.service import Server
-from server.sweep import Observer
 from worker.loop import Worker
 
 __all__ = ["play", "warm_up"]
@@ -33,68 +33,61 @@ __all__ = ["play", "warm_up"]
 
 def play(config: Config, link: Link) -> None:
     """Returns only in server 0, when the run is over."""
-    sys.setswitchinterval(0.0005)  # or a busy Python thread keeps the RPC threads waiting for 5 ms
+    sys.setswitchinterval(0.0005)  # by default a busy Python thread keeps the RPC threads waiting for 5 ms
     keep_freed_memory(128 if link.role == "worker" else 16)
     torch.set_num_threads(link.threads)
     torch.set_flush_denormal(True)
-    if link.role == "worker":
-        _work(config, link)
-    elif link.index:
-        _serve(config, link)
-    else:
-        _lead(config, link)
+    cluster = config.cluster
+    rank = cluster.servers + link.index if link.role == "worker" else link.index
+    transport = TorchRpc(rank, cluster.servers + cluster.workers, cluster.timeout_seconds)
+    role = _work if link.role == "worker" else _serve if rank else lead
+    role(config, link, transport)
 
 
-def _lead(config: Config, link: Link) -> None:
-    output, net = Output(config.output, config.storage_options), Net(config)
+def lead(config: Config, link: Link, transport: Transport) -> None:
+    """Server 0 holds a shard like any server, and also runs the pass loop."""
+    output, net = Output(config.output, config.storage_options), DenseNet(config)
     with Lease(output, link.job, link.supervisor_pid) as lease:
         donefile = Donefile(output)
         start_logging(config, "server-0", console=True)
         monitor = Monitor(config, output, link.job)
-        cluster = Cluster(config.cluster, link, monitor)
-        dispatcher = Dispatcher(cluster, fixed_order=config.train.strategy == "sync")
+        cluster = Cluster(config.cluster, transport, link, monitor)
+        dispatcher = Dispatcher(cluster, STRATEGIES[config.train.strategy].fixed_order)
+        committer = Committer(config, output, lease, donefile, cluster, net)
         transport.serve(dispatcher.handlers())
-        transport.serve(Server(config, 0, Observer(dispatcher.count, link.stopping)).handlers())
-        job = Job(config, output, lease, donefile, History(output), monitor, cluster, dispatcher, net)
+        transport.serve(Server(config, 0, Observer(dispatcher.on_applied, link.stopping)).handlers())
         try:
-            net.trace_if_in_doubt()
-            state = run.run(job)
+            ending = run(config, net, cluster, dispatcher, committer, monitor)
         except Exception as error:
             monitor.close("failed", str(error) if isinstance(error, Failure) else repr(error))
             raise
-        monitor.close(state, None)
+        monitor.close(ending, None)
 
 
-def _serve(config: Config, link: Link) -> NoReturn:
-    transport.serve(Server(config, link.index, None).handlers())
-    logging_started = False
+def _serve(config: Config, link: Link, transport: Transport) -> NoReturn:
+    transport.serve(Server(config, link.index).handlers())
+    group = link.next_group()
+    start_logging(config, f"server-{link.index}", console=False)  # by now server 0 holds the output's lease
     while True:
-        _, host, port = link.next_group()
-        if not logging_started:  # only now is the output known to be this job's
-            start_logging(config, f"server-{link.index}", console=False)
-            logging_started = True
         try:
-            _join(config, link.index, host, port)
+            transport.join(*group)
         except TransportError as error:
             link.lost(str(error))
+        group = link.next_group()
 
 
-def _work(config: Config, link: Link) -> NoReturn:
-    worker = Worker(config, link.index, link.local_worker)
+def _work(config: Config, link: Link, transport: Transport) -> NoReturn:
+    worker = Worker(config, transport, link.index, link.local_worker)
     transport.serve(worker.handlers())
-    _, host, port = link.next_group()
+    group = link.next_group()
     start_logging(config, f"worker-{link.index}", console=False)
     try:
-        _join(config, config.cluster.servers + link.index, host, port)
-        for call in [Call(n, Hello(), config.cluster.timeout_seconds) for n in range(config.cluster.servers)]:
+        transport.join(*group)
+        servers, timeout = range(config.cluster.servers), config.cluster.timeout_seconds
+        for call in [transport.call(server, Hello(), timeout) for server in servers]:
             call.answer()
         worker.run()
     except TransportError as error:
         link.lost(str(error))
-    while True:  # until the supervisor replaces this process
+    while True:  # a worker is never reused: the supervisor replaces this process
         link.next_group()
-
-
-def _join(config: Config, rank: int, host: str, port: int) -> None:
-    cluster = config.cluster
-    transport.join(rank, cluster.servers + cluster.workers, host, port, cluster.timeout_seconds)

@@ -27,6 +27,10 @@ class Tally:
         kernels.count(labels, scores, weights, self._sums, self._range, self._bins)
         self.rows += len(labels)
 
+    def emptied(self) -> "Tally":
+        """A new tally of the same labels."""
+        return Tally(self._labels, regression=not self._bins.shape[1])
+
     def merge(self, other: "Tally") -> None:
         self.rows += other.rows
         self._sums += other._sums

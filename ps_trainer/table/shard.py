@@ -5,6 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from ps_trainer.config import Config
+from ps_trainer.strategies import STRATEGIES
 from ps_trainer.table import eviction
 from ps_trainer.table.admission import Admission
 from ps_trainer.table.changes import Since
@@ -76,7 +77,7 @@ def warm_up(config: Config) -> None:
         table.reserve(1024)
         rows = table.find(keys)
         table.push(keys, rows, table.gather(rows), shows, shows, rates, 0)
-        if config.train.strategy == "geo":
+        if STRATEGIES[config.train.strategy].pushes_differences:
             table.add(keys, rows, table.gather(rows, with_state=True), shows, shows, rates, 0)
         tables.finite()
         if group.settings.expire_days or group.settings.min_score or config.embedding.max_keys:

@@ -1,4 +1,4 @@
-"""Every message between the roles. A comment after a request names its answer."""
+"""Every message between the roles. The comment after a request names the type of its answer."""
 
 from typing import Literal, NamedTuple
 
@@ -7,16 +7,16 @@ import numpy as np
 from ps_trainer.clock import Pass
 from ps_trainer.data.rows import BadRow
 from ps_trainer.data.splits import Split
-from ps_trainer.store.donefile import Ref
+from ps_trainer.store.record import Ref
 from ps_trainer.table.keys import Keys
 
-# A split's position is the index of its first batch that is not applied yet, or this.
+# A split's position is the index of its first batch that is not applied yet, or DONE after its last.
 DONE = 1 << 62
-Positions = dict[int, int]
+Positions = dict[int, int]  # by the split's number
 
 
 class Rates(NamedTuple):
-    """Learning rates, before `train.schedule`."""
+    """Learning rates, before `train.schedule` scales them."""
 
     dense: float
     tables: np.ndarray  # float32 by table number; 0 freezes a table
@@ -24,24 +24,24 @@ class Rates(NamedTuple):
 
 
 class Task(NamedTuple):
-    """One sweep of the workers over a list of splits."""
+    """One run of the workers through a list of splits, to train on them or to score them."""
 
     number: int
     pass_: Pass
     rates: Rates
-    learn: bool = False  # or only score
-    scores: bool = True  # whether reports carry them
-    predictions: bool = False  # whether reports carry the columns of `data.keep` too
-    batches_per_push: int = 1
-    batches_per_split: int | None = None
-    may_pause: bool = False
+    learn: bool = False  # if not, the rows are only scored
+    scores: bool = True  # whether reports carry the scores
+    predictions: bool = False  # whether reports also carry the columns of `data.keep`
     probe: bool = False  # whether reports carry a Probe
+    size: int = 0  # the bytes of all the splits
+    batches_per_split: int | None = None  # None for all of them
+    may_pause: bool = False  # for a provisional checkpoint, or because a signal stops the job
 
 
-# Worker to server
+# From a worker to a server
 
 
-class Span(NamedTuple):
+class BatchRange(NamedTuple):
     """The batches of a split from position `first` up to position `stop`."""
 
     split: int
@@ -50,13 +50,14 @@ class Span(NamedTuple):
 
 
 class Pull(NamedTuple):
-    ticket: int  # the push for these keys names them by this
+    ticket: int  # the later push for these keys sends this number in place of their ids
     keys: list[Keys]  # by group of tables
-    with_state: bool  # for geo: with the optimizer's state, and in bfloat16
 
 
 class SparseUpdate(NamedTuple):
-    values: np.ndarray  # for each pulled key its summed gradient, or under geo its difference in bfloat16
+    """For each key that was pulled, in the same order."""
+
+    values: np.ndarray  # the summed gradient, or under geo how far the key moved, in bfloat16
     shows: np.ndarray
     clicks: np.ndarray
 
@@ -65,7 +66,7 @@ class Update(NamedTuple):
     rows: int
     steps: int
     sparse: list[SparseUpdate]  # by group of tables
-    dense: np.ndarray  # the mean gradient, or under geo the difference
+    dense: np.ndarray  # the mean gradient, or under geo how far the weights moved
     used: np.ndarray  # bool by dense parameter: whether it has a gradient
     buffers: np.ndarray
 
@@ -78,14 +79,14 @@ class Scored(NamedTuple):
 
 
 class Probe(NamedTuple):
-    """What the weights make of some rows whose inputs differ."""
+    """The scores of some rows whose inputs differ, from which the guard can tell a broken model."""
 
     rows: int
-    finite_range: tuple[float, float] | None  # of the scores; None if not one is finite
+    finite_range: tuple[float, float] | None  # None if no score is finite
 
 
 class Report(NamedTuple):
-    """What became of a push's rows. It travels with the push, so it counts exactly when the push does."""
+    """What became of a push's rows. It travels with the push, so it is counted if the push is applied."""
 
     rows: int
     left_out: dict[str, int]
@@ -96,26 +97,26 @@ class Report(NamedTuple):
 
 class Push(NamedTuple):
     ticket: int
-    spans: list[Span]
+    batches: list[BatchRange]
     update: Update | None  # None when no row was trained on; the push still moves the positions
-    report: Report | None  # only for server 0
+    report: Report | None  # only server 0 gets it
 
 
-class Step(NamedTuple):  # -> Weights, or None without a pull
+class Step(NamedTuple):  # -> Weights, or None if there is no pull
     worker: int
     push: Push | None
     pull: Pull | None
 
 
 class Weights(NamedTuple):
-    sparse: list[np.ndarray]
+    sparse: list[np.ndarray]  # by group of tables
     dense: np.ndarray
     buffers: np.ndarray
     steps: int
-    pause: bool  # push what was pulled, then pull no more
+    pause: bool  # the worker is to push for what it has pulled, and then pull no more
 
 
-# Pass loop and workers
+# Between the pass loop and the workers
 
 
 class Assignment(NamedTuple):
@@ -124,27 +125,27 @@ class Assignment(NamedTuple):
     position: int
 
 
-class Work(NamedTuple):  # -> Effort, once all of the worker's pushes are applied
+class Work(NamedTuple):  # -> WorkDone, once all of the worker's pushes are applied
     task: Task
     assignments: list[Assignment]
-    ask_for_more: bool
+    ask_for_more: bool  # with NextSplit, after these assignments
     workers: int  # how many take part
 
 
-class NextSplit(NamedTuple):  # -> Assignment, or None
-    pass
+class NextSplit(NamedTuple):  # -> Assignment, or None if there are no more
+    task: int
 
 
-class Effort(NamedTuple):
+class WorkDone(NamedTuple):
     seconds: float
     bytes_sent: int  # in both directions
 
 
-# Pass loop and servers
+# Between the pass loop and the servers
 
 
-class Dense(NamedTuple):
-    """The dense net, or one server's slice of it."""
+class DenseSlice(NamedTuple):
+    """One server's part of the dense net. Only server 0 has buffers."""
 
     weights: np.ndarray
     buffers: np.ndarray
@@ -154,14 +155,14 @@ class Dense(NamedTuple):
 
 class Restore(NamedTuple):  # -> the number of keys
     checkpoint: Ref | None
-    warm: bool  # whether it is in the output of `warm_start`
-    dense: Dense
+    warm: bool  # whether the checkpoint is in the output of `warm_start`
+    dense: DenseSlice
     offsets: np.ndarray  # where each parameter starts in the whole net's weights
     steps: int
 
 
 class Begin(NamedTuple):  # -> None
-    """Sent again for the same task after a pause or a worker's death. No position moves back then."""
+    """Starts a task. After a pause or a worker's death it is sent again, and no position moves back."""
 
     task: Task
     positions: Positions
@@ -169,11 +170,21 @@ class Begin(NamedTuple):  # -> None
     pause_after_steps: int | None
 
 
-class GetProgress(NamedTuple):  # -> Progress
+class Applied(NamedTuple):
+    """Server 0 tells the pass loop, which runs in the same process, of each push that it has applied."""
+
+    task: int
+    worker: int
+    batches: list[BatchRange]
+    report: Report
+    staleness: int  # the steps that were applied between the pull and this push
+
+
+class GetProgress(NamedTuple):  # -> ServerProgress
     pass
 
 
-class Progress(NamedTuple):
+class ServerProgress(NamedTuple):
     positions: Positions
     steps: int
     max_lead: int  # the most pushes that a worker was ahead of the slowest that still had data
@@ -183,7 +194,7 @@ class IsFinite(NamedTuple):  # -> bool
     pass
 
 
-class EndPass(NamedTuple):  # -> Usage
+class EndPass(NamedTuple):  # -> Usage, after decay and eviction
     pass_: Pass
 
 
@@ -193,17 +204,17 @@ class Usage(NamedTuple):
     memory_bytes: int
 
 
-class GetDense(NamedTuple):  # -> Dense
+class GetDense(NamedTuple):  # -> DenseSlice
     pass
 
 
 class Save(NamedTuple):  # -> list[FileInfo]
     kind: Literal["checkpoints", "inference"]
     folder: str
-    full: bool
+    full: bool  # if not, only what changed since the last of that kind
 
 
-# Anyone to anyone
+# Between any two
 
 
 class Hello(NamedTuple):  # -> Identity
@@ -218,5 +229,5 @@ class Identity(NamedTuple):
 class Refusal(NamedTuple):
     """The answer to any request whose handler failed."""
 
-    kind: str
+    kind: str  # the name of the exception that the caller raises
     message: str

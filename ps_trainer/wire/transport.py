@@ -1,158 +1,116 @@
-"""Requests and answers between processes. The only module that imports torch.distributed.rpc."""
+"""The interface for requests and answers between processes. An implementation only moves packets."""
 
-import contextlib
 import os
 import socket
 import traceback
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future
-from datetime import timedelta
-from functools import partial
 from typing import Any
 
 import numpy as np
-import torch
-import torch.distributed as dist
-from torch.distributed import rpc
 
-from ps_trainer.errors import DamageError, Failure, OutageError, UserError
-from ps_trainer.wire.codec import allowing, decode, encode
+from ps_trainer import errors
+from ps_trainer.wire.codec import decode, encode
 from ps_trainer.wire.messages import Hello, Identity, Refusal
 
-# A handler returns the answer, or a Future of it. It must not block for long: there are few threads.
+# A handler returns the answer, or a Future of it. It must not block for long, since there are few threads.
 Handlers = Mapping[type, Callable[[Any], Any]]
-
-NO_TIMEOUT = 0.0
-_THREADS = 4
-_SMALL_BYTES = 128 << 10
-_FAILURES = {kind.__name__: kind for kind in (Failure, UserError, DamageError, OutageError)}
-_handlers: dict[type, Callable[[Any], Any]] = {}
 
 
 class TransportError(Exception):
-    """A peer did not answer. The generation is over."""
+    """A peer did not answer, which ends the generation."""
 
 
-class Call:
+class Call(ABC):
     """A request under way."""
 
-    def __init__(self, peer: int, request: object, timeout: float = NO_TIMEOUT) -> None:
-        packet = _pack(request)
-        self.bytes = len(packet)  # of the request, and once it was read of the answer too
-        try:
-            self._future = rpc.rpc_async(peer, _deliver, (packet,), timeout=timeout)
-        except RuntimeError as error:
-            raise TransportError(str(error)) from None
+    def __init__(self, request: np.ndarray) -> None:
+        self.bytes = len(request)  # `answer` adds the size of the answer
 
-    def when_done(self, callback: Callable[["Call"], None]) -> None:
-        self._future.add_done_callback(lambda _: callback(self))
+    @abstractmethod
+    def when_done(self, callback: Callable[["Call"], None]) -> None: ...
 
-    def wait(self) -> None:
-        with contextlib.suppress(RuntimeError):
-            self._future.wait()
+    @abstractmethod
+    def wait(self) -> np.ndarray:
+        """Returns the answer's packet, or raises TransportError."""
 
     def answer(self) -> Any:
-        """Waits. A failure of the handler is raised here."""
-        try:
-            packet = self._future.wait()
-        except RuntimeError as error:
-            raise TransportError(str(error).splitlines()[0]) from None
+        """Waits for the answer. If the peer's handler failed, its error is raised here."""
+        packet = self.wait()
         self.bytes += len(packet)
-        answer = _unpack(packet)
+        answer = decode(packet)
         if isinstance(answer, Refusal):
-            raise _FAILURES[answer.kind](answer.message)
+            raise getattr(errors, answer.kind, TransportError)(answer.message)
         return answer
 
 
-def serve(handlers: Handlers) -> None:
-    """Adds handlers by the type of their request. They outlast a generation."""
-    _handlers.update(handlers)
+class Transport(ABC):
+    """One process's connections to all the others. The servers are the first ranks, and the workers follow.
+
+    The processes connect anew after each fault, which makes a new generation. A request is only handled in
+    the generation in which it was sent.
+    """
+
+    def __init__(self, rank: int) -> None:
+        self.rank = rank
+        self._generation = 0
+        self._handlers: dict[type, Callable[[Any], Any]] = {Hello: _identify}
+
+    @abstractmethod
+    def listen(self, host: str) -> int:
+        """On rank 0: opens a port at which the next generation meets, and returns its number."""
+
+    @abstractmethod
+    def _connect(self, host: str, port: int) -> None:
+        """Drops the old connections, and returns when all ranks can be called."""
+
+    @abstractmethod
+    def _send(self, peer: int, packet: np.ndarray, timeout: float | None) -> Call:
+        """Has the peer's `receive` called with the packet."""
+
+    def join(self, generation: int, host: str, port: int) -> None:
+        self._generation = generation
+        self._connect(host, port)
+
+    def serve(self, handlers: Handlers) -> None:
+        """Adds handlers by the type of their request. They stay from one generation to the next."""
+        self._handlers.update(handlers)
+
+    def call(self, peer: int, request: object, timeout: float | None = None) -> Call:
+        return self._send(peer, encode((self._generation, request)), timeout)
+
+    def ask_self(self, request: object) -> Any:
+        """Runs this process's own handler, which must not return a Future."""
+        return self._handlers[type(request)](request)
+
+    def receive(self, packet: np.ndarray, reply: Callable[[np.ndarray], None]) -> None:
+        """Handles a request, and calls `reply` with the answer's packet, now or from a later handler."""
+
+        def reply_later(future: Future) -> None:
+            error = future.exception()
+            reply(encode(_refusal(error) if error else future.result()))
+
+        try:
+            generation, request = decode(packet)
+            if generation == self._generation:
+                answer = self.ask_self(request)
+            else:
+                answer = Refusal(TransportError.__name__, f"generation {generation} is over")
+        except Exception as error:
+            answer = _refusal(error)
+        if isinstance(answer, Future):
+            answer.add_done_callback(reply_later)
+        else:
+            reply(encode(answer))
 
 
-def ask_self(request: object) -> Any:
-    """Runs this process's own handler, which must answer at once."""
-    return _handlers[type(request)](request)
-
-
-def host_store(address: str, timeout: float) -> dist.TCPStore:
-    """Opens the store through which a generation's processes find each other, on `address` only."""
-    listener = socket.create_server((address, 0), backlog=socket.SOMAXCONN)
-    port = listener.getsockname()[1]
-    return dist.TCPStore(
-        address,
-        port,
-        is_master=True,
-        wait_for_workers=False,
-        master_listen_fd=listener.detach(),
-        timeout=timedelta(seconds=timeout),
-    )
-
-
-def join(rank: int, size: int, host: str, port: int, timeout: float) -> None:
-    """Leaves the last generation, if any, and returns when all `size` ranks have joined this one."""
-    if rpc.api._is_current_rpc_agent_set():
-        rpc.shutdown(graceful=False)  # a graceful one hangs after a death
-    else:
-        dist.autograd._init(rank)
-        _restrict_unpickling()
-        serve({Hello: lambda _: Identity(socket.gethostname(), os.getpid())})
-    # The default shared-memory transport spins a core while it is idle.
-    options = rpc.TensorPipeRpcBackendOptions(
-        num_worker_threads=_THREADS, _transports=["uv"], _channels=["basic"]
-    )
-    try:
-        store = dist.TCPStore(host, port, timeout=timedelta(seconds=timeout))
-        rpc.api._init_rpc_states(rpc.TensorPipeAgent(store, f"rank{rank}", rank, size, options, {}, []))
-    except RuntimeError as error:
-        raise TransportError(str(error).splitlines()[0]) from None
-
-
-def _pack(message: object) -> torch.Tensor | bytes:
-    """A tensor is not copied on its way, but takes a second connection, which costs more for a small one."""
-    packet = encode(message)
-    return packet.tobytes() if len(packet) < _SMALL_BYTES else torch.from_numpy(packet)
-
-
-def _unpack(packet: torch.Tensor | bytes) -> Any:
-    return decode(np.frombuffer(bytearray(packet), np.uint8) if isinstance(packet, bytes) else packet.numpy())
-
-
-@rpc.functions.async_execution
-def _deliver(packet: torch.Tensor | bytes) -> torch.futures.Future:
-    reply: torch.futures.Future = torch.futures.Future()
-    try:
-        request = _unpack(packet)
-        answer = _handlers[type(request)](request)
-    except Exception as error:
-        answer = _refusal(error)
-    if isinstance(answer, Future):
-        answer.add_done_callback(partial(_send_later, reply))
-    else:
-        _send(reply, answer)
-    return reply
-
-
-def _send(reply: torch.futures.Future, answer: object) -> None:
-    reply.set_result(_pack(answer))
-
-
-def _send_later(reply: torch.futures.Future, answer: Future) -> None:
-    error = answer.exception()
-    _send(reply, _refusal(error) if error else answer.result())
+def _identify(_: Hello) -> Identity:
+    return Identity(socket.gethostname(), os.getpid())
 
 
 def _refusal(error: BaseException) -> Refusal:
-    if type(error).__name__ in _FAILURES:
+    """The errors that are meant for users keep their type. Any other is a bug, and needs its traceback."""
+    if type(error).__module__ == errors.__name__:
         return Refusal(type(error).__name__, str(error))
-    return Refusal(Failure.__name__, "".join(traceback.format_exception(error)).rstrip())
-
-
-def _receive_tensor(index: int) -> torch.Tensor:
-    return rpc.internal._InternalRPCPickler._tensor_receiver(index)
-
-
-def _restrict_unpickling() -> None:
-    """torch unpickles whatever arrives. Its own tensor reducer needs `getattr`, which no list may allow."""
-    pickler = rpc.internal._internal_rpc_pickler
-    pickler._dispatch_table[torch.Tensor] = lambda each: (_receive_tensor, pickler._tensor_reducer(each)[1])
-    rpc.internal._unpickler = allowing([rpc.internal.PythonUDF, _deliver, _receive_tensor])
+    return Refusal(errors.Failure.__name__, "".join(traceback.format_exception(error)).rstrip())

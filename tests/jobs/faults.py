@@ -1,16 +1,22 @@
-"""Faults for real jobs. Each wraps a function in the supervisor, from which every role inherits it."""
+"""Faults for jobs. Each wraps a function; in a real job, every role inherits that from the supervisor."""
 
 import functools
 import importlib
 import os
 import signal
+import threading
 import time
 from dataclasses import dataclass
 from pathlib import Path
 
-STEP = "worker.loop:Servers.send"
-APPLY = "server.shard:Shard.apply"
+import pytest
+
+STEP = "worker.client:Client.send"
+APPLY = "server.policies.base:UpdatePolicy.update"
 RECORD = "ps_trainer.store.donefile:Donefile.append"
+
+patcher = pytest.MonkeyPatch()  # a job in the test's own process replaces it, and undoes its patches
+stopping = threading.Event()  # of a job in the test's own process
 
 
 def wrap(target, around):
@@ -19,7 +25,7 @@ def wrap(target, around):
     *owners, name = path.split(".")
     owner = functools.reduce(getattr, owners, importlib.import_module(module))
     original = getattr(owner, name)
-    setattr(owner, name, lambda *args, **kwargs: around(original, *args, **kwargs))
+    patcher.setattr(owner, name, lambda *args, **kwargs: around(original, *args, **kwargs))
 
 
 def kill_process(supervisor):
@@ -39,6 +45,11 @@ def terminate_job(supervisor):
     os.kill(supervisor, signal.SIGTERM)
 
 
+def ask_to_stop(supervisor):
+    """What a role makes of SIGTERM. It needs no real process."""
+    stopping.set()
+
+
 @dataclass
 class Fault:
     """Fires once, in the first process that reaches its `nth` call of `target`, and leaves a marker."""
@@ -52,6 +63,10 @@ class Fault:
     @property
     def fired(self):
         return self.marker.exists()
+
+    @property
+    def needs_processes(self):
+        return self.action is not ask_to_stop
 
     def __call__(self):
         supervisor, calls = os.getpid(), [0]
@@ -77,10 +92,10 @@ class Fault:
 
 
 def slow_worker_0():
-    def around(original, servers, *args):
-        if servers._worker == 0:
-            time.sleep(0.05)
-        return original(servers, *args)
+    def around(original, client, *args):
+        if client._worker == 0:
+            time.sleep(0.02)
+        return original(client, *args)
 
     wrap(STEP, around)
 
@@ -91,6 +106,7 @@ class HalfSentPush:
 
     marker: Path
     reached: int  # the server that gets the push
+    needs_processes = True
 
     @property
     def fired(self):
@@ -98,13 +114,13 @@ class HalfSentPush:
 
     def __call__(self):
         from ps_trainer.wire.messages import Step
-        from ps_trainer.wire.transport import Call
 
-        def around(original, servers, push, pull, with_state):
-            if push and push.update and push.of.chunk.spans[0].first == 3 and not self.fired:
+        def around(original, client, push, pull):
+            if push and push.update and push.source.chunk.batches[0].first == 3 and not self.fired:
                 self.marker.touch()
-                Call(self.reached, Step(servers._worker, servers._push(push, self.reached), None)).answer()
+                step = Step(client._worker, client._push(push, self.reached), None)
+                client._transport.call(self.reached, step).answer()
                 kill_process(None)
-            return original(servers, push, pull, with_state)
+            return original(client, push, pull)
 
         wrap(STEP, around)

@@ -1,4 +1,7 @@
-"""A folder with data and a config, in which tests run real jobs and read what they leave."""
+"""A folder with data and a config, in which tests run jobs and read what they leave.
+
+A command runs in the test's own process, unless one of its faults needs real ones or `real` is set.
+"""
 
 import multiprocessing
 import os
@@ -18,7 +21,8 @@ from ps_trainer.store.output import Output
 from ps_trainer.store.rows import load_rows
 from ps_trainer.store.snapshot import read_arrays, read_chain
 from ps_trainer.table.shard import Tables
-from tests.jobs.faults import Fault
+from tests.jobs.faults import Fault, ask_to_stop
+from tests.jobs.in_process import run_command
 
 STRATEGIES = ["async", "sync", "half_async", "geo"]
 FEATURES = ["user", "item", "tags"]
@@ -80,7 +84,7 @@ class Run:
 class Site:
     def __init__(self, folder):
         folder.mkdir(exist_ok=True)
-        self.folder, self.runs = folder, []
+        self.folder, self.runs, self.real = folder, [], False
         self.files = {}  # by path: the columns that it holds
         self.settings = {
             "output": "output",
@@ -154,14 +158,18 @@ class Site:
         self.runs.append(Run([str(each) for each in arguments], self.folder, console, patches))
         return self.runs[-1]
 
-    def command(self, *arguments, expect=0):
-        return self.launch(*arguments).wait(expect)
+    def command(self, *arguments, expect=0, patches=()):
+        if self.real or any(getattr(patch, "needs_processes", False) for patch in patches):
+            return self.launch(*arguments, patches=patches).wait(expect)
+        status, console = run_command(arguments, self.folder, patches)
+        assert status == expect, f"exit status {status}:\n{console}"
+        return console
 
     def start(self, *patches):
         return self.launch("train", self.write_config(), patches=patches)
 
     def train(self, *patches, expect=0):
-        console = self.start(*patches).wait(expect)
+        console = self.command("train", self.write_config(), expect=expect, patches=patches)
         assert all(patch.fired for patch in patches if hasattr(patch, "fired")), console
         return console
 
@@ -170,6 +178,10 @@ class Site:
 
     def fault(self, target, nth=1, **options):
         return Fault(self.marker(), target, nth, **options)
+
+    def train_until(self, target, nth, **options):
+        """Trains, and stops cleanly at the `nth` call of `target`."""
+        return self.train(self.fault(target, nth, action=ask_to_stop, **options), expect=143)
 
     def close(self):
         for run in self.runs:

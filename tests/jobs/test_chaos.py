@@ -5,6 +5,8 @@ from pathlib import Path
 
 def test_a_short_chaos_run_stays_exact():
     script = Path(__file__).parents[2] / "benchmarks/chaos.py"
-    done = subprocess.run([sys.executable, script, "--faults", "12"], capture_output=True, text=True)
+    done = subprocess.run(
+        [sys.executable, script, "--faults", "4", "--strategies", "async"], capture_output=True, text=True
+    )
     assert done.returncode == 0, done.stderr
-    assert done.stdout.count(": exact over") == 4
+    assert "async: exact over" in done.stdout

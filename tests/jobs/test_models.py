@@ -71,7 +71,7 @@ def test_a_built_in_model_trains_resumes_and_serves(sites, name):
             site.settings["data.label"] = ["click", "buy"]
         site.write_days(1, 700, 500, edits=dict.fromkeys(range(4), add_purchases))
     whole.train()
-    resumed.train(resumed.fault(faults.RECORD, 3), expect=-9)
+    resumed.train_until(faults.RECORD, 2)
     resumed.train()
     assert_identical(whole.state(), resumed.state())
     served = assert_serving_scores_as_the_trainer_did(resumed)
@@ -92,7 +92,11 @@ def test_an_awkward_model_beside_a_server_py_and_a_worker_py(site, strategy):
     site.settings |= {"train.score": "pass", "passes.save_predictions": True, "train.optimizer": "adamw"}
     site.settings["data.sparse"] = ["user", {"name": "item", "dim": 4}, {"name": "tags", "separator": "|"}]
     site.write_days(1, 1000, 33)
-    site.train(site.fault(faults.RECORD, 2), expect=-9)
+    site.real = strategy == "async"  # only a real launch can confuse the user's files with our packages
+    if site.real:
+        site.train(site.fault(faults.RECORD, 2), expect=-9)
+    else:
+        site.train_until(faults.RECORD, 1)
     early = site.state()
     assert "cannot be exported" not in site.train()
     site.assert_each_row_trained_once()
@@ -142,7 +146,7 @@ def test_stages_change_the_path_the_rates_and_what_is_frozen_and_a_resume_lands_
     ]
     states = []
     for commits in (4, 2, 2):
-        site.train(site.fault(faults.RECORD, commits, after=True), expect=-9)
+        site.train_until(faults.RECORD, commits)
         states.append(site.state())
     site.train()
     first, _, second, third = *states, site.state()

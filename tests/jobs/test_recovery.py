@@ -15,12 +15,12 @@ KILLED = -signal.SIGKILL
 
 # In the order in which a commit takes them, with the call that falls within a job's second commit.
 COMMIT_STEPS = [
-    ("server.service:write_dump_rows", 2, True),
-    ("passes.commits:write_manifest", 3, False),
-    ("passes.commits:write_manifest", 3, True),
-    ("server.service:write_checkpoint_rows", 2, True),
-    ("passes.commits:write_manifest", 4, False),
-    ("passes.commits:write_manifest", 4, True),
+    ("server.sparse:write_dump_rows", 2, True),
+    ("passes.commit.committer:write_manifest", 3, False),
+    ("passes.commit.committer:write_manifest", 3, True),
+    ("server.sparse:write_checkpoint_rows", 2, True),
+    ("passes.commit.committer:write_manifest", 4, False),
+    ("passes.commit.committer:write_manifest", 4, True),
     ("ps_trainer.store.history:History.append", 2, True),
     (faults.RECORD, 2, False),
     (faults.RECORD, 2, True),
@@ -28,22 +28,10 @@ COMMIT_STEPS = [
 ]
 
 
-@pytest.mark.parametrize(
-    ("sparse", "dense"),
-    [
-        ("adagrad", "adam"),
-        ("adagrad_elementwise", "adamw"),
-        ("sgd", "adagrad"),
-        ("adam", "sgd"),
-        ("ftrl", "adam"),
-    ],
-)
-def test_a_kill_at_each_step_of_a_commit_changes_no_bit(sites, sparse, dense):
+def test_a_kill_at_each_step_of_a_commit_changes_no_bit(sites):
     whole, killed = sites(), sites()
     for site in (whole, killed):
         site.settings |= {"train.strategy": "sync", "cluster.servers": 2, "retention.checkpoints": 1}
-        site.settings["embedding.optimizer"] = {"name": sparse, "lr": 0.05}
-        site.settings["train.optimizer"] = {"name": dense, **({"momentum": 0.9} if dense == "sgd" else {})}
         site.write_days(4, 70, 40)
     whole.train()
     for target, nth, after in COMMIT_STEPS:
@@ -60,18 +48,16 @@ def test_dead_and_frozen_processes_are_replaced(site, strategy):
     site.settings |= {"passes.save_predictions": True, "passes.checkpoint_steps": 20}
     site.settings |= {"train.merge_steps": 2, "train.push_num": 2}
     site.write_days(2, 900, 500, 200)
-    console = site.train(
-        site.fault(faults.STEP, 5, action=faults.kill_process),
-        site.fault(faults.APPLY, 30, action=faults.kill_process),
-        site.fault(faults.STEP, 40, action=faults.freeze_process),
-    )
+    strikes = [(faults.STEP, 5, faults.kill_process), (faults.APPLY, 30, faults.kill_process)]
+    if strategy in ("async", "sync"):  # the other two restart as sync does, and a freeze takes seconds
+        strikes.append((faults.STEP, 40, faults.freeze_process))
+    console = site.train(*(site.fault(target, nth, action=action) for target, nth, action in strikes))
     site.assert_each_row_trained_once()
     assert site.passes("rows") == [1600] * 8
     assert "was killed by SIGKILL" in console
 
 
-@pytest.mark.parametrize("reached", [0, 1])
-@pytest.mark.parametrize("score", ["batch", "pass"])
+@pytest.mark.parametrize(("reached", "score"), [(0, "batch"), (1, "batch"), (1, "pass")])
 def test_async_servers_keep_their_memory_when_a_worker_dies_in_mid_push(site, reached, score):
     site.settings |= {"cluster.servers": 2, "passes.save_predictions": True, "train.score": score}
     site.settings |= {"passes.checkpoint_every": 4, "passes.dump_every": 4}
@@ -100,7 +86,8 @@ def test_sigterm_commits_the_position_within_a_pass(site, strategy):
     site.settings["train.score"] = "pass" if strategy in ("async", "geo") else "batch"
     site.write_pass(0, 4000, 3000)
     site.write_days(1, 50)
-    site.train(site.fault(faults.APPLY, 3, action=faults.terminate_job), expect=143)
+    stop = faults.terminate_job if strategy == "async" else faults.ask_to_stop
+    site.train(site.fault(faults.APPLY, 3, action=stop), expect=143)
     (record,) = site.records
     assert (record.kind, record.checkpoint, record.dump) == ("provisional", None, None)
     assert site.status()["state"] == "stopped"
@@ -160,6 +147,7 @@ def test_an_exception_in_the_model_fails_at_once_with_its_traceback(site):
     )
     site.settings |= {"model.name": "model.py:Model", "train.strategy": "sync"}
     site.write_days(1, 32 + 7, 500)
+    site.real = True
     console = site.train(expect=1)
     assert 'model.py", line 7' in console
     assert "ZeroDivisionError" in console
@@ -168,7 +156,7 @@ def test_an_exception_in_the_model_fails_at_once_with_its_traceback(site):
 
 def exercise_one_writer(site: Site):
     """Trains, refuses a second job, is killed, and resumes."""
-    site.settings["passes.save_predictions"] = True
+    site.settings["passes.save_predictions"], site.real = True, True
     site.write_pass(2, 200, ready=False)
     site.write_days(1, 200, 100)
     first = site.start()

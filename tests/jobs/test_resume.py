@@ -28,6 +28,25 @@ def test_a_run_trains_each_row_once_and_learns(site):
     assert "20240102/4" in console
 
 
+@pytest.mark.parametrize(
+    ("sparse", "dense"),
+    [("adagrad_elementwise", "adamw"), ("sgd", "adagrad"), ("adam", "sgd"), ("ftrl", "adam")],
+)
+def test_a_resume_changes_no_bit_with_any_optimizer(sites, sparse, dense):
+    whole, resumed = sites(), sites()
+    for site in (whole, resumed):
+        site.settings |= {"train.strategy": "sync", "cluster.servers": 2}
+        site.settings["embedding.optimizer"] = {"name": sparse, "lr": 0.05}
+        site.settings["train.optimizer"] = {"name": dense, **({"momentum": 0.9} if dense == "sgd" else {})}
+        site.write_days(1, 130, 40)
+    whole.train()
+    resumed.train_until(faults.RECORD, 2)
+    resumed.train_until(faults.APPLY, 1)
+    assert resumed.records[-1].provisional
+    resumed.train()
+    assert_identical(whole.state(), resumed.state())
+
+
 def test_metrics_are_those_of_the_saved_predictions(site):
     from sklearn.metrics import log_loss, roc_auc_score
 
@@ -77,7 +96,7 @@ def test_a_dump_after_midnight_neither_moves_the_resume_point_nor_is_published_a
 
 def test_a_torn_last_line_costs_one_pass_and_fuses_with_nothing(site):
     site.write_days(2, 200)
-    site.train(site.fault(faults.RECORD, 5, after=True), expect=KILLED)
+    site.train_until(faults.RECORD, 5)
     donefile = site.folder / "output/donefile.txt"
     torn = donefile.read_bytes()[:-40]
     donefile.write_bytes(torn)
@@ -89,7 +108,7 @@ def test_a_torn_last_line_costs_one_pass_and_fuses_with_nothing(site):
 def test_a_changed_pass_length_goes_on_from_the_same_minute(site):
     site.settings["passes.save_predictions"] = True
     site.write_days(2, 100)
-    site.train(site.fault(faults.RECORD, 3, after=True), expect=KILLED)
+    site.train_until(faults.RECORD, 3)
     site.settings["passes.minutes"] = 720
     site.train()
     site.assert_each_row_trained_once()

@@ -17,6 +17,7 @@ from tests.jobs.harness import FEATURES, STRATEGIES, assert_identical
 def test_uneven_data_is_trained_exactly_once(site, strategy):
     site.settings |= {"train.strategy": strategy, "cluster.servers": 2, "cluster.workers": 3}
     site.settings["passes.save_predictions"] = True
+    site.real = True  # the one run of each strategy over RPC in which nothing fails
     site.write_pass(0, 32, 5 * 32, 50 * 32)  # workers with 1, 5 and 50 batches
     site.write_pass(1, 12_000)  # one file for all
     site.write_pass(2)  # an empty partition
@@ -47,6 +48,7 @@ def test_the_strategy_may_change_at_each_restart(site):
 def test_more_workers_than_rpc_threads_pass_the_barriers(site):
     site.settings |= {"train.strategy": "sync", "cluster.workers": 10}
     site.write_days(1, *[70] * 10)
+    site.real = True
     site.train()
     site.assert_each_row_trained_once()
     assert site.passes("steps") == [3, 6, 9, 12]
@@ -72,7 +74,7 @@ def test_geo_sends_a_fifth_of_the_bytes_of_async_at_most(sites):
     for strategy in ("async", "geo"):
         site = sites()
         site.settings |= {"train.strategy": strategy, "train.push_num": 100}
-        site.settings |= {"model.args": {"hidden": [400, 400, 400]}, "passes.checkpoint_every": 4}
+        site.settings |= {"model.args": {"hidden": [200, 200]}, "passes.checkpoint_every": 4}
         site.write_pass(0, 3200, 3200)
         site.write_days(1)
         site.train()
@@ -172,7 +174,7 @@ def test_sync_is_the_same_to_the_bit_when_interrupted_within_a_pass(sites):
         site.settings["train.schedule"] = {"warmup_steps": 10, "cosine_steps": 30}
         site.write_days(1, 700, 100, 500, 300)
     whole.train()
-    interrupted.train(interrupted.fault(faults.APPLY, 33, action=faults.terminate_job), expect=143)
+    interrupted.train_until(faults.APPLY, 33)
     assert interrupted.records[-1].kind == "provisional"
     interrupted.settings["passes.checkpoint_steps"] = 7
     interrupted.train(interrupted.fault(faults.APPLY, 38), expect=-9)

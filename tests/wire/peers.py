@@ -2,15 +2,16 @@
 
 import json
 import os
-import subprocess
+import signal
 import sys
 
 import psutil
 from torch.distributed import rpc
 
 from ps_trainer.errors import Failure, UserError
-from ps_trainer.wire import transport
 from ps_trainer.wire.messages import GetDense, Hello, IsFinite
+from ps_trainer.wire.torch_rpc import TorchRpc
+from ps_trainer.wire.transport import TransportError
 
 
 def refuse(_):
@@ -20,34 +21,40 @@ def refuse(_):
 def outcome(call):
     try:
         return call()
-    except (Failure, transport.TransportError, RuntimeError) as error:
+    except (Failure, TransportError, RuntimeError) as error:
         return [type(error).__name__, str(error)]
 
 
 def lead(marker):
-    store = transport.host_store("127.0.0.1", 60)
-    peer = subprocess.Popen([sys.executable, __file__, "follow", str(store.port)], stdin=subprocess.PIPE)
-    transport.join(0, 2, "127.0.0.1", store.port, 60)
+    ports, port_to_peer = os.pipe()
+    if not (peer := os.fork()):  # before RPC starts, and cheaper than importing torch again
+        follow(int(os.read(ports, 10)))
+    transport = TorchRpc(0, 2, 60)
+    port = transport.listen("127.0.0.1")
+    os.write(port_to_peer, b"%d" % port)
+    transport.join(1, "127.0.0.1", port)
     seen = {
-        "peer": transport.Call(1, Hello()).answer().pid == peer.pid,
-        "refusal": outcome(transport.Call(1, IsFinite()).answer),
-        "bug": outcome(transport.Call(1, GetDense()).answer),
+        "peer": transport.call(1, Hello()).answer().pid == peer,
+        "refusal": outcome(transport.call(1, IsFinite()).answer),
+        "bug": outcome(transport.call(1, GetDense()).answer),
         "function": outcome(lambda: rpc.rpc_sync(1, os.mkdir, (marker,), timeout=30)),
         "listening": sorted({c.laddr.ip for c in psutil.Process().net_connections() if c.status == "LISTEN"}),
     }
-    peer.kill()
-    peer.wait()
-    seen["dead"] = outcome(lambda: transport.Call(1, Hello()).answer())
+    os.kill(peer, signal.SIGKILL)
+    os.waitpid(peer, 0)
+    seen["dead"] = outcome(lambda: transport.call(1, Hello()).answer())
     print(json.dumps(seen), flush=True)
 
 
 def follow(port):
+    transport = TorchRpc(1, 2, 60)
     transport.serve({IsFinite: refuse, GetDense: lambda _: 1 / 0})
-    transport.join(1, 2, "127.0.0.1", int(port), 60)
-    sys.stdin.read()
+    transport.join(1, "127.0.0.1", port)
+    signal.alarm(120)  # in case the lead fails before it kills this process
+    signal.pause()
 
 
 if __name__ == "__main__":
     os.environ["TP_SOCKET_IFNAME"] = "lo"
-    {"lead": lead, "follow": follow}[sys.argv[1]](sys.argv[2])
+    lead(sys.argv[1])
     os._exit(0)

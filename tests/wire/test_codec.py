@@ -22,7 +22,7 @@ from ps_trainer.wire.messages import EndPass, Pull, Step
 )
 def test_arrays_arrive_equal_aligned_and_writable(array):
     odd = np.ones(3, np.uint8)
-    step = decode(encode(Step(3, None, Pull(7, [Keys(odd, array)], False))))
+    step = decode(encode(Step(3, None, Pull(7, [Keys(odd, array)]))))
     arrived = step.pull.keys[0].tables
     assert (step.worker, step.push, step.pull.ticket) == (3, None, 7)
     assert (arrived.dtype, arrived.shape) == (array.dtype, array.shape)

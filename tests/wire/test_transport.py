@@ -1,39 +1,54 @@
-import json
-import operator
-import subprocess
-import sys
-from pathlib import Path
+"""What every transport does, whatever moves its packets."""
+
+from concurrent.futures import Future
 
 import pytest
-import torch.distributed
+
+from ps_trainer.errors import DamageError, Failure, UserError
+from ps_trainer.wire.in_process import InProcess
+from ps_trainer.wire.messages import IsFinite
+from ps_trainer.wire.transport import TransportError
 
 
-@pytest.mark.parametrize(
-    "name",
-    [
-        "autograd._init",
-        "rpc.TensorPipeAgent",
-        "rpc.api._init_rpc_states",
-        "rpc.api._is_current_rpc_agent_set",
-        "rpc.internal._unpickler",
-        "rpc.internal._internal_rpc_pickler._dispatch_table",
-        "rpc.internal._internal_rpc_pickler._tensor_reducer",
-        "rpc.internal._InternalRPCPickler._tensor_receiver",
-    ],
-)
-def test_torch_still_has_the_private_name_that_the_transport_uses(name):
-    assert operator.attrgetter(name)(torch.distributed) is not None
+def pair(handler):
+    peers = {}
+    caller, peer = InProcess(0, peers), InProcess(1, peers)
+    peer.serve({IsFinite: handler})
+    return caller, peer
 
 
-def test_calls_between_real_processes(tmp_path):
-    command = [sys.executable, Path(__file__).with_name("peers.py"), "lead", tmp_path / "made"]
-    done = subprocess.run(command, capture_output=True, text=True, check=True)
-    seen = json.loads(done.stdout)
-    assert seen["peer"]
-    assert seen["refusal"] == ["UserError", "a message for the user"]
-    assert seen["bug"][0] == "Failure"
-    assert "ZeroDivisionError" in seen["bug"][1]
-    assert "mkdir is not allowed" in seen["function"][1]
-    assert not (tmp_path / "made").exists()
-    assert seen["listening"] == ["127.0.0.1"]
-    assert seen["dead"][0] == "TransportError"
+def test_a_handler_may_answer_later():
+    future, done = Future(), []
+    call = pair(lambda _: future)[0].call(1, IsFinite())
+    call.when_done(done.append)
+    assert not done
+    future.set_result(7)
+    assert done == [call]
+    assert call.answer() == 7
+
+
+@pytest.mark.parametrize("kind", [UserError, DamageError, Failure])
+def test_an_error_for_users_keeps_its_type_and_message(kind):
+    future = Future()
+    future.set_exception(kind("a message"))
+    with pytest.raises(Failure, match=r"^a message$") as caught:
+        pair(lambda _: future)[0].call(1, IsFinite()).answer()
+    assert type(caught.value) is kind
+
+
+def test_a_bug_arrives_with_its_traceback():
+    with pytest.raises(Failure, match=r"(?s)Traceback.*ZeroDivisionError"):
+        pair(lambda _: 1 / 0)[0].call(1, IsFinite()).answer()
+
+
+def test_a_request_of_another_generation_is_not_handled():
+    handled = []
+    caller, peer = pair(handled.append)
+    caller.join(1, "", 0)
+    peer.join(2, "", 0)
+    with pytest.raises(TransportError, match="generation 1 is over"):
+        caller.call(1, IsFinite()).answer()
+    assert not handled
+    caller.join(2, "", 0)
+    caller.call(1, IsFinite()).answer()
+    assert handled

@@ -3,7 +3,7 @@
 import pytest
 from typer.testing import CliRunner
 
-from passes.template import Template, refuse_repeats
+from passes.inputs.template import Template, refuse_repeats
 from ps_trainer.cli.app import app
 from ps_trainer.config import load
 from ps_trainer.data.starter.text import starter_config

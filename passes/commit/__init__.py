@@ -1,0 +1,1 @@
+"""Saves the state of the job in commits, and restores it from them."""

@@ -1,0 +1,97 @@
+"""Decides which parts of a checkpoint can still be used after the config has changed."""
+
+from itertools import accumulate
+from typing import NamedTuple
+
+from passes.commit.dense_net import STATE, STEPS, Arrays
+from ps_trainer.config import Config
+from ps_trainer.errors import UserError
+from ps_trainer.store.dense import WEIGHTS
+
+_ADVICE = "Put the old value back, or train into a new output"
+
+
+class Fit(NamedTuple):
+    arrays: Arrays  # the stored dense arrays that are kept
+    notes: list[str]  # what starts fresh or is dropped
+    whole: bool  # no dense weight starts fresh
+
+
+def fit(old: Config, new: Config, stored: Arrays, initial: Arrays, *, warm: bool) -> Fit:
+    """Raises UserError for a change that cannot be honoured. `initial` is the new model's state dict."""
+    notes = _compare_tables(old, new)
+    before, now = _inputs(old), _inputs(new)
+    if _has_moved(old, new):
+        raise UserError(
+            f"data: the checkpoint's model takes its columns in the order {', '.join(before)}, "
+            f"but the config gives {', '.join(now)}. Keep each column in its place, or train a new output"
+        )
+
+    shapes = {
+        key.removeprefix(WEIGHTS): array.shape for key, array in stored.items() if key.startswith(WEIGHTS)
+    }
+    kept = {name for name, shape in shapes.items() if name in initial and initial[name].shape == shape}
+    if before == now and not warm and (lost := sorted(shapes.keys() - kept)):
+        shape = f"has shape {list(initial[lost[0]].shape)}" if lost[0] in initial else "is gone"
+        raise UserError(
+            f'model: "{lost[0]}" has shape {list(shapes[lost[0]])} in the checkpoint of {_model(old)}, but '
+            f"{shape} in {_model(new)}. {_ADVICE} with warm_start set to this one, which keeps what fits"
+        )
+    if fresh := sorted(initial.keys() - kept):
+        notes.append(f"these dense weights start fresh: {', '.join(fresh)}")
+
+    prefixes: tuple[str, ...] = (WEIGHTS, STATE, STEPS)
+    if (was := old.train.optimizer.name) != new.train.optimizer.name:
+        notes.append(f"train.optimizer was {was}, so the state of {new.train.optimizer.name} starts fresh")
+        prefixes = (WEIGHTS,)
+    keys = {prefix + name for prefix in prefixes for name in kept}
+    return Fit({key: array for key, array in stored.items() if key in keys}, notes, not fresh)
+
+
+def _compare_tables(old: Config, new: Config) -> list[str]:
+    notes = []
+    for name, now in new.tables.items():
+        was = old.tables.get(name)
+        if was is None:
+            notes.append(f'table "{name}" is new and starts empty')
+        elif was.dim != now.dim:
+            raise UserError(
+                f'embedding.dim: table "{name}" has dim {was.dim} in the checkpoint, '
+                f"but {now.dim} in the config. {_ADVICE}"
+            )
+        elif was.optimizer.name != now.optimizer.name:
+            notes.append(
+                f'table "{name}" used {was.optimizer.name}; the state of {now.optimizer.name} starts fresh'
+            )
+    gone = [name for name in old.tables if name not in new.tables]
+    return notes + [f'table "{name}" is no longer in the config, and its keys are dropped' for name in gone]
+
+
+def _has_moved(old: Config, new: Config) -> bool:
+    """Whether a column changed its place while the total width stayed, and so would get others' weights."""
+    for before, now in zip(_widths(old), _widths(new), strict=True):
+        starts = [
+            dict(zip(each, accumulate(each.values(), initial=0), strict=False)) for each in (before, now)
+        ]
+        moved = any(starts[0][name] != starts[1][name] for name in before.keys() & now.keys())
+        if moved and sum(before.values()) == sum(now.values()):
+            return True
+    return False
+
+
+def _widths(config: Config) -> list[dict[str, int]]:
+    data, tables = config.data, config.tables
+    sparse = {each.name: tables[each.table_name].dim for each in data.sparse}
+    return [dict.fromkeys(data.label, 1), {each.name: each.size for each in data.dense}, sparse]
+
+
+def _inputs(config: Config) -> list[str]:
+    """Everything about the data that decides the shape and the meaning of dense weights."""
+    data = config.data
+    dense = [f"{each.name}[{each.size}]" if each.size > 1 else each.name for each in data.dense]
+    sparse = [f"{each.name}[{each.sequence}]" if each.sequence else each.name for each in data.sparse]
+    return [*data.label, *dense, *sparse]
+
+
+def _model(config: Config) -> str:
+    return f"{config.model.name} {config.model.args}" if config.model.args else config.model.name

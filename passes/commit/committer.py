@@ -1,0 +1,184 @@
+"""The one place where a job commits. A save takes three steps: capture, write, and commit.
+
+Nothing that is written counts until the donefile's record names it. So a crash at any point before that
+leaves only files that nobody refers to, which the retention removes after the next commit.
+"""
+
+import json
+import time
+from dataclasses import replace
+from functools import cached_property
+from typing import Any, Literal, NamedTuple
+
+from passes.commit import records
+from passes.commit.dense_net import Arrays, DenseNet
+from passes.commit.restore import Restored
+from passes.commit.stored_state import write_state
+from passes.execution.cluster import Cluster
+from passes.schedule import Due
+from passes.state import TrainerState
+from ps_trainer.clock import MINUTES_PER_DAY, Pass
+from ps_trainer.config import Config
+from ps_trainer.store.donefile import Donefile
+from ps_trainer.store.history import History
+from ps_trainer.store.lease import Lease
+from ps_trainer.store.models import model_fingerprint, write_model
+from ps_trainer.store.output import Output
+from ps_trainer.store.record import Record, Ref, checksum
+from ps_trainer.store.retention import remove_unretained
+from ps_trainer.store.snapshot import Manifest, fresh_folder, write_arrays, write_manifest
+from ps_trainer.wire.messages import GetDense, Save
+
+
+class Snapshot(NamedTuple):
+    """A checkpoint or a dump that is yet to be written. Its keys stay on the servers until then."""
+
+    kind: Literal["checkpoints", "inference"]
+    pass_: Pass
+    parent: Ref | None  # the snapshot that it holds the changes to; None if it holds everything
+    arrays: dict[str, Arrays]  # by the role of their file
+    state: dict[str, Any]
+
+
+class Capture(NamedTuple):
+    dump: Snapshot | None
+    checkpoint: Snapshot | None
+    state: TrainerState
+    best: bool  # whether the checkpoint is the best so far on held-out data
+
+
+class Written(NamedTuple):
+    capture: Capture
+    dump: Ref | None
+    checkpoint: Ref | None
+
+
+class Committer:
+    def __init__(
+        self,
+        config: Config,
+        output: Output,
+        lease: Lease,
+        donefile: Donefile,
+        cluster: Cluster,
+        net: DenseNet,
+    ) -> None:
+        self.history = History(output)
+        self._config, self.output, self._lease, self.donefile = config, output, lease, donefile
+        self._cluster, self._net = cluster, net
+        # What the servers' lists of changed keys are relative to: the latest checkpoint with the number of
+        # keys in each link of its chain, and the latest dump.
+        self._checkpoint: Ref | None = None
+        self._chain_keys: list[int] = []
+        self._dump: Ref | None = None
+
+    @property
+    def last(self) -> Record:
+        return self.donefile.last
+
+    def start_from(self, restored: Restored) -> None:
+        """The first dump after a restore is a base, since serving may hold other weights than the servers."""
+        extendable = restored.chain and restored.chain[-1].state["layout"] == self._layout
+        self._checkpoint, self._dump = restored.checkpoint if extendable else None, None
+        self._chain_keys = [_count_keys(manifest) for manifest in restored.chain]
+
+    def capture(self, pass_: Pass, state: TrainerState, due: Due, best: bool = False) -> Capture:
+        """Takes the dense net and the state as they are now. No step may be applied until `write` returns."""
+        dump = checkpoint = None
+        weights, optimizer = self._net.to_arrays(self._cluster.ask_servers(GetDense()))
+        if due.dump:
+            dump = Snapshot("inference", pass_, self._dump_parent(pass_), {"dense": weights}, {})
+        if due.checkpoint:
+            stored, tallies = write_state(state)
+            arrays = {"dense": weights | optimizer, "tallies": tallies}
+            stored["layout"] = self._layout
+            checkpoint = Snapshot("checkpoints", pass_, self._checkpoint_parent(), arrays, stored)
+        return Capture(dump, checkpoint, replace(state), best)
+
+    def write(self, capture: Capture) -> Written:
+        dump = checkpoint = None
+        if capture.dump:
+            dump, _ = self._write_snapshot(capture.dump)
+            self._dump = dump
+        if capture.checkpoint:
+            checkpoint, keys = self._write_snapshot(capture.checkpoint)
+            self._checkpoint = checkpoint
+            self._chain_keys = [*self._chain_keys, keys] if checkpoint.parent else [keys]
+        return Written(capture, dump, checkpoint)
+
+    def commit(self, written: Written) -> None:
+        state = written.capture.state
+        record = records.after_passes(self.last, state, self._config)
+        if written.dump:
+            record = records.with_dump(record, written.dump, time.time())
+        if written.checkpoint and state.progress:
+            record = records.with_provisional(record, written.checkpoint)
+        elif written.checkpoint:
+            record = records.with_checkpoint(record, written.checkpoint, written.capture.best)
+        self._append(record)
+
+    def save_checkpoint(self, pass_: Pass, state: TrainerState) -> None:
+        self.commit(self.write(self.capture(pass_, state, Due(checkpoint=True, dump=False))))
+
+    def go_back(self, checkpoint: Ref | None, reason: str) -> None:
+        """Gives up all that was trained after that checkpoint. What was published stays."""
+        self._append(records.going_back(self.last, checkpoint, reason))
+
+    def roll_back(self, restored: Restored, bad: Pass, reason: str) -> None:
+        """Leaves a pass out. If serving is ahead of the restored weights, they are published in its place."""
+        record, checkpoint = self.last, restored.checkpoint
+        ahead = checkpoint and record.dump and record.dump.pass_.end > checkpoint.pass_.end
+        if checkpoint and ahead and restored.state.guard.may_publish:
+            written = self.write(
+                self.capture(checkpoint.pass_, restored.state, Due(checkpoint=False, dump=True))
+            )
+            assert written.dump
+            record = records.with_dump(record, written.dump, time.time())
+        self._append(records.leaving_out(record, checkpoint, bad, reason, self._config.guard.lr_factor))
+
+    def _append(self, record: Record) -> None:
+        self.history.sync()  # so that every pass that the record covers has its summary
+        self.donefile.append(record, self._lease)
+        if record.kind != "abandon":
+            self._cluster.supervisor.committed()
+        remove_unretained(self.output, self.donefile, self._config.retention, self._lease)
+
+    def _dump_parent(self, pass_: Pass) -> Ref | None:
+        """The first dump at or after the end of a day is a base."""
+        same_day = self._dump and self._dump.pass_.end // MINUTES_PER_DAY == pass_.end // MINUTES_PER_DAY
+        return self._dump if same_day else None
+
+    def _checkpoint_parent(self) -> Ref | None:
+        """A full checkpoint is due when a restore would have too much to read."""
+        full, *increments = self._chain_keys or [0]
+        too_long = len(self._chain_keys) >= self._config.passes.full_checkpoint_every
+        return None if too_long or sum(increments) > 2 * full else self._checkpoint
+
+    def _write_snapshot(self, snapshot: Snapshot) -> tuple[Ref, int]:
+        """Writes the files and then their manifest. Returns its reference, and the number of keys."""
+        kind, pass_, parent, arrays, state = snapshot
+        output, folder = self.output, fresh_folder(kind, pass_)
+        shares = self._cluster.ask_servers(Save(kind, folder, full=not parent))
+        files = [info for share in shares for info in share]
+        for role, named in arrays.items():
+            files.append(write_arrays(output, folder, f"{role}.safetensors", named, role=role))
+        if not parent:
+            files += write_model(output, folder, self._net.files)
+        manifest = Manifest(folder, pass_, parent, tuple(files), len(shares), self._public_config, state)
+        return write_manifest(output, manifest), _count_keys(manifest)
+
+    @cached_property
+    def _public_config(self) -> dict[str, Any]:
+        return self._config.public()
+
+    @cached_property
+    def _layout(self) -> str:
+        """A digest of the settings that an increment must share with its parent."""
+        config = self._config
+        tables = {name: settings.model_dump() for name, settings in config.tables.items()}
+        parts = [tables, config.embedding.admission_mb, config.cluster.servers, model_fingerprint(config)]
+        return checksum(json.dumps(parts).encode())
+
+
+def _count_keys(manifest: Manifest) -> int:
+    return sum(info.count for info in manifest.files)

@@ -1,0 +1,72 @@
+"""What the next record of the donefile says, given the last one. These are pure functions."""
+
+from dataclasses import replace
+
+from passes.state import TrainerState
+from ps_trainer.clock import MINUTES_PER_DAY, Pass
+from ps_trainer.config import Config
+from ps_trainer.store.record import Record, Ref, Skip
+
+
+def after_passes(record: Record, state: TrainerState, config: Config) -> Record:
+    """Covers the passes that were finished since the record."""
+    if not (pass_ := state.finished):
+        return record
+    return replace(
+        record,
+        kind="pass",
+        day=pass_.day,
+        through=pass_,
+        skips=_reachable_skips(record, pass_, config),
+        lr_factor=state.lr_factor,
+        rollbacks=state.rollbacks,
+        reason=None,
+    )
+
+
+def with_dump(record: Record, dump: Ref, now: float) -> Record:
+    return replace(record, dump=dump, base_key=record.base_key if dump.parent else record.next_base_key(now))
+
+
+def with_checkpoint(record: Record, checkpoint: Ref, best: bool) -> Record:
+    return replace(record, checkpoint=checkpoint, provisional=None, best=checkpoint if best else record.best)
+
+
+def with_provisional(record: Record, checkpoint: Ref) -> Record:
+    return replace(record, kind="provisional", day=checkpoint.pass_.day, provisional=checkpoint, reason=None)
+
+
+def going_back(record: Record, checkpoint: Ref | None, reason: str) -> Record:
+    """Gives up everything after a whole-pass checkpoint, except what was published."""
+    covered = [ref.pass_ for ref in (checkpoint, record.dump) if ref]
+    through = max(covered, key=lambda pass_: pass_.end, default=None)
+    return replace(
+        record,
+        kind="abandon",
+        day=through.day if through else record.day,
+        through=through,
+        checkpoint=checkpoint,
+        provisional=None,
+        best=record.best_up_to(checkpoint),
+        reason=reason,
+    )
+
+
+def leaving_out(record: Record, checkpoint: Ref | None, bad: Pass, reason: str, lr_factor: float) -> Record:
+    """Goes back to the checkpoint, and notes that the bad pass is to be skipped."""
+    return replace(
+        going_back(replace(record, day=bad.day), checkpoint, reason),
+        kind="rollback",
+        skips=(*record.skips, Skip(bad.start, bad.end, reason, lr_factor)),
+        rollbacks=record.rollbacks + 1,
+    )
+
+
+def _reachable_skips(record: Record, pass_: Pass, config: Config) -> tuple[Skip, ...]:
+    """A skip can be forgotten once no checkpoint from before it is retained."""
+    # Checkpoints are at most a day apart, and a retained one also keeps the chain that it builds on.
+    oldest = pass_.end - max(config.retention.days, config.retention.checkpoints) * MINUTES_PER_DAY
+    if record.best:
+        oldest = min(oldest, record.best.pass_.end)
+    oldest -= (config.passes.full_checkpoint_every + 1) * MINUTES_PER_DAY
+    return tuple(skip for skip in record.skips if skip.end > oldest)

@@ -1,0 +1,122 @@
+"""Fills the servers from the newest checkpoint that is whole, or from a warm start, or with a new model."""
+
+import logging
+import time
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from passes.commit.changes import fit
+from passes.commit.dense_net import Arrays, DenseNet
+from passes.commit.stored_state import read_state
+from passes.execution.cluster import Cluster
+from passes.execution.task_stats import new_tally
+from passes.guard import GuardState
+from passes.state import TrainerState
+from ps_trainer.config import Config
+from ps_trainer.errors import DamageError
+from ps_trainer.monitor.live.monitor import Monitor
+from ps_trainer.store.donefile import Donefile
+from ps_trainer.store.output import Output
+from ps_trainer.store.record import Ref
+from ps_trainer.store.snapshot import Manifest, locate, read_arrays, read_chain
+from ps_trainer.wire.messages import Restore
+
+log = logging.getLogger("ps_trainer")
+
+
+class Restored(NamedTuple):
+    checkpoint: Ref | None  # None for a new job, warm started or not
+    chain: list[Manifest]
+    state: TrainerState
+
+
+class Stored(NamedTuple):
+    """All of a checkpoint but its tables, as far as it fits the config."""
+
+    chain: list[Manifest]
+    dense: Arrays
+    tallies: Arrays
+    notes: list[str]  # for the user, on what starts fresh or is dropped
+    whole: bool  # no dense weight starts fresh
+
+
+class Restorer:
+    def __init__(
+        self,
+        config: Config,
+        output: Output,
+        donefile: Donefile,
+        cluster: Cluster,
+        net: DenseNet,
+        monitor: Monitor,
+    ) -> None:
+        self._config, self._output, self._donefile = config, output, donefile
+        self._cluster, self._net, self._monitor = cluster, net, monitor
+
+    def restore(self, *, provisional: bool) -> Restored:
+        """With `provisional`, a checkpoint from within a pass may be used."""
+        damage = None
+        for ref in self._candidates(provisional):
+            if damage:
+                self._monitor.event("fallback", f"{damage}; going back to the checkpoint of {ref.pass_}")
+            try:
+                return self._resume(ref)
+            except DamageError as error:
+                damage = error
+        if damage and self._donefile.last.checkpoint:  # starting over would throw away all that was learned
+            raise DamageError(f"{damage}, and no earlier checkpoint is whole. Restore the output from a copy")
+        if damage:
+            self._monitor.event("fallback", f"{damage}; going back to the start of the first pass")
+        return self._start()
+
+    def _candidates(self, provisional: bool) -> Iterator[Ref]:
+        last = self._donefile.last
+        if provisional and last.provisional:
+            yield last.provisional
+        for ref in self._donefile.checkpoints():
+            if ref == last.checkpoint or self._output.exists(ref.path):  # retention removes older ones
+                yield ref
+
+    def _resume(self, ref: Ref) -> Restored:
+        started = time.perf_counter()
+        stored = read_stored(self._config, self._net, self._output, ref, warm=False)
+        state = read_state(self._config, stored.chain[-1].state, stored.tallies)
+        if not stored.whole:  # the guard must not expect the old model's AUC from fresh weights
+            state.guard = GuardState()
+        keys = self._fill_servers(ref, stored.dense, state.steps, warm=False)
+        place = f"{'within' if state.progress else 'after'} pass {ref.pass_}"
+        log.info("resuming %s: loaded %s keys in %.2f s", place, f"{keys:,}", time.perf_counter() - started)
+        for note in stored.notes:
+            self._monitor.event("warning", note)
+        return Restored(ref, stored.chain, state)
+
+    def _start(self) -> Restored:
+        config, state = self._config, TrainerState(new_tally(self._config))
+        if config.warm_start is None:
+            self._fill_servers(None, {}, 0, warm=False)
+        else:
+            output, ref = locate(config.warm_start, config.storage_options)
+            stored = read_stored(config, self._net, output, ref, warm=True)
+            keys = self._fill_servers(ref, stored.dense, 0, warm=True)
+            state.guard = GuardState(trained=stored.whole)
+            log.info("warm start: loaded %s keys from %s", f"{keys:,}", output.path(ref.path))
+            for note in stored.notes:
+                log.warning("warm start: %s", note)
+        return Restored(None, [], state)
+
+    def _fill_servers(self, ref: Ref | None, dense: Arrays, steps: int, *, warm: bool) -> int:
+        requests = [Restore(ref, warm, each, self._net.offsets, steps) for each in self._net.to_slices(dense)]
+        return sum(self._cluster.ask_each_server(requests))
+
+
+def read_stored(config: Config, net: DenseNet, output: Output, ref: Ref, *, warm: bool) -> Stored:
+    chain = read_chain(output, ref)
+    manifest, old = chain[-1], Config.model_validate(chain[-1].config)
+    arrays = {
+        info.role: read_arrays(output, ref.path, info)
+        for info in manifest.files
+        if info.role in ("dense", "tallies")
+    }
+    dense, notes, whole = fit(old, config, arrays["dense"], net.initial, warm=warm)
+    same_metrics = old.data.label == config.data.label and old.train.regression == config.train.regression
+    return Stored(chain, dense, arrays["tallies"] if same_metrics else {}, notes, whole)

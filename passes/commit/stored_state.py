@@ -1,0 +1,84 @@
+"""How a checkpoint stores the `TrainerState`: as JSON in its manifest, and the tallies as arrays.
+
+The keys here are the format, so they stay as they are when a field gets another name.
+"""
+
+from collections import Counter
+from typing import Any
+
+from passes.commit.dense_net import Arrays
+from passes.execution.task_stats import TaskStats, new_tally
+from passes.guard import GuardState
+from passes.state import PassProgress, TrainerState
+from ps_trainer.config import Config
+from ps_trainer.data.rows import BadRow
+from ps_trainer.metrics.tally import Tally
+
+
+def write_state(state: TrainerState) -> tuple[dict[str, Any], Arrays]:
+    guard, progress = state.guard, state.progress
+    stored = {
+        "day": state.day,
+        "steps": state.steps,
+        "lr_factor": state.lr_factor,
+        "guard": {
+            "recent_aucs": guard.recent_aucs,
+            "judged": guard.judged,
+            "held": guard.held,
+            "trained": guard.trained,
+        },
+        "best_holdout": state.best_holdout,
+        "passes_since_best": state.passes_since_best,
+        "unfinished": progress and _write_progress(progress),
+    }
+    tallies = {"day/": state.day_tally} | ({"pass/": progress.stats.tally} if progress else {})
+    return stored, {key + name: array for key in tallies for name, array in tallies[key].to_arrays().items()}
+
+
+def read_state(config: Config, stored: dict[str, Any], arrays: Arrays) -> TrainerState:
+    """With no `arrays`, the tallies start empty."""
+    guard, progress = stored["guard"], stored["unfinished"]
+    return TrainerState(
+        day_tally=_read_tally(config, "day/", arrays),
+        day=stored["day"],
+        steps=stored["steps"],
+        lr_factor=stored["lr_factor"],
+        guard=GuardState(tuple(guard["recent_aucs"]), guard["judged"], guard["held"], guard["trained"]),
+        best_holdout=stored["best_holdout"],
+        passes_since_best=stored["passes_since_best"],
+        progress=progress and _read_progress(progress, _read_tally(config, "pass/", arrays)),
+    )
+
+
+def _write_progress(progress: PassProgress) -> dict[str, Any]:
+    stats = progress.stats
+    return {
+        "ledger": {
+            "positions": sorted(stats.positions.items()),
+            "rows": stats.rows,
+            "left_out": dict(stats.left_out),
+            "bad_samples": [[row.path, row.line, row.reason] for row in stats.bad_samples],
+        },
+        "pin": progress.plan_digest,
+        "before": progress.before,
+        "prediction_files": progress.prediction_files,
+    }
+
+
+def _read_progress(stored: dict[str, Any], tally: Tally) -> PassProgress:
+    counts = stored["ledger"]
+    stats = TaskStats(
+        tally,
+        positions=dict(counts["positions"]),
+        rows=counts["rows"],
+        left_out=Counter(counts["left_out"]),
+        bad_samples=[BadRow(path=path, line=line, reason=why) for path, line, why in counts["bad_samples"]],
+    )
+    return PassProgress(stats, stored["pin"], stored["before"], stored["prediction_files"])
+
+
+def _read_tally(config: Config, prefix: str, arrays: Arrays) -> Tally:
+    tally = new_tally(config)
+    if own := {name.removeprefix(prefix): array for name, array in arrays.items() if name.startswith(prefix)}:
+        tally.load_arrays(own)
+    return tally

@@ -1,0 +1,1 @@
+"""Has the workers train or score splits, and gathers what became of the rows."""

@@ -1,0 +1,85 @@
+"""The other processes as the pass loop sees them: it forms each generation, and sends them requests."""
+
+import threading
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any, Protocol
+
+from ps_trainer.config.cluster import ClusterSettings
+from ps_trainer.monitor.live.monitor import Monitor
+from ps_trainer.wire.messages import Hello, Work
+from ps_trainer.wire.transport import Call, Transport, TransportError
+
+
+class SupervisorLink(Protocol):
+    """What server 0 needs of the process that started it."""
+
+    @property
+    def address(self) -> str: ...
+    @property
+    def stopping(self) -> threading.Event: ...
+    def next_generation(self) -> tuple[int, str | None]: ...
+    def announce(self, generation: int, port: int) -> None: ...
+    def joined(self) -> None: ...
+    def lost(self, reason: str) -> None: ...
+    def committed(self) -> None: ...
+
+
+class Cluster:
+    """This process is rank 0, which is server 0."""
+
+    def __init__(
+        self, settings: ClusterSettings, transport: Transport, supervisor: SupervisorLink, monitor: Monitor
+    ) -> None:
+        self.servers, self.workers = settings.servers, settings.workers
+        self.supervisor, self._transport, self._monitor = supervisor, transport, monitor
+        self._timeout = settings.timeout_seconds
+
+    def form(self, after: TransportError | None = None) -> None:
+        """Returns when all processes have joined a new generation.
+
+        If the supervisor decides to replace the servers too, it kills this process while it waits here.
+        """
+        while True:
+            if after:
+                self.supervisor.lost(str(after))
+            generation, cause = self.supervisor.next_generation()
+            if cause:
+                self._monitor.event("restart", cause, None)
+            try:
+                return self._join(generation)
+            except TransportError as error:
+                after = error
+
+    def ask_servers(self, request: object) -> list[Any]:
+        return self.ask_each_server([request] * self.servers)
+
+    def ask_each_server(self, requests: Sequence[object]) -> list[Any]:
+        """Waits for all servers even if one fails, so that none is still busy when it is next asked."""
+        calls = [self._transport.call(rank, request) for rank, request in enumerate(requests) if rank]
+        try:
+            own = self._transport.ask_self(requests[0])
+        finally:
+            for call in calls:
+                with suppress(TransportError):  # `answer` raises it below
+                    call.wait()
+        return [own, *(call.answer() for call in calls)]
+
+    def start_work(self, worker: int, work: Work) -> Call:
+        return self._transport.call(self.servers + worker, work)
+
+    def _join(self, generation: int) -> None:
+        transport, address = self._transport, self.supervisor.address
+        port = transport.listen(address)
+        self.supervisor.announce(generation, port)
+        transport.join(generation, address, port)
+        roles = [("server", n) for n in range(self.servers)] + [("worker", n) for n in range(self.workers)]
+        calls = [transport.call(rank, Hello(), self._timeout) for rank in range(1, len(roles))]
+        identities = [transport.ask_self(Hello()), *(call.answer() for call in calls)]
+        self.supervisor.joined()
+        self._monitor.processes(
+            [
+                {"role": role, "index": index, "host": host, "pid": pid}
+                for (role, index), (host, pid) in zip(roles, identities, strict=True)
+            ]
+        )

@@ -1,0 +1,136 @@
+"""Hands a task's splits to the workers, counts what they push, and starts again when one of them has died."""
+
+from collections import deque
+from concurrent.futures import Future
+from copy import deepcopy
+from queue import SimpleQueue
+from typing import NamedTuple
+
+from passes.execution.cluster import Cluster
+from passes.execution.task_stats import TaskStats
+from ps_trainer.data.splits import Split
+from ps_trainer.wire.messages import (
+    DONE,
+    Applied,
+    Assignment,
+    Begin,
+    GetProgress,
+    NextSplit,
+    Positions,
+    ServerProgress,
+    Task,
+    Work,
+)
+from ps_trainer.wire.transport import Call, Handlers, TransportError
+
+
+class _SplitWanted(NamedTuple):
+    task: int
+    answer: Future
+
+
+class Dispatcher:
+    """Other threads only queue events, and the pass loop's thread handles them in order.
+
+    So no server waits for a tally or for an upload of predictions. If these fall behind, workers wait for
+    their next split, which bounds the queue.
+    """
+
+    def __init__(self, cluster: Cluster, fixed_order: bool) -> None:
+        self._cluster, self._fixed_order = cluster, fixed_order
+        self._events: SimpleQueue[Applied | _SplitWanted | Call] = SimpleQueue()
+        self._unassigned: deque[Assignment] = deque()
+
+    def handlers(self) -> Handlers:
+        return {NextSplit: self._on_next_split}
+
+    def on_applied(self, push: Applied) -> None:
+        # The scores are views of the worker's whole message, which a copy does not keep in memory.
+        self._events.put(push._replace(report=push.report._replace(scored=deepcopy(push.report.scored))))
+
+    def run(self, task: Task, splits: list[Split], stats: TaskStats, pause_after: int | None = None) -> bool:
+        """Goes on from `stats.positions`, for about `pause_after` steps. Returns whether the task is done.
+
+        When it returns, no call is under way, and all servers stand at the same positions.
+        """
+        positions = dict(stats.positions)
+        while todo := unfinished(splits, positions):
+            shares, rest = share_out(
+                todo, self._cluster.workers, stats.last_splits, fixed=self._fixed_order and task.learn
+            )
+            self._cluster.ask_servers(Begin(task, positions, list(shares), pause_after))
+            survived = self._run_workers(task, shares, rest, stats)
+            progress: list[ServerProgress] = self._cluster.ask_servers(GetProgress())
+            self._unassigned.clear()
+            while not self._events.empty():
+                self._handle(self._events.get(), task, stats)
+            stats.max_lead, stats.steps = max(stats.max_lead, progress[0].max_lead), progress[0].steps
+            positions = lowest([each.positions for each in progress])
+            if survived and all(each.positions == positions for each in progress):
+                return not unfinished(splits, positions)
+        return True
+
+    def _run_workers(
+        self, task: Task, shares: dict[int, list[Assignment]], rest: list[Assignment], stats: TaskStats
+    ) -> bool:
+        """Returns False if a worker died, once a new generation is formed."""
+        self._unassigned, working = deque(rest), dict[Call, int]()
+        try:
+            for worker, share in shares.items():
+                call = self._cluster.start_work(worker, Work(task, share, bool(rest), len(shares)))
+                working[call] = worker
+                call.when_done(self._events.put)
+            while working:
+                event = self._events.get()
+                if isinstance(event, Call) and event in working:
+                    # A worker's failure is raised at once, since the others may be waiting for that worker.
+                    stats.add_work(working.pop(event), event.answer())
+                else:
+                    self._handle(event, task, stats)
+        except TransportError as error:
+            self._cluster.form(after=error)
+            return False
+        return True
+
+    def _handle(self, event: Applied | _SplitWanted | Call, task: Task, stats: TaskStats) -> None:
+        """A task that failed may have left events behind, which must not count for this one."""
+        if isinstance(event, Applied) and event.task == task.number:
+            stats.add_push(event)
+        elif isinstance(event, _SplitWanted):
+            has_more = event.task == task.number and self._unassigned
+            event.answer.set_result(self._unassigned.popleft() if has_more else None)
+
+    def _on_next_split(self, request: NextSplit) -> Future:
+        wanted = _SplitWanted(request.task, Future())
+        self._events.put(wanted)
+        return wanted.answer
+
+
+def unfinished(splits: list[Split], positions: Positions) -> list[Assignment]:
+    todo = (Assignment(number, split, positions.get(number, 0)) for number, split in enumerate(splits))
+    return [each for each in todo if each.position != DONE]
+
+
+def share_out(
+    todo: list[Assignment], workers: int, last_splits: dict[int, int], *, fixed: bool
+) -> tuple[dict[int, list[Assignment]], list[Assignment]]:
+    """What each worker gets at once, and what is left for whoever asks first."""
+    shares: dict[int, list[Assignment]] = {}
+    if fixed:
+        for each in todo:
+            shares.setdefault(each.number % workers, []).append(each)
+        return shares, []
+    rest = {each.number: each for each in todo}
+    for worker, number in last_splits.items():
+        if number in rest:  # the worker that paused in this split still has it open
+            shares[worker] = [rest.pop(number)]
+    for worker in range(workers):
+        if rest and worker not in shares:
+            shares[worker] = [rest.pop(next(iter(rest)))]
+    return shares, list(rest.values())
+
+
+def lowest(positions: list[Positions]) -> Positions:
+    """Each split's lowest position on any server. A split that one of them lacks is at its start."""
+    everywhere = set(positions[0]).intersection(*positions)
+    return {split: min(each[split] for each in positions) for split in everywhere}

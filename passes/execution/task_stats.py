@@ -1,0 +1,58 @@
+"""What became of one task's rows. Each push that server 0 applies is added exactly once."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+
+from passes.execution.predictions import Predictions
+from ps_trainer.config import Config
+from ps_trainer.data.rows import BadRow
+from ps_trainer.metrics.tally import Tally
+from ps_trainer.wire.messages import Applied, Positions, Probe, WorkDone
+
+MOST_BAD_SAMPLES = 100
+
+
+def new_tally(config: Config) -> Tally:
+    return Tally(config.data.label, config.train.regression)
+
+
+@dataclass
+class TaskStats:
+    tally: Tally
+    predictions: Predictions | None = None
+    positions: Positions = field(default_factory=dict)
+    rows: int = 0
+    left_out: Counter[str] = field(default_factory=Counter)
+    bad_samples: list[BadRow] = field(default_factory=list)
+    probe: Probe | None = None
+    # The rest describes how the work went, and is not kept in a checkpoint.
+    last_splits: dict[int, int] = field(default_factory=dict)  # by worker: the split of its latest push
+    worker_rows: Counter[int] = field(default_factory=Counter)
+    worker_seconds: dict[int, float] = field(default_factory=dict)
+    bytes_sent: int = 0
+    pushes: int = 0
+    staleness_sum: int = 0
+    staleness_max: int = 0
+    max_lead: int = 0
+    steps: int = 0  # of the whole job, after the last push
+
+    def add_push(self, push: Applied) -> None:
+        rows, left_out, bad_samples, scored, self.probe = push.report
+        self.positions.update((batches.split, batches.stop) for batches in push.batches)
+        self.last_splits[push.worker] = push.batches[-1].split
+        self.rows += rows
+        self.worker_rows[push.worker] += rows
+        self.pushes += 1
+        self.staleness_sum += push.staleness
+        self.staleness_max = max(self.staleness_max, push.staleness)
+        if left_out:
+            self.left_out.update(left_out)
+            self.bad_samples = sorted(self.bad_samples + bad_samples)[:MOST_BAD_SAMPLES]
+        if scored:
+            self.tally.add(scored.labels, scored.scores, scored.weights)
+            if self.predictions:
+                self.predictions.add(scored)
+
+    def add_work(self, worker: int, done: WorkDone) -> None:
+        self.worker_seconds[worker] = self.worker_seconds.get(worker, 0) + done.seconds
+        self.bytes_sent += done.bytes_sent

@@ -1,0 +1,152 @@
+"""The tasks that the pass loop gives the workers: training a pass, and scoring rows."""
+
+import math
+from collections.abc import Callable
+from contextlib import suppress
+from functools import lru_cache
+from itertools import count
+from operator import attrgetter
+from typing import Any
+
+from passes import guard
+from passes.execution.bad_rows import refuse_bad_rows, save_bad_rows
+from passes.execution.dispatch import Dispatcher
+from passes.execution.predictions import Predictions, discard_predictions
+from passes.execution.rates import rates_of
+from passes.execution.task_stats import TaskStats, new_tally
+from passes.inputs.plan import Plan
+from passes.state import PassProgress
+from ps_trainer.clock import Pass
+from ps_trainer.config import Config
+from ps_trainer.data.splits import Split
+from ps_trainer.errors import OutageError, UserError
+from ps_trainer.models.dense import DenseState
+from ps_trainer.monitor.live.monitor import Monitor
+from ps_trainer.store.output import Output
+from ps_trainer.wire.messages import DONE, Probe, Task
+
+_SAMPLE_ROWS, _SAMPLE_SPLITS = 20_000, 16
+_LEAST_PROBE_ROWS = 16
+
+
+class Training:
+    def __init__(
+        self, config: Config, dispatcher: Dispatcher, dense: DenseState, output: Output, monitor: Monitor
+    ) -> None:
+        self._config, self._dispatcher, self._output, self._monitor = config, dispatcher, output, monitor
+        self._trainable = lru_cache(dense.trainable)
+        self._task_numbers = count()
+        self.forget_probes()
+
+    def forget_probes(self) -> None:
+        """After a restore, the splits that were trained last are no longer those of the weights."""
+        self._trained: list[Split] = []  # the largest split of the last pass, and the largest since the probe
+        self._probed: list[Split] = []  # the split that the last conclusive probe read
+
+    def score_first(self, plan: Plan, progress: PassProgress) -> bool:
+        """Scores the pass, or a sample for the guard, with its starting weights. False if told to stop."""
+        config, pass_, _, splits = plan
+        if config.train.score == "pass":
+            stats = TaskStats(progress.stats.tally, self._predictions(pass_, progress))
+            task = self._task(pass_, predictions=bool(stats.predictions), may_pause=True)
+            if not self._run(task, splits, stats, progress):
+                return False
+            progress.before = self._summary(stats) if guard.has_limits(config.guard) else None
+        elif guard.has_limits(config.guard) and splits:
+            progress.before = self._summary(self._score_sample(plan))
+        return True
+
+    def train(self, plan: Plan, progress: PassProgress, lr_factor: float) -> bool:
+        """True when the pass is trained. False at a pause, for a provisional checkpoint or to stop."""
+        stats, scores = progress.stats, plan.config.train.score == "batch"
+        if scores and not stats.predictions:
+            stats.predictions = self._predictions(plan.pass_, progress)
+        task = self._task(
+            plan.pass_,
+            lr_factor,
+            learn=True,
+            scores=scores,
+            predictions=bool(stats.predictions),
+            size=sum(split.size for split in plan.splits),
+            may_pause=True,
+        )
+        done = self._run(task, plan.splits, stats, progress)
+        if stats.rows:
+            largest = max(plan.splits, key=attrgetter("size"))
+            self._trained = [largest, max([largest, *self._trained], key=attrgetter("size"))]
+        if done and stats.bad_samples:
+            warning = save_bad_rows(self._output, plan.pass_, stats)
+            refuse_bad_rows(stats, self._config.data.max_bad_rows, f"pass {plan.pass_}")
+            self._monitor.event("warning", warning, plan.pass_)
+        return done
+
+    def probe(self, pass_: Pass) -> Probe | None:
+        """Scores a few rows that were trained on lately. None if nothing was, or too few rows differ."""
+        splits, self._trained = dict.fromkeys(self._trained + self._probed if self._trained else ()), []
+        batches = math.ceil(2 * _LEAST_PROBE_ROWS / self._config.train.batch_size)
+        for split in splits:
+            with suppress(UserError, OutageError):  # the file of an earlier pass may be gone by now
+                probe = self._score(pass_, [split], batches, probe=True).probe
+                if probe and probe.rows >= _LEAST_PROBE_ROWS:
+                    self._probed = [split]
+                    return probe
+        return None
+
+    def score_holdout(self, pass_: Pass, splits: list[Split]) -> dict[str, Any]:
+        self._monitor.working(pass_, "scoring held-out data", None)
+        stats = self._score(pass_, splits, None)
+        refuse_bad_rows(stats, self._config.data.max_bad_rows, "holdout.path")
+        return self._summary(stats)
+
+    def discard_predictions(self, pass_: Pass) -> None:
+        if self._config.passes.save_predictions:
+            discard_predictions(self._output, pass_)
+
+    def _score_sample(self, plan: Plan) -> TaskStats:
+        """Scores the starts of some splits, and takes more of both until there are enough rows to judge."""
+        config, pass_, _, splits = plan
+        least, batch_size = config.guard.min_rows, config.train.batch_size
+        stride = math.ceil(len(splits) / _SAMPLE_SPLITS)
+        batches = math.ceil(max(_SAMPLE_ROWS, 2 * least) / (len(splits[::stride]) * batch_size))
+        while True:
+            stats = self._score(pass_, splits[::stride], batches)
+            if stats.rows >= least or (stride == 1 and batches * batch_size >= least):
+                return stats
+            stride, batches = math.ceil(stride / 4), 4 * batches
+
+    def _score(self, pass_: Pass, splits: list[Split], batches: int | None, probe: bool = False) -> TaskStats:
+        stats = TaskStats(new_tally(self._config))
+        self._dispatcher.run(self._task(pass_, batches_per_split=batches, probe=probe), splits, stats)
+        return stats
+
+    def _run(self, task: Task, splits: list[Split], stats: TaskStats, progress: PassProgress) -> bool:
+        self._monitor.working(task.pass_, "training" if task.learn else "scoring", _gauge(splits, stats))
+        pause_after = self._config.passes.checkpoint_steps if task.learn else None
+        done = self._dispatcher.run(task, splits, stats, pause_after)
+        if stats.predictions:
+            stats.predictions.flush()
+            progress.prediction_files = stats.predictions.files
+        return done
+
+    def _task(self, pass_: Pass, lr_factor: float = 0.0, **options: Any) -> Task:
+        config = self._config.at(pass_)
+        rates = rates_of(config, self._trainable(config.train.freeze), lr_factor)
+        return Task(next(self._task_numbers), pass_, rates, **options)
+
+    def _predictions(self, pass_: Pass, progress: PassProgress) -> Predictions | None:
+        if not self._config.passes.save_predictions:
+            return None
+        return Predictions(self._config.data.label, self._output, pass_, progress.prediction_files)
+
+    def _summary(self, stats: TaskStats) -> dict[str, Any]:
+        return stats.tally.summary(self._config.monitor.threshold)
+
+
+def _gauge(splits: list[Split], stats: TaskStats) -> Callable[[], tuple[int, float]]:
+    """A function that gives the rows so far, and the share of the bytes that is done."""
+
+    def measure() -> tuple[int, float]:
+        done = sum(split.size for number, split in enumerate(splits) if stats.positions.get(number) == DONE)
+        return stats.rows, done / max(1, sum(split.size for split in splits))
+
+    return measure

@@ -1,0 +1,51 @@
+"""Cuts the files of a pass, and the held-out ones, into splits."""
+
+import json
+from typing import NamedTuple
+
+from ps_trainer.clock import Pass
+from ps_trainer.config import Config
+from ps_trainer.data.files import DataFile, list_files
+from ps_trainer.data.splits import Split, cut
+from ps_trainer.errors import UserError
+from ps_trainer.store.record import checksum
+
+
+class Plan(NamedTuple):
+    config: Config  # of the pass's stage
+    pass_: Pass
+    files: list[DataFile]
+    splits: list[Split]
+
+    def digest(self) -> str:
+        """Covers all that decides which rows a position stands for, and which rows have been scored.
+
+        Provisional checkpoints store it, so the same plan must give the same digest in every release.
+        """
+        config, train, pass_ = self.config, self.config.train, self.pass_
+        files = [(file.path, file.size, file.modified) for file in self.files]
+        splits = [(s.path, s.start, s.stop, s.file_size, s.modified, s.max_batches) for s in self.splits]
+        ignored = {"storage_options", "max_bad_rows", "on_missing", "overdue_minutes"}
+        reading = config.data.model_dump(mode="json", exclude=ignored), config.seed, train.batch_size
+        scoring = train.score, train.regression, config.passes.save_predictions
+        parts = [(pass_.start, pass_.end, pass_.minutes), files, splits, reading, scoring]
+        return checksum(json.dumps(parts).encode())
+
+
+def plan_pass(config: Config, pass_: Pass, files: list[DataFile]) -> Plan:
+    seed = hash((config.seed, pass_.start)) % 2**63
+    return Plan(
+        config, pass_, files, cut(files, config.data, seed=seed, max_batches=config.passes.max_batches)
+    )
+
+
+def cut_holdout(config: Config) -> list[Split]:
+    if config.holdout.path is None:
+        return []
+    try:
+        splits = cut(list_files(config.holdout.path, config.data), config.data)
+    except FileNotFoundError:
+        splits = []
+    if not splits:
+        raise UserError("holdout.path holds no data; name a file or a folder of labelled rows")
+    return splits

@@ -1,0 +1,78 @@
+"""A strftime template of partition names, and the ways in which one would repeat or lose rows."""
+
+import re
+from collections.abc import Iterator, Sequence
+
+from ps_trainer.clock import MINUTES_PER_DAY, to_datetime
+from ps_trainer.config.days import MinuteRange
+from ps_trainer.errors import UserError
+from ps_trainer.storage import redact
+
+_DIRECTIVE = re.compile(r"%-?(.?)")
+_MINUTES_OF = (
+    dict.fromkeys("MRT", 1)
+    | dict.fromkeys("HIkl", 60)
+    | dict.fromkeys("p", 720)
+    | dict.fromkeys("YyCmbBdejaAuwUWVGgFS%", MINUTES_PER_DAY)
+)
+
+
+class Template:
+    def __init__(self, text: str) -> None:
+        self.text = text
+        directives = list(_DIRECTIVE.finditer(text))
+        for directive in directives:
+            if directive[1] not in _MINUTES_OF:
+                raise UserError(
+                    f'data.path: "{directive[0]}" in {self} is no part of a date; '
+                    "use %Y, %m, %d, %H and %M, and write %% for a percent sign"
+                )
+        self._resolution = min((_MINUTES_OF[each[1]] for each in directives), default=MINUTES_PER_DAY)
+        varying = next((each.start() for each in directives if each[1] != "%"), None)
+        fixed = text if varying is None else text[: text.rfind("/", 0, varying) + 1]
+        self.root = fixed.replace("%%", "%") or "."
+
+    def __str__(self) -> str:
+        return redact(self.text)
+
+    def name(self, minute: int) -> str:
+        return to_datetime(minute).strftime(self.text)
+
+    def names_between(self, start: int, minutes: int) -> set[str]:
+        """The names that shorter partitions within this one would have."""
+        inner = range(start - start % self._resolution + self._resolution, start + minutes, self._resolution)
+        return {self.name(minute) for minute in inner} - {self.name(start)}
+
+
+def refuse_repeats(templates: Sequence[Template], span: MinuteRange, minutes: int) -> None:
+    """No two partitions of the span may have one name, for its rows would be trained twice."""
+    seen: dict[str, tuple[Template, int]] = {}
+    for minute in _sample_starts(span, minutes):
+        for template in templates:
+            name = template.name(minute)
+            other, earlier = seen.setdefault(name, (template, minute))
+            if other is not template:
+                raise UserError(f"data.path: two of its paths lead to {redact(name)}; keep one of them")
+            if earlier != minute:
+                raise UserError(
+                    f"data.path: {template} names the same place at {to_datetime(earlier):%Y-%m-%d %H:%M} "
+                    f"and at {to_datetime(minute):%Y-%m-%d %H:%M}, so its rows would be trained twice; "
+                    f"{_fix_for(minute - earlier)}"
+                )
+
+
+def _sample_starts(span: MinuteRange, minutes: int) -> Iterator[int]:
+    """Each partition of one day, then one a day for a year. If any name repeats, one of these does."""
+    second_day, second_year = span.start + MINUTES_PER_DAY, span.start + 367 * MINUTES_PER_DAY
+    end = second_year if span.end is None else min(span.end, second_year)
+    yield from range(span.start, min(second_day, end), minutes)
+    yield from range(second_day, end, MINUTES_PER_DAY)
+
+
+def _fix_for(period: int) -> str:
+    if period >= MINUTES_PER_DAY:
+        return "put the whole date (%Y, %m and %d) in the path, or shorten passes.days"
+    return (
+        "put the time (%H, %M) in the path, or raise data.partition_minutes and passes.minutes "
+        "to what one partition holds (1440 for a day)"
+    )

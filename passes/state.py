@@ -1,0 +1,41 @@
+"""What the pass loop remembers from pass to pass."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from passes.execution.task_stats import TaskStats
+from passes.guard import GuardState
+from ps_trainer.clock import Pass
+from ps_trainer.metrics.tally import Tally
+
+
+@dataclass
+class PassProgress:
+    """A pass that is under way."""
+
+    stats: TaskStats
+    plan_digest: str = ""  # set once the pass has a provisional checkpoint
+    before: dict[str, Any] | None = None  # the metrics of its rows under its starting weights
+    prediction_files: int = 0
+
+
+@dataclass
+class TrainerState:
+    day_tally: Tally
+    day: str = ""
+    steps: int = 0
+    lr_factor: float = 1.0  # the guard's rollbacks have multiplied the learning rates by this
+    guard: GuardState = field(default_factory=GuardState)
+    best_holdout: dict[str, Any] | None = None
+    passes_since_best: int = 0
+    progress: PassProgress | None = None
+    # A checkpoint stores the fields above, and the donefile's record the two below.
+    finished: Pass | None = None  # the last whole pass, if there was one since the restore
+    rollbacks: int = 0  # since the last healthy pass
+
+    def finish(self, pass_: Pass, tally: Tally) -> None:
+        if self.day != pass_.day:
+            self.day, self.day_tally = pass_.day, tally.emptied()
+        if tally.rows:
+            self.day_tally.merge(tally)
+        self.finished = pass_

@@ -1,0 +1,124 @@
+"""`check`: tries a job out in one process, as far as that can be done without writing anything."""
+
+import threading
+from collections.abc import Iterator
+from itertools import islice
+
+from passes.commit import resume
+from passes.commit.dense_net import DenseNet
+from passes.commit.restore import read_stored
+from passes.execution.bad_rows import refuse_bad_rows
+from passes.execution.dispatch import unfinished
+from passes.execution.rates import check_freeze, rates_of
+from passes.execution.task_stats import TaskStats, new_tally
+from passes.inputs.partitions import Partitions
+from passes.inputs.plan import cut_holdout, plan_pass
+from passes.schedule import passes_from
+from ps_trainer.clock import Pass
+from ps_trainer.config import Config
+from ps_trainer.data.splits import Split
+from ps_trainer.errors import UserError
+from ps_trainer.monitor.wording import plural
+from ps_trainer.store.donefile import Donefile, Record
+from ps_trainer.store.output import Output
+from ps_trainer.store.snapshot import locate
+from ps_trainer.wire.in_process import InProcess
+from ps_trainer.wire.messages import Applied, Begin, EndPass, Restore, Task, Work
+from ps_trainer.wire.transport import Transport
+from server.policies.base import Observer
+from server.service import Server
+from worker.loop import Worker
+
+BATCHES = 2
+_PASSES_SEARCHED = 1440
+
+Line = tuple[str, str]  # a heading and its text
+
+
+def dry_run(config: Config) -> Iterator[Line]:
+    """Yields each finding as it is made, and raises what the job itself would."""
+    net, output = DenseNet(config), Output(config.output, config.storage_options)
+    record = Donefile(output).last
+    check_freeze(config, net.state)
+    cut_holdout(config)
+    yield from _plan(config, net)
+    yield from _resume_point(config, net, output, record)
+    pass_, splits = _find_data(config, resume.next_minute(record))
+    files, size = len({split.path for split in splits}), sum(split.size for split in splits)
+    yield "Data", f"pass {pass_} has {plural(files, 'file')}, {size / 1e6:,.1f} MB"
+    yield from _train(config.at(pass_), pass_, splits)
+    net.try_export()
+
+
+def _plan(config: Config, net: DenseNet) -> Iterator[Line]:
+    passes, train, cluster, data = config.passes, config.train, config.cluster, config.data
+    first, end = next(passes_from(passes, None)), passes.span.end
+    count = "no end" if end is None else f"{-(-(end - first.start) // passes.minutes):,} in all"
+    yield "Passes", f"{passes.minutes} minutes each from {first} ({passes.timezone}), {count}"
+    yield "Saves", f"a checkpoint {_every(passes.checkpoint_every)}, a dump {_every(passes.dump_every)}"
+    yield "Cluster", f"{train.strategy}, servers: {cluster.servers}, workers: {cluster.workers}"
+    dense = sum(feature.size for feature in data.dense)
+    yield "Model", f"{config.model.name} with {int(net.offsets[-1]):,} dense weights"
+    yield "Features", f"{dense} dense, {len(data.sparse)} sparse in {plural(len(config.tables), 'table')}"
+
+
+def _every(passes: int) -> str:
+    return "every pass" if passes == 1 else f"every {passes:,} passes"
+
+
+def _resume_point(config: Config, net: DenseNet, output: Output, record: Record) -> Iterator[Line]:
+    notes = []
+    if ref := record.provisional or record.checkpoint:
+        yield "Resume", f"{'within' if record.provisional else 'after'} pass {ref.pass_}, in {output.url}"
+        notes = read_stored(config, net, output, ref, warm=False).notes
+        notes += filter(None, [resume.gap(config.passes, record)])
+    elif config.warm_start:
+        source, ref = locate(config.warm_start, config.storage_options)
+        yield "Resume", f"a new job in {output.url}, warm started from {source.path(ref.path)}"
+        notes = read_stored(config, net, source, ref, warm=True).notes
+    else:
+        yield "Resume", f"a new job in {output.url}"
+    yield from (("Change", note) for note in notes)
+
+
+def _find_data(config: Config, minute: int | None) -> tuple[Pass, list[Split]]:
+    """The next pass that has rows; failing that, the first."""
+    partitions, no_waiting, awaited = Partitions(config), threading.Event(), list[str]()
+    no_waiting.set()
+    for start in (minute, None):
+        for pass_ in islice(passes_from(config.passes, start), _PASSES_SEARCHED):
+            stage = config.at(pass_)
+            arrival = partitions.wait(pass_, stage.data, lambda what, _: awaited.append(what), no_waiting)
+            if arrival is None:
+                break
+            if splits := plan_pass(stage, pass_, arrival.files).splits:
+                return pass_, splits
+    cause = f"the job would wait for {awaited[0]}" if awaited else "its partitions hold no files"
+    raise UserError(f"data.path: there are no rows to try; {cause}")
+
+
+def _train(config: Config, pass_: Pass, splits: list[Split]) -> Iterator[Line]:
+    """Runs one server and one worker. The tables start empty, since a checkpoint's may not fit in memory."""
+    train = config.train.model_copy(update={"strategy": "sync", "accumulate": 1})
+    cluster = config.cluster.model_copy(update={"servers": 1})
+    config = config.model_copy(update={"train": train, "cluster": cluster})
+    net, peers, pushes = DenseNet(config), dict[int, Transport](), list[Applied]()
+    server, worker = InProcess(0, peers), Worker(config, InProcess(1, peers), 0)
+    server.serve(Server(config, 0, Observer(pushes.append, threading.Event())).handlers())
+    server.ask_self(Restore(None, False, net.to_slices({})[0], net.offsets, 0))
+    task = Task(
+        0, pass_, rates_of(config, net.state.trainable(train.freeze), 1.0), learn=True, may_pause=True
+    )
+    # A worker that is told to pause still trains the batch whose weights came with that answer.
+    server.ask_self(Begin(task, {}, [0], pause_after_steps=BATCHES - 1))
+    worker.do(Work(task, unfinished(splits, {}), ask_for_more=False, workers=1))
+
+    stats = TaskStats(new_tally(config))
+    for push in pushes:
+        stats.add_push(push)
+        rows, left_out, bad_samples = push.report[:3]
+        yield from (("Bad row", str(row)) for row in bad_samples[:3])
+        notes = "".join(f", {count:,} left out ({why})" for why, count in left_out.items() if count)
+        yield "Batch", f"trained {rows:,} rows{notes}"
+    refuse_bad_rows(stats, config.data.max_bad_rows, f"the first batches of pass {pass_}")
+    yield "Keys", f"{server.ask_self(EndPass(pass_)).keys:,} so far"

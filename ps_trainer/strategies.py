@@ -1,0 +1,43 @@
+"""What each value of `train.strategy` is made of. No other module asks for a strategy by name."""
+
+from typing import NamedTuple
+
+
+class Strategy(NamedTuple):
+    computation: str
+    """The worker's half, as `module:Class`. It is named and not imported, so that configs load quickly."""
+    policy: str
+    """The server's half."""
+    fixed_order: bool = False
+    """Each split goes to a fixed worker, and not to whichever asks first, so that runs repeat to the bit."""
+    survives_worker_loss: bool = False
+    """Servers drop a push that they have had, so they may keep their memory when a worker is replaced."""
+    merges_by: str | None = None
+    """The key that says how many batches make a push, if that is not `train.accumulate`."""
+    pushes_differences: bool = False
+    """Workers run the optimizers themselves, and servers add up how far the weights moved."""
+
+
+STRATEGIES = {
+    "async": Strategy(
+        "worker.strategies.gradients:PipelinedGradients",
+        "server.policies.arrival:OnArrival",
+        survives_worker_loss=True,
+    ),
+    "sync": Strategy(
+        "worker.strategies.gradients:SummedGradients",
+        "server.policies.rounds:InRounds",
+        fixed_order=True,
+    ),
+    "half_async": Strategy(
+        "worker.strategies.gradients:MergedGradients",
+        "server.policies.bounded:BoundedLead",
+        merges_by="train.merge_steps",
+    ),
+    "geo": Strategy(
+        "worker.strategies.geo:LocalTraining",
+        "server.policies.differences:AddDifferences",
+        merges_by="train.push_num",
+        pushes_differences=True,
+    ),
+}

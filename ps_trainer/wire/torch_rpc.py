@@ -1,0 +1,113 @@
+"""The transport between real processes. This is the only module that imports torch.distributed.rpc."""
+
+import socket
+from collections.abc import Callable
+from datetime import timedelta
+from typing import ClassVar
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch.distributed import rpc
+
+from ps_trainer.wire.codec import allowing
+from ps_trainer.wire.transport import Call, Transport, TransportError
+
+_THREADS = 4
+_SMALL_BYTES = 128 << 10
+_NO_TIMEOUT = 0.0
+
+
+class TorchRpc(Transport):
+    """torch allows one RPC agent in a process, so a process has one of these."""
+
+    current: ClassVar["TorchRpc"]
+
+    def __init__(self, rank: int, size: int, timeout: float) -> None:
+        super().__init__(rank)
+        self._size, self._timeout = size, timedelta(seconds=timeout)
+        TorchRpc.current = self
+        dist.autograd._init(rank)
+        _restrict_unpickling()
+
+    def listen(self, host: str) -> int:
+        listener = socket.create_server((host, 0), backlog=socket.SOMAXCONN)  # torch would bind all addresses
+        port = listener.getsockname()[1]
+        self._hosted_store = dist.TCPStore(
+            host,
+            port,
+            is_master=True,
+            wait_for_workers=False,
+            master_listen_fd=listener.detach(),
+            timeout=self._timeout,
+        )
+        return port
+
+    def _connect(self, host: str, port: int) -> None:
+        if rpc.api._is_current_rpc_agent_set():
+            rpc.shutdown(graceful=False)  # a graceful shutdown hangs after a peer's death
+        # TCP only, since the default shared-memory transport spins a core while it is idle.
+        options = rpc.TensorPipeRpcBackendOptions(
+            num_worker_threads=_THREADS, _transports=["uv"], _channels=["basic"]
+        )
+        try:
+            store = dist.TCPStore(host, port, timeout=self._timeout)
+            agent = rpc.TensorPipeAgent(store, f"rank{self.rank}", self.rank, self._size, options, {}, [])
+            rpc.api._init_rpc_states(agent)
+        except RuntimeError as error:
+            raise _lost(error) from None
+
+    def _send(self, peer: int, packet: np.ndarray, timeout: float | None) -> Call:
+        return _RpcCall(peer, packet, timeout or _NO_TIMEOUT)
+
+
+class _RpcCall(Call):
+    def __init__(self, peer: int, packet: np.ndarray, timeout: float) -> None:
+        super().__init__(packet)
+        try:
+            self._future = rpc.rpc_async(peer, _deliver, (_wrap(packet),), timeout=timeout)
+        except RuntimeError as error:
+            raise _lost(error) from None
+
+    def when_done(self, callback: Callable[[Call], None]) -> None:
+        self._future.add_done_callback(lambda _: callback(self))
+
+    def wait(self) -> np.ndarray:
+        try:
+            return _unwrap(self._future.wait())
+        except RuntimeError as error:
+            raise _lost(error) from None
+
+
+@rpc.functions.async_execution
+def _deliver(request: torch.Tensor | bytes) -> torch.futures.Future:
+    reply: torch.futures.Future = torch.futures.Future()
+    TorchRpc.current.receive(_unwrap(request), lambda packet: reply.set_result(_wrap(packet)))
+    return reply
+
+
+def _wrap(packet: np.ndarray) -> torch.Tensor | bytes:
+    """A tensor travels without a copy but on a second connection, which only pays for a large packet."""
+    return packet.tobytes() if len(packet) < _SMALL_BYTES else torch.from_numpy(packet)
+
+
+def _unwrap(wrapped: torch.Tensor | bytes) -> np.ndarray:
+    return np.frombuffer(bytearray(wrapped), np.uint8) if isinstance(wrapped, bytes) else wrapped.numpy()
+
+
+def _lost(error: RuntimeError) -> TransportError:
+    return TransportError(str(error).splitlines()[0])
+
+
+def _receive_tensor(index: int) -> torch.Tensor:
+    return rpc.internal._InternalRPCPickler._tensor_receiver(index)
+
+
+def _restrict_unpickling() -> None:
+    """torch unpickles whatever arrives, so this allows only what `_RpcCall` sends.
+
+    torch's own way to pickle a tensor needs `getattr`, which would allow anything, so it is replaced too.
+    """
+    pickler = rpc.internal._internal_rpc_pickler
+    pickler._dispatch_table[torch.Tensor] = lambda each: (_receive_tensor, pickler._tensor_reducer(each)[1])
+    rpc.internal._unpickler = allowing([rpc.internal.PythonUDF, _deliver, _receive_tensor])

@@ -1,0 +1,26 @@
+"""One server's slice of the dense net, with its optimizer."""
+
+import numpy as np
+
+from ps_trainer.config.training import DenseOptimizer
+from ps_trainer.models.optimizer import FlatOptimizer
+from ps_trainer.wire.messages import DenseSlice
+
+
+class DenseShard:
+    def __init__(self, settings: DenseOptimizer, start: DenseSlice, offsets: np.ndarray, own: slice) -> None:
+        """`offsets` are where the parameters start in the whole net, and `own` is this server's part."""
+        self.weights, self.buffers = start.weights.copy(), start.buffers.copy()
+        self._optimizer = FlatOptimizer(settings, offsets, own.start, own.stop)
+        self._optimizer.state, self._optimizer.steps = start.state.copy(), start.steps.copy()
+
+    def step(self, gradient: np.ndarray, used: np.ndarray, lr: float) -> None:
+        self._optimizer.step(self.weights, gradient, used, lr)
+
+    def to_slice(self) -> DenseSlice:
+        return DenseSlice(self.weights, self.buffers, self._optimizer.state, self._optimizer.steps)
+
+    def is_finite(self) -> bool:
+        # A buffer may hold infinities on purpose, as an attention mask does.
+        finite = np.isfinite(self.weights).all() and np.isfinite(self._optimizer.state).all()
+        return bool(finite and not np.isnan(self.buffers).any())

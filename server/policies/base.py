@@ -1,0 +1,106 @@
+"""The interface of an update policy, and the bookkeeping that all of them share."""
+
+import threading
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import NamedTuple
+
+import numpy as np
+
+from ps_trainer.config.training import TrainSettings
+from ps_trainer.models.optimizer import rate_factor
+from ps_trainer.wire.messages import Applied, Begin, Push, Step, Update, Weights
+from server.shard import Shard
+from server.sparse import Found
+
+
+class Observer(NamedTuple):
+    """How server 0 reaches the pass loop, which runs in the same process."""
+
+    on_applied: Callable[[Applied], None]  # is called under the server's lock, so it must only queue
+    stopping: threading.Event
+
+
+class PendingStep(NamedTuple):
+    step: Step
+    answer: Future
+
+
+class _Pulled(NamedTuple):
+    found: list[Found]
+    steps: int
+
+
+class UpdatePolicy(ABC):
+    """Lives from one `Begin` to the next. Its methods are called under the server's lock."""
+
+    def __init__(
+        self, shard: Shard, begin: Begin, settings: TrainSettings, observer: Observer | None
+    ) -> None:
+        self.shard, self.task, self.settings = shard, begin.task, settings
+        self.positions = dict(begin.positions)
+        self.pushes = dict.fromkeys(begin.workers, 0)  # counted for each worker that still has data
+        self.max_lead = 0
+        self.waiting: list[PendingStep] = []
+        self._observer = observer
+        self._pulled: dict[tuple[int, int], _Pulled] = {}  # by worker and ticket, until the push comes
+        self._pause_at = begin.pause_after_steps and shard.steps + begin.pause_after_steps
+
+    @abstractmethod
+    def accept(self, pending: PendingStep) -> None:
+        """Applies the step's push and answers its pull, or keeps it in `waiting` for a later call to do."""
+
+    def read_keys(self, found: list[Found]) -> list[np.ndarray]:
+        return self.shard.sparse.read(found)
+
+    def change_weights(self, found: list[Found], update: Update, lr: float, table_rates: np.ndarray) -> None:
+        self.shard.sparse.step(found, update.sparse, table_rates, self.task.pass_.day_number)
+        self.shard.dense.step(update.dense, update.used, lr)
+
+    def apply(self, worker: int, push: Push) -> None:
+        found = self.record(worker, push)
+        if push.update:
+            self.update(found, push.update)
+
+    def record(self, worker: int, push: Push) -> list[Found]:
+        """Moves the positions past a push and reports it. Returns the keys that its update is for."""
+        pulled = self._pulled.pop((worker, push.ticket))
+        self.positions.update((each.split, each.stop) for each in push.batches)
+        if self._observer and push.report:
+            staleness = self.shard.steps - pulled.steps
+            self._observer.on_applied(Applied(self.task.number, worker, push.batches, push.report, staleness))
+        if worker in self.pushes:
+            self.pushes[worker] += 1
+            self.max_lead = max(self.max_lead, self.lead(worker))
+        return pulled.found
+
+    def update(self, found: list[Found], update: Update) -> None:
+        rates, factor = self.task.rates, rate_factor(self.settings.schedule, self.shard.steps)
+        self.change_weights(found, update, rates.dense * factor, rates.tables * np.float32(factor))
+        # The last push wins, since running statistics would overshoot if stale changes were added up.
+        self.shard.dense.buffers = update.buffers.copy()
+        self.shard.steps += update.steps
+
+    def discard(self, worker: int, push: Push) -> None:
+        del self._pulled[worker, push.ticket]
+
+    def lead(self, worker: int) -> int:
+        """How many pushes the worker is ahead of the slowest."""
+        return self.pushes[worker] - min(self.pushes.values())
+
+    def should_pause(self) -> bool:
+        due = self._pause_at is not None and self.shard.steps >= self._pause_at
+        stopping = self._observer is not None and self._observer.stopping.is_set()
+        return self.task.may_pause and (due or stopping)
+
+    def answer(self, pending: PendingStep, pause: bool) -> None:
+        worker, _, pull = pending.step
+        if pull is None:  # the worker has no more data
+            self.pushes.pop(worker, None)
+            pending.answer.set_result(None)
+            return
+        found, dense, steps = self.shard.sparse.find(pull.keys), self.shard.dense, self.shard.steps
+        self._pulled[worker, pull.ticket] = _Pulled(found, steps)
+        weights = Weights(self.read_keys(found), dense.weights.copy(), dense.buffers, steps, pause)
+        pending.answer.set_result(weights)

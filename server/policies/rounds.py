@@ -1,0 +1,67 @@
+"""`sync`: waits for a push from each worker that still has data, and applies them as one update."""
+
+import numpy as np
+
+from ps_trainer.table.distinct import add_by_place, distinct
+from ps_trainer.table.intrinsics import as_constant
+from ps_trainer.table.keys import Keys
+from ps_trainer.wire.messages import SparseUpdate, Update
+from server.policies.base import PendingStep, UpdatePolicy
+from server.sparse import Found
+
+
+class InRounds(UpdatePolicy):
+    def accept(self, pending: PendingStep) -> None:
+        if pending.step.push is None:
+            self.answer(pending, pause=False)
+            return
+        self.waiting.append(pending)
+        if len(self.waiting) < len(self.pushes):
+            return
+        # A fixed order makes the floating-point sums the same in every run.
+        round_, self.waiting = sorted(self.waiting, key=lambda each: each.step.worker), []
+        recorded = [
+            (self.record(step.worker, step.push), step.push.update) for step, _ in round_ if step.push
+        ]
+        if parts := [(found, update) for found, update in recorded if update]:
+            self.update(*(_join(parts) if len(parts) > 1 else parts[0]))
+        pause = self.should_pause()  # decided once, so that all workers stop after the same round
+        for each in round_:
+            self.answer(each, pause)
+
+
+def _join(parts: list[tuple[list[Found], Update]]) -> tuple[list[Found], Update]:
+    """The update that one worker would have sent, had it trained on all the rows together."""
+    updates = [update for _, update in parts]
+    rows = sum(update.rows for update in updates)
+    groups = [
+        _join_group([found[group] for found, _ in parts], [update.sparse[group] for update in updates])
+        for group in range(len(updates[0].sparse))
+    ]
+    dense = _mean([update.dense for update in updates], updates, rows)
+    buffers = _mean([update.buffers for update in updates], updates, rows)
+    first = updates[0].buffers
+    # A buffer that is the same on all workers keeps its exact value, which a mean would round.
+    unchanged = np.logical_and.reduce([update.buffers == first for update in updates])
+    used = np.logical_or.reduce([update.used for update in updates])
+    joined = Update(rows, 1, [each for _, each in groups], dense, used, np.where(unchanged, first, buffers))
+    return [found for found, _ in groups], joined
+
+
+def _mean(arrays: list[np.ndarray], updates: list[Update], rows: int) -> np.ndarray:
+    mean = arrays[0] * (updates[0].rows / rows)
+    for array, update in zip(arrays[1:], updates[1:], strict=True):
+        mean += array * (update.rows / rows)
+    return mean
+
+
+def _join_group(found: list[Found], updates: list[SparseUpdate]) -> tuple[Found, SparseUpdate]:
+    ids, tables, places = distinct(*map(np.concatenate, zip(*(each.keys for each in found), strict=True)))
+    rows, dim = np.empty(len(ids), found[0].rows.dtype), updates[0].values.shape[1]
+    sums = SparseUpdate(*(np.zeros(shape, np.float32) for shape in ((len(ids), dim), len(ids), len(ids))))
+    for each, update in zip(found, updates, strict=True):
+        own, places = places[: len(each.rows)], places[len(each.rows) :]
+        rows[own] = each.rows
+        for total, part, width in zip(sums, update, (dim, 1, 1), strict=True):
+            add_by_place(total, part, own, as_constant(width))
+    return Found(Keys(ids, tables), rows), sums

@@ -1,0 +1,54 @@
+"""One server's share of the embedding tables: what a pull reads, a push changes and a save writes."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from ps_trainer.clock import Pass
+from ps_trainer.config import Config
+from ps_trainer.store.output import Output
+from ps_trainer.store.record import Ref
+from ps_trainer.store.rows import load_rows, write_checkpoint_rows, write_dump_rows
+from ps_trainer.store.snapshot import FileInfo, read_chain
+from ps_trainer.table.keys import Keys
+from ps_trainer.table.shard import Tables
+from ps_trainer.wire.messages import Save, SparseUpdate
+
+
+class Found(NamedTuple):
+    """Pulled keys of one group of tables, with their row numbers. These hold until the pass ends."""
+
+    keys: Keys
+    rows: np.ndarray
+
+
+class SparseShard:
+    def __init__(self, config: Config, server: int) -> None:
+        self.tables = Tables(config, server, config.cluster.servers)
+        self._dump_settings = config.dump
+
+    def find(self, keys: list[Keys]) -> list[Found]:
+        return [Found(each, table.find(each)) for table, each in zip(self.tables, keys, strict=True)]
+
+    def read(self, found: list[Found], with_state: bool = False) -> list[np.ndarray]:
+        return [table.gather(each.rows, with_state) for table, each in zip(self.tables, found, strict=True)]
+
+    def step(self, found: list[Found], gradients: list[SparseUpdate], rates: np.ndarray, day: int) -> None:
+        for table, each, update in zip(self.tables, found, gradients, strict=True):
+            table.push(*each, *update, rates, day)
+
+    def add(self, found: list[Found], differences: list[SparseUpdate], rates: np.ndarray, day: int) -> None:
+        for table, each, update in zip(self.tables, found, differences, strict=True):
+            table.add(*each, *update, rates, day)
+
+    def end_pass(self, pass_: Pass) -> int:
+        """Decays and evicts, and returns the number of evicted keys."""
+        return (self.tables.end_day(pass_.day_number) if pass_.ends_day else 0) + self.tables.enforce_cap()
+
+    def load(self, output: Output, checkpoint: Ref) -> int:
+        return load_rows(output, read_chain(output, checkpoint), self.tables)
+
+    def save(self, output: Output, request: Save) -> list[FileInfo]:
+        if request.kind == "checkpoints":
+            return write_checkpoint_rows(output, request.folder, self.tables, full=request.full)
+        return write_dump_rows(output, request.folder, self.tables, self._dump_settings, base=request.full)

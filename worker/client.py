@@ -1,0 +1,85 @@
+"""Calls all servers for a step: cuts a push and a pull into their shares, and joins the answers."""
+
+from itertools import count
+from typing import NamedTuple
+
+import numpy as np
+
+from ps_trainer.table.keys import Keys
+from ps_trainer.table.lookup import Indexed, Lookup
+from ps_trainer.wire.messages import Pull, Push, Report, SparseUpdate, Step, Update, Weights
+from ps_trainer.wire.routing import dense_slices
+from ps_trainer.wire.transport import Call, Transport
+from worker.chunks import Chunk
+
+_NO_BUFFERS = np.empty(0)
+
+
+class IndexedChunk(NamedTuple):
+    """A chunk with its distinct keys, ready to be pulled."""
+
+    ticket: int
+    chunk: Chunk
+    indexed: Indexed
+
+
+class Result(NamedTuple):
+    source: IndexedChunk
+    update: Update | None
+    report: Report
+
+
+class Exchange(NamedTuple):
+    """The calls of one step, and the chunk whose weights they bring back."""
+
+    pulled: IndexedChunk | None
+    calls: list[Call]
+
+
+class Client:
+    def __init__(
+        self, transport: Transport, worker: int, servers: int, lookup: Lookup, dense_size: int
+    ) -> None:
+        self.bytes_sent = 0
+        self._transport, self._worker, self._lookup = transport, worker, lookup
+        self._slices = dense_slices(dense_size, servers)
+        self._tickets = count()
+
+    def index(self, chunk: Chunk) -> IndexedChunk:
+        return IndexedChunk(next(self._tickets), chunk, self._lookup.index(chunk.rows, len(self._slices)))
+
+    def send(self, push: Result | None, pull: IndexedChunk | None) -> Exchange:
+        calls = []
+        for server in range(len(self._slices)):
+            pushed = self._push(push, server) if push else None
+            pulled = Pull(pull.ticket, _keys(pull.indexed, server)) if pull else None
+            calls.append(self._transport.call(server, Step(self._worker, pushed, pulled)))
+        return Exchange(pull, calls)
+
+    def wait(self, exchange: Exchange) -> Weights | None:
+        answers = [call.answer() for call in exchange.calls]
+        self.bytes_sent += sum(call.bytes for call in exchange.calls)
+        first: Weights | None = answers[0]
+        if first is None or len(answers) == 1:
+            return first
+        sparse = [np.concatenate(shares) for shares in zip(*(each.sparse for each in answers), strict=True)]
+        return first._replace(sparse=sparse, dense=np.concatenate([each.dense for each in answers]))
+
+    def _push(self, result: Result, server: int) -> Push:
+        """Buffers and the report go to server 0 alone."""
+        source, update, report = result
+        if update and len(self._slices) > 1:
+            sparse = [
+                SparseUpdate(*(column[cuts[server] : cuts[server + 1]] for column in group))
+                for group, cuts in zip(update.sparse, source.indexed.cuts, strict=True)
+            ]
+            buffers = _NO_BUFFERS if server else update.buffers
+            update = update._replace(sparse=sparse, dense=update.dense[self._slices[server]], buffers=buffers)
+        return Push(source.ticket, source.chunk.batches, update, None if server else report)
+
+
+def _keys(indexed: Indexed, server: int) -> list[Keys]:
+    return [
+        Keys(ids[cuts[server] : cuts[server + 1]], tables[cuts[server] : cuts[server + 1]])
+        for (ids, tables), cuts in zip(indexed.keys, indexed.cuts, strict=True)
+    ]

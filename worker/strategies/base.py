@@ -1,0 +1,71 @@
+"""The interface of a worker's computation, and the steps that all of them share."""
+
+from abc import ABC, abstractmethod
+
+import numpy as np
+
+from ps_trainer.config import Config
+from ps_trainer.data.rows import Rows
+from ps_trainer.models.network import Gradients, Network
+from ps_trainer.table.lookup import Indexed, Lookup
+from ps_trainer.wire.messages import Report, Scored, Update, Weights, Work
+from worker.chunks import Chunk, Part
+
+
+class Computation(ABC):
+    """Lives for one `Work` request, so a worker keeps nothing of the model from one pass to the next."""
+
+    calls_in_flight = 1  # with two, the worker computes while the servers handle its last call
+    cross_splits = True  # whether a chunk may hold batches of several splits
+
+    def __init__(self, config: Config, work: Work, lookup: Lookup, network: Network) -> None:
+        self.config, self.task, self.lookup, self.network = config, work.task, lookup, network
+
+    @abstractmethod
+    def batches_per_push(self) -> int: ...
+
+    @abstractmethod
+    def compute(self, chunk: Chunk, indexed: Indexed, weights: Weights) -> tuple[Update | None, Report]:
+        """The update for a chunk, and the report on its rows. The dense weights are loaded already."""
+
+    def learn(self, part: Part, indexed: Indexed, values: list[np.ndarray]) -> Gradients | None:
+        """The gradients of one batch, or None if they or its loss are not finite."""
+        rows = indexed.rows
+        if part.stop - part.start < len(rows):
+            rows = rows.slice(part.start, part.stop)
+        embeddings, lengths = self.lookup.pool(indexed, values, part.start, part.stop)
+        seed = hash((self.config.seed, self.task.pass_.start, part.split, part.number)) % 2**63
+        return self.network.learn(rows, embeddings, lengths, seed=seed, trainable=self.task.rates.trainable)
+
+    def clip(self, gradients: list[np.ndarray], rows: int) -> None:
+        """Scales sums over `rows` in place, so that their mean has at most the norm `train.clip_norm`."""
+        if limit := self.config.train.clip_norm:
+            norm = sum(float(np.square(each, dtype=np.float64).sum()) for each in gradients) ** 0.5 / rows
+            if norm > limit:
+                for each in gradients:
+                    each *= limit / norm
+
+    def report(self, chunk: Chunk, scores: dict[Part, np.ndarray]) -> Report:
+        """`scores` holds the batches that were used. The others count as left out."""
+        used = sum(part.stop - part.start for part in scores)
+        rows, left_out = chunk.rows, chunk.left_out
+        if used < len(rows):
+            left_out = {**left_out, "non_finite": len(rows) - used}
+        scored = None
+        if scores and self.task.scores:
+            if used < len(rows):
+                rows = Rows.concat([rows.slice(part.start, part.stop) for part in scores])
+            keep = _kept_columns(rows) if self.task.predictions else None
+            scored = Scored(rows.labels, np.concatenate(list(scores.values())), rows.weights, keep)
+        return Report(used, left_out, chunk.bad_samples, scored)
+
+
+def _kept_columns(rows: Rows) -> bytes | None:
+    if rows.keep is None:
+        return None
+    import pyarrow as pa
+
+    sink = pa.BufferOutputStream()
+    with pa.ipc.new_stream(sink, rows.keep.schema) as writer:
+        writer.write_table(rows.keep)
+    return bytes(sink.getvalue())

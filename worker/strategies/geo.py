@@ -1,0 +1,69 @@
+"""`geo`: the worker trains its own copy through a chunk, and pushes how far the weights moved."""
+
+import numpy as np
+
+from ps_trainer.config import Config
+from ps_trainer.models.network import Gradients, Network
+from ps_trainer.models.optimizer import FlatOptimizer, rate_factor
+from ps_trainer.table import optimizers
+from ps_trainer.table.lookup import Indexed, Lookup, Sums
+from ps_trainer.wire.bfloat16 import narrow, widen
+from ps_trainer.wire.messages import Report, SparseUpdate, Update, Weights, Work
+from worker.chunks import Chunk, Part
+from worker.strategies.base import Computation
+
+
+class LocalTraining(Computation):
+    def __init__(self, config: Config, work: Work, lookup: Lookup, network: Network) -> None:
+        super().__init__(config, work, lookup, network)
+        self._workers = work.workers
+        offsets = network.state.offsets
+        self._optimizer = FlatOptimizer(config.train.optimizer, offsets, 0, int(offsets[-1]))
+
+    def batches_per_push(self) -> int:
+        return self.config.train.push_num
+
+    def compute(self, chunk: Chunk, indexed: Indexed, weights: Weights) -> tuple[Update | None, Report]:
+        dense, values = weights.dense.copy(), [widen(group) for group in weights.sparse]
+        sums, scores = self.lookup.new_sums(indexed), dict[Part, np.ndarray]()
+        for part in chunk.parts:
+            if gradients := self.learn(part, indexed, values):
+                factor = rate_factor(self.config.train.schedule, weights.steps + len(scores) * self._workers)
+                self._step(part, indexed, gradients, factor, dense, values, sums)
+                self.network.state.load(dense, self.network.state.buffers())
+                scores[part] = gradients.scores
+        report = self.report(chunk, scores)
+        if not scores:
+            return None, report
+
+        share = np.float32(1 / self._workers)
+        sparse = [
+            SparseUpdate(narrow((now - widen(before)) * share), counts.shows, counts.clicks)
+            for now, before, counts in zip(values, weights.sparse, sums, strict=True)
+        ]
+        moved, buffers = (dense - weights.dense) * share, self.network.state.buffers()
+        return Update(report.rows, len(scores), sparse, moved, self.task.rates.trainable, buffers), report
+
+    def _step(
+        self,
+        part: Part,
+        indexed: Indexed,
+        gradients: Gradients,
+        factor: float,
+        dense: np.ndarray,
+        values: list[np.ndarray],
+        sums: list[Sums],
+    ) -> None:
+        """Updates `dense` and `values` in place. `sums` gains the counts, and its gradients end as zeros."""
+        seen_before = [group.shows.copy() for group in sums]
+        self.lookup.fold(indexed, gradients.embeddings, part.start, sums)
+        rows = part.stop - part.start
+        self.clip([gradients.dense, *(group.gradients for group in sums)], rows)
+        rates = self.task.rates.tables * np.float32(factor)
+        for number, group in enumerate(self.lookup.groups):
+            touched = np.flatnonzero(sums[number].shows != seen_before[number]).astype(np.int32)
+            tables = indexed.keys[number].tables
+            optimizers.step(group.settings, values[number], sums[number].gradients, touched, tables, rates)
+            sums[number].gradients[touched] = 0
+        mean = gradients.dense / np.float32(rows)
+        self._optimizer.step(dense, mean, gradients.used, self.task.rates.dense * factor)

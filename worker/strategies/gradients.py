@@ -1,0 +1,61 @@
+"""The strategies in which the worker pushes a chunk's gradient, and the servers run the optimizers."""
+
+import numpy as np
+
+from ps_trainer.table.lookup import Indexed
+from ps_trainer.wire.messages import Report, SparseUpdate, Update, Weights
+from worker.chunks import Chunk
+from worker.strategies.base import Computation
+
+_HALF_ASYNC_MERGED = 4
+_MOST_MERGED = 6  # merging more gains no speed, and costs AUC
+_BYTES_PER_MERGE = 64 << 20
+
+
+class SummedGradients(Computation):
+    """`sync`"""
+
+    def batches_per_push(self) -> int:
+        return self.config.train.accumulate
+
+    def compute(self, chunk: Chunk, indexed: Indexed, weights: Weights) -> tuple[Update | None, Report]:
+        sums, learned = self.lookup.new_sums(indexed), {}
+        for part in chunk.parts:
+            if gradients := self.learn(part, indexed, weights.sparse):
+                self.lookup.fold(indexed, gradients.embeddings, part.start, sums)
+                learned[part] = gradients
+        report = self.report(chunk, {part: each.scores for part, each in learned.items()})
+        if not learned:
+            return None, report
+
+        first, *others = learned.values()
+        dense, used = first.dense, first.used
+        for each in others:
+            dense += each.dense
+            used |= each.used
+        self.clip([dense, *(group.gradients for group in sums)], report.rows)
+        dense /= np.float32(report.rows)
+        sparse = [SparseUpdate(*group) for group in sums]
+        steps = -(-len(learned) // self.config.train.accumulate)
+        return Update(report.rows, steps, sparse, dense, used, self.network.state.buffers()), report
+
+
+class MergedGradients(SummedGradients):
+    """`half_async`"""
+
+    def batches_per_push(self) -> int:
+        return self.config.train.merge_steps or _HALF_ASYNC_MERGED
+
+
+class PipelinedGradients(SummedGradients):
+    """`async`. A push stays within one split, so a worker that takes the split over sends the same pushes."""
+
+    calls_in_flight = 2
+    cross_splits = False
+
+    def batches_per_push(self) -> int:
+        """A call costs about as much as a small net's step, but a small pass needs all its updates."""
+        train = self.config.train
+        if train.merge_steps or train.accumulate > 1:
+            return (train.merge_steps or 1) * train.accumulate
+        return max(1, min(_MOST_MERGED, self.task.size // _BYTES_PER_MERGE))

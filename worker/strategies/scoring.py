@@ -1,0 +1,28 @@
+"""Scores rows as serving would, and changes nothing."""
+
+import numpy as np
+
+from ps_trainer.table.lookup import Indexed
+from ps_trainer.wire.messages import Probe, Report, Update, Weights
+from worker.chunks import Chunk
+from worker.strategies.base import Computation
+
+
+class Scoring(Computation):
+    calls_in_flight = 2
+    cross_splits = False
+
+    def batches_per_push(self) -> int:
+        return (self.task.probe and self.task.batches_per_split) or 1  # a probe needs its rows together
+
+    def compute(self, chunk: Chunk, indexed: Indexed, weights: Weights) -> tuple[Update | None, Report]:
+        dense, (embeddings, lengths) = chunk.rows.dense, self.lookup.pool(indexed, weights.sparse)
+        scores = self.network.score(dense, embeddings, lengths)
+        finite = np.isfinite(scores).all(axis=1)
+        used = [part for part in chunk.parts if finite[part.start : part.stop].all()]
+        report = self.report(chunk, {part: scores[part.start : part.stop] for part in used})
+        if self.task.probe and any((inputs != inputs[:1]).any() for inputs in (dense, embeddings)):
+            first = scores[finite, 0]
+            spread = (float(first.min()), float(first.max())) if len(first) else None
+            report = report._replace(probe=Probe(len(first) or len(scores), spread))
+        return None, report
