@@ -7,8 +7,8 @@ from ps_trainer.config.data import DataSettings
 from ps_trainer.config.days import parse_pass
 from ps_trainer.config.embedding import TableSettings
 from ps_trainer.config.passes import GuardSettings, HoldoutSettings, PassSettings
+from ps_trainer.config.training import Stage, TrainSettings
 from ps_trainer.strategies import STRATEGIES
-from ps_trainer.training import Stage, TrainSettings
 
 
 def of_time(passes: PassSettings, data: DataSettings) -> Iterator[str]:

@@ -49,11 +49,8 @@ def find_class(name: str, copy: Mapping[str, bytes] | None = None) -> type[nn.Mo
         raise UserError(f'model.name: "{name}" is not a built-in model; {fix}')
     module = load_source(place, copy).module
     if not _is_model(getattr(module, class_name, None)):
-        models = [key for key, value in vars(module).items() if _is_model(value)]
-        raise UserError(
-            f'model.name: {place} has no torch.nn.Module named "{class_name}"; '
-            f"it has {', '.join(models) or 'none at all'}"
-        )
+        models = ", ".join(key for key, value in vars(module).items() if _is_model(value)) or "none at all"
+        raise UserError(f'model.name: {place} has no torch.nn.Module named "{class_name}"; it has {models}')
     return getattr(module, class_name)
 
 

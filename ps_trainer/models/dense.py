@@ -53,10 +53,8 @@ class DenseState:
 
     def buffers(self) -> np.ndarray:
         """A float64 copy of all the buffers that `state_dict` holds."""
-        if not self._buffers:
-            return np.empty(0)
         arrays = [getattr(module, key).numpy(force=True) for module, key in self._buffers]
-        return np.concatenate(arrays, axis=None, dtype=np.float64)
+        return np.concatenate([[], *arrays], axis=None, dtype=np.float64)
 
     def state_dict(self) -> dict[str, np.ndarray]:
         """A copy of the model's state dict, as NumPy arrays."""

@@ -38,12 +38,10 @@ class Standardize(nn.Module):
         variance = torch.addcmul(square, mean, mean, value=-self.SHRINK).clamp(min=self.LEAST_VARIANCE)
         scaled = ((values - mean) * variance.rsqrt()).float().clamp(-self.LIMIT, self.LIMIT)
         if self.training:
-            self._observe(values.detach())
+            moments = torch.stack([values, values * values]).mean(1).detach()
+            self.batches.add_(1).clamp_(max=self.MEMORY)
+            self.moments.lerp_(moments, self.batches.reciprocal())
         return scaled
-
-    def _observe(self, values: Tensor) -> None:
-        self.batches.add_(1).clamp_(max=self.MEMORY)
-        self.moments.lerp_(torch.stack([values, values * values]).mean(1), self.batches.reciprocal())
 
 
 class FirstOrder(nn.Module):
@@ -75,8 +73,8 @@ class Tower(nn.Module):
         super().__init__()
         if not isinstance(hidden, list | tuple) or not hidden or min(hidden) < 1:
             raise ValueError("hidden must be a list of layer sizes, such as [64]")
-        self.first = Linear(dense_size + sparse_size, hidden[0])
-        self.rest = nn.Sequential(*_activation(dropout), *perceptron(hidden, dropout))
+        first, *rest = perceptron([dense_size + sparse_size, *hidden], dropout)
+        self.first, self.rest = first, nn.Sequential(*rest)
 
     def forward(self, dense: Tensor, sparse: Tensor) -> Tensor:
         return self.rest(self.first(torch.cat([dense, sparse], dim=1)))
@@ -94,10 +92,6 @@ def perceptron(sizes: Sequence[int], dropout: float = 0) -> nn.Sequential:
     """A linear layer and a ReLU from each size to the next."""
     layers: list[nn.Module] = []
     for before, after in pairwise(sizes):
-        layers += [Linear(before, after), *_activation(dropout)]
+        # The dropout is there at a rate of 0 too, so that the rate does not change the parameters' names.
+        layers += [Linear(before, after), nn.ReLU(inplace=True), nn.Dropout(dropout)]
     return nn.Sequential(*layers)
-
-
-def _activation(dropout: float) -> list[nn.Module]:
-    # The dropout is there at a rate of 0 too, so that the rate does not change the parameters' names.
-    return [nn.ReLU(inplace=True), nn.Dropout(dropout)]

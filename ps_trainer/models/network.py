@@ -1,7 +1,7 @@
 """Runs a model on arrays: scores for serving, gradients for training."""
 
 import math
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import nullcontext
 from itertools import compress
 from typing import NamedTuple
 
@@ -44,9 +44,6 @@ class Network:
             torch.cuda.set_device(device.index or 0)
         self._model = model.to(device)
         self._own_loss = getattr(model, "loss", None)
-        self._batch_norms = [
-            each for each in model.modules() if isinstance(each, nn.modules.batchnorm._BatchNorm)
-        ]
         self._mode = ""
         self.state = DenseState(self._model)
 
@@ -73,7 +70,9 @@ class Network:
             self._enter("learn" if len(rows) > 1 else "learn from one row")
             before = self.state.buffers()
             for scale in _FP16_SCALES if self._settings.precision == "fp16" else (1.0,):
-                self._seed(seed)
+                torch.default_generator.manual_seed(seed % 2**64)
+                if self._device.type == "cuda":
+                    torch.cuda.manual_seed(seed % 2**64)
                 gradients = self._gradients(rows, embeddings, lengths, trainable, scale)
                 # A buffer may hold infinities by design, as a mask does, but it may not gain any.
                 if gradients and np.isfinite(self.state.buffers()).sum() >= np.isfinite(before).sum():
@@ -86,7 +85,8 @@ class Network:
     ) -> Gradients | None:
         batch = self._batch(rows.dense, embeddings, lengths)
         leaves = [batch.embeddings.requires_grad_(), *compress(self.state.parameters, trainable)]
-        with self._autocast():
+        half = _HALF_TYPES.get(self._settings.precision)
+        with torch.autocast(self._device.type, half) if half else nullcontext():
             output = self._model(batch)
         root = to_logits(output, len(rows), self._schema)  # where the backward pass starts
         logits = root.numpy(force=True)
@@ -106,7 +106,12 @@ class Network:
             total = (root * self._tensor(weighted * scale)).sum()
             found = torch.autograd.grad(total, leaves, allow_unused=True)
 
-        dense, used = self._flatten(found[1:], trainable)
+        offsets = self.state.offsets
+        dense, used = np.zeros(offsets[-1], np.float32), np.zeros(len(trainable), bool)
+        for index, gradient in zip(trainable.nonzero()[0].tolist(), found[1:], strict=True):
+            if gradient is not None:
+                dense[offsets[index] : offsets[index + 1]] = gradient.to_dense().numpy(force=True).ravel()
+                used[index] = True
         sparse = np.zeros_like(embeddings) if found[0] is None else found[0].contiguous().numpy(force=True)
         if scale != 1:
             dense, sparse = dense / scale, sparse / scale
@@ -114,41 +119,19 @@ class Network:
         is_finite = math.isfinite(np.vdot(dense, dense) + np.vdot(sparse, sparse))
         return Gradients(scores, dense, used, sparse) if is_finite else None
 
-    def _flatten(
-        self, found: tuple[Tensor | None, ...], trainable: np.ndarray
-    ) -> tuple[np.ndarray, np.ndarray]:
-        offsets = self.state.offsets
-        flat, used = np.zeros(offsets[-1], np.float32), np.zeros(len(trainable), bool)
-        for index, gradient in zip(trainable.nonzero()[0].tolist(), found, strict=True):
-            if gradient is not None:
-                values = gradient.to_dense() if gradient.is_sparse else gradient
-                flat[offsets[index] : offsets[index + 1]] = values.numpy(force=True).ravel()
-                used[index] = True
-        return flat, used
-
     def _enter(self, mode: str) -> None:
         """Puts the model into a mode. That walks all its modules, so it is done only on a change."""
         if mode != self._mode:
             self._mode = mode
             self._model.train(mode != "score")
             if mode == "learn from one row":  # one row has no variance, so BatchNorm uses its running one
-                for layer in self._batch_norms:
-                    layer.eval()
+                for layer in self._model.modules():
+                    if isinstance(layer, nn.modules.batchnorm._BatchNorm):
+                        layer.eval()
 
-    def _seed(self, seed: int) -> None:
-        torch.default_generator.manual_seed(seed % 2**64)
-        if self._device.type == "cuda":
-            torch.cuda.manual_seed(seed % 2**64)
-
-    def _autocast(self) -> AbstractContextManager[object]:
-        half = _HALF_TYPES.get(self._settings.precision)
-        return nullcontext() if half is None else torch.autocast(self._device.type, half)
-
-    def _batch(self, dense: np.ndarray, embeddings: np.ndarray, lengths: np.ndarray) -> Batch:
+    def _batch(self, dense: np.ndarray, *sparse: np.ndarray) -> Batch:
         # The dense values are copied, since a model may change them in place and the caller reuses them.
-        return Batch(
-            self._schema, self._tensor(dense.copy()), self._tensor(embeddings), self._tensor(lengths)
-        )
+        return Batch(self._schema, *map(self._tensor, (dense.copy(), *sparse)))
 
     def _tensor(self, array: np.ndarray) -> Tensor:
         tensor = torch.from_numpy(array)

@@ -87,9 +87,8 @@ def _parse(
     parameters = {name: nn.Parameter(tensor, requires_grad=False) for name, tensor in weights.items()}
     artifact: Any = graph, parameters, constants, b""
     exported = deserialize(SerializedArtifact(*artifact))
-    return exported.graph_module, [
-        spec.target for spec in exported.graph_signature.input_specs if spec.target
-    ]
+    names = [spec.target for spec in exported.graph_signature.input_specs if spec.target]
+    return exported.graph_module, names
 
 
 def _compare(forward: Forward, model: OnTensors, schema: Schema) -> None:

@@ -3,6 +3,7 @@
 import importlib
 import sys
 from collections.abc import Iterable, Mapping
+from functools import cache
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from types import ModuleType
@@ -28,7 +29,7 @@ def load_source(place: str, copy: Mapping[str, bytes] | None = None) -> ModelCod
     try:
         if not place.endswith(".py"):
             return _import_installed(place)
-        return _run_copy(Path(place).name, copy) if copy else _run_file(Path(place))
+        return _run_copy(Path(place).name, frozenset(copy.items())) if copy else _run_file(Path(place))
     except ImportError as error:
         hint = "" if place.endswith(".py") else '. Install it, or name its file, as in "model.py:Class"'
         raise UserError(f"model.name: {place} cannot be imported: {error}{hint}") from error
@@ -44,19 +45,17 @@ def _import_installed(name: str) -> ModelCode:
     return ModelCode(module, {path.name: path.read_bytes()} if path.is_file() else {})
 
 
-def _run_copy(name: str, files: Mapping[str, bytes]) -> ModelCode:
-    key = xxhash.xxh3_64_hexdigest(repr((name, sorted(files.items()))).encode())
-    if key not in _loaded:
-        with TemporaryDirectory() as folder:
-            for relative, content in files.items():
-                path = Path(folder, relative)
-                if not path.resolve().is_relative_to(Path(folder).resolve()):
-                    raise ImportError(f"its copy holds a file outside of its folder, {relative}")
-                path.parent.mkdir(parents=True, exist_ok=True)
-                path.write_bytes(content)
-            siblings = [Path(relative).parts[0].removesuffix(".py") for relative in files if relative != name]
-            _loaded[key] = _run_file(Path(folder, name), siblings)
-    return _loaded[key]
+@cache
+def _run_copy(name: str, files: frozenset[tuple[str, bytes]]) -> ModelCode:
+    with TemporaryDirectory() as folder:
+        for relative, content in files:
+            path = Path(folder, relative)
+            if not path.resolve().is_relative_to(Path(folder).resolve()):
+                raise ImportError(f"its copy holds a file outside of its folder, {relative}")
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_bytes(content)
+        siblings = [Path(relative).parts[0].removesuffix(".py") for relative, _ in files if relative != name]
+        return _run_file(Path(folder, name), siblings)
 
 
 def _run_file(path: Path, siblings: Iterable[str] = ()) -> ModelCode:

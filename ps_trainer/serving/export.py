@@ -1,22 +1,18 @@
 """One feature's keys, out of the latest checkpoint."""
 
-from collections.abc import Iterator
-
 import numpy as np
 import pyarrow as pa
 
 from ps_trainer.config import Config
 from ps_trainer.config.problems import nearest
 from ps_trainer.errors import UserError
-from ps_trainer.serving.results import ResultFile
+from ps_trainer.serving.results import PART_ROWS, ResultFile
 from ps_trainer.store.donefile import Donefile
 from ps_trainer.store.output import Output
 from ps_trainer.store.rows import load_rows
 from ps_trainer.store.snapshot import read_chain
 from ps_trainer.table.shard import Tables
 from ps_trainer.table.table import Table
-
-_CHUNK_ROWS = 1 << 16
 
 
 def export_feature(output: Output, feature: str, result: ResultFile) -> int:
@@ -28,7 +24,9 @@ def export_feature(output: Output, feature: str, result: ResultFile) -> int:
     chain = read_chain(output, checkpoint)
     tables = Tables(_with_only(Config.model_validate(chain[-1].config), feature))
     load_rows(output, chain, tables)
-    return result.write(_sorted_parts(tables[0]), _to_arrow(tables[0], np.empty(0, np.int64)))
+    table, order = tables[0], np.argsort(tables[0].records["id"])
+    parts = (_to_arrow(table, order[at : at + PART_ROWS]) for at in range(0, len(order), PART_ROWS))
+    return result.write(parts, _to_arrow(table, order[:0]))
 
 
 def _with_only(config: Config, name: str) -> Config:
@@ -40,12 +38,6 @@ def _with_only(config: Config, name: str) -> Config:
         raise UserError(f'--feature: "{name}" is not a sparse feature of this job; {fix}')
     sparse = tuple(feature for feature in config.data.sparse if feature.table_name == tables[name])
     return config.model_copy(update={"data": config.data.model_copy(update={"sparse": sparse})})
-
-
-def _sorted_parts(table: Table) -> Iterator[pa.Table]:
-    order = np.argsort(table.records["id"])
-    for start in range(0, len(order), _CHUNK_ROWS):
-        yield _to_arrow(table, order[start : start + _CHUNK_ROWS])
 
 
 def _to_arrow(table: Table, rows: np.ndarray) -> pa.Table:

@@ -15,12 +15,10 @@ from ps_trainer.data.splits import cut
 from ps_trainer.errors import UserError
 from ps_trainer.metrics.tally import Tally
 from ps_trainer.serving.model import ServedModel
-from ps_trainer.serving.results import ResultFile
+from ps_trainer.serving.results import PART_ROWS, ResultFile
 from ps_trainer.storage import redact
 
 Paths = Sequence[str | os.PathLike[str]]
-
-_BATCH_ROWS = 4096
 
 
 class BadRowError(UserError):
@@ -46,12 +44,9 @@ def score_files(
     """Yields batches of rows with their scores. A bad row raises, unless `skipped` is there to count it."""
     data = model.config.data
     data = data.model_copy(update={"shuffle": False, "keep": data.keep if keep else ()})
+    regression = model.config.train.regression
     reader = Reader(
-        data,
-        batch_size=_BATCH_ROWS,
-        regression=model.config.train.regression,
-        training=False,
-        labels_optional=not labelled,
+        data, batch_size=PART_ROWS, regression=regression, training=False, labels_optional=not labelled
     )
     files = [file for path in paths for file in list_named(os.fspath(path), data)]
     for split in cut(files, data):

@@ -1,8 +1,6 @@
 """A base dump in memory, which deltas bring up to date while other threads score with it."""
 
 import threading
-from collections import Counter
-from typing import Any
 
 import numpy as np
 
@@ -21,10 +19,10 @@ from ps_trainer.table.rowmap import RowMap
 
 class ServedModel:
     def __init__(self, output: Output, chain: list[Manifest]) -> None:
-        self._output, self._stored_config = output, chain[-1].config
-        self.config = Config.model_validate(self._stored_config)
+        self._output, self.stored_config = output, chain[-1].config
+        self.config = Config.model_validate(self.stored_config)
         self._layout, self._lookup = Layout(self.config), Lookup(self.config)
-        self._requests = Reader(self.config.data, batch_size=1, training=False, labels_optional=True)
+        self.reader = Reader(self.config.data, batch_size=1, training=False, labels_optional=True)
         self._files = read_model_files(output, chain[0])
         self._lock = threading.Lock()  # keeps the tables and the scorer at one and the same dump
         self._scorer = self._read_scorer(chain[-1])
@@ -33,26 +31,17 @@ class ServedModel:
             for chunk in read_keys(output, manifest, self._layout):
                 self._apply(chunk)
 
-    def fits(self, delta: Manifest) -> bool:
-        """Whether a delta was written under this model's settings, so that `advance` can apply it."""
-        return delta.config == self._stored_config
-
     def advance(self, deltas: list[Manifest]) -> None:
         """Applies all the deltas or none: whatever can fail is done before the first change."""
         chunks = [chunk for delta in deltas for chunk in read_keys(self._output, delta, self._layout)]
         scorer = self._read_scorer(deltas[-1])
-        most_added: Counter[int] = Counter()
-        for chunk in chunks:
-            most_added[chunk.group] += len(chunk.keys.ids) if chunk.columns else 0
         with self._lock:
-            for group, count in most_added.items():
-                self._tables[group].reserve(len(self._tables[group]) + count)
+            for group, table in enumerate(self._tables):
+                added = sum(len(chunk.keys.ids) for chunk in chunks if chunk.group == group and chunk.columns)
+                table.reserve(len(table) + added)
             for chunk in chunks:
                 self._apply(chunk)
             self._scorer = scorer
-
-    def parse(self, columns: Any) -> Rows:
-        return self._requests.from_columns(columns)
 
     def score(self, rows: Rows) -> np.ndarray:
         """The rows' scores: float32 [rows, labels]."""

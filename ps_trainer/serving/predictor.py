@@ -45,17 +45,14 @@ class Predictor:
         The scores are float32, of shape [rows], or [rows, labels] if there are several labels.
         A row that cannot be read raises `UserError`.
         """
-        if paths := _as_paths(rows):
+        paths = rows if isinstance(rows, list | tuple) else [rows]
+        if paths and all(isinstance(path, str | os.PathLike) for path in paths):
             # Files take many lookups, and a refresh between two of them would mix two models' scores.
-            with self._follower.holding_still() as model:
+            with self._follower.refreshing:
+                model = self._follower.model
                 nothing = np.empty((0, len(model.config.data.label)), np.float32)
                 scores = np.concatenate([nothing, *(scores for _, scores in score_files(model, paths))])
         else:
             model = self._follower.model
-            scores = model.score(model.parse(rows))
+            scores = model.score(model.reader.from_columns(rows))
         return scores[:, 0] if scores.shape[1] == 1 else scores
-
-
-def _as_paths(rows: Any) -> list[str | os.PathLike[str]]:
-    items = list(rows) if isinstance(rows, list | tuple) else [rows]
-    return items if all(isinstance(item, str | os.PathLike) for item in items) else []

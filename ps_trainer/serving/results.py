@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterable
 from contextlib import suppress
-from itertools import chain
+from itertools import chain, islice
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -13,7 +13,8 @@ from ps_trainer.errors import UserError
 from ps_trainer.storage import redact
 from ps_trainer.store.output import Output
 
-_ROW_GROUP_ROWS = 1 << 17
+PART_ROWS = 4096
+_PARTS_PER_ROW_GROUP = 32
 
 
 class ResultFile:
@@ -25,23 +26,15 @@ class ResultFile:
             raise UserError(f"--out {redact(path)}: the name must end in .parquet or .csv")
 
     def write(self, parts: Iterable[pa.Table], empty: pa.Table) -> int:
-        """Writes the parts and returns the number of rows.
-
-        The first part sets the columns' types. If there is no part, `empty` does.
-        """
+        """Returns the number of rows. The first part sets the columns' types, or `empty` if there is none."""
         prepared = (_flattened(part) if self._is_csv else part for part in parts)
         first = next(prepared, _flattened(empty) if self._is_csv else empty)
         writer_type = csv.CSVWriter if self._is_csv else parquet.ParquetWriter
-        count, pending = 0, []
+        conformed, count = (_conformed(part, first.schema) for part in chain([first], prepared)), 0
         with self._output.open_write(self._name) as file, writer_type(file, first.schema) as writer:
-            for part in chain([first], prepared):
-                pending.append(_conformed(part, first.schema))
-                count += len(part)
-                if sum(map(len, pending)) >= _ROW_GROUP_ROWS:
-                    writer.write_table(pa.concat_tables(pending))
-                    pending.clear()
-            if pending:
-                writer.write_table(pa.concat_tables(pending))
+            while group := list(islice(conformed, _PARTS_PER_ROW_GROUP)):
+                writer.write_table(pa.concat_tables(group))
+                count += sum(map(len, group))
         return count
 
 

@@ -15,12 +15,12 @@ from torch import nn
 import ps_trainer.models
 from ps_trainer.config import Config
 from ps_trainer.errors import DamageError
-from ps_trainer.models import program_cache
 from ps_trainer.models.build import build_model, find_class
 from ps_trainer.models.builtin import BUILT_IN
 from ps_trainer.models.contract import Schema
 from ps_trainer.models.network import to_logits, to_scores
 from ps_trainer.models.program import Forward, OnTensors, Program, bind, trace
+from ps_trainer.models.program_cache import cached_program
 from ps_trainer.models.source import load_source
 from ps_trainer.store.output import Output
 from ps_trainer.store.snapshot import FileInfo, Manifest, read_bytes, write_bytes
@@ -56,9 +56,7 @@ def describe_model(config: Config, model: nn.Module) -> ModelFiles:
     # Without sequences no built-in model reads the features' names, so such jobs share a program.
     inputs = schema if schema.sequences else (schema.dense_size, schema.widths, len(schema.labels))
     key = _digest(name, _built_in_code(), config.model.args, inputs)
-    program = program_cache.recall(key)
-    if program is None and (program := _try_to_trace(model, schema, name)):
-        program_cache.remember(key, program)
+    program = cached_program(key, lambda: _try_to_trace(model, schema, name))
     return ModelFiles(model_fingerprint(config), program, {})
 
 

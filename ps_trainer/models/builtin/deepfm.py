@@ -2,21 +2,17 @@
 
 from collections.abc import Sequence
 
-from torch import Tensor, nn
+from torch import Tensor
 
+from ps_trainer.models.builtin.wide_deep import WideDeep
 from ps_trainer.models.contract import Batch, Schema
-from ps_trainer.models.layers import FirstOrder, SecondOrder, Standardize, Tower
+from ps_trainer.models.layers import SecondOrder
 
 
-class DeepFM(nn.Module):
+class DeepFM(WideDeep):
     def __init__(self, schema: Schema, hidden: Sequence[int] = (64,), dropout: float = 0.0) -> None:
-        super().__init__()
-        self.standardize = Standardize(schema.dense_size)
-        self.wide = FirstOrder(schema)
+        super().__init__(schema, hidden, dropout)
         self.pairs = SecondOrder()
-        self.deep = Tower(schema.dense_size, schema.pooled_width, hidden, dropout)
-        self.head = nn.Linear(hidden[-1], 1)
 
     def forward(self, batch: Batch) -> Tensor:
-        deep = self.deep(self.standardize(batch.dense), batch.pooled)
-        return self.wide(batch) + self.pairs(batch) + self.head(deep)
+        return super().forward(batch) + self.pairs(batch)

@@ -56,9 +56,7 @@ class Attention(nn.Module):
 
 def _find_targets(schema: Schema) -> dict[str, str]:
     pooled = {table: name for name, table in reversed(schema.tables.items()) if name not in schema.sequences}
-    targets = {
-        name: pooled[schema.tables[name]] for name in schema.sequences if schema.tables[name] in pooled
-    }
+    targets = {name: target for name in schema.sequences if (target := pooled.get(schema.tables[name]))}
     if not targets:
         raise UserError(
             "model.name: din needs a sequence that shares the table of its target, such as "
