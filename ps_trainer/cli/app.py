@@ -1,5 +1,6 @@
 """The list of commands. Each imports what is heavy only when it runs, so that `--help` is quick."""
 
+from importlib import metadata
 from typing import Annotated
 
 import typer
@@ -15,32 +16,17 @@ app = typer.Typer(
 )
 
 
-def _print_version(asked: bool) -> None:
-    if asked:
-        from importlib.metadata import version
-
-        typer.echo(f"ps-trainer {version('ps-trainer')}")
+@app.callback(invoke_without_command=True)
+def _root(version: Annotated[bool, typer.Option("--version", help="Print the version.")] = False) -> None:
+    """Online learning for click and ranking models, on parameter servers."""
+    if version:
+        typer.echo(f"ps-trainer {metadata.version('ps-trainer')}")
         raise typer.Exit
 
 
-@app.callback()
-def _root(
-    version: Annotated[
-        bool, typer.Option("--version", help="Print the version.", callback=_print_version, is_eager=True)
-    ] = False,
-) -> None:
-    """Online learning for click and ranking models, on parameter servers."""
-
-
-app.command()(demo.demo)
-app.command()(training.train)
-app.command()(training.check)
-app.command()(preparing.init)
-app.command()(preparing.partition)
-app.command()(outputs.status)
-app.command()(outputs.report)
-app.command()(serving.predict)
-app.command()(serving.evaluate)
-app.command()(serving.export)
-app.command()(outputs.verify)
+for command in (
+    *(demo.demo, training.train, training.check, preparing.init, preparing.partition),
+    *(outputs.status, outputs.report, serving.predict, serving.evaluate, serving.export, outputs.verify),
+):
+    app.command()(command)
 app.command(context_settings={"allow_extra_args": True})(outputs.rollback)

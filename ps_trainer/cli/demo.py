@@ -13,6 +13,8 @@ import typer
 from ps_trainer.cli.arguments import Overrides
 from ps_trainer.clock import MINUTES_PER_DAY
 from ps_trainer.errors import UserError
+from ps_trainer.monitor.reports.status import read_status
+from ps_trainer.monitor.wording import scores
 from ps_trainer.storage import redact
 from ps_trainer.store.output import Output
 
@@ -98,8 +100,6 @@ def _write_data(folder: Path, config: "Config") -> None:
 
 def _summary(folder: Path, config: "Config") -> list[str]:
     from ps_trainer.monitor.reports.page import write_report
-    from ps_trainer.monitor.reports.status import read_status
-    from ps_trainer.monitor.wording import scores
 
     output = Output(config.output, config.storage_options)
     passes = read_status(output, limit=None)["passes"]

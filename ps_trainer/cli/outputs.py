@@ -8,6 +8,8 @@ import typer
 
 from ps_trainer.cli.arguments import AsJson, OutputFolder
 from ps_trainer.errors import DamageError, Failure, UserError
+from ps_trainer.monitor.reports.screen import screen
+from ps_trainer.monitor.reports.status import read_status
 from ps_trainer.store.output import Output
 
 
@@ -25,9 +27,6 @@ def status(
     ] = None,
 ) -> None:
     """Show how a job is doing. Is it alive, how far behind, what is served, and each pass's metrics."""
-    from ps_trainer.monitor.reports.screen import screen
-    from ps_trainer.monitor.reports.status import read_status
-
     found = read_status(Output(output), limit=None if every_pass else 1000)
     typer.echo(json.dumps(found) if as_json else screen(found, every_pass))
     if max_lag is None:

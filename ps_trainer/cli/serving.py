@@ -8,6 +8,7 @@ import typer
 
 from ps_trainer.cli.arguments import AsJson, DataFiles, OutFile, OutputFolder, Pinned
 from ps_trainer.errors import UserError
+from ps_trainer.monitor.wording import place_of, plural, printable
 from ps_trainer.storage import redact
 from ps_trainer.store.output import Output
 
@@ -22,7 +23,6 @@ def predict(
     ] = False,
 ) -> None:
     """Score files with the latest dump. Rows stay in order, and labels are optional."""
-    from ps_trainer.monitor.wording import plural, printable
     from ps_trainer.serving.results import ResultFile
 
     result = ResultFile(out)
@@ -45,7 +45,6 @@ def predict(
 
 def evaluate(output: OutputFolder, files: DataFiles, at: Pinned = None, as_json: AsJson = False) -> None:
     """Show the latest dump's metrics on labelled files."""
-    from ps_trainer.monitor.wording import place_of
     from ps_trainer.serving.dumps import DumpFollower
     from ps_trainer.serving.files import evaluate_files
 
@@ -69,7 +68,6 @@ def export(
     out: OutFile,
 ) -> None:
     """Write a feature's embeddings. Each comes from the latest checkpoint, with its id, shows and clicks."""
-    from ps_trainer.monitor.wording import plural
     from ps_trainer.serving.export import export_feature
     from ps_trainer.serving.results import ResultFile
 

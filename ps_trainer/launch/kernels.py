@@ -30,6 +30,4 @@ def warm_up(config: Config) -> None:
             add_by_place(array, array, indexed.places[:0], as_constant(width))
 
     FlatOptimizer(config.train.optimizer, np.array([0, 1]), 0, 1).step(one[0], one[0], np.ones(1, bool), 0)
-    tally = Tally(["label"])
-    tally.add(one, one)
-    tally.summary()
+    Tally(["label"]).add(one, one)

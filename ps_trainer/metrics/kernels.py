@@ -1,4 +1,4 @@
-"""The compiled loops of a tally: one over rows, one over bins."""
+"""The compiled loop that adds rows to a tally."""
 
 import math
 
@@ -52,32 +52,3 @@ def count(
                 bins[column, index, NEGATIVE] += weight * (1 - label)
                 bins[column, index, POSITIVE] += weight * label
                 bins[column, index, SCORES] += weight * score
-
-
-@njit(nogil=True, cache=True, error_model="numpy")
-def walk_bins(
-    bins: np.ndarray, threshold: float, edges: np.ndarray, buckets: np.ndarray
-) -> tuple[float, ...]:
-    """Walks down from the highest scores, and adds each bin to the bucket between two edges that holds it.
-
-    Gives the areas under the ROC and precision-recall curves, not yet divided by the classes' weights;
-    the negatives and positives from the threshold up; and all negatives and positives.
-    """
-    negatives = positives = roc_area = precision_area = false_alarms = hits = 0.0
-    bucket = len(buckets) - 1
-    for index in range(len(bins) - 1, -1, -1):
-        negative, positive = bins[index, NEGATIVE], bins[index, POSITIVE]
-        if negative + positive == 0:
-            continue
-        roc_area += negative * (positives + positive / 2)
-        negatives += negative
-        positives += positive
-        precision_area += positive * positives / (positives + negatives)
-        score = np.float32(bins[index, SCORES] / (negative + positive))
-        if score >= np.float32(threshold):
-            false_alarms, hits = negatives, positives
-        while bucket and score < np.float32(edges[bucket]):
-            bucket -= 1
-        for part in range(PER_BIN):
-            buckets[bucket, part] += bins[index, part]
-    return roc_area, precision_area, false_alarms, hits, negatives, positives

@@ -46,37 +46,38 @@ def summarize(sums: np.ndarray, extremes: np.ndarray, bins: np.ndarray, threshol
 
 
 def _of_histogram(bins: np.ndarray, threshold: float) -> dict[str, Any]:
-    buckets = np.zeros((len(_CALIBRATION_EDGES) - 1, kernels.PER_BIN))
-    totals = kernels.walk_bins(bins, float(threshold), _CALIBRATION_EDGES, buckets)
-    roc_area, precision_area, false_alarms, hits, negatives, positives = totals
-    misses, rejections = positives - hits, negatives - false_alarms
+    """Goes down from the highest scores. All the rows of a bin count as if they had its mean score."""
+    filled = bins[np.flatnonzero(bins[:, kernels.NEGATIVE] + bins[:, kernels.POSITIVE])[::-1]]
+    negative, positive, scores = filled.T
+    means = (scores / (negative + positive)).astype(np.float32)
+    positives_so_far, weight_so_far = positive.cumsum(), (negative + positive).cumsum()
+    flagged = means >= np.float32(threshold)
+    false_alarms, hits, _ = filled[flagged].sum(axis=0).tolist()
+    rejections, misses, _ = filled[~flagged].sum(axis=0).tolist()
+    negatives, positives = false_alarms + rejections, hits + misses
     return {
-        "auc": _ratio(roc_area, positives * negatives),
-        "pr_auc": _ratio(precision_area, positives),
+        "auc": _ratio((negative * (positives_so_far - positive / 2)).sum(), positives * negatives),
+        "pr_auc": _ratio((positive * positives_so_far / weight_so_far).sum(), positives),
         "precision": _ratio(hits, hits + false_alarms),
         "recall": _ratio(hits, positives),
         "specificity": _ratio(rejections, negatives),
         "f1": _ratio(2 * hits, 2 * hits + false_alarms + misses),
         "accuracy": _ratio(hits + rejections, positives + negatives),
         "confusion": {"tp": hits, "fp": false_alarms, "fn": misses, "tn": rejections},
-        "calibration": _calibration(buckets),
+        "calibration": _calibration(filled, means),
     }
 
 
-def _calibration(buckets: np.ndarray) -> list[dict[str, float]]:
+def _calibration(bins: np.ndarray, means: np.ndarray) -> list[dict[str, float]]:
+    bucket = np.digitize(means, _CALIBRATION_EDGES[1:-1].astype(np.float32))
+    sums = (np.bincount(bucket, part, len(_CALIBRATION_EDGES) - 1).tolist() for part in bins.T)
     ranges = pairwise(_CALIBRATION_EDGES.tolist())
     return [
-        {
-            "low": low,
-            "high": high,
-            "weight": weight,
-            "predicted": scores / weight,
-            "actual": positive / weight,
-        }
-        for (low, high), (negative, positive, scores) in zip(ranges, buckets.tolist(), strict=True)
-        if (weight := negative + positive)
+        {"low": low, "high": high, "weight": weight, "predicted": scores / weight, "actual": hits / weight}
+        for (low, high), misses, hits, scores in zip(ranges, *sums, strict=True)
+        if (weight := misses + hits)
     ]
 
 
 def _ratio(part: float, whole: float) -> float | None:
-    return part / whole if whole > 0 else None
+    return float(part / whole) if whole > 0 else None

@@ -6,12 +6,16 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, Self, get_args
 from zoneinfo import ZoneInfo
 
-from ps_trainer.clock import to_datetime
+from ps_trainer.clock import Pass, to_datetime
+from ps_trainer.monitor.wording import place_of
 from ps_trainer.store.output import Output
 from ps_trainer.store.record import refuse_newer
 
 PATH = "logs/state.json"
 VERSION = 1
+# These keys are the public JSON of `status` and the stored format, so their fields cannot be renamed.
+SHOWN = ("state", "activity", "since", "current", "progress", "error", "timezone", "regression")
+_STORED = ("job", *SHOWN, "processes", "events", "event_counts")
 
 EventKind = Literal["restart", "hold", "rollback", "skip", "fallback", "warning"]
 EVENT_KINDS: tuple[EventKind, ...] = get_args(EventKind)
@@ -42,11 +46,11 @@ class JobState:
     def claims_to_run(self) -> bool:
         return self.state in ("running", "waiting")
 
-    def add_event(self, kind: EventKind, text: str, place: dict[str, Any] | None) -> None:
+    def add_event(self, kind: EventKind, text: str, pass_: Pass | None) -> None:
         same = [event for event in self.events if event["kind"] == kind]
         if len(same) >= _EVENTS_OF_A_KIND:
             self.events.remove(same[0])
-        where = place or {"day": None, "pass": None}
+        where = place_of(pass_) if pass_ else {"day": None, "pass": None}
         self.events.append({"time": time.time(), "kind": kind, "text": text[:_LONGEST_TEXT], **where})
         self.event_counts[kind] = self.event_counts.get(kind, 0) + 1
 
@@ -61,23 +65,7 @@ class JobState:
         return max(0.0, time.time() - (last_minute.timestamp() + 60))
 
     def encode(self) -> bytes:
-        """The keys here and in `read` are the stored format, whatever the fields are called."""
-        stored = {
-            "version": VERSION,
-            "job": self.job,
-            "state": self.state,
-            "since": self.since,
-            "activity": self.activity,
-            "current": self.current,
-            "progress": self.progress,
-            "error": self.error,
-            "timezone": self.timezone,
-            "regression": self.regression,
-            "processes": self.processes,
-            "events": self.events,
-            "event_counts": self.event_counts,
-        }
-        return json.dumps(stored).encode()
+        return json.dumps({"version": VERSION} | {key: getattr(self, key) for key in _STORED}).encode()
 
     @classmethod
     def read(cls, output: Output) -> Self:
@@ -87,17 +75,4 @@ class JobState:
         except (FileNotFoundError, ValueError):
             return cls()
         refuse_newer(output.path(PATH), stored.get("version", VERSION), VERSION)
-        return cls(
-            job=stored.get("job", ""),
-            state=stored.get("state", "stopped"),
-            since=stored.get("since"),
-            activity=stored.get("activity"),
-            current=stored.get("current"),
-            progress=stored.get("progress"),
-            error=stored.get("error"),
-            timezone=stored.get("timezone", "UTC"),
-            regression=stored.get("regression", False),
-            processes=stored.get("processes", []),
-            events=stored.get("events", []),
-            event_counts=stored.get("event_counts", {}),
-        )
+        return cls(**{key: stored[key] for key in _STORED if key in stored})

@@ -20,7 +20,7 @@ def restore_logging():
 
 @pytest.fixture(autouse=True)
 def quick_monitor(monkeypatch):
-    for name in ("TICK_SECONDS", "SAVE_SECONDS", "BAR_AFTER_SECONDS"):
+    for name in ("TICK_SECONDS", "SAVE_SECONDS", "BAR_SECONDS"):
         monkeypatch.setattr(monitor, name, 0.01)
 
 

@@ -13,7 +13,6 @@ from prometheus_client import generate_latest
 
 from ps_trainer.errors import UserError
 from ps_trainer.monitor.live.prometheus import PrometheusMetrics
-from ps_trainer.monitor.wording import Summary
 
 
 class Endpoint(socketserver.ThreadingTCPServer):
@@ -34,7 +33,7 @@ class Endpoint(socketserver.ThreadingTCPServer):
             ) from None
         threading.Thread(target=self.serve_forever, name="endpoint", daemon=True).start()
 
-    def add(self, summary: Summary) -> None:
+    def add(self, summary: dict[str, Any]) -> None:
         self.metrics.add(summary)
 
     def close(self) -> None:

@@ -30,9 +30,7 @@ class LocalLog(_WarnOnceHandler, logging.handlers.RotatingFileHandler):
     """Writes `NAME.log`, and keeps older lines in `NAME.log.1`, `NAME.log.2` and so on."""
 
     def __init__(self, path: Path, max_bytes: int = 10_000_000, kept: int = 4) -> None:
-        logging.handlers.RotatingFileHandler.__init__(
-            self, path, maxBytes=max_bytes, backupCount=kept, encoding="utf-8", delay=True, errors="replace"
-        )
+        super().__init__(path, "a", max_bytes, kept, encoding="utf-8", delay=True, errors="replace")
 
     def _open(self) -> TextIOWrapper:
         Path(self.baseFilename).parent.mkdir(parents=True, exist_ok=True)

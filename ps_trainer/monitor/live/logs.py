@@ -22,17 +22,16 @@ log = logging.getLogger("ps_trainer")
 def start_logging(config: Config, name: str, console: bool) -> None:
     """Appends to `logs/<name>.log`. Call it only once the output is known to be this job's."""
     output = Output(config.output, config.storage_options)
-    as_json = config.monitor.log_format == "json"
     file = LocalLog(Path(output.url, "logs", f"{name}.log")) if output.is_local else RemoteLog(output, name)
-    file.setFormatter(_JsonLines(config, name) if as_json else _TextLines(config, "%Y-%m-%d %H:%M:%S%z"))
+    file.setFormatter(_Lines(config, name, "%Y-%m-%d %H:%M:%S%z"))
     log.handlers = [file]  # this replaces any handlers that came through a fork
     log.setLevel(logging.INFO)
     log.propagate = False
     log.info("%s started as pid %d on %s", name, os.getpid(), socket.gethostname())
     if console:
-        screen = ConsoleLog(plain=as_json)
+        screen = ConsoleLog(plain=config.monitor.log_format == "json")
         # A terminal is short of columns, and its reader knows the date.
-        screen.setFormatter(_TextLines(config, "%H:%M:%S") if screen.redraws else file.formatter)
+        screen.setFormatter(_Lines(config, name, "%H:%M:%S") if screen.redraws else file.formatter)
         log.addHandler(screen)
 
 
@@ -54,30 +53,18 @@ def without_secrets(value: Any, config: Config) -> Any:
     return mask(value, urls, {"output": config.storage_options, "data": config.data.storage_options})
 
 
-class _TextLines(logging.Formatter):
-    def __init__(self, config: Config, time_format: str) -> None:
+class _Lines(logging.Formatter):
+    """A line is text, or JSON with the four keys below and the `fields` that the caller passes in `extra`."""
+
+    def __init__(self, config: Config, process: str, time_format: str) -> None:
         super().__init__(datefmt=time_format)
-        self._config = config
-
-    def format(self, record: logging.LogRecord) -> str:
-        level = f"{record.levelname.lower()}: " if record.levelno >= logging.WARNING else ""
-        message = printable(without_secrets(super().format(record), self._config))
-        return f"{self.formatTime(record, self.datefmt)}  {level}{message}"
-
-
-class _JsonLines(logging.Formatter):
-    """Every line has the four keys below, and then the `fields` that the caller passes in `extra`."""
-
-    def __init__(self, config: Config, process: str) -> None:
-        super().__init__()
         self._config, self._process = config, process
 
     def format(self, record: logging.LogRecord) -> str:
-        entry = {
-            "time": datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds"),
-            "level": record.levelname.lower(),
-            "process": self._process,
-            "message": super().format(record),
-            **getattr(record, "fields", {}),
-        }
-        return json.dumps(without_secrets(entry, self._config))
+        level, message = record.levelname.lower(), without_secrets(super().format(record), self._config)
+        if self._config.monitor.log_format == "json":
+            time = datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds")
+            entry = {"time": time, "level": level, "process": self._process, "message": message}
+            return json.dumps(entry | without_secrets(getattr(record, "fields", {}), self._config))
+        prefix = f"{level}: " if record.levelno >= logging.WARNING else ""
+        return f"{self.formatTime(record, self.datefmt)}  {prefix}{printable(message)}"

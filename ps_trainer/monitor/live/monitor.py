@@ -4,7 +4,7 @@ import contextlib
 import threading
 import time
 from collections.abc import Callable
-from typing import Any, Literal, Protocol
+from typing import Any, Literal
 
 from ps_trainer.clock import Pass
 from ps_trainer.config.job import Config
@@ -19,16 +19,11 @@ from ps_trainer.store.output import Output
 
 TICK_SECONDS = 0.2
 SAVE_SECONDS, REMOTE_SAVE_SECONDS = 0.5, 5.0
-BAR_AFTER_SECONDS = 0.5  # a bar for a shorter pass would only flicker
+BAR_SECONDS = 0.5  # a bar for a shorter pass would only flicker
 PROGRESS_LINE_SECONDS = 15.0  # where there is no terminal, a log line stands in for the bar
 
 Measure = Callable[[], tuple[int, float]]
 """Gives the rows of a pass so far, and the share of it that is done."""
-
-
-class Exporter(Protocol):
-    def add(self, summary: Summary) -> None: ...
-    def close(self) -> None: ...
 
 
 class Monitor:
@@ -41,22 +36,20 @@ class Monitor:
         with contextlib.suppress(Failure):  # the job starts even if the events of earlier runs are unreadable
             earlier = JobState.read(output)
             self._state.events, self._state.event_counts = earlier.events, earlier.event_counts
-        self._exporters = _start_exporters(config, output, self._state)
-        self._terminal = next((h for h in log.handlers if isinstance(h, ConsoleLog) and h.redraws), None)
+        self._exporters = self._start_exporters()
+        self._console = next((h for h in log.handlers if isinstance(h, ConsoleLog)), ConsoleLog(plain=True))
         self._measure: Measure | None = None
         self._lock = threading.RLock()  # guards the state, and is never held while the store is written to
         self._saving = threading.Lock()
         self._saved, self._failing = b"", False
-        self._saved_at = self._progress_logged_at = 0.0
-        self._changed, self._closing = threading.Event(), threading.Event()
+        self._progress_logged_at = 0.0
+        self._closing = threading.Event()
         self._save()
         self._thread = threading.Thread(target=self._watch, name="monitor", daemon=True)
         self._thread.start()
 
     def processes(self, processes: list[dict[str, Any]]) -> None:
-        stored_keys = ("role", "index", "host", "pid")
-        with self._lock:
-            self._state.processes = [{key: each[key] for key in stored_keys} for each in processes]
+        self._state.processes = processes
         self._save()
 
     def waiting(self, what: str, since: float) -> None:
@@ -72,7 +65,7 @@ class Monitor:
     def finished_pass(self, summary: Summary) -> None:
         with self._lock:
             self._measure = None
-            self._show_bar("")
+            self._console.show("")
         regression = self._state.regression
         log.info("%s", pass_line(summary, regression), extra={"fields": {"event": "pass", **summary}})
         if summary["day_metrics"] and summary["day_metrics"]["rows"] > summary["rows"]:
@@ -82,74 +75,68 @@ class Monitor:
 
     def event(self, kind: EventKind, text: str, pass_: Pass | None = None) -> None:
         with self._lock:
-            self._state.add_event(
-                kind, without_secrets(text, self._config), place_of(pass_) if pass_ else None
-            )
+            self._state.add_event(kind, without_secrets(text, self._config), pass_)
         prefix = (f"{pass_}: " if pass_ else "") + ("" if kind == "warning" else f"{kind}: ")
         log.warning("%s%s", prefix, text, extra={"fields": {"event": kind}})
         if kind in ("restart", "rollback", "fallback"):  # these are rare, and this process may die next
             self._save()
-        self._changed.set()
 
     def close(self, state: Literal["finished", "stopped", "failed"], error: str | None = None) -> None:
-        with self._lock:  # without the lock the thread could clear `_changed` after this, and sleep for ever
-            self._closing.set()
-            self._changed.set()
+        self._closing.set()
         self._thread.join()
-        with self._lock:
-            self._state.end(state, without_secrets(error, self._config))
-        self._show_bar("")
+        self._state.end(state, without_secrets(error, self._config))
+        self._console.show("")
         self._save()
         while self._exporters:
             self._exporters.pop().close()
         flush_logs()
 
+    def _start_exporters(self) -> list[Any]:
+        """An exporter has `add` and `close`. It is imported here, since its library is slow to load."""
+        settings, exporters = self._config.monitor, list[Any]()
+        if settings.tensorboard:
+            from ps_trainer.monitor.live.tensorboard import TensorBoard
+
+            exporters.append(TensorBoard(self._output))
+        if settings.port is not None:
+            from ps_trainer.monitor.live.endpoint import Endpoint, PrometheusMetrics
+
+            metrics = PrometheusMetrics(self._state, Donefile(self._output).last)
+            exporters.append(Endpoint(settings.host, settings.port, metrics))
+        return exporters
+
     def _begin(self, state: str, activity: str, since: float) -> None:
         with self._lock:
             self._state.state, self._state.activity, self._state.since = state, activity, since
             self._state.current = self._state.progress = self._measure = None
-        self._changed.set()
 
     def _watch(self) -> None:
-        """Ticks while a pass is running or a change is unsaved, and otherwise sleeps until a change."""
-        interval = SAVE_SECONDS if self._output.is_local else REMOTE_SAVE_SECONDS
-        while self._changed.wait() and not self._closing.wait(TICK_SECONDS):
-            self._measure_progress()
+        interval, due = SAVE_SECONDS if self._output.is_local else REMOTE_SAVE_SECONDS, 0.0
+        while not self._closing.wait(TICK_SECONDS):
             with self._lock:
                 self._show_progress()
-            if time.monotonic() - self._saved_at >= interval:
-                with self._lock:
-                    if self._state.state == "waiting" and not self._closing.is_set():
-                        self._changed.clear()
+            if time.monotonic() >= due:
+                due = time.monotonic() + interval
                 self._save()
 
-    def _measure_progress(self) -> None:
-        # `measure` reads what the pass loop is changing, so it may raise. That costs one frame of the bar.
-        with contextlib.suppress(Exception):
-            if measure := self._measure:
-                rows, share = measure()
-                with self._lock:
-                    if measure is self._measure:
-                        self._state.progress = {"rows": int(rows), "share": float(share)}
-
     def _show_progress(self) -> None:
+        # `_measure` reads what the pass loop is changing, so it may raise. That costs one frame of the bar.
+        with contextlib.suppress(Exception):
+            if self._measure:
+                rows, share = self._measure()
+                self._state.progress = {"rows": int(rows), "share": float(share)}
         state, now = self._state, time.time()
         seconds = now - state.since if state.current and state.since else 0.0
-        if self._terminal:
-            self._show_bar(progress_line(state, seconds, bar=True) if seconds >= BAR_AFTER_SECONDS else "")
+        if self._console.redraws:
+            self._console.show(progress_line(state, seconds, bar=True) if seconds >= BAR_SECONDS else "")
         elif min(seconds, now - self._progress_logged_at) >= PROGRESS_LINE_SECONDS:
             self._progress_logged_at = now
             log.info("%s", progress_line(state, seconds, bar=False))
-
-    def _show_bar(self, text: str) -> None:
-        if self._terminal:
-            self._terminal.show(text)
 
     def _save(self) -> None:
         with self._saving:
             with self._lock:
                 content = self._state.encode()
-            self._saved_at = time.monotonic()
             if content == self._saved:
                 return
             try:
@@ -158,7 +145,6 @@ class Monitor:
                 if not self._failing:
                     log.warning("%s cannot be written, so `status` is out of date: %s", PATH, error)
                 self._failing = True
-                self._changed.set()
             else:
                 self._saved, self._failing = content, False
 
@@ -171,18 +157,3 @@ def record_failure(config: Config, job: str, message: str) -> None:
         if state.job == job:
             state.end("failed", without_secrets(message, config))
             output.write(PATH, state.encode(), durable=False)
-
-
-def _start_exporters(config: Config, output: Output, state: JobState) -> list[Exporter]:
-    """Exporters are imported only here, so that a job without them does not wait for their libraries."""
-    exporters: list[Exporter] = []
-    if config.monitor.tensorboard:
-        from ps_trainer.monitor.live.tensorboard import TensorBoard
-
-        exporters.append(TensorBoard(output))
-    if config.monitor.port is not None:
-        from ps_trainer.monitor.live.endpoint import Endpoint, PrometheusMetrics
-
-        metrics = PrometheusMetrics(state, Donefile(output).last)
-        exporters.append(Endpoint(config.monitor.host, config.monitor.port, metrics))
-    return exporters

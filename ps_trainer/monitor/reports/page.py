@@ -69,10 +69,8 @@ def _page(name: str, status: Status) -> str:
         parts += [_tiles(passes, status["regression"]), _plots(status)]
     parts += ["<h2>Status</h2>", _table(list(answers(status).items()))]
     if found:
-        shown = (
-            f"The last {_INCIDENTS} of {len(found):,} incidents" if len(found) > _INCIDENTS else "Incidents"
-        )
         rows = [(moment(when), text) for when, text in reversed(found[-_INCIDENTS:])]
+        shown = f"The last {len(rows)} of {len(found):,} incidents" if len(rows) < len(found) else "Incidents"
         parts += [f"<h2>{shown}</h2>", _table(rows)]
     if passes:
         header, *latest = pass_table(passes[-_PASSES:], status["regression"])
@@ -98,10 +96,8 @@ def _tiles(passes: Sequence[Summary], regression: bool) -> str:
 def _plots(status: Status) -> str:
     passes, marks = status["passes"], _marks(status)
     plots = Plots(passes, marks)
-    figures = (
-        f"<figure><figcaption>{_text(title)}</figcaption>{svg}</figure>"
-        for title, svg in plots.draw(status["regression"])
-    )
+    drawn = plots.draw(status["regression"]).items()
+    figures = (f"<figure><figcaption>{_text(title)}</figcaption>{svg}</figure>" for title, svg in drawn)
     span = f"{pass_name(passes[0])} to {pass_name(passes[-1])}"
     note = f"Passes {span}, in the data's time ({status['timezone']})."
     if plots.gathered:

@@ -3,15 +3,16 @@
 import io
 import itertools
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
+from typing import Any, cast
 
 import numpy as np
 
 from ps_trainer.clock import MINUTES_PER_DAY
 from ps_trainer.errors import UserError
 from ps_trainer.monitor.reports import trend
-from ps_trainer.monitor.wording import Summary
+from ps_trainer.monitor.wording import PHASES, Summary
 
 try:
     import matplotlib.style
@@ -22,7 +23,6 @@ except ImportError:
     raise UserError("The report needs an extra: pip install 'ps-trainer[report]'") from None
 
 MARKS = {"restart": "#6b7280", "hold": "#ca8a04", "rollback": "#dc2626", "skip": "#9333ea"}
-_BLUE, _ORANGE, _GREEN = "#2563eb", "#ea580c", "#059669"
 _MOST_POINTS, _FEWEST_POINTS, _STEADY_ROWS = 200, 12, 500
 _STYLE = {
     "svg.fonttype": "none",
@@ -30,6 +30,7 @@ _STYLE = {
     "font.size": 9,
     "axes.spines.top": False,
     "axes.spines.right": False,
+    "axes.prop_cycle": "cycler(color=['#2563eb', '#ea580c', '#059669'])",
     "axes.edgecolor": "#9ca3af",
     "axes.grid": True,
     "axes.grid.axis": "y",
@@ -65,99 +66,72 @@ class Plots:
         self._times = [_date((group[0]["start"] + group[-1]["end"]) // 2) for group in self._groups]
         self.gathered = len(self._groups) < len(passes)
 
-    def draw(self, regression: bool) -> Iterator[tuple[str, str]]:
-        """Each plot's title and SVG."""
-        for key, name in trend.quality_metrics(regression).items():
-            yield name[0].upper() + name[1:], self._svg(partial(self._quality, key=key))
-        yield f"Predicted and actual {'mean' if regression else 'rate'}", self._svg(self._rates)
-        yield "Rows a second", self._svg(self._speed)
-        yield "Keys", self._svg(partial(self._level, key="keys", unit=""))
-        yield "Memory of the servers", self._svg(partial(self._level, key="memory_bytes", unit="B"))
-        yield "Rows a pass", self._svg(self._rows)
-        yield "Where a pass's time goes", self._svg(self._time)
+    def draw(self, regression: bool) -> dict[str, str]:
+        """Each plot's SVG by its title."""
+        with matplotlib.style.context(["default", _STYLE]):
+            plots = {name: self._quality(key) for key, name in trend.quality_metrics(regression).items()}
+            rates = {name: self._each(trend.mean, f"{name}_rate") for name in ("actual", "predicted")}
+            rows = {"trained": self._each(_per_pass, "rows"), "bad": self._each(_per_pass, "bad_rows")}
+            most = partial(self._each, lambda passes, key: max(each[key] for each in passes))
+            plots |= {
+                f"Predicted and actual {'mean' if regression else 'rate'}": self._lines(rates),
+                "Rows a second": _from_zero(self._lines({"": self._each(_per_second, "rows")})),
+                "Keys": _from_zero(self._lines({"": most("keys")})),
+                "Memory of the servers": _from_zero(self._lines({"": most("memory_bytes")}), "B"),
+                "Rows a pass": _from_zero(self._lines(rows if rows["bad"].any() else {"": rows["trained"]})),
+                "Where a pass's time goes": _from_zero(self._time(), "s"),
+            }
+            return {title[0].upper() + title[1:]: self._svg(axes) for title, axes in plots.items()}
 
-    def _quality(self, axes: Axes, key: str) -> None:
-        means = [trend.mean(group, key) for group in self._groups]
-        self._line(axes, means, _BLUE, "within a pass")
+    def _each(self, measure: Callable[[Sequence[Summary], str], Any], key: str) -> np.ndarray:
+        """A value for each point, which is NaN where it is undefined."""
+        return np.array([measure(group, key) for group in self._groups], float)
+
+    def _lines(self, lines: Mapping[str, np.ndarray]) -> Axes:
+        """Draws dots too, since a line alone would hide a value between two undefined ones."""
+        axes = Figure(figsize=(6, 2.5)).add_axes((0.1, 0.15, 0.87, 0.74))
+        for label, values in lines.items():
+            axes.plot(self._times, values, "o-", label=label, lw=1.3, ms=2.5 if len(values) <= 60 else 1.2)
+        return axes
+
+    def _quality(self, key: str) -> Axes:
+        lines = {"within a pass": self._each(trend.mean, key)}
+        held_out = [[each["holdout"] for each in group if each["holdout"]] for group in self._groups]
+        if any(held_out):
+            lines["held-out data"] = np.array([trend.mean(group, key) for group in held_out], float)
+        axes = self._lines(lines)
         if self.gathered:
-            low, high = np.array([_spread(group, key) for group in self._groups]).T
-            axes.fill_between(self._times, low, high, color=_BLUE, alpha=0.12, linewidth=0)
+            axes.fill_between(self._times, *self._each(_middle_half, key).T, alpha=0.12, linewidth=0)
         days = trend.days(self._passes)
         if key == "auc" and len(days) > 1:  # AUC pooled over a day is not the mean of its passes' AUC
             runs = _grouped(days, max(self.width, MINUTES_PER_DAY))
             middles = [(int(_date(run[0]["start"])) + int(_date(run[-1]["start"])) + 1) / 2 for run in runs]
-            pooled = _floats([trend.mean(run, key) for run in runs])
-            axes.plot(middles, pooled, color=_ORANGE, label="pooled over a day")
-        held_out = [[each["holdout"] for each in group if each["holdout"]] for group in self._groups]
-        if any(held_out):
-            self._line(axes, [trend.mean(group, key) for group in held_out], _GREEN, "held-out data")
+            pooled = np.array([trend.mean(run, key) for run in runs], float)
+            axes.plot(middles, pooled, label="pooled over a day")
+        return axes
 
-    def _rates(self, axes: Axes) -> None:
-        for name, color in (("actual", _BLUE), ("predicted", _ORANGE)):
-            self._line(axes, [trend.mean(group, f"{name}_rate") for group in self._groups], color, name)
-
-    def _speed(self, axes: Axes) -> None:
-        trained = [[each for each in group if each["rows"]] for group in self._groups]
-        seconds = [trend.total(group, "train_seconds") for group in trained]
-        rates = [
-            trend.total(group, "rows") / s if s else None for group, s in zip(trained, seconds, strict=True)
-        ]
-        self._line(axes, rates, _BLUE)
-        _from_zero(axes, "")
-
-    def _level(self, axes: Axes, key: str, unit: str) -> None:
-        self._line(axes, [max(each[key] for each in group) for group in self._groups], _BLUE)
-        _from_zero(axes, unit)
-
-    def _rows(self, axes: Axes) -> None:
-        self._line(axes, self._per_pass("rows"), _BLUE, "trained")
-        if any(bad := self._per_pass("bad_rows")):
-            self._line(axes, bad, _ORANGE, "bad")
-        _from_zero(axes, "")
-
-    def _time(self, axes: Axes) -> None:
+    def _time(self) -> Axes:
         """Waiting for data is left out, since in a live job it would dwarf the rest."""
-        edges = [*(group[0]["start"] for group in self._groups), self._passes[-1]["end"]]
-        layers = [self._per_pass(key) for key in ("train_seconds", "save_seconds")]
-        axes.stackplot(
-            [_date(edge) for edge in edges],
-            [[*layer, layer[-1]] for layer in layers],
-            labels=["reading and training", "saving"],
-            colors=[_BLUE, _ORANGE],
-            alpha=0.7,
-            step="post",
-        )
-        _from_zero(axes, "s")
+        edges = [_date(group[0]["start"]) for group in self._groups] + [_date(self._passes[-1]["end"])]
+        layers = [self._each(_per_pass, key) for key in ("train_seconds", "save_seconds")]
+        axes, labels = self._lines({}), [PHASES["train"], PHASES["save"]]
+        axes.stackplot(edges, [[*each, each[-1]] for each in layers], labels=labels, alpha=0.7, step="post")
+        return axes
 
-    def _per_pass(self, key: str) -> list[float]:
-        return [trend.total(group, key) / len(group) for group in self._groups]
-
-    def _line(self, axes: Axes, values: Sequence[float | None], color: str, label: str | None = None) -> None:
-        """Draws dots too, since a line alone would hide a value between two undefined ones."""
-        dot = 2.5 if len(values) <= 60 else 1.2
-        axes.plot(self._times, _floats(values), "o-", color=color, label=label, linewidth=1.3, markersize=dot)
-
-    def _svg(self, draw: Callable[[Axes], None]) -> str:
-        with matplotlib.style.context(["default", _STYLE]):
-            figure = Figure(figsize=(6, 2.5))
-            axes = figure.add_axes((0.1, 0.15, 0.87, 0.74))
-            draw(axes)
-            if len(axes.get_legend_handles_labels()[1]) > 1:
-                axes.legend(loc="lower right", bbox_to_anchor=(1, 0.98), ncols=3, frameon=False, borderpad=0)
-            self._mark(axes)
-            axes.set_xlim(_date(self._passes[0]["start"]), _date(self._passes[-1]["end"]))
-            locator = dates.AutoDateLocator(minticks=3, maxticks=8)
-            axes.xaxis.set(major_locator=locator, major_formatter=dates.ConciseDateFormatter(locator))
-            text = io.StringIO()
-            figure.savefig(text, format="svg", metadata=dict.fromkeys(("Creator", "Date", "Format", "Type")))
-        return re.sub(r' xmlns(:xlink)?="[^"]*"', "", text.getvalue()[text.getvalue().index("<svg") :])
-
-    def _mark(self, axes: Axes) -> None:
-        """Marks incidents, at most once a point and behind the data, which a month of holds would hide."""
+    def _svg(self, axes: Axes) -> str:
+        if len(axes.get_legend_handles_labels()[1]) > 1:
+            axes.legend(loc="lower right", bbox_to_anchor=(1, 0.98), ncols=3, frameon=False, borderpad=0)
+        # Incidents are marked at most once a point and behind the data, which a month of holds would hide.
         for kind, minutes in self._marks.items():
             times = [_date(minute) for minute in {m // self.width: m for m in minutes}.values()]
             lines = axes.vlines(times, 0, 1, MARKS[kind], transform=axes.get_xaxis_transform(), zorder=1)
             lines.set(gid=f"mark-{kind}", linewidth=1, alpha=0.8 if len(times) < 20 else 0.3)
+        axes.set_xlim(_date(self._passes[0]["start"]), _date(self._passes[-1]["end"]))
+        locator = dates.AutoDateLocator(minticks=3, maxticks=8)
+        axes.xaxis.set(major_locator=locator, major_formatter=dates.ConciseDateFormatter(locator))
+        text, no_metadata = io.StringIO(), dict.fromkeys(("Creator", "Date", "Format", "Type"))
+        cast(Figure, axes.figure).savefig(text, format="svg", metadata=no_metadata)
+        return re.sub(r' xmlns(:xlink)?="[^"]*"', "", text.getvalue()[text.getvalue().index("<svg") :])
 
 
 def _date(minute: int) -> float:
@@ -169,15 +143,20 @@ def _grouped(passes: Sequence[Summary], minutes: int) -> list[list[Summary]]:
     return [list(run) for _, run in itertools.groupby(passes, key=lambda each: each["start"] // minutes)]
 
 
-def _floats(values: Sequence[float | None]) -> np.ndarray:
-    return np.array(values, dtype=float)
+def _per_pass(passes: Sequence[Summary], key: str) -> float:
+    return trend.total(passes, key) / len(passes)
 
 
-def _spread(passes: Sequence[Summary], key: str) -> Sequence[float]:
-    values = [each[key] for each in passes if each[key] is not None]
-    return np.quantile(values, (0.25, 0.75)).tolist() if values else (np.nan, np.nan)
+def _per_second(passes: Sequence[Summary], key: str) -> float | None:
+    seconds = sum(each["train_seconds"] for each in passes if each["rows"])
+    return trend.total(passes, key) / seconds if seconds else None
 
 
-def _from_zero(axes: Axes, unit: str) -> None:
+def _middle_half(passes: Sequence[Summary], key: str) -> np.ndarray:
+    return np.quantile([each[key] for each in passes if each[key] is not None] or np.nan, (0.25, 0.75))
+
+
+def _from_zero(axes: Axes, unit: str = "") -> Axes:
     axes.set_ylim(0, axes.get_ylim()[1] * 1.05)
     axes.yaxis.set_major_formatter(ticker.EngFormatter(unit, sep=" " if unit else ""))
+    return axes

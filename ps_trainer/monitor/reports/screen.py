@@ -41,9 +41,7 @@ def pass_table(passes: Sequence[Summary], regression: bool) -> list[list[str]]:
     table = [["Pass", "rows", *quality, "actual", "predicted", "train", "save", ""]]
     for each in passes:
         metrics = [decimal(each[key]) for key in (*quality, "actual_rate", "predicted_rate")]
-        seconds = [
-            duration(each[key]) if each[key] >= 0.0005 else "-" for key in ("train_seconds", "save_seconds")
-        ]
+        seconds = [duration(s) if s >= 0.0005 else "-" for s in (each["train_seconds"], each["save_seconds"])]
         table.append([pass_name(each), count(each["rows"]), *metrics, *seconds, outcome(each)])
     return table
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from ps_trainer.clock import MINUTES_PER_DAY
 from ps_trainer.errors import UserError
-from ps_trainer.monitor.state import JobState
+from ps_trainer.monitor.state import SHOWN, JobState
 from ps_trainer.monitor.wording import Summary, place_of
 from ps_trainer.store.donefile import Donefile, Record, Ref
 from ps_trainer.store.history import History
@@ -26,19 +26,10 @@ def read_status(output: Output, limit: int | None = 1000) -> dict[str, Any]:
     passes = _passes(output, record, limit, running=state.claims_to_run)
     trained_until = passes[-1]["end"] if passes else record.through and record.through.end
     return {
-        "state": state.state,
-        "activity": state.activity,
-        "since": state.since,
-        "current": state.current,
-        "progress": state.progress,
-        "error": state.error,
-        "timezone": state.timezone,
-        "regression": state.regression,
+        **{key: getattr(state, key) for key in SHOWN},
         "lag_minutes": _lag_minutes(state, trained_until),
         "dump_lag_minutes": _lag_minutes(state, record.dump and record.dump.pass_.end),
-        "checkpoint": _snapshot(record.checkpoint),
-        "dump": _snapshot(record.dump),
-        "best": _snapshot(record.best),
+        **{kind: _snapshot(getattr(record, kind)) for kind in ("checkpoint", "dump", "best")},
         "lr_factor": record.lr_factor,
         "last_rollback": _last_rollback(donefile),
         "processes": state.processes,
