@@ -10,9 +10,9 @@ from ps_trainer.store.output import Output
 from ps_trainer.store.record import Ref
 from ps_trainer.store.rows import load_rows, write_checkpoint_rows, write_dump_rows
 from ps_trainer.store.snapshot import FileInfo, read_chain
-from ps_trainer.table.keys import Keys
+from ps_trainer.table.keys import Keys, Sums
 from ps_trainer.table.shard import Tables
-from ps_trainer.wire.messages import Save, SparseUpdate
+from ps_trainer.wire.messages import Save
 
 
 class Found(NamedTuple):
@@ -33,13 +33,13 @@ class SparseShard:
     def read(self, found: list[Found], with_state: bool = False) -> list[np.ndarray]:
         return [table.gather(each.rows, with_state) for table, each in zip(self.tables, found, strict=True)]
 
-    def step(self, found: list[Found], gradients: list[SparseUpdate], rates: np.ndarray, day: int) -> None:
+    def step(self, found: list[Found], gradients: list[Sums], rates: np.ndarray, day: int) -> None:
         for table, each, update in zip(self.tables, found, gradients, strict=True):
-            table.push(*each, *update, rates, day)
+            table.push(*each, update, rates, day)
 
-    def add(self, found: list[Found], differences: list[SparseUpdate], rates: np.ndarray, day: int) -> None:
+    def add(self, found: list[Found], differences: list[Sums], rates: np.ndarray, day: int) -> None:
         for table, each, update in zip(self.tables, found, differences, strict=True):
-            table.add(*each, *update, rates, day)
+            table.add(*each, update, rates, day)
 
     def end_pass(self, pass_: Pass) -> int:
         """Decays and evicts, and returns the number of evicted keys."""

@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ps_trainer.table.keys import Keys
+from ps_trainer.table.keys import Keys, Sums
 from ps_trainer.table.lookup import Indexed, Lookup
-from ps_trainer.wire.messages import Pull, Push, Report, SparseUpdate, Step, Update, Weights
+from ps_trainer.wire.messages import Pull, Push, Report, Step, Update, Weights
 from ps_trainer.wire.routing import dense_slices
 from ps_trainer.wire.transport import Call, Transport
 from worker.chunks import Chunk
@@ -70,7 +70,7 @@ class Client:
         source, update, report = result
         if update and len(self._slices) > 1:
             sparse = [
-                SparseUpdate(*(column[cuts[server] : cuts[server + 1]] for column in group))
+                Sums(*(column[cuts[server] : cuts[server + 1]] for column in group))
                 for group, cuts in zip(update.sparse, source.indexed.cuts, strict=True)
             ]
             buffers = _NO_BUFFERS if server else update.buffers

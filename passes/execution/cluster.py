@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Sequence
-from contextlib import suppress
+from concurrent.futures import wait
 from typing import Any, Protocol
 
 from ps_trainer.config.cluster import ClusterSettings
@@ -60,9 +60,7 @@ class Cluster:
         try:
             own = self._transport.ask_self(requests[0])
         finally:
-            for call in calls:
-                with suppress(TransportError):  # `answer` raises it below
-                    call.wait()
+            wait([call.reply for call in calls])
         return [own, *(call.answer() for call in calls)]
 
     def start_work(self, worker: int, work: Work) -> Call:

@@ -23,10 +23,10 @@ def warm_up(config: Config) -> None:
     lookup = Lookup(config)
     indexed = lookup.index(rows, config.cluster.servers)
     sums = lookup.new_sums(indexed)
-    embeddings, _ = lookup.pool(indexed, [group.gradients for group in sums])
+    embeddings, _ = lookup.pool(indexed, [group.values for group in sums])
     lookup.fold(indexed, embeddings, 0, sums)
     for group in sums:
-        for array, width in ((group.gradients, group.gradients.shape[1]), (group.shows, 1)):
+        for array, width in ((group.values, group.values.shape[1]), (group.shows, 1)):
             add_by_place(array, array, indexed.places[:0], as_constant(width))
 
     FlatOptimizer(config.train.optimizer, np.array([0, 1]), 0, 1).step(one[0], one[0], np.ones(1, bool), 0)

@@ -25,7 +25,7 @@ def decay(table: Table, published_from: float) -> None:
         fallen = published & (table.scores(records) < published_from)
         if published_from and fallen.any():
             table.changes.deleted[Since.DUMP].append(Keys(records["id"], records["table"]).take(fallen))
-    table.changes.mark_all(Since.CHECKPOINT, len(table))
+    table.changes.marks[: len(table)] |= Since.CHECKPOINT.value
 
 
 def expire(table: Table, today: int) -> int:

@@ -19,6 +19,14 @@ class Keys(NamedTuple):
         return Keys(self.ids[which], self.tables[which])
 
 
+class Sums(NamedTuple):
+    """What some rows add up to for each of some keys."""
+
+    values: np.ndarray  # the gradient, or under geo how far the key's weights and state moved
+    shows: np.ndarray
+    clicks: np.ndarray
+
+
 @inlined
 def mix(value: np.uint64) -> np.uint64:
     """The finalizer of SplitMix64: one to one, and every bit of the input moves every bit of the output."""

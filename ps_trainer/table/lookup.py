@@ -16,7 +16,7 @@ from ps_trainer.table.intrinsics import (
     kernel,
     prefetch,
 )
-from ps_trainer.table.keys import Keys, server_of
+from ps_trainer.table.keys import Keys, Sums, server_of
 from ps_trainer.table.layout import Layout
 
 # A group's plan has one such line for each of its features. The last `most` ids of a cell reach the model,
@@ -33,14 +33,6 @@ class Indexed(NamedTuple):
     keys: list[Keys]  # by group: each key once, ordered by server
     cuts: list[list[int]]  # by group: where each server's keys start, and where the last one's end
     places: np.ndarray  # for each of `rows.ids`: its place among its group's keys
-
-
-class Sums(NamedTuple):
-    """What some rows add up to for each key of one group."""
-
-    gradients: np.ndarray
-    shows: np.ndarray
-    clicks: np.ndarray
 
 
 class Lookup:

@@ -3,7 +3,6 @@
 A rule gets a key's values, which are its weights followed by its state, and the key's gradient.
 """
 
-from functools import cache
 from typing import NamedTuple
 
 import numpy as np
@@ -125,23 +124,6 @@ class Optimizer:
     ) -> None:
         """Like `step`, but adds what somebody else's steps did to the weights and the state."""
         _add(values, rows, changes, tables, rates, self._floors, self._constants)
-
-
-optimizer_of = cache(Optimizer)
-
-
-def step(
-    settings: TableSettings,
-    values: np.ndarray,
-    gradients: np.ndarray,
-    which: np.ndarray,
-    tables: np.ndarray,
-    rates: np.ndarray,
-) -> None:
-    """Updates `values[which]` in place, as a push would. `gradients` and `tables` are indexed alike."""
-    rows = np.full(len(values), -1, np.int32)
-    rows[which] = which
-    optimizer_of(settings).step(values, rows, gradients, tables, rates)
 
 
 @kernel

@@ -9,7 +9,7 @@ from ps_trainer.strategies import STRATEGIES
 from ps_trainer.table import eviction
 from ps_trainer.table.admission import Admission
 from ps_trainer.table.changes import Since
-from ps_trainer.table.keys import Keys, held_by
+from ps_trainer.table.keys import Keys, Sums, held_by
 from ps_trainer.table.layout import Layout
 from ps_trainer.table.table import Table
 
@@ -76,10 +76,9 @@ def warm_up(config: Config) -> None:
         shows = np.array([group.settings.admit_after], np.float32)
         table.reserve(1024)
         rows = table.find(keys)
-        table.push(keys, rows, table.gather(rows), shows, shows, rates, 0)
+        table.push(keys, rows, Sums(table.gather(rows), shows, shows), rates, 0)
         if STRATEGIES[config.train.strategy].pushes_differences:
-            table.add(keys, rows, table.gather(rows, with_state=True), shows, shows, rates, 0)
-        tables.finite()
+            table.add(keys, rows, Sums(table.gather(rows, with_state=True), shows, shows), rates, 0)
         if group.settings.expire_days or group.settings.min_score or config.embedding.max_keys:
             table.delete(table.find(keys))
         if config.cluster.servers > 1:

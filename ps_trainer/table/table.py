@@ -4,11 +4,11 @@ import numpy as np
 
 from ps_trainer.config.embedding import TableSettings
 from ps_trainer.table.admission import Admission
-from ps_trainer.table.changes import Changes, mark
+from ps_trainer.table.changes import CHANGED, Changes
 from ps_trainer.table.index import ABSENT
 from ps_trainer.table.intrinsics import AHEAD, kernel, prefetch
-from ps_trainer.table.keys import GOLDEN, Keys, mix
-from ps_trainer.table.optimizers import optimizer_of
+from ps_trainer.table.keys import GOLDEN, Keys, Sums, mix
+from ps_trainer.table.optimizers import Optimizer
 from ps_trainer.table.rowmap import RowMap
 
 # With 9 weights and AdaGrad's sum before them, a row fills exactly one cache line.
@@ -27,7 +27,7 @@ class Table(RowMap):
         self, settings: TableSettings, salts: np.ndarray, admission: Admission | None = None
     ) -> None:
         self.settings = settings
-        self.optimizer = optimizer_of(settings)
+        self.optimizer = Optimizer(settings)
         self.state_size = len(self.optimizer.fresh_state)
         self.changes = Changes()
         self._salts = salts
@@ -48,37 +48,19 @@ class Table(RowMap):
         values[rows == ABSENT] = np.concatenate([self._no_weights, self.optimizer.fresh_state])
         return values
 
-    def push(
-        self,
-        keys: Keys,
-        rows: np.ndarray,
-        gradients: np.ndarray,
-        shows: np.ndarray,
-        clicks: np.ndarray,
-        rates: np.ndarray,
-        day: int,
-    ) -> None:
+    def push(self, keys: Keys, rows: np.ndarray, sums: Sums, rates: np.ndarray, day: int) -> None:
         """Counts and updates unique keys, and creates those that are admitted.
 
         `rows` is what `find` gave at any time since the last deletion. A key without shows is passed over.
         `rates` has each table's learning rate. At 0 only the counters move, and a new key starts at zeros.
         """
-        rows = self._create_and_count(keys, rows, shows, clicks, rates, day)
-        self.optimizer.step(self._cells, rows, gradients, keys.tables, rates)
+        rows = self._create_and_count(keys, rows, sums, rates, day)
+        self.optimizer.step(self._cells, rows, sums.values, keys.tables, rates)
 
-    def add(
-        self,
-        keys: Keys,
-        rows: np.ndarray,
-        differences: np.ndarray,
-        shows: np.ndarray,
-        clicks: np.ndarray,
-        rates: np.ndarray,
-        day: int,
-    ) -> None:
+    def add(self, keys: Keys, rows: np.ndarray, sums: Sums, rates: np.ndarray, day: int) -> None:
         """Like `push`, but takes what a worker's own steps did to the weights and the state."""
-        rows = self._create_and_count(keys, rows, shows, clicks, rates, day)
-        self.optimizer.add(self._cells, rows, differences, keys.tables, rates)
+        rows = self._create_and_count(keys, rows, sums, rates, day)
+        self.optimizer.add(self._cells, rows, sums.values, keys.tables, rates)
 
     def delete(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         keys = self._stored.take(rows)
@@ -93,23 +75,22 @@ class Table(RowMap):
         return {name: records[name] for name, _ in _COLUMNS} | {"weights": weights, "state": state}
 
     def finite(self, rows: np.ndarray) -> bool:
-        return _finite(self._cells, rows, self.dim + self.state_size)
+        return bool(np.isfinite(self._records["values"][rows]).all())
 
     def scores(self, records: np.ndarray | dict[str, np.ndarray]) -> np.ndarray:
         return records["shows"] + self.settings.click_weight * records["clicks"].astype(np.float64)
 
     def _create_and_count(
-        self, keys: Keys, rows: np.ndarray, shows: np.ndarray, clicks: np.ndarray, rates: np.ndarray, day: int
+        self, keys: Keys, rows: np.ndarray, sums: Sums, rates: np.ndarray, day: int
     ) -> np.ndarray:
         """Creates and counts keys. Returns their rows, with `ABSENT` for those that get no update."""
-        rows = rows.copy()
+        rows, shows, clicks = rows.copy(), sums.shows, sums.clicks
         absent = np.flatnonzero((rows == ABSENT) & (shows > 0))
         if self._admission and len(absent):
             rows[absent] = self.find(keys.take(absent))  # another push may have admitted them since
             absent = absent[rows[absent] == ABSENT]
-            absent = absent[
-                self._admission.admit(keys.take(absent), shows[absent], self.settings.admit_after)
-            ]
+            admitted = self._admission.admit(keys.take(absent), shows[absent], self.settings.admit_after)
+            absent = absent[admitted]
         if len(absent):
             rows[absent] = self._create(keys.take(absent), rates)
         records = self._records
@@ -169,7 +150,7 @@ def _count(
     for i in range(len(rows)):
         soon = max(rows[min(i + AHEAD, len(rows) - 1)], 0)
         prefetch(all_shows, soon)
-        prefetch(marks, soon >> 6)
+        prefetch(marks, soon)
         if shows[i] <= 0:
             rows[i] = ABSENT
         if rows[i] != ABSENT:
@@ -177,13 +158,4 @@ def _count(
             all_shows[row] += shows[i]
             all_clicks[row] += clicks[i]
             days[row] = day
-            mark(marks, rows[i])
-
-
-@kernel
-def _finite(cells: np.ndarray, rows: np.ndarray, width: int) -> bool:
-    finite = True
-    for i in range(len(rows)):
-        for j in range(width):
-            finite &= np.isfinite(cells[rows[i], j])
-    return finite
+            marks[row] = CHANGED

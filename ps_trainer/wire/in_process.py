@@ -1,11 +1,10 @@
 """A transport between objects of one process, for `check` and tests. Handlers run in the caller's thread."""
 
-from collections.abc import Callable
 from concurrent.futures import Future
 
 import numpy as np
 
-from ps_trainer.wire.transport import Call, Transport
+from ps_trainer.wire.transport import Transport
 
 
 class InProcess(Transport):
@@ -21,19 +20,5 @@ class InProcess(Transport):
     def _connect(self, host: str, port: int) -> None:
         """The peers can be called from the start."""
 
-    def _send(self, peer: int, packet: np.ndarray, timeout: float | None) -> "LocalCall":
-        call = LocalCall(packet)
-        self._peers[peer].receive(packet, call.future.set_result)
-        return call
-
-
-class LocalCall(Call):
-    def __init__(self, request: np.ndarray) -> None:
-        super().__init__(request)
-        self.future: Future[np.ndarray] = Future()
-
-    def when_done(self, callback: Callable[[Call], None]) -> None:
-        self.future.add_done_callback(lambda _: callback(self))
-
-    def wait(self) -> np.ndarray:
-        return self.future.result()
+    def _send(self, peer: int, packet: np.ndarray, timeout: float | None, reply: Future) -> None:
+        self._peers[peer].receive(packet, reply.set_result)

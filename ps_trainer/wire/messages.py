@@ -8,7 +8,7 @@ from ps_trainer.clock import Pass
 from ps_trainer.data.rows import BadRow
 from ps_trainer.data.splits import Split
 from ps_trainer.store.record import Ref
-from ps_trainer.table.keys import Keys
+from ps_trainer.table.keys import Keys, Sums
 
 # A split's position is the index of its first batch that is not applied yet, or DONE after its last.
 DONE = 1 << 62
@@ -54,18 +54,10 @@ class Pull(NamedTuple):
     keys: list[Keys]  # by group of tables
 
 
-class SparseUpdate(NamedTuple):
-    """For each key that was pulled, in the same order."""
-
-    values: np.ndarray  # the summed gradient, or under geo how far the key moved, in bfloat16
-    shows: np.ndarray
-    clicks: np.ndarray
-
-
 class Update(NamedTuple):
     rows: int
     steps: int
-    sparse: list[SparseUpdate]  # by group of tables
+    sparse: list[Sums]  # by group of tables, for each key that was pulled
     dense: np.ndarray  # the mean gradient, or under geo how far the weights moved
     used: np.ndarray  # bool by dense parameter: whether it has a gradient
     buffers: np.ndarray

@@ -1,7 +1,7 @@
 """The transport between real processes. This is the only module that imports torch.distributed.rpc."""
 
 import socket
-from collections.abc import Callable
+from concurrent.futures import Future
 from datetime import timedelta
 from typing import ClassVar
 
@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch.distributed import rpc
 
 from ps_trainer.wire.codec import allowing
-from ps_trainer.wire.transport import Call, Transport, TransportError
+from ps_trainer.wire.transport import Transport, TransportError
 
 _THREADS = 4
 _SMALL_BYTES = 128 << 10
@@ -57,26 +57,18 @@ class TorchRpc(Transport):
         except RuntimeError as error:
             raise _lost(error) from None
 
-    def _send(self, peer: int, packet: np.ndarray, timeout: float | None) -> Call:
-        return _RpcCall(peer, packet, timeout or _NO_TIMEOUT)
+    def _send(self, peer: int, packet: np.ndarray, timeout: float | None, reply: Future) -> None:
+        def complete(done: torch.futures.Future) -> None:
+            try:
+                reply.set_result(_unwrap(done.wait()))
+            except RuntimeError as error:
+                reply.set_exception(_lost(error))
 
-
-class _RpcCall(Call):
-    def __init__(self, peer: int, packet: np.ndarray, timeout: float) -> None:
-        super().__init__(packet)
         try:
-            self._future = rpc.rpc_async(peer, _deliver, (_wrap(packet),), timeout=timeout)
+            sent = rpc.rpc_async(peer, _deliver, (_wrap(packet),), timeout=timeout or _NO_TIMEOUT)
         except RuntimeError as error:
             raise _lost(error) from None
-
-    def when_done(self, callback: Callable[[Call], None]) -> None:
-        self._future.add_done_callback(lambda _: callback(self))
-
-    def wait(self) -> np.ndarray:
-        try:
-            return _unwrap(self._future.wait())
-        except RuntimeError as error:
-            raise _lost(error) from None
+        sent.add_done_callback(complete)
 
 
 @rpc.functions.async_execution
@@ -104,7 +96,7 @@ def _receive_tensor(index: int) -> torch.Tensor:
 
 
 def _restrict_unpickling() -> None:
-    """torch unpickles whatever arrives, so this allows only what `_RpcCall` sends.
+    """torch unpickles whatever arrives, so this allows only what `TorchRpc` sends.
 
     torch's own way to pickle a tensor needs `getattr`, which would allow anything, so it is replaced too.
     """

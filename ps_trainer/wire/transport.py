@@ -22,22 +22,19 @@ class TransportError(Exception):
     """A peer did not answer, which ends the generation."""
 
 
-class Call(ABC):
-    """A request under way."""
+class Call:
+    """A request under way. Its transport gives `reply` the answer's packet, or a TransportError."""
 
     def __init__(self, request: np.ndarray) -> None:
         self.bytes = len(request)  # `answer` adds the size of the answer
+        self.reply: Future[np.ndarray] = Future()
 
-    @abstractmethod
-    def when_done(self, callback: Callable[["Call"], None]) -> None: ...
-
-    @abstractmethod
-    def wait(self) -> np.ndarray:
-        """Returns the answer's packet, or raises TransportError."""
+    def when_done(self, callback: Callable[["Call"], None]) -> None:
+        self.reply.add_done_callback(lambda _: callback(self))
 
     def answer(self) -> Any:
         """Waits for the answer. If the peer's handler failed, its error is raised here."""
-        packet = self.wait()
+        packet = self.reply.result()
         self.bytes += len(packet)
         answer = decode(packet)
         if isinstance(answer, Refusal):
@@ -66,8 +63,8 @@ class Transport(ABC):
         """Drops the old connections, and returns when all ranks can be called."""
 
     @abstractmethod
-    def _send(self, peer: int, packet: np.ndarray, timeout: float | None) -> Call:
-        """Has the peer's `receive` called with the packet."""
+    def _send(self, peer: int, packet: np.ndarray, timeout: float | None, reply: Future) -> None:
+        """Has the peer's `receive` called with the packet, and completes `reply` with its answer."""
 
     def join(self, generation: int, host: str, port: int) -> None:
         self._generation = generation
@@ -78,7 +75,10 @@ class Transport(ABC):
         self._handlers.update(handlers)
 
     def call(self, peer: int, request: object, timeout: float | None = None) -> Call:
-        return self._send(peer, encode((self._generation, request)), timeout)
+        packet = encode((self._generation, request))
+        call = Call(packet)
+        self._send(peer, packet, timeout, call.reply)
+        return call
 
     def ask_self(self, request: object) -> Any:
         """Runs this process's own handler, which must not return a Future."""

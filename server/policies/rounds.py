@@ -1,11 +1,13 @@
 """`sync`: waits for a push from each worker that still has data, and applies them as one update."""
 
+from functools import reduce
+
 import numpy as np
 
 from ps_trainer.table.distinct import add_by_place, distinct
 from ps_trainer.table.intrinsics import as_constant
-from ps_trainer.table.keys import Keys
-from ps_trainer.wire.messages import SparseUpdate, Update
+from ps_trainer.table.keys import Keys, Sums
+from ps_trainer.wire.messages import Update
 from server.policies.base import PendingStep, UpdatePolicy
 from server.sparse import Found
 
@@ -38,8 +40,9 @@ def _join(parts: list[tuple[list[Found], Update]]) -> tuple[list[Found], Update]
         _join_group([found[group] for found, _ in parts], [update.sparse[group] for update in updates])
         for group in range(len(updates[0].sparse))
     ]
-    dense = _mean([update.dense for update in updates], updates, rows)
-    buffers = _mean([update.buffers for update in updates], updates, rows)
+    shares = [update.rows / rows for update in updates]
+    dense = reduce(np.add, (update.dense * share for update, share in zip(updates, shares, strict=True)))
+    buffers = reduce(np.add, (update.buffers * share for update, share in zip(updates, shares, strict=True)))
     first = updates[0].buffers
     # A buffer that is the same on all workers keeps its exact value, which a mean would round.
     unchanged = np.logical_and.reduce([update.buffers == first for update in updates])
@@ -48,17 +51,10 @@ def _join(parts: list[tuple[list[Found], Update]]) -> tuple[list[Found], Update]
     return [found for found, _ in groups], joined
 
 
-def _mean(arrays: list[np.ndarray], updates: list[Update], rows: int) -> np.ndarray:
-    mean = arrays[0] * (updates[0].rows / rows)
-    for array, update in zip(arrays[1:], updates[1:], strict=True):
-        mean += array * (update.rows / rows)
-    return mean
-
-
-def _join_group(found: list[Found], updates: list[SparseUpdate]) -> tuple[Found, SparseUpdate]:
+def _join_group(found: list[Found], updates: list[Sums]) -> tuple[Found, Sums]:
     ids, tables, places = distinct(*map(np.concatenate, zip(*(each.keys for each in found), strict=True)))
     rows, dim = np.empty(len(ids), found[0].rows.dtype), updates[0].values.shape[1]
-    sums = SparseUpdate(*(np.zeros(shape, np.float32) for shape in ((len(ids), dim), len(ids), len(ids))))
+    sums = Sums(*(np.zeros(shape, np.float32) for shape in ((len(ids), dim), len(ids), len(ids))))
     for each, update in zip(found, updates, strict=True):
         own, places = places[: len(each.rows)], places[len(each.rows) :]
         rows[own] = each.rows

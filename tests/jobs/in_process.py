@@ -57,13 +57,12 @@ class Closable(InProcess):
         super().__init__(rank, peers)
         self._calls, self._closed, self._lock = [], False, threading.Lock()
 
-    def _send(self, peer, packet, timeout):
+    def _send(self, peer, packet, timeout, reply):
         with self._lock:
             if self._closed:
                 raise TransportError("the job is over")
-            call = super()._send(peer, packet, timeout)
-            self._calls = [each for each in self._calls if not each.future.done()] + [call]
-        return call
+            super()._send(peer, packet, timeout, reply)
+            self._calls = [each for each in self._calls if not each.done()] + [reply]
 
     def close(self):
         with self._lock:
@@ -71,8 +70,8 @@ class Closable(InProcess):
 
     def fail_calls(self):
         for call in self._calls:
-            if not call.future.done():
-                call.future.set_exception(TransportError("the job is over"))
+            if not call.done():
+                call.set_exception(TransportError("the job is over"))
 
 
 def run_job(config):

@@ -7,7 +7,7 @@ import torch
 from ps_trainer.config import load
 from ps_trainer.models.build import build_model
 from ps_trainer.models.contract import Batch, Schema
-from ps_trainer.table.keys import Keys
+from ps_trainer.table.keys import Keys, Sums
 from ps_trainer.table.shard import Tables
 from tests.jobs import faults
 from tests.jobs.harness import FEATURES, STRATEGIES, assert_identical
@@ -92,7 +92,9 @@ class PlainTable:
 
     def first_values(self, id_):
         keys, one = Keys(np.array([id_], np.uint64), np.array([self.number], np.uint16)), np.ones(1, "f4")
-        self.source.push(keys, self.source.find(keys), np.zeros((1, 9), "f4"), one, one, np.ones(3, "f4"), 0)
+        self.source.push(
+            keys, self.source.find(keys), Sums(np.zeros((1, 9), "f4"), one, one), np.ones(3, "f4"), 0
+        )
         return torch.from_numpy(self.source.gather(self.source.find(keys))[0])
 
     def pull(self, cells):

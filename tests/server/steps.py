@@ -8,7 +8,7 @@ from passes.commit.dense_net import DenseNet
 from passes.execution.rates import rates_of
 from ps_trainer.clock import Pass
 from ps_trainer.config import Config
-from ps_trainer.table.keys import Keys
+from ps_trainer.table.keys import Keys, Sums
 from ps_trainer.wire.messages import (
     BatchRange,
     Begin,
@@ -16,7 +16,6 @@ from ps_trainer.wire.messages import (
     Push,
     Report,
     Restore,
-    SparseUpdate,
     Step,
     Task,
     Update,
@@ -47,7 +46,7 @@ class Driver:
     def push(self, worker, ticket, batch, gradient=1.0, pull=None):
         """The worker's split has its own number. `pull` is the ticket of a pull that goes along."""
         one, dense = np.ones(1, np.float32), self._dense
-        sparse = SparseUpdate(np.full((1, 9), gradient, np.float32), one, one)
+        sparse = Sums(np.full((1, 9), gradient, np.float32), one, one)
         update = Update(1, 1, [sparse], dense.weights, self._task.rates.trainable, dense.buffers)
         push = Push(ticket, [BatchRange(worker, batch, batch + 1)], update, Report(1, {}, [], None))
         return self.ask(Step(worker, push, None if pull is None else Pull(pull, KEYS)))

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from ps_trainer.config import Config
-from ps_trainer.table.keys import Keys, held_by
+from ps_trainer.table.keys import Keys, Sums, held_by
 from ps_trainer.table.shard import Tables
 
 
@@ -34,7 +34,7 @@ def push(
             ours = np.isin(keys.tables, group.tables) & held_by(keys.ids, tables.shard, tables.servers)
             own = keys.take(ours)
             gradients = np.sin(own.ids[:, None] % 1000 + np.arange(table.dim)).astype(np.float32)
-            table.push(own, table.find(own), gradients, shows[ours], clicks[ours], rates, day)
+            table.push(own, table.find(own), Sums(gradients, shows[ours], clicks[ours]), rates, day)
 
 
 def contents(*servers: Tables) -> dict[tuple[str, int], tuple[Any, ...]]:

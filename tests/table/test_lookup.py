@@ -78,7 +78,7 @@ def test_pool_and_fold_agree_with_autograd(seed):
     sums = lookup.new_sums(indexed)
     lookup.fold(indexed, gradient, start, sums)
     for group, (keys, cuts) in enumerate(zip(indexed.keys, indexed.cuts, strict=True)):
-        np.testing.assert_allclose(sums[group].gradients, leaves[group].grad, rtol=1e-5)
+        np.testing.assert_allclose(sums[group].values, leaves[group].grad, rtol=1e-5)
         assert np.array_equal(sums[group].shows, shows[group])
         assert np.array_equal(sums[group].clicks, clicks[group])
         assert (cuts[0], cuts[-1]) == (0, len(keys.ids))

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from ps_trainer.config.embedding import SparseOptimizer
-from ps_trainer.table import optimizers
+from ps_trainer.table.keys import Sums
 from ps_trainer.table.shard import Tables
 from tests.table.driving import make_config, make_keys
 
@@ -59,7 +59,11 @@ def make_table(name, **settings):
     optimizer = {"name": name, "initial_sum": START, "eps": EPS, "betas": BETAS, "l1": L1, "l2": L2}
     table = Tables(make_config(optimizer=optimizer, init_range=0.1, **settings))[0]
     table.add(
-        KEYS, table.find(KEYS), np.zeros((COUNT, table.dim + table.state_size), "f4"), ONES, ONES, RATES, 0
+        KEYS,
+        table.find(KEYS),
+        Sums(np.zeros((COUNT, table.dim + table.state_size), "f4"), ONES, ONES),
+        RATES,
+        0,
     )
     return table
 
@@ -72,7 +76,7 @@ def test_pushes_follow_the_formula(name, dim):
     initial = table.gather(rows).astype(np.float64)
     gradients, seen = rng.normal(size=(20, COUNT, dim)).astype(np.float32), rng.random((20, COUNT)) < 0.6
     for gradient, shows in zip(gradients, seen.astype(np.float32), strict=True):
-        table.push(KEYS, rows, gradient, shows, shows, RATES, 0)
+        table.push(KEYS, rows, Sums(gradient, shows, shows), RATES, 0)
     expected = [FORMULAS[name](initial[key], gradients[seen[:, key], key]) for key in range(COUNT)]
     np.testing.assert_allclose(table.gather(rows), expected, atol=2e-6)
     assert (table.gather(rows) == 0).any() == (name == "ftrl")
@@ -83,7 +87,7 @@ def test_weights_stay_within_the_bounds(name):
     table = make_table(name, bounds=(-0.125, 0.25))
     gradients = np.tile(np.array([5, -5, 5] * 3, np.float32), (COUNT, 1))
     for _ in range(40):
-        table.push(KEYS, table.find(KEYS), gradients, ONES, ONES, RATES, 0)
+        table.push(KEYS, table.find(KEYS), Sums(gradients, ONES, ONES), RATES, 0)
     assert np.unique(table.gather(table.find(KEYS))).tolist() == [-0.125, 0.25]
 
 
@@ -94,10 +98,12 @@ def test_local_steps_and_their_difference_equal_pushes(name):
     shows = np.isin(np.arange(COUNT), which).astype(np.float32)
     local = added.gather(rows, with_state=True)
     for gradient in np.random.default_rng(0).normal(size=(3, COUNT, 9)).astype(np.float32):
-        pushed.push(KEYS, rows, gradient, shows, shows, RATES, 0)
-        optimizers.step(added.settings, local, gradient, which, KEYS.tables, RATES)
+        pushed.push(KEYS, rows, Sums(gradient, shows, shows), RATES, 0)
+        added.optimizer.step(
+            local, np.where(shows > 0, np.arange(COUNT, dtype=np.int32), -1), gradient, KEYS.tables, RATES
+        )
     np.testing.assert_array_equal(local, pushed.gather(rows, with_state=True))
-    added.add(KEYS, rows, local - added.gather(rows, with_state=True), shows, shows, RATES, 0)
+    added.add(KEYS, rows, Sums(local - added.gather(rows, with_state=True), shows, shows), RATES, 0)
     np.testing.assert_allclose(added.gather(rows, with_state=True), local, atol=1e-6)
 
 
@@ -105,7 +111,7 @@ def test_local_steps_and_their_difference_equal_pushes(name):
 def test_no_difference_leaves_a_state_that_the_next_step_cannot_use(name):
     table = make_table(name)
     rows = table.find(KEYS)
-    table.add(KEYS, rows, np.full((COUNT, 9 + table.state_size), -99, np.float32), ONES, ONES, RATES, 0)
+    table.add(KEYS, rows, Sums(np.full((COUNT, 9 + table.state_size), -99, np.float32), ONES, ONES), RATES, 0)
     assert (table.gather(rows) == -10).all()
-    table.push(KEYS, rows, np.ones((COUNT, 9), np.float32), ONES, ONES, RATES, 0)
+    table.push(KEYS, rows, Sums(np.ones((COUNT, 9), np.float32), ONES, ONES), RATES, 0)
     assert table.finite(rows)

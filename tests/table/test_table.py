@@ -8,7 +8,7 @@ import pytest
 
 from ps_trainer.table.changes import Since
 from ps_trainer.table.index import ABSENT
-from ps_trainer.table.keys import Keys, held_by
+from ps_trainer.table.keys import Keys, Sums, held_by
 from ps_trainer.table.layout import Layout
 from ps_trainer.table.shard import Tables, warm_up
 from tests.table.driving import contents, make_config, make_keys, push
@@ -38,7 +38,7 @@ def test_any_mix_of_pushes_and_deletions_agrees_with_a_dict(seed, universe):
         else:
             shows = rng.integers(0, 4, len(keys.ids)).astype(np.float32)
             gradients = np.repeat(shows[:, None], 9, axis=1)
-            table.push(keys, table.find(keys), gradients, shows, shows / 2, RATES, 0)
+            table.push(keys, table.find(keys), Sums(gradients, shows, shows / 2), RATES, 0)
             for key, count in zip(pairs(keys), shows.tolist(), strict=True):
                 if count:
                     expected[key] = expected.get(key, 0) + count
@@ -91,7 +91,7 @@ def test_two_pushes_that_both_found_a_key_absent_share_one_row(admit_after):
     table, keys = Tables(make_config(admit_after=admit_after, admission_mb=1))[0], make_keys([7])
     rows = table.find(keys)
     for shows in np.array([[2], [1]], np.float32):
-        table.push(keys, rows, np.zeros((1, 9), np.float32), shows, shows, RATES, 0)
+        table.push(keys, rows, Sums(np.zeros((1, 9), np.float32), shows, shows), RATES, 0)
     assert table.records["shows"].tolist() == [3]
 
 
@@ -129,7 +129,7 @@ def test_a_nan_gradient_is_not_hidden_by_the_bounds():
     tables, keys, one = Tables(make_config(optimizer={"name": "sgd"})), make_keys([1]), np.ones(1, np.float32)
     push(tables, make_keys([1, 2]))
     assert tables.finite()
-    tables[0].push(keys, tables[0].find(keys), np.full((1, 9), np.nan, np.float32), one, one, RATES, 0)
+    tables[0].push(keys, tables[0].find(keys), Sums(np.full((1, 9), np.nan, np.float32), one, one), RATES, 0)
     assert not tables.finite()
 
 

@@ -5,10 +5,12 @@ import numpy as np
 from ps_trainer.config import Config
 from ps_trainer.models.network import Gradients, Network
 from ps_trainer.models.optimizer import FlatOptimizer, rate_factor
-from ps_trainer.table import optimizers
-from ps_trainer.table.lookup import Indexed, Lookup, Sums
+from ps_trainer.table.index import ABSENT
+from ps_trainer.table.keys import Sums
+from ps_trainer.table.lookup import Indexed, Lookup
+from ps_trainer.table.optimizers import Optimizer
 from ps_trainer.wire.bfloat16 import narrow, widen
-from ps_trainer.wire.messages import Report, SparseUpdate, Update, Weights, Work
+from ps_trainer.wire.messages import Report, Update, Weights, Work
 from worker.chunks import Chunk, Part
 from worker.strategies.base import Computation
 
@@ -17,6 +19,7 @@ class LocalTraining(Computation):
     def __init__(self, config: Config, work: Work, lookup: Lookup, network: Network) -> None:
         super().__init__(config, work, lookup, network)
         self._workers = work.workers
+        self._sparse_optimizers = [Optimizer(group.settings) for group in lookup.groups]
         offsets = network.state.offsets
         self._optimizer = FlatOptimizer(config.train.optimizer, offsets, 0, int(offsets[-1]))
 
@@ -38,7 +41,7 @@ class LocalTraining(Computation):
 
         share = np.float32(1 / self._workers)
         sparse = [
-            SparseUpdate(narrow((now - widen(before)) * share), counts.shows, counts.clicks)
+            counts._replace(values=narrow((now - widen(before)) * share))
             for now, before, counts in zip(values, weights.sparse, sums, strict=True)
         ]
         moved, buffers = (dense - weights.dense) * share, self.network.state.buffers()
@@ -58,12 +61,12 @@ class LocalTraining(Computation):
         seen_before = [group.shows.copy() for group in sums]
         self.lookup.fold(indexed, gradients.embeddings, part.start, sums)
         rows = part.stop - part.start
-        self.clip([gradients.dense, *(group.gradients for group in sums)], rows)
+        self.clip([gradients.dense, *(group.values for group in sums)], rows)
         rates = self.task.rates.tables * np.float32(factor)
-        for number, group in enumerate(self.lookup.groups):
-            touched = np.flatnonzero(sums[number].shows != seen_before[number]).astype(np.int32)
-            tables = indexed.keys[number].tables
-            optimizers.step(group.settings, values[number], sums[number].gradients, touched, tables, rates)
-            sums[number].gradients[touched] = 0
+        for number, optimizer in enumerate(self._sparse_optimizers):
+            touched = sums[number].shows != seen_before[number]
+            places = np.where(touched, np.arange(len(touched), dtype=np.int32), ABSENT)
+            optimizer.step(values[number], places, sums[number].values, indexed.keys[number].tables, rates)
+            sums[number].values[touched] = 0
         mean = gradients.dense / np.float32(rows)
         self._optimizer.step(dense, mean, gradients.used, self.task.rates.dense * factor)

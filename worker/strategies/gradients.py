@@ -3,7 +3,7 @@
 import numpy as np
 
 from ps_trainer.table.lookup import Indexed
-from ps_trainer.wire.messages import Report, SparseUpdate, Update, Weights
+from ps_trainer.wire.messages import Report, Update, Weights
 from worker.chunks import Chunk
 from worker.strategies.base import Computation
 
@@ -33,11 +33,10 @@ class SummedGradients(Computation):
         for each in others:
             dense += each.dense
             used |= each.used
-        self.clip([dense, *(group.gradients for group in sums)], report.rows)
+        self.clip([dense, *(group.values for group in sums)], report.rows)
         dense /= np.float32(report.rows)
-        sparse = [SparseUpdate(*group) for group in sums]
         steps = -(-len(learned) // self.config.train.accumulate)
-        return Update(report.rows, steps, sparse, dense, used, self.network.state.buffers()), report
+        return Update(report.rows, steps, sums, dense, used, self.network.state.buffers()), report
 
 
 class MergedGradients(SummedGradients):
