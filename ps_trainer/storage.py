@@ -6,13 +6,10 @@ import random
 import re
 import time
 from collections.abc import Callable, Iterator, Mapping
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 from urllib.parse import unquote
 
 from ps_trainer.errors import UserError
-
-if TYPE_CHECKING:
-    from fsspec import AbstractFileSystem
 
 log = logging.getLogger("ps_trainer")
 T = TypeVar("T")
@@ -21,16 +18,8 @@ RETRY_DELAYS: tuple[float, ...] = (0.2, 0.5, 1, 2, 4, 8, 15)
 """The longest pause, in seconds, before each further attempt."""
 
 _LASTING_ERRORS = (FileNotFoundError, FileExistsError, PermissionError, IsADirectoryError, NotADirectoryError)
-_LASTING_ERRNOS = {
-    errno.EDQUOT,
-    errno.EFBIG,
-    errno.EINVAL,
-    errno.ELOOP,
-    errno.ENAMETOOLONG,
-    errno.ENOSPC,
-    errno.ENOSYS,
-    errno.EROFS,
-}
+NO_ROOM = {errno.ENOSPC, errno.EDQUOT, errno.EFBIG}
+_LASTING_ERRNOS = NO_ROOM | {errno.EINVAL, errno.ELOOP, errno.ENAMETOOLONG, errno.ENOSYS, errno.EROFS}
 # botocore and aiohttp are optional, and their network errors are not OSErrors, so these go by name.
 _NETWORK_ERRORS = {"ConnectionError", "HTTPClientError", "ClientConnectionError", "ClientPayloadError"}
 
@@ -46,7 +35,7 @@ def is_url(location: str) -> bool:
     return "://" in location
 
 
-def open_url(url: str, options: Mapping[str, Any] | None = None) -> tuple["AbstractFileSystem", str]:
+def open_url(url: str, options: Mapping[str, Any] | None = None) -> tuple[Any, str]:
     """The filesystem of a path or URL, and the path within it. Open it again after a fork."""
     import fsspec  # Imported here, so that commands on a local output start sooner.
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from passes.commit.dense_net import STATE, STEPS, Arrays
 from ps_trainer.config import Config
 from ps_trainer.errors import UserError
-from ps_trainer.store.dense import WEIGHTS
+from ps_trainer.store.snapshot import WEIGHTS
 
 _ADVICE = "Put the old value back, or train into a new output"
 

@@ -10,8 +10,8 @@ from ps_trainer.models.build import build_model
 from ps_trainer.models.builtin import BUILT_IN
 from ps_trainer.models.dense import DenseState
 from ps_trainer.models.optimizer import FlatOptimizer
-from ps_trainer.store.dense import WEIGHTS
 from ps_trainer.store.models import ModelFiles, describe_model
+from ps_trainer.store.snapshot import WEIGHTS
 from ps_trainer.wire.messages import DenseSlice
 from ps_trainer.wire.routing import dense_slices
 

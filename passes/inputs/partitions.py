@@ -1,10 +1,10 @@
 """Waits until the partitions of a pass are ready, and lists their files."""
 
 import logging
-import threading
 import time
 from collections.abc import Callable
-from typing import NamedTuple
+from threading import Event
+from typing import Any, NamedTuple
 from zoneinfo import ZoneInfo
 
 from passes.inputs.late import LateFiles
@@ -22,6 +22,8 @@ logger = logging.getLogger("ps_trainer")
 
 LOCAL_POLL_SECONDS = 0.25
 REMOTE_POLL_SECONDS = 2.0
+
+OnWait = Callable[[str, float], None]  # is told what is awaited, and since when
 
 
 class Arrival(NamedTuple):
@@ -42,27 +44,18 @@ class Partitions:
         self._first = config.passes.span.start
         self._now = now
         self._late = LateFiles()
-        self._templates: dict[str, Template] = {}
-        self._found: set[Template] = set()
+        self._found: set[str] = set()
         for paths, span in _paths_by_stage(config):
-            templates = [Template(path) for path in paths]
-            refuse_repeats(templates, span, config.data.partition_minutes)
-            self._templates.update(zip(paths, templates, strict=True))
+            refuse_repeats([Template(path) for path in paths], span, config.data.partition_minutes)
 
-    def wait(
-        self,
-        pass_: Pass,
-        data: DataSettings,
-        on_wait: Callable[[str, float], None],
-        stopping: threading.Event,
-    ) -> Arrival | None:
+    def wait(self, pass_: Pass, data: DataSettings, on_wait: OnWait, stopping: Event) -> Arrival | None:
         """`data` is that of the pass's stage. Returns None if `stopping` is set while it waits."""
         partitions = self._of(pass_, data)
         for partition in partitions:
             self._late.forget(partition.path)
-            if partition.template not in self._found:
+            if partition.template.root not in self._found:
                 _require_root(partition.template, data)
-                self._found.add(partition.template)
+                self._found.add(partition.template.root)
         self._late.look_if_due()
         ready = []
         for partition in partitions:
@@ -74,7 +67,10 @@ class Partitions:
         arrival = Arrival([], [])
         for partition, found in zip(partitions, ready, strict=True):
             self._refuse_finer_partitions(partition, data)
-            files = _list(partition.path, data) if found else []
+            try:
+                files = list_files(partition.path, data) if found else []
+            except OSError as error:
+                raise _unreadable(partition.path, data, error) from None
             arrival.files.extend(files)
             if not found and partition.ending:
                 arrival.missing.append(redact(partition.path))
@@ -95,7 +91,7 @@ class Partitions:
         return [
             _Partition(template, start, template.name(start), ending(start, start + minutes, self._zone))
             for start in range(pass_.start, pass_.end, minutes)
-            for template in (self._templates[path] for path in data.path)
+            for template in map(Template, data.path)
         ]
 
     def _is_ready(self, partition: _Partition, data: DataSettings) -> bool:
@@ -106,11 +102,7 @@ class Partitions:
         return _kind(_ready_path(partition, data), data) is not None
 
     def _wait_for(
-        self,
-        partition: _Partition,
-        data: DataSettings,
-        on_wait: Callable[[str, float], None],
-        stopping: threading.Event,
+        self, partition: _Partition, data: DataSettings, on_wait: OnWait, stopping: Event
     ) -> bool | None:
         """True once it is ready, False if the pass goes on without it, None when stopping."""
         if partition.ending is None:
@@ -198,40 +190,28 @@ def _refuse_marker_in_file(partition: _Partition, data: DataSettings) -> None:
 
 def _kind(url: str, data: DataSettings) -> str | None:
     """`file`, `directory` or None. Unlike fsspec's `exists`, it does not take a refusal for absence."""
-    fs, path = open_url(url, data.storage_options)
-    try:
-        return retrying(lambda: fs.info(path))["type"]
-    except (FileNotFoundError, NotADirectoryError):
-        return None
-    except Exception as error:
-        raise _unreadable(url, data, error) from None
+    return _ask_store(url, data, lambda fs, path: fs.info(path)["type"])
 
 
 def _first_stored(urls: set[str], data: DataSettings) -> str | None:
     """One listing for each parent folder, instead of one request for each name."""
     urls = {url.rstrip("/") for url in urls}
     for parent in sorted({url.rpartition("/")[0] for url in urls}):
-        if stored := urls & _children(parent, data):
+        names = _ask_store(parent, data, lambda fs, path: fs.ls(path, detail=False)) or ()
+        if stored := urls & {f"{parent}/{name.rstrip('/').rpartition('/')[2]}" for name in names}:
             return min(stored)
     return None
 
 
-def _children(url: str, data: DataSettings) -> set[str]:
+def _ask_store(url: str, data: DataSettings, request: Callable[[Any, str], Any]) -> Any:
+    """Makes a request of a URL's filesystem. Returns None if nothing is there."""
     fs, path = open_url(url, data.storage_options)
     try:
-        names = retrying(lambda: fs.ls(path, detail=False))
+        return retrying(lambda: request(fs, path))
     except (FileNotFoundError, NotADirectoryError):
-        return set()
+        return None
     except Exception as error:
         raise _unreadable(url, data, error) from None
-    return {f"{url}/{name.rstrip('/').rpartition('/')[2]}" for name in names}
-
-
-def _list(path: str, data: DataSettings) -> list[DataFile]:
-    try:
-        return list_files(path, data)
-    except OSError as error:
-        raise _unreadable(path, data, error) from None
 
 
 def _unreadable(url: str, data: DataSettings, error: Exception) -> UserError:

@@ -1,6 +1,7 @@
 """Cuts the files of a pass, and the held-out ones, into splits."""
 
 import json
+from contextlib import suppress
 from typing import NamedTuple
 
 from ps_trainer.clock import Pass
@@ -42,10 +43,7 @@ def plan_pass(config: Config, pass_: Pass, files: list[DataFile]) -> Plan:
 def cut_holdout(config: Config) -> list[Split]:
     if config.holdout.path is None:
         return []
-    try:
-        splits = cut(list_files(config.holdout.path, config.data), config.data)
-    except FileNotFoundError:
-        splits = []
-    if not splits:
-        raise UserError("holdout.path holds no data; name a file or a folder of labelled rows")
-    return splits
+    with suppress(FileNotFoundError):
+        if splits := cut(list_files(config.holdout.path, config.data), config.data):
+            return splits
+    raise UserError("holdout.path holds no data; name a file or a folder of labelled rows")

@@ -1,7 +1,7 @@
 """A strftime template of partition names, and the ways in which one would repeat or lose rows."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 from ps_trainer.clock import MINUTES_PER_DAY, to_datetime
 from ps_trainer.config.days import MinuteRange
@@ -14,6 +14,11 @@ _MINUTES_OF = (
     | dict.fromkeys("HIkl", 60)
     | dict.fromkeys("p", 720)
     | dict.fromkeys("YyCmbBdejaAuwUWVGgFS%", MINUTES_PER_DAY)
+)
+_ADD_THE_DATE = "put the whole date (%Y, %m and %d) in the path, or shorten passes.days"
+_ADD_THE_TIME = (
+    "put the time (%H, %M) in the path, or raise data.partition_minutes and passes.minutes "
+    "to what one partition holds (1440 for a day)"
 )
 
 
@@ -47,7 +52,13 @@ class Template:
 def refuse_repeats(templates: Sequence[Template], span: MinuteRange, minutes: int) -> None:
     """No two partitions of the span may have one name, for its rows would be trained twice."""
     seen: dict[str, tuple[Template, int]] = {}
-    for minute in _sample_starts(span, minutes):
+    # Each partition of one day is tried, then one a day for a year. If any name repeats, one of these does.
+    second_day, second_year = span.start + MINUTES_PER_DAY, span.start + 367 * MINUTES_PER_DAY
+    end = second_year if span.end is None else min(span.end, second_year)
+    for minute in (
+        *range(span.start, min(second_day, end), minutes),
+        *range(second_day, end, MINUTES_PER_DAY),
+    ):
         for template in templates:
             name = template.name(minute)
             other, earlier = seen.setdefault(name, (template, minute))
@@ -57,22 +68,5 @@ def refuse_repeats(templates: Sequence[Template], span: MinuteRange, minutes: in
                 raise UserError(
                     f"data.path: {template} names the same place at {to_datetime(earlier):%Y-%m-%d %H:%M} "
                     f"and at {to_datetime(minute):%Y-%m-%d %H:%M}, so its rows would be trained twice; "
-                    f"{_fix_for(minute - earlier)}"
+                    f"{_ADD_THE_DATE if minute - earlier >= MINUTES_PER_DAY else _ADD_THE_TIME}"
                 )
-
-
-def _sample_starts(span: MinuteRange, minutes: int) -> Iterator[int]:
-    """Each partition of one day, then one a day for a year. If any name repeats, one of these does."""
-    second_day, second_year = span.start + MINUTES_PER_DAY, span.start + 367 * MINUTES_PER_DAY
-    end = second_year if span.end is None else min(span.end, second_year)
-    yield from range(span.start, min(second_day, end), minutes)
-    yield from range(second_day, end, MINUTES_PER_DAY)
-
-
-def _fix_for(period: int) -> str:
-    if period >= MINUTES_PER_DAY:
-        return "put the whole date (%Y, %m and %d) in the path, or shorten passes.days"
-    return (
-        "put the time (%H, %M) in the path, or raise data.partition_minutes and passes.minutes "
-        "to what one partition holds (1440 for a day)"
-    )

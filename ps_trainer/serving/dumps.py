@@ -6,9 +6,9 @@ from ps_trainer.clock import Pass
 from ps_trainer.errors import DamageError, UserError
 from ps_trainer.serving.model import ServedModel
 from ps_trainer.store.donefile import Donefile, Ref
+from ps_trainer.store.folders import find_retained
 from ps_trainer.store.output import Output
 from ps_trainer.store.snapshot import read_chain, read_manifest
-from ps_trainer.store.targets import find_retained
 
 
 class DumpFollower:

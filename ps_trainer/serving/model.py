@@ -7,11 +7,10 @@ import numpy as np
 from ps_trainer.config import Config
 from ps_trainer.data.reader import Reader
 from ps_trainer.data.rows import Rows
-from ps_trainer.store.dense import read_weights
 from ps_trainer.store.models import Scorer, load_scorer, read_model_files
 from ps_trainer.store.output import Output
 from ps_trainer.store.rows import StoredKeys, read_keys
-from ps_trainer.store.snapshot import Manifest
+from ps_trainer.store.snapshot import Manifest, read_weights
 from ps_trainer.table.layout import Layout
 from ps_trainer.table.lookup import Lookup
 from ps_trainer.table.rowmap import RowMap

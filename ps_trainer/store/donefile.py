@@ -2,13 +2,12 @@
 
 import logging
 import os
-import re
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Protocol
 
 from ps_trainer.errors import DamageError, Failure, UserError
-from ps_trainer.store.disk import Disk
+from ps_trainer.store.backends.disk import Disk
 from ps_trainer.store.folders import MANIFEST, list_folders
 from ps_trainer.store.output import Output
 from ps_trainer.store.record import Record, Ref, format_line, is_fused, is_torn, may_be_ours, sequence_of
@@ -43,7 +42,7 @@ class Donefile:
         self._path = output.path(DONEFILE)
         self._records = RecordCache([], None)
         self._tail = b""  # The file's contents from its last intact line on.
-        self._size = 0
+        self._tail_start = 0
         self._mirrored = 0  # How many records an object store's donefile.txt holds.
         self.flaw: str | None = None
         """Damage that was found, and does not keep a job from going on."""
@@ -76,10 +75,10 @@ class Donefile:
     def refresh(self) -> bool:
         """Reads what was appended since the last look, and returns whether the last record changed."""
         before = self._records.last_line
-        if not self._output.disk:
+        if self._output.disk:
+            self._read_file()
+        else:
             self._read_objects()
-        elif (data := self._output.read_or_empty(DONEFILE, self._size - len(self._tail))) != self._tail:
-            self._read_more(data)
         return self._records.last_line != before
 
     def append(self, record: Record, lease: WritePermit) -> Record:
@@ -157,32 +156,27 @@ class Donefile:
     # On a disk: one file that is appended to
 
     def _read_file(self) -> None:
-        data = self._output.read_or_empty(DONEFILE)
-        lines = self._scan(data, 0)
-        if self._records and not lines:
-            raise self._lost(len(self._records), "the file was removed or emptied")
-        self._records = RecordCache(lines, self._reread)
-        self._note_end(data, 0)
+        """Reads on from the last intact line, or all of the file if that line is no longer where it was."""
+        start, data = self._tail_start, self._output.read_or_empty(DONEFILE, self._tail_start)
+        if data == self._tail:
+            return
+        first, _, rest = data.partition(b"\n")
+        if first == self._records.last_line:
+            self._records.extend(self._scan(rest, len(self._records)))
+        else:
+            start, data = 0, self._output.read_or_empty(DONEFILE) if start else data
+            lines = self._scan(data, 0)
+            if self._records and not lines:
+                raise self._lost(len(self._records), "the file was removed or emptied")
+            self._records = RecordCache(lines, self._reread)
+        at = data.rindex(last) if (last := self._records.last_line) else 0
+        self._tail_start, self._tail = start + at, data[at:]
 
     def _reread(self, count: int) -> list[bytes]:
         lines = self._scan(self._output.read_or_empty(DONEFILE), 0)
         if len(lines) < count:
             raise self._lost(len(lines) + 1, "the file was cut short")
         return lines[:count]
-
-    def _read_more(self, data: bytes) -> None:
-        """`data` starts where the last intact line did, unless the file was replaced by another."""
-        first, _, rest = data.partition(b"\n")
-        if self._records.last_line == first:
-            self._records.extend(self._scan(rest, len(self._records)))
-            self._note_end(data, self._size - len(self._tail))
-        else:
-            self._read_file()
-
-    def _note_end(self, data: bytes, start: int) -> None:
-        last = self._records.last_line
-        self._tail = data[data.rindex(last) :] if last else data
-        self._size = start + len(data)
 
     def _append_to_file(self, disk: Disk, line: bytes, lease: WritePermit) -> None:
         # The file is opened before the lease is checked. A job that takes the lease from a stalled writer
@@ -221,7 +215,7 @@ class Donefile:
         known = len(self._records)
         if self._mirrored == known > 0 and not self._output.exists(_object_name(known + 2)):
             return
-        listed = [int(name[:-4]) for name in self._output.list(RECORDS) if re.fullmatch(r"\d+\.txt", name)]
+        listed = self._output.numbered(RECORDS, ".txt")
         self._read_objects()  # A running job may have committed meanwhile.
         if max(listed, default=0) > len(self._records):
             due = len(self._records) + 1

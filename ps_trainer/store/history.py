@@ -1,7 +1,6 @@
 """Each pass's summary, as a line of JSON in metrics/DAY.jsonl."""
 
 import json
-import re
 import time
 from collections.abc import Iterable
 from contextlib import suppress
@@ -27,35 +26,33 @@ class History:
 
     def __init__(self, output: Output) -> None:
         self._output = output
-        self._unsynced: set[str] = set()
         self._file: str | None = None  # The day that is being appended to.
-        self._contents = bytearray()  # That day's whole file, kept for a store that cannot append.
-        self._uploaded_at = float("-inf")
+        self._contents = bytearray()  # That day's whole file, for a store that cannot append.
+        self._is_synced, self._synced_at = True, float("-inf")
 
     def append(self, summary: Summary) -> None:
         name, line = _file_of(summary["start"]), _encode([summary])
         if name != self._file:
-            line = self._turn_to(name) + line
-        self._unsynced.add(name)
+            self.sync()
+            self._file, self._contents = name, bytearray(self._output.read_or_empty(name))
+            if self._contents[-1:] not in (b"", b"\n"):  # A crash tore the last line.
+                line = b"\n" + line
+        self._is_synced = False
         if disk := self._output.disk:
-            self._file = None  # A write that fails may leave a torn line.
             with self._output.explaining("append to", name), disk.open(name, "ab") as file:
                 file.write(line)
-            self._file = name
         else:
             self._contents += line
-            if time.monotonic() - self._uploaded_at > _UPLOAD_SECONDS:
+            if time.monotonic() - self._synced_at > _UPLOAD_SECONDS:
                 self.sync()
 
     def sync(self) -> None:
         """Makes the appended summaries durable. Call it before committing the record that covers them."""
-        for name in self._unsynced:
-            if self._output.disk:
-                self._output.sync(name)
-            else:
-                self._output.write(name, bytes(self._contents))
-                self._uploaded_at = time.monotonic()
-        self._unsynced.clear()
+        if self._file and not self._is_synced:
+            if not self._output.disk:
+                self._output.write(self._file, bytes(self._contents))
+            self._output.sync(self._file)
+            self._is_synced, self._synced_at = True, time.monotonic()
 
     def rewind(self, minute: int) -> None:
         """Forgets the passes that start at that minute or later."""
@@ -73,8 +70,6 @@ class History:
 
     def read(self, limit: int | None = None) -> list[Summary]:
         """The summaries of the last `limit` passes, oldest first."""
-        if not self._output.disk:
-            self.sync()
         newest_first: list[Summary] = []
         for name in reversed(self._files()):
             if limit is not None and len(newest_first) >= limit:
@@ -82,18 +77,8 @@ class History:
             newest_first += reversed(self._read_day(name))
         return newest_first[:limit][::-1]
 
-    def _turn_to(self, name: str) -> bytes:
-        """Switches to a day's file. Returns a newline if its last line is torn, to be written first."""
-        contents = self._output.read_or_empty(name)
-        if not self._output.disk:
-            self.sync()
-            self._contents = bytearray(contents)
-        self._file = name
-        return b"" if contents[-1:] in (b"", b"\n") else b"\n"
-
     def _files(self) -> list[str]:
-        names = self._output.list(_FOLDER)
-        return [f"{_FOLDER}/{name}" for name in names if re.fullmatch(r"\d{8}\.jsonl", name)]
+        return [f"{_FOLDER}/{day:08}.jsonl" for day in self._output.numbered(_FOLDER, ".jsonl")]
 
     def _read_day(self, name: str) -> list[Summary]:
         by_start = {}

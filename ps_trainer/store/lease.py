@@ -8,7 +8,6 @@ deleted, so a job with a lower number can never hold the lease again.
 import json
 import logging
 import os
-import re
 import secrets
 import socket
 import threading
@@ -21,7 +20,7 @@ from typing import NamedTuple, Self
 import psutil
 
 from ps_trainer.errors import Failure, UserError
-from ps_trainer.store.disk import TEMPORARY
+from ps_trainer.store.backends.disk import TEMPORARY
 from ps_trainer.store.donefile import DONEFILE, NO_COMMIT_YET, Donefile
 from ps_trainer.store.output import Output
 from ps_trainer.store.record import refuse_newer
@@ -33,6 +32,8 @@ RENEW_SECONDS = 2.0
 STALE_SECONDS = 20.0
 
 _FOLDER = "lease"
+_STORED_KEYS = ("job", "token", "host", "machine", "pid", "writer_pid", "renewed", "released")
+"""A claim's fields, in their order, as its file names them."""
 
 
 class LeaseLost(Failure):
@@ -90,7 +91,9 @@ class Lease:
         Donefile(self._output)  # Raises for a foreign or damaged donefile before anything is written.
         previous = self._take()
         if not self._output.is_local:
-            self._try_conditional_write()
+            with suppress(FileExistsError):  # The lease relies on this refusal.
+                self._output.create(_claim_name(self._number), self._encode() + b"\n")
+                log.warning("%s ignores conditional writes; take care to run one job only", self._output.url)
         self._renewer.start()
         try:
             self._fence(previous)
@@ -152,12 +155,6 @@ class Lease:
                 )
         return True
 
-    def _try_conditional_write(self) -> None:
-        """Warns if the store lets an existing file be created again. The lease relies on a refusal."""
-        with suppress(FileExistsError):
-            self._output.create(_claim_name(self._number), self._encode() + b"\n")
-            log.warning("%s ignores conditional writes, so take care to run one job only", self._output.url)
-
     def _fence(self, previous: Claim) -> None:
         """Keeps a previous holder that stalled between checking the lease and writing from committing."""
         self.is_fenced = previous.released or previous.is_dead(previous.writer_pid)
@@ -175,7 +172,7 @@ class Lease:
         else:
             donefile.refuse_orphans()
             self._output.write(NO_COMMIT_YET, b"")
-        for number in _claim_numbers(self._output):
+        for number in self._output.numbered(_FOLDER, ".json"):
             if number < self._number:
                 self._output.remove(_claim_name(number))
         for name in filter(TEMPORARY.fullmatch, self._output.list()):
@@ -201,56 +198,23 @@ class Lease:
 
     def _encode(self, released: bool = False) -> bytes:
         claim = self._claim._replace(writer_pid=os.getpid(), renewed=time.time(), released=released)
-        return _encode_claim(claim)
+        return json.dumps({"version": VERSION, **dict(zip(_STORED_KEYS, claim, strict=True))}).encode()
 
 
 def _claim_name(number: int) -> str:
     return f"{_FOLDER}/{number:08}.json"
 
 
-def _claim_numbers(output: Output) -> list[int]:
-    return [int(name[:-5]) for name in output.list(_FOLDER) if re.fullmatch(r"\d{8,}\.json", name)]
-
-
 def _highest_claim(output: Output) -> tuple[int, Claim]:
-    number = max(_claim_numbers(output), default=0)
+    number = max(output.numbered(_FOLDER, ".json"), default=0)
     if not number:
         return 0, Claim(released=True)
-    name = _claim_name(number)
     try:
-        return number, _parse_claim(output.read(name), output.path(name))
+        stored = json.loads(output.read(_claim_name(number)))
+        refuse_newer(output.path(_claim_name(number)), stored["version"], VERSION)
+        return number, Claim(*(stored[key] for key in _STORED_KEYS))
     except (FileNotFoundError, ValueError, KeyError, TypeError):
         return number, Claim()
-
-
-def _encode_claim(claim: Claim) -> bytes:
-    stored = {
-        "version": VERSION,
-        "job": claim.job,
-        "token": claim.token,
-        "host": claim.host,
-        "machine": claim.machine,
-        "pid": claim.pid,
-        "writer_pid": claim.writer_pid,
-        "renewed": claim.renewed,
-        "released": claim.released,
-    }
-    return json.dumps(stored).encode()
-
-
-def _parse_claim(data: bytes, path: str) -> Claim:
-    stored = json.loads(data)
-    refuse_newer(path, stored["version"], VERSION)
-    return Claim(
-        job=stored["job"],
-        token=stored["token"],
-        host=stored["host"],
-        machine=stored["machine"],
-        pid=stored["pid"],
-        writer_pid=stored["writer_pid"],
-        renewed=stored["renewed"],
-        released=stored["released"],
-    )
 
 
 @cache

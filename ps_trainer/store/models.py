@@ -84,7 +84,7 @@ def load_scorer(files: ModelFiles, config: Config, state_dict: Mapping[str, np.n
     """A function that scores as `Network.score` does, on a copy of the weights. It is thread-safe."""
     schema = Schema.of(config)
     weights = {name: torch.tensor(array) for name, array in state_dict.items()}
-    forward = _from_program(files, config, weights) or _from_code(files, config, weights)
+    forward = _forward(files, config, weights)
 
     def score(dense: np.ndarray, embeddings: np.ndarray, lengths: np.ndarray) -> np.ndarray:
         if not len(dense):
@@ -96,23 +96,16 @@ def load_scorer(files: ModelFiles, config: Config, state_dict: Mapping[str, np.n
     return score
 
 
-def _from_program(files: ModelFiles, config: Config, weights: dict[str, torch.Tensor]) -> Forward | None:
-    if files.program is None:
-        return None
-    if config.model.name in BUILT_IN and model_fingerprint(config) == files.fingerprint:
-        return None  # the installed class is the same code, and loads seconds sooner than a program
-    try:
-        return bind(files.program, weights)
-    except Exception as error:  # torch has no one type for a program that it cannot read
-        log.warning(
-            "torch %s cannot load the model's program (%s); using its source",
-            torch.__version__,
-            _first_line(error),
-        )
-        return None
-
-
-def _from_code(files: ModelFiles, config: Config, weights: dict[str, torch.Tensor]) -> Forward:
+def _forward(files: ModelFiles, config: Config, weights: dict[str, torch.Tensor]) -> Forward:
+    # An installed class that is the same code loads seconds sooner than a program.
+    if files.program and (
+        config.model.name not in BUILT_IN or model_fingerprint(config) != files.fingerprint
+    ):
+        try:
+            return bind(files.program, weights)
+        except Exception as error:  # torch has no one type for a program that it cannot read
+            version, cause = torch.__version__, _first_line(error)
+            log.warning("torch %s cannot load the model's program (%s); using its source", version, cause)
     model = build_model(config, files.source)
     model.load_state_dict(weights)
     return OnTensors(model, Schema.of(config)).eval()

@@ -1,17 +1,15 @@
 """A job's output folder, local or remote. Names are relative to it, and failures name their cause."""
 
-import errno
 import os
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from typing import IO, Any
 
 from ps_trainer.errors import Failure, UserError
-from ps_trainer.storage import describe, is_url, open_url, redact
-from ps_trainer.store.disk import Disk
-from ps_trainer.store.remote import Remote
-
-_FULL = {errno.ENOSPC, errno.EDQUOT, errno.EFBIG}
+from ps_trainer.storage import NO_ROOM, describe, is_url, open_url, redact
+from ps_trainer.store.backends.disk import Disk
+from ps_trainer.store.backends.remote import Remote
 
 
 class Output:
@@ -28,10 +26,7 @@ class Output:
         self.disk = None if is_url(url) else Disk(os.path.abspath(url))
         self._backend = self.disk or Remote(url, self._options)
         self.url = self.disk.root if self.disk else redact(url).rstrip("/")
-
-    @property
-    def is_local(self) -> bool:
-        return self.disk is not None
+        self.is_local = self.disk is not None
 
     def path(self, name: str) -> str:
         """The full path or URL of a file, for messages and other programs."""
@@ -57,6 +52,11 @@ class Output:
             return sorted(self._backend.list(name))
         return []
 
+    def numbered(self, folder: str, suffix: str) -> Sequence[int]:
+        """The numbers of the files in a folder that are named by eight or more digits and this suffix."""
+        names = (re.fullmatch(rf"(\d{{8,}}){re.escape(suffix)}", name) for name in self.list(folder))
+        return [int(name[1]) for name in names if name]
+
     def remove(self, name: str) -> None:
         """Removes a file, or a folder with all in it, if it is there."""
         with self.explaining("remove", name), suppress(FileNotFoundError):
@@ -68,20 +68,17 @@ class Output:
             self._backend.write(name, data, durable)
 
     @contextmanager
-    def open_write(self, name: str, durable: bool = True) -> Iterator[IO[bytes]]:
+    def open_write(self, name: str) -> Iterator[IO[bytes]]:
         """A file to stream into. It appears when the block ends, and never if the block raises."""
-        raised_inside = None
-        try:
-            with self._backend.open_write(name, durable) as file:
-                try:
-                    yield file
-                except Exception as error:
-                    raised_inside = error
-                    raise
-        except Exception as error:
-            if error is raised_inside and not isinstance(error, OSError):
-                raise
-            raise self._failure("write", name, error) from None
+        with ExitStack() as stack:
+            with self.explaining("write", name):
+                file = stack.enter_context(self._backend.open_write(name))
+            try:
+                yield file
+            except OSError as error:
+                raise self._failure("write", name, error) from None
+            with self.explaining("write", name):
+                stack.close()
 
     def create(self, name: str, data: bytes, durable: bool = True) -> None:
         """Writes a file only if there is none, else raises FileExistsError. `sync` makes its name durable."""
@@ -107,7 +104,7 @@ class Output:
 
     def _failure(self, verb: str, name: str, error: Exception) -> Failure:
         message = f"cannot {verb} {self.path(name)}: {describe(error, self._location, self._options)}"
-        if getattr(error, "errno", None) in _FULL:
+        if getattr(error, "errno", None) in NO_ROOM:
             return Failure(f"{message}. The last commit is whole; make room and run the same command again")
         if isinstance(error, PermissionError):
             return UserError(f"{message}; check its permissions{'' if self.disk else ' and storage_options'}")

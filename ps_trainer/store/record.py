@@ -1,4 +1,4 @@
-"""A commit, and the line of the donefile that holds it."""
+"""A commit, and the line of the donefile that holds it. A pass or a skip is the list of its fields."""
 
 import json
 import os
@@ -92,26 +92,12 @@ def refuse_newer(path: str, version: int, known: int) -> None:
         )
 
 
-def pass_to_json(pass_: Pass) -> list[int]:
-    return [pass_.start, pass_.end, pass_.minutes]
-
-
-def pass_from_json(stored: list[int]) -> Pass:
-    start, end, minutes = stored
-    return Pass(start=start, end=end, minutes=minutes)
-
-
 def ref_to_json(ref: Ref | None) -> dict[str, Any] | None:
-    if ref is None:
-        return None
-    return {"path": ref.path, "digest": ref.digest, "pass": pass_to_json(ref.pass_), "parent": ref.parent}
+    return ref and {"path": ref.path, "digest": ref.digest, "pass": ref.pass_, "parent": ref.parent}
 
 
 def ref_from_json(stored: dict[str, Any] | None) -> Ref | None:
-    if stored is None:
-        return None
-    pass_ = pass_from_json(stored["pass"])
-    return Ref(path=stored["path"], digest=stored["digest"], pass_=pass_, parent=stored["parent"])
+    return Ref(stored["path"], stored["digest"], Pass(*stored["pass"]), stored["parent"]) if stored else None
 
 
 def format_line(record: Record, output_url: str) -> bytes:
@@ -127,12 +113,12 @@ def format_line(record: Record, output_url: str) -> bytes:
         "version": VERSION,
         "sequence": record.sequence,
         "kind": record.kind,
-        "through": record.through and pass_to_json(record.through),
+        "through": record.through,
         "checkpoint": ref_to_json(record.checkpoint),
         "provisional": ref_to_json(record.provisional),
         "dump": ref_to_json(record.dump),
         "best": ref_to_json(record.best),
-        "skips": [[skip.start, skip.end, skip.reason, skip.lr_factor] for skip in record.skips],
+        "skips": record.skips,
         "lr_factor": record.lr_factor,
         "rollbacks": record.rollbacks,
         "reason": record.reason,
@@ -168,16 +154,13 @@ def parse_line(line: bytes) -> Record:
         sequence=details["sequence"],
         kind=details["kind"],
         day=day.decode(),
-        through=details["through"] and pass_from_json(details["through"]),
+        through=details["through"] and Pass(*details["through"]),
         base_key=int(base_key),
         checkpoint=ref_from_json(details["checkpoint"]),
         provisional=ref_from_json(details["provisional"]),
         dump=ref_from_json(details["dump"]),
         best=ref_from_json(details["best"]),
-        skips=tuple(
-            Skip(start=start, end=end, reason=reason, lr_factor=factor)
-            for start, end, reason, factor in details["skips"]
-        ),
+        skips=tuple(Skip(*skip) for skip in details["skips"]),
         lr_factor=details["lr_factor"],
         rollbacks=details["rollbacks"],
         reason=details["reason"],

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Iterable, Iterator
-from itertools import islice
+from itertools import groupby, islice
 
 from ps_trainer.config.passes import RetentionSettings
 from ps_trainer.errors import Failure
@@ -35,11 +35,12 @@ def remove_unretained(output: Output, donefile: Donefile, settings: RetentionSet
 
 def retained(donefile: Donefile, settings: RetentionSettings) -> list[Ref]:
     """The snapshots that the settings keep, without those that these build on."""
+    dumps = (dump for dump, _ in groupby(record.dump for record in donefile.newest_first()) if dump)
     return [
         *donefile.last.refs,
         *islice(donefile.checkpoints(), settings.checkpoints),
         *islice(_day_ends(donefile, settings.days), settings.days),
-        *islice(_dumps(donefile), settings.dumps),
+        *islice(dumps, settings.dumps),
     ]
 
 
@@ -64,11 +65,3 @@ def _day_ends(donefile: Donefile, days: int) -> Iterator[Ref]:
             return
         if ref.pass_.ends_day:
             yield ref
-
-
-def _dumps(donefile: Donefile) -> Iterator[Ref]:
-    seen = set()
-    for record in donefile.newest_first():
-        if record.dump and record.dump.path not in seen:
-            seen.add(record.dump.path)
-            yield record.dump

@@ -10,24 +10,15 @@ import numpy as np
 
 from ps_trainer.config import Config
 from ps_trainer.errors import UserError
-from ps_trainer.store.dense import WEIGHTS, read_weights
+from ps_trainer.store import snapshot
 from ps_trainer.store.donefile import Donefile, Record, Ref
+from ps_trainer.store.folders import find_retained, named_pass
 from ps_trainer.store.history import History
 from ps_trainer.store.lease import Lease
 from ps_trainer.store.output import Output
 from ps_trainer.store.record import Skip
 from ps_trainer.store.rows import load_rows, write_dump_rows
-from ps_trainer.store.snapshot import (
-    FileInfo,
-    Manifest,
-    fresh_folder,
-    read_bytes,
-    read_chain,
-    write_arrays,
-    write_bytes,
-    write_manifest,
-)
-from ps_trainer.store.targets import find_retained, named_pass
+from ps_trainer.store.snapshot import Manifest
 from ps_trainer.table.shard import Tables
 
 
@@ -39,7 +30,13 @@ def roll_back(output: Output, to: str, skip: Sequence[str] = ()) -> Record:
         donefile = Donefile(output)
         last, target = donefile.last, find_retained(output, donefile.checkpoints(), to, "checkpoint")
         assert last.checkpoint
-        skips = {_skip(text, last.checkpoint.pass_.minutes, target) for text in skip}
+        left_out = [named_pass(text, last.checkpoint.pass_.minutes) for text in skip]
+        if trained := [pass_ for pass_ in left_out if pass_.start < target.pass_.end]:
+            raise UserError(
+                f"--skip {trained[0]}: the checkpoint of {target.pass_} has trained on that pass; "
+                "roll back to one before it"
+            )
+        skips = {Skip(pass_.start, pass_.end, "left out by hand") for pass_ in left_out}
         record = replace(
             last,
             kind="rollback",
@@ -48,7 +45,7 @@ def roll_back(output: Output, to: str, skip: Sequence[str] = ()) -> Record:
             base_key=last.next_base_key(time.time()),
             checkpoint=target,
             provisional=None,
-            dump=_publish(output, read_chain(output, target)),
+            dump=_publish(output, snapshot.read_chain(output, target)),
             best=last.best_up_to(target),
             skips=tuple(sorted(skips.union(last.skips))),
             reason=f"rolled back to {target.pass_} by hand",
@@ -58,46 +55,28 @@ def roll_back(output: Output, to: str, skip: Sequence[str] = ()) -> Record:
     return record
 
 
-def _skip(text: str, minutes: int, target: Ref) -> Skip:
-    pass_ = named_pass(text, minutes)
-    if pass_.start < target.pass_.end:
-        raise UserError(
-            f"--skip {text}: the checkpoint of {target.pass_} has trained on that pass; "
-            "roll back to one before it"
-        )
-    return Skip(pass_.start, pass_.end, "left out by hand")
-
-
 def _publish(output: Output, chain: list[Manifest]) -> Ref:
     """Writes a checkpoint as a base dump, with no more than one server's keys in memory."""
     full, newest = chain[0], chain[-1]
-    config, folder = Config.model_validate(newest.config), fresh_folder("inference", newest.pass_)
-    weights = read_weights(output, newest)
+    config, folder = Config.model_validate(newest.config), snapshot.fresh_folder("inference", newest.pass_)
+    not_finite = UserError(
+        f"the checkpoint of {newest.pass_} has weights that are not finite; choose an earlier one"
+    )
+    weights = snapshot.read_weights(output, newest)
     if any(np.isnan(array).any() for array in weights.values()):
-        raise _not_finite(newest)
-    named = {WEIGHTS + name: array for name, array in weights.items()}
-    files = [write_arrays(output, folder, "dense.safetensors", named, role="dense")]
+        raise not_finite
+    named = {snapshot.WEIGHTS + name: array for name, array in weights.items()}
+    files = [snapshot.write_arrays(output, folder, "dense.safetensors", named, role="dense")]
     for info in full.files:
         if info.role == "model":
-            data = read_bytes(output, full.folder, info)
-            files.append(write_bytes(output, folder, info.name, data, role="model"))
+            data = snapshot.read_bytes(output, full.folder, info)
+            files.append(snapshot.write_bytes(output, folder, info.name, data, role="model"))
     for shard in range(newest.servers):
-        files += _publish_shard(output, chain, config, shard, folder)
-    manifest = Manifest(folder, newest.pass_, None, tuple(files), newest.servers, newest.config)
-    return write_manifest(output, manifest)
-
-
-def _publish_shard(
-    output: Output, chain: list[Manifest], config: Config, shard: int, folder: str
-) -> list[FileInfo]:
-    tables = Tables(config, shard, chain[-1].servers)
-    load_rows(output, chain, tables)
-    if not all(table.finite(np.arange(len(table), dtype=np.int32)) for table in tables):
-        raise _not_finite(chain[-1])
-    return write_dump_rows(output, folder, tables, config.dump, base=True)
-
-
-def _not_finite(checkpoint: Manifest) -> UserError:
-    return UserError(
-        f"the checkpoint of {checkpoint.pass_} has weights that are not finite; choose an earlier one"
+        tables = Tables(config, shard, newest.servers)
+        load_rows(output, chain, tables)
+        if not all(table.finite(np.arange(len(table), dtype=np.int32)) for table in tables):
+            raise not_finite
+        files += write_dump_rows(output, folder, tables, config.dump, base=True)
+    return snapshot.write_manifest(
+        output, Manifest(folder, newest.pass_, None, tuple(files), newest.servers, newest.config)
     )

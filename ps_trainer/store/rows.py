@@ -172,8 +172,7 @@ def _write(
     for table, columns in chunks:
         if count := len(columns["id"]):
             about = json.dumps({"tables": tables.layout.names, "optimizer": table.settings.optimizer.name})
-            arrays = {name: np.ascontiguousarray(column) for name, column in columns.items()}
-            arrays["about"] = np.frombuffer(about.encode(), np.uint8)
+            arrays = columns | {"about": np.frombuffer(about.encode(), np.uint8)}
             name = _name(role, tables.shard, len(files))
             files.append(
                 write_arrays(output, folder, name, arrays, role=role, shard=tables.shard, count=count)

@@ -13,21 +13,19 @@ import safetensors.numpy
 
 from ps_trainer.clock import Pass
 from ps_trainer.errors import DamageError, UserError
+from ps_trainer.store import record
 from ps_trainer.store.donefile import Donefile
 from ps_trainer.store.folders import FOLDER_NAME, MANIFEST
 from ps_trainer.store.output import Output
-from ps_trainer.store.record import (
-    Ref,
-    checksum,
-    pass_from_json,
-    pass_to_json,
-    ref_from_json,
-    ref_to_json,
-    refuse_newer,
-)
+from ps_trainer.store.record import Ref, checksum
 
 VERSION = 1
 """The version of the manifest and of the files that it lists."""
+WEIGHTS = "model/"
+"""What the names of the dense net's weights start with, in the file whose role is "dense"."""
+
+_FILE_KEYS = ("name", "size", "checksum", "role", "shard", "count")
+"""The fields of a `FileInfo`, in their order, as a manifest names them."""
 
 
 class FileInfo(NamedTuple):
@@ -70,18 +68,12 @@ def write_bytes(
 
 
 def write_arrays(
-    output: Output,
-    folder: str,
-    name: str,
-    arrays: Mapping[str, np.ndarray],
-    *,
-    role: str,
-    shard: int = 0,
-    count: int = 0,
+    output: Output, folder: str, name: str, arrays: Mapping[str, np.ndarray], **about: Any
 ) -> FileInfo:
+    """`about` is what `write_bytes` takes: the role, and for keys the shard and the count."""
     # safetensors ignores an array's strides, so each array is made contiguous first.
     data = safetensors.numpy.save({key: np.asarray(array, order="C") for key, array in arrays.items()})
-    return write_bytes(output, folder, name, data, role=role, shard=shard, count=count)
+    return write_bytes(output, folder, name, data, **about)
 
 
 def read_bytes(output: Output, folder: str, info: FileInfo) -> bytes:
@@ -92,14 +84,23 @@ def read_arrays(output: Output, folder: str, info: FileInfo) -> dict[str, np.nda
     return safetensors.numpy.load(read_bytes(output, folder, info))
 
 
+def read_weights(output: Output, manifest: Manifest) -> dict[str, np.ndarray]:
+    """A snapshot's dense weights, by their names in the net's state dict."""
+    info = next((info for info in manifest.files if info.role == "dense"), None)
+    if info is None:
+        raise DamageError(f"{output.path(manifest.folder)}: its manifest lists no dense weights")
+    arrays = read_arrays(output, manifest.folder, info)
+    return {name.removeprefix(WEIGHTS): array for name, array in arrays.items() if name.startswith(WEIGHTS)}
+
+
 def write_manifest(output: Output, manifest: Manifest) -> Ref:
     """Completes a folder. Once this returns all of it is durable, and a record may name it."""
     stored = {
         "version": manifest.version,
-        "pass": pass_to_json(manifest.pass_),
-        "parent": ref_to_json(manifest.parent),
+        "pass": manifest.pass_,
+        "parent": record.ref_to_json(manifest.parent),
         "servers": manifest.servers,
-        "files": [_file_to_json(info) for info in manifest.files],
+        "files": [dict(zip(_FILE_KEYS, info, strict=True)) for info in manifest.files],
         "config": manifest.config,
         "state": manifest.state,
     }
@@ -124,30 +125,25 @@ def read_chain(output: Output, ref: Ref) -> list[Manifest]:
 def locate(url: str, options: Mapping[str, Any] | None = None) -> tuple[Output, Ref]:
     """The checkpoint that a warm start names: an output's latest, or one folder among its checkpoints."""
     inside = re.fullmatch(rf"(?:(.*)/)?(checkpoints/{FOLDER_NAME.pattern})/*(\?.*)?", url, re.DOTALL)
-    if inside:
-        output = Output((inside[1] or ".") + (inside[3] or ""), options)
-        return output, _locate_folder(output, inside[2])
-    output = Output(url, options)
-    if checkpoint := Donefile(output).last.checkpoint:
-        return output, checkpoint
-    raise UserError(
-        f"warm_start: {output.url} holds no checkpoint; "
-        "name another run's output, or one of the folders in its checkpoints/"
-    )
-
-
-def _locate_folder(output: Output, folder: str) -> Ref:
-    try:
-        data = output.read(f"{folder}/{MANIFEST}")
-    except FileNotFoundError:
+    output = Output((inside[1] or ".") + (inside[3] or "") if inside else url, options)
+    if not inside:
+        if checkpoint := Donefile(output).last.checkpoint:
+            return output, checkpoint
+        raise UserError(
+            f"warm_start: {output.url} holds no checkpoint; "
+            "name another run's output, or one of the folders in its checkpoints/"
+        )
+    folder = inside[2]
+    if not output.exists(f"{folder}/{MANIFEST}"):
         raise UserError(
             f"warm_start: {output.path(folder)} is not a checkpoint: it has no {MANIFEST}. "
             f"Name another folder, or {output.url} for the latest"
-        ) from None
+        )
     with suppress(DamageError):  # A user names a folder to recover from a lost or damaged donefile.
         if recorded := Donefile(output).find(folder):
-            return recorded
-    return _ref_to(_parse_manifest(output, folder, data), data)
+            return output, recorded
+    data = output.read(f"{folder}/{MANIFEST}")
+    return output, _ref_to(_parse_manifest(output, folder, data), data)
 
 
 def _ref_to(manifest: Manifest, data: bytes) -> Ref:
@@ -159,12 +155,12 @@ def _parse_manifest(output: Output, folder: str, data: bytes) -> Manifest:
     path = output.path(f"{folder}/{MANIFEST}")
     try:
         stored = json.loads(data)
-        refuse_newer(path, stored["version"], VERSION)
+        record.refuse_newer(path, stored["version"], VERSION)
         return Manifest(
             folder=folder,
-            pass_=pass_from_json(stored["pass"]),
-            parent=ref_from_json(stored["parent"]),
-            files=tuple(map(_file_from_json, stored["files"])),
+            pass_=Pass(*stored["pass"]),
+            parent=record.ref_from_json(stored["parent"]),
+            files=tuple(FileInfo(*(info[key] for key in _FILE_KEYS)) for info in stored["files"]),
             servers=stored["servers"],
             config=stored["config"],
             state=stored["state"],
@@ -172,28 +168,6 @@ def _parse_manifest(output: Output, folder: str, data: bytes) -> Manifest:
         )
     except (ValueError, KeyError, TypeError):
         raise DamageError(f"{path} is damaged: it is not a manifest") from None
-
-
-def _file_to_json(info: FileInfo) -> dict[str, Any]:
-    return {
-        "name": info.name,
-        "size": info.size,
-        "checksum": info.checksum,
-        "role": info.role,
-        "shard": info.shard,
-        "count": info.count,
-    }
-
-
-def _file_from_json(stored: dict[str, Any]) -> FileInfo:
-    return FileInfo(
-        name=stored["name"],
-        size=stored["size"],
-        checksum=stored["checksum"],
-        role=stored["role"],
-        shard=stored["shard"],
-        count=stored["count"],
-    )
 
 
 def _read_checked(output: Output, name: str, expected: str, size: int | None = None) -> bytes:

@@ -46,16 +46,15 @@ def _expected(output: Output, donefile: Donefile) -> dict[str, Ref]:
 
     An older snapshot with no file left is not among them: it was removed under other settings, or on purpose.
     """
-    current = donefile.last.refs
-    older = [ref for ref in retained(donefile, _retention(output, current)) if output.list(ref.path)]
-    return with_ancestors(output, donefile, current + older)
-
-
-def _retention(output: Output, refs: list[Ref]) -> RetentionSettings:
-    for ref in sorted(refs, key=lambda ref: ref.pass_.end, reverse=True):
+    current, settings = donefile.last.refs, RetentionSettings()
+    for ref in sorted(current, key=lambda ref: ref.pass_.end, reverse=True):
         with suppress(DamageError):
-            return RetentionSettings.model_validate(read_manifest(output, ref).config.get("retention", {}))
-    return RetentionSettings()
+            settings = RetentionSettings.model_validate(
+                read_manifest(output, ref).config.get("retention", {})
+            )
+            break
+    older = [ref for ref in retained(donefile, settings) if output.list(ref.path)]
+    return with_ancestors(output, donefile, current + older)
 
 
 def _check(output: Output, ref: Ref, findings: Findings) -> list[str]:

@@ -9,7 +9,6 @@ import torch
 from ps_trainer.clock import Pass
 from ps_trainer.models.build import build_model
 from ps_trainer.models.network import Network
-from ps_trainer.store.dense import WEIGHTS
 from ps_trainer.store.donefile import Donefile
 from ps_trainer.store.history import History
 from ps_trainer.store.lease import Lease
@@ -17,7 +16,7 @@ from ps_trainer.store.models import ModelFiles, model_fingerprint, write_model
 from ps_trainer.store.output import Output
 from ps_trainer.store.retention import remove_unretained
 from ps_trainer.store.rows import write_checkpoint_rows, write_dump_rows
-from ps_trainer.store.snapshot import Manifest, fresh_folder, write_arrays, write_manifest
+from ps_trainer.store.snapshot import WEIGHTS, Manifest, fresh_folder, write_arrays, write_manifest
 from ps_trainer.table.shard import Tables
 from tests.table.driving import contents, make_config, make_keys, push
 

@@ -7,12 +7,9 @@ import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from functools import partial
-from typing import IO, TYPE_CHECKING, Any
+from typing import IO, Any
 
 from ps_trainer.storage import open_url, retrying
-
-if TYPE_CHECKING:
-    from fsspec import AbstractFileSystem
 
 _WITHOUT_FOLDERS = {"s3", "gs", "gcs", "memory"}
 
@@ -27,7 +24,7 @@ class Remote:
         self._has_folders = _WITHOUT_FOLDERS.isdisjoint(protocols)
 
     @property
-    def fs(self) -> "AbstractFileSystem":
+    def fs(self) -> Any:
         if self._pid != os.getpid():  # Connections and their event loop do not survive a fork.
             self._fs, _ = open_url(self._url, self._options)
             self._pid = os.getpid()
@@ -64,7 +61,7 @@ class Remote:
         retrying(lambda: self.fs.pipe_file(self.path(name), data))
 
     @contextmanager
-    def open_write(self, name: str, durable: bool) -> Iterator[IO[bytes]]:
+    def open_write(self, name: str) -> Iterator[IO[bytes]]:
         """Spools to a nameless local file, so that the upload can be tried again from its start."""
         with tempfile.TemporaryFile() as spool:
             with open(os.dup(spool.fileno()), "wb") as file:

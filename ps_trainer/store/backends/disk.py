@@ -6,7 +6,7 @@ import secrets
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from typing import BinaryIO
+from typing import BinaryIO, Literal
 
 TEMPORARY = re.compile(r"\.[0-9a-f]{16}\.tmp")
 """The name of a file that is still being written."""
@@ -43,7 +43,7 @@ class Disk:
             file.write(data)
 
     @contextmanager
-    def open_write(self, name: str, durable: bool) -> Iterator[BinaryIO]:
+    def open_write(self, name: str, durable: bool = True) -> Iterator[BinaryIO]:
         folder = os.path.dirname(name)
         temporary = os.path.join(folder, f".{secrets.token_hex(8)}.tmp")
         with self._new_file(temporary, durable) as file:
@@ -56,18 +56,15 @@ class Disk:
         with self._new_file(name, durable) as file:
             file.write(data)
 
-    def open(self, name: str, mode: str) -> BinaryIO:
-        """Opens a file to write, making its folders only when they turn out to be missing."""
-        path = self.path(name)
-        try:
-            return open(path, mode)  # type: ignore[return-value]
-        except FileNotFoundError:
+    def open(self, name: str, mode: Literal["ab", "xb"]) -> BinaryIO:
+        """Opens a file to write, and makes its folders if they are missing."""
+        if not os.path.exists(folder := os.path.dirname(self.path(name))):
             is_new = not os.path.isdir(self.root)
-            os.makedirs(os.path.dirname(path), exist_ok=True)
+            os.makedirs(folder, exist_ok=True)
             if is_new:
                 with suppress(PermissionError):
                     _sync(os.path.dirname(self.root))
-            return open(path, mode)  # type: ignore[return-value]
+        return open(self.path(name), mode)
 
     def sync(self, name: str) -> None:
         """Makes a file or folder durable, and the folders above it, which hold its name."""
