@@ -1,7 +1,7 @@
-"""Settings of the processes that a job runs on."""
+"""Settings of the processes that a job runs on, and of what they report about themselves."""
 
 import re
-from typing import Self
+from typing import Literal, Self
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, field_validator, model_validator
 
@@ -33,21 +33,31 @@ class ClusterSettings(Section):
     @field_validator("address")
     @classmethod
     def _has_host_and_port(cls, address: str | None) -> str | None:
-        if address is not None:
-            match = re.fullmatch(r"[^\s:/]+:([0-9]{1,5})", address)
-            if not match or not 0 < int(match[1]) < 65536:
-                raise ValueError("write it as HOST:PORT with a name or an IPv4 address, such as node1:29400")
+        match = re.fullmatch(r"[^\s:/]+:([0-9]{1,5})", address or "")
+        if address is not None and not (match and 0 < int(match[1]) < 65536):
+            raise ValueError("write it as HOST:PORT with a name or an IPv4 address, such as node1:29400")
         return address
 
     @model_validator(mode="after")
     def _places_the_rank(self) -> Self:
-        if self.rank is None and self.world_size is None:
+        rank, size = self.rank, self.world_size
+        if rank is None and size is None:
             return self
-        if self.rank is None or self.world_size is None or self.address is None:
+        if rank is None or size is None or self.address is None:
             raise ValueError("set cluster.rank, cluster.world_size and cluster.address together")
-        if self.rank >= self.world_size:
-            raise ValueError(
-                f"cluster.rank is {self.rank}, but {self.world_size} ranks are numbered "
-                f"0 to {self.world_size - 1}"
-            )
+        if rank >= size:
+            raise ValueError(f"cluster.rank is {rank}, but {size} ranks are numbered 0 to {size - 1}")
         return self
+
+
+class MonitorSettings(Section):
+    threshold: float = Field(0.5, gt=0, lt=1)
+    """The score from which a row counts as predicted positive, for precision, recall and the like."""
+    port: int | None = Field(None, ge=1, le=65535)
+    """Server 0 answers `GET /metrics` (Prometheus) and `GET /healthz` on this port. Off unless set."""
+    host: str = Field("127.0.0.1", min_length=1)
+    """The address that `port` is opened on. `0.0.0.0` lets other hosts in, with no authentication."""
+    tensorboard: bool = False
+    """Writes each pass's metrics to `logs/tensorboard`. Needs the extra `tensorboard`."""
+    log_format: Literal["text", "json"] = "text"
+    """`json` writes one object a line, to the log files and to the console."""

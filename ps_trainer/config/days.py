@@ -22,15 +22,11 @@ def as_written(value: Any) -> Any:
     """Undoes YAML's reading of `2024-01-01` as a date and of `{a..b}` as a mapping."""
     if isinstance(value, dict) and list(value.values()) == [None]:
         value = next(iter(value))
-    if isinstance(value, date):
-        return value.isoformat()
-    return value
+    return value.isoformat() if isinstance(value, date) else value
 
 
 def parse_days(text: str) -> MinuteRange:
-    bare = text.strip()
-    if bare.startswith("{") and bare.endswith("}"):
-        bare = bare[1:-1]
+    bare = re.sub(r"^\{(.*)\}$", r"\1", text.strip())
     first, sign, rest = (part.strip() for part in bare.partition(".." if ".." in bare else "+"))
     start = _parse_moment(first, _FORMS)
     if not sign:
@@ -53,11 +49,9 @@ def parse_pass(text: str, minutes: int) -> int:
     day, slash, number = text.strip().partition("/")
     if slash and not number.isdecimal():
         raise ValueError(f'"{text}" is not a pass; {fix}')
-    start = _parse_day(day, fix)
-    if slash and not 1 <= int(number) <= MINUTES_PER_DAY // minutes:
-        raise ValueError(
-            f'"{text}" is not a pass; those of a day count from 1 to {MINUTES_PER_DAY // minutes}'
-        )
+    start, last = _parse_day(day, fix), MINUTES_PER_DAY // minutes
+    if slash and not 1 <= int(number) <= last:
+        raise ValueError(f'"{text}" is not a pass; those of a day count from 1 to {last}')
     return start + (int(number or 1) - 1) * minutes
 
 

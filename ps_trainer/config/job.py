@@ -1,18 +1,18 @@
 """The settings of a whole job, and how stages change them from one pass to another."""
 
 from bisect import bisect_left
+from collections.abc import Iterator
 from functools import cached_property
+from itertools import pairwise
 from typing import Any, Self, TypeVar
 
-from pydantic import Field, NonNegativeInt, model_validator
+from pydantic import Field, NonNegativeInt, ValidationError, model_validator
 
 from ps_trainer.clock import Pass
-from ps_trainer.config import conflicts
-from ps_trainer.config.cluster import ClusterSettings
-from ps_trainer.config.data import DataSettings
+from ps_trainer.config.cluster import ClusterSettings, MonitorSettings
+from ps_trainer.config.data import DataSettings, SparseFeature
 from ps_trainer.config.days import parse_pass
 from ps_trainer.config.embedding import EmbeddingSettings, TableSettings
-from ps_trainer.config.monitor import MonitorSettings
 from ps_trainer.config.passes import (
     DumpSettings,
     GuardSettings,
@@ -20,10 +20,11 @@ from ps_trainer.config.passes import (
     PassSettings,
     RetentionSettings,
 )
+from ps_trainer.config.problems import describe
 from ps_trainer.config.section import Section
-from ps_trainer.config.tables import merge_tables
 from ps_trainer.config.training import ModelSettings, Stage, TrainSettings
 from ps_trainer.storage import redact
+from ps_trainer.strategies import STRATEGIES
 
 _S = TypeVar("_S", bound=Section)
 
@@ -55,7 +56,20 @@ class Config(Section):
     @cached_property
     def tables(self) -> dict[str, TableSettings]:
         """The settings of each table by its name, in the order in which features first use them."""
-        return merge_tables(self.embedding, self.data.sparse)
+        common = self.embedding.model_dump(include=set(TableSettings.model_fields))
+        chosen: dict[str, dict[str, Any]] = {}  # by table, the keys that its features set
+        chosen_by: dict[tuple[str, str], str] = {}
+        for feature in self.data.sparse:
+            table = chosen.setdefault(feature.table_name, {})
+            for key, value in _own_settings(common, feature).items() if feature.embedding else ():
+                first = chosen_by.setdefault((feature.table_name, key), feature.name)
+                if table.setdefault(key, value) != value:
+                    raise ValueError(
+                        f'data.sparse: "{first}" and "{feature.name}" share the table '
+                        f'"{feature.table_name}" but differ in {key}; set it on one of them only'
+                    )
+        plain = TableSettings(**common)
+        return {name: TableSettings(**common | own) if own else plain for name, own in chosen.items()}
 
     def at(self, pass_: Pass) -> "Config":
         """Returns the settings of a pass, with stages applied. All passes of a stage get the same object."""
@@ -91,16 +105,74 @@ class Config(Section):
 
     @model_validator(mode="after")
     def _fits_together(self) -> Self:
-        found = [
-            *conflicts.of_time(self.passes, self.data),
-            *conflicts.of_stages(self.stages, self.passes),
-            *conflicts.of_strategy(self.train, self.tables),
-        ]
-        if self.train.regression:
-            found += conflicts.of_regression(self.data, self.stages, self.guard, self.holdout)
-        if found:
+        if found := [*self._conflicts_of_time(), *self._conflicts_of_training()]:
             raise ValueError("\n".join(found))
         return self
+
+    def _conflicts_of_time(self) -> Iterator[str]:
+        minutes, partition = self.passes.minutes, self.data.partition_minutes
+        if minutes % partition:
+            yield (
+                f"data.partition_minutes: {partition} does not divide passes.minutes, {minutes}; "
+                "a pass is a whole number of partitions, so change one of the two"
+            )
+        elif self.passes.span.start % partition:
+            yield (
+                f"passes.days: starts in the middle of a partition of {partition} minutes; "
+                "start where a partition does"
+            )
+        starts = []
+        for index, stage in enumerate(self.stages):
+            try:
+                starts.append((parse_pass(stage.start, minutes), stage.start, index))
+            except ValueError as error:
+                yield f"stages[{index}].start: {error}"
+        for (before, earlier, _), (after, later, index) in pairwise(starts):
+            if after <= before:
+                yield f"stages[{index}].start: {later} is not after {earlier}; list the stages in order"
+
+    def _conflicts_of_training(self) -> Iterator[str]:
+        name, strategy = self.train.strategy, STRATEGIES[self.train.strategy]
+        if self.train.accumulate > 1 and (instead := strategy.merges_by):
+            yield f"train.accumulate: {name} gathers several steps by itself; set {instead} instead"
+        ftrl = [table for table, settings in self.tables.items() if settings.optimizer.name == "ftrl"]
+        if strategy.pushes_differences and ftrl:
+            yield (
+                f'train.strategy: {name} cannot train the table "{ftrl[0]}" with ftrl, which would erase the '
+                "workers' differences; choose another embedding.optimizer or another strategy"
+            )
+        if not self.train.regression:
+            return
+        needs_classes = {
+            "data.negative_rate": self.data.negative_rate < 1,
+            "guard.min_auc": self.guard.min_auc is not None,
+            "guard.max_auc_drop": self.guard.max_auc_drop is not None,
+        }
+        for index, stage in enumerate(self.stages):
+            needs_classes[f"stages[{index}].negative_rate"] = stage.negative_rate not in (None, 1)
+        for key in filter(needs_classes.get, needs_classes):
+            yield f"{key}: needs labels of two classes, but train.loss is squared; remove it"
+        if self.holdout.metric != "rmse" and (self.holdout.keep_best or self.holdout.patience):
+            yield f"holdout.metric: {self.holdout.metric} is undefined when train.loss is squared; use rmse"
+
+
+def _own_settings(common: dict[str, Any], feature: SparseFeature) -> dict[str, Any]:
+    """Validates the keys of `embedding` that a feature sets, and returns their values."""
+    place = f"data.sparse[{feature.name}]"
+    for key in feature.embedding:
+        if key in EmbeddingSettings.model_fields and key not in common:
+            raise ValueError(f"{place}.{key}: holds for all tables together; set embedding.{key} instead")
+    own = dict(feature.embedding)
+    optimizer = own.get("optimizer")
+    if isinstance(optimizer, str):
+        optimizer = {"name": optimizer}
+    # Another optimizer starts from its own defaults: a rate that suits AdaGrad would wreck Adam.
+    if isinstance(optimizer, dict) and optimizer.get("name") in (None, common["optimizer"]["name"]):
+        own["optimizer"] = common["optimizer"] | optimizer
+    try:
+        return TableSettings.model_validate(common | own).model_dump(include=set(own))
+    except ValidationError as error:
+        raise ValueError("\n".join(f"{place}.{line}" for line in describe(error, TableSettings))) from None
 
 
 def _changed(section: _S, **values: Any) -> _S:

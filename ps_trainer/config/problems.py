@@ -13,17 +13,13 @@ from ps_trainer.config.section import Section, alternatives, is_section, item_ty
 from ps_trainer.storage import redact
 
 _EXPECTED = {
-    "model_type": "must be a group of keys, indented under it",
-    "dict_type": "must be a group of keys, indented under it",
+    **dict.fromkeys(["model_type", "dict_type"], "must be a group of keys, indented under it"),
+    **dict.fromkeys(["int_type", "int_parsing", "int_from_float"], "must be a whole number"),
+    **dict.fromkeys(["bool_type", "bool_parsing"], "must be true or false"),
     "tuple_type": "must be a list, such as [1, 2]",
     "string_type": "must be text; put it in quotes",
-    "int_type": "must be a whole number",
-    "int_parsing": "must be a whole number",
-    "int_from_float": "must be a whole number",
     "float_type": "must be a number",
     "float_parsing": "must be a number, such as 0.5 or 1e-3",
-    "bool_type": "must be true or false",
-    "bool_parsing": "must be true or false",
     "too_short": "has too few items",
     "too_long": "has too many items",
 }
@@ -34,12 +30,8 @@ def describe(error: ValidationError, root: type[Section], written: Mapping[str, 
     problems = error.errors()
     # A list whose only item is wrong is also reported as too short, which would mislead.
     parents = {problem["loc"][:length] for problem in problems for length in range(len(problem["loc"]))}
-    return [
-        line
-        for problem in problems
-        if not (problem["type"] == "too_short" and problem["loc"] in parents)
-        for line in _describe_one(problem, root, written).splitlines()
-    ]
+    real = [each for each in problems if not (each["type"] == "too_short" and each["loc"] in parents)]
+    return "\n".join(_describe_one(problem, root, written) for problem in real).splitlines()
 
 
 def nearest(word: str, choices: Iterable[str]) -> str | None:

@@ -116,7 +116,4 @@ class Stage(Section):
     freeze: tuple[str, ...] | None = None
     """Replaces `train.freeze`."""
 
-    @field_validator("start", mode="before")
-    @classmethod
-    def _as_text(cls, start: Any) -> Any:
-        return as_written(start)
+    _start_as_text = field_validator("start", mode="before")(as_written)

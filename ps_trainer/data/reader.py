@@ -13,7 +13,6 @@ from ps_trainer.data import batching, formats
 from ps_trainer.data.cells.block import CELL, ROW, Block, Fault
 from ps_trainer.data.cells.intrinsics import padded
 from ps_trainer.data.features.columns import Columns
-from ps_trainer.data.features.faults import explain
 from ps_trainer.data.features.transforms import Features
 from ps_trainer.data.files import any_local_file
 from ps_trainer.data.rows import BadRow, Rows, SplitBatch
@@ -90,8 +89,7 @@ class Reader:
         for block in arrow.blocks([columns], wanted, "the input"):
             parts.append(features.read(block))
             for row in np.flatnonzero(block.rows["fault"])[:1]:
-                reason = explain(block, row, wanted)
-                raise UserError(f"row {block.line_of(row)} of the input: {reason}")
+                raise UserError(f"row {block.line_of(row)} of the input: {wanted.explain(block, row)}")
         return Rows.concat(parts or [features.read(_empty_block())])
 
     @cached_property
@@ -107,7 +105,7 @@ class Reader:
                 bad = np.flatnonzero(block.rows["fault"] > Fault.BLANK)
                 left_out.counts["bad"] += len(bad)
                 for row in bad[:room]:
-                    reason = explain(block, row, self._columns)
+                    reason = self._columns.explain(block, row)
                     left_out.samples.append(BadRow(redact(split.path), block.line_of(row), reason))
                 room = max(room - len(bad), 0)
             if len(rows) >= 100 and not self._has_looked_for_empty_columns:

@@ -1,6 +1,7 @@
 """Rows of data as flat arrays, which is what every format is read into."""
 
 from dataclasses import dataclass
+from itertools import accumulate
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
@@ -68,16 +69,13 @@ class Rows:
         """Joins one or more parts. A single part is returned as it is."""
         if len(parts) == 1:
             return parts[0]
-        offsets = np.empty(sum(len(part.offsets) - 1 for part in parts) + 1, np.int64)
-        cell = ids = 0
-        for part in parts:
-            np.add(part.offsets, ids, out=offsets[cell : cell + len(part.offsets)])
-            cell, ids = cell + len(part.offsets) - 1, ids + len(part.ids)
+        firsts = accumulate((len(part.ids) for part in parts), initial=0)
+        ends = [part.offsets[1:] + first for part, first in zip(parts, firsts, strict=False)]
         return Rows(
             np.concatenate([part.labels for part in parts]),
             np.concatenate([part.dense for part in parts]),
             np.concatenate([part.ids for part in parts]),
-            offsets,
+            np.concatenate([[0], *ends]),
             _join_weights([(part.id_weights, len(part.ids)) for part in parts]),
             _join_weights([(part.weights, len(part)) for part in parts]),
             _join_tables([part.keep for part in parts if part.keep is not None]),

@@ -70,7 +70,4 @@ def _share_out(splits: list[Split], batches: int) -> list[Split]:
     """Divides a cap on batches among splits by their size. The shares add up to exactly `batches`."""
     ends = [0, *accumulate(split.size for split in splits)]
     shares = [-(-batches * end // max(ends[-1], 1)) for end in ends]
-    return [
-        split._replace(max_batches=after - before)
-        for split, (before, after) in zip(splits, pairwise(shares), strict=True)
-    ]
+    return [split._replace(max_batches=shares[at + 1] - shares[at]) for at, split in enumerate(splits)]

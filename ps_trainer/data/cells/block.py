@@ -15,6 +15,7 @@ MAX_LINE_BYTES = 16 << 20
 MAX_QUOTED_BYTES = 256 << 10  # of a CSV row with line breaks inside its cells
 MAX_ROW_IDS = 100_000
 BLOCK_ROWS = 4096
+_SHOWN_BYTES = 60
 UNUSED = -1  # in place of the number of a column that the config does not name
 
 # The kinds of cell. TEXT may be any text, NUMERIC must be a number, and WEIGHTED is `id:weight`.
@@ -80,12 +81,18 @@ class Block(NamedTuple):
     cells: np.ndarray  # CELL; several values of one column are several cells
     rows: np.ndarray  # ROW
     first_line: Callable[[], int]  # a function, since it may have to count the lines of earlier splits
-    keep: "pa.Table | None" = (
-        None  # `data.keep` from a typed format; a text format has those columns as cells
-    )
+    keep: "pa.Table | None" = None  # `data.keep` of a typed format; text formats have it as cells
 
     def line_of(self, row: int) -> int:
         return self.first_line() + int(row) + int(self.rows["breaks"][:row].sum())
+
+    def text_at_fault(self, index: int) -> str:
+        start, stop, kind = self.rows[["start", "stop", "kind"]][index].tolist()
+        if kind >= SIGNED:
+            return str(self.text[start:stop].view(("i8", "u8", "f8")[kind - SIGNED])[0].item())
+        text = self.text[start:stop][:_SHOWN_BYTES].tobytes().decode(errors="backslashreplace").strip()
+        printable = "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)
+        return f'"{printable}{"..." if stop - start > _SHOWN_BYTES else ""}"'
 
 
 @inlined

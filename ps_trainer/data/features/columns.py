@@ -7,7 +7,7 @@ import xxhash
 
 from ps_trainer.config.data import DataSettings, SparseFeature
 from ps_trainer.config.problems import nearest
-from ps_trainer.data.cells.block import UNUSED
+from ps_trainer.data.cells.block import UNUSED, Block, Fault
 from ps_trainer.data.files import DEFAULTS
 from ps_trainer.errors import UserError
 
@@ -98,6 +98,17 @@ class Columns:
                 raise UserError(f'{place}: there is no column "{name}"; {suggest(name, header)}')
             found[matches[0]] = column
         return found
+
+    def explain(self, block: Block, index: int) -> str:
+        """Says why a row is bad."""
+        row = block.rows[index]
+        fault, detail, shown = list(Fault)[row["fault"]], int(row["detail"]), block.text_at_fault(index)
+        if fault < Fault.NESTED:
+            slots = self.data.columns or ()
+            return fault.words.format(text=shown, detail=detail, slot="".join(slots[detail : detail + 1]))
+        size = self.table[detail]["size"]
+        reason = fault.words.format(text=shown, size=f"{size} numbers" if size > 1 else "one number")
+        return f'column "{self.names[detail]}" {reason}'
 
     def _add_numbers(self, name: str, size: int, role: int) -> None:
         column = self[name]

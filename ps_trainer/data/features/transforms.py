@@ -2,17 +2,13 @@
 
 import numpy as np
 
-from ps_trainer.config.data import SparseFeature
-from ps_trainer.data.cells.block import MAX_ROW_IDS, UNUSED, Block, Fault
+from ps_trainer.data.cells.block import MAX_ROW_IDS, Block, Fault
 from ps_trainer.data.cells.ids import parse_id, xxh64
-from ps_trainer.data.cells.intrinsics import PADDING, inlined, int64, kernel, padded
+from ps_trainer.data.cells.intrinsics import PADDING, int64, kernel, padded
 from ps_trainer.data.features.columns import Columns
 from ps_trainer.data.features.convert import Values, convert
 from ps_trainer.data.rows import Rows
 from ps_trainer.errors import UserError
-
-# A part is one of the features in a cross, or a whole plain feature. It reads a field of ids or a bucket.
-_PART = np.dtype([("field", "i8"), ("bucket", "i8"), ("has_missing", "i8"), ("missing", "u8")])
 
 
 class Features:
@@ -28,11 +24,17 @@ class Features:
 
         parts = [part for feature in columns.parts for part in feature]
         self._bucketed = list({part.name: part for part in parts if part.buckets}.values())
-        self._parts = np.array([self._describe(part) for part in parts], _PART)
         self._first_parts = np.cumsum([0, *map(len, columns.parts)])
-        self._ids_are_features = len(parts) == len(data.sparse) and not any(
-            part.buckets or part.missing or self._parts[at]["field"] != at for at, part in enumerate(parts)
-        )
+        # A part takes its ids from a column, or from a bucket. The buckets are numbered after the columns.
+        fields, buckets = len(columns.id_names), [part.name for part in self._bucketed]
+        self._sources = [
+            fields + buckets.index(part.name) if part.buckets else columns[part.column_name]["field"]
+            for part in parts
+        ]
+        self._has_missing = np.array([part.missing is not None for part in parts])
+        self._missing_ids = np.array([id_of(part.missing or "0") for part in parts], np.uint64)
+        is_plain = len(parts) == len(data.sparse) and not buckets and not self._has_missing.any()
+        self._ids_are_features = is_plain and self._sources == list(range(fields))
 
     def read(self, block: Block) -> Rows:
         """Returns the block's good rows, and sets the fault of each of its other rows."""
@@ -67,27 +69,36 @@ class Features:
 
     def _combine(self, values: Values) -> tuple[Values, np.ndarray]:
         """Replaces the ids of columns by the ids of features. Also returns which rows have too many ids."""
-        rows, features = len(values.numbers), len(self._first_parts) - 1
-        buckets = np.empty((rows, len(self._bucketed)), np.int64)
-        for index, feature in enumerate(self._bucketed):
-            numbers = values.numbers[:, self._columns[feature.column_name]["place"]]
-            reached = np.searchsorted(np.array(feature.buckets, np.float32), numbers, side="right")
-            buckets[:, index] = np.where(np.isnan(numbers), UNUSED, reached)
-        sources = (values.offsets, len(self._columns.id_names), buckets, self._parts, self._first_parts)
-        offsets = np.zeros(rows * features + 1, np.int64)
-        too_many = np.zeros(rows, bool)
-        _count_ids(sources, offsets, too_many)
-        weighted = values.id_weights is not None
-        given = values.ids, values.id_weights if weighted else np.ones(len(values.ids), np.float32)
-        ids, weights = np.empty(offsets[-1], np.uint64), np.empty(offsets[-1], np.float32)
-        joined = np.empty(len(self._parts) + PADDING // 8, np.uint64)
-        _fill_ids(sources, given, (offsets, ids, weights), (joined, joined.view(np.uint8)))
-        return Values(values.numbers, ids, weights if weighted else None, offsets), too_many
+        ids, starts, counts = self._ids_of_parts(values)
+        sizes = np.multiply.reduceat(counts, self._first_parts[:-1], axis=1, dtype=np.float64)
+        too_many = ~(sizes.sum(axis=1) <= MAX_ROW_IDS)
+        sizes[too_many] = 0
+        offsets = np.concatenate([[0], np.cumsum(sizes, dtype=np.int64)])
+        weights = np.ones(len(ids), np.float32)
+        if values.id_weights is not None:
+            weights[: len(values.ids)] = values.id_weights
+        crossed, products = np.empty(offsets[-1], np.uint64), np.empty(offsets[-1], np.float32)
+        joined = np.empty(len(self._sources) + PADDING // 8, np.uint64)
+        scratch = joined, joined.view(np.uint8)
+        _cross((ids, weights, starts, counts), self._first_parts, (offsets, crossed, products), scratch)
+        id_weights = None if values.id_weights is None else products
+        return Values(values.numbers, crossed, id_weights, offsets), too_many
 
-    def _describe(self, part: SparseFeature) -> tuple[int, int, bool, int]:
-        field = UNUSED if part.buckets else self._columns[part.column_name]["field"]
-        bucket = self._bucketed.index(part) if part.buckets else UNUSED
-        return field, bucket, part.missing is not None, id_of(part.missing) if part.missing else 0
+    def _ids_of_parts(self, values: Values) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Returns all ids, and for each row and part where its ids start among them and how many it has."""
+        shape = len(values.numbers), len(self._columns.id_names)
+        ids = [values.ids]
+        starts: list[np.ndarray] = [values.offsets[:-1].reshape(shape)]
+        counts: list[np.ndarray] = [np.diff(values.offsets).reshape(shape)]
+        for feature in self._bucketed:
+            numbers = values.numbers[:, self._columns[feature.column_name]["place"]]
+            bounds = np.array(feature.buckets, np.float32)
+            starts.append(sum(map(len, ids)) + np.arange(len(numbers)))
+            counts.append(~np.isnan(numbers))
+            ids.append(np.searchsorted(bounds, numbers, side="right").astype(np.uint64))
+        start, count = (np.column_stack(each).take(self._sources, axis=1) for each in (starts, counts))
+        start = np.where(count, start, sum(map(len, ids)) + np.arange(len(self._sources)))
+        return np.concatenate([*ids, self._missing_ids]), start, np.maximum(count, self._has_missing)
 
 
 def id_of(text: str) -> int:
@@ -104,54 +115,19 @@ def _id_of(text: np.ndarray, start: int, stop: int) -> tuple[int, Fault]:
     return parse_id(text, start, stop, stop > start)
 
 
-@inlined
-def _span(
-    part: np.record, row: int, offsets: np.ndarray, fields: int, buckets: np.ndarray
-) -> tuple[int, int]:
-    """Returns where a part's ids start in a row, and how many there are."""
-    if part.bucket != UNUSED:
-        return 0, int64(buckets[row, part.bucket] != UNUSED)
-    cell = row * fields + part.field
-    return offsets[cell], offsets[cell + 1] - offsets[cell]
-
-
 @kernel
-def _count_ids(sources: tuple, offsets: np.ndarray, too_many: np.ndarray) -> None:
-    """Sets the offsets of the features. A row's ids past the limit get no room."""
-    source_offsets, fields, buckets, parts, first_parts = sources
-    features = len(first_parts) - 1
-    for row in range(len(too_many)):
-        for feature in range(features):
-            cell, size = row * features + feature, 1
-            for part in parts[first_parts[feature] : first_parts[feature + 1]]:
-                count = _span(part, row, source_offsets, fields, buckets)[1]
-                size = min(size * max(count, part.has_missing), MAX_ROW_IDS + 1)
-            too_many[row] |= offsets[cell] + size - offsets[row * features] > MAX_ROW_IDS
-            offsets[cell + 1] = offsets[cell] + (0 if too_many[row] else size)
-
-
-@kernel
-def _fill_ids(sources: tuple, given: tuple, output: tuple, scratch: tuple) -> None:
+def _cross(parts: tuple, first_parts: np.ndarray, output: tuple, scratch: tuple) -> None:
     """Writes the features' ids. A cross's id is the XXH64 of its parts' ids, 8 little-endian bytes each."""
-    source_offsets, fields, buckets, parts, first_parts = sources
-    source_ids, source_weights = given
+    part_ids, part_weights, starts, counts = parts
     offsets, ids, weights = output
-    joined, joined_bytes = scratch  # two views of the same memory
-    features = len(first_parts) - 1
+    joined, as_bytes = scratch  # two views of the same memory
     for cell in range(len(offsets) - 1):
-        row, feature = divmod(cell, features)
-        own = parts[first_parts[feature] : first_parts[feature + 1]]
+        row, feature = divmod(cell, len(first_parts) - 1)
+        first, size = first_parts[feature], first_parts[feature + 1] - first_parts[feature]
         for place in range(offsets[cell], offsets[cell + 1]):
             choice, weights[place] = place - offsets[cell], 1.0
-            for index in range(len(own) - 1, -1, -1):  # the last part varies fastest
-                part = own[index]
-                start, count = _span(part, row, source_offsets, fields, buckets)
-                if not count:
-                    joined[index] = part.missing
-                elif part.bucket != UNUSED:
-                    joined[index] = buckets[row, part.bucket]
-                else:
-                    choice, chosen = divmod(choice, count)
-                    joined[index] = source_ids[start + chosen]
-                    weights[place] *= source_weights[start + chosen]
-            ids[place] = joined[0] if len(own) == 1 else xxh64(joined_bytes, int64(0), 8 * len(own))
+            for index in range(size - 1, -1, -1):  # the last part varies fastest
+                choice, chosen = divmod(choice, counts[row, first + index])
+                joined[index] = part_ids[starts[row, first + index] + chosen]
+                weights[place] *= part_weights[starts[row, first + index] + chosen]
+            ids[place] = joined[0] if size == 1 else xxh64(as_bytes, int64(0), 8 * size)

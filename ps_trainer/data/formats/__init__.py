@@ -26,10 +26,10 @@ class TextFormat(Protocol):
 TEXT_FORMATS: dict[str, TextFormat] = {
     "csv": csv,
     "jsonl": jsonl,
-    "libffm": pairs.Libffm(),
+    "libffm": pairs.LIBFFM,
     "libsvm": pairs.Libsvm(),
-    "feasign": pairs.Feasign(),
-    "slot": pairs.Slot(),
+    "feasign": pairs.FEASIGN,
+    "slot": pairs.SLOT,
     "multislot": multislot,
 }
 

@@ -94,25 +94,21 @@ class _BlockText:
         self.size = PADDING
 
     def add_numbers(self, numbers: np.ndarray, kind: int) -> np.ndarray:
-        cells = np.empty(len(numbers), CELL)
-        starts = np.arange(self.size, self.size + 8 * len(numbers) + 1, 8, dtype=np.uint32)
-        cells["start"], cells["stop"], cells["kind"] = starts[:-1], starts[1:], kind
-        self._add(np.ascontiguousarray(numbers).view(np.uint8))
-        return cells
+        return self._add(np.ascontiguousarray(numbers).view(np.uint8), 8 * np.arange(len(numbers) + 1), kind)
 
     def add_texts(self, array: pa.Array) -> np.ndarray:
         array = array.cast(pa.large_binary())
         _, offsets, content = array.buffers()
-        starts = np.frombuffer(offsets, np.int64)[array.offset : array.offset + len(array) + 1]
-        cells = np.empty(len(array), CELL)
-        shifted = starts + (self.size - starts[0])
-        cells["start"], cells["stop"], cells["kind"] = shifted[:-1], shifted[1:], TEXT
-        self._add(np.frombuffer(content or b"", np.uint8)[starts[0] : starts[-1]])
-        return cells
+        edges = np.frombuffer(offsets, np.int64)[array.offset : array.offset + len(array) + 1]
+        text = np.frombuffer(content or b"", np.uint8)[edges[0] : edges[-1]]
+        return self._add(text, edges - edges[0], TEXT)
 
-    def _add(self, content: np.ndarray) -> None:
+    def _add(self, content: np.ndarray, edges: np.ndarray, kind: int) -> np.ndarray:
+        cells = np.empty(len(edges) - 1, CELL)
+        cells["start"], cells["stop"], cells["kind"] = edges[:-1] + self.size, edges[1:] + self.size, kind
         self.parts.append(content)
         self.size += len(content)
+        return cells
 
 
 def _to_block(arrays: list[pa.Array], columns: Columns, place: str, first_row: int) -> Block:

@@ -50,9 +50,7 @@ def _keys(source: Source, limit: int | None) -> list[str]:
     for line in lines:
         with suppress(ValueError, AttributeError, RecursionError):
             for key, value in json.loads(line).items():
-                is_nested = any(
-                    isinstance(item, dict) for item in (value if isinstance(value, list) else [value])
-                )
+                is_nested = dict in map(type, value if isinstance(value, list) else [value])
                 is_plain[key] = is_plain.get(key, key.isprintable()) and not is_nested
     return [key for key in is_plain if is_plain[key]]
 
@@ -63,10 +61,7 @@ def _tokenize(
 ) -> tuple[int, int]:
     filled = count = int64(0)
     while at < stop and filled < len(rows):
-        start, end = (
-            at,
-            tokens.line_end(text, at),
-        )  # found first, since undoing an escape may write a line feed
+        start, end = at, tokens.line_end(text, at)  # first, since undoing an escape may write a line feed
         at, count, fault, column = _object(text, skip_spaces(text, at), cells, count, table)
         end_row(rows[filled], count, fault, column, at if at < end else max(at - 20, start), end)
         at, filled = end + 1, filled + 1

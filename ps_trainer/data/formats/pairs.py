@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Collection, Iterator
+from typing import NamedTuple
 
 import numpy as np
 
@@ -18,64 +19,42 @@ _SLOT, _FEASIGN, _LIBSVM, _LIBFFM = range(4)  # the last two have a label first,
 _QUERY = np.uint32(int.from_bytes(b"qid:", "little"))
 
 
-class _PairFormat:
-    LINE: re.Pattern[str]  # matches a whole row
-    NAME = re.compile(r"(?<!\S)([^\s:]+):")  # finds the name in each pair
+class _NamedPairs(NamedTuple):
+    """A format in which each pair names its column."""
+
+    dialect: int
+    row: str  # a pattern that matches a whole row
+    name: str = r"(?<!\S)([^\s:]+):"  # a pattern that finds the name in each pair
 
     def likeness(self, line: str, wanted: Collection[str]) -> float:
         """Names from the config add to the score, since `7:3` could be a slot and an id in either order."""
-        if not self.LINE.fullmatch(line):
+        if not re.fullmatch(self.row, line):
             return 0
-        return 0.5 + sum(name in wanted for name in set(self.NAME.findall(line)))
+        base = 1.5 if self.dialect == _LIBFFM else 0.5  # libffm without a label is valid slot text too
+        return base + sum(name in wanted for name in set(re.findall(self.name, line)))
 
-    def _names_in_head(self, source: Source, lines: int | None = None) -> list[str]:
+    def names(self, source: Source) -> list[str]:
+        names, label = self._names_in_head(source, None), ["label"] if self.dialect == _LIBFFM else []
+        return names if self.dialect == _SLOT else label + _without_gaps(names)
+
+    def read(self, source: Source, columns: Columns) -> Iterator[Block]:
+        is_libffm = self.dialect == _LIBFFM
+        present = self._names_in_head(source, 20 if is_libffm else 5)
+        table = tokens.name_table_as_spelt(source, columns, present)
+        leading = _label_column(source, columns) if is_libffm else columns.index.get("row_id", UNUSED)
+        return scan(source, _tokenize, (self.dialect, table, leading, UNUSED))
+
+    def _names_in_head(self, source: Source, lines: int | None) -> list[str]:
         text = b"".join(line for _, line in source.head_lines(lines)).decode(errors="replace")
-        return list(dict.fromkeys(self.NAME.findall(text)))
+        return list(dict.fromkeys(re.findall(self.name, text)))
 
 
-class Slot(_PairFormat):
-    """PaddleRec's slot text: `name:value` for each value, in any order."""
-
-    LINE = re.compile(r"[^\s:,;]+:\S*(?:\s+[^\s:]+:\S*)+")
-
-    def names(self, source: Source) -> list[str]:
-        return self._names_in_head(source)
-
-    def read(self, source: Source, columns: Columns) -> Iterator[Block]:
-        table = tokens.name_table_as_spelt(source, columns, self._names_in_head(source, 5))
-        return scan(source, _tokenize, (_SLOT, table, UNUSED, UNUSED))
-
-
-class Feasign(_PairFormat):
-    """PaddleRec's feasign text: `id:slot` for each value, perhaps after a row id and a tab."""
-
-    LINE = re.compile(r"(?:\S*\t)?[-+.\deE]+:[^\s:]+(?:\s+[-+.\deE]+:[^\s:]+)+")
-    NAME = re.compile(r":([^\s:]+)")
-
-    def names(self, source: Source) -> list[str]:
-        return _without_gaps(self._names_in_head(source))
-
-    def read(self, source: Source, columns: Columns) -> Iterator[Block]:
-        table = tokens.name_table_as_spelt(source, columns, self._names_in_head(source, 5))
-        return scan(source, _tokenize, (_FEASIGN, table, columns.index.get("row_id", UNUSED), UNUSED))
-
-
-class Libffm(_PairFormat):
-    """libffm text: a label, then `field:id:weight` for each id. A field's number is its name."""
-
-    LINE = re.compile(r"(?:[-+.\w]+|\w+:-?\d+:[-+.\deE]+)(?: +\w+:-?\d+:[-+.\deE]+)+(?:\s+#.*)?")
-
-    def likeness(self, line: str, wanted: Collection[str]) -> float:
-        """A line without a label is valid slot text too, so this format scores one higher."""
-        score = super().likeness(line, wanted)
-        return score + 1 if score else 0
-
-    def names(self, source: Source) -> list[str]:
-        return ["label", *_without_gaps(self._names_in_head(source))]
-
-    def read(self, source: Source, columns: Columns) -> Iterator[Block]:
-        table = tokens.name_table_as_spelt(source, columns, self._names_in_head(source, 20))
-        return scan(source, _tokenize, (_LIBFFM, table, _label_column(source, columns), UNUSED))
+# PaddleRec's slot text: `name:value` for each value, in any order.
+SLOT = _NamedPairs(_SLOT, r"[^\s:,;]+:\S*(?:\s+[^\s:]+:\S*)+")
+# PaddleRec's feasign text: `id:slot` for each value, perhaps after a row id and a tab.
+FEASIGN = _NamedPairs(_FEASIGN, r"(?:\S*\t)?[-+.\deE]+:[^\s:]+(?:\s+[-+.\deE]+:[^\s:]+)+", r":([^\s:]+)")
+# libffm text: a label, then `field:id:weight` for each id. A field's number is its name.
+LIBFFM = _NamedPairs(_LIBFFM, r"(?:[-+.\w]+|\w+:-?\d+:[-+.\deE]+)(?: +\w+:-?\d+:[-+.\deE]+)+(?:\s+#.*)?")
 
 
 class Libsvm:
@@ -96,9 +75,7 @@ class Libsvm:
             raise UserError(
                 f"{source.name}: libsvm text has one sparse feature, but data.sparse reads {len(features)}"
             )
-        table = tokens.name_table(
-            {name: column for name, column in columns.index.items() if name not in features}
-        )
+        table = tokens.name_table({name: at for name, at in columns.index.items() if name not in features})
         ids = columns.index[features[0]] if features else UNUSED
         return scan(source, _tokenize, (_LIBSVM, table, _label_column(source, columns), ids))
 

@@ -14,7 +14,7 @@ import numpy as np
 from ps_trainer.clock import MINUTES_PER_DAY, to_datetime
 from ps_trainer.data.features.columns import Columns
 from ps_trainer.data.files import MARKER, DataFile
-from ps_trainer.data.partition.logs import Log, open_log
+from ps_trainer.data.partition.logs import ParquetLog, TextLog
 from ps_trainer.data.partition.times import NO_TIME, to_minutes
 from ps_trainer.data.rows import too_many_bad
 from ps_trainer.data.sources.source import open_source
@@ -52,12 +52,13 @@ class Partitioner:
             for number, file in enumerate(files):
                 with open_source(file, columns.data) as source:
                     if not source.is_blank:
-                        self._spread(open_log(source, columns), staging, f"part-{number:05}")
+                        log = (ParquetLog if source.is_parquet else TextLog)(source, columns)
+                        self._spread(log, staging, f"part-{number:05}")
             starts = self._starts()
             self._publish(staging, starts)
         return starts
 
-    def _spread(self, log: Log, staging: Path, name: str) -> None:
+    def _spread(self, log: TextLog | ParquetLog, staging: Path, name: str) -> None:
         held: defaultdict[int, bytearray] = defaultdict(bytearray)
         for times in log.times():
             minutes = to_minutes(times, self.time_format, self.zone)
@@ -77,7 +78,7 @@ class Partitioner:
             log.finish(appended, staging / appended.stem / f"{name}.{log.suffix}")
             appended.unlink()
 
-    def _why_rejected(self, log: Log, row: int, value: object) -> str:
+    def _why_rejected(self, log: TextLog | ParquetLog, row: int, value: object) -> str:
         if value is None:
             return f'{log.describe(row)}: there is no value of "{self.time_column}"'
         expected = self.time_format or "epoch seconds or milliseconds, or an ISO time"

@@ -13,7 +13,6 @@ import pyarrow.parquet as pq
 from ps_trainer.data import formats
 from ps_trainer.data.cells.block import Fault
 from ps_trainer.data.features.columns import Columns
-from ps_trainer.data.features.faults import explain
 from ps_trainer.data.formats.arrow import kept_text
 from ps_trainer.data.formats.parquet import open_parquet
 from ps_trainer.data.sources.source import Source, open_source
@@ -24,14 +23,14 @@ _PARQUET_ROWS = 65_536
 class TextLog:
     """A log in a text format. `rows` and `describe` are about the block that `times` yielded last."""
 
-    def __init__(self, source: Source, columns: Columns, kind: str) -> None:
-        self._source, self._columns, self._kind = source, columns, kind
-        self.suffix = kind if kind in ("csv", "jsonl") else "txt"
+    def __init__(self, source: Source, columns: Columns) -> None:
+        self._source, self._columns, self._kind = source, columns, formats.detect(source, columns.names)
+        self.suffix = self._kind if self._kind in ("csv", "jsonl") else "txt"
         self._header: bytes | None = None
 
     def times(self) -> Iterator[pa.Array]:
-        # A tokenizer rewrites what it reads, so the rows' own text comes from a second stream.
         """Yields the time column, a block at a time. A row that cannot be read has a null."""
+        # A tokenizer rewrites what it reads, so the rows' own text comes from a second stream.
         with open_source(self._source.file, self._columns.data) as twin:
             twin.stream.read(twin.text_start)
             for block in formats.TEXT_FORMATS[self._kind].read(self._source, self._columns):
@@ -55,7 +54,7 @@ class TextLog:
     def describe(self, row: int) -> str:
         """Says where a row is, and what is wrong with it apart from its time."""
         block, row = self._block, self._real[row]
-        reason = f": {explain(block, row, self._columns)}" if block.rows[row]["fault"] else ""
+        reason = f": {self._columns.explain(block, row)}" if block.rows[row]["fault"] else ""
         return f"{self._source.name} line {block.line_of(row)}{reason}"
 
     def finish(self, appended: Path, target: Path) -> None:
@@ -99,11 +98,3 @@ class ParquetLog:
                     group += pa.ipc.open_stream(streams)
                     rows += len(group[-1])
                 writer.write_table(pa.Table.from_batches(group))
-
-
-Log = TextLog | ParquetLog
-
-
-def open_log(source: Source, columns: Columns) -> Log:
-    kind = formats.detect(source, columns.names)
-    return ParquetLog(source, columns) if kind == "parquet" else TextLog(source, columns, kind)

@@ -89,8 +89,6 @@ def _run_file(path: str) -> Any:
 
 def _trace(error: Exception) -> str:
     """Describes an error, with the line of the user's own code that led to it."""
-    frames = traceback.extract_tb(error.__traceback__)
-    own = next(
-        (frame for frame in frames if frame.filename != __file__ and os.path.isfile(frame.filename)), None
-    )
+    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename != __file__]
+    own = next((frame for frame in frames if os.path.isfile(frame.filename)), None)
     return f"{type(error).__name__}: {error}" + (f" ({own.filename} line {own.lineno})" if own else "")

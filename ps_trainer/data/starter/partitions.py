@@ -36,7 +36,10 @@ def find_partitioning(folder: str) -> Partitioning | None:
     system, path = open_url(match["before"] + "x")
     before = path.removesuffix("x")
     pattern = glob.escape(before) + re.sub("%.", "[0-9]" * 2, times.replace("%Y", "%y%y"))
-    starts = sorted(_times([name.removeprefix(before) for name in system.glob(pattern)], times))
+    starts = []
+    for name in sorted(system.glob(pattern)):
+        with suppress(ValueError):  # digits that are no date
+            starts.append(datetime.strptime(name.removeprefix(before), times))
     if not starts:
         return None
     coarsest = 60 if match["hour"] is not None else MINUTES_PER_DAY
@@ -50,11 +53,3 @@ def find_partitioning(folder: str) -> Partitioning | None:
         system.exists(f"{before}{folder[match.end('before') :]}/{MARKER}"),
         len(starts) < (end - starts[0]) // timedelta(minutes=minutes),
     )
-
-
-def _times(names: list[str], template: str) -> list[datetime]:
-    times = []
-    for name in names:
-        with suppress(ValueError):  # digits that are no date
-            times.append(datetime.strptime(name, template))
-    return times
