@@ -15,6 +15,7 @@ from pydantic import BaseModel
 from ps_trainer.errors import Failure, UserError
 
 LONGEST_LINE = 1 << 22
+SEND_SECONDS = 5.0
 _KINDS: dict[str, type["Message"]] = {}
 
 
@@ -56,6 +57,12 @@ class Channel:
         self.inbox: deque[Message] = deque()
         self.closed = False
         self._partial_line = b""
+
+    @classmethod
+    def over_tcp(cls, connection: socket.socket) -> Self:
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        connection.settimeout(SEND_SECONDS)
+        return cls(connection)
 
     def fileno(self) -> int:
         return self.socket.fileno()

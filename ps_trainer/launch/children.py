@@ -9,9 +9,10 @@ import sys
 import traceback
 from collections.abc import Callable
 from contextlib import suppress
+from typing import Any
 
 from ps_trainer.errors import Failure
-from ps_trainer.launch.channel import Channel, Done, Message, Termination
+from ps_trainer.launch.channel import Channel, Done, Termination
 
 
 class KillSwitch:
@@ -96,10 +97,8 @@ def _leave_signals_to_parent(mask: set[int | signal.Signals]) -> None:
         os.dup2(nothing.fileno(), 0)
 
 
-def in_child(
-    work: Callable[[], Message | None], seconds: float, what: str, *, exit_handlers: bool = False
-) -> Message:
-    """Runs `work` in a short-lived fork, and returns its result or raises its failure.
+def in_child(work: Callable[[], Any], seconds: float, what: str, *, exit_handlers: bool = False) -> Any:
+    """Runs `work` in a short-lived fork, and returns its Message or raises its failure.
 
     The threads, sockets and libraries that `work` leaves behind end with the fork, so the caller stays safe
     to fork again. With `exit_handlers` the fork ends through C's `exit`, where some libraries clean up.

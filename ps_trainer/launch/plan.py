@@ -1,29 +1,47 @@
-"""What one rank has to run: the result of the rendezvous, and the input of its supervisor."""
+"""What one rank has to run, which follows from where all the ranks are."""
 
-from dataclasses import dataclass
+import secrets
+import socket
 from typing import Literal, NamedTuple
+
+from ps_trainer.config.cluster import ClusterSettings
+from ps_trainer.launch.rendezvous import network
+from ps_trainer.launch.rendezvous.cores import fair_share, own_cores
+from ps_trainer.launch.rendezvous.messages import Welcome
 
 
 class Role(NamedTuple):
     kind: Literal["server", "worker"]
     number: int
-    local_worker: int = 0
-    """A worker's number among the workers of its host, which picks its GPU."""
+    local_worker: int = 0  # a worker's number among the workers of its host, which picks its GPU
 
     def __str__(self) -> str:
         return f"{self.kind} {self.number}"
 
 
-@dataclass(frozen=True)
-class RankPlan:
-    job: str
-    """An id that is unique to this launch, and the same on all ranks."""
+class RankPlan(NamedTuple):
+    job: str  # an id that is unique to this launch, and the same on all ranks
     rank: int
-    hosts: tuple[str, ...]
-    """The host name of each rank."""
-    workers: int
-    roles: tuple[Role, ...]
-    """One role under a launcher; all roles in a local cluster."""
+    hosts: list[str]  # the host name of each rank
+    roles: list[Role]
     threads: int
-    interface: str
-    address: str
+    address: str = network.LOOPBACK
+
+
+def local_plan(settings: ClusterSettings) -> RankPlan:
+    """The plan of a local cluster, whose only rank runs every role."""
+    roles = [Role("server", number) for number in range(settings.servers)]
+    roles += [Role("worker", number, local_worker=number) for number in range(settings.workers)]
+    threads = settings.threads or fair_share(cores := own_cores(), [cores] * len(roles))
+    return RankPlan(secrets.token_hex(8), 0, [socket.gethostname()], roles, threads)
+
+
+def rank_plan(settings: ClusterSettings, welcome: Welcome, rank: int) -> RankPlan:
+    """The plan of one rank among several, which runs one role."""
+    ranks, here, worker = welcome.locations, welcome.locations[rank], rank - settings.servers
+    local_worker = sum(each.host_id == here.host_id for each in ranks[settings.servers : rank])
+    role = Role("server", rank) if worker < 0 else Role("worker", worker, local_worker)
+    machine = [each.cores for each in ranks if each.machine_id == here.machine_id]
+    threads = settings.threads or fair_share(here.cores, machine)
+    address = network.LOOPBACK if all(each.host_id == here.host_id for each in ranks) else here.address
+    return RankPlan(welcome.job, rank, [each.host_name for each in ranks], [role], threads, address)

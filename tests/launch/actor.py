@@ -91,9 +91,10 @@ def play(config: Config, link: Link) -> None:
     note(link, "saved")
 
 
-def warm_up(config: Config) -> None:
+def load_roles(config: Config):
     if "ACTOR_CANNOT_LOAD" in os.environ:
         raise UserError("model.py is missing here")
+    return play
 
 
 def serve() -> None:
@@ -128,7 +129,7 @@ if __name__ == "__main__":
         serve()
     os.chdir(Path(sys.argv[1]).parent)
     try:
-        sys.exit(run(load(sys.argv[1], parse_overrides(sys.argv[2:])), play, warm_up))
+        sys.exit(run(load(sys.argv[1], parse_overrides(sys.argv[2:])), load_roles))
     except Failure as failure:
         print(failure, file=sys.stderr)
         sys.exit(failure.exit_status)

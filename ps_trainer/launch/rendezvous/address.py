@@ -5,7 +5,8 @@ import secrets
 import socket
 import warnings
 from datetime import timedelta
-from typing import Any, cast
+from functools import partial
+from typing import Any
 
 from ps_trainer.config.cluster import ClusterSettings
 from ps_trainer.errors import Failure, UserError
@@ -22,26 +23,19 @@ def find_address(
     if settings.address:
         host, port = settings.address.split(":")
     elif placement.port:
-        host, port = network.LOOPBACK if placement.one_host else placement.host or "", str(placement.port)
+        host, port = network.LOOPBACK if placement.one_host else placement.host, str(placement.port)
     else:
-        return _ask_launcher(settings.interface, placement, listener, seconds)
+        # A fork asks, since both launchers' libraries start threads. It shares `listener`.
+        uses_mpi = placement.launcher == "mpirun"
+        if not uses_mpi:
+            import torch.distributed  # noqa: F401  (before the fork, so that it is loaded only once)
+        ask = partial(_ask_mpi if uses_mpi else _ask_torchrun, settings.interface, placement, listener)
+        what = f"the meeting of the ranks through {placement.launcher}"
+        # MPICH signs off from mpirun in an exit handler. Without that, the first rank to end kills the rest.
+        return in_child(ask, seconds, what, exit_handlers=uses_mpi)
     if placement.rank == 0:
         _listen(listener, network.own_address(host, settings.interface, placement.one_host), int(port))
     return RendezvousAddress(host=host, port=int(port), token=placement.token)
-
-
-def _ask_launcher(
-    interface: str | None, placement: Placement, listener: socket.socket, seconds: float
-) -> RendezvousAddress:
-    """Asks in a fork, since both launchers' libraries start threads. The fork shares `listener`."""
-    uses_mpi = placement.launcher == "mpirun"
-    if not uses_mpi:
-        import torch.distributed  # noqa: F401  (before the fork, so that it is loaded only once)
-    ask = _ask_mpi if uses_mpi else _ask_torchrun
-    what = f"the meeting of the ranks through {placement.launcher}"
-    # MPICH signs off from its mpirun in an exit handler. Without that, the first rank to end kills the rest.
-    address = in_child(lambda: ask(interface, placement, listener), seconds, what, exit_handlers=uses_mpi)
-    return cast(RendezvousAddress, address)
 
 
 def _start_mpi(size: int) -> Any:

@@ -1,5 +1,7 @@
 """What ranks tell each other before any role starts, in the order in which they do."""
 
+from typing import NamedTuple
+
 from ps_trainer.launch.channel import Message
 from ps_trainer.launch.rendezvous.cores import Cores
 
@@ -12,34 +14,35 @@ class RendezvousAddress(Message):
     token: str
 
 
-class JoinRequest(Message):
-    """A rank's first message to rank 0."""
-
-    token: str
-    rank: int
-    size: int
-
-
-class JobIdentity(Message):
-    """Rank 0's id for this launch, and the versions and settings that every rank must match."""
-
-    job: str
-    versions: dict[str, str]
-    settings: dict[str, str]
-
-
-class RankLocation(Message):
+class Location(NamedTuple):
     """Where a rank runs. Ranks with one `host_id` share loopback, and those with one `machine_id` cores."""
 
+    rank: int
     host_name: str
     host_id: str
     machine_id: str
     cores: Cores
+    interfaces: list[str]
+    interface: str  # the one that its role uses in a job of several hosts
+    address: str  # on that interface
+    port: int  # open at that address, for the other hosts to try
+
+    def __str__(self) -> str:
+        return f"rank {self.rank} on {self.host_name}"
 
 
-class TrialPort(Message):
-    """A port on the interface that a rank's role will use, opened for the other hosts to try."""
+class JoinRequest(Message):
+    """A rank's first message to rank 0. Its size, versions and settings must match those of rank 0."""
 
-    interface: str
-    address: str
-    port: int
+    token: str
+    size: int
+    versions: dict[str, str]
+    settings: dict[str, str]
+    location: Location
+
+
+class Welcome(Message):
+    """Rank 0's answer. `job` is an id that is unique to this launch."""
+
+    job: str
+    locations: list[Location]

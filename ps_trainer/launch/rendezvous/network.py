@@ -3,6 +3,7 @@
 import ipaddress
 import os
 import socket
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
@@ -47,18 +48,11 @@ def interface_of(address: str) -> str | None:
     return next((name for name, addresses in interfaces().items() if wanted in addresses), None)
 
 
-def loopback_interface() -> str:
-    return interface_of(LOOPBACK) or "lo"
-
-
-def address_of(interface: str) -> str:
-    """The interface's first address, which is the one that torch's transport listens on."""
-    if interface not in (known := interfaces()):
-        raise UserError(
-            f'cluster.interface: {socket.gethostname()} has no interface "{interface}" with an IPv4 address; '
-            f"choose from {', '.join(known)}"
-        )
-    return known[interface][0]
+def no_such_interface(host: str, interface: str, known: Iterable[str]) -> UserError:
+    return UserError(
+        f'cluster.interface: {host} has no interface "{interface}" with an IPv4 address; '
+        f"choose from {', '.join(known)}"
+    )
 
 
 def resolve(host: str) -> str | None:
@@ -92,22 +86,25 @@ def outward_address(name: str, interface: str | None) -> str:
     Many systems map their own `name` to loopback. Then the only other interface is taken, or else the one
     of the default route.
     """
+    known = interfaces()
+    outward = {each: found[0] for each, found in known.items() if not is_loopback(found[0])}
     if interface is not None:
-        if is_loopback(address_of(interface)):
+        if interface not in known:
+            raise no_such_interface(socket.gethostname(), interface, known)
+        if interface not in outward:
             raise UserError(
                 f"cluster.interface: {interface} is loopback, where other hosts cannot reach rank 0; "
-                f"choose from {', '.join(interfaces())}"
+                f"choose from {', '.join(known)}"
             )
-        return address_of(interface)
+        return outward[interface]
     address = resolve(name)
     if address and not is_loopback(address) and interface_of(address):
         return address
-    outward = {each: found[0] for each, found in interfaces().items() if not is_loopback(found[0])}
     choice = next(iter(outward)) if len(outward) == 1 else _default_route()
     if choice not in outward:
         raise UserError(
             f"the job has several hosts, but {name} leads to {address or 'no address'} on rank 0's, where "
-            f"the others cannot reach it; set cluster.interface (it has {', '.join(interfaces())})"
+            f"the others cannot reach it; set cluster.interface (it has {', '.join(known)})"
         )
     return outward[choice]
 

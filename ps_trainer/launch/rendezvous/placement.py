@@ -2,28 +2,21 @@
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from ps_trainer.config.cluster import ClusterSettings
 from ps_trainer.errors import UserError
 
 
-@dataclass(frozen=True)
-class Placement:
+class Placement(NamedTuple):
     launcher: Literal["explicit", "mpirun", "torchrun", "srun"]
     rank: int
     size: int
-    host: str | None = None
-    """Rank 0's host, if the launcher names it."""
-    port: int = 0
-    """Where rank 0 listens; 0 if it takes a free port and tells the others through the launcher."""
-    one_host: bool | None = None
-    """Whether all ranks are on one host; None if the launcher does not say."""
-    token: str = ""
-    """Tells this job's ranks from those of another job that connect to the same port."""
-    quiet: bool = False
-    """This rank shares its console with rank 0, so it need not repeat rank 0's errors."""
+    host: str = ""  # rank 0's, if the launcher names it
+    port: int = 0  # where rank 0 listens; 0 if it takes a free port and tells the others through the launcher
+    one_host: bool | None = None  # whether all ranks are on one host; None if the launcher does not say
+    token: str = ""  # tells this job's ranks from those of another job that connect to the same port
+    quiet: bool = False  # this rank shares its console with rank 0, so it need not repeat rank 0's errors
 
 
 def find_placement(settings: ClusterSettings, environment: Mapping[str, str]) -> Placement | None:

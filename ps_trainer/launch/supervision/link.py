@@ -5,17 +5,16 @@ import os
 import signal
 import threading
 import time
+from collections.abc import Callable
 
 from ps_trainer.launch.channel import Channel, Message, Termination
 from ps_trainer.launch.children import flush_console
 from ps_trainer.launch.plan import RankPlan, Role
 from ps_trainer.launch.supervision import protocol
 
-BEATS_PER_TIMEOUT = 5
-
 
 def beat_seconds(timeout_seconds: float) -> float:
-    return min(1.0, timeout_seconds / BEATS_PER_TIMEOUT)
+    return min(1.0, timeout_seconds / 5)
 
 
 class Link:
@@ -28,16 +27,13 @@ class Link:
         self.address, self.job, self.threads = plan.address, plan.job, plan.threads
         self.supervisor_pid = os.getppid()
         self.stopping = threading.Event()
-        if start.stopping:
-            self.stopping.set()
-        self._channel = channel
-        self._sending = threading.Lock()
-        self._order_arrived = threading.Condition()
+        self._channel, self._sending, self._order_arrived = channel, threading.Lock(), threading.Condition()
         self._start = start  # the newest order of each kind
         self._store = protocol.StoreOpen(generation=0, host="", port=0)
         self._generation = 0  # the one that this role last set out to join
         self._forked_in = start.generation
-        self._report_next_commit = True
+        if start.stopping:
+            self.stopping.set()
         # Other ranks end the job if this supervisor freezes. Its roles must then die too, to free the output.
         patience = timeout if len(plan.hosts) > 1 else math.inf
         threading.Thread(
@@ -48,7 +44,7 @@ class Link:
         """For server 0: waits for a new generation, and returns it and why the one before it ended."""
         with self._order_arrived:
             self._order_arrived.wait_for(lambda: self._start.generation > self._generation)
-            self._generation, self._report_next_commit = self._start.generation, True
+            self._generation = self._start.generation
             return self._generation, self._start.cause
 
     def announce(self, generation: int, port: int) -> None:
@@ -71,19 +67,18 @@ class Link:
         self._send(protocol.ContactLost(generation=self._generation or self._forked_in, cause=cause))
 
     def committed(self) -> None:
-        """For server 0. After a generation's first commit, only those during a restart need reporting."""
-        if self._report_next_commit:
-            self._report_next_commit = self._generation != self._start.generation
-            self._send(protocol.Committed())
+        self._send(protocol.Committed())
 
-    def finish(self) -> None:
+    def run(self, play: Callable[["Link"], None]) -> None:
+        """Plays the role, and reports how that ended. An exception ends the job on every rank."""
+        try:
+            play(self)
+            report: Message = protocol.Finished()
+        except BaseException as error:
+            report = Termination.of(error, f"{self.role} {self.index}")
         flush_console()
-        self._send(protocol.Finished())
-
-    def fail(self, exception: BaseException) -> None:
-        """Ends the job on every rank with this exception."""
-        flush_console()
-        self._send(Termination.of(exception, f"{self.role} {self.index}"))
+        self._send(report)
+        threading.Event().wait()  # the supervisor kills the role; an exit would be reported as a death
 
     def _send(self, report: Message) -> None:
         with self._sending:
@@ -110,6 +105,4 @@ class Link:
                     self._store = order
                 case protocol.Stop():
                     self.stopping.set()
-                case _:
-                    return
             self._order_arrived.notify_all()

@@ -8,13 +8,13 @@ import gc
 import os
 import signal
 import socket
-import threading
 import time
 from collections.abc import Callable
 from functools import partial
 from multiprocessing.connection import wait
 from typing import Any
 
+from ps_trainer.config import Config
 from ps_trainer.launch.channel import Channel, Message, Termination, broadcast
 from ps_trainer.launch.children import Child
 from ps_trainer.launch.plan import RankPlan, Role
@@ -22,23 +22,24 @@ from ps_trainer.launch.signals import STOP_SIGNALS, handling, signal_socket
 from ps_trainer.launch.supervision import protocol
 from ps_trainer.launch.supervision.coordinator import Coordinator
 from ps_trainer.launch.supervision.link import Link, beat_seconds
+from ps_trainer.strategies import STRATEGIES
 
 LOADING_SECONDS = 600.0
 """How long another rank may take to import torch and compile kernels, during which it is silent."""
 
+Play = Callable[[Config, Link], None]
+Load = Callable[[Config], Play]
+"""Imports and compiles what all roles share, and returns the function that runs one."""
+
 
 class Supervisor:
-    def __init__(
-        self,
-        plan: RankPlan,
-        peers: dict[int, Channel],
-        coordinator: Coordinator | None,
-        play: Callable[[Link], None],
-        timeout: float,
-    ) -> None:
+    def __init__(self, config: Config, plan: RankPlan, peers: dict[int, Channel]) -> None:
         """Rank 0 has the coordinator, and every other rank as a peer. The others have only rank 0 as one."""
-        self._plan, self._peers, self._coordinator, self._play = plan, peers, coordinator, play
-        self._timeout, self._interval = timeout, beat_seconds(timeout)
+        self._config, self._plan, self._peers = config, plan, peers
+        survives = STRATEGIES[config.train.strategy].survives_worker_loss
+        self._coordinator = None if plan.rank else Coordinator(config.cluster, len(plan.hosts), survives)
+        self._timeout = config.cluster.timeout_seconds
+        self._interval = beat_seconds(self._timeout)
         self._children: dict[Role, Child] = {}
         self._interrupted = False
         self._generation = 0
@@ -46,12 +47,12 @@ class Supervisor:
         self._now = self._next_beat = 0.0
         self._silent_at = dict.fromkeys(peers.values(), LOADING_SECONDS)  # for each peer and each role
 
-    def run(self, warm_up: Callable[[], None]) -> Termination:
+    def run(self, load: Load) -> Termination:
         """Runs the job until it ends. No role is left alive."""
         try:
             # Nothing needs saving yet, and an exception in the middle of an import may be swallowed.
             with handling(STOP_SIGNALS, lambda number: os._exit(128 + number)):
-                warm_up()
+                self._play = load(self._config)
             first_report: Message = protocol.Ready(rank=self._plan.rank)
         except Exception as error:
             first_report = Termination.of(error, self._name(self._plan.rank))
@@ -162,15 +163,7 @@ class Supervisor:
             sibling.close_descriptors()
         for peer in self._peers.values():
             peer.close()
-        link = Link(channel, self._plan, role, start, self._timeout)
-        try:
-            self._play(link)
-        except BaseException as error:
-            link.fail(error)
-        else:
-            if role == Role("server", 0):
-                link.finish()
-        threading.Event().wait()  # the supervisor kills the role; an exit would be reported as a death
+        Link(channel, self._plan, role, start, self._timeout).run(partial(self._play, self._config))
 
     def _signal_roles(self, number: int) -> None:
         for child in self._children.values():
