@@ -39,7 +39,7 @@ def test_a_stored_output_verifies_predicts_and_exports(site, expected):
 
 def pin_the_plan(pin):
     """A provisional checkpoint pins its pass's files by path and time, both of which a copy changes."""
-    faults.wrap("passes.plan:Plan.pin", lambda *_: pin)
+    faults.wrap("passes.inputs.plan:Plan.digest", lambda *_: pin)
 
 
 def test_a_stored_output_resumes(site, expected):

@@ -1,11 +1,8 @@
 """What the harness's fork server loads once, so that each job starts in a fraction of a second."""
 
 import gc
-import os
 import tempfile
 from pathlib import Path
-
-os.environ.update(OMP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1", MKL_NUM_THREADS="1")
 
 import pyarrow.parquet  # noqa: F401
 import torch._export.serde.serialize  # noqa: F401
