@@ -61,6 +61,12 @@ groups:
         annotations:
           summary: More than one row in a thousand cannot be read.
 
+      - alert: TrainerFeatureEmpty
+        expr: ps_trainer_feature_empty == 1
+        labels: {severity: warning}
+        annotations:
+          summary: The feature {{ $labels.feature }} has gone empty. `features` shows since when.
+
       - alert: TrainerMiscalibrated
         expr: |
           (ps_trainer_predicted_rate > 1.5 * ps_trainer_actual_rate

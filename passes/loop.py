@@ -64,6 +64,7 @@ class PassLoop:
             outcome = Outcome(pass_, due(self._config.passes, pass_), skipped)
             files = self._wait_for_data(outcome)
             trained = self._train(outcome, files)
+            self._watch_features(outcome, trained.stats)
             self._guard(outcome, trained)
             self._state.lr_factor *= resume.rate_cut(self._committer.last, pass_)
             self._state.finish(pass_, trained.stats.tally)
@@ -117,6 +118,16 @@ class PassLoop:
         if not self._training.score_first(plan, progress):
             self._stop_between_passes()
         return progress
+
+    def _watch_features(self, outcome: Outcome, stats: TaskStats) -> None:
+        if not stats.tally.rows:
+            return
+        outcome.features, gone = self._state.features.observe(stats.tally.features)
+        for name, coverage in gone.items():
+            text = (
+                f'feature "{name}" has gone empty; it used to have a value in {100 * coverage:.3g}% of rows'
+            )
+            self._monitor.event("warning", text, outcome.pass_)
 
     def _guard(self, outcome: Outcome, trained: PassProgress) -> None:
         pass_, stats, state = outcome.pass_, trained.stats, self._state

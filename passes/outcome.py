@@ -21,6 +21,7 @@ class Outcome:
     skipped: str | None
     missing: list[str] = field(default_factory=list)
     usage: list[Usage] = field(default_factory=list)  # by server
+    features: dict[str, dict[str, Any]] = field(default_factory=dict)
     holdout: dict[str, Any] | None = None
     best: bool = False
     published: bool = False
@@ -63,6 +64,8 @@ class Outcome:
             "steps": state.steps,
             "lr_factor": state.lr_factor,
             "held": state.guard.held,
+            "seen_before": self.pass_.start < state.seen_until,
+            "features": self.features,
             "holdout": self.holdout,
             "day_metrics": state.day_tally.summary(threshold) if closing else None,
         }

@@ -6,7 +6,8 @@ from typing import Any
 from passes.execution.task_stats import TaskStats
 from passes.guard import GuardState
 from ps_trainer.clock import Pass
-from ps_trainer.metrics.tally import Tally
+from ps_trainer.metrics.drift import FeatureHistory
+from ps_trainer.metrics.scorecard import Scorecard
 
 
 @dataclass
@@ -21,19 +22,21 @@ class PassProgress:
 
 @dataclass
 class TrainerState:
-    day_tally: Tally
+    day_tally: Scorecard
+    features: FeatureHistory
     day: str = ""
     steps: int = 0
     lr_factor: float = 1.0  # the guard's rollbacks have multiplied the learning rates by this
     guard: GuardState = field(default_factory=GuardState)
     best_holdout: dict[str, Any] | None = None
     passes_since_best: int = 0
+    seen_until: int = 0  # the minute up to which the model of a warm start had learned
     progress: PassProgress | None = None
     # A checkpoint stores the fields above, and the donefile's record the two below.
     finished: Pass | None = None  # the last whole pass, if there was one since the restore
     rollbacks: int = 0  # since the last healthy pass
 
-    def finish(self, pass_: Pass, tally: Tally) -> None:
+    def finish(self, pass_: Pass, tally: Scorecard) -> None:
         if self.day != pass_.day:
             self.day, self.day_tally = pass_.day, tally.emptied()
         if tally.rows:

@@ -9,12 +9,20 @@ from ps_trainer.kernel_cache import ensure_kernel_cache
 if TYPE_CHECKING:
     from ps_trainer.config import Config
     from ps_trainer.launch.interpreter import train
+    from ps_trainer.monitor.reports.status import status
+    from ps_trainer.serving.evaluation import evaluate
     from ps_trainer.serving.predictor import Predictor
 
-__all__ = ["Config", "DamageError", "Failure", "Predictor", "UserError", "train"]
+__all__ = ["Config", "DamageError", "Failure", "Predictor", "UserError", "evaluate", "status", "train"]
 
 # Loaded on first use: a predictor needs none of the trainer, and `--help` needs neither.
-_HOMES = {"Config": "config", "Predictor": "serving.predictor", "train": "launch.interpreter"}
+_HOMES = {
+    "Config": "config",
+    "Predictor": "serving.predictor",
+    "evaluate": "serving.evaluation",
+    "status": "monitor.reports.status",
+    "train": "launch.interpreter",
+}
 
 ensure_kernel_cache()
 

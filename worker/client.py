@@ -63,7 +63,9 @@ class Client:
         if first is None or len(answers) == 1:
             return first
         sparse = [np.concatenate(shares) for shares in zip(*(each.sparse for each in answers), strict=True)]
-        return first._replace(sparse=sparse, dense=np.concatenate([each.dense for each in answers]))
+        absent = [np.concatenate(shares) for shares in zip(*(each.absent for each in answers), strict=True)]
+        dense = np.concatenate([each.dense for each in answers])
+        return first._replace(sparse=sparse, dense=dense, absent=absent)
 
     def _push(self, result: Result, server: int) -> Push:
         """Buffers and the report go to server 0 alone."""

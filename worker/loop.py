@@ -11,6 +11,7 @@ from typing import NoReturn
 
 from ps_trainer.config import Config
 from ps_trainer.data.reader import Reader
+from ps_trainer.metrics.features import FeatureCounter
 from ps_trainer.models.build import build_model
 from ps_trainer.models.network import Network, pick_device
 from ps_trainer.strategies import STRATEGIES
@@ -27,6 +28,7 @@ class Worker:
     def __init__(self, config: Config, transport: Transport, index: int, index_on_host: int = 0) -> None:
         self._config, self._transport, self._lookup = config, transport, Lookup(config)
         self._network = Network(config, build_model(config), pick_device(config.train, index_on_host))
+        self._counter = FeatureCounter(config, self._lookup.feature_groups)
         dense_size = len(self._network.state.weights)
         self._client = Client(transport, index, config.cluster.servers, self._lookup, dense_size)
         self._training: type[Computation] = resolve_name(STRATEGIES[config.train.strategy].computation)
@@ -73,7 +75,11 @@ class Worker:
                 paused = paused or weights.pause
                 self._network.state.load(weights.dense, weights.buffers)
                 _, chunk, indexed = exchange.pulled
-                result = Result(exchange.pulled, *computation.compute(chunk, indexed, weights))
+                update, report = computation.compute(chunk, indexed, weights)
+                if report.scored:
+                    counts = self._counter.count(chunk.rows, indexed.places, weights.absent)
+                    report = report._replace(features=counts)
+                result = Result(exchange.pulled, update, report)
                 in_flight.append(client.send(result, None if paused else upcoming))
 
     def _assignments(self, work: Work) -> Iterator[Assignment]:

@@ -14,6 +14,7 @@ from passes.guard import GuardState
 from passes.state import TrainerState
 from ps_trainer.config import Config
 from ps_trainer.errors import DamageError
+from ps_trainer.metrics.drift import FeatureHistory
 from ps_trainer.monitor.live.monitor import Monitor
 from ps_trainer.store.donefile import Donefile
 from ps_trainer.store.output import Output
@@ -91,17 +92,18 @@ class Restorer:
         return Restored(ref, stored.chain, state)
 
     def _start(self) -> Restored:
-        config, state = self._config, TrainerState(new_tally(self._config))
+        config = self._config
+        state = TrainerState(new_tally(config), FeatureHistory(config.data))
         if config.warm_start is None:
             self._fill_servers(None, {}, 0, warm=False)
         else:
             output, ref = locate(config.warm_start, config.storage_options)
             stored = read_stored(config, self._net, output, ref, warm=True)
             keys = self._fill_servers(ref, stored.dense, 0, warm=True)
-            state.guard = GuardState(trained=stored.whole)
+            state.guard, state.seen_until = GuardState(trained=stored.whole), ref.pass_.end
             log.info("warm start: loaded %s keys from %s", f"{keys:,}", output.path(ref.path))
             for note in stored.notes:
-                log.warning("warm start: %s", note)
+                self._monitor.event("warning", f"warm start: {note}")
         return Restored(None, [], state)
 
     def _fill_servers(self, ref: Ref | None, dense: Arrays, steps: int, *, warm: bool) -> int:
@@ -118,5 +120,10 @@ def read_stored(config: Config, net: DenseNet, output: Output, ref: Ref, *, warm
         if info.role in ("dense", "tallies")
     }
     dense, notes, whole = fit(old, config, arrays["dense"], net.initial, warm=warm)
+    if warm and config.passes.span.start < manifest.pass_.end:
+        notes.append(
+            f"its model has learned through pass {manifest.pass_}, and passes.days starts before that. "
+            "Up to there the metrics flatter, since it has seen those rows or later ones; judge by the rest"
+        )
     same_metrics = old.data.label == config.data.label and old.train.regression == config.train.regression
     return Stored(chain, dense, arrays["tallies"] if same_metrics else {}, notes, whole)

@@ -12,7 +12,8 @@ from passes.guard import GuardState
 from passes.state import PassProgress, TrainerState
 from ps_trainer.config import Config
 from ps_trainer.data.rows import BadRow
-from ps_trainer.metrics.tally import Tally
+from ps_trainer.metrics.drift import FeatureHistory
+from ps_trainer.metrics.scorecard import Scorecard, prefixed, under
 
 
 def write_state(state: TrainerState) -> tuple[dict[str, Any], Arrays]:
@@ -29,16 +30,21 @@ def write_state(state: TrainerState) -> tuple[dict[str, Any], Arrays]:
         },
         "best_holdout": state.best_holdout,
         "passes_since_best": state.passes_since_best,
+        "seen_until": state.seen_until,
         "unfinished": progress and _write_progress(progress),
     }
-    tallies = {"day/": state.day_tally} | ({"pass/": progress.stats.tally} if progress else {})
-    return stored, {key + name: array for key in tallies for name, array in tallies[key].to_arrays().items()}
+    arrays = prefixed("day/", state.day_tally.to_arrays()) | prefixed("features/", state.features.to_arrays())
+    return stored, arrays | prefixed("pass/", progress.stats.tally.to_arrays() if progress else {})
 
 
 def read_state(config: Config, stored: dict[str, Any], arrays: Arrays) -> TrainerState:
     """With no `arrays`, the tallies start empty."""
     guard, progress = stored["guard"], stored["unfinished"]
+    features = FeatureHistory(config.data)
+    if own := under("features/", arrays):
+        features.load_arrays(own)
     return TrainerState(
+        features=features,
         day_tally=_read_tally(config, "day/", arrays),
         day=stored["day"],
         steps=stored["steps"],
@@ -46,6 +52,7 @@ def read_state(config: Config, stored: dict[str, Any], arrays: Arrays) -> Traine
         guard=GuardState(tuple(guard["recent_aucs"]), guard["judged"], guard["held"], guard["trained"]),
         best_holdout=stored["best_holdout"],
         passes_since_best=stored["passes_since_best"],
+        seen_until=stored.get("seen_until", 0),
         progress=progress and _read_progress(progress, _read_tally(config, "pass/", arrays)),
     )
 
@@ -65,7 +72,7 @@ def _write_progress(progress: PassProgress) -> dict[str, Any]:
     }
 
 
-def _read_progress(stored: dict[str, Any], tally: Tally) -> PassProgress:
+def _read_progress(stored: dict[str, Any], tally: Scorecard) -> PassProgress:
     counts = stored["ledger"]
     stats = TaskStats(
         tally,
@@ -77,8 +84,8 @@ def _read_progress(stored: dict[str, Any], tally: Tally) -> PassProgress:
     return PassProgress(stats, stored["pin"], stored["before"], stored["prediction_files"])
 
 
-def _read_tally(config: Config, prefix: str, arrays: Arrays) -> Tally:
+def _read_tally(config: Config, prefix: str, arrays: Arrays) -> Scorecard:
     tally = new_tally(config)
-    if own := {name.removeprefix(prefix): array for name, array in arrays.items() if name.startswith(prefix)}:
+    if own := under(prefix, arrays):
         tally.load_arrays(own)
     return tally

@@ -46,7 +46,8 @@ class Dispatcher:
 
     def on_applied(self, push: Applied) -> None:
         # The scores are views of the worker's whole message, which a copy does not keep in memory.
-        self._events.put(push._replace(report=push.report._replace(scored=deepcopy(push.report.scored))))
+        scored, features = deepcopy((push.report.scored, push.report.features))
+        self._events.put(push._replace(report=push.report._replace(scored=scored, features=features)))
 
     def run(self, task: Task, splits: list[Split], stats: TaskStats, pause_after: int | None = None) -> bool:
         """Goes on from `stats.positions`, for about `pause_after` steps. Returns whether the task is done.

@@ -6,19 +6,19 @@ from dataclasses import dataclass, field
 from passes.execution.predictions import Predictions
 from ps_trainer.config import Config
 from ps_trainer.data.rows import BadRow
-from ps_trainer.metrics.tally import Tally
+from ps_trainer.metrics.scorecard import Scorecard
 from ps_trainer.wire.messages import Applied, Positions, Probe, WorkDone
 
 MOST_BAD_SAMPLES = 100
 
 
-def new_tally(config: Config) -> Tally:
-    return Tally(config.data.label, config.train.regression)
+def new_tally(config: Config) -> Scorecard:
+    return Scorecard(config)
 
 
 @dataclass
 class TaskStats:
-    tally: Tally
+    tally: Scorecard
     predictions: Predictions | None = None
     positions: Positions = field(default_factory=dict)
     rows: int = 0
@@ -37,7 +37,7 @@ class TaskStats:
     steps: int = 0  # of the whole job, after the last push
 
     def add_push(self, push: Applied) -> None:
-        rows, left_out, bad_samples, scored, self.probe = push.report
+        rows, left_out, bad_samples, scored, self.probe, features = push.report
         self.positions.update((batches.split, batches.stop) for batches in push.batches)
         self.last_splits[push.worker] = push.batches[-1].split
         self.rows += rows
@@ -49,7 +49,8 @@ class TaskStats:
             self.left_out.update(left_out)
             self.bad_samples = sorted(self.bad_samples + bad_samples)[:MOST_BAD_SAMPLES]
         if scored:
-            self.tally.add(scored.labels, scored.scores, scored.weights)
+            self.tally.add(scored.labels, scored.scores, scored.weights, scored.breakdown)
+            self.tally.features += features
             if self.predictions:
                 self.predictions.add(scored)
 

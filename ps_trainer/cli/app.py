@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from ps_trainer.cli import demo, outputs, preparing, serving, training
+from ps_trainer.cli import demo, judging, outputs, preparing, serving, training
 
 app = typer.Typer(
     add_completion=False,
@@ -26,7 +26,8 @@ def _root(version: Annotated[bool, typer.Option("--version", help="Print the ver
 
 for command in (
     *(demo.demo, training.train, training.check, preparing.init, preparing.partition),
-    *(outputs.status, outputs.report, serving.predict, serving.evaluate, serving.export, outputs.verify),
+    *(outputs.status, outputs.report, judging.compare, judging.features, judging.evaluate),
+    *(serving.predict, serving.export, outputs.verify),
 ):
     app.command()(command)
 app.command(context_settings={"allow_extra_args": True})(outputs.rollback)

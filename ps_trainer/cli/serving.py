@@ -1,14 +1,13 @@
-"""The commands that use a trained model: `predict`, `evaluate` and `export`."""
+"""The commands that use a trained model: `predict` and `export`."""
 
-import json
 import os
 from typing import Annotated
 
 import typer
 
-from ps_trainer.cli.arguments import AsJson, DataFiles, OutFile, OutputFolder, Pinned
+from ps_trainer.cli.arguments import DataFiles, OutFile, OutputFolder, Pinned
 from ps_trainer.errors import UserError
-from ps_trainer.monitor.wording import place_of, plural, printable
+from ps_trainer.monitor.wording import plural, printable
 from ps_trainer.storage import redact
 from ps_trainer.store.output import Output
 
@@ -41,25 +40,6 @@ def predict(
         warning = f"warning: left out {plural(skipped.count, 'bad row')}. The first: {skipped.first}"
         typer.echo(printable(warning), err=True)
     typer.echo(f"Scored {plural(rows, 'row')} with the dump of {follower.pass_} into {redact(out)}")
-
-
-def evaluate(output: OutputFolder, files: DataFiles, at: Pinned = None, as_json: AsJson = False) -> None:
-    """Show the latest dump's metrics on labelled files."""
-    from ps_trainer.serving.dumps import DumpFollower
-    from ps_trainer.serving.files import evaluate_files
-
-    follower = DumpFollower(Output(output), at)
-    metrics = evaluate_files(follower.model, files)
-    if as_json:
-        typer.echo(json.dumps(metrics | {"dump": place_of(follower.pass_)}))
-        return
-    typer.echo(f"{'dump':<20}{follower.pass_!s}\n{'bad_rows':<20}{metrics.pop('bad_rows'):,}")
-    for label, own in metrics.get("labels", {"": metrics}).items():
-        if label:
-            typer.echo(f"\n{label}")
-        for name, value in own.items():
-            if isinstance(value, int | float):
-                typer.echo(f"{name:<20}{value:,}" if isinstance(value, int) else f"{name:<20}{value:.4f}")
 
 
 def export(

@@ -121,6 +121,10 @@ class DataSettings(Section):
     """Features that are ids: names, ranges of names, or mappings."""
     keep: tuple[str, ...] = ()
     """Columns copied into predictions, such as a row id."""
+    group: str | None = Field(None, min_length=1)
+    """A column such as the request or the user. Metrics gain AUC, NDCG and MRR within its values."""
+    slices: tuple[str, ...] = ()
+    """Columns whose values each get metrics of their own, such as the country."""
     missing_words: tuple[str, ...] = ()
     """Texts that count as an empty cell, such as `NULL`."""
     max_bad_rows: float = Field(0.01, ge=0, le=1)
@@ -132,7 +136,7 @@ class DataSettings(Section):
     split_mb: PositiveFloat = 8
     """Files are cut into splits of about this size, which workers take one at a time."""
 
-    @field_validator("columns", "label", "keep")
+    @field_validator("columns", "label", "keep", "slices")
     @classmethod
     def _expand_names(cls, names: tuple[str, ...] | None) -> tuple[str, ...] | None:
         return names and tuple(name for written in names for name in _expand(written))
@@ -166,7 +170,7 @@ class DataSettings(Section):
             raise ValueError("name at least one feature in data.dense or data.sparse")
         if self.reader and self.command:
             raise ValueError("set data.reader or data.command, not both")
-        for key in ("columns", "label", "keep", "dense", "sparse"):
+        for key in ("columns", "label", "keep", "slices", "dense", "sparse"):
             names = Counter(getattr(item, "name", item) for item in getattr(self, key) or ())
             if twice := [name for name, count in names.items() if count > 1]:
                 raise ValueError(f'data.{key} names "{twice[0]}" twice')
@@ -177,7 +181,18 @@ class DataSettings(Section):
                 raise ValueError(f'"{feature.name}" crosses the cross "{min(nested)}"; list all its parts')
             if leaked := set(self.label).intersection(sources or [feature.column_name]):
                 raise ValueError(f'"{min(leaked)}" is a label, so it cannot be a feature too')
+            column = feature.column_name
+            if column in self.breakdown and (feature.separator or getattr(feature, "size", 1) > 1):
+                key = "group" if column == self.group else "slices"
+                raise ValueError(
+                    f'data.{key}: "{column}" holds several values in a row; name a column with one'
+                )
         return self
+
+    @property
+    def breakdown(self) -> tuple[str, ...]:
+        """The columns that metrics are broken down by."""
+        return (self.group, *self.slices) if self.group else self.slices
 
 
 def _expand(name: str) -> list[str]:

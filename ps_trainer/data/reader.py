@@ -1,7 +1,7 @@
 """Reads splits into batches."""
 
 import logging
-from collections.abc import Generator, Iterator
+from collections.abc import Generator, Iterator, Mapping
 from contextlib import suppress
 from functools import cached_property
 from typing import Any
@@ -70,7 +70,7 @@ class Reader:
 
     def _batches_from_start(self, split: Split) -> Iterator[SplitBatch]:
         left_out = batching.LeftOut()
-        pieces = self._good_rows(split, left_out)
+        pieces = self._good_rows(self._blocks(split), redact(split.path), left_out)
         if self._rate < 1 or self._shuffles:
             pieces, (for_sampling, for_shuffling) = batching.seeded(pieces, self._seed, split.start)
             if self._rate < 1:
@@ -79,6 +79,17 @@ class Reader:
                 pieces = batching.shuffle(pieces, for_shuffling)
         batches = batching.regroup(pieces, self._batch_size)
         yield from batching.account(batches, self._no_rows, split.max_batches, left_out)
+
+    def batches_of_table(self, table: Any) -> Iterator[SplitBatch]:
+        """Reads a table or a list of dicts as it would a file, with labels and an account of bad rows."""
+        from ps_trainer.data.formats import arrow
+
+        if isinstance(table, list | tuple) and all(isinstance(row, Mapping) for row in table):
+            names = set().union(*table) or self._columns.names
+            table = {name: [row.get(name) for row in table] for name in sorted(names, key=str)}
+        left_out = batching.LeftOut()
+        pieces = self._good_rows(arrow.blocks([table], self._columns, "the input"), "the input", left_out)
+        return batching.account(batching.regroup(pieces, self._batch_size), self._no_rows, None, left_out)
 
     def from_columns(self, columns: Any) -> Rows:
         """Reads a dict of columns, an Arrow table or a pandas frame. Threads may call this at once."""
@@ -97,19 +108,19 @@ class Reader:
         columns = Columns(self._data.model_copy(update={"keep": ()}), labelled=False)
         return columns, Features(columns)
 
-    def _good_rows(self, split: Split, left_out: batching.LeftOut) -> Iterator[Rows]:
+    def _good_rows(self, blocks: Iterator[Block], place: str, left_out: batching.LeftOut) -> Iterator[Rows]:
         room = SAMPLES_PER_SPLIT
-        for block in self._blocks(split):
+        for block in blocks:
             rows = self._features.read(block)
             if len(rows) < len(block.rows):
                 bad = np.flatnonzero(block.rows["fault"] > Fault.BLANK)
                 left_out.counts["bad"] += len(bad)
                 for row in bad[:room]:
                     reason = self._columns.explain(block, row)
-                    left_out.samples.append(BadRow(redact(split.path), block.line_of(row), reason))
+                    left_out.samples.append(BadRow(place, block.line_of(row), reason))
                 room = max(room - len(bad), 0)
             if len(rows) >= 100 and not self._has_looked_for_empty_columns:
-                self._warn_of_empty_columns(split, block)
+                self._warn_of_empty_columns(place, block)
             if len(rows):
                 yield rows
 
@@ -124,7 +135,7 @@ class Reader:
             if not source.is_blank:
                 yield from formats.read(source, self._columns)
 
-    def _warn_of_empty_columns(self, split: Split, block: Block) -> None:
+    def _warn_of_empty_columns(self, place: str, block: Block) -> None:
         """Where each row names its columns, a misspelt name would otherwise pass for a rare feature."""
         self._has_looked_for_empty_columns = True
         counts = np.bincount(block.cells["column"], minlength=len(self._columns.names))
@@ -132,7 +143,7 @@ class Reader:
         if empty := [name for name in empty if name not in self._data.keep]:
             log.warning(
                 "%s: no value for %s in %d rows; check the spelling, unless that is expected",
-                redact(split.path),
+                place,
                 ", ".join(f'"{name}"' for name in empty[:10]) + (" and more" if len(empty) > 10 else ""),
                 len(block.rows),
             )

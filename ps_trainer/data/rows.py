@@ -1,5 +1,6 @@
 """Rows of data as flat arrays, which is what every format is read into."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 from typing import TYPE_CHECKING, NamedTuple
@@ -10,6 +11,33 @@ if TYPE_CHECKING:
     import pyarrow as pa
 
 _BAD_ROWS_ALWAYS_TOLERATED = 10
+
+NO_VALUE = 0xEF46DB3751D8E999  # stands for an empty cell; it is the hash of the empty text, which is no id
+MOST_SLICES = 256  # the values of one column that get metrics of their own
+
+
+class Breakdown(NamedTuple):
+    """Each row's values of `data.group` and `data.slices`, as ids."""
+
+    groups: np.ndarray | None  # uint64 [rows]
+    slices: np.ndarray  # uint64 [rows, columns]
+    names: dict[int, str]  # the texts of the slices' ids; a column with too many values lacks some
+
+    def take(self, which: np.ndarray | slice) -> "Breakdown":
+        return Breakdown(None if self.groups is None else self.groups[which], self.slices[which], self.names)
+
+    def with_own_names(self) -> "Breakdown":
+        """Drops the names of other rows' values, so that a message stays small."""
+        ids = np.unique(self.slices).tolist()
+        return self._replace(names={id_: self.names[id_] for id_ in self.names.keys() & ids})
+
+    @staticmethod
+    def concat(parts: "Sequence[Breakdown]") -> "Breakdown":
+        names = parts[0].names
+        if any(part.names is not names for part in parts):
+            names = {id_: name for part in parts for id_, name in part.names.items()}
+        slices = np.concatenate([part.slices for part in parts])
+        return Breakdown(_join_arrays([part.groups for part in parts]), slices, names)
 
 
 @dataclass(slots=True)
@@ -23,6 +51,8 @@ class Rows:
     id_weights: np.ndarray | None = None  # float32, beside `ids`; None when all are 1
     weights: np.ndarray | None = None  # float32 [rows]; None when all are 1
     keep: "pa.Table | None" = None  # the columns of `data.keep`
+    dense_empty: np.ndarray | None = None  # bool, beside `dense`: where it holds the value of `missing`
+    breakdown: Breakdown | None = None
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -46,14 +76,14 @@ class Rows:
             None if self.id_weights is None else self.id_weights[first:last],
             None if self.weights is None else self.weights[start:stop],
             None if self.keep is None else self.keep.slice(start, stop - start),
+            None if self.dense_empty is None else self.dense_empty[start:stop],
+            self.breakdown and self.breakdown.take(slice(start, stop)),
         )
 
     def take(self, which: np.ndarray) -> "Rows":
         """Copies the rows with these numbers, in this order."""
         cells = (which[:, None] * self.features + np.arange(self.features)).ravel()
-        lengths = self.offsets[cells + 1] - self.offsets[cells]
-        offsets = np.concatenate([[0], np.cumsum(lengths)])
-        places = np.repeat(self.offsets[cells] - offsets[:-1], lengths) + np.arange(offsets[-1])
+        places, offsets = self.places_of(cells)
         return Rows(
             self.labels[which],
             self.dense[which],
@@ -62,7 +92,15 @@ class Rows:
             None if self.id_weights is None else self.id_weights[places],
             None if self.weights is None else self.weights[which],
             None if self.keep is None else self.keep.take(which),
+            None if self.dense_empty is None else self.dense_empty[which],
+            self.breakdown and self.breakdown.take(which),
         )
+
+    def places_of(self, cells: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Where the ids of these cells are, and the offsets that they have when put one after another."""
+        lengths = self.offsets[cells + 1] - self.offsets[cells]
+        offsets = np.concatenate([[0], np.cumsum(lengths)])
+        return np.repeat(self.offsets[cells] - offsets[:-1], lengths) + np.arange(offsets[-1]), offsets
 
     @staticmethod
     def concat(parts: "list[Rows]") -> "Rows":
@@ -79,7 +117,14 @@ class Rows:
             _join_weights([(part.id_weights, len(part.ids)) for part in parts]),
             _join_weights([(part.weights, len(part)) for part in parts]),
             _join_tables([part.keep for part in parts if part.keep is not None]),
+            _join_arrays([part.dense_empty for part in parts]),
+            parts[0].breakdown and Breakdown.concat([part.breakdown for part in parts if part.breakdown]),
         )
+
+
+def _join_arrays(parts: list[np.ndarray | None]) -> np.ndarray | None:
+    arrays = [part for part in parts if part is not None]
+    return np.concatenate(arrays) if arrays else None
 
 
 def _join_weights(parts: list[tuple[np.ndarray | None, int]]) -> np.ndarray | None:

@@ -4,8 +4,9 @@ import numpy as np
 
 from ps_trainer.config import Config
 from ps_trainer.data import reader
-from ps_trainer.data.rows import Rows
-from ps_trainer.metrics.tally import Tally
+from ps_trainer.data.rows import Breakdown, Rows
+from ps_trainer.metrics.features import FeatureCounter
+from ps_trainer.metrics.scorecard import Scorecard
 from ps_trainer.models.optimizer import FlatOptimizer
 from ps_trainer.table import shard
 from ps_trainer.table.distinct import add_by_place
@@ -19,7 +20,8 @@ def warm_up(config: Config) -> None:
     shard.warm_up(config)
 
     features, one = len(config.data.sparse), np.ones((1, 1), np.float32)
-    rows = Rows(one, one, np.zeros(features, np.uint64), np.arange(features + 1))
+    dense = np.ones((1, sum(feature.size for feature in config.data.dense)), np.float32)
+    rows = Rows(one, dense, np.zeros(features, np.uint64), np.arange(features + 1), dense_empty=dense == 0)
     lookup = Lookup(config)
     indexed = lookup.index(rows, config.cluster.servers)
     sums = lookup.new_sums(indexed)
@@ -30,4 +32,12 @@ def warm_up(config: Config) -> None:
             add_by_place(array, array, indexed.places[:0], as_constant(width))
 
     FlatOptimizer(config.train.optimizer, np.array([0, 1]), 0, 1).step(one[0], one[0], np.ones(1, bool), 0)
-    Tally(["label"]).add(one, one)
+
+    absent = [np.zeros(len(keys.ids), bool) for keys in indexed.keys]
+    FeatureCounter(config, lookup.feature_groups).count(rows, indexed.places, absent)
+    scorecard, labels = Scorecard(config), np.ones((1, len(config.data.label)), np.float32)
+    ids = np.zeros((1, len(config.data.slices)), np.uint64)
+    scorecard.add(
+        labels, labels, None, Breakdown(np.zeros(1, np.uint64), ids, {}) if config.data.group else None
+    )
+    scorecard.summary()

@@ -1,1 +1,1 @@
-"""Metrics of scores against labels, in constant memory."""
+"""Metrics of scores against labels, in bounded memory."""

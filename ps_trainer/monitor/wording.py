@@ -21,7 +21,12 @@ def printable(text: str) -> str:
 
 
 def decimal(value: float | None, places: int = 4) -> str:
-    return "-" if value is None else f"{value:.{places}f}"
+    return "-" if value is None else f"{value:z.{places}f}"
+
+
+def percent(share: float | None) -> str:
+    """Only none is 0%, since a rare feature must not look empty."""
+    return "-" if share is None else "<0.1%" if 0 < share < 0.001 else f"{share:.1%}"
 
 
 def count(value: float) -> str:
@@ -83,7 +88,8 @@ def scores(metrics: Summary, regression: bool) -> str:
     if regression:
         quality = f"rmse {decimal(metrics['rmse'])}  mae {decimal(metrics['mae'])}  mean"
     else:
-        quality = f"auc {decimal(metrics['auc']):6}  logloss {decimal(metrics['logloss'])}  rate"
+        grouped = f"  gauc {decimal(metrics['gauc']):6}" if "gauc" in metrics else ""
+        quality = f"auc {decimal(metrics['auc']):6}{grouped}  logloss {decimal(metrics['logloss'])}  rate"
     actual, predicted = metrics["actual_rate"], metrics["predicted_rate"]
     places = 5 if 0 < (actual or 0) < 0.01 else 3
     return f"{quality} {decimal(actual, places)} pred {decimal(predicted, places)}"

@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from ps_trainer.config import Config
 from ps_trainer.data.files import list_named
 from ps_trainer.data.reader import Reader
-from ps_trainer.data.rows import Rows, too_many_bad
+from ps_trainer.data.rows import Rows, SplitBatch
 from ps_trainer.data.splits import cut
 from ps_trainer.errors import UserError
-from ps_trainer.metrics.tally import Tally
 from ps_trainer.serving.model import ServedModel
 from ps_trainer.serving.results import PART_ROWS, ResultFile
 from ps_trainer.storage import redact
@@ -33,31 +33,41 @@ class SkippedRows:
     first: str = ""
 
 
-def score_files(
-    model: ServedModel,
-    paths: Paths,
+def as_paths(given: Any) -> Paths:
+    """The paths in what `predict` takes; none if it is rows."""
+    paths = given if isinstance(given, list | tuple) else [given]
+    return paths if all(isinstance(path, str | os.PathLike) for path in paths) else []
+
+
+def read_rows(
+    config: Config,
+    given: Any,
     *,
     labelled: bool = False,
     keep: bool = False,
     skipped: SkippedRows | None = None,
-) -> Iterator[tuple[Rows, np.ndarray]]:
-    """Yields batches of rows with their scores. A bad row raises, unless `skipped` is there to count it."""
-    data = model.config.data
-    data = data.model_copy(update={"shuffle": False, "keep": data.keep if keep else ()})
-    regression = model.config.train.regression
+) -> Iterator[Rows]:
+    """Reads files or a table in batches. A bad row raises, unless `skipped` is there to count it."""
+    data = config.data.model_copy(update={"shuffle": False, "keep": config.data.keep if keep else ()})
+    regression = config.train.regression
     reader = Reader(
         data, batch_size=PART_ROWS, regression=regression, training=False, labels_optional=not labelled
     )
-    files = [file for path in paths for file in list_named(os.fspath(path), data)]
-    for split in cut(files, data):
-        for batch in reader.batches(split):
+    sources: list[tuple[str, Iterator[SplitBatch]]]
+    if paths := as_paths(given):
+        splits = cut([file for path in paths for file in list_named(os.fspath(path), data)], data)
+        sources = [(redact(split.path), reader.batches(split)) for split in splits]
+    else:
+        sources = [("the input", reader.batches_of_table(given))]
+    for place, batches in sources:
+        for batch in batches:
             if bad := batch.left_out.get("bad"):
-                cause = str(batch.bad_samples[0]) if batch.bad_samples else redact(split.path)
+                cause = str(batch.bad_samples[0]) if batch.bad_samples else place
                 if skipped is None:
                     raise BadRowError(cause)
                 skipped.count, skipped.first = skipped.count + bad, skipped.first or cause
             if len(batch.rows):
-                yield batch.rows, model.score(batch.rows)
+                yield batch.rows
 
 
 def predict_files(model: ServedModel, paths: Paths, result: ResultFile, skipped: SkippedRows | None) -> int:
@@ -71,19 +81,7 @@ def predict_files(model: ServedModel, paths: Paths, result: ResultFile, skipped:
             columns |= {f"kept_{name}" if name in names else name: keep[name] for name in keep.column_names}
         return pa.table(columns)
 
-    scored = score_files(model, paths, keep=True, skipped=skipped)
+    batches = read_rows(model.config, paths, keep=True, skipped=skipped)
     no_keep = pa.table({name: pa.array([], pa.string()) for name in model.config.data.keep})
     empty = to_arrow(np.empty((0, len(labels)), np.float32), no_keep)
-    return result.write((to_arrow(scores, rows.keep) for rows, scores in scored), empty)
-
-
-def evaluate_files(model: ServedModel, paths: Paths) -> dict[str, Any]:
-    """The model's metrics on labelled files. It tolerates as many bad rows as training does."""
-    config, skipped = model.config, SkippedRows()
-    tally = Tally(config.data.label, config.train.regression)
-    for rows, scores in score_files(model, paths, labelled=True, skipped=skipped):
-        tally.add(rows.labels, scores, rows.weights)
-    total = tally.rows + skipped.count
-    if too_many_bad(skipped.count, total, config.data.max_bad_rows) or skipped.count == total > 0:
-        raise UserError(f"{skipped.count:,} of {total:,} rows cannot be read. The first: {skipped.first}")
-    return tally.summary(config.monitor.threshold) | {"bad_rows": skipped.count}
+    return result.write((to_arrow(model.score(rows), rows.keep) for rows in batches), empty)

@@ -7,10 +7,12 @@ import numpy as np
 from ps_trainer.config import Config
 from ps_trainer.data.reader import Reader
 from ps_trainer.data.rows import Rows
+from ps_trainer.metrics.features import FeatureCounter
 from ps_trainer.store.models import Scorer, load_scorer, read_model_files
 from ps_trainer.store.output import Output
 from ps_trainer.store.rows import StoredKeys, read_keys
 from ps_trainer.store.snapshot import Manifest, read_weights
+from ps_trainer.table.index import ABSENT
 from ps_trainer.table.layout import Layout
 from ps_trainer.table.lookup import Lookup
 from ps_trainer.table.rowmap import RowMap
@@ -51,6 +53,15 @@ class ServedModel:
             ]
             scorer = self._scorer
         return scorer(rows.dense, *self._lookup.pool(indexed, values))
+
+    def count_features(self, rows: Rows) -> np.ndarray:
+        """What the rows' features hold, and how many of their ids the dump lacks."""
+        indexed = self._lookup.index(rows)
+        with self._lock:
+            absent = [
+                table.find(keys) == ABSENT for table, keys in zip(self._tables, indexed.keys, strict=True)
+            ]
+        return FeatureCounter(self.config, self._lookup.feature_groups).count(rows, indexed.places, absent)
 
     def _read_scorer(self, manifest: Manifest) -> Scorer:
         return load_scorer(self._files, self.config, read_weights(self._output, manifest))

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from ps_trainer.serving.dumps import DumpFollower
-from ps_trainer.serving.files import score_files
+from ps_trainer.serving.files import as_paths, read_rows
 from ps_trainer.store.output import Output
 
 
@@ -45,13 +45,12 @@ class Predictor:
         The scores are float32, of shape [rows], or [rows, labels] if there are several labels.
         A row that cannot be read raises `UserError`.
         """
-        paths = rows if isinstance(rows, list | tuple) else [rows]
-        if paths and all(isinstance(path, str | os.PathLike) for path in paths):
+        if paths := as_paths(rows):
             # Files take many lookups, and a refresh between two of them would mix two models' scores.
             with self._follower.refreshing:
                 model = self._follower.model
                 nothing = np.empty((0, len(model.config.data.label)), np.float32)
-                scores = np.concatenate([nothing, *(scores for _, scores in score_files(model, paths))])
+                scores = np.concatenate([nothing, *map(model.score, read_rows(model.config, paths))])
         else:
             model = self._follower.model
             scores = model.score(model.reader.from_columns(rows))

@@ -44,6 +44,7 @@ class Lookup:
         self._group_of = np.zeros(len(numbers), np.uint32)
         for number, group in enumerate(layout.groups):
             self._group_of[list(group.tables)] = number
+        self.feature_groups = self._group_of[self._table_of]
 
         plans: list[list[tuple[int, ...]]] = [[] for _ in layout.groups]
         self._width = 0

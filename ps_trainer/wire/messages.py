@@ -5,7 +5,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from ps_trainer.clock import Pass
-from ps_trainer.data.rows import BadRow
+from ps_trainer.data.rows import BadRow, Breakdown
 from ps_trainer.data.splits import Split
 from ps_trainer.store.record import Ref
 from ps_trainer.table.keys import Keys, Sums
@@ -68,6 +68,7 @@ class Scored(NamedTuple):
     scores: np.ndarray
     weights: np.ndarray | None
     keep: bytes | None  # an Arrow stream
+    breakdown: Breakdown | None = None
 
 
 class Probe(NamedTuple):
@@ -85,6 +86,7 @@ class Report(NamedTuple):
     bad_samples: list[BadRow]
     scored: Scored | None
     probe: Probe | None = None
+    features: np.ndarray | None = None  # what a FeatureCounter counted, if the task's reports carry scores
 
 
 class Push(NamedTuple):
@@ -106,6 +108,7 @@ class Weights(NamedTuple):
     buffers: np.ndarray
     steps: int
     pause: bool  # the worker is to push for what it has pulled, and then pull no more
+    absent: list[np.ndarray]  # by group of tables: bool, for each key whether the table lacks it
 
 
 # Between the pass loop and the workers

@@ -10,6 +10,7 @@ import numpy as np
 
 from ps_trainer.config.training import TrainSettings
 from ps_trainer.models.optimizer import rate_factor
+from ps_trainer.table.index import ABSENT
 from ps_trainer.wire.messages import Applied, Begin, Push, Step, Update, Weights
 from server.shard import Shard
 from server.sparse import Found
@@ -102,5 +103,6 @@ class UpdatePolicy(ABC):
             return
         found, dense, steps = self.shard.sparse.find(pull.keys), self.shard.dense, self.shard.steps
         self._pulled[worker, pull.ticket] = _Pulled(found, steps)
-        weights = Weights(self.read_keys(found), dense.weights.copy(), dense.buffers, steps, pause)
+        absent = [each.rows == ABSENT for each in found]
+        weights = Weights(self.read_keys(found), dense.weights.copy(), dense.buffers, steps, pause, absent)
         pending.answer.set_result(weights)

@@ -20,12 +20,14 @@ from tests.compatibility.make_fixture import COMMON, prepare_two_labels
 from tests.waiting import wait_until
 
 PINNED = Path(__file__).with_name("surface.txt").read_text().splitlines()
+# By the key that holds them: what stands for the keys that are the user's own names.
+USERS_NAMES = {"labels": "LABEL", "features": "FEATURE", "slices": "COLUMN", "COLUMN": "VALUE"}
 
 
 def python_names():
     yield from (f"python {name}" for name in ps_trainer.__all__)
     predictor = {name: member for name, member in vars(ps_trainer.Predictor).items() if name[0] != "_"}
-    calls = {"train": ps_trainer.train, "Predictor": ps_trainer.Predictor}
+    calls = {name: getattr(ps_trainer, name) for name in ("train", "Predictor", "status", "evaluate")}
     for name, call in (calls | {f"Predictor.{name}": member for name, member in predictor.items()}).items():
         parameters = [] if isinstance(call, property) else inspect.signature(call).parameters
         yield f"python {name}({', '.join(each for each in parameters if each != 'self')})"
@@ -91,7 +93,7 @@ def json_keys(value, path):
             yield from json_keys(item, f"{path}[]")
     elif isinstance(value, dict):
         for key, item in value.items():
-            inner = f"{path}.{'LABEL' if path.endswith('.labels') else key}"
+            inner = f"{path}.{USERS_NAMES.get(path.rpartition('.')[2], key)}"
             yield f"json {inner}"
             yield from json_keys(item, inner)
 
@@ -106,6 +108,7 @@ def written_by_a_job(site):
         port = free.getsockname()[1]
     site.settings |= COMMON | {"passes.days": "20240101+", "monitor": {"port": port, "log_format": "json"}}
     site.settings["retention"] = {"checkpoints": 4}  # so that increments remain, which have a parent
+    site.settings |= {"data.group": "user", "data.slices": ["buy"]}
     prepare_two_labels(site)
     run, output = site.start(), site.folder / "output"
     wait_until(lambda: "waiting for" in run.console or not run.process.is_alive())
@@ -117,7 +120,7 @@ def written_by_a_job(site):
 
     for family in text_string_to_metric_families(get("metrics")):
         for sample in family.samples:
-            labels = [f"{label}={value}" for label, value in sample.labels.items()]
+            labels = [f"{key}={'NAME' if key == 'feature' else own}" for key, own in sample.labels.items()]
             yield " ".join(["prometheus", family.type, sample.name, *labels])
     documents = {"healthz": [json.loads(get("healthz"))], "lease": json_lines(output.glob("lease/*.json"))}
     status = json.loads(site.command("status", "output", "--json"))
@@ -134,6 +137,8 @@ def written_by_a_job(site):
     documents |= {
         "status": [status],
         "evaluate": [json.loads(site.command("evaluate", "output", site.partition(3), "--json"))],
+        "compare": [json.loads(site.command("compare", "output", "output", "--json"))],
+        "features_command": [json.loads(site.command("features", "output", site.partition(3), "--json"))],
         "metrics": summaries,
         "log": logged,
         "record": [json.loads(line.split("\t")[5]) for line in donefile],

@@ -23,6 +23,7 @@ METRICS = {
     "predicted_rate": 0.22,
 }
 NO_METRICS = {**dict.fromkeys(METRICS), "rows": 0}
+FEATURES = {"user": {"coverage": 1.0, "unknown": 0.25, "drift": 0.0, "empty": False}}
 
 
 def configure(output: object, timezone: str = "UTC", **more: Any) -> Config:
@@ -46,6 +47,7 @@ def summary(pass_: Pass, **changes: Any) -> dict[str, Any]:
         "bad_rows": 0,
         "left_out": {},
         "missing": [],
+        "features": FEATURES,
         "keys": 120_000,
         "evicted": 0,
         "memory_bytes": 300_000_000,

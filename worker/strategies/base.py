@@ -56,7 +56,8 @@ class Computation(ABC):
             if used < len(rows):
                 rows = Rows.concat([rows.slice(part.start, part.stop) for part in scores])
             keep = _kept_columns(rows) if self.task.predictions else None
-            scored = Scored(rows.labels, np.concatenate(list(scores.values())), rows.weights, keep)
+            breakdown = rows.breakdown and rows.breakdown.with_own_names()
+            scored = Scored(rows.labels, np.concatenate(list(scores.values())), rows.weights, keep, breakdown)
         return Report(used, left_out, chunk.bad_samples, scored)
 
 

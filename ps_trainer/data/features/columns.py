@@ -49,7 +49,9 @@ class Columns:
         numbers += [(self.weight, 1, WEIGHT)] if self.weight else []
         numbers += [(feature.column_name, feature.size, FEATURE) for feature in data.dense]
         numbers += [(part.column_name, 1, FEATURE) for part in parts if part.buckets]
-        self.id_names = list(dict.fromkeys(part.column_name for part in parts if not part.buckets))
+        self.breakdown = data.breakdown if labelled else ()
+        of_features = [part.column_name for part in parts if not part.buckets]
+        self.id_names = list(dict.fromkeys([*of_features, *self.breakdown]))
         self.names = list(dict.fromkeys([name for name, _, _ in numbers] + self.id_names + list(data.keep)))
         self.index = {name: index for index, name in enumerate(self.names)}
 

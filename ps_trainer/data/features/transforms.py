@@ -5,6 +5,7 @@ import numpy as np
 from ps_trainer.data.cells.block import MAX_ROW_IDS, Block, Fault
 from ps_trainer.data.cells.ids import parse_id, xxh64
 from ps_trainer.data.cells.intrinsics import PADDING, int64, kernel, padded
+from ps_trainer.data.features.breakdown import BreakdownReader, only_first_fields
 from ps_trainer.data.features.columns import Columns
 from ps_trainer.data.features.convert import Values, convert
 from ps_trainer.data.rows import Rows
@@ -34,38 +35,44 @@ class Features:
         self._has_missing = np.array([part.missing is not None for part in parts])
         self._missing_ids = np.array([id_of(part.missing or "0") for part in parts], np.uint64)
         is_plain = len(parts) == len(data.sparse) and not buckets and not self._has_missing.any()
-        self._ids_are_features = is_plain and self._sources == list(range(fields))
+        self._ids_are_features = is_plain and self._sources == list(range(len(parts)))
+        self._breakdown = BreakdownReader(columns) if columns.breakdown else None
 
     def read(self, block: Block) -> Rows:
         """Returns the block's good rows, and sets the fault of each of its other rows."""
         columns = self._columns
         values = convert(block, columns)
-        numbers = values.numbers
+        numbers, breakdown = values.numbers, self._breakdown.read(block, values) if self._breakdown else None
         if not self._ids_are_features:
             values, too_many = self._combine(values)
             if too_many.any():
                 good = np.flatnonzero(block.rows["fault"] == Fault.NONE)
                 block.rows["fault"][good[too_many]] = Fault.MANY_IDS
                 return self.read(block)
+        elif len(columns.id_names) > len(self._sources):
+            values = only_first_fields(values, len(self._sources), len(columns.id_names))
         if columns.labels:
             labels = numbers[:, : len(columns.labels)].copy()
         else:
             labels = np.full((len(numbers), len(columns.data.label)), np.nan, np.float32)
         weights = numbers[:, columns[columns.weight]["place"]].copy() if columns.weight else None
-        rows = Rows(labels, self._read_dense(numbers), values.ids, values.offsets, values.id_weights, weights)
+        dense, empty = self._read_dense(numbers)
+        rows = Rows(labels, dense, values.ids, values.offsets, values.id_weights, weights)
+        rows.dense_empty, rows.breakdown = empty, breakdown
         if columns.data.keep:
             from ps_trainer.data.formats.arrow import kept_columns
 
             rows.keep = kept_columns(block, columns)
         return rows
 
-    def _read_dense(self, numbers: np.ndarray) -> np.ndarray:
+    def _read_dense(self, numbers: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         dense = numbers.take(self._dense, axis=1)
-        np.copyto(dense, self._missing, where=np.isnan(dense))
+        empty = np.isnan(dense)
+        np.copyto(dense, self._missing, where=empty)
         if len(self._logs):
             raw = dense[:, self._logs].astype(np.float64)  # in float32, the last bit would depend on the CPU
             dense[:, self._logs] = np.sign(raw) * np.log1p(np.abs(raw))
-        return dense
+        return dense, empty
 
     def _combine(self, values: Values) -> tuple[Values, np.ndarray]:
         """Replaces the ids of columns by the ids of features. Also returns which rows have too many ids."""

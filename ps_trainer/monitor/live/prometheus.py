@@ -12,10 +12,17 @@ from ps_trainer.store.donefile import Record
 
 _OF_THE_LAST_PASS = {
     "auc": "AUC of the last pass with rows",
+    "gauc": "Mean AUC within the groups of the last pass with rows",
     "logloss": "Log loss of the last pass with rows",
     "rmse": "Root mean squared error of the last pass with rows",
     "actual_rate": "Mean label of the last pass with rows",
     "predicted_rate": "Mean score of the last pass with rows",
+}
+_OF_A_FEATURE = {
+    "empty": "1 while a feature that used to have values has none",
+    "coverage": "The share of rows with a value, in the last pass with rows",
+    "unknown": "The share of ids without a key, in the last pass with rows",
+    "drift": "From 0 to 1, how far the values of the last pass with rows are from those before",
 }
 
 
@@ -55,6 +62,12 @@ class PrometheusMetrics:
         for name, text in _OF_THE_LAST_PASS.items():
             yield _gauge(name, text, self._last_with_rows.get(name))
         yield _gauge("pass_rows", "Rows of the last pass with rows", self._last_with_rows.get("rows"))
+        for key, text in _OF_A_FEATURE.items():
+            family = GaugeMetricFamily(f"ps_trainer_feature_{key}", text, labels=["feature"])
+            for name, own in self._last_with_rows.get("features", {}).items():
+                if own[key] is not None:
+                    family.add_metric([name], own[key])
+            yield family
         yield _gauge("keys", "Keys in all tables", last.get("keys"))
         yield _gauge("memory_bytes", "Resident memory of all servers", last.get("memory_bytes"))
         yield _gauge("lr_factor", "The factor on all learning rates", last.get("lr_factor"))

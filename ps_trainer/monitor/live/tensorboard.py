@@ -15,7 +15,7 @@ try:
 except ImportError:
     raise UserError("monitor.tensorboard needs an extra: pip install 'ps-trainer[tensorboard]'") from None
 
-_QUALITY = ("auc", "logloss", "pr_auc", "rmse", "actual_rate", "predicted_rate")
+_QUALITY = ("auc", "logloss", "pr_auc", "rmse", "actual_rate", "predicted_rate", "gauc", "ndcg", "mrr")
 _SYSTEM = ("rows", "bad_rows", "keys", "memory_bytes", "train_seconds", "save_seconds", "lr_factor")
 _REMOTE_SECONDS = 60.0
 
@@ -34,7 +34,7 @@ class TensorBoard:
             return
         event = event_pb2.Event(wall_time=summary["finished_at"], step=summary["steps"])
         groups = {"pass": summary, "holdout": summary["holdout"], "day": summary["day_metrics"]}
-        scalars = {f"{group}/{key}": of[key] for group, of in groups.items() if of for key in _QUALITY}
+        scalars = {f"{group}/{key}": of.get(key) for group, of in groups.items() if of for key in _QUALITY}
         scalars |= {f"system/{key}": summary[key] for key in _SYSTEM}
         for tag, value in scalars.items():
             if value is not None:

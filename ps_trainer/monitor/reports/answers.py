@@ -20,6 +20,7 @@ def answers(status: Status) -> dict[str, str]:
         "Serving": _serving(status),
         "Checkpoint": _checkpoint(status),
         "Rollback": _rollback(status),
+        "Features": _empty_features(status["passes"]),
     }
     return {question: answer for question, answer in every.items() if answer}
 
@@ -33,9 +34,10 @@ def incidents(status: Status) -> list[tuple[float, str]]:
     passes, found = status["passes"], []
     listed = {pass_name(each) for each in passes if each["held"] or each["skipped"]}
     flawed = [each for each in passes if each["bad_rows"]]
-    repeats = {"hold": listed, "skip": listed, "warning": {pass_name(each) for each in flawed[:-1]}}
+    repeats = {"hold": listed, "skip": listed, "bad rows": {pass_name(each) for each in flawed[:-1]}}
     for event in status["events"]:
-        if pass_name(event) not in repeats.get(event["kind"], ()):
+        kind = "bad rows" if event["text"].startswith("bad rows") else event["kind"]
+        if pass_name(event) not in repeats.get(kind, ()):
             place = f" at {pass_name(event)}" if event["day"] else ""
             found.append((event["time"], f"{event['kind']}{place}: {event['text']}"))
     rolled_back = {pass_name(event) for event in status["events"] if event["kind"] == "rollback"}
@@ -113,6 +115,12 @@ def _rollback(status: Status) -> str | None:
     if status["lr_factor"] != 1:
         parts.append(f"learning rates are scaled by {status['lr_factor']:g}")
     return "; ".join(parts)
+
+
+def _empty_features(passes: list[Summary]) -> str | None:
+    latest: Summary = next((each["features"] for each in reversed(passes) if each.get("features")), {})
+    names = [name for name, own in latest.items() if own["empty"]]
+    return f"gone empty: {', '.join(names)}" if names else None
 
 
 def _behind(status: Status, key: str) -> str:

@@ -3,7 +3,7 @@
 import bisect
 import html
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +11,7 @@ from ps_trainer.errors import UserError
 from ps_trainer.monitor.reports import trend
 from ps_trainer.monitor.reports.answers import Status, answers, incidents
 from ps_trainer.monitor.reports.plots import MARKS, Plots
-from ps_trainer.monitor.reports.screen import pass_table
+from ps_trainer.monitor.reports.screen import pass_table, slice_table
 from ps_trainer.monitor.reports.status import read_status
 from ps_trainer.monitor.wording import (
     PHASES,
@@ -21,6 +21,7 @@ from ps_trainer.monitor.wording import (
     duration,
     moment,
     pass_name,
+    percent,
     plural,
     printable,
 )
@@ -73,31 +74,65 @@ def _page(name: str, status: Status) -> str:
         shown = f"The last {len(rows)} of {len(found):,} incidents" if len(rows) < len(found) else "Incidents"
         parts += [f"<h2>{shown}</h2>", _table(rows)]
     if passes:
-        header, *latest = pass_table(passes[-_PASSES:], status["regression"])
-        parts += ["<h2>The last passes</h2>", _table(latest[::-1], header)]
+        parts += _features(passes)
+        header, *rows_of_passes = pass_table(passes[-_PASSES:], status["regression"])
+        labels = len(rows_of_passes) // len(passes[-_PASSES:])
+        starts = range(len(rows_of_passes) - labels, -1, -labels)
+        newest_first = [row for start in starts for row in rows_of_passes[start : start + labels]]
+        parts += ["<h2>The last passes</h2>", _table(newest_first, header), *_slices(passes)]
     return "\n".join([*parts, "</html>\n"])
 
 
-def _tiles(passes: Sequence[Summary], regression: bool) -> str:
+def _recent(passes: Sequence[Summary]) -> tuple[Sequence[Summary], str]:
+    """The metrics of the last week, pooled by day, and a name for them. Until a day is over, all passes."""
     days = trend.days(passes)[-7:]
-    recent, when = (days, f"last {plural(len(days), 'day')}") if days else (passes, "so far")
-    quality = trend.quality_metrics(regression)
+    return (days, f"last {plural(len(days), 'day')}") if days else (passes, "so far")
+
+
+def _slices(passes: Sequence[Summary]) -> Iterator[str]:
+    recent, when = _recent(passes)
+    for label in trend.by_label(passes[-1:]):
+        for column, values in trend.slices(recent, label).items():
+            header, *rows = ([*row, ""] for row in slice_table(column, values))
+            title = f"{f'{label} by' if label else 'By'} {column}, {when}"
+            yield f"<h2>{_text(title)}</h2>{_table(rows, header)}"
+
+
+def _features(passes: Sequence[Summary]) -> Iterator[str]:
+    if recorded := [each for each in passes if each.get("features")][-_PASSES:]:
+        rows = []
+        for name, latest in recorded[-1]["features"].items():
+            own = [each["features"].get(name, {}) | {"rows": each["rows"]} for each in recorded]
+            coverage, unknown, drift = (trend.mean(own, key) for key in ("coverage", "unknown", "drift"))
+            note = "gone empty" if latest["empty"] else ""
+            rows.append([name, percent(coverage), percent(unknown), decimal(drift, 2), note])
+        yield f"<h2>Features, last {plural(len(recorded), 'pass', 'passes')}</h2>"
+        yield _table(rows, ["Feature", "coverage", "unknown ids", "drift", ""])
+
+
+def _tiles(passes: Sequence[Summary], regression: bool) -> str:
     tiles = {
         "passes": f"{len(passes):,}",
         "rows trained": count(trend.total(passes, "rows")),
         "keys": count(passes[-1]["keys"]),
-        **{f"{name}, {when}": decimal(trend.mean(recent, key)) for key, name in quality.items()},
-        "predicted / actual": decimal(trend.calibration(passes), 2),
     }
+    for label, own in trend.by_label(passes).items():
+        recent, when = _recent(own)
+        for key in trend.quality_metrics(own, regression)[:3]:
+            tiles[f"{label} {trend.NAMES[key]}, {when}".strip()] = decimal(trend.mean(recent, key))
+        tiles[f"{label} predicted / actual".strip()] = decimal(trend.calibration(own), 2)
     cells = "".join(f"<div><b>{_text(value)}</b>{_text(name)}</div>" for name, value in tiles.items())
     return f'<div class="tiles">{cells}</div>'
 
 
 def _plots(status: Status) -> str:
     passes, marks = status["passes"], _marks(status)
-    plots = Plots(passes, marks)
-    drawn = plots.draw(status["regression"]).items()
-    figures = (f"<figure><figcaption>{_text(title)}</figcaption>{svg}</figure>" for title, svg in drawn)
+    plots, drawn = Plots(passes, marks), dict[str, str]()
+    for label, own in trend.by_label(passes).items():
+        of_label = Plots(own, marks).of_quality(status["regression"], label)
+        drawn |= {f"{label}: {title}" if label else title: svg for title, svg in of_label.items()}
+    drawn |= plots.of_system()
+    figures = (f"<figure><figcaption>{_text(name)}</figcaption>{svg}</figure>" for name, svg in drawn.items())
     span = f"{pass_name(passes[0])} to {pass_name(passes[-1])}"
     note = f"Passes {span}, in the data's time ({status['timezone']})."
     if plots.gathered:

@@ -1,5 +1,7 @@
 """Puts together what `status` says, from the donefile, the lease, the history and the state file."""
 
+import os
+from collections.abc import Mapping
 from itertools import islice
 from typing import Any
 
@@ -13,6 +15,16 @@ from ps_trainer.store.lease import is_held
 from ps_trainer.store.output import Output
 
 KILLED = "The job was killed, or its host was lost. Run the same command to resume."
+
+
+def status(
+    output: str | os.PathLike[str],
+    storage_options: Mapping[str, Any] | None = None,
+    *,
+    all_passes: bool = False,
+) -> dict[str, Any]:
+    """How a job is doing, as `ps-trainer status --json` prints it: with the last 1,000 passes, or all."""
+    return read_status(Output(output, storage_options), None if all_passes else 1000)
 
 
 def read_status(output: Output, limit: int | None = 1000) -> dict[str, Any]:

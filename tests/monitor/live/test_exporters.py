@@ -14,7 +14,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from ps_trainer.errors import UserError
 from ps_trainer.monitor.live.monitor import Monitor
 from ps_trainer.monitor.state import EVENT_KINDS
-from tests.monitor.jobs import METRICS, NO_METRICS, commit, configure, hour, summary
+from tests.monitor.jobs import FEATURES, METRICS, NO_METRICS, commit, configure, hour, summary
 
 ALERTS = Path(__file__).parents[3] / "deploy" / "alerts.yaml"
 
@@ -97,6 +97,16 @@ def test_metrics_follow_the_passes(monitor, port):
     )
     monitor.finished_pass(summary(hour(3)))
     assert scrape(port)["ps_trainer_held"] == 0
+
+
+def test_a_feature_that_has_gone_empty_has_a_metric(monitor, port):
+    gone = {"coverage": 0.0, "unknown": None, "drift": 1.0, "empty": True}
+    monitor.finished_pass(summary(hour(0), features=FEATURES | {"city": gone}))
+    monitor.finished_pass(summary(hour(1), **NO_METRICS, features={}))
+    found = scrape(port)
+    assert (found["ps_trainer_feature_empty city"], found["ps_trainer_feature_empty user"]) == (1, 0)
+    assert found["ps_trainer_feature_unknown user"] == 0.25
+    assert "ps_trainer_feature_unknown city" not in found
 
 
 def test_a_restarted_job_shows_its_lag_before_any_pass(output, port):

@@ -1,0 +1,65 @@
+"""Compares each feature's values in a pass with those of the passes before it."""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from ps_trainer.config.data import DataSettings
+from ps_trainer.metrics.features import EMPTY, ROWS, feature_names, no_counts, share, summarize_features
+from ps_trainer.metrics.scorecard import Arrays, to_json_array
+
+_DECAY = 0.5 ** (1 / 24)  # a pass weighs half as much 24 passes later
+
+# A feature has gone empty if it has less than this share of the values that its usual coverage promises,
+# and that promise is too large to be missed by chance.
+_EMPTY_BELOW, _LEAST_EXPECTED = 0.01, 20
+
+
+class FeatureHistory:
+    def __init__(self, data: DataSettings) -> None:
+        self._data, self._names = data, feature_names(data)
+        self._usual = no_counts(data).astype(np.float64)  # the decayed counts of earlier passes
+        self._empty = np.zeros(len(self._names), bool)
+
+    def observe(self, counts: np.ndarray) -> tuple[dict[str, dict[str, Any]], dict[str, float]]:
+        """Takes in a pass. Returns its features' figures, and the usual coverage of those that went empty."""
+        rows, usual = counts[:, ROWS], self._usual
+        with np.errstate(invalid="ignore", divide="ignore"):
+            coverage = 1 - usual[:, EMPTY] / usual[:, ROWS]
+            drifts = _distance(counts[:, EMPTY:], usual[:, EMPTY:])
+        lacking = rows - counts[:, EMPTY] <= _EMPTY_BELOW * coverage * rows
+        gone = lacking & ~self._empty & (coverage * rows >= _LEAST_EXPECTED)
+        self._empty = gone | (self._empty & lacking)
+        # An empty feature keeps its history, so that being empty never becomes usual.
+        learn = (rows > 0) & ~self._empty
+        usual[learn] = usual[learn] * _DECAY + counts[learn]
+
+        figures = summarize_features(self._data, counts)
+        for own, drift, empty in zip(figures.values(), drifts.tolist(), self._empty.tolist(), strict=True):
+            own.update(drift=share(drift) if drift >= 0 else None, empty=empty)
+        return figures, {self._names[at]: float(coverage[at]) for at in np.flatnonzero(gone)}
+
+    def to_arrays(self) -> Arrays:
+        return {"names": to_json_array(self._names), "usual": self._usual.copy(), "empty": self._empty.copy()}
+
+    def load_arrays(self, arrays: Mapping[str, np.ndarray]) -> None:
+        """Features go by their names, so that one may be added or removed."""
+        places = {name: place for place, name in enumerate(self._names)}
+        for stored, name in enumerate(json.loads(arrays["names"].tobytes())):
+            if name in places:
+                self._usual[places[name]] = arrays["usual"][stored]
+                self._empty[places[name]] = arrays["empty"][stored]
+
+
+def _distance(now: np.ndarray, before: np.ndarray) -> np.ndarray:
+    """The total variation distance between two histograms on each line, beyond what chance would give.
+
+    It is 0 for two samples of one distribution, 1 if they share no bucket, and NaN if one of them is empty.
+    """
+    n, m = now.sum(axis=1, keepdims=True), before.sum(axis=1, keepdims=True)
+    distance = np.abs(now / n - before / m).sum(axis=1) / 2
+    pooled = (now + before) / (n + m)
+    by_chance = np.sqrt(pooled * (1 - pooled) * (1 / n + 1 / m) / (2 * np.pi)).sum(axis=1)
+    return np.where(by_chance < 1, np.clip((distance - by_chance) / (1 - by_chance), 0, 1), np.nan)

@@ -1,0 +1,200 @@
+"""All that is measured on scored rows: a tally of them all, their groups, their slices and their features."""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from ps_trainer.config import Config
+from ps_trainer.data.rows import Breakdown
+from ps_trainer.metrics.features import feature_names, no_counts
+from ps_trainer.metrics.groups import (
+    GROUP_SUMS,
+    GroupedRows,
+    GroupSample,
+    hash_groups,
+    sum_groups,
+    summarize_groups,
+)
+from ps_trainer.metrics.slices import Slices
+from ps_trainer.metrics.tally import Tally
+
+Arrays = dict[str, np.ndarray]
+
+# Rows are sorted into slices and groups so many at a time, since a call for each value costs more than a row.
+_ROWS_AT_ONCE = 1 << 16
+_OF_A_SLICE = (
+    *(
+        "rows",
+        "auc",
+        "pr_auc",
+        "logloss",
+        "normalized_entropy",
+        "actual_rate",
+        "predicted_rate",
+        "mae",
+        "rmse",
+    ),
+    *("groups", "gauc", "gauc_by_rows", "ndcg", "mrr"),
+)
+
+
+class Scorecard:
+    def __init__(self, config: Config) -> None:
+        self._config, data = config, config.data
+        self._tally = Tally(data.label, config.train.regression)
+        self._slices = {column: Slices(self._tally) for column in data.slices}
+        self._sample = GroupSample()
+        # What the groups that are ranked already add up to, by column and value. All rows are under None.
+        self._group_sums: dict[tuple[str, str] | None, np.ndarray] = {}
+        self._pending: list[tuple[np.ndarray, np.ndarray, np.ndarray, Breakdown]] = []
+        self._pending_rows = 0
+        self.features = no_counts(data)
+
+    @property
+    def rows(self) -> int:
+        return self._tally.rows
+
+    def add(
+        self, labels: np.ndarray, scores: np.ndarray, weights: np.ndarray | None, breakdown: Breakdown | None
+    ) -> None:
+        self._tally.add(labels, scores, weights)
+        if breakdown:
+            weights = np.ones(len(labels), np.float32) if weights is None else weights
+            self._pending.append((labels, scores.reshape(labels.shape), weights, breakdown))
+            self._pending_rows += len(labels)
+            if self._pending_rows >= _ROWS_AT_ONCE:
+                self._sort_pending()
+
+    def emptied(self) -> "Scorecard":
+        return Scorecard(self._config)
+
+    def merge(self, other: "Scorecard") -> None:
+        """Takes in a scorecard that gets no more rows. Its groups count apart from those here."""
+        other._rank_groups()
+        self._tally.merge(other._tally)
+        self._sample.halvings = max(self._sample.halvings, other._sample.halvings)
+        self._add_group_sums(None, other._group_sums.get(None))
+        for column, own in self._slices.items():
+            for name, tally in zip(other._slices[column].numbers, other._slices[column].tallies, strict=True):
+                number = own.number(name)
+                own.tallies[number].merge(tally)
+                self._add_group_sums(
+                    (column, list(own.numbers)[number]), other._group_sums.get((column, name))
+                )
+
+    def summary(self, threshold: float = 0.5) -> dict[str, Any]:
+        """The metrics by name. Call it after the last row, since a group is ranked only once."""
+        self._rank_groups()
+        metrics = self._summarize(self._tally, None, threshold)
+        if self._config.data.group:
+            metrics["group_share"] = 0.5**self._sample.halvings
+        if self._slices:
+            metrics["slices"] = {
+                column: {
+                    name: _brief(self._summarize(tally, (column, name), threshold))
+                    for name, tally in sorted(zip(own.numbers, own.tallies, strict=True))
+                }
+                for column, own in self._slices.items()
+            }
+        return metrics
+
+    def to_arrays(self) -> Arrays:
+        """A copy for a checkpoint. `index` is JSON, and says what the other arrays are about."""
+        self._sort_pending()
+        index = {
+            "group": self._config.data.group,
+            "halvings": self._sample.halvings,
+            "ranked": list(self._group_sums),
+            "slices": {
+                column: [list(own.numbers), list(own.by_id.items())] for column, own in self._slices.items()
+            },
+            "features": feature_names(self._config.data),
+        }
+        arrays = self._tally.to_arrays() | {"index": to_json_array(index), "features": self.features.copy()}
+        arrays["group_sums"] = np.array(list(self._group_sums.values()))
+        if rows := self._sample.rows():
+            arrays |= prefixed("grouped/", rows._asdict())
+        for place, own in enumerate(self._slices.values()):
+            for number, tally in enumerate(own.tallies):
+                arrays |= prefixed(f"slices/{place}/{number}/", tally.to_arrays())
+        return arrays
+
+    def load_arrays(self, arrays: Mapping[str, np.ndarray]) -> None:
+        """What was stored for another group, other slices or other features is left out."""
+        self._tally.load_arrays(arrays)
+        if "index" not in arrays:  # the first version of the format has only the tally
+            return
+        index, data = json.loads(arrays["index"].tobytes()), self._config.data
+        if index["features"] == feature_names(data):
+            self.features[:] = arrays["features"]
+        for place, (column, (names, by_id)) in enumerate(index["slices"].items()):
+            if own := self._slices.get(column):
+                own.by_id = dict(by_id)
+                for name in names:
+                    number = own.number(name)
+                    own.tallies[number].load_arrays(under(f"slices/{place}/{number}/", arrays))
+        if index["group"] == data.group:
+            self._sample.halvings = index["halvings"]
+            for key, sums in zip(index["ranked"], arrays["group_sums"], strict=True):
+                self._add_group_sums(key and tuple(key), sums)
+            if (rows := under("grouped/", arrays)) and tuple(index["slices"]) == data.slices:
+                self._sample.add(GroupedRows(**rows))
+
+    def _sort_pending(self) -> None:
+        if not self._pending:
+            return
+        *columns, breakdowns = zip(*self._pending, strict=True)
+        labels, scores, weights = (np.concatenate(parts, dtype=np.float32) for parts in columns)
+        groups, ids, names = Breakdown.concat(breakdowns)
+        self._pending, self._pending_rows = [], 0
+        numbers = np.empty(ids.shape, np.uint16)
+        for place, own in enumerate(self._slices.values()):
+            numbers[:, place] = own.add(ids[:, place], names, labels, scores, weights)
+        if groups is not None:
+            self._sample.add(GroupedRows(hash_groups(groups), labels, scores, weights, numbers))
+
+    def _rank_groups(self) -> None:
+        self._sort_pending()
+        if rows := self._sample.rows():
+            whole, *by_column = sum_groups(rows, [len(own.tallies) for own in self._slices.values()])
+            self._add_group_sums(None, whole[0])
+            for (column, own), by_value in zip(self._slices.items(), by_column, strict=True):
+                for name, sums in zip(own.numbers, by_value, strict=True):
+                    self._add_group_sums((column, name), sums)
+            self._sample.clear()
+
+    def _add_group_sums(self, key: tuple[str, str] | None, sums: np.ndarray | None) -> None:
+        if sums is not None:
+            self._group_sums[key] = self._group_sums.get(key, 0) + sums
+
+    def _summarize(self, tally: Tally, key: tuple[str, str] | None, threshold: float) -> dict[str, Any]:
+        metrics = tally.summary(threshold)
+        if self._config.data.group:
+            labels = list(metrics.get("labels", {"": metrics}).values())
+            sums = self._group_sums.get(key, np.zeros((len(labels), GROUP_SUMS)))
+            for own, total in [(metrics, sums[0]), *zip(labels, sums, strict=True)]:
+                usable = total if own["rmse"] is not None else np.zeros_like(total)  # a score may be NaN
+                own.update(summarize_groups(usable, regression=own["logloss"] is None))
+        return metrics
+
+
+def _brief(metrics: dict[str, Any]) -> dict[str, Any]:
+    """Each pass stores the metrics of every slice, so the bulky ones are left out."""
+    brief = {key: metrics[key] for key in _OF_A_SLICE if key in metrics}
+    if "labels" in metrics:
+        brief["labels"] = {name: _brief(own) for name, own in metrics["labels"].items()}
+    return brief
+
+
+def to_json_array(value: Any) -> np.ndarray:
+    return np.frombuffer(json.dumps(value).encode(), np.uint8)
+
+
+def prefixed(prefix: str, arrays: Mapping[str, np.ndarray]) -> Arrays:
+    return {prefix + name: array for name, array in arrays.items()}
+
+
+def under(prefix: str, arrays: Mapping[str, np.ndarray]) -> Arrays:
+    return {name.removeprefix(prefix): array for name, array in arrays.items() if name.startswith(prefix)}

@@ -1,0 +1,66 @@
+import numpy as np
+import pytest
+from scipy import stats
+
+from ps_trainer.errors import UserError
+from ps_trainer.monitor.reports.compare import compare, comparison_screen, judge_difference
+from ps_trainer.store.output import Output
+from tests.monitor.jobs import METRICS, NO_METRICS, commit, hour, summary
+
+
+@pytest.fixture
+def run_of(tmp_path):
+    def write(name, changes):
+        output = Output(tmp_path / name)
+        commit(output, [summary(hour(at), **own) for at, own in changes.items()], hour(max(changes)))
+        return output
+
+    return write
+
+
+@pytest.mark.parametrize("passes", range(2, 11))
+def test_the_noise_is_the_interval_of_a_paired_t_test(passes):
+    differences = np.random.default_rng(passes).normal(0.01, 0.01, passes)
+    low, high = stats.ttest_1samp(differences, 0).confidence_interval()
+    noise = judge_difference(differences, np.ones(passes), True)["noise"]
+    assert noise == pytest.approx((high - low) / 2, rel=1e-3)
+
+
+def test_equal_runs_whose_lead_lasts_some_passes_are_rarely_told_apart():
+    rng = np.random.default_rng(0)
+    leads = [np.convolve(rng.normal(size=207), np.ones(8), "valid") for _ in range(300)]
+    verdicts = [judge_difference(lead, rng.integers(100, 1000, 200), True) for lead in leads]
+    assert np.mean([each["significant"] for each in verdicts]) < 0.1
+
+
+def test_runs_are_compared_where_all_have_the_metric(run_of):
+    first = run_of("a", {0: {"auc": 0.1}, 1: {"auc": 0.7}, 2: {"auc": 0.6, "rows": 3000}, 3: {}, 4: {}})
+    better = {1: {"auc": 0.75}, 2: {"auc": 0.651, "rows": 3000}, 3: {"auc": None}, 4: NO_METRICS, 5: {}}
+    found = compare([first, run_of("b", better)])
+    assert (found["passes"], found["first"]["pass"], found["last"]["pass"]) == (3, 2, 4)
+    assert [run["metrics"]["auc"] for run in found["runs"]] == pytest.approx([0.675, 0.72525])
+    verdicts = {key: own["verdict"] for key, own in found["runs"][1]["differences"].items()}
+    assert verdicts == {"auc": "better", "logloss": "within noise", "pr_auc": "within noise"}
+    assert "+0.0503" in comparison_screen(found) or "+0.0502" in comparison_screen(found)
+    assert not found["warnings"]
+
+
+def test_every_shared_label_is_compared_and_a_higher_loss_is_worse(run_of):
+    def labelled(name, loss):
+        labels = {"click": METRICS, "buy": METRICS | {"logloss": loss}}
+        return run_of(name, {at: {"labels": labels} for at in range(3)})
+
+    found = compare([labelled("a", 0.2), labelled("b", 0.3)])
+    assert found["runs"][1]["labels"]["buy"]["differences"]["logloss"]["verdict"] == "worse"
+    assert "buy logloss" in comparison_screen(found)
+
+
+def test_one_pass_gives_no_verdict_and_other_rows_give_a_warning(run_of):
+    text = comparison_screen(compare([run_of("a", {0: {}}), run_of("b", {0: {"auc": 0.9, "rows": 5}})]))
+    assert "too few passes" in text
+    assert "run 2 scored other rows than run 1 in 1 pass" in text
+
+
+def test_runs_without_a_shared_pass_are_refused(run_of):
+    with pytest.raises(UserError, match=r"(?s)share no pass.*20240101/1 to 20240101/1.*20240101/2 to"):
+        compare([run_of("a", {0: {}}), run_of("b", {1: {}})])
