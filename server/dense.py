@@ -4,7 +4,7 @@ import numpy as np
 
 from ps_trainer.config.training import DenseOptimizer
 from ps_trainer.models.optimizer import FlatOptimizer
-from ps_trainer.wire.messages import DenseSlice
+from ps_trainer.wire.messages import DenseSlice, Update
 
 
 class DenseShard:
@@ -16,6 +16,20 @@ class DenseShard:
 
     def step(self, gradient: np.ndarray, used: np.ndarray, lr: float) -> None:
         self._optimizer.step(self.weights, gradient, used, lr)
+
+    def merged(self, pulled: np.ndarray, update: Update) -> np.ndarray:
+        """The buffers after a push that began from `pulled`, although other pushes have been applied since.
+
+        Running statistics become what they would be had the worker begun from their present values. Of
+        another buffer, the values that the worker has changed replace the present ones.
+        """
+        if not len(pulled):
+            return pulled
+        merged = np.where(update.buffers == pulled, self.buffers, update.buffers)
+        for start, stop, kept in update.running_stats:
+            own = slice(start, stop)
+            merged[own] = update.buffers[own] + kept * (self.buffers[own] - pulled[own])
+        return merged
 
     def to_slice(self) -> DenseSlice:
         return DenseSlice(self.weights, self.buffers, self._optimizer.state, self._optimizer.steps)

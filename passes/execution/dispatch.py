@@ -78,7 +78,7 @@ class Dispatcher:
         self._unassigned, working = deque(rest), dict[Call, int]()
         try:
             for worker, share in shares.items():
-                call = self._cluster.start_work(worker, Work(task, share, bool(rest), len(shares)))
+                call = self._cluster.start_work(worker, Work(task, share, bool(rest)))
                 working[call] = worker
                 call.when_done(self._events.put)
             while working:

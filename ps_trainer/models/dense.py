@@ -2,10 +2,12 @@
 
 from collections.abc import Iterable
 from fnmatch import fnmatchcase
+from itertools import accumulate
 
 import numpy as np
 import torch
 from torch import nn
+from torch.nn.modules.batchnorm import _BatchNorm
 
 
 class DenseState:
@@ -26,6 +28,14 @@ class DenseState:
         saved = model.state_dict().keys()
         paths = [name.rpartition(".") for name, _ in model.named_buffers() if name in saved]
         self._buffers = [(model.get_submodule(owner), key) for owner, _, key in paths]
+        sizes = [getattr(module, key).numel() for module, key in self._buffers]
+        starts = dict(zip(self._buffers, accumulate(sizes, initial=0), strict=False))
+        # A BatchNorm's mean and variance come just before its count of batches.
+        self._batch_norms = [
+            (module, starts[module, "running_mean"], start)
+            for (module, key), start in starts.items()
+            if isinstance(module, _BatchNorm) and key == "num_batches_tracked"
+        ]
 
     def load(self, weights: np.ndarray, buffers: np.ndarray) -> None:
         if self.weights.is_cpu:
@@ -55,6 +65,21 @@ class DenseState:
         """A float64 copy of all the buffers that `state_dict` holds."""
         arrays = [getattr(module, key).numpy(force=True) for module, key in self._buffers]
         return np.concatenate([[], *arrays], axis=None, dtype=np.float64)
+
+    def running_stats(self, before: np.ndarray, after: np.ndarray) -> list[tuple[int, int, float]]:
+        """For each of BatchNorm's buffers: its start and stop, and the share of `before` that is in `after`.
+
+        Adding up the workers' changes instead would overshoot, and could make a variance negative.
+        """
+        found = []
+        for module, start, counter in self._batch_norms:
+            earlier, batches = before[counter], after[counter] - before[counter]
+            if batches > 0:
+                kept = (
+                    earlier / after[counter] if module.momentum is None else (1 - module.momentum) ** batches
+                )
+                found += [(start, counter, float(kept)), (counter, counter + 1, 1.0)]
+        return found
 
     def state_dict(self) -> dict[str, np.ndarray]:
         """A copy of the model's state dict, as NumPy arrays."""

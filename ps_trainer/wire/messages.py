@@ -1,5 +1,6 @@
 """Every message between the roles. The comment after a request names the type of its answer."""
 
+from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -61,6 +62,7 @@ class Update(NamedTuple):
     dense: np.ndarray  # the mean gradient, or under geo how far the weights moved
     used: np.ndarray  # bool by dense parameter: whether it has a gradient
     buffers: np.ndarray
+    running_stats: Sequence[tuple[int, int, float]] = ()  # see `DenseState.running_stats`
 
 
 class Scored(NamedTuple):
@@ -107,6 +109,7 @@ class Weights(NamedTuple):
     dense: np.ndarray
     buffers: np.ndarray
     steps: int
+    workers: int  # how many still have data
     pause: bool  # the worker is to push for what it has pulled, and then pull no more
     absent: list[np.ndarray]  # by group of tables: bool, for each key whether the table lacks it
 
@@ -124,7 +127,6 @@ class Work(NamedTuple):  # -> WorkDone, once all of the worker's pushes are appl
     task: Task
     assignments: list[Assignment]
     ask_for_more: bool  # with NextSplit, after these assignments
-    workers: int  # how many take part
 
 
 class NextSplit(NamedTuple):  # -> Assignment, or None if there are no more

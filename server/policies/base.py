@@ -31,6 +31,7 @@ class PendingStep(NamedTuple):
 class _Pulled(NamedTuple):
     found: list[Found]
     steps: int
+    buffers: np.ndarray
 
 
 class UpdatePolicy(ABC):
@@ -60,9 +61,9 @@ class UpdatePolicy(ABC):
         self.shard.dense.step(update.dense, update.used, lr)
 
     def apply(self, worker: int, push: Push) -> None:
-        found = self.record(worker, push)
+        pulled, found = self._pulled[worker, push.ticket].buffers, self.record(worker, push)
         if push.update:
-            self.update(found, push.update)
+            self.update(found, push.update._replace(buffers=self.shard.dense.merged(pulled, push.update)))
 
     def record(self, worker: int, push: Push) -> list[Found]:
         """Moves the positions past a push and reports it. Returns the keys that its update is for."""
@@ -79,7 +80,6 @@ class UpdatePolicy(ABC):
     def update(self, found: list[Found], update: Update) -> None:
         rates, factor = self.task.rates, rate_factor(self.settings.schedule, self.shard.steps)
         self.change_weights(found, update, rates.dense * factor, rates.tables * np.float32(factor))
-        # The last push wins, since running statistics would overshoot if stale changes were added up.
         self.shard.dense.buffers = update.buffers.copy()
         self.shard.steps += update.steps
 
@@ -102,7 +102,7 @@ class UpdatePolicy(ABC):
             pending.answer.set_result(None)
             return
         found, dense, steps = self.shard.sparse.find(pull.keys), self.shard.dense, self.shard.steps
-        self._pulled[worker, pull.ticket] = _Pulled(found, steps)
-        absent = [each.rows == ABSENT for each in found]
-        weights = Weights(self.read_keys(found), dense.weights.copy(), dense.buffers, steps, pause, absent)
+        self._pulled[worker, pull.ticket] = _Pulled(found, steps, dense.buffers)
+        keys, absent = self.read_keys(found), [each.rows == ABSENT for each in found]
+        weights = Weights(keys, dense.weights.copy(), dense.buffers, steps, len(self.pushes), pause, absent)
         pending.answer.set_result(weights)

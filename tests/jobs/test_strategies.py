@@ -198,3 +198,42 @@ def test_geo_on_one_worker_with_a_push_a_step_is_sync_but_for_rounding(sites):
     for name in FEATURES:
         exact, rounded = (state[f"{name}/weights"] for state in states.values())
         assert np.linalg.norm(rounded - exact) < 0.02 * np.linalg.norm(exact), name
+
+
+def test_geo_does_not_divide_by_a_worker_that_has_run_out_of_data(sites):
+    moved = []
+    for workers in (1, 2):
+        site = sites()
+        site.settings |= {"train.strategy": "geo", "cluster.workers": workers, "model.name": "lr"}
+        site.settings["train.push_num"] = 1
+        site.write_pass(0, 3200, 1)
+        site.write_days(1)
+        site.train()
+        state = site.state()
+        moved.append(np.linalg.norm(state["user/weights"]))
+    assert moved[1] == pytest.approx(moved[0], rel=0.05)
+
+
+NORMED = """
+import torch
+
+class Model(torch.nn.Module):
+    def __init__(self, schema):
+        super().__init__()
+        self.norm, self.out = torch.nn.BatchNorm1d(1), torch.nn.Linear(1, 1)
+
+    def forward(self, batch):
+        return self.out(self.norm(batch.dense))
+"""
+
+
+@pytest.mark.parametrize("strategy", ["async", "geo"])
+def test_batch_norm_counts_the_batches_of_all_workers(site, strategy):
+    (site.folder / "normed.py").write_text(NORMED)
+    site.settings |= {"model.name": "normed.py:Model", "train.strategy": strategy, "cluster.workers": 3}
+    site.write_pass(0, 320, 320, 320)
+    site.write_days(1)
+    site.train()
+    state = site.state()
+    [count] = [array for name, array in state.items() if name.endswith("num_batches_tracked")]
+    assert count == 30

@@ -18,7 +18,6 @@ from worker.strategies.base import Computation
 class LocalTraining(Computation):
     def __init__(self, config: Config, work: Work, lookup: Lookup, network: Network) -> None:
         super().__init__(config, work, lookup, network)
-        self._workers = work.workers
         self._sparse_optimizers = [Optimizer(group.settings) for group in lookup.groups]
         offsets = network.state.offsets
         self._optimizer = FlatOptimizer(config.train.optimizer, offsets, 0, int(offsets[-1]))
@@ -31,7 +30,9 @@ class LocalTraining(Computation):
         sums, scores = self.lookup.new_sums(indexed), dict[Part, np.ndarray]()
         for part in chunk.parts:
             if gradients := self.learn(part, indexed, values):
-                factor = rate_factor(self.config.train.schedule, weights.steps + len(scores) * self._workers)
+                factor = rate_factor(
+                    self.config.train.schedule, weights.steps + len(scores) * weights.workers
+                )
                 self._step(part, indexed, gradients, factor, dense, values, sums)
                 self.network.state.load(dense, self.network.state.buffers())
                 scores[part] = gradients.scores
@@ -39,13 +40,14 @@ class LocalTraining(Computation):
         if not scores:
             return None, report
 
-        share = np.float32(1 / self._workers)
+        share = np.float32(1 / weights.workers)
         sparse = [
             counts._replace(values=narrow((now - widen(before)) * share))
             for now, before, counts in zip(values, weights.sparse, sums, strict=True)
         ]
         moved, buffers = (dense - weights.dense) * share, self.network.state.buffers()
-        return Update(report.rows, len(scores), sparse, moved, self.task.rates.trainable, buffers), report
+        used, running = self.task.rates.trainable, self.network.state.running_stats(weights.buffers, buffers)
+        return Update(report.rows, len(scores), sparse, moved, used, buffers, running), report
 
     def _step(
         self,

@@ -36,7 +36,9 @@ class SummedGradients(Computation):
         self.clip([dense, *(group.values for group in sums)], report.rows)
         dense /= np.float32(report.rows)
         steps = -(-len(learned) // self.config.train.accumulate)
-        return Update(report.rows, steps, sums, dense, used, self.network.state.buffers()), report
+        buffers = self.network.state.buffers()
+        running = self.network.state.running_stats(weights.buffers, buffers)
+        return Update(report.rows, steps, sums, dense, used, buffers, running), report
 
 
 class MergedGradients(SummedGradients):

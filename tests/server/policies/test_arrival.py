@@ -5,7 +5,7 @@ import random
 import numpy as np
 import pytest
 
-from ps_trainer.wire.messages import GetProgress
+from ps_trainer.wire.messages import GetProgress, Step
 from tests.server.steps import Driver
 
 
@@ -29,3 +29,11 @@ def test_pushes_are_applied_once_and_in_the_order_of_their_split(seed):
     shuffled, ordered = train(order), train(range(6))
     assert shuffled["shows"] == 6
     assert np.array_equal(shuffled["values"], ordered["values"])
+
+
+def test_under_geo_a_worker_is_told_how_many_still_have_data():
+    driver = Driver(workers=(0, 1, 2), strategy="geo")
+    assert driver.pull(0, 0).result().workers == 3
+    for worker in (1, 2):
+        driver.ask(Step(worker, None, None))
+    assert driver.pull(0, 1).result().workers == 1
