@@ -34,7 +34,7 @@ class Outcome:
         self.seconds[activity] += time.perf_counter() - started
 
     def summary(self, config: Config, stats: TaskStats, state: TrainerState) -> dict[str, Any]:
-        workers, threshold = range(config.cluster.workers), config.monitor.threshold
+        workers, threshold = range(stats.workers), config.monitor.threshold
         closing = is_closing(config.passes, self.pass_)
         return {
             "day": self.pass_.day,

@@ -9,6 +9,7 @@ from pkgutil import resolve_name
 from queue import SimpleQueue
 from typing import NoReturn
 
+from ps_trainer import progress
 from ps_trainer.config import Config
 from ps_trainer.data.reader import Reader
 from ps_trainer.metrics.features import FeatureCounter
@@ -41,7 +42,8 @@ class Worker:
     def run(self) -> NoReturn:
         """Does each `Work` that arrives. A failure becomes the answer, and only a TransportError ends it."""
         while True:
-            work, answer = self._inbox.get()
+            with progress.waiting():
+                work, answer = self._inbox.get()
             try:
                 answer.set_result(self.do(work))
             except TransportError:

@@ -1,14 +1,19 @@
 """The other processes as the pass loop sees them: it forms each generation, and sends them requests."""
 
+import logging
 import threading
 from collections.abc import Sequence
 from concurrent.futures import wait
+from contextlib import ExitStack
 from typing import Any, Protocol
 
+from ps_trainer import progress
 from ps_trainer.config.cluster import ClusterSettings
 from ps_trainer.monitor.live.monitor import Monitor
 from ps_trainer.wire.messages import Hello, Work
 from ps_trainer.wire.transport import Call, Transport, TransportError
+
+log = logging.getLogger("ps_trainer")
 
 
 class SupervisorLink(Protocol):
@@ -18,7 +23,11 @@ class SupervisorLink(Protocol):
     def address(self) -> str: ...
     @property
     def stopping(self) -> threading.Event: ...
-    def next_generation(self) -> tuple[int, str | None]: ...
+    @property
+    def workers(self) -> list[int]: ...
+    @property
+    def is_outdated(self) -> bool: ...
+    def next_generation(self) -> tuple[int, list[str], str | None]: ...
     def announce(self, generation: int, port: int) -> None: ...
     def joined(self) -> None: ...
     def lost(self, reason: str) -> None: ...
@@ -26,7 +35,7 @@ class SupervisorLink(Protocol):
 
 
 class Cluster:
-    """This process is rank 0, which is server 0."""
+    """This process is rank 0, which is server 0. The number of `workers` may change with each generation."""
 
     def __init__(
         self, settings: ClusterSettings, transport: Transport, supervisor: SupervisorLink, monitor: Monitor
@@ -43,13 +52,25 @@ class Cluster:
         while True:
             if after:
                 self.supervisor.lost(str(after))
-            generation, cause = self.supervisor.next_generation()
-            if cause:
-                self._monitor.event("restart", cause, None)
             try:
-                return self._join(generation)
+                return self._join(self._next_generation())
             except TransportError as error:
                 after = error
+
+    def _next_generation(self) -> int:
+        """The next one that has all the hosts that it needs."""
+        with ExitStack() as waits:
+            while True:
+                generation, causes, missing = self.supervisor.next_generation()
+                for cause in causes:
+                    headline, _, stack = cause.partition("\n")
+                    self._monitor.event("restart", headline, None)
+                    if stack:
+                        log.warning("it was here:\n%s", stack)
+                waits.close()
+                if not missing:
+                    return generation
+                waits.enter_context(self._monitor.interrupted(missing))
 
     def ask_servers(self, request: object) -> list[Any]:
         return self.ask_each_server([request] * self.servers)
@@ -60,7 +81,8 @@ class Cluster:
         try:
             own = self._transport.ask_self(requests[0])
         finally:
-            wait([call.reply for call in calls])
+            with progress.waiting():
+                wait([call.reply for call in calls])
         return [own, *(call.answer() for call in calls)]
 
     def start_work(self, worker: int, work: Work) -> Call:
@@ -70,8 +92,11 @@ class Cluster:
         transport, address = self._transport, self.supervisor.address
         port = transport.listen(address)
         self.supervisor.announce(generation, port)
-        transport.join(generation, address, port)
-        roles = [("server", n) for n in range(self.servers)] + [("worker", n) for n in range(self.workers)]
+        roles = [("server", n) for n in range(self.servers)] + [
+            ("worker", n) for n in self.supervisor.workers
+        ]
+        self.workers = len(roles) - self.servers
+        transport.join(generation, address, port, len(roles))
         calls = [transport.call(rank, Hello(), self._timeout) for rank in range(1, len(roles))]
         identities = [transport.ask_self(Hello()), *(call.answer() for call in calls)]
         self.supervisor.joined()

@@ -2,12 +2,14 @@
 
 from collections import deque
 from concurrent.futures import Future
+from contextlib import suppress
 from copy import deepcopy
-from queue import SimpleQueue
+from queue import Empty, SimpleQueue
 from typing import NamedTuple
 
 from passes.execution.cluster import Cluster
 from passes.execution.task_stats import TaskStats
+from ps_trainer import progress
 from ps_trainer.data.splits import Split
 from ps_trainer.wire.messages import (
     DONE,
@@ -22,6 +24,8 @@ from ps_trainer.wire.messages import (
     Work,
 )
 from ps_trainer.wire.transport import Call, Handlers, TransportError
+
+_POLL_SECONDS = 0.5
 
 
 class _SplitWanted(NamedTuple):
@@ -59,15 +63,16 @@ class Dispatcher:
             shares, rest = share_out(
                 todo, self._cluster.workers, stats.last_splits, fixed=self._fixed_order and task.learn
             )
+            stats.workers = max(stats.workers, self._cluster.workers)
             self._cluster.ask_servers(Begin(task, positions, list(shares), pause_after))
             survived = self._run_workers(task, shares, rest, stats)
-            progress: list[ServerProgress] = self._cluster.ask_servers(GetProgress())
+            servers: list[ServerProgress] = self._cluster.ask_servers(GetProgress())
             self._unassigned.clear()
             while not self._events.empty():
                 self._handle(self._events.get(), task, stats)
-            stats.max_lead, stats.steps = max(stats.max_lead, progress[0].max_lead), progress[0].steps
-            positions = lowest([each.positions for each in progress])
-            if survived and all(each.positions == positions for each in progress):
+            stats.max_lead, stats.steps = max(stats.max_lead, servers[0].max_lead), servers[0].steps
+            positions = lowest([each.positions for each in servers])
+            if survived and all(each.positions == positions for each in servers):
                 return not unfinished(splits, positions)
         return True
 
@@ -82,7 +87,7 @@ class Dispatcher:
                 working[call] = worker
                 call.when_done(self._events.put)
             while working:
-                event = self._events.get()
+                event = self._next_event()
                 if isinstance(event, Call) and event in working:
                     # A worker's failure is raised at once, since the others may be waiting for that worker.
                     stats.add_work(working.pop(event), event.answer())
@@ -92,6 +97,14 @@ class Dispatcher:
             self._cluster.form(after=error)
             return False
         return True
+
+    def _next_event(self) -> Applied | _SplitWanted | Call:
+        """A call to a host that has dropped off the network never fails, so the supervisor is asked too."""
+        while True:
+            with suppress(Empty), progress.waiting():
+                return self._events.get(timeout=_POLL_SECONDS)
+            if self._cluster.supervisor.is_outdated:
+                raise TransportError("the workers have been replaced")
 
     def _handle(self, event: Applied | _SplitWanted | Call, task: Task, stats: TaskStats) -> None:
         """A task that failed may have left events behind, which must not count for this one."""
@@ -123,7 +136,7 @@ def share_out(
         return shares, []
     rest = {each.number: each for each in todo}
     for worker, number in last_splits.items():
-        if number in rest:  # the worker that paused in this split still has it open
+        if number in rest and worker < workers:  # the worker that paused in this split still has it open
             shares[worker] = [rest.pop(number)]
     for worker in range(workers):
         if rest and worker not in shares:

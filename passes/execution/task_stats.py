@@ -27,6 +27,7 @@ class TaskStats:
     probe: Probe | None = None
     # The rest describes how the work went, and is not kept in a checkpoint.
     last_splits: dict[int, int] = field(default_factory=dict)  # by worker: the split of its latest push
+    workers: int = 1  # the most that the job had at any time
     worker_rows: Counter[int] = field(default_factory=Counter)
     worker_seconds: dict[int, float] = field(default_factory=dict)
     bytes_sent: int = 0

@@ -10,6 +10,7 @@ from zoneinfo import ZoneInfo
 from passes.inputs.late import LateFiles
 from passes.inputs.template import Template, refuse_repeats
 from passes.schedule import Ending, ending
+from ps_trainer import progress
 from ps_trainer.clock import Pass, to_datetime
 from ps_trainer.config import Config
 from ps_trainer.config.data import DataSettings
@@ -125,8 +126,9 @@ class Partitions:
                 announced = True
                 on_wait(redact(_ready_path(partition, data)), self._now())
             self._late.look_if_due()
-            if stopping.wait(REMOTE_POLL_SECONDS if is_url(partition.path) else LOCAL_POLL_SECONDS):
-                return None
+            with progress.waiting():
+                if stopping.wait(REMOTE_POLL_SECONDS if is_url(partition.path) else LOCAL_POLL_SECONDS):
+                    return None
 
     def _refuse_finer_partitions(self, partition: _Partition, data: DataSettings) -> None:
         """Refuses folders between two partitions' names, which `%H%M` allows and nothing would read."""

@@ -3,7 +3,15 @@
 import re
 from typing import Literal, Self
 
-from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, field_validator, model_validator
+from pydantic import (
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    field_validator,
+    model_validator,
+)
 
 from ps_trainer.config.section import Section
 
@@ -19,16 +27,27 @@ class ClusterSettings(Section):
     """A process that is silent for so long counts as dead."""
     max_restarts: NonNegativeInt = 5
     """The job fails after so many restarts without a commit in between."""
+    stall_seconds: PositiveFloat = 900
+    """A role is restarted if a model, a reader or a store takes so long over a call. Waiting is no stall."""
+    outage_minutes: NonNegativeFloat = 60
+    """How long the job waits for a store that is away, or for a host that it cannot do without."""
+    min_workers: PositiveInt = 1
+    """With `rank`, training goes on while so many workers are left. With fewer it waits."""
     rank: NonNegativeInt | None = None
     """This process's number, from 0, where no known launcher tells it."""
     world_size: PositiveInt | None = None
-    """The number of ranks. It goes with `rank`."""
+    """The number of ranks that the job starts with. It goes with `rank`. Higher ranks are extra workers."""
     address: str | None = None
     """`HOST:PORT` at which the other ranks find rank 0. Needed with `rank`; a launcher finds its own."""
     interface: str | None = None
     """The network interface of a job of several hosts. By default the one that leads to rank 0."""
     join_seconds: PositiveFloat | None = None
     """How long ranks wait for each other at the start. By default 25 under a launcher, 120 with `rank`."""
+
+    @property
+    def is_elastic(self) -> bool:
+        """Whether ranks are started one by one, so that they may come and go while the job runs."""
+        return self.rank is not None
 
     @field_validator("address")
     @classmethod
@@ -40,13 +59,12 @@ class ClusterSettings(Section):
 
     @model_validator(mode="after")
     def _places_the_rank(self) -> Self:
-        rank, size = self.rank, self.world_size
-        if rank is None and size is None:
-            return self
-        if rank is None or size is None or self.address is None:
+        if [self.rank, self.world_size] != [None, None] and None in (
+            self.rank,
+            self.world_size,
+            self.address,
+        ):
             raise ValueError("set cluster.rank, cluster.world_size and cluster.address together")
-        if rank >= size:
-            raise ValueError(f"cluster.rank is {rank}, but {size} ranks are numbered 0 to {size - 1}")
         return self
 
 

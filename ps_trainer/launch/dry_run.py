@@ -111,7 +111,7 @@ def _train(config: Config, pass_: Pass, splits: list[Split]) -> Iterator[Line]:
     )
     # A worker that is told to pause still trains the batch whose weights came with that answer.
     server.ask_self(Begin(task, {}, [0], pause_after_steps=BATCHES - 1))
-    worker.do(Work(task, unfinished(splits, {}), ask_for_more=False, workers=1))
+    worker.do(Work(task, unfinished(splits, {}), ask_for_more=False))
 
     stats = TaskStats(new_tally(config))
     for push in pushes:

@@ -4,7 +4,7 @@ import importlib
 import os
 import sys
 import time
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from functools import partial
 from pathlib import Path
 
@@ -15,8 +15,10 @@ from ps_trainer.launch.children import in_child
 from ps_trainer.launch.plan import RankPlan, local_plan, rank_plan
 from ps_trainer.launch.rendezvous import network
 from ps_trainer.launch.rendezvous.cores import keep_libraries_single_threaded
-from ps_trainer.launch.rendezvous.meeting import Meeting
+from ps_trainer.launch.rendezvous.joining import join, rejoin
+from ps_trainer.launch.rendezvous.messages import Welcome
 from ps_trainer.launch.rendezvous.placement import Placement, find_placement
+from ps_trainer.launch.rendezvous.reception import Reception
 from ps_trainer.launch.signals import STOP_SIGNALS, handling
 from ps_trainer.launch.supervision.supervisor import Load, Play, Supervisor
 
@@ -48,7 +50,9 @@ def run(config: Config, load: Load = _load_roles) -> int:
     # torch warns of every closed connection and failed name look-up; the supervisor names the real cause.
     os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
     if placement := find_placement(config.cluster, os.environ):
-        ending = _run_rank(config, placement, load)
+        workers = max(1, placement.size - config.cluster.servers)
+        config = config.model_copy(update={"cluster": config.cluster.model_copy(update={"workers": workers})})
+        ending = (_run_other_rank if placement.rank else _run_rank_0)(config, placement, load)
     else:
         ending = _supervise(config, local_plan(config.cluster), {}, load)
     if ending.error is not None and not (placement and placement.quiet and ending.lost_rank != 0):
@@ -56,29 +60,44 @@ def run(config: Config, load: Load = _load_roles) -> int:
     return ending.status
 
 
-def _run_rank(config: Config, placement: Placement, load: Load) -> Termination:
-    meeting = Meeting(config, placement)
-    with handling(STOP_SIGNALS, lambda number: sys.exit(128 + number)):
-        outcome = meeting.attend()
-    if not isinstance(outcome, Termination):
-        cluster = config.cluster.model_copy(update={"workers": placement.size - config.cluster.servers})
-        plan = rank_plan(cluster, outcome, placement.rank)
-        outcome = _supervise(config.model_copy(update={"cluster": cluster}), plan, meeting.peers, load)
+def _run_rank_0(config: Config, placement: Placement, load: Load) -> Termination:
+    with _exiting_on_signals():
+        reception = Reception(config, placement)
+        outcome = reception.start()
+    if isinstance(outcome, Welcome):
+        outcome = _supervise(config, rank_plan(config.cluster, outcome, 0), reception.peers, load, reception)
     # Launchers kill all ranks once one exits with an error, so rank 0, which prints it, must exit first.
-    if placement.rank == 0:
-        for peer in meeting.peers.values():
-            peer.socket.detach()  # the connection now closes only when this process exits
-    elif outcome.lost_rank != 0:
+    for peer in reception.peers.values():
+        peer.socket.detach()  # the connection now closes only when this process exits
+    return outcome
+
+
+def _run_other_rank(config: Config, placement: Placement, load: Load) -> Termination:
+    with _exiting_on_signals():
+        outcome, rank_0 = join(config, placement)
+    while isinstance(outcome, Welcome):
+        outcome = _supervise(config, rank_plan(config.cluster, outcome, placement.rank), {0: rank_0}, load)
+        if outcome.lost_rank == 0 and config.cluster.is_elastic:
+            rank_0.close()
+            with _exiting_on_signals():
+                outcome, rank_0 = rejoin(config, placement, str(outcome.error))
+    if outcome.lost_rank != 0 and not config.cluster.is_elastic:
         deadline = time.monotonic() + EXIT_SECONDS
         with handling(STOP_SIGNALS, lambda _: None):
-            while meeting.peers[0].receive(deadline - time.monotonic()):
+            while rank_0.receive(deadline - time.monotonic()):
                 pass
     return outcome
 
 
-def _supervise(config: Config, plan: RankPlan, peers: dict[int, Channel], load: Load) -> Termination:
+def _exiting_on_signals() -> AbstractContextManager[None]:
+    return handling(STOP_SIGNALS, lambda number: sys.exit(128 + number))
+
+
+def _supervise(
+    config: Config, plan: RankPlan, peers: dict[int, Channel], load: Load, reception: Reception | None = None
+) -> Termination:
     os.environ["TP_SOCKET_IFNAME"] = network.interface_of(plan.address) or "lo"
-    ending = Supervisor(config, plan, peers).run(load)
+    ending = Supervisor(config, plan, peers, reception).run(load)
     if plan.rank == 0 and ending.error is not None:
         from ps_trainer.monitor.live.monitor import record_failure
 

@@ -22,10 +22,12 @@ class Role(NamedTuple):
 class RankPlan(NamedTuple):
     job: str  # an id that is unique to this launch, and the same on all ranks
     rank: int
-    hosts: list[str]  # the host name of each rank
+    hosts: dict[int, str]  # by rank: its host's name
     roles: list[Role]
     threads: int
     address: str = network.LOOPBACK
+    is_alone: bool = True  # whether the job is a local cluster
+    is_late: bool = False  # whether the job was running before this rank came
 
 
 def local_plan(settings: ClusterSettings) -> RankPlan:
@@ -33,15 +35,23 @@ def local_plan(settings: ClusterSettings) -> RankPlan:
     roles = [Role("server", number) for number in range(settings.servers)]
     roles += [Role("worker", number, local_worker=number) for number in range(settings.workers)]
     threads = settings.threads or fair_share(cores := own_cores(), [cores] * len(roles))
-    return RankPlan(secrets.token_hex(8), 0, [socket.gethostname()], roles, threads)
+    return RankPlan(secrets.token_hex(8), 0, {0: socket.gethostname()}, roles, threads)
 
 
 def rank_plan(settings: ClusterSettings, welcome: Welcome, rank: int) -> RankPlan:
     """The plan of one rank among several, which runs one role."""
-    ranks, here, worker = welcome.locations, welcome.locations[rank], rank - settings.servers
-    local_worker = sum(each.host_id == here.host_id for each in ranks[settings.servers : rank])
+    here, worker = welcome.locations[rank], rank - settings.servers
+    neighbours = [each for each in welcome.locations.values() if each.host_id == here.host_id]
+    local_worker = sum(settings.servers <= each.rank < rank for each in neighbours)
     role = Role("server", rank) if worker < 0 else Role("worker", worker, local_worker)
-    machine = [each.cores for each in ranks if each.machine_id == here.machine_id]
-    threads = settings.threads or fair_share(here.cores, machine)
-    address = network.LOOPBACK if all(each.host_id == here.host_id for each in ranks) else here.address
-    return RankPlan(welcome.job, rank, [each.host_name for each in ranks], [role], threads, address)
+    machine = [each.cores for each in welcome.locations.values() if each.machine_id == here.machine_id]
+    return RankPlan(
+        welcome.job,
+        rank,
+        {each.rank: each.host_name for each in welcome.locations.values()},
+        [role],
+        threads=settings.threads or fair_share(here.cores, machine),
+        address=network.LOOPBACK if welcome.on_loopback else here.address,
+        is_alone=False,
+        is_late=welcome.is_running,
+    )

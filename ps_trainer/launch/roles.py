@@ -37,9 +37,9 @@ def play(config: Config, link: Link) -> None:
     _keep_freed_memory(128 if link.role == "worker" else 16)
     torch.set_num_threads(link.threads)
     torch.set_flush_denormal(True)
-    cluster = config.cluster
-    rank = cluster.servers + link.index if link.role == "worker" else link.index
-    transport = TorchRpc(rank, cluster.servers + cluster.workers, cluster.timeout_seconds)
+    # The workers' numbers have gaps where hosts are lost, and the transport's ranks must have none.
+    rank = config.cluster.servers + link.workers.index(link.index) if link.role == "worker" else link.index
+    transport = TorchRpc(rank, config.cluster.timeout_seconds)
     role = _work if link.role == "worker" else _serve if rank else lead
     role(config, link, transport)
 
@@ -79,19 +79,19 @@ def _serve(config: Config, link: Link, transport: Transport) -> NoReturn:
     start_logging(config, f"server-{link.index}", console=False)  # by now server 0 holds the output's lease
     while True:
         try:
-            transport.join(*group)
+            transport.join(*group, config.cluster.servers + len(link.workers))
         except TransportError as error:
             link.lost(str(error))
         group = link.next_group()
 
 
 def _work(config: Config, link: Link, transport: Transport) -> NoReturn:
-    worker = Worker(config, transport, link.index, link.local_worker)
+    worker = Worker(config, transport, transport.rank - config.cluster.servers, link.local_worker)
     transport.serve(worker.handlers())
     group = link.next_group()
     start_logging(config, f"worker-{link.index}", console=False)
     try:
-        transport.join(*group)
+        transport.join(*group, config.cluster.servers + len(link.workers))
         servers, timeout = range(config.cluster.servers), config.cluster.timeout_seconds
         for call in [transport.call(server, Hello(), timeout) for server in servers]:
             call.answer()

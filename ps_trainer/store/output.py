@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from typing import IO, Any
 
+from ps_trainer import progress
 from ps_trainer.errors import Failure, UserError
 from ps_trainer.storage import NO_ROOM, describe, is_url, open_url, redact
 from ps_trainer.store.backends.disk import Disk
@@ -94,7 +95,8 @@ class Output:
     def explaining(self, verb: str, name: str, *expected: type[OSError]) -> Iterator[None]:
         """Turns the errors of a store, other than the expected ones, into a Failure without secrets."""
         try:
-            yield
+            with progress.working():
+                yield
         except Failure:
             raise
         except expected as error:

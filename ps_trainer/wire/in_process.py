@@ -17,7 +17,7 @@ class InProcess(Transport):
     def listen(self, host: str) -> int:
         return 0
 
-    def _connect(self, host: str, port: int) -> None:
+    def _connect(self, host: str, port: int, size: int) -> None:
         """The peers can be called from the start."""
 
     def _send(self, peer: int, packet: np.ndarray, timeout: float | None, reply: Future) -> None:

@@ -23,9 +23,9 @@ class TorchRpc(Transport):
 
     current: ClassVar["TorchRpc"]
 
-    def __init__(self, rank: int, size: int, timeout: float) -> None:
+    def __init__(self, rank: int, timeout: float) -> None:
         super().__init__(rank)
-        self._size, self._timeout = size, timedelta(seconds=timeout)
+        self._timeout = timedelta(seconds=timeout)
         TorchRpc.current = self
         dist.autograd._init(rank)
         _restrict_unpickling()
@@ -43,7 +43,7 @@ class TorchRpc(Transport):
         )
         return port
 
-    def _connect(self, host: str, port: int) -> None:
+    def _connect(self, host: str, port: int, size: int) -> None:
         if rpc.api._is_current_rpc_agent_set():
             rpc.shutdown(graceful=False)  # a graceful shutdown hangs after a peer's death
         # TCP only, since the default shared-memory transport spins a core while it is idle.
@@ -52,7 +52,7 @@ class TorchRpc(Transport):
         )
         try:
             store = dist.TCPStore(host, port, timeout=self._timeout)
-            agent = rpc.TensorPipeAgent(store, f"rank{self.rank}", self.rank, self._size, options, {}, [])
+            agent = rpc.TensorPipeAgent(store, f"rank{self.rank}", self.rank, size, options, {}, [])
             rpc.api._init_rpc_states(agent)
         except RuntimeError as error:
             raise _lost(error) from None

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from ps_trainer import errors
+from ps_trainer import errors, progress
 from ps_trainer.wire.codec import decode, encode
 from ps_trainer.wire.messages import Hello, Identity, Refusal
 
@@ -34,7 +34,8 @@ class Call:
 
     def answer(self) -> Any:
         """Waits for the answer. If the peer's handler failed, its error is raised here."""
-        packet = self.reply.result()
+        with progress.waiting():
+            packet = self.reply.result()
         self.bytes += len(packet)
         answer = decode(packet)
         if isinstance(answer, Refusal):
@@ -59,16 +60,17 @@ class Transport(ABC):
         """On rank 0: opens a port at which the next generation meets, and returns its number."""
 
     @abstractmethod
-    def _connect(self, host: str, port: int) -> None:
+    def _connect(self, host: str, port: int, size: int) -> None:
         """Drops the old connections, and returns when all ranks can be called."""
 
     @abstractmethod
     def _send(self, peer: int, packet: np.ndarray, timeout: float | None, reply: Future) -> None:
         """Has the peer's `receive` called with the packet, and completes `reply` with its answer."""
 
-    def join(self, generation: int, host: str, port: int) -> None:
+    def join(self, generation: int, host: str, port: int, size: int) -> None:
         self._generation = generation
-        self._connect(host, port)
+        with progress.waiting():
+            self._connect(host, port, size)
 
     def serve(self, handlers: Handlers) -> None:
         """Adds handlers by the type of their request. They stay from one generation to the next."""
@@ -94,7 +96,8 @@ class Transport(ABC):
         try:
             generation, request = decode(packet)
             if generation == self._generation:
-                answer = self.ask_self(request)
+                with progress.working():
+                    answer = self.ask_self(request)
             else:
                 answer = Refusal(TransportError.__name__, f"generation {generation} is over")
         except Exception as error:

@@ -36,6 +36,11 @@ def freeze_process(supervisor):
     os.kill(os.getpid(), signal.SIGSTOP)
 
 
+def hang(supervisor):
+    """Heartbeats go on, unlike in a frozen process."""
+    threading.Event().wait()
+
+
 def kill_job(supervisor):
     os.kill(supervisor, signal.SIGKILL)
     kill_process(supervisor)

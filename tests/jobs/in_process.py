@@ -27,18 +27,18 @@ from worker.loop import Worker
 class Link:
     """Stands in for server 0's supervisor."""
 
-    address = "in process"
+    address, is_outdated = "in process", False
 
-    def __init__(self, peers):
+    def __init__(self, peers, workers):
         self.job, self.supervisor_pid, self.stopping = secrets.token_hex(8), os.getpid(), faults.stopping
-        self._peers = peers
+        self._peers, self.workers = peers, list(range(workers))
 
     def next_generation(self):
-        return 1, None
+        return 1, [], None
 
     def announce(self, generation, port):
         for transport in self._peers.values():
-            transport.join(generation, self.address, port)
+            transport.join(generation, self.address, port, len(self._peers))
 
     def joined(self):
         pass
@@ -85,7 +85,7 @@ def run_job(config):
             worker = Worker(config, transport, index)
             transport.serve({Work: lambda work, worker=worker: threads.submit(worker.do, work)})
         try:
-            roles.lead(config, Link(peers), lead)
+            roles.lead(config, Link(peers, workers), lead)
         finally:
             for transport in transports:
                 transport.close()

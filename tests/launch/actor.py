@@ -33,10 +33,13 @@ def note(link: Link, event: str, **facts: object) -> None:
 
 def lead(link: Link) -> None:
     while True:
-        generation, cause = link.next_generation()
+        generation, causes, missing = link.next_generation()
+        if missing:
+            note(link, "waiting", missing=missing, cause=causes[-1] if causes else None)
+            continue
         link.announce(generation, 1000 + generation)
         link.joined()
-        note(link, "joined", generation=generation, cause=cause)
+        note(link, "joined", generation=generation, cause=causes[-1] if causes else None)
 
 
 def follow(link: Link) -> None:
@@ -55,10 +58,12 @@ def play(config: Config, link: Link) -> None:
         host=socket.gethostname(),
         address=link.address,
         interface=os.environ["TP_SOCKET_IFNAME"],
-        workers=config.cluster.workers,
+        workers=link.workers,
         local_worker=link.local_worker,
         threads=link.threads,
     )
+    if leads and config.cluster.is_elastic:  # a rank that comes late looks for the lease
+        Output(config.output).write("lease/stand-in", b"")
     threading.Thread(target=lead if leads else follow, args=(link,), daemon=True).start()
     cue_file = Path(f"cue-{link.role}-{link.index}")
     slow = False

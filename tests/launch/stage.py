@@ -121,7 +121,7 @@ class Stage:
 
     def outcome(self, process: subprocess.Popen) -> tuple[int, str]:
         wait_until(lambda: process.poll() is not None, seconds=200)
-        return process.returncode, self._consoles[process].read_text()
+        return process.returncode, self.console(process)
 
     def status(self) -> dict[str, Any]:
         return read_status(Output(self.folder / "output"))
@@ -145,6 +145,26 @@ class Stage:
         wait_until(lambda: len(self.events("joined", generation=number)) == roles)
         joined = self.events("joined", generation=number)
         return {seen["name"]: seen | self.events("born", pid=seen["pid"])[0] for seen in joined}
+
+    def next_generation(self, before: dict[str, dict[str, Any]], *names: str) -> dict[str, dict[str, Any]]:
+        """Waits until just these roles have joined a generation that server 0 has joined after `before`."""
+
+        def formed() -> dict[str, dict[str, Any]] | None:
+            joined = self.events("joined")
+            lead = next(seen for seen in reversed(joined) if seen["name"] == "server-0")
+            born = {seen["pid"]: seen for seen in self.events("born")}
+            roles = {
+                seen["name"]: seen | born[seen["pid"]]
+                for seen in joined
+                if (seen["generation"], born[seen["pid"]]["job"])
+                == (lead["generation"], born[lead["pid"]]["job"])
+            }
+            return roles if sorted(roles) == list(names) and roles["server-0"] != before["server-0"] else None
+
+        return wait_until(formed, f"{names} have joined", 60)
+
+    def console(self, process: subprocess.Popen) -> str:
+        return self._consoles[process].read_text()
 
     def cue(self, name: str, cue: str) -> None:
         (self.folder / "cue").write_text(cue)

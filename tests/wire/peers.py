@@ -29,10 +29,10 @@ def lead(marker):
     ports, port_to_peer = os.pipe()
     if not (peer := os.fork()):  # before RPC starts, and cheaper than importing torch again
         follow(int(os.read(ports, 10)))
-    transport = TorchRpc(0, 2, 60)
+    transport = TorchRpc(0, 60)
     port = transport.listen("127.0.0.1")
     os.write(port_to_peer, b"%d" % port)
-    transport.join(1, "127.0.0.1", port)
+    transport.join(1, "127.0.0.1", port, 2)
     seen = {
         "peer": transport.call(1, Hello()).answer().pid == peer,
         "refusal": outcome(transport.call(1, IsFinite()).answer),
@@ -47,9 +47,9 @@ def lead(marker):
 
 
 def follow(port):
-    transport = TorchRpc(1, 2, 60)
+    transport = TorchRpc(1, 60)
     transport.serve({IsFinite: refuse, GetDense: lambda _: 1 / 0})
-    transport.join(1, "127.0.0.1", port)
+    transport.join(1, "127.0.0.1", port, 2)
     signal.alarm(120)  # in case the lead fails before it kills this process
     signal.pause()
 

@@ -44,11 +44,11 @@ def test_a_bug_arrives_with_its_traceback():
 def test_a_request_of_another_generation_is_not_handled():
     handled = []
     caller, peer = pair(handled.append)
-    caller.join(1, "", 0)
-    peer.join(2, "", 0)
+    caller.join(1, "", 0, 2)
+    peer.join(2, "", 0, 2)
     with pytest.raises(TransportError, match="generation 1 is over"):
         caller.call(1, IsFinite()).answer()
     assert not handled
-    caller.join(2, "", 0)
+    caller.join(2, "", 0, 2)
     caller.call(1, IsFinite()).answer()
     assert handled

@@ -17,7 +17,7 @@ from ps_trainer.launch.rendezvous.placement import Placement
 
 
 def find_address(
-    settings: ClusterSettings, placement: Placement, listener: socket.socket, seconds: float
+    settings: ClusterSettings, placement: Placement, listener: socket.socket
 ) -> RendezvousAddress:
     """On rank 0, this also makes `listener` listen at the address."""
     if settings.address:
@@ -32,10 +32,21 @@ def find_address(
         ask = partial(_ask_mpi if uses_mpi else _ask_torchrun, settings.interface, placement, listener)
         what = f"the meeting of the ranks through {placement.launcher}"
         # MPICH signs off from mpirun in an exit handler. Without that, the first rank to end kills the rest.
-        return in_child(ask, seconds, what, exit_handlers=uses_mpi)
+        return in_child(ask, placement.join_seconds, what, exit_handlers=uses_mpi)
     if placement.rank == 0:
         _listen(listener, network.own_address(host, settings.interface, placement.one_host), int(port))
     return RendezvousAddress(host=host, port=int(port), token=placement.token)
+
+
+def too_late(who_failed: str, address: RendezvousAddress, placement: Placement, reason: str = "") -> Failure:
+    advice = "If they were, check the firewall, cluster.address and cluster.interface"
+    if network.is_loopback(network.resolve(address.host) or "0.0.0.0"):
+        advice = "That address is loopback: a job of several hosts needs another in cluster.address"
+    return Failure(
+        f"{who_failed} reach rank 0 at {address.host}:{address.port} within {placement.join_seconds:g} "
+        f"seconds{reason}; check that every rank was started, or allow more time with "
+        f"cluster.join_seconds. {advice}"
+    )
 
 
 def _start_mpi(size: int) -> Any:
@@ -83,8 +94,7 @@ def _ask_torchrun(interface: str | None, placement: Placement, listener: socket.
 
     host = os.environ["MASTER_ADDR"]
     store = TCPStore(host, int(os.environ["MASTER_PORT"]), timeout=timedelta(days=1))
-    # The store outlives a restart by torchrun with the old address in it, so each attempt has its own key.
-    key = f"ps-trainer/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}"
+    key = "ps-trainer/address"  # the same in all attempts, since each host counts torchrun's restarts itself
     if placement.rank == 0:
         store.set(key, _take_free_port(listener, host, interface, bool(placement.one_host)).model_dump_json())
     return RendezvousAddress.model_validate_json(store.get(key))

@@ -21,7 +21,7 @@ class Door:
 
     def arrivals(self, ready: list[Any]) -> Iterator[tuple[JoinRequest, Channel]]:
         """Reads those of `sources` that are ready, and yields the ranks of this job that ask to join."""
-        listener, *unknown = self.sources
+        listener, *unknown = self.sources or [None]
         for channel in unknown:
             request = channel.receive(0) if channel in ready else None
             if request or channel.closed:
@@ -39,3 +39,4 @@ class Door:
     def close(self) -> None:
         for source in self.sources:
             source.close()
+        self.sources.clear()

@@ -39,10 +39,19 @@ class JoinRequest(Message):
     versions: dict[str, str]
     settings: dict[str, str]
     location: Location
+    returning: bool = False  # whether this rank was in the job before, and has lost rank 0
+
+
+class RankTaken(Message):
+    """Rank 0's answer if the running job has a process of that rank."""
+
+    host_name: str
 
 
 class Welcome(Message):
     """Rank 0's answer. `job` is an id that is unique to this launch."""
 
     job: str
-    locations: list[Location]
+    locations: dict[int, Location]  # by rank
+    on_loopback: bool  # whether the roles listen there, and not at their locations' addresses
+    is_running: bool  # whether the job has started without this rank

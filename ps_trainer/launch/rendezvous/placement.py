@@ -17,10 +17,21 @@ class Placement(NamedTuple):
     one_host: bool | None = None  # whether all ranks are on one host; None if the launcher does not say
     token: str = ""  # tells this job's ranks from those of another job that connect to the same port
     quiet: bool = False  # this rank shares its console with rank 0, so it need not repeat rank 0's errors
+    join_seconds: float = 25  # how long the ranks wait for each other at the start
 
 
 def find_placement(settings: ClusterSettings, environment: Mapping[str, str]) -> Placement | None:
-    """None for a local cluster. Launchers can nest (torchrun under srun), and the innermost counts."""
+    """None for a local cluster."""
+    if settings.rank is not None and settings.world_size is not None:
+        return Placement(
+            "explicit", settings.rank, settings.world_size, join_seconds=settings.join_seconds or 120
+        )
+    found = _from_launcher(environment)
+    return found and found._replace(join_seconds=settings.join_seconds or found.join_seconds)
+
+
+def _from_launcher(environment: Mapping[str, str]) -> Placement | None:
+    """Launchers can nest (torchrun under srun), and the innermost counts."""
 
     def number(name: str) -> int:
         text = environment.get(name, "")
@@ -28,8 +39,6 @@ def find_placement(settings: ClusterSettings, environment: Mapping[str, str]) ->
             raise UserError(f'the launcher\'s variable {name} holds "{text}", which is not a whole number')
         return int(text)
 
-    if settings.rank is not None and settings.world_size is not None:
-        return Placement("explicit", settings.rank, settings.world_size)
     if all(name in environment for name in ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")):
         rank, size = number("RANK"), number("WORLD_SIZE")
         port_is_taken = environment.get("TORCHELASTIC_USE_AGENT_STORE") == "True"

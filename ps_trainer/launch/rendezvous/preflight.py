@@ -10,7 +10,9 @@ from importlib import metadata
 from typing import Any
 
 from ps_trainer.config import Config
+from ps_trainer.config.cluster import ClusterSettings
 from ps_trainer.errors import Failure, UserError
+from ps_trainer.launch.channel import Channel, Message, Termination
 from ps_trainer.launch.children import in_child
 from ps_trainer.launch.rendezvous import network
 from ps_trainer.launch.rendezvous.cores import own_cores
@@ -19,12 +21,17 @@ from ps_trainer.launch.rendezvous.placement import Placement
 from ps_trainer.store.donefile import Donefile
 from ps_trainer.store.output import Output
 
-OWN_SETTINGS = {f"cluster.{key}" for key in ("rank", "address", "interface", "threads", "join_seconds")}
-"""These may differ from rank to rank."""
+OWN_SETTINGS = {
+    f"cluster.{key}"
+    for key in ("rank", "world_size", "workers", "address", "interface", "threads", "join_seconds")
+}
+"""These may differ from rank to rank. The ranks that start a job compare their `world_size` on arrival."""
 
 CONNECT_SECONDS = 5.0
 VISIBLE_SECONDS = 5.0
 STORE_SECONDS = 20.0
+CHECK_SECONDS = 30.0
+"""For all of `try_out`."""
 
 _MARK = "logs/.preflight-"
 
@@ -58,18 +65,25 @@ def _flatten(settings: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, 
             yield f"{prefix}{key}", json.dumps(value)
 
 
-def check_fit(requests: list[JoinRequest], servers: int) -> None:
-    """On rank 0, whose own request comes first."""
-    for request in requests:
-        _check_identity(request, requests[0])
-    if len(requests) <= servers:
+def check_size(settings: ClusterSettings, size: int) -> None:
+    least = settings.min_workers if settings.is_elastic else 1
+    if size < settings.servers + least:
+        need = "a worker needs one more" if least == 1 else f"cluster.min_workers is {least}"
         raise UserError(
-            f"too few ranks: the job has {len(requests)}, but cluster.servers is {servers} and a worker "
-            f"needs one more; start at least {servers + 1} ranks"
+            f"too few ranks: the job has {size}, but cluster.servers is {settings.servers} and {need}; "
+            f"start at least {settings.servers + least} ranks"
         )
-    if len({each.location.host_id for each in requests}) > 1:
-        for request in requests:
-            _check_interface(request.location)
+
+
+def check_fit(request: JoinRequest, rank_0: JoinRequest, on_loopback: bool) -> None:
+    _check_identity(request, rank_0)
+    if not on_loopback:
+        _check_interface(request.location)
+    elif request.location.host_id != rank_0.location.host_id:
+        raise UserError(
+            f"{request.location} cannot join, since the job listens on loopback only; launch it with a "
+            "cluster.address and a cluster.interface that other hosts can reach"
+        )
 
 
 def _check_identity(request: JoinRequest, rank_0: JoinRequest) -> None:
@@ -99,9 +113,13 @@ def _check_interface(rank: Location) -> None:
 def try_out(config: Config, welcome: Welcome, rank: int) -> None:
     """On every rank: checks that it reaches each other host, and sees what rank 0 wrote to the output."""
     here = welcome.locations[rank]
-    for other in {each.host_id: each for each in welcome.locations if each.host_id != here.host_id}.values():
+    others = {each.host_id: each for each in welcome.locations.values() if each.host_id != here.host_id}
+    # In a running job the ports for this trial are closed, and a refusal shows that the host was reached.
+    harmless = [ConnectionRefusedError] if welcome.is_running else []
+    for other in others.values():
         try:
-            socket.create_connection((other.address, other.port), CONNECT_SECONDS).close()
+            with suppress(*harmless):
+                socket.create_connection((other.address, other.port), CONNECT_SECONDS).close()
         except OSError as error:
             raise Failure(
                 f"{here} cannot reach rank {other.rank} at {other.address} on {other.interface} "
@@ -111,7 +129,7 @@ def try_out(config: Config, welcome: Welcome, rank: int) -> None:
 
     def look(output: Output) -> None:
         deadline = time.monotonic() + VISIBLE_SECONDS
-        while not output.exists(_MARK + welcome.job):
+        while not (output.list("lease") if welcome.is_running else output.exists(_MARK + welcome.job)):
             if time.monotonic() > deadline:
                 raise UserError(
                     f"output: {here} does not see what rank 0 wrote to {config.public()['output']}; it must "
@@ -120,6 +138,11 @@ def try_out(config: Config, welcome: Welcome, rank: int) -> None:
             time.sleep(0.2)
 
     _with_output(config, look)
+
+
+def hear(peer: Channel, rank: int, seconds: float) -> Message:
+    error = f"rank {rank} was lost while the job started; see what it printed"
+    return peer.receive(seconds) or Termination(status=1, error=error, lost_rank=rank)
 
 
 @contextmanager

@@ -7,10 +7,15 @@ import threading
 import time
 from collections.abc import Callable
 
+from ps_trainer import progress
+from ps_trainer.config.cluster import ClusterSettings
 from ps_trainer.launch.channel import Channel, Message, Termination
 from ps_trainer.launch.children import flush_console
 from ps_trainer.launch.plan import RankPlan, Role
 from ps_trainer.launch.supervision import protocol
+
+MOST_CAUSES = 20
+"""Of restarts that server 0 has not yet logged, because it was waiting for data."""
 
 
 def beat_seconds(timeout_seconds: float) -> float:
@@ -21,31 +26,39 @@ class Link:
     """Tells a role who it is and which generation to join. A thread sends heartbeats and receives orders."""
 
     def __init__(
-        self, channel: Channel, plan: RankPlan, role: Role, start: protocol.Start, timeout: float
+        self, channel: Channel, plan: RankPlan, role: Role, start: protocol.Start, settings: ClusterSettings
     ) -> None:
         self.role, self.index, self.local_worker = role
         self.address, self.job, self.threads = plan.address, plan.job, plan.threads
         self.supervisor_pid = os.getppid()
         self.stopping = threading.Event()
+        self.workers = start.workers
+        """The numbers of the workers in the generation that this role last set out to join."""
         self._channel, self._sending, self._order_arrived = channel, threading.Lock(), threading.Condition()
         self._start = start  # the newest order of each kind
         self._store = protocol.StoreOpen(generation=0, host="", port=0)
+        self._causes = [start.cause]
         self._generation = 0  # the one that this role last set out to join
         self._forked_in = start.generation
         if start.stopping:
             self.stopping.set()
-        # Other ranks end the job if this supervisor freezes. Its roles must then die too, to free the output.
-        patience = timeout if len(plan.hosts) > 1 else math.inf
-        threading.Thread(
-            target=self._listen, args=(beat_seconds(timeout), patience), name="link", daemon=True
-        ).start()
+        # The other ranks give up a supervisor that freezes. Its roles must then die, to free the output.
+        patience = math.inf if plan.is_alone else settings.timeout_seconds
+        arguments = beat_seconds(settings.timeout_seconds), patience, settings.stall_seconds
+        threading.Thread(target=self._listen, args=arguments, name="link", daemon=True).start()
 
-    def next_generation(self) -> tuple[int, str | None]:
-        """For server 0: waits for a new generation, and returns it and why the one before it ended."""
-        with self._order_arrived:
-            self._order_arrived.wait_for(lambda: self._start.generation > self._generation)
-            self._generation = self._start.generation
-            return self._generation, self._start.cause
+    @property
+    def is_outdated(self) -> bool:
+        """Whether a newer generation has been started."""
+        return self._start.generation > self._generation
+
+    def next_generation(self) -> tuple[int, list[str], str | None]:
+        """For server 0: waits for a new generation. Returns it, why those before ended, and what it lacks."""
+        with progress.waiting(), self._order_arrived:
+            self._order_arrived.wait_for(lambda: self.is_outdated)
+            self._generation, self.workers = self._start.generation, self._start.workers
+            causes, self._causes = self._causes, []
+            return self._generation, list(filter(None, causes)), self._start.missing
 
     def announce(self, generation: int, port: int) -> None:
         """For server 0: tells the other roles that the generation's store is open at this port."""
@@ -56,9 +69,9 @@ class Link:
 
     def next_group(self) -> tuple[int, str, int]:
         """For the other roles: waits for server 0 to announce a new generation, with its host and port."""
-        with self._order_arrived:
+        with progress.waiting(), self._order_arrived:
             self._order_arrived.wait_for(lambda: self._store.generation > self._generation)
-            self._generation = self._store.generation
+            self._generation, self.workers = self._store.generation, self._start.workers
             return self._generation, self._store.host, self._store.port
 
     def lost(self, reason: str) -> None:
@@ -72,7 +85,8 @@ class Link:
     def run(self, play: Callable[["Link"], None]) -> None:
         """Plays the role, and reports how that ended. An exception ends the job on every rank."""
         try:
-            play(self)
+            with progress.working():
+                play(self)
             report: Message = protocol.Finished()
         except BaseException as error:
             report = Termination.of(error, f"{self.role} {self.index}")
@@ -84,11 +98,12 @@ class Link:
         with self._sending:
             self._channel.send(report)
 
-    def _listen(self, interval: float, patience: float) -> None:
+    def _listen(self, interval: float, patience: float, stall_seconds: float) -> None:
         """Kills this role and all that it started once the supervisor is gone, or silent for too long."""
         unanswered = 0  # counted in beats, so that the time that this process spends frozen does not count
         while not self._channel.closed and unanswered * interval <= patience:
-            self._send(protocol.Heartbeat())
+            stack = progress.find_stall(interval, stall_seconds + interval)
+            self._send(protocol.Stalled(stack=stack) if stack else protocol.Heartbeat())
             unanswered += 1
             next_beat = time.monotonic() + interval
             while order := self._channel.receive(next_beat - time.monotonic()):
@@ -100,7 +115,7 @@ class Link:
         with self._order_arrived:
             match order:
                 case protocol.Start():
-                    self._start = order
+                    self._start, self._causes = order, [*self._causes[-MOST_CAUSES:], order.cause]
                 case protocol.StoreOpen():
                     self._store = order
                 case protocol.Stop():

@@ -5,6 +5,7 @@ from a role to its supervisor and on to the coordinator, whose orders go to ever
 
     a start      Ready, from every rank -> Start -> StoreOpen -> Joined
     a restart    RoleDied or ContactLost -> Halt -> Start -> StoreOpen -> Joined
+    a new host   Ready, or RankLost for one that is gone -> Halt -> Start -> StoreOpen -> Joined
     a stop       Signalled -> Stop -> Finished -> Termination
     a failure    Termination, from whoever raised -> Termination, to every supervisor
 
@@ -19,17 +20,30 @@ class Heartbeat(Message):
 
 
 class Ready(Message):
-    """Report: a supervisor has loaded torch and the kernels, and can fork roles."""
+    """Report: a supervisor has loaded torch and the kernels, and can fork the roles of these numbers."""
 
     rank: int
+    name: str
+    servers: list[int]
+    workers: list[int]
+
+
+class RankLost(Message):
+    """Report of rank 0's supervisor, where ranks may come and go: another supervisor is gone or silent."""
+
+    rank: int
+    cause: str
 
 
 class Start(Message):
-    """Order: fork the roles that are missing. `cause` says why the generation before this one ended."""
+    """Order: fork those of these servers and workers that are not running."""
 
     generation: int
-    cause: str | None
+    cause: str | None  # why the generation before this one ended; further lines hold a stack
     stopping: bool
+    servers: list[int]
+    workers: list[int]
+    missing: str | None  # what the job must wait for. Server 0 then only says so, and nobody joins
 
 
 class StoreOpen(Message):
@@ -57,8 +71,14 @@ class ContactLost(Message):
     cause: str
 
 
+class Stalled(Message):
+    """From a role to its supervisor, which kills it: a thread has made no progress for too long."""
+
+    stack: str
+
+
 class RoleDied(Message):
-    """Report of a supervisor: one of its roles exited, or was silent for too long and has been killed."""
+    """Report of a supervisor: one of its roles exited, or was silent or stalled and has been killed."""
 
     generation: int
     cause: str

@@ -18,6 +18,7 @@ from ps_trainer.config import Config
 from ps_trainer.launch.channel import Channel, Message, Termination, broadcast
 from ps_trainer.launch.children import Child
 from ps_trainer.launch.plan import RankPlan, Role
+from ps_trainer.launch.rendezvous.reception import Reception
 from ps_trainer.launch.signals import STOP_SIGNALS, handling, signal_socket
 from ps_trainer.launch.supervision import protocol
 from ps_trainer.launch.supervision.coordinator import Coordinator
@@ -33,15 +34,18 @@ Load = Callable[[Config], Play]
 
 
 class Supervisor:
-    def __init__(self, config: Config, plan: RankPlan, peers: dict[int, Channel]) -> None:
+    def __init__(
+        self, config: Config, plan: RankPlan, peers: dict[int, Channel], reception: Reception | None
+    ) -> None:
         """Rank 0 has the coordinator, and every other rank as a peer. The others have only rank 0 as one."""
-        self._config, self._plan, self._peers = config, plan, peers
+        self._config, self._plan, self._peers, self._reception = config, plan, peers, reception
         survives = STRATEGIES[config.train.strategy].survives_worker_loss
-        self._coordinator = None if plan.rank else Coordinator(config.cluster, len(plan.hosts), survives)
+        self._coordinator = None if plan.rank else Coordinator(config.cluster, plan.hosts, survives)
         self._timeout = config.cluster.timeout_seconds
         self._interval = beat_seconds(self._timeout)
         self._children: dict[Role, Child] = {}
         self._interrupted = False
+        self._stop_status = 0
         self._generation = 0
         self._ending: Termination | None = None
         self._now = self._next_beat = 0.0
@@ -53,9 +57,11 @@ class Supervisor:
             # Nothing needs saving yet, and an exception in the middle of an import may be swallowed.
             with handling(STOP_SIGNALS, lambda number: os._exit(128 + number)):
                 self._play = load(self._config)
-            first_report: Message = protocol.Ready(rank=self._plan.rank)
+            first_report: Message = self._ready()
         except Exception as error:
             first_report = Termination.of(error, self._name(self._plan.rank))
+            if self._plan.is_late:  # the job goes on without this rank
+                return first_report
         gc.freeze()  # or each fork's collector would copy every page of what is loaded
         try:
             with signal_socket() as signals:
@@ -70,22 +76,34 @@ class Supervisor:
         finally:
             self._halt(servers=True)
 
+    def _ready(self) -> protocol.Ready:
+        rank, roles = self._plan.rank, self._plan.roles
+        servers, workers = (
+            [each.number for each in roles if each.kind == kind] for kind in ("server", "worker")
+        )
+        return protocol.Ready(rank=rank, name=self._name(rank), servers=servers, workers=workers)
+
     def _wait(self, signals: socket.socket) -> None:
         """Sleeps until something arrives or is due, and reads what has arrived."""
         if self._now >= self._next_beat:
             self._next_beat = self._now + self._interval
             broadcast(self._peers.values(), protocol.Heartbeat())
         due = min(self._next_beat, self._coordinator.next_deadline if self._coordinator else self._next_beat)
-        sources: list[Any] = [signals, *self._silent_at]
+        # A rank that comes late checks the output by what server 0 writes there, so it waits for the start.
+        reception = self._reception if self._generation else None
+        sources: list[Any] = [signals, *self._silent_at, *(reception.door.sources if reception else ())]
         began = time.monotonic()
         ready: list[Any] = wait(sources, due - self._now)
         # The clock advances by one interval at most, so a supervisor that was frozen itself does not take
         # that time for the silence of others.
         self._now += min(time.monotonic() - began, self._interval)
         for channel in ready:
-            if isinstance(channel, Channel):
+            if channel in self._silent_at:
                 channel.read()
                 self._silent_at[channel] = self._now + self._timeout
+        for arrival in reception.admit(ready) if reception else ():
+            self._plan.hosts[arrival.rank] = arrival.host_name
+            self._silent_at[self._peers[arrival.rank]] = self._now + LOADING_SECONDS
         if signals in ready:
             for number in signals.recv(64):
                 self._on_signal(number)
@@ -97,27 +115,47 @@ class Supervisor:
                 message = channel.inbox.popleft()
                 if isinstance(message, protocol.Heartbeat):
                     channel.send(message)
+                elif isinstance(message, protocol.Stalled):
+                    limit = f"{self._config.cluster.stall_seconds:g} seconds (cluster.stall_seconds)"
+                    self._replace(role, f"made no progress for {limit}\n{message.stack}")
                 else:
                     self._report(message)
             if role not in self._children:  # a report above led to a Halt, which killed this role
                 continue
-            silent = self._now > self._silent_at[channel]
-            if channel.closed or silent or child.has_ended():
-                how = self._end_role(role)
-                if silent:
-                    how = f"was silent for {self._timeout:g} seconds"
-                cause = f"{role} (pid {child.pid} on {self._plan.hosts[self._plan.rank]}) {how}"
-                server = role.kind == "server"
-                self._report(protocol.RoleDied(generation=self._generation, cause=cause, was_server=server))
+            if self._now > self._silent_at[channel]:
+                self._replace(role, f"was silent for {self._timeout:g} seconds")
+            elif channel.closed or child.has_ended():
+                self._replace(role)
+
+    def _replace(self, role: Role, why: str | None = None) -> None:
+        pid, how = self._children[role].pid, self._end_role(role)
+        cause = f"{role} (pid {pid} on {self._plan.hosts[self._plan.rank]}) {why or how}"
+        self._report(
+            protocol.RoleDied(generation=self._generation, cause=cause, was_server=role.kind == "server")
+        )
 
     def _check_peers(self) -> None:
-        for rank, peer in self._peers.items():
+        for rank, peer in list(self._peers.items()):
             while peer.inbox:
                 (self._report if self._coordinator else self._obey)(peer.inbox.popleft())
             if peer.closed or self._now > self._silent_at[peer]:
-                how = "is gone" if peer.closed else "has stopped answering"
-                error = f"{self._name(rank)} {how}, so the job ends; launch it again to resume"
-                self._obey(Termination(status=1, error=error, lost_rank=rank))
+                self._lose(
+                    rank, f"{self._name(rank)} {'is gone' if peer.closed else 'has stopped answering'}"
+                )
+
+    def _lose(self, rank: int, cause: str) -> None:
+        if not self._config.cluster.is_elastic:
+            error = f"{cause}, so the job ends; launch it again to resume"
+            self._obey(Termination(status=1, error=error, lost_rank=rank))
+        elif rank:
+            peer = self._peers.pop(rank)
+            del self._silent_at[peer]
+            peer.close()
+            self._report(protocol.RankLost(rank=rank, cause=cause))
+        elif self._stop_status:
+            self._obey(Termination(status=self._stop_status))
+        else:
+            self._obey(Termination(status=1, error=cause, lost_rank=0))
 
     def _on_signal(self, number: int) -> None:
         if number == signal.SIGTSTP:  # Ctrl-Z does not reach the roles' own process groups
@@ -128,6 +166,7 @@ class Supervisor:
             # Each rank counts its own Ctrl-Cs, since a launcher passes a single one on to every rank.
             again = self._interrupted and number == signal.SIGINT
             self._interrupted |= number == signal.SIGINT
+            self._stop_status = 128 + number
             self._report(protocol.Signalled(number=number, again=again))
 
     def _report(self, report: Message) -> None:
@@ -148,7 +187,8 @@ class Supervisor:
             case protocol.Start():
                 self._generation = order.generation
                 for role in self._plan.roles:
-                    if role not in self._children:
+                    numbers = order.servers if role.kind == "server" else order.workers
+                    if role.number in numbers and role not in self._children:
                         child = self._children[role] = Child(partial(self._run_role, role, order))
                         self._silent_at[child.channel] = self._now + self._timeout
             case protocol.Halt():
@@ -163,7 +203,9 @@ class Supervisor:
             sibling.close_descriptors()
         for peer in self._peers.values():
             peer.close()
-        Link(channel, self._plan, role, start, self._timeout).run(partial(self._play, self._config))
+        if self._reception:
+            self._reception.door.close()
+        Link(channel, self._plan, role, start, self._config.cluster).run(partial(self._play, self._config))
 
     def _signal_roles(self, number: int) -> None:
         for child in self._children.values():

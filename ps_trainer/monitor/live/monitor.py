@@ -3,7 +3,7 @@
 import contextlib
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, Literal
 
 from ps_trainer.clock import Pass
@@ -55,6 +55,18 @@ class Monitor:
     def waiting(self, what: str, since: float) -> None:
         self._begin("waiting", without_secrets(what, self._config), since)
         log.info("waiting for %s since %s", what, moment(since))
+
+    @contextlib.contextmanager
+    def interrupted(self, what: str) -> Iterator[None]:
+        """The job waits for `what` in the middle of its activity, which is shown again afterwards."""
+        with self._lock:
+            before = self._state.state, self._state.activity, self._state.since
+            self._state.state, self._state.activity, self._state.since = "waiting", what, time.time()
+        log.warning("waiting for %s", what)
+        self._save()
+        yield
+        with self._lock:
+            self._state.state, self._state.activity, self._state.since = before
 
     def working(self, pass_: Pass, activity: str, progress: Measure | None = None) -> None:
         """The monitor's thread calls `progress` while the activity lasts."""

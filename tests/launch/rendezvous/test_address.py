@@ -1,25 +1,21 @@
 import socket
 
-from ps_trainer.launch.rendezvous.address import _ask_torchrun
-from ps_trainer.launch.rendezvous.placement import Placement
+from tests.launch.stage import free_port
+from tests.waiting import wait_until
 
 
-def test_after_a_restart_by_torchrun_the_ranks_get_the_new_address(monkeypatch):
+def test_ranks_meet_after_a_restart_by_torchrun_although_their_hosts_count_restarts_differently(stage):
     from torch.distributed import TCPStore
 
     with socket.create_server(("127.0.0.1", 0)) as server:
         port = server.getsockname()[1]
         store = TCPStore("127.0.0.1", port, is_master=True, master_listen_fd=server.detach())
-    monkeypatch.setenv("MASTER_ADDR", "127.0.0.1")
-    monkeypatch.setenv("MASTER_PORT", str(port))
-    keys = []
-    for attempt in "01":
-        monkeypatch.setenv("TORCHELASTIC_RESTART_COUNT", attempt)
-        with socket.socket() as listener:
-            first, second = (
-                _ask_torchrun(None, Placement("torchrun", rank, 2, one_host=True), listener)
-                for rank in (0, 1)
-            )
-            assert first == second and (second.host, second.port) == listener.getsockname()
-        keys.append(store.num_keys())
-    assert keys[1] == keys[0] + 1  # a rank that comes before rank 0 finds no address of the last attempt
+    # The last attempt has left its address, at which nobody listens any more.
+    store.set("ps-trainer/address", f'{{"host": "127.0.0.1", "port": {free_port()}, "token": "old"}}')
+    torchrun = {"WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": "2", "TORCHELASTIC_USE_AGENT_STORE": "True"}
+    torchrun |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port)}
+    stage.cue("server-0", "finish")
+    second = stage.act(RANK="1", TORCHELASTIC_RESTART_COUNT="0", **torchrun)
+    wait_until(lambda: sum(second.cpu_times()[2:4]), "a fork of rank 1 has read the old address")
+    first = stage.act(RANK="0", TORCHELASTIC_RESTART_COUNT="1", **torchrun)
+    assert [stage.outcome(first), stage.outcome(second)] == [(0, "")] * 2

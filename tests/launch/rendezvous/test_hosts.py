@@ -1,78 +1,25 @@
 """Jobs of several hosts, each a network namespace on a bridge that leads nowhere else."""
 
-import json
 import os
 import shlex
 import shutil
 import signal
-import subprocess
 from contextlib import ExitStack
-from pathlib import Path
 
 import psutil
 import pytest
 
+from tests.launch.network import ADDRESSES, RANK_0, Network, can_make_hosts
 from tests.launch.stage import BIN, SHORT_TIMEOUT, all_dead, placed
 from tests.waiting import wait_until
 
 needs_mpirun = pytest.mark.skipif(not shutil.which("mpirun", path=BIN), reason="needs the extra mpich")
-ADDRESSES = {"a": "10.77.0.1", "b": "10.77.0.2", "c": "10.77.0.3"}
-RANK_0 = "10.77.0.1:29400"
-
-
-class Network:
-    """Each host has `eth0` on the bridge. As on Debian, its own name leads to loopback."""
-
-    def __init__(self, folder: Path, stack: ExitStack) -> None:
-        self.pids = {}
-        for name in ("switch", *ADDRESSES):
-            holder = subprocess.Popen(
-                ["unshare", "-nmu", "sh", "-c", "echo && cat"], stdin=subprocess.PIPE, stdout=subprocess.PIPE
-            )
-            assert stack.enter_context(holder).stdout.readline()
-            self.pids[name] = holder.pid
-        self.run("switch", "ip link set lo up; ip link add name bridge0 up type bridge")
-        self.run("switch", "ip address add 10.77.0.254/24 dev bridge0")
-        for name, address in ADDRESSES.items():
-            known = ADDRESSES | {name: "127.0.1.1", "localhost": "127.0.0.1"}
-            (folder / f"hosts-{name}").write_text("".join(f"{ip} {host}\n" for host, ip in known.items()))
-            cable = f"name to-{name} up master bridge0 type veth peer name eth0 netns {self.pids[name]}"
-            self.run("switch", f"ip link add {cable}")
-            self.run(
-                name, f"hostname {name}; mount --bind {shlex.quote(str(folder))}/hosts-{name} /etc/hosts"
-            )
-            self.run(name, f"ip link set lo up; ip address add {address}/24 dev eth0; ip link set eth0 up")
-        cases = "".join(f"{name}) pid={pid};; " for name, pid in self.pids.items())
-        ssh = folder / "ssh"
-        ssh.write_text(
-            f'#!/bin/sh\n[ "$1" = -x ] && shift\ncase $1 in {cases}esac\nshift\n'
-            'exec nsenter -t $pid -n -m -u sh -c "$*"\n'
-        )
-        ssh.chmod(0o755)
-        self.mpirun = [*self.on("switch"), "mpirun", "-launcher", "ssh", "-launcher-exec", ssh]
-        self.mpirun += ["-localhost", "10.77.0.254", "-hosts", "a,b", "-n", "2"]
-
-    def on(self, name: str) -> list[str]:
-        return ["nsenter", "-t", str(self.pids[name]), "-n", "-m", "-u"]
-
-    def run(self, name: str, script: str) -> str:
-        return subprocess.check_output([*self.on(name), "sh", "-ec", script], text=True)
-
-    def listening(self, name: str, pid: int) -> set[str]:
-        script = (
-            "import json, psutil; print(json.dumps([each.laddr.ip for each in "
-            f"psutil.Process({pid}).net_connections() if each.status == 'LISTEN']))"
-        )
-        return set(json.loads(self.run(name, shlex.join([str(BIN / "python"), "-c", script]))))
 
 
 @pytest.fixture
 def network(stage):
-    if not all(map(shutil.which, ("unshare", "nsenter", "ip"))):
-        pytest.skip("needs unshare, nsenter and ip")
-    trial = "ip link add name bridge0 type bridge && ip link add name one type veth peer name two"
-    if subprocess.run(["unshare", "-nmu", "sh", "-c", trial], capture_output=True).returncode:
-        pytest.skip("this user may not make network namespaces")
+    if not can_make_hosts():
+        pytest.skip("needs unshare, nsenter, ip, and the right to make network namespaces")
     with ExitStack() as stack:
         yield Network(stage.folder, stack)
 
@@ -125,14 +72,32 @@ def test_ranks_find_rank_0_by_a_name_that_is_loopback_on_its_own_host(stage, net
     }
 
 
-def test_a_host_that_drops_off_the_network_ends_the_job_on_both_sides(stage, network):
+def test_a_host_that_drops_off_the_network_is_taken_in_again_when_it_is_back(stage, network):
     ranks = start_ranks(stage, network, SHORT_TIMEOUT)
-    stage.generation(1)
+    roles = stage.generation(1)
     network.run("switch", "ip link set to-c down")
-    for rank, lost in zip(ranks, ["rank 2 on c", "rank 2 on c", "rank 0 on a"], strict=True):
-        status, console = stage.outcome(rank)
-        assert status == 1 and f"{lost} has stopped answering" in console
-    assert all_dead(stage.pids())
+    roles = stage.next_generation(roles, "server-0", "worker-0")
+    assert roles["server-0"]["cause"] == "rank 2 on c has stopped answering"
+    wait_until(lambda: "rank 0 on a has stopped answering; waiting" in stage.console(ranks[2]))
+    network.run("switch", "ip link set to-c up")
+    roles = stage.next_generation(roles, "server-0", "worker-0", "worker-1")
+    assert (roles["worker-1"]["supervisor"], roles["worker-1"]["address"]) == (ranks[2].pid, "10.77.0.3")
+
+
+@pytest.mark.parametrize(
+    ("fault", "expected", "words"),
+    [
+        ("ip route add unreachable 10.77.0.2", 1, "rank 2 on c cannot reach rank 1 at 10.77.0.2"),
+        ("mount -t tmpfs none {output}", 2, "rank 2 on c does not see what rank 0 wrote"),
+    ],
+)
+def test_a_new_host_that_is_set_up_wrongly_ends_only_itself(stage, network, fault, expected, words):
+    start_ranks(stage, network, hosts="ab")
+    stage.generation(1, roles=2)
+    network.run("c", fault.format(output=shlex.quote(str(stage.folder / "output"))))
+    status, console = stage.outcome(stage.act(*placed(2, 2, RANK_0), host_pid=network.pids["c"]))
+    assert status == expected and words in console
+    assert len(stage.pids()) == 2 and not all_dead(stage.pids())
 
 
 @pytest.mark.parametrize(

@@ -64,7 +64,6 @@ def test_the_first_host_of_a_slurm_list(nodes, first):
     ("settings", "message"),
     [
         ({"rank": 0}, "together"),
-        ({"rank": 2, "world_size": 2, "address": "a:1"}, "numbered 0 to 1"),
         ({"address": "node1"}, "HOST:PORT"),
         ({"address": "node1:70000"}, "HOST:PORT"),
     ],

@@ -28,8 +28,7 @@ def test_the_first_ranks_are_servers_and_a_role_is_replaced_on_any(stage):
         rank.pid for rank in ranks
     ]
     assert len({role["job"] for role in roles.values()}) == 1
-    assert (roles["worker-1"]["workers"], roles["worker-1"]["local_worker"]) == (2, 1)
-    assert all(each.status != "LISTEN" for each in psutil.Process(ranks[0].pid).net_connections())
+    assert (roles["worker-1"]["workers"], roles["worker-1"]["local_worker"]) == ([0, 1], 1)
     os.kill(roles["worker-1"]["pid"], signal.SIGKILL)
     assert stage.generation(2)["server-0"]["pid"] == roles["server-0"]["pid"]
     ranks[2].terminate()
@@ -42,9 +41,11 @@ def test_the_first_ranks_are_servers_and_a_role_is_replaced_on_any(stage):
 @pytest.mark.parametrize(
     ("fault", "words"), [(signal.SIGKILL, "is gone"), (signal.SIGSTOP, "has stopped answering")]
 )
-def test_a_lost_or_frozen_supervisor_ends_the_job_and_is_named(stage, victim, fault, words):
-    ranks = start_ranks(stage, SHORT_TIMEOUT)
+def test_under_a_launcher_a_lost_or_frozen_supervisor_ends_the_job_and_is_named(stage, victim, fault, words):
+    launcher = {"WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
+    ranks = [stage.act(SHORT_TIMEOUT, RANK=rank, **launcher) for rank in "01"]
     stage.generation(1, roles=2)
+    assert all(each.status != "LISTEN" for each in psutil.Process(ranks[0].pid).net_connections())
     ranks[victim].send_signal(fault)
     status, console = stage.outcome(ranks[1 - victim])
     assert status == 1
@@ -74,7 +75,8 @@ def test_stray_connections_do_not_hurt_the_job(stage):
         with suppress(ConnectionRefusedError):
             return socket.create_connection(("127.0.0.1", port))
 
-    other_job = b'{"kind": "JoinRequest", "token": "another job", "rank": 1, "size": 2}\n'
+    other_job = b'{"kind": "JoinRequest", "token": "another job", "size": 2, "versions": {}, "settings": {}, '
+    other_job += b'"location": [1, "a", "a", "a", [[0]], ["lo"], "lo", "127.0.0.1", 1]}\n'
     with ExitStack() as strays:
         for noise in (
             b"",

@@ -6,15 +6,16 @@ from ps_trainer.launch.supervision.coordinator import Coordinator
 from ps_trainer.launch.supervision.protocol import (
     ContactLost,
     Halt,
+    RankLost,
     Ready,
     RoleDied,
     Signalled,
-    Start,
     Stop,
     StoreOpen,
 )
 
 KEEP_SERVERS, REPLACE_ALL = Halt(servers=False), Halt(servers=True)
+ELASTIC = {"rank": 0, "world_size": 3, "address": "a:1"}
 
 
 def died(generation, server=False):
@@ -25,9 +26,21 @@ def store_open(generation):
     return StoreOpen(generation=generation, host="a", port=1)
 
 
+def ready(rank):
+    """Rank 0 is the one server."""
+    return Ready(
+        rank=rank, name=f"rank {rank}", servers=[] if rank else [0], workers=[rank - 1] if rank else []
+    )
+
+
+def lost(rank):
+    return RankLost(rank=rank, cause=f"rank {rank} is gone")
+
+
 def running(survives_worker_loss=True, **settings):
-    coordinator = Coordinator(ClusterSettings(**settings), 1, survives_worker_loss)
-    coordinator.hear(Ready(rank=0), 0)
+    coordinator = Coordinator(ClusterSettings(**settings), range(3), survives_worker_loss)
+    for rank in range(3):
+        coordinator.hear(ready(rank), 0)
     assert coordinator.tick(0).generation == 1
     return coordinator
 
@@ -56,11 +69,11 @@ def test_the_first_restart_is_immediate_and_later_ones_back_off_until_the_budget
 
 
 def test_nothing_starts_before_every_rank_is_ready():
-    coordinator = Coordinator(ClusterSettings(), 2, True)
-    coordinator.hear(Ready(rank=1), 0)
+    coordinator = Coordinator(ClusterSettings(), range(2), True)
+    coordinator.hear(ready(1), 0)
     assert coordinator.tick(100) is None
-    coordinator.hear(Ready(rank=0), 100)
-    assert coordinator.tick(100) == Start(generation=1, cause=None, stopping=False)
+    coordinator.hear(ready(0), 100)
+    assert coordinator.tick(100).workers == [0]
 
 
 def test_a_death_is_named_in_place_of_the_transport_error_that_came_first():
@@ -110,3 +123,42 @@ def test_a_signal_while_no_server_runs_ends_the_job_at_once():
     coordinator = running(survives_worker_loss=False)
     coordinator.hear(died(1), 1)
     assert coordinator.hear(Signalled(number=2, again=False), 1) == Termination(status=130)
+
+
+@pytest.mark.parametrize(("survives_worker_loss", "halt"), [(True, KEEP_SERVERS), (False, REPLACE_ALL)])
+def test_workers_come_and_go_without_spending_restarts(survives_worker_loss, halt):
+    coordinator = running(survives_worker_loss, max_restarts=0, **ELASTIC)
+    for report, workers in [(lost(1), [1]), (ready(7), [1, 6]), (ready(1), [0, 1, 6])]:
+        assert coordinator.hear(report, 1) == halt
+        assert coordinator.tick(1).workers == workers
+
+
+def test_a_rank_that_is_lost_while_it_loads_neither_holds_up_nor_restarts_the_others():
+    coordinator = Coordinator(ClusterSettings(**ELASTIC), range(3), True)
+    for report in (ready(0), ready(1), lost(2)):
+        coordinator.hear(report, 0)
+    assert coordinator.tick(0).workers == [0]
+    assert coordinator.hear(lost(5), 1) is None
+
+
+def test_too_few_workers_are_waited_for_until_the_outage_is_too_long():
+    coordinator = running(min_workers=2, outage_minutes=1, **ELASTIC)
+    coordinator.hear(lost(2), 0)
+    assert coordinator.tick(0).missing == "workers: it has 1, and cluster.min_workers is 2"
+    coordinator.hear(ready(2), 50)
+    assert coordinator.tick(50).missing is None
+    for rank, now in [(2, 100), (1, 150)]:  # the second loss does not begin the wait anew
+        coordinator.hear(lost(rank), now)
+        assert coordinator.tick(now).workers == []
+    assert coordinator.tick(159) is None
+    ending = coordinator.tick(160)
+    assert ending.status == 1 and "cluster.outage_minutes" in ending.error
+
+
+def test_a_signal_ends_a_wait_for_hosts_and_no_new_host_upsets_a_stop():
+    waiting, stopping = running(min_workers=2, **ELASTIC), running(False, **ELASTIC)
+    waiting.hear(lost(2), 1)
+    waiting.tick(1)
+    assert waiting.hear(Signalled(number=15, again=False), 2) == Termination(status=143)
+    assert stopping.hear(Signalled(number=15, again=False), 2) == Stop()
+    assert stopping.hear(ready(3), 2) is None

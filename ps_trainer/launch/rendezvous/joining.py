@@ -1,0 +1,98 @@
+"""How a rank other than rank 0 joins a job: at its start, while it runs, or again after losing rank 0."""
+
+import logging
+import socket
+import time
+from contextlib import suppress
+from typing import Any
+
+from ps_trainer.config import Config
+from ps_trainer.errors import Failure
+from ps_trainer.launch.channel import Channel, Done, Message, Termination
+from ps_trainer.launch.rendezvous import network, preflight
+from ps_trainer.launch.rendezvous.address import find_address, too_late
+from ps_trainer.launch.rendezvous.messages import RankTaken, RendezvousAddress, Welcome
+from ps_trainer.launch.rendezvous.placement import Placement
+
+log = logging.getLogger("ps_trainer")
+
+RETRY_SECONDS = 0.1
+CONNECT_SECONDS = 5.0
+
+Answer = tuple[Welcome | Termination, Channel]
+"""What rank 0 said, and the connection to it."""
+
+
+def join(config: Config, placement: Placement) -> Answer:
+    deadline, warned = time.monotonic() + placement.join_seconds, False
+    while True:
+        answer, rank_0 = _ask(config, placement, deadline, returning=False)
+        if not isinstance(answer, RankTaken):
+            return answer, rank_0
+        # The other process may be on a lost host, which rank 0 notices only after cluster.timeout_seconds.
+        rank_0.close()
+        taken = f"rank {placement.rank} is taken by a process on {answer.host_name}"
+        if time.monotonic() > deadline:
+            raise Failure(f"{taken}; give each process its own cluster.rank")
+        if not warned:
+            log.warning("%s; waiting up to %g seconds for it to go", taken, placement.join_seconds)
+        warned = True
+        time.sleep(RETRY_SECONDS)
+
+
+def rejoin(config: Config, placement: Placement, loss: str) -> Answer:
+    """Waits for rank 0 or its replacement. Only a refusal that no further try can mend ends that early."""
+    minutes = config.cluster.outage_minutes
+    log.warning("%s; waiting up to %g minutes for it or its replacement", loss, minutes)
+    deadline = time.monotonic() + 60 * minutes
+    while time.monotonic() < deadline:
+        with suppress(Failure):
+            answer, rank_0 = _ask(config, placement, deadline, returning=True)
+            if isinstance(answer, Welcome) or (isinstance(answer, Termination) and answer.status != 1):
+                return answer, rank_0
+            rank_0.close()
+        time.sleep(RETRY_SECONDS)
+    raise Failure(f"{loss}, and was not back within {minutes:g} minutes (cluster.outage_minutes)")
+
+
+def _ask(config: Config, placement: Placement, deadline: float, *, returning: bool) -> tuple[Any, Channel]:
+    address, rank_0 = _connect(config, placement, deadline)
+    with socket.socket() as trial:
+        request = preflight.introduce(config, placement, address.token, rank_0.socket, trial)
+        rank_0.send(request.model_copy(update={"returning": returning}))
+        seconds = placement.join_seconds + preflight.CHECK_SECONDS
+        answer = preflight.hear(rank_0, 0, config.cluster.timeout_seconds if returning else seconds)
+        if not isinstance(answer, Welcome):
+            return answer, rank_0
+        try:
+            preflight.try_out(config, answer, placement.rank)
+            result: Message = Done()
+        except Failure as error:
+            if answer.is_running:  # the job goes on without this rank
+                rank_0.close()
+                return Termination.of(error, f"rank {placement.rank}"), rank_0
+            result = Termination.of(error, f"rank {placement.rank}")
+        if answer.is_running:
+            return answer, rank_0
+        rank_0.send(result)
+        verdict = preflight.hear(rank_0, 0, 2 * preflight.CHECK_SECONDS)
+        return verdict if isinstance(verdict, Termination) else answer, rank_0
+
+
+def _connect(config: Config, placement: Placement, deadline: float) -> tuple[RendezvousAddress, Channel]:
+    address = None
+    while True:
+        # torchrun's store outlives a restart, and holds the old address until the new rank 0 replaces it.
+        if address is None or placement.launcher == "torchrun":
+            with socket.socket() as unused:
+                address = find_address(config.cluster, placement, unused)
+        try:
+            host = socket.gethostbyname(address.host)
+            if network.is_loopback(host):  # rank 0 is on this host, but may listen on another interface
+                host = network.own_address(address.host, config.cluster.interface, placement.one_host)
+            return address, Channel.over_tcp(socket.create_connection((host, address.port), CONNECT_SECONDS))
+        except OSError as error:  # rank 0 may not be up yet, nor its name known
+            if time.monotonic() > deadline:
+                who_failed = f"rank {placement.rank} on {socket.gethostname()} could not"
+                raise too_late(who_failed, address, placement, f" ({error.strerror or error})") from error
+            time.sleep(RETRY_SECONDS)

@@ -1,0 +1,69 @@
+"""Hosts that are network namespaces, on a bridge that leads nowhere else."""
+
+import json
+import shlex
+import shutil
+import subprocess
+from contextlib import ExitStack
+from pathlib import Path
+
+from tests.launch.stage import BIN
+
+ADDRESSES = {"a": "10.77.0.1", "b": "10.77.0.2", "c": "10.77.0.3", "d": "10.77.0.4"}
+RANK_0 = "10.77.0.1:29400"
+
+
+class Network:
+    """Each host has `eth0` on the bridge. As on Debian, its own name leads to loopback."""
+
+    def __init__(self, folder: Path, stack: ExitStack, hosts: str = "abc") -> None:
+        self.pids = {}
+        for name in ("switch", *hosts):
+            holder = subprocess.Popen(
+                ["unshare", "-nmu", "sh", "-c", "echo && cat"], stdin=subprocess.PIPE, stdout=subprocess.PIPE
+            )
+            assert stack.enter_context(holder).stdout.readline()
+            self.pids[name] = holder.pid
+        self.run("switch", "ip link set lo up; ip link add name bridge0 up type bridge")
+        self.run("switch", "ip address add 10.77.0.254/24 dev bridge0")
+        for name in hosts:
+            address = ADDRESSES[name]
+            known = ADDRESSES | {name: "127.0.1.1", "localhost": "127.0.0.1"}
+            (folder / f"hosts-{name}").write_text("".join(f"{ip} {host}\n" for host, ip in known.items()))
+            cable = f"name to-{name} up master bridge0 type veth peer name eth0 netns {self.pids[name]}"
+            self.run("switch", f"ip link add {cable}")
+            self.run(
+                name, f"hostname {name}; mount --bind {shlex.quote(str(folder))}/hosts-{name} /etc/hosts"
+            )
+            self.run(name, f"ip link set lo up; ip address add {address}/24 dev eth0; ip link set eth0 up")
+        cases = "".join(f"{name}) pid={pid};; " for name, pid in self.pids.items())
+        ssh = folder / "ssh"
+        ssh.write_text(
+            f'#!/bin/sh\n[ "$1" = -x ] && shift\ncase $1 in {cases}esac\nshift\n'
+            'exec nsenter -t $pid -n -m -u sh -c "$*"\n'
+        )
+        ssh.chmod(0o755)
+        self.mpirun = [*self.on("switch"), "mpirun", "-launcher", "ssh", "-launcher-exec", ssh]
+        self.mpirun += ["-localhost", "10.77.0.254", "-hosts", "a,b", "-n", "2"]
+
+    def on(self, name: str) -> list[str]:
+        return ["nsenter", "-t", str(self.pids[name]), "-n", "-m", "-u"]
+
+    def run(self, name: str, script: str) -> str:
+        return subprocess.check_output([*self.on(name), "sh", "-ec", script], text=True)
+
+    def listening(self, name: str, pid: int) -> set[str]:
+        script = (
+            "import json, psutil; print(json.dumps([each.laddr.ip for each in "
+            f"psutil.Process({pid}).net_connections() if each.status == 'LISTEN']))"
+        )
+        return set(json.loads(self.run(name, shlex.join([str(BIN / "python"), "-c", script]))))
+
+
+def can_make_hosts() -> bool:
+    trial = "ip link add name bridge0 type bridge && ip link add name one type veth peer name two"
+    has_tools = all(map(shutil.which, ("unshare", "nsenter", "ip")))
+    return (
+        has_tools
+        and not subprocess.run(["unshare", "-nmu", "sh", "-c", trial], capture_output=True).returncode
+    )
