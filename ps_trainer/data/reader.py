@@ -95,7 +95,7 @@ class Reader:
         """Reads a dict of columns, an Arrow table or a pandas frame. Threads may call this at once."""
         from ps_trainer.data.formats import arrow
 
-        wanted, features = self._features_only
+        wanted, features = self.features_only
         parts = []
         for block in arrow.blocks([columns], wanted, "the input"):
             parts.append(features.read(block))
@@ -104,7 +104,7 @@ class Reader:
         return Rows.concat(parts or [features.read(_empty_block())])
 
     @cached_property
-    def _features_only(self) -> tuple[Columns, Features]:
+    def features_only(self) -> tuple[Columns, Features]:
         columns = Columns(self._data.model_copy(update={"keep": ()}), labelled=False)
         return columns, Features(columns)
 

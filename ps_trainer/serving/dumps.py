@@ -4,25 +4,32 @@ import threading
 
 from ps_trainer.clock import Pass
 from ps_trainer.errors import DamageError, UserError
-from ps_trainer.serving.model import ServedModel
+from ps_trainer.serving.model import ServedModel, load_dump
 from ps_trainer.store.donefile import Donefile, Ref
 from ps_trainer.store.folders import find_retained
 from ps_trainer.store.output import Output
 from ps_trainer.store.snapshot import read_chain, read_manifest
 
 
+class NoDumpError(UserError):
+    """The output holds no dump, or none yet."""
+
+
 class DumpFollower:
-    """Keeps `model` at the latest dump, or fixed at the one that `at` names as DAY/PASS."""
+    """Keeps `model` at the latest dump, or fixed at the one that `at` names as DAY/PASS.
+
+    With `shared`, the tables lie in memory that other processes can map.
+    """
 
     model: ServedModel
     pass_: Pass
 
-    def __init__(self, output: Output, at: str | None = None) -> None:
+    def __init__(self, output: Output, at: str | None = None, *, shared: bool = False) -> None:
         self._output, self._donefile, self._pinned = output, Donefile(output), at is not None
-        self.refreshing = threading.Lock()  # whoever holds it keeps the model at one dump
+        self._shared, self._refreshing = shared, threading.Lock()
         self._ref: Ref | None = None
         if self._donefile.last.dump is None:
-            raise UserError(
+            raise NoDumpError(
                 f"{output.url} holds no published model; give the output folder of a job that has "
                 "committed a dump"
             )
@@ -35,7 +42,7 @@ class DumpFollower:
     def refresh(self) -> bool:
         if self._pinned:
             return False
-        with self.refreshing:
+        with self._refreshing:
             self._donefile.refresh()
             while (ref := self._donefile.last.dump) and ref != self._ref:
                 try:
@@ -55,8 +62,8 @@ class DumpFollower:
         unseen = [read_manifest(self._output, ref)]
         while (parent := unseen[0].parent) and parent != self._ref:
             unseen.insert(0, read_manifest(self._output, parent))
-        if parent and unseen[-1].config == self.model.stored_config:
-            self.model.advance(unseen)
-        else:
-            self.model = ServedModel(self._output, read_chain(self._output, ref) if parent else unseen)
+        onto = self.model.dump if parent else None
+        if onto and onto.manifest.config != unseen[-1].config:
+            onto, unseen = None, read_chain(self._output, ref)
+        self.model = ServedModel(load_dump(self._output, unseen, onto, shared=self._shared))
         self._ref, self.pass_ = ref, ref.pass_

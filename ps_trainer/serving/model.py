@@ -1,75 +1,115 @@
-"""A base dump in memory, which deltas bring up to date while other threads score with it."""
+"""One dump in memory, and scoring with it. Neither ever changes: a delta makes a new one."""
 
-import threading
+from collections.abc import Sequence
+from functools import lru_cache, partial
+from typing import NamedTuple
 
 import numpy as np
 
 from ps_trainer.config import Config
-from ps_trainer.data.reader import Reader
+from ps_trainer.data.requests import Request, RequestReader
 from ps_trainer.data.rows import Rows
-from ps_trainer.metrics.features import FeatureCounter
-from ps_trainer.store.models import Scorer, load_scorer, read_model_files
+from ps_trainer.metrics.features import FeatureCounter, no_counts
+from ps_trainer.models.contract import Schema
+from ps_trainer.serving.layers import Layer, look_up, stack
+from ps_trainer.store.models import ModelFiles, load_scorer, read_model_files
 from ps_trainer.store.output import Output
-from ps_trainer.store.rows import StoredKeys, read_keys
+from ps_trainer.store.rows import read_keys
 from ps_trainer.store.snapshot import Manifest, read_weights
-from ps_trainer.table.index import ABSENT
 from ps_trainer.table.layout import Layout
-from ps_trainer.table.lookup import Lookup
-from ps_trainer.table.rowmap import RowMap
+from ps_trainer.table.lookup import Indexed, Lookup
+
+
+class LoadedDump(NamedTuple):
+    """If its tables are shared, pickling it hands them to another process without a copy."""
+
+    manifest: Manifest
+    files: ModelFiles
+    weights: dict[str, np.ndarray]
+    tables: list[tuple[Layer, ...]]  # by group
+
+
+def load_dump(output: Output, chain: list[Manifest], onto: LoadedDump | None, *, shared: bool) -> LoadedDump:
+    """Reads a base and its deltas, or the deltas that lead on from `onto`."""
+    layout = Layout(Config.model_validate(chain[-1].config))
+    files = onto.files if onto else read_model_files(output, chain[0])
+    weights = read_weights(output, chain[-1])
+    tops = [Layer(group.settings.dim, is_bottom=not onto, shared=shared) for group in layout.groups]
+    for manifest in chain:
+        for chunk in read_keys(output, manifest, layout):
+            tops[chunk.group].apply(chunk.keys, chunk.columns.get("weights"))
+    tables = [stack(onto.tables[group] if onto else (), top) for group, top in enumerate(tops)]
+    return LoadedDump(chain[-1], files, weights, tables)
 
 
 class ServedModel:
-    def __init__(self, output: Output, chain: list[Manifest]) -> None:
-        self._output, self.stored_config = output, chain[-1].config
-        self.config = Config.model_validate(self.stored_config)
-        self._layout, self._lookup = Layout(self.config), Lookup(self.config)
-        self.reader = Reader(self.config.data, batch_size=1, training=False, labels_optional=True)
-        self._files = read_model_files(output, chain[0])
-        self._lock = threading.Lock()  # keeps the tables and the scorer at one and the same dump
-        self._scorer = self._read_scorer(chain[-1])
-        self._tables = [RowMap(group.settings.dim) for group in self._layout.groups]
-        for manifest in chain:
-            for chunk in read_keys(output, manifest, self._layout):
-                self._apply(chunk)
+    """Any number of threads may score with one at once."""
 
-    def advance(self, deltas: list[Manifest]) -> None:
-        """Applies all the deltas or none: whatever can fail is done before the first change."""
-        chunks = [chunk for delta in deltas for chunk in read_keys(self._output, delta, self._layout)]
-        scorer = self._read_scorer(deltas[-1])
-        with self._lock:
-            for group, table in enumerate(self._tables):
-                added = sum(len(chunk.keys.ids) for chunk in chunks if chunk.group == group and chunk.columns)
-                table.reserve(len(table) + added)
-            for chunk in chunks:
-                self._apply(chunk)
-            self._scorer = scorer
+    def __init__(self, dump: LoadedDump) -> None:
+        self.dump, self.name = dump, str(dump.manifest.pass_)
+        self.config = config = Config.model_validate(dump.manifest.config)
+        self.requests = RequestReader(config.data)
+        self._shared_columns = lru_cache(64)(partial(_find_shared_columns, self.requests, Schema.of(config)))
+        self._lookup = Lookup(config)
+        self._counter = FeatureCounter(config, self._lookup.feature_groups)
+        self._scorer = load_scorer(dump.files, config, dump.weights)
 
     def score(self, rows: Rows) -> np.ndarray:
         """The rows' scores: float32 [rows, labels]."""
-        indexed = self._lookup.index(rows)
-        with self._lock:
-            values = [
-                table.gather(table.find(keys)) for table, keys in zip(self._tables, indexed.keys, strict=True)
-            ]
-            scorer = self._scorer
-        return scorer(rows.dense, *self._lookup.pool(indexed, values))
+        indexed, values, _ = self._look_up(rows)
+        return self._scorer(rows.dense, *self._lookup.pool(indexed, values))
 
     def count_features(self, rows: Rows) -> np.ndarray:
         """What the rows' features hold, and how many of their ids the dump lacks."""
+        indexed, _, absent = self._look_up(rows)
+        return self._counter.count(rows, indexed.places, absent)
+
+    def score_requests(self, requests: Sequence[Request], counts: np.ndarray | None = None) -> np.ndarray:
+        """The scores of all their rows, from one call of the net. It adds `count_features` to `counts`."""
+        rows = self.requests.join(requests)
+        indexed, values, absent = self._look_up(rows)
+        inputs = [rows.dense, *self._lookup.pool(indexed, values)]
+        if any(request.context for request in requests):
+            inputs = self._spread_contexts(requests, inputs)
+        if counts is not None:
+            counts += self._counter.count(rows, indexed.places, absent)
+        return self._scorer(*inputs)
+
+    def warm_up(self) -> None:
+        """Loads or compiles the kernels that requests need, so that no request waits for that."""
+        self.score_requests(self.requests.samples(), no_counts(self.config.data))
+
+    def _look_up(self, rows: Rows) -> tuple[Indexed, list[np.ndarray], list[np.ndarray]]:
+        """The rows' keys, and by group the keys' values and which of them are absent."""
         indexed = self._lookup.index(rows)
-        with self._lock:
-            absent = [
-                table.find(keys) == ABSENT for table, keys in zip(self._tables, indexed.keys, strict=True)
-            ]
-        return FeatureCounter(self.config, self._lookup.feature_groups).count(rows, indexed.places, absent)
+        found = list(map(look_up, self.dump.tables, indexed.keys))
+        return indexed, [values for values, _ in found], [absent for _, absent in found]
 
-    def _read_scorer(self, manifest: Manifest) -> Scorer:
-        return load_scorer(self._files, self.config, read_weights(self._output, manifest))
+    def _spread_contexts(self, requests: Sequence[Request], inputs: list[np.ndarray]) -> list[np.ndarray]:
+        """Takes each context's row out of the net's inputs, and gives its features to the rows after it."""
+        spread = [
+            np.empty((sum(each.rows for each in requests), part.shape[1]), part.dtype) for part in inputs
+        ]
+        start = end = 0
+        for request in requests:
+            first, end = end, end + request.length
+            for source, target, shared in zip(
+                inputs, spread, self._shared_columns(request.context), strict=True
+            ):
+                own = target[start : start + request.rows]
+                own[:] = source[end - request.rows : end]
+                for run in shared:
+                    own[:, run] = source[first, run]
+            start += request.rows
+        return spread
 
-    def _apply(self, chunk: StoredKeys) -> None:
-        table = self._tables[chunk.group]
-        if chunk.columns:
-            rows = table.insert(chunk.keys)
-            table.records["values"][rows] = chunk.columns["weights"]
-        else:
-            table.discard(chunk.keys)
+
+def _find_shared_columns(
+    requests: RequestReader, schema: Schema, context: frozenset[str]
+) -> list[list[slice]]:
+    """For each of the net's inputs, the runs of columns that depend on nothing but the context."""
+    dense, sparse = requests.shared_by(context)
+    is_sequence = np.array([name in schema.sequences for name in schema.sparse_dims], bool)
+    masks = dense, sparse.repeat(schema.widths), sparse[is_sequence]
+    edges = (np.flatnonzero(np.diff(mask, prepend=False, append=False)).tolist() for mask in masks)
+    return [list(map(slice, each[::2], each[1::2])) for each in edges]

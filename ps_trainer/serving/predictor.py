@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from ps_trainer.errors import UserError
 from ps_trainer.serving.dumps import DumpFollower
 from ps_trainer.serving.files import as_paths, read_rows
 from ps_trainer.store.output import Output
@@ -30,7 +31,7 @@ class Predictor:
     @property
     def dump(self) -> str:
         """The last pass that the served model has learned, as DAY/PASS."""
-        return str(self._follower.pass_)
+        return self._follower.model.name
 
     def refresh(self) -> bool:
         """Applies new dumps, and says whether there were any.
@@ -39,19 +40,19 @@ class Predictor:
         """
         return self._follower.refresh()
 
-    def predict(self, rows: Any) -> np.ndarray:
-        """Scores a dict of columns, an Arrow table, a pandas frame, or a path or list of paths.
+    def predict(self, rows: Any, context: Mapping[str, Any] | None = None) -> np.ndarray:
+        """Scores a list of dicts, a dict of columns, an Arrow table, a pandas frame, or paths of files.
 
+        `context` holds the columns that all rows share, such as the user's, each with one value.
         The scores are float32, of shape [rows], or [rows, labels] if there are several labels.
         A row that cannot be read raises `UserError`.
         """
-        if paths := as_paths(rows):
-            # Files take many lookups, and a refresh between two of them would mix two models' scores.
-            with self._follower.refreshing:
-                model = self._follower.model
-                nothing = np.empty((0, len(model.config.data.label)), np.float32)
-                scores = np.concatenate([nothing, *map(model.score, read_rows(model.config, paths))])
+        model = self._follower.model
+        if not (paths := as_paths(rows)):
+            scores = model.score_requests([model.requests.read(rows, context)])
+        elif context:
+            raise UserError("context: files must hold all their columns; or read them into a table first")
         else:
-            model = self._follower.model
-            scores = model.score(model.reader.from_columns(rows))
+            nothing = np.empty((0, len(model.config.data.label)), np.float32)
+            scores = np.concatenate([nothing, *map(model.score, read_rows(model.config, paths))])
         return scores[:, 0] if scores.shape[1] == 1 else scores

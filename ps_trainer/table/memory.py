@@ -1,7 +1,9 @@
-"""Arrays that grow without being copied."""
+"""Arrays that grow, or pass to another process, without being copied."""
 
 import contextlib
 import mmap
+import os
+import weakref
 from typing import Any
 
 import numpy as np
@@ -13,7 +15,7 @@ class Pages:
     """Zeroed memory from mmap. It costs nothing until touched, and returns to the system when dropped."""
 
     def __init__(self, size: int) -> None:
-        self._map = _new_map(size)
+        self._map = self._new_map(size)
 
     def view(self, dtype: Any, count: int) -> np.ndarray:
         return np.frombuffer(self._map, dtype, count)
@@ -23,20 +25,48 @@ class Pages:
         try:
             self._map.resize(_rounded(size))
         except (BufferError, SystemError):  # a view is still alive, or the system has no mremap
-            old, self._map = self._map, _new_map(size)
+            old, self._map = self._map, self._new_map(size)
             self._map.write(old)
         _ask_for_huge_pages(self._map)
+
+    def _new_map(self, size: int) -> mmap.mmap:
+        pages = mmap.mmap(-1, _rounded(size), flags=mmap.MAP_PRIVATE)
+        _ask_for_huge_pages(pages)
+        return pages
+
+
+class SharedPages(Pages):
+    """Pages that are pickled by reference: another process of the same user maps the same memory.
+
+    They must not grow after that, and must still exist here when they are unpickled.
+    """
+
+    def _new_map(self, size: int) -> mmap.mmap:
+        self._file = os.memfd_create("ps-trainer-table")
+        weakref.finalize(self, os.close, self._file)
+        os.ftruncate(self._file, _rounded(size))
+        return mmap.mmap(self._file, 0)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _map_shared, (f"/proc/{os.getpid()}/fd/{self._file}",)
+
+
+_mapped: weakref.WeakValueDictionary[int, Pages] = weakref.WeakValueDictionary()  # by inode
+
+
+def _map_shared(path: str) -> Pages:
+    """Maps all pages at once, so that no later reader waits for a fault, unless they are mapped already."""
+    with open(path, "r+b") as file:
+        inode = os.fstat(file.fileno()).st_ino
+        if (pages := _mapped.get(inode)) is None:
+            pages = _mapped[inode] = Pages.__new__(Pages)
+            pages._map = mmap.mmap(file.fileno(), 0, flags=mmap.MAP_SHARED | mmap.MAP_POPULATE)
+    return pages
 
 
 def _rounded(size: int) -> int:
     unit = _HUGE_PAGE if size >= _HUGE_PAGE else mmap.PAGESIZE
     return -(-size // unit) * unit
-
-
-def _new_map(size: int) -> mmap.mmap:
-    pages = mmap.mmap(-1, _rounded(size), flags=mmap.MAP_PRIVATE)
-    _ask_for_huge_pages(pages)
-    return pages
 
 
 def _ask_for_huge_pages(pages: mmap.mmap) -> None:

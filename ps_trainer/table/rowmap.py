@@ -1,12 +1,14 @@
 """A map from keys to rows of numbers, which lie one after another in memory that grows in place."""
 
+from typing import Any
+
 import numpy as np
 
 from ps_trainer.errors import Failure
 from ps_trainer.table import index
 from ps_trainer.table.intrinsics import AHEAD, as_constant, kernel, prefetch
 from ps_trainer.table.keys import Keys
-from ps_trainer.table.memory import Pages
+from ps_trainer.table.memory import Pages, SharedPages
 
 _LEAST_ROWS = 1024
 _MOST_ROWS = 2**31 - 1
@@ -19,8 +21,11 @@ class RowMap:
     Any number of threads may read at once, but one that changes the map must be alone.
     """
 
-    def __init__(self, dim: int, row_type: np.dtype | None = None) -> None:
-        """`row_type` needs the fields `table` and `id`, and first `values`, which starts with the weights."""
+    def __init__(self, dim: int, row_type: np.dtype | None = None, *, shared: bool = False) -> None:
+        """`row_type` needs the fields `table` and `id`, and first `values`, which starts with the weights.
+
+        A `shared` map that changes no more can be pickled for other processes to read, without a copy.
+        """
         self.dim = dim
         self.row_type = row_type or np.dtype(
             [("values", np.float32, (dim,)), ("table", np.uint16), ("id", np.uint64)], align=True
@@ -28,9 +33,21 @@ class RowMap:
         self._size = 0
         self._no_weights = np.zeros(dim, np.float32)
         self._constant_dim = as_constant(dim)
-        self._slots = np.zeros(_LEAST_ROWS, np.uint64)
-        self._pages = Pages(_LEAST_ROWS * self.row_type.itemsize)
+        self._memory = SharedPages if shared else Pages
+        self._slot_pages = self._memory(_LEAST_ROWS * 8)
+        self._slots = self._slot_pages.view(np.uint64, _LEAST_ROWS)
+        self._pages = self._memory(_LEAST_ROWS * self.row_type.itemsize)
         self._view(_LEAST_ROWS)
+
+    def __getstate__(self) -> tuple[dict[str, Any], int, int]:
+        views = ("_slots", "_records", "_cells", "_stored")
+        return {k: v for k, v in vars(self).items() if k not in views}, len(self._slots), len(self._records)
+
+    def __setstate__(self, state: tuple[dict[str, Any], int, int]) -> None:
+        attributes, slots, capacity = state
+        vars(self).update(attributes)
+        self._slots = self._slot_pages.view(np.uint64, slots)
+        self._view(capacity)
 
     def __len__(self) -> int:
         return self._size
@@ -106,9 +123,10 @@ class RowMap:
             self._view(usable)
 
     def _grow_index(self, count: int) -> None:
-        slots = Pages(count * 8).view(np.uint64, count)
+        pages = self._memory(count * 8)
+        slots = pages.view(np.uint64, count)
         index.rehash(self._slots, slots)
-        self._slots = slots
+        self._slot_pages, self._slots = pages, slots
 
     def _view(self, capacity: int) -> None:
         self._records = self._pages.view(self.row_type, capacity)

@@ -4,7 +4,7 @@ import shutil
 import subprocess
 import sys
 import threading
-from concurrent.futures import ThreadPoolExecutor, wait
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pandas as pd
@@ -14,6 +14,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 from ps_trainer import DamageError, Predictor, UserError
 from ps_trainer.serving import dumps
+from ps_trainer.serving.layers import Layer
 from ps_trainer.store.output import Output
 from tests.serving.publishing import IDS, REQUEST, Publisher, job_config
 from tests.table.driving import contents
@@ -193,24 +194,19 @@ def test_a_pinned_predictor_stays_at_its_dump(job, tmp_path):
         Predictor(tmp_path, at="20240102/1")
 
 
-def test_a_request_during_an_update_waits_for_all_of_it(job, tmp_path, monkeypatch):
-    predictor = Predictor(tmp_path)
+def test_a_request_during_an_update_gets_the_old_model_without_waiting(job, tmp_path, monkeypatch):
+    predictor, before, apply, answers = Predictor(tmp_path), job.scores(), Layer.apply, []
     job.run_pass()
-    model, requests = predictor._follower.model, []
-    apply = model._apply
 
-    def apply_and_ask(chunk):
-        apply(chunk)
-        requests.append(pool.submit(predictor.predict, REQUEST))
-        wait(requests, timeout=0.05)  # enough for a request that did not wait to see the half
+    def apply_and_ask(layer, *change):
+        apply(layer, *change)
+        answers.append(predictor.predict(REQUEST))
 
-    monkeypatch.setattr(model, "_apply", apply_and_ask)
-    predictor.predict(REQUEST)
-    with ThreadPoolExecutor(8) as pool:
-        assert predictor.refresh()
-    assert len(requests) == 4
-    for request in requests:
-        assert_allclose(request.result(), job.scores(), atol=1e-6)
+    monkeypatch.setattr(Layer, "apply", apply_and_ask)
+    assert predictor.refresh()
+    assert len(answers) >= 4
+    assert_allclose(answers, [before] * len(answers), atol=1e-6)
+    assert_serves(predictor, job.scores())
 
 
 def test_threads_only_ever_see_whole_models(job, tmp_path):

@@ -43,13 +43,17 @@ def blocks(tables: Iterable[Any], columns: Columns, place: str, first_row: int =
         first_row += rows
 
 
-def _select(table: Any, columns: Columns, place: str) -> list[pa.Array]:
-    """Picks the wanted columns, in the order of `columns.names`."""
+def column_names(table: Any, place: str) -> list[Any]:
     if not isinstance(table, Mapping) and not hasattr(table, "columns"):
         raise UserError(
             f"{place}: got {type(table).__name__}; give an Arrow table, a pandas frame or a dict of columns"
         )
-    names = list(table.column_names if isinstance(table, pa.Table | pa.RecordBatch) else table.keys())
+    return list(table.column_names if isinstance(table, pa.Table | pa.RecordBatch) else table.keys())
+
+
+def _select(table: Any, columns: Columns, place: str) -> list[pa.Array]:
+    """Picks the wanted columns, in the order of `columns.names`."""
+    names = column_names(table, place)
     found = columns.find([str(name) for name in names], place)
     keys = {column: name for column, name in zip(found.tolist(), names, strict=True) if column != UNUSED}
     arrays = [_to_array(table[keys[column]], name, place) for column, name in enumerate(columns.names)]
@@ -69,7 +73,7 @@ def _to_array(values: Any, name: str, place: str) -> pa.Array:
         return pa.FixedSizeListArray.from_arrays(pa.array(values.ravel()), values.shape[1])
     try:
         array = values if isinstance(values, _ARRAYS) else pa.array(values)
-    except (pa.ArrowException, OverflowError):  # mixed types, or ids past 2^63
+    except (pa.ArrowException, OverflowError, UnicodeError):  # mixed types, ids past 2^63, or broken text
         is_missing = values.isna() if hasattr(values, "isna") else [value is None for value in values]
         texts = [[] if missing else _texts(value) for value, missing in zip(values, is_missing, strict=True)]
         array = pa.array(texts, pa.list_(pa.binary()))

@@ -10,8 +10,8 @@ from contextlib import suppress
 
 import numpy as np
 
-from ps_trainer.data.cells.block import TEXT, UNUSED, Block, Fault, add_cell, end_row
-from ps_trainer.data.cells.intrinsics import byte, called, inlined, int64, kernel, word
+from ps_trainer.data.cells.block import CELL, ROW, TEXT, UNUSED, Block, Fault, add_cell, end_row
+from ps_trainer.data.cells.intrinsics import PADDING, byte, called, inlined, int64, kernel, padded, word
 from ps_trainer.data.cells.numbers import first_bytes, read_digits
 from ps_trainer.data.features.columns import Columns
 from ps_trainer.data.formats import tokens
@@ -39,6 +39,13 @@ def names(source: Source) -> list[str]:
 
 def read(source: Source, columns: Columns) -> Iterator[Block]:
     return scan(source, _tokenize, tokens.name_table_as_spelt(source, columns, _keys(source, 5)))
+
+
+def block_of(lines: bytes, count: int, table: np.ndarray) -> Block:
+    """Tokenizes `count` whole lines that are in memory. `table` is the columns' name table."""
+    text, cells, rows = padded(lines), np.empty(len(lines) // 2 + 1, CELL), np.empty(count, ROW)
+    _tokenize(text, PADDING, PADDING + len(lines), 0, cells, rows, table)
+    return Block(text, cells[: rows["cells_stop"][-1] if count else 0], rows, lambda: 1)
 
 
 def _keys(source: Source, limit: int | None) -> list[str]:

@@ -1,0 +1,189 @@
+"""Reads requests for scores: rows in memory, with a context that holds what all of them share.
+
+Plain values become JSON Lines, which cost little for few rows, and which many requests can be parsed in at
+once. All else goes through Arrow. Either way a request gets the ids that a file gets.
+"""
+
+from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
+from itertools import groupby
+from typing import Annotated, Any, NamedTuple
+
+import msgspec
+import numpy as np
+import pyarrow as pa
+
+from ps_trainer.config.data import DataSettings
+from ps_trainer.data.cells.block import MAX_LINE_BYTES, UNUSED, Block
+from ps_trainer.data.formats import arrow, jsonl, tokens
+from ps_trainer.data.reader import Reader
+from ps_trainer.data.rows import Rows
+from ps_trainer.errors import UserError
+
+Row = dict[str, Any]
+
+# JSON has no NaN, and writes a large float in another way than Arrow does, so those are not plain.
+_Scalar = bool | int | Annotated[float, msgspec.Meta(gt=-1e10, lt=1e10)] | str | None
+_PlainRows = list[dict[str, _Scalar | list[_Scalar]]]
+_FEW_ROWS = 512  # for more, Arrow is faster
+_MOST_NAMES = 1000  # that are not features, and are searched for a misspelt one
+_encode_lines = msgspec.json.Encoder().encode_lines
+
+
+class Request(NamedTuple):
+    content: bytes | Rows  # JSON Lines, or rows that were read already. A context stands first, as a row
+    rows: int  # not counting the context
+    context: frozenset[str]  # the columns that the context holds
+    source: str = ""  # what an error says after the number of a row
+
+    @property
+    def length(self) -> int:
+        return self.rows + bool(self.context)
+
+
+class RequestReader:
+    """Threads may share one. Whatever cannot be read raises a `UserError` that names the row."""
+
+    def __init__(self, data: DataSettings) -> None:
+        self._reader = Reader(data, batch_size=1, training=False, labels_optional=True)
+        columns, self._features = self._reader.features_only
+        self.columns, self._names = columns, frozenset(columns.names)
+        self._name_table = tokens.name_table(columns.index)
+        self._sources = [{part.column_name for part in parts} for parts in columns.parts]
+        self._dense_columns = [feature.column_name for feature in data.dense for _ in range(feature.size)]
+
+    def read(self, rows: Any, context: Mapping[str, Any] | None = None) -> Request:
+        """Takes a list of dicts, a dict of columns, an Arrow table or a pandas frame."""
+        if not isinstance(context, Mapping | None):
+            raise UserError(f'context: got {type(context).__name__}; give a dict, such as {{"user": 7}}')
+        context = dict(context or {})
+        if isinstance(rows, list | tuple):
+            for number, row in enumerate(rows, 1):
+                if not isinstance(row, Mapping):
+                    raise UserError(f"row {number} of the input: got {type(row).__name__}; give a dict")
+        # Arrow does not compare numbers with `missing_words`, and the size of a request must not matter.
+        if not self.columns.data.missing_words and (few := self._few_rows(rows)) is not None:
+            with suppress(msgspec.ValidationError, UnicodeEncodeError):
+                plain = msgspec.convert([context, *few], _PlainRows)
+                return self.encode(plain[1:], plain[0], " of the input")
+        return self._read_with_arrow(rows, context)
+
+    def encode(self, rows: list[Row], context: Row, source: str = "") -> Request:
+        """Takes rows of plain values, or of pieces of JSON. Their values are checked by `join`."""
+        if not rows:
+            return Request(b"", 0, frozenset())
+        names = set().union(*rows)
+        if not self._names <= names.union(context):
+            spelling = self._spelling(names, context, "row 1" + source)
+            context, *rows = ({spelling.get(key, key): row[key] for key in row} for row in (context, *rows))
+            names = set().union(*rows)
+        if not (shared := self._names.intersection(context)):
+            return Request(_encode_lines(rows), len(rows), shared, source)
+        for name in sorted(shared & names):
+            number = next(number for number, row in enumerate(rows, 1) if name in row)
+            raise _given_twice(f"row {number}{source}", name)
+        if crossed := {name: context[name] for name in self._crossed(shared)}:
+            if len(msgspec.json.encode(crossed)) * len(rows) > MAX_LINE_BYTES:
+                raise UserError(f'context: column "{min(crossed)}" is too long to cross with so many rows')
+            rows = [row | crossed for row in rows]
+        return Request(_encode_lines([context, *rows]), len(rows), shared, source)
+
+    def join(self, requests: Sequence[Request]) -> Rows:
+        """The rows of all the requests, with each context before the rows that share it."""
+        parts: list[Any] = []
+        for is_text, group in groupby(requests, lambda request: isinstance(request.content, bytes)):
+            alike = list(group)
+            contents: list[Any] = [request.content for request in alike]
+            if is_text:
+                count = sum(request.length for request in alike)
+                block = jsonl.block_of(b"".join(contents), count, self._name_table)
+                contents = [self._features.read(block)]
+                if len(contents[0]) < count:
+                    raise self._first_fault(block, alike)
+            parts += contents
+        return Rows.concat(parts)
+
+    def samples(self) -> list[Request]:
+        """A row of missing values for each of the two ways of reading."""
+        row = dict.fromkeys(self._names)
+        return [self.encode([row], {}), self._read_with_arrow([row], {})]
+
+    def shared_by(self, context: frozenset[str]) -> tuple[np.ndarray, np.ndarray]:
+        """Which dense values and which sparse features depend on nothing but these columns."""
+        dense = np.array([name in context for name in self._dense_columns], bool)
+        return dense, np.array([sources <= context for sources in self._sources], bool)
+
+    def _crossed(self, context: frozenset[str]) -> set[str]:
+        """The context's columns that are crossed with a column of the rows, so that each row needs them."""
+        return set().union(*(sources & context for sources in self._sources if not sources <= context))
+
+    def _spelling(self, names: Collection[str], context: Collection[str], place: str) -> dict[str, str]:
+        """Maps the names that were given to those of the config, which may differ in case and spaces."""
+        given = sorted({*names, *context}, key=str)
+        if len(given) > len(self._names) + _MOST_NAMES:
+            given = sorted(self._names.intersection(given))
+        found = self.columns.find(list(map(str, given)), place).tolist()
+        return {name: self.columns.names[at] for name, at in zip(given, found, strict=True) if at != UNUSED}
+
+    def _first_fault(self, block: Block, requests: list[Request]) -> UserError:
+        row = at = int(np.flatnonzero(block.rows["fault"])[0])
+        for request in requests:
+            if at < request.length:
+                break
+            at -= request.length
+        number = at + (not request.context)
+        place = f"row {number}{request.source}" if number else "context"
+        return UserError(f"{place}: {self.columns.explain(block, row)}")
+
+    def _few_rows(self, rows: Any) -> Sequence[Any] | None:
+        """The input as a list of dicts, if it is small and that is quick to make."""
+        if isinstance(rows, list | tuple):
+            return rows if len(rows) <= _FEW_ROWS else None
+        if not isinstance(rows, dict):
+            return None
+        columns = [each if type(each) is list else self._as_list(name, each) for name, each in rows.items()]
+        lengths = set(map(len, columns))
+        if len(lengths) == 1 and 0 < lengths.pop() <= _FEW_ROWS:
+            return [dict(zip(rows, values, strict=True)) for values in zip(*columns, strict=True)]
+        return None
+
+    def _as_list(self, name: str, values: Any) -> list[Any]:
+        """A short array of numbers as a list, and anything else as an empty one."""
+        # As an id, a float32 is not the same as the float64 of equal value.
+        kinds = "iu" if name in self.columns.id_names else "iuf"
+        is_short = type(values) is np.ndarray and values.ndim and len(values) <= _FEW_ROWS
+        return values.tolist() if is_short and values.dtype.kind in kinds else []
+
+    def _read_with_arrow(self, rows: Any, context: Row) -> Request:
+        count = None
+        if isinstance(rows, list | tuple):
+            if not (count := len(rows)):
+                return self.encode([], {})
+            rows = {name: [row.get(name) for row in rows] for name in set().union(*rows)}
+        if not context:
+            read = self._reader.from_columns(rows)
+            return Request(read, len(read), frozenset())
+        names = arrow.column_names(rows, "the input")
+        spelling = self._spelling(names, context, "the input")
+        context = {spelling[name]: value for name, value in context.items() if name in spelling}
+        columns = {spelling.get(name, name): rows[name] for name in names}
+        for name in sorted(context.keys() & columns.keys()):
+            raise _given_twice("the input", name)
+        if count is None:
+            count = max((len(values) for values in columns.values() if hasattr(values, "__len__")), default=0)
+        shared = frozenset(context)
+        try:
+            first = (
+                [self._reader.from_columns({name: [context.get(name)] for name in self._names})]
+                if shared
+                else []
+            )
+        except UserError as error:
+            raise UserError(f"context: {str(error).partition(': ')[2]}") from None
+        columns |= dict.fromkeys(shared, pa.nulls(count))
+        columns |= {name: [context[name]] * count for name in self._crossed(shared)}
+        return Request(Rows.concat([*first, self._reader.from_columns(columns)]), count, shared)
+
+
+def _given_twice(place: str, name: str) -> UserError:
+    return UserError(f'{place}: column "{name}" is in the context too; give it in one of the two places')
