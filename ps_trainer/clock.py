@@ -2,6 +2,7 @@
 
 from datetime import datetime, timedelta
 from typing import NamedTuple
+from zoneinfo import ZoneInfo
 
 MINUTES_PER_DAY = 1440
 _EPOCH = datetime(1970, 1, 1)
@@ -13,6 +14,11 @@ def to_minute(moment: datetime) -> int:
 
 def to_datetime(minute: int) -> datetime:
     return _EPOCH + timedelta(minutes=minute)
+
+
+def end_timestamp(end: int, timezone: str) -> float:
+    """When the wall-clock minutes before `end` are over. If daylight saving repeats them: the second time."""
+    return to_datetime(end - 1).replace(tzinfo=ZoneInfo(timezone), fold=1).timestamp() + 60
 
 
 class Pass(NamedTuple):

@@ -1,5 +1,7 @@
 """`ps-trainer demo`: the whole product on real data, in one command."""
 
+import csv
+import json
 import re
 import shlex
 import shutil
@@ -129,4 +131,14 @@ def _next_commands(folder: Path, config: "Config") -> list[str]:
         ["predict", output, sample, "--out", str(folder / "scores.csv")],
         ["demo", "--dir", str(folder), "--days", "366"],
     ]
-    return [f"  {program} {shlex.join(command)}" for command in commands]
+    lines = [f"  {program} {shlex.join(command)}" for command in commands]
+    with open(sample, newline="", encoding="utf-8") as file:
+        flight = next(csv.DictReader(file))
+    del flight["delayed"]
+    return [
+        *lines,
+        "",
+        "Or serve the model, and ask it from another terminal:",
+        f"  {program} serve {shlex.quote(output)}",
+        f"  curl localhost:8000/predict -d {shlex.quote(json.dumps({'rows': [flight]}))}",
+    ]

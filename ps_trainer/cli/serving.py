@@ -1,6 +1,9 @@
-"""The commands that use a trained model: `predict` and `export`."""
+"""The commands that use a trained model: `predict`, `serve` and `export`."""
 
 import os
+import re
+from importlib.util import find_spec
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -53,3 +56,45 @@ def export(
 
     count = export_feature(Output(output), feature, ResultFile(out))
     typer.echo(f"Wrote {plural(count, 'key')} of {feature} to {redact(out)}")
+
+
+def serve(
+    output: OutputFolder,
+    host: Annotated[
+        str, typer.Option(metavar="ADDRESS", help="Listen here; 0.0.0.0 is everywhere.")
+    ] = "127.0.0.1",
+    port: Annotated[int, typer.Option(min=0, max=65535, help="With 0, any free one.")] = 8000,
+    name: Annotated[
+        str, typer.Option("--name", metavar="NAME", help="The model's name under /v2.")
+    ] = "model",
+    token_file: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", readable=False, help="Demand the bearer token in this file."),
+    ] = None,
+    processes: Annotated[
+        int | None, typer.Option(min=1, max=1024, help="How many score. By default one for each core.")
+    ] = None,
+) -> None:
+    """Score over HTTP with the latest dump, and follow the donefile. Try POST /predict."""
+    from ps_trainer.launch.rendezvous.cores import fair_share, keep_libraries_single_threaded, own_cores
+
+    if not all(map(find_spec, ("httptools", "uvicorn", "uvloop"))):
+        raise UserError("serve needs the extra of that name: pip install 'ps-trainer[serve]'")
+    if not re.fullmatch(r"\w[\w.-]*", name):
+        raise UserError("--name: use letters, digits, dots, hyphens and underscores")
+    token, cores = _read_token(token_file) if token_file else None, own_cores()
+    keep_libraries_single_threaded()
+
+    from ps_trainer.launch.serve import serve
+
+    raise typer.Exit(serve(output, host, port, name, token, processes or fair_share(cores, [cores])))
+
+
+def _read_token(path: Path) -> bytes:
+    try:
+        token = path.read_text("utf-8-sig", "replace").strip()
+    except OSError as error:
+        raise UserError(f"--token-file: cannot read {path}: {error.strerror}") from None
+    if not re.fullmatch(r"[!-~]+", token):
+        raise UserError(f"--token-file: {path} must hold one token, of ASCII characters without spaces")
+    return token.encode()

@@ -1,7 +1,5 @@
 """Assembles a server or a worker from its parts, and runs it in this process."""
 
-import ctypes
-import platform
 import sys
 from typing import NoReturn
 
@@ -14,6 +12,7 @@ from passes.execution.dispatch import Dispatcher
 from passes.run import run
 from ps_trainer.config import Config
 from ps_trainer.errors import Failure
+from ps_trainer.launch.allocator import keep_freed_memory
 from ps_trainer.launch.supervision.link import Link
 from ps_trainer.monitor.live.logs import start_logging
 from ps_trainer.monitor.live.monitor import Monitor
@@ -28,13 +27,11 @@ from server.policies.base import Observer
 from server.service import Server
 from worker.loop import Worker
 
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
-
 
 def play(config: Config, link: Link) -> None:
     """Returns only in server 0, when the run is over."""
     sys.setswitchinterval(0.0005)  # by default a busy Python thread keeps the RPC threads waiting for 5 ms
-    _keep_freed_memory(128 if link.role == "worker" else 16)
+    keep_freed_memory(128 if link.role == "worker" else 16)
     torch.set_num_threads(link.threads)
     torch.set_flush_denormal(True)
     # The workers' numbers have gaps where hosts are lost, and the transport's ranks must have none.
@@ -42,15 +39,6 @@ def play(config: Config, link: Link) -> None:
     transport = TorchRpc(rank, config.cluster.timeout_seconds)
     role = _work if link.role == "worker" else _serve if rank else lead
     role(config, link, transport)
-
-
-def _keep_freed_memory(megabytes: int) -> None:
-    """Makes glibc reuse the memory of a step's arrays, and not map it anew. No thread may have started."""
-    if platform.libc_ver()[0] == "glibc":
-        set_option = ctypes.CDLL(None).mallopt
-        set_option(_M_MMAP_THRESHOLD, min(megabytes // 2, 32) << 20)
-        set_option(_M_TRIM_THRESHOLD, megabytes << 20)
-        set_option(_M_ARENA_MAX, 1)  # what one RPC thread frees, the next can use
 
 
 def lead(config: Config, link: Link, transport: Transport) -> None:

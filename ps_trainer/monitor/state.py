@@ -4,9 +4,8 @@ import json
 import time
 from dataclasses import dataclass, field
 from typing import Any, Literal, Self, get_args
-from zoneinfo import ZoneInfo
 
-from ps_trainer.clock import Pass, to_datetime
+from ps_trainer.clock import Pass, end_timestamp
 from ps_trainer.monitor.wording import place_of
 from ps_trainer.store.output import Output
 from ps_trainer.store.record import refuse_newer
@@ -60,9 +59,7 @@ class JobState:
 
     def lag_seconds(self, end: int) -> float:
         """The time since the wall-clock minute `end` in the job's timezone; 0 if that is still to come."""
-        # When daylight saving repeats a minute, the minute is over only after its second occurrence.
-        last_minute = to_datetime(end - 1).replace(tzinfo=ZoneInfo(self.timezone), fold=1)
-        return max(0.0, time.time() - (last_minute.timestamp() + 60))
+        return max(0.0, time.time() - end_timestamp(end, self.timezone))
 
     def encode(self) -> bytes:
         return json.dumps({"version": VERSION} | {key: getattr(self, key) for key in _STORED}).encode()

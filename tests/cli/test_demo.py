@@ -1,5 +1,6 @@
 """The demo: its data against pandas, and a real run."""
 
+import json
 import shlex
 import subprocess
 import sys
@@ -7,7 +8,9 @@ from importlib.util import find_spec
 from pathlib import Path
 
 import pandas as pd
+import pytest
 
+from ps_trainer import Predictor
 from ps_trainer.cli.flights import YEAR_END, YEAR_START, Flights
 from ps_trainer.config.days import parse_days, parse_pass
 from ps_trainer.monitor.reports.status import read_status
@@ -60,6 +63,12 @@ def test_the_demo_trains_goes_on_with_more_days_and_its_advice_runs(site, tmp_pa
     assert shlex.split(predict)[:3] == command[:3]
     site.command(*shlex.split(predict)[3:])
     assert len(pd.read_csv(folder / "scores.csv")) == len(pd.read_csv(folder / "sample.csv")) > 800
+
+    serve, curl = map(shlex.split, second.stdout.splitlines()[-2:])
+    assert serve == [*command[:3], "serve", str(folder / "output")]
+    assert curl[:3] == ["curl", "localhost:8000/predict", "-d"]
+    scores = Predictor(folder / "output").predict(**json.loads(curl[3]))
+    assert scores == pytest.approx([pd.read_csv(folder / "scores.csv").score[0]], abs=1e-6)
 
 
 def test_a_folder_of_other_work_is_left_alone(run, tmp_path):

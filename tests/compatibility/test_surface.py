@@ -29,8 +29,11 @@ def python_names():
     predictor = {name: member for name, member in vars(ps_trainer.Predictor).items() if name[0] != "_"}
     calls = {name: getattr(ps_trainer, name) for name in ("train", "Predictor", "status", "evaluate")}
     for name, call in (calls | {f"Predictor.{name}": member for name, member in predictor.items()}).items():
-        parameters = [] if isinstance(call, property) else inspect.signature(call).parameters
-        yield f"python {name}({', '.join(each for each in parameters if each != 'self')})"
+        parameters = {} if isinstance(call, property) else inspect.signature(call).parameters
+        names = [each for each in parameters if each != "self"]
+        required = sum(parameters[each].default is inspect.Parameter.empty for each in names)
+        for count in range(required, len(names) + 1):  # so that a new optional parameter changes no line
+            yield f"python {name}({', '.join(names[:count])})"
 
 
 def commands():

@@ -1,0 +1,1 @@
+"""The server behind `ps-trainer serve`: one process loads dumps, and several others answer requests."""

@@ -1,0 +1,105 @@
+"""Scores the requests that have arrived together in one call of the net, and refuses what waits too long."""
+
+import asyncio
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from ps_trainer.data.requests import Request, RequestReader
+from ps_trainer.metrics.features import no_counts
+from ps_trainer.serving.http.limits import Refusal
+from ps_trainer.serving.http.metrics import ServerMetrics
+from ps_trainer.serving.model import ServedModel
+
+MAX_WAITING = 1024
+MAX_WAIT_SECONDS = 2.0
+_BATCH_ROWS = 512  # a batch takes no further request once it has so many rows
+_READING_SECONDS = 0.01  # nor once reading its requests has taken so long
+
+Read = Callable[[RequestReader], Request]
+Answer = tuple[np.ndarray, str]  # the scores, and the dump that gave them
+
+
+class _Waiter(NamedTuple):
+    read: Read
+    since: float
+    answer: asyncio.Future[Answer]
+
+
+class Batcher:
+    """Scores on the event loop's own thread, one batch in each turn of the loop.
+
+    No request waits for company: a batch is whatever arrived while the one before was scored.
+    """
+
+    def __init__(self, metrics: ServerMetrics) -> None:
+        self.model: ServedModel | None = None
+        self._metrics = metrics
+        self._waiting: deque[_Waiter] = deque()
+        self._scoring = threading.Lock()
+
+    def switch_to(self, model: ServedModel) -> None:
+        """Called from another thread, which then also spends the time to unmap the old model's memory."""
+        with self._scoring:
+            self._metrics.make_room(model.config)
+            _old, self.model = self.model, model
+
+    def score(self, read: Read) -> asyncio.Future[Answer]:
+        """`read` is called only when the request's turn has come, since the columns depend on the model."""
+        if len(self._waiting) >= MAX_WAITING:
+            raise overloaded()
+        loop = asyncio.get_running_loop()
+        if not self._waiting:
+            loop.call_soon(self._take_turn)
+        self._waiting.append(_Waiter(read, time.monotonic(), loop.create_future()))
+        return self._waiting[-1].answer
+
+    def _take_turn(self) -> None:
+        with self._scoring:
+            assert self.model
+            if batch := self._next_batch(self.model.requests):
+                self._answer(self.model, batch)
+        if self._waiting:
+            asyncio.get_running_loop().call_soon(self._take_turn)
+
+    def _next_batch(self, reader: RequestReader) -> list[tuple[Request, asyncio.Future[Answer]]]:
+        batch, rows, start = [], 0, time.monotonic()
+        while self._waiting and rows < _BATCH_ROWS and time.monotonic() - start < _READING_SECONDS:
+            read, since, answer = self._waiting.popleft()
+            if answer.cancelled():
+                continue
+            try:
+                if start - since > MAX_WAIT_SECONDS:
+                    raise overloaded()
+                batch.append((request := read(reader), answer))
+                rows += request.length
+            except Exception as error:
+                answer.set_exception(error)
+        return batch
+
+    def _answer(self, model: ServedModel, batch: list[tuple[Request, asyncio.Future[Answer]]]) -> None:
+        try:
+            counts = no_counts(model.config.data)
+            scores = model.score_requests([request for request, _ in batch], counts)
+            for row in np.flatnonzero(~np.isfinite(scores).all(axis=1))[:1]:
+                raise Refusal(422, f"row {row + 1}: the model gives it no finite score; check its numbers")
+        except Exception as error:
+            if len(batch) == 1:
+                batch[0][1].set_exception(error)
+                return
+            for each in batch:  # one at a time, so that only the request at fault fails
+                self._answer(model, [each])
+            return
+        self._metrics.count_batch(scores, counts)
+        scores, start = scores[:, 0] if scores.shape[1] == 1 else scores, 0
+        for request, answer in batch:
+            answer.set_result((scores[start : start + request.rows], model.name))
+            start += request.rows
+
+
+def overloaded() -> Refusal:
+    return Refusal(503, "the server is overloaded; try again later")

@@ -1,0 +1,169 @@
+"""What `/metrics` shows. Each process counts in memory that all share, so any of them can report the sum."""
+
+import mmap
+import time
+from bisect import bisect_left
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
+
+from ps_trainer.clock import end_timestamp
+from ps_trainer.config import Config
+from ps_trainer.metrics.features import FIRST_BUCKET, UNKNOWN
+from ps_trainer.serving.model import ServedModel
+
+_PREFIX = "ps_trainer_serve_"
+_ROUTES = {"predict": 0, "infer": 1, "other": 2}
+_SECONDS = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5)
+_PROBABILITIES = np.array([1e-4, 3e-4, 0.001, 0.003, 0.01, 0.02, 0.05, *np.arange(1, 10) / 10, 0.95, 0.99])
+_AMOUNTS = np.array([-1000, -100, -10, -1, 0, 0.1, 0.3, 1, 3, 10, 30, 100, 300, 1e3, 3e3, 1e4, 1e5, 1e6])
+
+# A histogram has a count for each bound, one for what lies beyond, and last the sum.
+_OF_A_SCORER = np.dtype(
+    [
+        ("requests", "f8", (len(_ROUTES), 600)),  # by route and status
+        ("seconds", "f8", (len(_ROUTES), len(_SECONDS) + 2)),
+        ("batches", "f8"),
+        ("scores", "f8", (1 << 10, len(_PROBABILITIES) + 2)),  # by label
+        ("ids", "f8", (1 << 16, 2)),  # by feature: all, and unknown
+    ]
+)
+_OF_THE_LOADER = np.dtype(
+    [(name, "f8") for name in ("loaded_at", "pass_end", "checked_at", "loads", "failures", "failing")]
+    + [("dump", "S32")]
+)
+
+
+class ServerMetrics:
+    """A collector in the sense of `prometheus_client`. It is made before the processes are forked."""
+
+    def __init__(self, scorers: int) -> None:
+        self._loader = _shared(_OF_THE_LOADER, 1)[0]
+        self._loader["checked_at"] = time.time()
+        self._all = _shared(_OF_A_SCORER, scorers)
+        # Every scorer is given every model, in the same order, so they all choose the same places.
+        self._label_places: dict[tuple[str, bool], int] = {}
+        self._feature_places: dict[str, int] = {}
+        self._labels: dict[str, int] = {}
+        self._features: dict[str, int] = {}
+        self._feature_rows, self._bounds = np.empty(0, np.intp), _PROBABILITIES
+        self.count_as(0)
+
+    def count_as(self, scorer: int) -> None:
+        own = self._all[scorer : scorer + 1]
+        self._requests, self._seconds, self._batches = own["requests"][0], own["seconds"][0], own["batches"]
+        self._scores, self._ids = own["scores"][0], own["ids"][0]
+
+    @property
+    def is_ready(self) -> bool:
+        """Whether every scorer has a model."""
+        return bool(self._loader["loads"])
+
+    def make_room(self, config: Config) -> None:
+        """Gives the labels and features of the model that is served from now on their counters."""
+        regression = config.train.regression
+        self._bounds = _AMOUNTS if regression else _PROBABILITIES
+        self._labels = {name: _place(self._label_places, (name, regression)) for name in config.data.label}
+        self._features = {each.name: _place(self._feature_places, each.name) for each in config.data.sparse}
+        self._feature_rows = np.array(list(self._features.values()), np.intp)
+
+    def count_load(self, model: ServedModel) -> None:
+        self._loader["pass_end"] = end_timestamp(model.dump.manifest.pass_.end, model.config.passes.timezone)
+        self._loader["dump"], self._loader["loaded_at"] = model.name, time.time()
+        self._loader["loads"] += 1
+
+    def count_refresh(self, *, failed: bool) -> None:
+        self._loader["failing"] = failed
+        self._loader["failures"] += failed
+        if not failed:
+            self._loader["checked_at"] = time.time()
+
+    def count_request(self, route: str, status: int, seconds: float) -> None:
+        self._requests[_ROUTES[route], status] += 1
+        if status == 200:
+            self._seconds[_ROUTES[route], bisect_left(_SECONDS, seconds)] += 1
+            self._seconds[_ROUTES[route], -1] += seconds
+
+    def count_batch(self, scores: np.ndarray, counts: np.ndarray) -> None:
+        """`counts` is what a `FeatureCounter` found in the batch."""
+        self._batches += 1
+        sparse = counts[: len(self._features)]
+        self._ids[self._feature_rows, 0] += sparse[:, FIRST_BUCKET:].sum(axis=1)
+        self._ids[self._feature_rows, 1] += sparse[:, UNKNOWN]
+        for place, own in zip(self._labels.values(), scores.T, strict=True):
+            self._scores[place, :-1] += np.bincount(
+                self._bounds.searchsorted(own), minlength=len(self._bounds) + 1
+            )
+            self._scores[place, -1] += own.sum()
+
+    def collect(self) -> Iterator[Metric]:
+        yield from self._of_requests()
+        yield from self._of_the_model()
+        yield from self._of_the_data()
+
+    def _of_requests(self) -> Iterator[Metric]:
+        requests = CounterMetricFamily(_PREFIX + "requests", "Answered requests", labels=["route", "status"])
+        seconds = HistogramMetricFamily(_PREFIX + "request_seconds", "Time to give scores", labels=["route"])
+        for route, place in _ROUTES.items():
+            counts = self._all["requests"][:, place].sum(axis=0)
+            # The usual statuses are there from the start, or a rate would miss the first of each.
+            for status in sorted({200, 400, 500, 503, *np.flatnonzero(counts).tolist()}):
+                requests.add_metric([route, str(status)], counts[status])
+            if route != "other":
+                seconds.add_metric([route], *_histogram(_SECONDS, self._all["seconds"][:, place]))
+        yield from (requests, seconds)
+        yield CounterMetricFamily(_PREFIX + "batches", "Calls of the net", self._all["batches"].sum())
+
+    def _of_the_model(self) -> Iterator[Metric]:
+        loader, now = self._loader, time.time()
+        yield _gauge("ready", "1 once a model is served", self.is_ready)
+        yield _gauge("refresh_failing", "1 while the latest dump cannot be loaded", loader["failing"])
+        yield _gauge(
+            "refresh_age_seconds", "Time since the server was last up to date", now - loader["checked_at"]
+        )
+        yield CounterMetricFamily(_PREFIX + "refresh_failures", "Failed refreshes", loader["failures"])
+        yield CounterMetricFamily(_PREFIX + "loads", "Switches to another dump", loader["loads"])
+        if self.is_ready:
+            yield _gauge(
+                "model_age_seconds", "Time since the end of the served pass", max(now - loader["pass_end"], 0)
+            )
+            yield _gauge("loaded_seconds", "Time since the served dump was loaded", now - loader["loaded_at"])
+            dump = GaugeMetricFamily(_PREFIX + "dump_info", "The served dump", labels=["dump"])
+            dump.add_metric([loader["dump"].decode()], 1)
+            yield dump
+
+    def _of_the_data(self) -> Iterator[Metric]:
+        scores = HistogramMetricFamily(_PREFIX + "score", "The scores that were given", labels=["label"])
+        for label, place in self._labels.items():
+            scores.add_metric([label], *_histogram(self._bounds, self._all["scores"][:, place]))
+        ids = CounterMetricFamily(_PREFIX + "ids", "Ids that were looked up", labels=["feature"])
+        unknown = CounterMetricFamily(_PREFIX + "unknown_ids", "Ids that the dump lacked", labels=["feature"])
+        share = GaugeMetricFamily(
+            _PREFIX + "unknown_share", "Their share since the start", labels=["feature"]
+        )
+        for feature, place in self._features.items():
+            looked_up, lacking = self._all["ids"][:, place].sum(axis=0)
+            for family, value in ((ids, looked_up), (unknown, lacking), (share, lacking / max(looked_up, 1))):
+                family.add_metric([feature], value)
+        yield from (scores, ids, unknown, share)
+
+
+def _shared(dtype: np.dtype, count: int) -> np.ndarray:
+    """Zeros that forked processes share. A page takes memory only once it is used."""
+    return np.frombuffer(mmap.mmap(-1, count * dtype.itemsize), dtype)
+
+
+def _place(places: dict[Any, int], name: Any) -> int:
+    return places.setdefault(name, len(places))
+
+
+def _gauge(name: str, text: str, value: float) -> Metric:
+    return GaugeMetricFamily(_PREFIX + name, text, value)
+
+
+def _histogram(bounds: Any, by_scorer: np.ndarray) -> tuple[list[tuple[str, float]], float]:
+    *counts, total = by_scorer.sum(axis=0)
+    names = [*(str(float(bound)) for bound in bounds), "+Inf"]
+    return list(zip(names, np.cumsum(counts), strict=True)), total
