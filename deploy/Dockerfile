@@ -7,7 +7,7 @@ COPY server server
 COPY worker worker
 COPY passes passes
 RUN python -m venv /opt/ps-trainer \
-    && /opt/ps-trainer/bin/pip install --no-cache-dir --constraint constraints.txt ".[s3]"
+    && /opt/ps-trainer/bin/pip install --no-cache-dir --constraint constraints.txt ".[s3,serve]"
 
 FROM python:3.11-slim
 # tini reaps the data commands that a killed worker leaves behind.

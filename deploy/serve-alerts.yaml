@@ -1,0 +1,78 @@
+# Prometheus alert rules for `ps-trainer serve`, scraped under the job name "ps-trainer-serve".
+# The limit on the model's age suits a dump every hour. Set the one on latency to what your callers allow.
+groups:
+  - name: ps-trainer-serve
+    rules:
+      - alert: ServingDown
+        expr: up{job="ps-trainer-serve"} == 0 or absent(up{job="ps-trainer-serve"})
+        for: 2m
+        labels: {severity: page}
+        annotations:
+          summary: A server does not answer.
+
+      - alert: ServingNotReady
+        expr: ps_trainer_serve_ready == 0
+        for: 15m
+        labels: {severity: page}
+        annotations:
+          summary: A server has no model. Its log says what it waits for.
+
+      - alert: ServingCannotRefresh
+        # The age also grows while a call to the store hangs, which raises no error.
+        expr: ps_trainer_serve_refresh_age_seconds > 15 * 60 and ps_trainer_serve_ready == 1
+        labels: {severity: warning}
+        annotations:
+          summary: A server has not caught up with the output for {{ $value | humanizeDuration }}. Its log says why.
+
+      - alert: ServingModelOld
+        expr: ps_trainer_serve_model_age_seconds > 4 * 3600
+        for: 10m
+        labels: {severity: page}
+        annotations:
+          summary: The served model has seen no data of the last {{ $value | humanizeDuration }}.
+
+      - alert: ServingFails
+        expr: |
+          sum(rate(ps_trainer_serve_requests_total{route!="other", status=~"5.."}[5m]))
+          > 0.01 * sum(rate(ps_trainer_serve_requests_total{route!="other"}[5m]))
+        for: 5m
+        labels: {severity: page}
+        annotations:
+          summary: More than one request in a hundred fails. Status 503 means overload, so add cores or replicas.
+
+      - alert: ServingRefusesRequests
+        expr: |
+          sum(rate(ps_trainer_serve_requests_total{route!="other", status=~"4.."}[5m]))
+          > 0.01 * sum(rate(ps_trainer_serve_requests_total{route!="other"}[5m]))
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: More than one request in a hundred is wrong. The model may have a feature that callers do not send.
+
+      - alert: ServingSlow
+        expr: histogram_quantile(0.99, sum by (le) (rate(ps_trainer_serve_request_seconds_bucket[5m]))) > 0.1
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: One request in a hundred takes {{ $value | humanizeDuration }} or longer.
+
+      - alert: ServingUnknownIds
+        expr: |
+          sum by (feature) (rate(ps_trainer_serve_unknown_ids_total[30m]))
+          > 0.5 * sum by (feature) (rate(ps_trainer_serve_ids_total[30m]))
+        for: 30m
+        labels: {severity: warning}
+        annotations:
+          summary: The model lacks most ids of {{ $labels.feature }}. Callers may write them in another way than the logs do.
+
+      - alert: ServingScoresShifted
+        expr: |
+          abs(ln(
+            (sum by (label) (rate(ps_trainer_serve_score_sum[1h])) / sum by (label) (rate(ps_trainer_serve_score_count[1h])))
+            /
+            (sum by (label) (rate(ps_trainer_serve_score_sum[1d])) / sum by (label) (rate(ps_trainer_serve_score_count[1d])))
+          )) > scalar(ln(vector(1.5)))
+        for: 1h
+        labels: {severity: warning}
+        annotations:
+          summary: The mean score of {{ $labels.label }} is off the last day's by more than a factor of 1.5.
