@@ -3,6 +3,8 @@ import signal
 
 import pytest
 
+from tests.azurite import azure, azure_server  # noqa: F401
+from tests.hdfs import hdfs, hdfs_server  # noqa: F401
 from tests.s3 import s3, s3_server  # noqa: F401
 
 # A shell makes its background commands ignore Ctrl-C, and the processes of the tests would inherit that.

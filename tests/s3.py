@@ -3,26 +3,20 @@
 import json
 import secrets
 import shutil
-import socket
-import subprocess
-import time
 from collections.abc import Iterator
-from contextlib import ExitStack
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import pytest
 
 from ps_trainer.storage import open_url
+from tests.servers import TOOLS, Place, free_ports, running
 
 KEY, SECRET = "test-access-key", "test-secret-Zq81xv"
 _PORTS = [f"-{part}.port{kind}" for part in ("master", "volume", "filer", "s3") for kind in ("", ".grpc")]
 
 
-class Bucket(NamedTuple):
-    url: str
-    options: dict[str, Any]
-
+class Bucket(Place):
     @property
     def environment(self) -> dict[str, str]:
         """For commands that take no config, such as `status` and `verify`."""
@@ -32,29 +26,25 @@ class Bucket(NamedTuple):
 @pytest.fixture(scope="session")
 def s3_server(tmp_path_factory: pytest.TempPathFactory) -> Iterator[dict[str, Any]]:
     """Starts the server once, and gives its storage options."""
-    tools = Path(__file__).parent.parent / ".tools/s3/bin"
-    weed = shutil.which("weed") or shutil.which("weed", path=tools)
+    weed = shutil.which("weed") or shutil.which("weed", path=TOOLS / "s3/bin")
     if not weed:
         pytest.skip("no S3 server: SeaweedFS's `weed` is not on PATH or under .tools/; run .ci/install-s3")
     folder = tmp_path_factory.mktemp("s3")
-    ports = dict(zip(_PORTS, _free_ports(len(_PORTS)), strict=True))
+    ports = dict(zip(_PORTS, free_ports(len(_PORTS)), strict=True))
     options = {
         "key": KEY,
         "secret": SECRET,
         "endpoint_url": f"http://127.0.0.1:{ports['-s3.port']}",
         "client_kwargs": {"region_name": "us-east-1"},
     }
-    with pytest.MonkeyPatch.context() as patch, open(folder / "log", "w") as log:
+    with pytest.MonkeyPatch.context() as patch:
         patch.setenv("AWS_EC2_METADATA_DISABLED", "true")
         patch.setenv("no_proxy", "127.0.0.1", prepend=",")
-        server = subprocess.Popen(_command(weed, folder, ports), cwd=folder, stdout=log, stderr=log)
         try:
-            _wait_until_listening(server, ports["-s3.port"], folder / "log")
-            _wait_until_warm(options)
-            yield options
+            with running(_command(weed, folder, ports), folder / "log", ports["-s3.port"]):
+                _wait_until_warm(options)
+                yield options
         finally:
-            server.kill()
-            server.wait()
             for port in ports.values():  # No flag moves these sockets.
                 for leftover in Path("/tmp").glob(f"seaweedfs-*-grpc-{port}.sock"):
                     leftover.unlink()
@@ -85,22 +75,6 @@ def _command(weed: str, folder: Path, ports: dict[str, int]) -> list[str]:
         *("-volume.max=100", "-master.volumeSizeLimitMB=256", "-volume.minFreeSpace=0"),
         *(f"{flag}={port}" for flag, port in ports.items()),
     ]
-
-
-def _free_ports(count: int) -> list[int]:
-    with ExitStack() as stack:
-        servers = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)]
-        return [server.getsockname()[1] for server in servers]
-
-
-def _wait_until_listening(server: subprocess.Popen[bytes], port: int, log: Path) -> None:
-    deadline = time.monotonic() + 120
-    while server.poll() is None and time.monotonic() < deadline:
-        with socket.socket() as probe:
-            if probe.connect_ex(("127.0.0.1", port)) == 0:
-                return
-        time.sleep(0.1)
-    pytest.fail(f"the S3 server did not start:\n{log.read_text()[-3000:]}")
 
 
 def _wait_until_warm(options: dict[str, Any]) -> None:
