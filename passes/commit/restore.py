@@ -3,6 +3,7 @@
 import logging
 import time
 from collections.abc import Iterator
+from functools import partial
 from typing import NamedTuple
 
 from passes.commit.changes import fit
@@ -19,7 +20,7 @@ from ps_trainer.monitor.live.monitor import Monitor
 from ps_trainer.store.donefile import Donefile
 from ps_trainer.store.output import Output
 from ps_trainer.store.record import Ref
-from ps_trainer.store.snapshot import Manifest, locate, read_arrays, read_chain
+from ps_trainer.store.snapshot import Manifest, read_arrays, read_chain, read_warm_start
 from ps_trainer.wire.messages import Restore
 
 log = logging.getLogger("ps_trainer")
@@ -97,14 +98,16 @@ class Restorer:
         if config.warm_start is None:
             self._fill_servers(None, {}, 0, warm=False)
         else:
-            output, ref = locate(config.warm_start, config.storage_options)
-            stored = read_stored(config, self._net, output, ref, warm=True)
-            keys = self._fill_servers(ref, stored.dense, 0, warm=True)
-            state.guard, state.seen_until = GuardState(trained=stored.whole), ref.pass_.end
-            log.info("warm start: loaded %s keys from %s", f"{keys:,}", output.path(ref.path))
-            for note in stored.notes:
-                self._monitor.event("warning", f"warm start: {note}")
+            read_warm_start(config.warm_start, config.storage_options, partial(self._warm_start, state))
         return Restored(None, [], state)
+
+    def _warm_start(self, state: TrainerState, output: Output, ref: Ref) -> None:
+        stored = read_stored(self._config, self._net, output, ref, warm=True)
+        keys = self._fill_servers(ref, stored.dense, 0, warm=True)
+        log.info("warm start: loaded %s keys from %s", f"{keys:,}", output.path(ref.path))
+        for note in stored.notes:
+            self._monitor.event("warning", f"warm start: {note}")
+        state.guard, state.seen_until = GuardState(trained=stored.whole), ref.pass_.end
 
     def _fill_servers(self, ref: Ref | None, dense: Arrays, steps: int, *, warm: bool) -> int:
         requests = [Restore(ref, warm, each, self._net.offsets, steps) for each in self._net.to_slices(dense)]

@@ -21,7 +21,7 @@ from ps_trainer.errors import UserError
 from ps_trainer.monitor.wording import plural
 from ps_trainer.store.donefile import Donefile, Record
 from ps_trainer.store.output import Output
-from ps_trainer.store.snapshot import locate
+from ps_trainer.store.snapshot import despite_retention, read_warm_start
 from ps_trainer.wire.in_process import InProcess
 from ps_trainer.wire.messages import Applied, Begin, EndPass, Restore, Task, Work
 from ps_trainer.wire.transport import Transport
@@ -42,7 +42,9 @@ def dry_run(config: Config) -> Iterator[Line]:
     check_freeze(config, net.state)
     cut_holdout(config)
     yield from _plan(config, net)
-    yield from _resume_point(config, net, output, record)
+    yield from despite_retention(
+        lambda: Donefile(output).last, lambda last: [*_resume_point(config, net, output, last)]
+    )
     pass_, splits = _find_data(config, resume.next_minute(record))
     files, size = len({split.path for split in splits}), sum(split.size for split in splits)
     yield "Data", f"pass {pass_} has {plural(files, 'file')}, {size / 1e6:,.1f} MB"
@@ -73,9 +75,13 @@ def _resume_point(config: Config, net: DenseNet, output: Output, record: Record)
         notes = read_stored(config, net, output, ref, warm=False).notes
         notes += filter(None, [resume.gap(config.passes, record)])
     elif config.warm_start:
-        source, ref = locate(config.warm_start, config.storage_options)
-        yield "Resume", f"a new job in {output.url}, warm started from {source.path(ref.path)}"
-        notes = read_stored(config, net, source, ref, warm=True).notes
+        path, stored = read_warm_start(
+            config.warm_start,
+            config.storage_options,
+            lambda source, ref: (source.path(ref.path), read_stored(config, net, source, ref, warm=True)),
+        )
+        yield "Resume", f"a new job in {output.url}, warm started from {path}"
+        notes = stored.notes
     else:
         yield "Resume", f"a new job in {output.url}"
     yield from (("Change", note) for note in notes)

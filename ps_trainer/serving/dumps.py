@@ -1,6 +1,7 @@
 """Follows the dumps that a donefile publishes."""
 
 import threading
+from functools import partial
 
 from ps_trainer.clock import Pass
 from ps_trainer.errors import DamageError, UserError
@@ -8,7 +9,7 @@ from ps_trainer.serving.model import ServedModel, load_dump
 from ps_trainer.store.donefile import Donefile, Ref
 from ps_trainer.store.folders import find_retained
 from ps_trainer.store.output import Output
-from ps_trainer.store.snapshot import read_chain, read_manifest
+from ps_trainer.store.snapshot import PUBLISHED_AGAIN, despite_retention, read_chain, read_manifest
 
 
 class NoDumpError(UserError):
@@ -36,23 +37,31 @@ class DumpFollower:
         if at is None:
             self.refresh()
         else:
-            dumps = (record.dump for record in self._donefile.newest_first() if record.dump)
-            self._move_to(find_retained(output, dumps, at, "dump"))
+            despite_retention(partial(self._named, at), self._move_to)
 
     def refresh(self) -> bool:
         if self._pinned:
             return False
         with self._refreshing:
-            self._donefile.refresh()
-            while (ref := self._donefile.last.dump) and ref != self._ref:
-                try:
-                    self._move_to(ref)
-                    return True
-                except DamageError:
-                    self._donefile.refresh()  # Retention may have removed it meanwhile, for a newer one.
-                    if self._donefile.last.dump == ref:
-                        raise
-            return False
+            before = self._ref
+            despite_retention(self._latest, self._move_to_latest)
+            return self._ref != before
+
+    def _named(self, at: str) -> Ref:
+        self._donefile.refresh()
+        dumps = (record.dump for record in self._donefile.newest_first() if record.dump)
+        return find_retained(self._output, dumps, at, "dump")
+
+    def _latest(self) -> Ref | None:
+        self._donefile.refresh()
+        return self._donefile.last.dump
+
+    def _move_to_latest(self, ref: Ref | None) -> None:
+        try:
+            if ref and ref != self._ref:
+                self._move_to(ref)
+        except DamageError as error:
+            raise DamageError(f"{error}. {PUBLISHED_AGAIN}") from None
 
     def _move_to(self, ref: Ref) -> None:
         """Applies the deltas up to `ref`, or loads it from its base if they do not lead on from the model.

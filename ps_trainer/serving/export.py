@@ -7,23 +7,30 @@ from ps_trainer.config import Config
 from ps_trainer.config.problems import nearest
 from ps_trainer.errors import UserError
 from ps_trainer.serving.results import PART_ROWS, ResultFile
-from ps_trainer.store.donefile import Donefile
+from ps_trainer.store.donefile import Donefile, Ref
 from ps_trainer.store.output import Output
 from ps_trainer.store.rows import load_rows
-from ps_trainer.store.snapshot import read_chain
+from ps_trainer.store.snapshot import despite_retention, read_chain
 from ps_trainer.table.shard import Tables
 from ps_trainer.table.table import Table
 
 
 def export_feature(output: Output, feature: str, result: ResultFile) -> int:
     """Writes the keys in the order of their ids, and returns how many there are."""
-    record = Donefile(output).last
-    checkpoint = record.provisional or record.checkpoint
-    if checkpoint is None:
+
+    def latest() -> Ref:
+        record = Donefile(output).last
+        if checkpoint := record.provisional or record.checkpoint:
+            return checkpoint
         raise UserError(f"{output.url} holds no checkpoint; give the output folder of a job")
-    chain = read_chain(output, checkpoint)
-    tables = Tables(_with_only(Config.model_validate(chain[-1].config), feature))
-    load_rows(output, chain, tables)
+
+    def load(checkpoint: Ref) -> Tables:
+        chain = read_chain(output, checkpoint)
+        tables = Tables(_with_only(Config.model_validate(chain[-1].config), feature))
+        load_rows(output, chain, tables)
+        return tables
+
+    tables = despite_retention(latest, load)
     table, order = tables[0], np.argsort(tables[0].records["id"])
     parts = (_to_arrow(table, order[at : at + PART_ROWS]) for at in range(0, len(order), PART_ROWS))
     return result.write(parts, _to_arrow(table, order[:0]))

@@ -3,10 +3,10 @@
 import json
 import re
 import secrets
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, TypeVar
 
 import numpy as np
 import safetensors.numpy
@@ -19,8 +19,14 @@ from ps_trainer.store.folders import FOLDER_NAME, MANIFEST
 from ps_trainer.store.output import Output
 from ps_trainer.store.record import Ref, checksum
 
+T = TypeVar("T")
+R = TypeVar("R")
+
 VERSION = 1
 """The version of the manifest and of the files that it lists."""
+PUBLISHED_AGAIN = (
+    "A running job publishes a damaged dump again by itself, and so does the next `ps-trainer train`"
+)
 WEIGHTS = "model/"
 """What the names of the dense net's weights start with, in the file whose role is "dense"."""
 
@@ -120,6 +126,23 @@ def read_chain(output: Output, ref: Ref) -> list[Manifest]:
     while parent := chain[-1].parent:
         chain.append(read_manifest(output, parent))
     return chain[::-1]
+
+
+def despite_retention(find: Callable[[], T], read: Callable[[T], R]) -> R:
+    """Reads what `find` names. If a running job removes that meanwhile, it reads what has replaced it."""
+    found = find()
+    while True:
+        try:
+            return read(found)
+        except DamageError:
+            if found == (found := find()):
+                raise
+
+
+def read_warm_start(url: str, options: Mapping[str, Any] | None, read: Callable[[Output, Ref], R]) -> R:
+    """Reads the checkpoint that `locate` finds, also from the output of a job that is running."""
+    output, _ = locate(url, options)
+    return despite_retention(lambda: locate(url, options)[1], lambda ref: read(output, ref))
 
 
 def locate(url: str, options: Mapping[str, Any] | None = None) -> tuple[Output, Ref]:
