@@ -1,9 +1,50 @@
 """Keeps track of the best pass on held-out data, and of how many passes have followed it."""
 
+import logging
+from collections.abc import Callable
 from typing import Any
 
+from passes.inputs.plan import list_holdout
 from passes.state import TrainerState
+from ps_trainer.config import Config
 from ps_trainer.config.passes import HoldoutSettings
+from ps_trainer.data.splits import Split, cut
+from ps_trainer.errors import UserError
+
+log = logging.getLogger("ps_trainer")
+
+
+class HoldoutFiles:
+    """The held-out files, which may be replaced while the job runs."""
+
+    def __init__(self, config: Config) -> None:
+        self._config, self._files = config, list_holdout(config)
+        self._splits: list[Split] | None = cut(self._files, config.data)
+
+    def __bool__(self) -> bool:
+        return bool(self._files)
+
+    def score(self, state: TrainerState, scorer: Callable[[list[Split]], dict[str, Any]]) -> dict[str, Any]:
+        """Scores the files as they are now, and again if they are replaced meanwhile."""
+        self._have_changed(state)
+        while True:
+            try:
+                self._splits = self._splits or cut(self._files, self._config.data)
+                metrics = scorer(self._splits)
+            except UserError:
+                if not self._have_changed(state):
+                    raise
+            else:
+                if not self._have_changed(state):
+                    return metrics
+
+    def _have_changed(self, state: TrainerState) -> bool:
+        """Metrics on other rows cannot be compared, so the best one so far is then forgotten."""
+        if (files := list_holdout(self._config)) == self._files:
+            return False
+        self._files, self._splits, state.best_holdout, state.passes_since_best = files, None, None, 0
+        log.info("holdout.path has changed, so the search for the best pass starts anew")
+        return True
 
 
 def note_result(settings: HoldoutSettings, state: TrainerState, metrics: dict[str, Any]) -> bool:

@@ -2,6 +2,7 @@
 
 import logging
 import shlex
+from functools import partial
 from typing import NoReturn
 
 from passes import guard, holdout
@@ -11,7 +12,7 @@ from passes.execution.cluster import Cluster
 from passes.execution.task_stats import TaskStats, new_tally
 from passes.execution.training import Training
 from passes.inputs.partitions import Partitions
-from passes.inputs.plan import Plan, cut_holdout, plan_pass
+from passes.inputs.plan import Plan, plan_pass
 from passes.outcome import Outcome
 from passes.schedule import Due, due, passes_from
 from passes.state import PassProgress, TrainerState
@@ -50,16 +51,17 @@ class PassLoop:
         self._config, self._state, self._partitions, self._training = config, state, partitions, training
         self._committer, self._cluster, self._monitor = committer, cluster, monitor
         self._stopping = cluster.supervisor.stopping
-        self._holdout = cut_holdout(config)
+        self._holdout = holdout.HoldoutFiles(config)
         self._start = resume.next_minute(committer.last)
         self._dumped_before = set(resume.dumped_passes(committer.donefile.newest_first(), self._start))
         self._unsaved: Pass | None = None  # the last whole pass, while no checkpoint holds it
+        self._broken: Pass | None = None  # a pass whose weights were found unfit to save
 
     def run(self) -> None:
         for pass_ in passes_from(self._config.passes, self._start):
             if holdout.is_out_of_patience(self._config.holdout, self._state):
                 log.info("stopping early: holdout.patience passes in a row were not the best")
-                return
+                break
             skipped = resume.skip_reason(self._committer.last, pass_)
             outcome = Outcome(pass_, due(self._config.passes, pass_), skipped)
             files = self._wait_for_data(outcome)
@@ -72,15 +74,26 @@ class PassLoop:
             self._score_holdout(outcome, trained.stats.rows)
             written = self._write(outcome)
             self._commit(outcome, trained.stats, written)
+        # The weights are about to go, and with them the last chance to save them again.
+        self._committer.checker.check_all(lambda: None)
+        self._repair()
 
     def _wait_for_data(self, outcome: Outcome) -> list[DataFile]:
         if self._stopping.is_set():
             self._stop_between_passes()
+        self._repair()
         if outcome.skipped:
             return []
         with outcome.timing("wait"):
             data = self._config.at(outcome.pass_).data
-            arrival = self._partitions.wait(outcome.pass_, data, self._monitor.waiting, self._stopping)
+            arrival = self._partitions.wait(
+                outcome.pass_,
+                data,
+                self._monitor.waiting,
+                self._stopping,
+                self._state.partitions,
+                self._repair,
+            )
         if arrival is None:
             self._stop_between_passes()
         outcome.missing = arrival.missing
@@ -100,6 +113,8 @@ class PassLoop:
                         break
                 with outcome.timing("save"):
                     self._checkpoint_within(plan, progress)
+            if not outcome.skipped:
+                state.partitions = self._partitions.finish()
         except UserError as error:
             self._abandon(pass_, str(error))
             raise
@@ -161,11 +176,31 @@ class PassLoop:
     def _score_holdout(self, outcome: Outcome, trained_rows: int) -> None:
         settings, last = self._config.holdout, outcome.pass_.end == self._config.passes.span.end
         if self._holdout and (trained_rows or last):
-            outcome.holdout = self._training.score_holdout(outcome.pass_, self._holdout)
+            outcome.holdout = self._holdout.score(
+                self._state, partial(self._training.score_holdout, outcome.pass_)
+            )
         if outcome.holdout and trained_rows:
             outcome.best = holdout.note_result(settings, self._state, outcome.holdout) and settings.keep_best
             ends = holdout.is_out_of_patience(settings, self._state)
             outcome.due = Due(outcome.due.checkpoint or outcome.best or ends, outcome.due.dump or ends)
+
+    def _repair(self) -> None:
+        """Between two passes, saves again what was found damaged."""
+        state, last, damaged = self._state, self._committer.last, self._committer.damaged()
+        pass_ = state.finished or (last.checkpoint and last.checkpoint.pass_)
+        if not any(damaged) or not pass_ or state.progress or pass_ == self._broken:
+            return
+        # After a crash serving may be ahead of the weights, which then have to catch up first.
+        may_publish = state.guard.may_publish and last.dump is not None and last.dump.pass_.end <= pass_.end
+        if not any(saves := damaged._replace(dump=damaged.dump and may_publish)):
+            return
+        if self._unsaved and guard.broken_scores(self._training.probe(self._unsaved)):
+            self._broken = pass_
+            return
+        self._committer.save_again(pass_, state, saves)
+        self._unsaved = None if saves.checkpoint else self._unsaved
+        saved = ["a full checkpoint"] * saves.checkpoint + ["a base dump"] * saves.dump
+        log.info("wrote %s of pass %s in place of the damaged one", " and ".join(saved), pass_)
 
     def _write(self, outcome: Outcome) -> Written | None:
         pass_, committer = outcome.pass_, self._committer
@@ -195,8 +230,13 @@ class PassLoop:
             raise Stopped
 
     def _stop_between_passes(self) -> NoReturn:
+        self._repair()
         # Broken weights are not saved. Their passes are trained again, and the guard acts then.
-        if self._unsaved and not guard.broken_scores(self._training.probe(self._unsaved)):
+        if (
+            self._unsaved
+            and self._unsaved != self._broken
+            and not guard.broken_scores(self._training.probe(self._unsaved))
+        ):
             self._committer.save_checkpoint(self._unsaved, self._state)
         raise Stopped
 

@@ -1,6 +1,8 @@
 """A run from start to end. It restores the servers and runs the pass loop, again each time that goes back."""
 
 import logging
+import shlex
+from functools import partial
 from typing import Literal
 
 from passes.commit import resume
@@ -15,7 +17,9 @@ from passes.inputs.partitions import Partitions
 from passes.loop import GoBack, PassLoop, Stopped
 from passes.schedule import passes_from
 from passes.state import TrainerState
+from ps_trainer.clock import Pass
 from ps_trainer.config import Config
+from ps_trainer.errors import OutageError
 from ps_trainer.monitor.live.monitor import Monitor
 from ps_trainer.wire.transport import TransportError
 
@@ -34,7 +38,7 @@ def run(
     check_freeze(config, net.state)
     restorer = Restorer(config, committer.output, committer.donefile, cluster, net, monitor)
     training = Training(config, dispatcher, net.state, committer.output, monitor)
-    partitions, go_back = Partitions(config), None
+    partitions, go_back = Partitions(config, on_late=partial(_warn_of_late_files, committer, monitor)), None
     cluster.form()
     while True:
         try:
@@ -47,12 +51,25 @@ def run(
         except TransportError as error:
             go_back = None
             cluster.form(after=error)
-        except Stopped:
+        except (Stopped, OutageError) as ending:
+            if not cluster.supervisor.stopping.is_set():
+                raise
+            if isinstance(ending, OutageError):
+                log.warning("what was trained since the last commit is not saved: %s", ending)
             log.info("stopped; the same command goes on from here")
             return "stopped"
         else:
             partitions.warn_of_late_files()
             return "finished"
+
+
+def _warn_of_late_files(committer: Committer, monitor: Monitor, text: str, pass_: Pass) -> None:
+    """Offers a rollback only if retention has left a checkpoint from before the pass."""
+    earlier = next((ref for ref in committer.donefile.checkpoints() if ref.pass_.end <= pass_.start), None)
+    if earlier and committer.output.exists(earlier.path):
+        command = f"ps-trainer rollback {shlex.quote(committer.output.url)} --to {earlier.pass_}"
+        text += f". Or stop the job now, and train the pass again after `{command}`"
+    monitor.event("warning", text)
 
 
 def _restore(

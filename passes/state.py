@@ -5,6 +5,7 @@ from typing import Any
 
 from passes.execution.task_stats import TaskStats
 from passes.guard import GuardState
+from passes.inputs.late import TrainedPartitions
 from ps_trainer.clock import Pass
 from ps_trainer.metrics.drift import FeatureHistory
 from ps_trainer.metrics.scorecard import Scorecard
@@ -32,6 +33,7 @@ class TrainerState:
     passes_since_best: int = 0
     seen_until: int = 0  # the minute up to which the model of a warm start had learned
     progress: PassProgress | None = None
+    partitions: TrainedPartitions = field(default_factory=dict)  # those that still take late files
     # A checkpoint stores the fields above, and the donefile's record the two below.
     finished: Pass | None = None  # the last whole pass, if there was one since the restore
     rollbacks: int = 0  # since the last healthy pass

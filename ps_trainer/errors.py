@@ -14,7 +14,7 @@ class UserError(Failure):
 
 
 class OutageError(Failure):
-    """The store that holds the data fails in a way that may pass. The same request is worth trying later."""
+    """A store fails in a way that may pass. The same request is worth trying later."""
 
 
 class DamageError(Failure):

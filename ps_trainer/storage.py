@@ -1,27 +1,16 @@
-"""Opening any fsspec URL: fresh listings, retries, and no secret in a message."""
+"""Opening any fsspec URL: fresh and whole listings, and no secret in a message."""
 
-import errno
-import logging
-import random
 import re
-import time
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, TypeVar
+from contextlib import suppress
+from typing import Any
 from urllib.parse import unquote
 
-from ps_trainer.errors import UserError
+from ps_trainer.errors import OutageError, UserError
+from ps_trainer.outages import is_transient, retrying
 
-log = logging.getLogger("ps_trainer")
-T = TypeVar("T")
-
-RETRY_DELAYS: tuple[float, ...] = (0.2, 0.5, 1, 2, 4, 8, 15)
-"""The longest pause, in seconds, before each further attempt."""
-
-_LASTING_ERRORS = (FileNotFoundError, FileExistsError, PermissionError, IsADirectoryError, NotADirectoryError)
-NO_ROOM = {errno.ENOSPC, errno.EDQUOT, errno.EFBIG}
-_LASTING_ERRNOS = NO_ROOM | {errno.EINVAL, errno.ELOOP, errno.ENAMETOOLONG, errno.ENOSYS, errno.EROFS}
-# botocore and aiohttp are optional, and their network errors are not OSErrors, so these go by name.
-_NETWORK_ERRORS = {"ConnectionError", "HTTPClientError", "ClientConnectionError", "ClientPayloadError"}
+_EXTRAS = {"s3fs": "s3", "adlfs": "azure", "gcsfs": "gcs", "libhdfs": "hdfs", "libjvm": "hdfs"}
+"""The extra that is missing, by a word in the error."""
 
 # A password may hold "/" and "@". A user name with no password is no secret, as in abfs://container@account,
 # except over HTTP, where it may be a token.
@@ -42,37 +31,46 @@ def open_url(url: str, options: Mapping[str, Any] | None = None) -> tuple[Any, s
     if not is_url(url):
         # A plain path is never parsed, so "::" in a folder's name is just text.
         return fsspec.filesystem("file"), url
+
+    def connect() -> tuple[Any, str]:
+        try:
+            return fsspec.url_to_fs(url, **(options or {}))
+        except (ImportError, OSError) as error:
+            if extra := next((extra for word, extra in _EXTRAS.items() if word in str(error)), None):
+                raise UserError(f"cannot open {redact(url)}; pip install 'ps-trainer[{extra}]'") from None
+            raise
+
     try:
-        fs, path = retrying(lambda: fsspec.url_to_fs(url, **(options or {})))
+        fs, path = retrying(connect, redact(url))
+    except UserError:
+        raise
     except Exception as error:
-        fix = "pip install 'ps-trainer[s3]'" if "s3fs" in str(error) else "check the URL and storage_options"
-        raise UserError(f"cannot open {redact(url)}: {describe(error, url, options)}; {fix}") from None
+        problem = f"cannot open {redact(url)}: {describe(error, url, options)}"
+        if is_transient(error):
+            raise outage(problem) from None
+        raise UserError(f"{problem}; check the URL and storage_options") from None
     # A cached listing hides what other processes write. Some filesystems refuse this as an argument.
     fs.dircache.use_listings_cache = False
     fs.dircache.clear()
     return fs, path
 
 
-def retrying(action: Callable[[], T]) -> T:
-    """Calls `action`, and again with growing pauses while it fails in a way that may pass."""
-    for delay in RETRY_DELAYS:
-        try:
-            return action()
-        except Exception as error:
-            if not is_transient(error):
-                raise
-            # Only the error's type is logged, since its text may quote credentials.
-            log.warning("storage request failed (%s); trying again within %g s", type(error).__name__, delay)
-        time.sleep(delay * random.SystemRandom().uniform(0.5, 1))
-    return action()
+def walk(fs: Any, folder: str, wanted: Callable[[str], bool] = bool) -> Iterator[dict[str, Any]]:
+    """The details of all that lies below a folder and has a wanted name. A folder follows its contents.
+
+    fsspec's own `walk` and `find` take a folder that they cannot list for an empty one.
+    """
+    for details in fs.ls(folder, detail=True):
+        path = details["name"].rstrip("/")
+        if path.strip("/") != folder.strip("/") and wanted(path.rpartition("/")[2]):
+            if details["type"] == "directory":
+                with suppress(FileNotFoundError):  # It was removed since it was listed.
+                    yield from walk(fs, path, wanted)
+            yield details
 
 
-def is_transient(error: BaseException) -> bool:
-    if isinstance(error, OSError):
-        return not isinstance(error, _LASTING_ERRORS) and error.errno not in _LASTING_ERRNOS
-    if isinstance(status := getattr(error, "status", None), int):
-        return status in (408, 429) or status >= 500
-    return any(kind.__name__ in _NETWORK_ERRORS for kind in type(error).__mro__)
+def outage(problem: str) -> OutageError:
+    return OutageError(f"{problem}; run the same command again when the store answers")
 
 
 def redact(text: str) -> str:

@@ -11,6 +11,7 @@ from functools import cached_property
 from typing import Any, Literal, NamedTuple
 
 from passes.commit import records
+from passes.commit.checker import Checker
 from passes.commit.dense_net import Arrays, DenseNet
 from passes.commit.restore import Restored
 from passes.commit.stored_state import write_state
@@ -25,7 +26,7 @@ from ps_trainer.store.lease import Lease
 from ps_trainer.store.models import model_fingerprint, write_model
 from ps_trainer.store.output import Output
 from ps_trainer.store.record import Record, Ref, checksum
-from ps_trainer.store.retention import remove_unretained
+from ps_trainer.store.retention import remove_unretained, with_ancestors
 from ps_trainer.store.snapshot import Manifest, fresh_folder, write_arrays, write_manifest
 from ps_trainer.wire.messages import GetDense, Save
 
@@ -71,6 +72,7 @@ class Committer:
         self._checkpoint: Ref | None = None
         self._chain_keys: list[int] = []
         self._dump: Ref | None = None
+        self.checker = Checker(output)
 
     @property
     def last(self) -> Record:
@@ -81,6 +83,27 @@ class Committer:
         extendable = restored.chain and restored.chain[-1].state["layout"] == self._layout
         self._checkpoint, self._dump = restored.checkpoint if extendable else None, None
         self._chain_keys = [_count_keys(manifest) for manifest in restored.chain]
+        self._watch()
+
+    def damaged(self) -> Due:
+        """Whether the latest checkpoint and the latest dump are known to be damaged."""
+        return Due(
+            self._is_damaged(self.last.provisional or self.last.checkpoint), self._is_damaged(self.last.dump)
+        )
+
+    def save_again(self, pass_: Pass, state: TrainerState, due: Due) -> None:
+        """Replaces damaged snapshots by the weights as they are after this pass."""
+        last = self.last
+        record = replace(
+            records.after_passes(last, state, self._config), kind="pass", reason="damage was repaired"
+        )
+        written = self.write(self.capture(pass_, state, due))
+        if written.dump:
+            record = records.with_dump(record, written.dump, time.time())
+        if written.checkpoint:
+            is_best = last.best is not None and last.best.pass_ == pass_
+            record = records.with_checkpoint(record, written.checkpoint, is_best)
+        self._append(record)
 
     def capture(self, pass_: Pass, state: TrainerState, due: Due, best: bool = False) -> Capture:
         """Takes the dense net and the state as they are now. No step may be applied until `write` returns."""
@@ -141,18 +164,31 @@ class Committer:
         self.donefile.append(record, self._lease)
         if record.kind != "abandon":
             self._cluster.supervisor.committed()
-        remove_unretained(self.output, self.donefile, self._config.retention, self._lease)
+        self._watch()
+        remove_unretained(
+            self.output, self.donefile, self._config.retention, self._lease, self.checker.damaged
+        )
+
+    def _watch(self) -> None:
+        newest = filter(None, (self.last.provisional, self.last.checkpoint, self.last.dump))
+        self.checker.watch(with_ancestors(self.output, self.donefile, newest))
+
+    def _is_damaged(self, ref: Ref | None) -> bool:
+        """Whether it is damaged itself, or builds on a snapshot that is."""
+        damaged = self.checker.damaged
+        return bool(ref and damaged and damaged & with_ancestors(self.output, self.donefile, [ref]).keys())
 
     def _dump_parent(self, pass_: Pass) -> Ref | None:
         """The first dump at or after the end of a day is a base."""
         same_day = self._dump and self._dump.pass_.end // MINUTES_PER_DAY == pass_.end // MINUTES_PER_DAY
-        return self._dump if same_day else None
+        return self._dump if same_day and not self._is_damaged(self._dump) else None
 
     def _checkpoint_parent(self) -> Ref | None:
-        """A full checkpoint is due when a restore would have too much to read."""
+        """A full checkpoint is due when a restore would have too much to read, or would fail."""
         full, *increments = self._chain_keys or [0]
         too_long = len(self._chain_keys) >= self._config.passes.full_checkpoint_every
-        return None if too_long or sum(increments) > 2 * full else self._checkpoint
+        is_due = too_long or sum(increments) > 2 * full or self._is_damaged(self._checkpoint)
+        return None if is_due else self._checkpoint
 
     def _write_snapshot(self, snapshot: Snapshot) -> tuple[Ref, int]:
         """Writes the files and then their manifest. Returns its reference, and the number of keys."""

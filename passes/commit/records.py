@@ -64,9 +64,9 @@ def leaving_out(record: Record, checkpoint: Ref | None, bad: Pass, reason: str, 
 
 def _reachable_skips(record: Record, pass_: Pass, config: Config) -> tuple[Skip, ...]:
     """A skip can be forgotten once no checkpoint from before it is retained."""
-    # Checkpoints are at most a day apart, and a retained one also keeps the chain that it builds on.
+    # Checkpoints are at most a day apart, and the chain of a retained one stays, as does the chain before.
     oldest = pass_.end - max(config.retention.days, config.retention.checkpoints) * MINUTES_PER_DAY
     if record.best:
         oldest = min(oldest, record.best.pass_.end)
-    oldest -= (config.passes.full_checkpoint_every + 1) * MINUTES_PER_DAY
+    oldest -= (2 * config.passes.full_checkpoint_every + 1) * MINUTES_PER_DAY
     return tuple(skip for skip in record.skips if skip.end > oldest)

@@ -9,7 +9,9 @@ from typing import Any
 from passes.commit.dense_net import Arrays
 from passes.execution.task_stats import TaskStats, new_tally
 from passes.guard import GuardState
+from passes.inputs.late import TrainedPartition
 from passes.state import PassProgress, TrainerState
+from ps_trainer.clock import Pass
 from ps_trainer.config import Config
 from ps_trainer.data.rows import BadRow
 from ps_trainer.metrics.drift import FeatureHistory
@@ -32,6 +34,10 @@ def write_state(state: TrainerState) -> tuple[dict[str, Any], Arrays]:
         "passes_since_best": state.passes_since_best,
         "seen_until": state.seen_until,
         "unfinished": progress and _write_progress(progress),
+        "partitions": {
+            path: {"start": each.start, "end": each.end, "pass": each.pass_, "sizes": each.sizes}
+            for path, each in state.partitions.items()
+        },
     }
     arrays = prefixed("day/", state.day_tally.to_arrays()) | prefixed("features/", state.features.to_arrays())
     return stored, arrays | prefixed("pass/", progress.stats.tally.to_arrays() if progress else {})
@@ -54,6 +60,10 @@ def read_state(config: Config, stored: dict[str, Any], arrays: Arrays) -> Traine
         passes_since_best=stored["passes_since_best"],
         seen_until=stored.get("seen_until", 0),
         progress=progress and _read_progress(progress, _read_tally(config, "pass/", arrays)),
+        partitions={
+            path: TrainedPartition(each["start"], each["end"], Pass(*each["pass"]), each["sizes"])
+            for path, each in stored.get("partitions", {}).items()
+        },
     )
 
 

@@ -11,6 +11,7 @@ from passes.execution.cluster import Cluster
 from passes.execution.task_stats import TaskStats
 from ps_trainer import progress
 from ps_trainer.data.splits import Split
+from ps_trainer.errors import Failure
 from ps_trainer.wire.messages import (
     DONE,
     Applied,
@@ -81,6 +82,7 @@ class Dispatcher:
     ) -> bool:
         """Returns False if a worker died, once a new generation is formed."""
         self._unassigned, working = deque(rest), dict[Call, int]()
+        failure = None
         try:
             for worker, share in shares.items():
                 call = self._cluster.start_work(worker, Work(task, share, bool(rest)))
@@ -89,13 +91,22 @@ class Dispatcher:
             while working:
                 event = self._next_event()
                 if isinstance(event, Call) and event in working:
-                    # A worker's failure is raised at once, since the others may be waiting for that worker.
-                    stats.add_work(working.pop(event), event.answer())
+                    try:
+                        stats.add_work(working.pop(event), event.answer())
+                    except Failure as error:
+                        # In training the others may be waiting for that worker. In scoring they are awaited,
+                        # since the job may go on, and none of their steps must then reach the next task.
+                        if task.learn:
+                            raise
+                        failure = failure or error
+                        self._unassigned.clear()
                 else:
                     self._handle(event, task, stats)
         except TransportError as error:
             self._cluster.form(after=error)
             return False
+        if failure:
+            raise failure
         return True
 
     def _next_event(self) -> Applied | _SplitWanted | Call:

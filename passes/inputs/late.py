@@ -1,12 +1,16 @@
-"""Notices files that land in a partition after it was trained."""
+"""Finds files that land in a partition after its pass. For `data.late_hours` they are still trained."""
 
 import logging
 import time
+from collections.abc import Callable
 from contextlib import suppress
+from typing import NamedTuple
 
+from ps_trainer.clock import Pass
 from ps_trainer.config.data import DataSettings
 from ps_trainer.data.files import DataFile, list_files
 from ps_trainer.errors import Failure
+from ps_trainer.outages import single_attempt
 from ps_trainer.storage import redact
 
 logger = logging.getLogger("ps_trainer")
@@ -15,43 +19,92 @@ WATCHED_PARTITIONS = 24
 LEAST_PAUSE_SECONDS, MOST_PAUSE_SECONDS = 2.0, 300.0
 SHARE_OF_TIME = 0.004
 
+OnLate = Callable[[str, Pass], None]  # is told of files that will not be trained, and of their pass
 
-class LateFiles:
-    """Watches the latest partitions, and warns once of each file that is new or has changed its size."""
 
-    def __init__(self) -> None:
-        self._watched: dict[str, tuple[DataSettings, dict[str, int]]] = {}  # with the size of each file
+class TrainedPartition(NamedTuple):
+    start: int
+    end: int
+    pass_: Pass
+    sizes: dict[str, int]  # of the files that were trained, by their paths within the partition
+
+    def with_files(self, path: str, files: list[DataFile]) -> "TrainedPartition":
+        return self._replace(sizes=self.sizes | _sizes(path, files))
+
+    def unknown(self, path: str, files: list[DataFile]) -> list[DataFile]:
+        """Those of the files that are new, or have another size by now."""
+        return [file for file in files if self.sizes.get(_name(path, file)) != file.size]
+
+    def was_rewritten(self, path: str, files: list[DataFile]) -> bool:
+        """If a trained file is gone or has changed, a new one may hold its rows again."""
+        return not self.sizes.items() <= _sizes(path, files).items()
+
+    def takes_late_files(self, minute: int, data: DataSettings) -> bool:
+        """Whether a pass that starts at this minute still trains the partition's late files."""
+        return data.late_hours > 0 and minute - self.end < 60 * data.late_hours
+
+
+TrainedPartitions = dict[str, TrainedPartition]  # by path, without any login
+
+
+class LateWarnings:
+    """Watches the latest partitions, and warns once of each late file that no pass will train."""
+
+    def __init__(self, data: DataSettings, on_late: OnLate) -> None:
+        self._data, self._on_late = data, on_late
+        self._watched: dict[str, TrainedPartition] = {}
         self._next_look = 0.0
 
-    def watch(self, partition: str, files: list[DataFile], data: DataSettings) -> None:
-        self._watched[partition] = data, {file.path: file.size for file in files}
-        if len(self._watched) > WATCHED_PARTITIONS:
-            del self._watched[next(iter(self._watched))]
+    def watch(self, path: str, partition: TrainedPartition) -> None:
+        known = self._watched.get(path, partition).sizes
+        self._watched[path] = partition._replace(sizes=partition.sizes | known)
 
-    def forget(self, partition: str) -> None:
+    def forget(self, path: str) -> None:
         """For a partition that is about to be trained again, with all the files that it holds by now."""
-        self._watched.pop(partition, None)
+        self._watched.pop(path, None)
 
-    def look_if_due(self) -> None:
-        if self._watched and time.monotonic() >= self._next_look:
-            self.look()
+    def look_if_due(self, minute: int) -> None:
+        if time.monotonic() >= self._next_look:
+            self.look(minute)
 
-    def look(self) -> None:
+    def look(self, minute: int) -> None:
+        """`minute` is the start of the next pass, which lists by itself the partitions that it takes from."""
         began = time.monotonic()
-        for partition, (data, sizes) in self._watched.items():
+        closed = [
+            path for path, each in self._watched.items() if not each.takes_late_files(minute, self._data)
+        ]
+        for path in closed[:-WATCHED_PARTITIONS]:
+            del self._watched[path]
+        for path in closed[-WATCHED_PARTITIONS:]:
             # Old data may be cleared away, and a warning is not worth a failure.
-            with suppress(OSError, Failure):
-                self._compare(partition, data, sizes)
+            with suppress(OSError, Failure), single_attempt():
+                self.warn(path, list_files(path, self._data))
         # Remote listings cost more, so they are taken less often.
         pause = (time.monotonic() - began) / SHARE_OF_TIME
         self._next_look = time.monotonic() + min(max(pause, LEAST_PAUSE_SECONDS), MOST_PAUSE_SECONDS)
 
-    def _compare(self, partition: str, data: DataSettings, sizes: dict[str, int]) -> None:
-        if late := [file for file in list_files(partition, data) if sizes.get(file.path) != file.size]:
-            sizes.update((file.path, file.size) for file in late)
-            logger.warning(
-                "%s%s landed or changed late, after its partition's pass; the new rows are not trained. "
-                "Have the writer finish a partition before it marks it ready",
-                redact(late[0].path),
-                f" and {len(late) - 1} more" if len(late) > 1 else "",
-            )
+    def warn(self, path: str, files: list[DataFile]) -> None:
+        partition = self._watched[path]
+        if not (late := partition.unknown(path, files)):
+            return
+        self._watched[path] = partition.with_files(path, late)
+        names = redact(late[0].path) + (f" and {len(late) - 1} more" if len(late) > 1 else "")
+        if partition.was_rewritten(path, files):
+            fix = "Files that the pass read have changed or gone, so these may repeat their rows"
+        else:
+            change = "raise" if self._data.late_hours else "set"
+            fix = f"Move them into a partition still to come, and {change} data.late_hours for next time"
+        text = f"{names} landed or changed after pass {partition.pass_}; the new rows are not trained. {fix}"
+        self._on_late(text, partition.pass_)
+
+
+def log_late(text: str, _: Pass) -> None:
+    logger.warning("%s", text)
+
+
+def _name(path: str, file: DataFile) -> str:
+    return file.path.removeprefix(path.rstrip("/")).lstrip("/")
+
+
+def _sizes(path: str, files: list[DataFile]) -> dict[str, int]:
+    return {_name(path, file): file.size for file in files}

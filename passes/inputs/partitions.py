@@ -3,11 +3,13 @@
 import logging
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from threading import Event
-from typing import Any, NamedTuple
+from typing import NamedTuple
 from zoneinfo import ZoneInfo
 
-from passes.inputs.late import LateFiles
+from passes.inputs.late import LateWarnings, OnLate, TrainedPartition, TrainedPartitions, log_late
+from passes.inputs.lookups import await_root, first_stored, kind_of, require_root, unreadable
 from passes.inputs.template import Template, refuse_repeats
 from passes.schedule import Ending, ending
 from ps_trainer import progress
@@ -16,8 +18,9 @@ from ps_trainer.config import Config
 from ps_trainer.config.data import DataSettings
 from ps_trainer.config.days import MinuteRange, parse_pass
 from ps_trainer.data.files import DataFile, list_files
+from ps_trainer.data.sources.opening import changed
 from ps_trainer.errors import UserError
-from ps_trainer.storage import describe, is_url, open_url, redact, retrying
+from ps_trainer.storage import is_url, redact
 
 logger = logging.getLogger("ps_trainer")
 
@@ -40,47 +43,117 @@ class _Partition(NamedTuple):
 
 
 class Partitions:
-    def __init__(self, config: Config, now: Callable[[], float] = time.time) -> None:
+    def __init__(
+        self, config: Config, now: Callable[[], float] = time.time, on_late: OnLate = log_late
+    ) -> None:
         self._zone = ZoneInfo(config.passes.timezone)
         self._first = config.passes.span.start
         self._now = now
-        self._late = LateFiles()
+        self._data, self._late = config.data, LateWarnings(config.data, on_late)
+        self._templates = [Template(path) for paths, _ in _paths_by_stage(config) for path in paths]
+        self._minute = self._first  # the start of the pass that is awaited, or that comes next
+        # What the pass under way takes from each partition, and what is known of these once it is trained.
+        self._taken: dict[str, list[DataFile]] = {}
+        self._trained: TrainedPartitions = {}
         self._found: set[str] = set()
         for paths, span in _paths_by_stage(config):
             refuse_repeats([Template(path) for path in paths], span, config.data.partition_minutes)
 
-    def wait(self, pass_: Pass, data: DataSettings, on_wait: OnWait, stopping: Event) -> Arrival | None:
-        """`data` is that of the pass's stage. Returns None if `stopping` is set while it waits."""
-        partitions = self._of(pass_, data)
+    def wait(
+        self,
+        pass_: Pass,
+        data: DataSettings,
+        on_wait: OnWait,
+        stopping: Event,
+        trained: TrainedPartitions | None = None,
+        on_poll: Callable[[], None] = lambda: None,
+    ) -> Arrival | None:
+        """Returns None if `stopping` is set while it waits.
+
+        `data` is that of the pass's stage, and `trained` is what `finish` returned for the pass before.
+        """
+        partitions, self._minute = self._of(pass_, data), pass_.start
         for partition in partitions:
             self._late.forget(partition.path)
             if partition.template.root not in self._found:
-                _require_root(partition.template, data)
+                require_root(partition.template, data)
                 self._found.add(partition.template.root)
-        self._late.look_if_due()
+        self._late.look_if_due(pass_.start)
         ready = []
         for partition in partitions:
-            found = self._is_ready(partition, data) or self._wait_for(partition, data, on_wait, stopping)
+            found = self._is_ready(partition, data) or self._wait_for(
+                partition, data, on_wait, stopping, on_poll
+            )
             if found is None:
                 return None
             ready.append(found)
         # Listed only now, so that what landed while a later partition was awaited is trained too.
-        arrival = Arrival([], [])
+        self._taken, self._trained, missing = {}, {}, []
+        self._take_late_files(pass_, trained or {})
         for partition, found in zip(partitions, ready, strict=True):
             self._refuse_finer_partitions(partition, data)
             try:
                 files = list_files(partition.path, data) if found else []
             except OSError as error:
-                raise _unreadable(partition.path, data, error) from None
-            arrival.files.extend(files)
+                raise unreadable(partition.path, data, error) from None
             if not found and partition.ending:
-                arrival.missing.append(redact(partition.path))
-            self._late.watch(partition.path, files, data)
-        return arrival
+                missing.append(redact(partition.path))
+            end = partition.start + data.partition_minutes
+            self._take(partition.path, TrainedPartition(partition.start, end, pass_, {}), files)
+        self._minute = pass_.end
+        return Arrival([file for files in self._taken.values() for file in files], missing)
+
+    def finish(self) -> TrainedPartitions:
+        """Raises if a file has changed since `wait` listed it. Returns what the next pass needs to know.
+
+        A worker sees only a local file change under it, and not one that changes between two of its splits.
+        """
+        for path, files in self._taken.items():
+            if files:
+                now = {file.path: file for file in self._list_if_there(path)}
+                for file in files:
+                    if now.get(file.path, file) != file:
+                        raise changed(file)
+        return {
+            path: each
+            for path, each in self._trained.items()
+            if each.takes_late_files(self._minute, self._data)
+        }
 
     def warn_of_late_files(self) -> None:
         """`wait` does this now and then. Call it once more when the run ends."""
-        self._late.look()
+        self._late.look(self._minute)
+
+    def _take(self, path: str, partition: TrainedPartition, files: list[DataFile]) -> None:
+        self._taken[path] = files
+        self._trained[redact(path)] = partition = partition.with_files(path, files)
+        self._late.watch(path, partition)
+
+    def _take_late_files(self, pass_: Pass, trained: TrainedPartitions) -> None:
+        for shown, partition in trained.items():
+            # A partition that data.path no longer leads to is let go.
+            names = (template.name(partition.start) for template in self._templates)
+            path = next((name for name in names if redact(name) == shown), None)
+            if not path or not partition.takes_late_files(pass_.start, self._data):
+                continue
+            # One that was skipped as overdue still needs its marker.
+            is_ready = partition.sizes or kind_of(_ready_path(path, self._data), self._data)
+            files = self._list_if_there(path) if is_ready else []
+            if partition.was_rewritten(path, files):
+                self._take(path, partition, [])
+                self._late.warn(path, files)
+                continue
+            self._take(path, partition, late := partition.unknown(path, files))
+            for file in late:
+                logger.info(
+                    "%s landed after pass %s; pass %s trains it", redact(file.path), partition.pass_, pass_
+                )
+
+    def _list_if_there(self, path: str) -> list[DataFile]:
+        """Old data may be cleared away."""
+        with suppress(FileNotFoundError):
+            return list_files(path, self._data)
+        return []
 
     def _of(self, pass_: Pass, data: DataSettings) -> list[_Partition]:
         minutes = data.partition_minutes
@@ -100,10 +173,15 @@ class Partitions:
         # When the clock is set back, an hour's marker may be from the first time that the hour passed.
         if end and (data.ready_marker is None or end.repeated) and self._now() < end.time:
             return False
-        return _kind(_ready_path(partition, data), data) is not None
+        return kind_of(_ready_path(partition.path, data), data) is not None
 
     def _wait_for(
-        self, partition: _Partition, data: DataSettings, on_wait: OnWait, stopping: Event
+        self,
+        partition: _Partition,
+        data: DataSettings,
+        on_wait: OnWait,
+        stopping: Event,
+        on_poll: Callable[[], None],
     ) -> bool | None:
         """True once it is ready, False if the pass goes on without it, None when stopping."""
         if partition.ending is None:
@@ -115,8 +193,10 @@ class Partitions:
         while True:
             # The time is read first: only what is absent after the deadline is overdue.
             is_late = self._now() >= deadline
+            if is_late and not overdue:
+                await_root(partition.template, data)
             if self._is_ready(partition, data):
-                self._late.look()
+                self._late.look(self._minute)
                 return True
             if is_late and not overdue:
                 overdue = True
@@ -124,8 +204,9 @@ class Partitions:
                     return False
             if not announced:
                 announced = True
-                on_wait(redact(_ready_path(partition, data)), self._now())
-            self._late.look_if_due()
+                on_wait(redact(_ready_path(partition.path, data)), self._now())
+            self._late.look_if_due(self._minute)
+            on_poll()
             with progress.waiting():
                 if stopping.wait(REMOTE_POLL_SECONDS if is_url(partition.path) else LOCAL_POLL_SECONDS):
                     return None
@@ -136,7 +217,7 @@ class Partitions:
         # The previous partition is checked again, since in a live run its later minutes have just landed.
         starts = {partition.start, max(partition.start - minutes, self._first)}
         names = {name for start in starts for name in partition.template.names_between(start, minutes)}
-        if unread := _first_stored(names, data):
+        if unread := first_stored(names, data):
             raise UserError(
                 f"data.partition_minutes: {redact(unread)} lies between two partitions of {minutes} minutes, "
                 "so its rows would never be trained; set it to what one partition holds"
@@ -152,17 +233,16 @@ def _paths_by_stage(config: Config) -> list[tuple[tuple[str, ...], MinuteRange]]
     return [(path, MinuteRange(start, end)) for path, start, end in zip(paths, starts, ends, strict=True)]
 
 
-def _ready_path(partition: _Partition, data: DataSettings) -> str:
+def _ready_path(path: str, data: DataSettings) -> str:
     """What must exist for the partition to be ready."""
-    return f"{partition.path.rstrip('/')}/{data.ready_marker}" if data.ready_marker else partition.path
+    return f"{path.rstrip('/')}/{data.ready_marker}" if data.ready_marker else path
 
 
 def _give_up(partition: _Partition, data: DataSettings) -> bool:
     """Applies `data.on_missing` to an overdue partition."""
-    _require_root(partition.template, data)  # an unmounted volume must not pass for an empty hour
     _refuse_marker_in_file(partition, data)
-    problem = f"{redact(_ready_path(partition, data))} is overdue"
-    unmarked = _kind(partition.path, data) is not None
+    problem = f"{redact(_ready_path(partition.path, data))} is overdue"
+    unmarked = kind_of(partition.path, data) is not None
     if unmarked:
         problem += " (the partition is there; if its writer leaves no marker, set data.ready_marker to null)"
     if data.on_missing == "fail":
@@ -174,48 +254,9 @@ def _give_up(partition: _Partition, data: DataSettings) -> bool:
     return data.on_missing == "skip"
 
 
-def _require_root(template: Template, data: DataSettings) -> None:
-    if _kind(template.root, data) is None:
-        raise UserError(
-            f"data.path: {redact(template.root)} does not exist; correct the path "
-            "(a relative one starts at the config file's folder)"
-        )
-
-
 def _refuse_marker_in_file(partition: _Partition, data: DataSettings) -> None:
-    if data.ready_marker and _kind(partition.path, data) == "file":
+    if data.ready_marker and kind_of(partition.path, data) == "file":
         raise UserError(
             f"data.ready_marker: {redact(partition.path)} is a file, so it cannot hold "
             f"{data.ready_marker}; set data.ready_marker to null"
         )
-
-
-def _kind(url: str, data: DataSettings) -> str | None:
-    """`file`, `directory` or None. Unlike fsspec's `exists`, it does not take a refusal for absence."""
-    return _ask_store(url, data, lambda fs, path: fs.info(path)["type"])
-
-
-def _first_stored(urls: set[str], data: DataSettings) -> str | None:
-    """One listing for each parent folder, instead of one request for each name."""
-    urls = {url.rstrip("/") for url in urls}
-    for parent in sorted({url.rpartition("/")[0] for url in urls}):
-        names = _ask_store(parent, data, lambda fs, path: fs.ls(path, detail=False)) or ()
-        if stored := urls & {f"{parent}/{name.rstrip('/').rpartition('/')[2]}" for name in names}:
-            return min(stored)
-    return None
-
-
-def _ask_store(url: str, data: DataSettings, request: Callable[[Any, str], Any]) -> Any:
-    """Makes a request of a URL's filesystem. Returns None if nothing is there."""
-    fs, path = open_url(url, data.storage_options)
-    try:
-        return retrying(lambda: request(fs, path))
-    except (FileNotFoundError, NotADirectoryError):
-        return None
-    except Exception as error:
-        raise _unreadable(url, data, error) from None
-
-
-def _unreadable(url: str, data: DataSettings, error: Exception) -> UserError:
-    cause = describe(error, url, data.storage_options)
-    return UserError(f"data.path: cannot read {redact(url)}: {cause}; check the path and who may read it")

@@ -26,7 +26,7 @@ class Plan(NamedTuple):
         config, train, pass_ = self.config, self.config.train, self.pass_
         files = [(file.path, file.size, file.modified) for file in self.files]
         splits = [(s.path, s.start, s.stop, s.file_size, s.modified, s.max_batches) for s in self.splits]
-        ignored = {"storage_options", "max_bad_rows", "on_missing", "overdue_minutes"}
+        ignored = {"storage_options", "max_bad_rows", "on_missing", "overdue_minutes", "late_hours"}
         ignored |= {key for key in ("group", "slices") if not getattr(config.data, key)}
         reading = config.data.model_dump(mode="json", exclude=ignored), config.seed, train.batch_size
         scoring = train.score, train.regression, config.passes.save_predictions
@@ -41,10 +41,14 @@ def plan_pass(config: Config, pass_: Pass, files: list[DataFile]) -> Plan:
     )
 
 
-def cut_holdout(config: Config) -> list[Split]:
+def list_holdout(config: Config) -> list[DataFile]:
     if config.holdout.path is None:
         return []
     with suppress(FileNotFoundError):
-        if splits := cut(list_files(config.holdout.path, config.data), config.data):
-            return splits
+        if files := [file for file in list_files(config.holdout.path, config.data) if file.size]:
+            return files
     raise UserError("holdout.path holds no data; name a file or a folder of labelled rows")
+
+
+def cut_holdout(config: Config) -> list[Split]:
+    return cut(list_holdout(config), config.data)

@@ -55,12 +55,14 @@ def report(
 
 def verify(output: OutputFolder) -> None:
     """Check an output for damage. Reads the donefile, and every retained file against its checksum."""
+    from ps_trainer.store.snapshot import PUBLISHED_AGAIN
     from ps_trainer.store.verify import verify as check
 
     folder = Output(output)
     found = check(folder)
     if found.damage:
-        raise DamageError("\n  ".join([f"{folder.url} is damaged:", *found.damage]))
+        advice = f"\n{PUBLISHED_AGAIN}" if found.is_dump_damaged else ""
+        raise DamageError("\n  ".join([f"{folder.url} is damaged:", *found.damage]) + advice)
     typer.echo(
         f"{folder.url} is intact. Records: {found.records:,}; checkpoints: {found.checkpoints:,}; "
         f"dumps: {found.dumps:,}; files: {found.files:,} ({found.bytes / 1e6:,.1f} MB)"

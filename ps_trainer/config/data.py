@@ -99,6 +99,8 @@ class DataSettings(Section):
     """What to do about a partition that is overdue."""
     overdue_minutes: NonNegativeFloat = 60
     """A partition that is not ready so long after its end is overdue."""
+    late_hours: NonNegativeFloat = 0
+    """For so long after a partition's end, a file that lands in it is still trained, with the next pass."""
     format: Literal["auto", "csv", "parquet", "jsonl", "slot", "feasign", "multislot", "libsvm", "libffm"] = (
         "auto"
     )

@@ -13,6 +13,8 @@ import xxhash
 
 from ps_trainer.data.rows import BadRow, Rows, SplitBatch
 from ps_trainer.data.splits import Split
+from ps_trainer.errors import UserError
+from ps_trainer.storage import redact
 
 SHUFFLE_BYTES = 32 << 20
 _SHUFFLE_STEP = 1024
@@ -122,3 +124,8 @@ class OpenSplit:
             self._latest.append((index, batch))
             if index >= position:
                 yield batch
+            elif batch.last:  # no batch would ever mark the split as done
+                raise UserError(
+                    f"{redact(self._split.path)}: has fewer rows than when it was first read; the file, and "
+                    "what data.command or data.reader makes of it, must be the same each time. Run again"
+                )

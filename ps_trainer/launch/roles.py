@@ -1,6 +1,9 @@
 """Assembles a server or a worker from its parts, and runs it in this process."""
 
 import sys
+from collections.abc import Callable
+from contextlib import AbstractContextManager, suppress
+from functools import partial
 from typing import NoReturn
 
 import torch
@@ -16,11 +19,12 @@ from ps_trainer.launch.allocator import keep_freed_memory
 from ps_trainer.launch.supervision.link import Link
 from ps_trainer.monitor.live.logs import start_logging
 from ps_trainer.monitor.live.monitor import Monitor
+from ps_trainer.outages import Patience, riding_out
 from ps_trainer.store.donefile import Donefile
 from ps_trainer.store.lease import Lease
 from ps_trainer.store.output import Output
 from ps_trainer.strategies import STRATEGIES
-from ps_trainer.wire.messages import Hello
+from ps_trainer.wire.messages import Hello, Outage
 from ps_trainer.wire.torch_rpc import TorchRpc
 from ps_trainer.wire.transport import Transport, TransportError
 from server.policies.base import Observer
@@ -38,7 +42,25 @@ def play(config: Config, link: Link) -> None:
     rank = config.cluster.servers + link.workers.index(link.index) if link.role == "worker" else link.index
     transport = TorchRpc(rank, config.cluster.timeout_seconds)
     role = _work if link.role == "worker" else _serve if rank else lead
-    role(config, link, transport)
+    with _riding_out_outages(config, link, partial(_tell_server_0, transport) if rank else _log_outage):
+        role(config, link, transport)
+
+
+def _riding_out_outages(
+    config: Config, link: Link, report: Callable[[str | None], None]
+) -> AbstractContextManager:
+    return riding_out(Patience(60 * config.cluster.outage_minutes, link.stopping, report))
+
+
+def _tell_server_0(transport: Transport, awaited: str | None) -> None:
+    with suppress(Exception):  # this process may not have joined yet, and only `status` depends on it
+        transport.call(0, Outage(transport.rank, awaited))
+
+
+def _log_outage(awaited: str | None) -> None:
+    """For server 0 until it holds the lease, and so may write a log and a state."""
+    if awaited:
+        print(f"waiting for {awaited}", file=sys.stderr)
 
 
 def lead(config: Config, link: Link, transport: Transport) -> None:
@@ -53,8 +75,13 @@ def lead(config: Config, link: Link, transport: Transport) -> None:
         committer = Committer(config, output, lease, donefile, cluster, net)
         transport.serve(dispatcher.handlers())
         transport.serve(Server(config, 0, Observer(dispatcher.on_applied, link.stopping)).handlers())
+        transport.serve({Outage: lambda outage: monitor.outage(outage.rank, outage.awaited)})
         try:
-            ending = run(config, net, cluster, dispatcher, committer, monitor)
+            with (
+                _riding_out_outages(config, link, partial(monitor.outage, 0)),
+                committer.checker.running(monitor.damage),
+            ):
+                ending = run(config, net, cluster, dispatcher, committer, monitor)
         except Exception as error:
             monitor.close("failed", str(error) if isinstance(error, Failure) else repr(error))
             raise

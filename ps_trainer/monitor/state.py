@@ -16,7 +16,7 @@ VERSION = 1
 SHOWN = ("state", "activity", "since", "current", "progress", "error", "timezone", "regression")
 _STORED = ("job", *SHOWN, "processes", "events", "event_counts")
 
-EventKind = Literal["restart", "hold", "rollback", "skip", "fallback", "warning"]
+EventKind = Literal["restart", "hold", "rollback", "skip", "fallback", "outage", "warning"]
 EVENT_KINDS: tuple[EventKind, ...] = get_args(EventKind)
 _EVENTS_OF_A_KIND = 100  # the limit is by kind, so that a flood of warnings cannot push out a rollback
 _LONGEST_TEXT = 1000

@@ -4,6 +4,7 @@ import json
 import time
 from collections.abc import Iterable
 from contextlib import suppress
+from itertools import chain, repeat
 from typing import Any
 
 from ps_trainer.clock import to_datetime
@@ -38,9 +39,14 @@ class History:
             if self._contents[-1:] not in (b"", b"\n"):  # A crash tore the last line.
                 line = b"\n" + line
         self._is_synced = False
-        if disk := self._output.disk:
-            with self._output.explaining("append to", name), disk.open(name, "ab") as file:
-                file.write(line)
+        if (disk := self._output.disk) and self._output.can_append:
+            attempts = chain([line], repeat(b"\n" + line))  # An attempt that fails may leave a torn line.
+
+            def attempt() -> None:
+                with disk.open(name, "ab") as file:
+                    file.write(next(attempts))
+
+            self._output.request("append to", name, attempt)
         else:
             self._contents += line
             if time.monotonic() - self._synced_at > _UPLOAD_SECONDS:
@@ -49,7 +55,7 @@ class History:
     def sync(self) -> None:
         """Makes the appended summaries durable. Call it before committing the record that covers them."""
         if self._file and not self._is_synced:
-            if not self._output.disk:
+            if not self._output.can_append:
                 self._output.write(self._file, bytes(self._contents))
             self._output.sync(self._file)
             self._is_synced, self._synced_at = True, time.monotonic()

@@ -20,8 +20,9 @@ from typing import NamedTuple, Self
 import psutil
 
 from ps_trainer.errors import Failure, UserError
+from ps_trainer.outages import single_attempt
 from ps_trainer.store.backends.disk import TEMPORARY
-from ps_trainer.store.donefile import DONEFILE, NO_COMMIT_YET, Donefile
+from ps_trainer.store.donefile import DONEFILE, NO_COMMIT_YET, Donefile, uses_objects
 from ps_trainer.store.output import Output
 from ps_trainer.store.record import refuse_newer
 
@@ -74,6 +75,19 @@ def is_held(output: Output) -> bool:
     return not claim.has_ended and time.time() - claim.renewed < STALE_SECONDS
 
 
+def cut_off_since(output: Output) -> float | None:
+    """When the lease was last renewed, if its holder is seen to run on this host although it is not."""
+    _, claim = _highest_claim(output)
+    if claim.has_ended or claim.machine is None or claim.machine != _this_machine():
+        return None
+    with suppress(psutil.Error):
+        writer = psutil.Process(claim.writer_pid)
+        is_the_same = writer.create_time() <= claim.renewed + 1  # Pids are used again.
+        if is_the_same and writer.status() not in (psutil.STATUS_STOPPED, psutil.STATUS_ZOMBIE):
+            return claim.renewed
+    return None
+
+
 class Lease:
     """The right to commit and to delete. `job` names the job, and `pid` is its supervisor on this host."""
 
@@ -84,13 +98,14 @@ class Lease:
         self._ending = threading.Event()
         self._renewer = threading.Thread(target=self._keep_renewing, name="lease", daemon=True)
         self._has_committed = False
+        self._rewriting = threading.RLock()  # In a mounted store, a claim cannot be read while it is written.
         self.is_fenced = False
         """True once it is certain that no previous holder can still commit."""
 
     def __enter__(self) -> Self:
         Donefile(self._output)  # Raises for a foreign or damaged donefile before anything is written.
         previous = self._take()
-        if not self._output.is_local:
+        if not self._output.can_append:
             with suppress(FileExistsError):  # The lease relies on this refusal.
                 self._output.create(_claim_name(self._number), self._encode() + b"\n")
                 log.warning("%s ignores conditional writes; take care to run one job only", self._output.url)
@@ -113,7 +128,8 @@ class Lease:
 
     def check(self) -> None:
         """Raises LeaseLost unless this job still holds the lease."""
-        number, claim = _highest_claim(self._output)
+        with self._rewriting:
+            number, claim = _highest_claim(self._output)
         if number != self._number or claim.token != self._claim.token or claim.released:
             cause = f"pid {claim.pid} on {claim.host} took it" if number > self._number else "it is gone"
             raise LeaseLost(f"this job no longer holds the lease on {self._output.url}: {cause}")
@@ -158,7 +174,7 @@ class Lease:
     def _fence(self, previous: Claim) -> None:
         """Keeps a previous holder that stalled between checking the lease and writing from committing."""
         self.is_fenced = previous.released or previous.is_dead(previous.writer_pid)
-        if self._output.is_local and not self.is_fenced:
+        if not self.is_fenced and self._output.can_append and not uses_objects(self._output):
             with self._output.open_write(DONEFILE) as copy:
                 copy.write(self._output.read_or_empty(DONEFILE))
                 self.check()
@@ -166,7 +182,7 @@ class Lease:
 
     def _prepare_output(self) -> None:
         donefile = Donefile(self._output)
-        donefile.mend_mirror()
+        donefile.mend()
         if donefile.last.sequence:
             self._output.remove(NO_COMMIT_YET)
         else:
@@ -192,9 +208,11 @@ class Lease:
                     log.warning("cannot renew the lease: %s", error)
                 is_failing = True
 
+    @single_attempt()
     def _rewrite(self, released: bool = False) -> None:
-        self.check()
-        self._output.write(_claim_name(self._number), self._encode(released), durable=False)
+        with self._rewriting:
+            self.check()
+            self._output.write(_claim_name(self._number), self._encode(released), durable=False)
 
     def _encode(self, released: bool = False) -> bytes:
         claim = self._claim._replace(writer_pid=os.getpid(), renewed=time.time(), released=released)

@@ -2,15 +2,18 @@
 
 import os
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
-from typing import IO, Any
+from functools import cached_property
+from typing import IO, Any, TypeVar
 
-from ps_trainer import progress
 from ps_trainer.errors import Failure, UserError
-from ps_trainer.storage import NO_ROOM, describe, is_url, open_url, redact
+from ps_trainer.outages import NO_ROOM, is_refusal, is_transient, retrying
+from ps_trainer.storage import describe, is_url, open_url, outage, redact
 from ps_trainer.store.backends.disk import Disk
 from ps_trainer.store.backends.remote import Remote
+
+T = TypeVar("T")
 
 
 class Output:
@@ -29,14 +32,18 @@ class Output:
         self.url = self.disk.root if self.disk else redact(url).rstrip("/")
         self.is_local = self.disk is not None
 
+    @cached_property
+    def can_append(self) -> bool:
+        """False for a store, even one mounted as a folder. Only a writer may ask, since it is tried."""
+        return self.disk is not None and self.request("write", "", self.disk.can_append)
+
     def path(self, name: str) -> str:
         """The full path or URL of a file, for messages and other programs."""
         return f"{self.url}/{name}" if name else self.url
 
     def read(self, name: str, start: int = 0) -> bytes:
         """Raises FileNotFoundError if there is no such file."""
-        with self.explaining("read", name, FileNotFoundError):
-            return self._backend.read(name, start)
+        return self.request("read", name, lambda: self._backend.read(name, start), FileNotFoundError)
 
     def read_or_empty(self, name: str, start: int = 0) -> bytes:
         with suppress(FileNotFoundError):
@@ -44,13 +51,12 @@ class Output:
         return b""
 
     def exists(self, name: str) -> bool:
-        with self.explaining("read", name):
-            return self._backend.exists(name)
+        return self.request("read", name, lambda: self._backend.exists(name))
 
     def list(self, name: str = "") -> list[str]:
         """The sorted names in a folder; none if it is missing."""
-        with self.explaining("list", name), suppress(FileNotFoundError):
-            return sorted(self._backend.list(name))
+        with suppress(FileNotFoundError):
+            return sorted(self.request("list", name, lambda: self._backend.list(name), FileNotFoundError))
         return []
 
     def numbered(self, folder: str, suffix: str) -> Sequence[int]:
@@ -60,43 +66,39 @@ class Output:
 
     def remove(self, name: str) -> None:
         """Removes a file, or a folder with all in it, if it is there."""
-        with self.explaining("remove", name), suppress(FileNotFoundError):
-            self._backend.remove(name)
+        with suppress(FileNotFoundError):
+            self.request("remove", name, lambda: self._backend.remove(name), FileNotFoundError)
 
     def write(self, name: str, data: bytes, durable: bool = True) -> None:
         """Replaces a file atomically: readers see the old file or the new one, never a part."""
-        with self.explaining("write", name):
-            self._backend.write(name, data, durable)
+        self.request("write", name, lambda: self._backend.write(name, data, durable))
 
     @contextmanager
     def open_write(self, name: str) -> Iterator[IO[bytes]]:
         """A file to stream into. It appears when the block ends, and never if the block raises."""
         with ExitStack() as stack:
-            with self.explaining("write", name):
-                file = stack.enter_context(self._backend.open_write(name))
+            file = self.request("write", name, lambda: stack.enter_context(self._backend.open_write(name)))
             try:
                 yield file
             except OSError as error:
                 raise self._failure("write", name, error) from None
-            with self.explaining("write", name):
+            try:
                 stack.close()
+            except Exception as error:
+                raise self._failure("write", name, error) from None
 
     def create(self, name: str, data: bytes, durable: bool = True) -> None:
         """Writes a file only if there is none, else raises FileExistsError. `sync` makes its name durable."""
-        with self.explaining("write", name, FileExistsError):
-            self._backend.create(name, data, durable)
+        self.request("write", name, lambda: self._backend.create(name, data, durable), FileExistsError)
 
     def sync(self, name: str) -> None:
         """Makes a file or folder survive a power cut, with the names of the folders above it."""
-        with self.explaining("write", name):
-            self._backend.sync(name)
+        self.request("write", name, lambda: self._backend.sync(name))
 
-    @contextmanager
-    def explaining(self, verb: str, name: str, *expected: type[OSError]) -> Iterator[None]:
-        """Turns the errors of a store, other than the expected ones, into a Failure without secrets."""
+    def request(self, verb: str, name: str, action: Callable[[], T], *expected: type[OSError]) -> T:
+        """Calls `action`, again if need be. Errors but the expected ones become a Failure without secrets."""
         try:
-            with progress.working():
-                yield
+            return retrying(action, self.url)
         except Failure:
             raise
         except expected as error:
@@ -108,8 +110,12 @@ class Output:
         message = f"cannot {verb} {self.path(name)}: {describe(error, self._location, self._options)}"
         if getattr(error, "errno", None) in NO_ROOM:
             return Failure(f"{message}. The last commit is whole; make room and run the same command again")
-        if isinstance(error, PermissionError):
+        if is_transient(error):
+            return outage(message)
+        if is_refusal(error):
             return UserError(f"{message}; check its permissions{'' if self.disk else ' and storage_options'}")
         if isinstance(error, NotADirectoryError):
             return UserError(f"{message}; the output must be a folder")
+        if isinstance(error, FileNotFoundError) and not self.disk:
+            return UserError(f"{message}; the bucket or container must exist")
         return Failure(message)

@@ -1,11 +1,12 @@
 """Which checkpoints and dumps stay, and the removal of the others."""
 
 import logging
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from itertools import groupby, islice
 
 from ps_trainer.config.passes import RetentionSettings
 from ps_trainer.errors import Failure
+from ps_trainer.outages import single_attempt
 from ps_trainer.store.donefile import Donefile, Ref
 from ps_trainer.store.folders import list_folders
 from ps_trainer.store.lease import Lease
@@ -15,8 +16,17 @@ from ps_trainer.store.snapshot import read_manifest
 log = logging.getLogger("ps_trainer")
 
 
-def remove_unretained(output: Output, donefile: Donefile, settings: RetentionSettings, lease: Lease) -> None:
-    """Removes every snapshot that is not retained. Do not call it while one awaits its commit."""
+def remove_unretained(
+    output: Output,
+    donefile: Donefile,
+    settings: RetentionSettings,
+    lease: Lease,
+    damaged: frozenset[str] = frozenset(),
+) -> None:
+    """Removes every snapshot that is not retained. Do not call it while one awaits its commit.
+
+    A snapshot that is `damaged`, or builds on one that is, stays only while the last record names it.
+    """
     # The folders are listed before the lease is checked. However long this process stalls after the check,
     # the list then holds no folder of a later writer.
     folders = list_folders(output)
@@ -24,20 +34,34 @@ def remove_unretained(output: Output, donefile: Donefile, settings: RetentionSet
     lease.check()
     if not lease.is_fenced:  # The previous writer may yet commit what looks like a leftover.
         return
-    kept = with_ancestors(output, donefile, retained(donefile, settings))
-    for folder in folders:
+
+    def is_whole(ref: Ref) -> bool:
+        return not damaged or damaged.isdisjoint(with_ancestors(output, donefile, [ref]))
+
+    whole = filter(is_whole, retained(output, donefile, settings, folders, is_whole))
+    kept = with_ancestors(output, donefile, [*donefile.last.refs, *whole])
+    for folder in reversed(folders):  # Newest first, so that none is left without what it builds on.
         if folder not in kept:
             try:
-                output.remove(folder)
+                with single_attempt():
+                    output.remove(folder)
             except Failure as error:
                 log.warning("%s; trying again after the next commit", error)
 
 
-def retained(donefile: Donefile, settings: RetentionSettings) -> list[Ref]:
+def retained(
+    output: Output,
+    donefile: Donefile,
+    settings: RetentionSettings,
+    folders: list[str],
+    is_whole: Callable[[Ref], bool] = bool,
+) -> list[Ref]:
     """The snapshots that the settings keep, without those that these build on."""
     dumps = (dump for dump, _ in groupby(record.dump for record in donefile.newest_first()) if dump)
+    independent = filter(is_whole, _earlier_chains(output, donefile, folders))
     return [
         *donefile.last.refs,
+        *islice(independent, settings.checkpoints > 1),
         *islice(donefile.checkpoints(), settings.checkpoints),
         *islice(_day_ends(donefile, settings.days), settings.days),
         *islice(dumps, settings.dumps),
@@ -53,6 +77,17 @@ def with_ancestors(output: Output, donefile: Donefile, refs: Iterable[Ref]) -> d
             found[ref.path] = ref
             ref = (donefile.find(ref.parent) or read_manifest(output, ref).parent) if ref.parent else None
     return found
+
+
+def _earlier_chains(output: Output, donefile: Donefile, folders: list[str]) -> Iterator[Ref]:
+    """The checkpoints in these folders that share no file with the newest, newest first."""
+    chain = with_ancestors(output, donefile, islice(donefile.checkpoints(), 1))
+    others = {folder for folder in folders if folder.startswith("checkpoints/")} - chain.keys()
+    for ref in donefile.checkpoints():
+        if not others or f"checkpoints/{ref.pass_.day}" < min(others)[: len("checkpoints/YYYYMMDD")]:
+            return
+        if ref.path in others:
+            yield ref
 
 
 def _day_ends(donefile: Donefile, days: int) -> Iterator[Ref]:

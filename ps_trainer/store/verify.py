@@ -1,11 +1,13 @@
 """Checks the donefile, and every file of the retained checkpoints and dumps against its checksum."""
 
+from collections import deque
 from contextlib import suppress
 from dataclasses import dataclass, field
 
 from ps_trainer.config.passes import RetentionSettings
 from ps_trainer.errors import DamageError, UserError
 from ps_trainer.store.donefile import DONEFILE, Donefile, Ref
+from ps_trainer.store.folders import list_folders
 from ps_trainer.store.output import Output
 from ps_trainer.store.retention import retained, with_ancestors
 from ps_trainer.store.snapshot import read_bytes, read_manifest
@@ -19,6 +21,7 @@ class Findings:
     files: int = 0
     bytes: int = 0
     damage: list[str] = field(default_factory=list)
+    is_dump_damaged: bool = False
 
 
 def verify(output: Output) -> Findings:
@@ -26,6 +29,7 @@ def verify(output: Output) -> Findings:
     try:
         donefile = Donefile(output)
         donefile.refuse_orphans()
+        deque(donefile.newest_first(), 0)  # Opening an object store's donefile reads only the latest records.
     except DamageError as error:
         return Findings(damage=[str(error)])
     if not donefile.last.sequence and not output.exists(DONEFILE):
@@ -38,6 +42,8 @@ def verify(output: Output) -> Findings:
     if donefile.refresh():  # A running job may have removed snapshots meanwhile, which is no damage.
         damage = {path: damage.get(path, []) for path in sorted(_expected(output, donefile))}
     findings.damage += [message for messages in damage.values() for message in messages]
+    served = with_ancestors(output, donefile, filter(None, [donefile.last.dump]))
+    findings.is_dump_damaged = any(map(damage.get, served))
     return findings
 
 
@@ -53,7 +59,9 @@ def _expected(output: Output, donefile: Donefile) -> dict[str, Ref]:
                 read_manifest(output, ref).config.get("retention", {})
             )
             break
-    older = [ref for ref in retained(donefile, settings) if output.list(ref.path)]
+    older = [
+        ref for ref in retained(output, donefile, settings, list_folders(output)) if output.list(ref.path)
+    ]
     return with_ancestors(output, donefile, current + older)
 
 

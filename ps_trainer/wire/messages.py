@@ -214,6 +214,13 @@ class Save(NamedTuple):  # -> list[FileInfo]
 # Between any two
 
 
+class Outage(NamedTuple):
+    """Tells server 0 that a process waits for a store, again and again while it does."""
+
+    rank: int
+    awaited: str | None  # None when the wait is over
+
+
 class Hello(NamedTuple):  # -> Identity
     pass
 

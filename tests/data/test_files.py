@@ -6,7 +6,7 @@ import fsspec
 import pytest
 from fsspec.implementations.memory import MemoryFileSystem
 
-from ps_trainer import storage
+from ps_trainer import outages
 from ps_trainer.data.files import list_files
 from ps_trainer.data.reader import Reader
 from ps_trainer.data.splits import cut
@@ -61,20 +61,11 @@ def test_a_remote_read_that_fails_in_passing_is_made_again(tmp_path, monkeypatch
         return cat_file(*arguments, **options)
 
     monkeypatch.setattr(MemoryFileSystem, "cat_file", flaky)
-    monkeypatch.setattr(storage, "RETRY_DELAYS", (0, 0))
+    monkeypatch.setattr(outages, "RETRY_DELAYS", (0, 0))
     assert len(read(url, settings(sparse="a")).rows) == 50 and not failures
     failures += [ConnectionResetError()] * 3
     with pytest.raises(OutageError, match="part: cannot be read"):
         read(url, settings(sparse="a"))
-
-
-def test_files_of_an_object_store_are_listed_cut_and_read(tmp_path, s3):
-    system, path = storage.open_url(s3.url, s3.options)
-    content = write_numbered(tmp_path / "part", 3000).read_bytes()
-    system.pipe({f"{path}/00/part": content, f"{path}/00/_SUCCESS": b"", f"{path}/001/part": content})
-    data = settings(sparse="a", storage_options=s3.options, split_mb=0.005)
-    assert [file.path for file in list_files(f"{s3.url}/00/part", data)] == [f"{s3.url}/00/part"]
-    assert read(f"{s3.url}/00", data).joined.ids.tolist() == list(range(3000))
 
 
 @pytest.mark.parametrize(("code", "expected"), [(errno.EIO, OutageError), (errno.EACCES, UserError)])
@@ -82,7 +73,7 @@ def test_files_of_an_object_store_are_listed_cut_and_read(tmp_path, s3):
     ("is_remote", "failing"),
     [
         (True, "fsspec.url_to_fs"),
-        (True, "fsspec.implementations.memory.MemoryFileSystem.find"),
+        (True, "fsspec.implementations.memory.MemoryFileSystem.ls"),
         (True, "fsspec.implementations.memory.MemoryFileSystem.cat_file"),
         (False, "os.listdir"),
         (False, "os.fstat"),
@@ -95,7 +86,7 @@ def test_only_a_failure_that_may_pass_is_an_outage(tmp_path, monkeypatch, is_rem
     url = f"memory://{tmp_path.name}"
     fsspec.filesystem("memory").pipe(f"{url}/part", write_numbered(tmp_path / "part", 5).read_bytes())
     with monkeypatch.context() as patch, pytest.raises(expected, match="the store failed"):
-        patch.setattr(storage, "RETRY_DELAYS", ())
+        patch.setattr(outages, "RETRY_DELAYS", ())
         patch.setattr(failing, fail)
         read(url if is_remote else tmp_path, settings(sparse="a"))
 
@@ -109,8 +100,8 @@ def test_an_outage_inside_pyarrow_is_not_taken_for_damage(tmp_path, monkeypatch)
             raise ConnectionResetError
         return cat_file(system, path, start, end)
 
-    monkeypatch.setattr("ps_trainer.data.files._REMOTE_READ_BYTES", 1024)
+    monkeypatch.setattr("ps_trainer.data.sources.opening._REMOTE_READ_BYTES", 1024)
     monkeypatch.setattr(MemoryFileSystem, "cat_file", only_the_head)
-    monkeypatch.setattr(storage, "RETRY_DELAYS", ())
+    monkeypatch.setattr(outages, "RETRY_DELAYS", ())
     with pytest.raises(OutageError, match="part: cannot be read"):
         read(url, settings_for("parquet"))

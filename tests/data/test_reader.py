@@ -50,8 +50,14 @@ def plainly(batches):
 def test_any_position_gives_the_batches_of_a_read_from_the_start(tmp_path, keys, rewind):
     reader, split = open_split(tmp_path / "part", **keys)
     whole = plainly(reader.batches(split))
-    for position in 5, 7, 8, 7, 20, 2, 0, len(whole) - 1, len(whole) - 2, len(whole):
+    for position in 5, 7, 8, 7, 20, 2, 0, len(whole) - 1, len(whole) - 2:
         assert plainly(islice(reader.batches(split, position, rewind=rewind), 4)) == whole[position:][:4]
+
+
+def test_a_split_that_ends_before_its_position_is_an_error(tmp_path):
+    reader, split = open_split(tmp_path / "part")
+    with pytest.raises(UserError, match="part: has fewer rows than when it was first read"):
+        list(reader.batches(split, len(list(reader.batches(split)))))
 
 
 def test_a_worker_that_pauses_often_parses_each_row_once(tmp_path, parsed):

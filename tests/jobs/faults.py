@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+import itertools
 import os
 import signal
 import threading
@@ -129,3 +130,24 @@ class HalfSentPush:
             return original(client, push, pull)
 
         wrap(STEP, around)
+
+
+@dataclass
+class Meanwhile:
+    """Runs `action` before the `nth` call of `target`, in a job in the test's own process."""
+
+    target: str
+    nth: int
+    action: object
+    fired: bool = False
+
+    def __call__(self):
+        calls = itertools.count(1)
+
+        def around(original, *args, **kwargs):
+            if next(calls) == self.nth:
+                self.fired = True
+                self.action()
+            return original(*args, **kwargs)
+
+        wrap(self.target, around)

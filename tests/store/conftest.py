@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from ps_trainer import storage
+from ps_trainer import outages
 from ps_trainer.store import lease
 from ps_trainer.store.output import Output
 
@@ -38,4 +38,4 @@ def quick_expiry(monkeypatch: pytest.MonkeyPatch) -> None:
 
 @pytest.fixture
 def quick_retries(monkeypatch: pytest.MonkeyPatch) -> None:
-    monkeypatch.setattr(storage, "RETRY_DELAYS", (0.001, 0.002, 0.004))
+    monkeypatch.setattr(outages, "RETRY_DELAYS", (0.001, 0.002, 0.004))

@@ -8,8 +8,8 @@ import pytest
 import xxhash
 
 from ps_trainer.errors import DamageError, Failure, UserError
-from ps_trainer.store import record_cache
 from ps_trainer.store.donefile import Donefile, Record, Ref
+from ps_trainer.store.donefile import cache as record_cache
 from ps_trainer.store.output import Output
 from ps_trainer.store.record import Skip
 from ps_trainer.store.snapshot import read_chain

@@ -31,10 +31,12 @@ output = Output(sys.argv[1])
 with Lease(output, "old", os.getpid()) as lease:
     donefile = Donefile(output)
     donefile.append(Record(day="20240101", reason="first"), lease)
-    def refresh():
-        del donefile.refresh
+    def check_and_freeze():
+        del lease.check
+        lease.check()
         os.kill(os.getpid(), signal.SIGSTOP)
-    donefile.refresh = refresh
+    lease._ending.set()
+    lease.check = check_and_freeze
     donefile.append(Record(day="20240101", reason="too late"), lease)
 """
 
@@ -99,7 +101,7 @@ def test_a_writer_frozen_past_its_check_of_the_lease_cannot_commit(local, quick_
             new.append(reason="new")
         before = local.read("donefile.txt")
         old.send_signal(signal.SIGCONT)
-        assert b"no longer holds the lease" in old.communicate()[1]
+        assert (b"another writer" if new_commits else b"no longer holds the lease") in old.communicate()[1]
         assert local.read("donefile.txt") == before
         new.append(reason="last")
     assert [r.reason for r in Donefile(local).newest_first()] == ["last", *["new"] * new_commits, "first"]

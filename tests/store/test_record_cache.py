@@ -1,8 +1,8 @@
 from itertools import islice
 
 from ps_trainer.clock import Pass
+from ps_trainer.store.donefile.cache import FORGET_EVERY, RecordCache
 from ps_trainer.store.record import Record, Ref, format_line
-from ps_trainer.store.record_cache import FORGET_EVERY, RecordCache
 
 
 def line(sequence):

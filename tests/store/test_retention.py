@@ -28,7 +28,17 @@ def test_what_a_retained_snapshot_builds_on_stays_until_nothing_does(local):
         for number, expected in [(1, [1]), (2, [1, 2]), (3, [1, 2, 3]), (4, [1, 2, 3, 4]), (5, [4, 5])]:
             writer.commit(number, full=number in (1, 4), dump=True)
             writer.remove_unretained(checkpoints=2, dumps=2)
-            assert kept(local) == kept(local, "inference") == expected
+            assert kept(local, "inference") == expected
+
+
+def test_the_chain_before_the_newest_stays_unless_only_one_checkpoint_is_wanted(either):
+    with Writer(either) as writer:
+        for number in range(1, 11):
+            writer.commit(number, full=number in (1, 4, 7))
+            writer.remove_unretained(checkpoints=2)
+        assert kept(either) == [4, 5, 6, 7, 8, 9, 10]
+        writer.remove_unretained(checkpoints=1)
+        assert kept(either) == [7, 8, 9, 10]
 
 
 def test_an_ancestor_that_no_record_names_is_kept(local):
@@ -164,6 +174,8 @@ def test_after_any_history_exactly_the_retained_chains_are_there(remote, seed):
             before = list_folders(remote)
             writer.remove_unretained(checkpoints=2)
             due = [ref for ref in lineage[-2:] + writer.donefile.last.refs if ref.path in before]
+            chain = {manifest.folder for ref in lineage[-1:] for manifest in read_chain(remote, ref)}
+            due += [ref for ref in lineage if ref.path in before and ref.path not in chain][-1:]
             needed = {manifest.folder for ref in due for manifest in read_chain(remote, ref)}
             assert set(writer.donefile.last.refs) <= set(due)
             assert set(list_folders(remote)) == needed

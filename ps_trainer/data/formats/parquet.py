@@ -9,8 +9,8 @@ from pyarrow.parquet import ParquetFile
 
 from ps_trainer.data.cells.block import BLOCK_ROWS, UNUSED, Block
 from ps_trainer.data.features.columns import Columns
-from ps_trainer.data.files import unreadable
 from ps_trainer.data.formats import arrow
+from ps_trainer.data.sources.opening import unreadable
 from ps_trainer.data.sources.source import Source
 from ps_trainer.errors import UserError
 

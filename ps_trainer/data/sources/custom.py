@@ -15,7 +15,8 @@ from functools import cache
 from typing import IO, Any, BinaryIO, cast
 
 from ps_trainer.config.data import DataSettings
-from ps_trainer.data.files import DataFile, local_copy
+from ps_trainer.data.files import DataFile
+from ps_trainer.data.sources.opening import local_copy
 from ps_trainer.data.sources.streams import from_pieces, pieces_of
 from ps_trainer.errors import UserError
 from ps_trainer.storage import describe, redact

@@ -10,11 +10,13 @@ from functools import lru_cache
 from typing import BinaryIO
 
 from ps_trainer.config.data import DataSettings
-from ps_trainer.data.files import DataFile, open_file, unreadable
+from ps_trainer.data.files import DataFile
 from ps_trainer.data.sources.custom import piped
+from ps_trainer.data.sources.opening import open_file, unreadable
 from ps_trainer.data.sources.streams import HEAD_BYTES, PARQUET_START, ZIP_START, decode
 from ps_trainer.errors import UserError
-from ps_trainer.storage import describe, is_transient, redact
+from ps_trainer.outages import is_transient
+from ps_trainer.storage import describe, redact
 
 
 @dataclass

@@ -9,6 +9,7 @@ import time
 from io import TextIOWrapper
 from pathlib import Path
 
+from ps_trainer.outages import single_attempt
 from ps_trainer.store.output import Output
 
 
@@ -90,6 +91,7 @@ class RemoteLog(_WarnOnceHandler):
                 with self.lock:  # the next upload tries them again; a long outage drops the oldest
                     self._pending[:0] = lines[-self._max_bytes :]
 
+    @single_attempt()
     def _upload(self, lines: bytes) -> None:
         path = f"logs/{self._file}"
         if self._stored is None:

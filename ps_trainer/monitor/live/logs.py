@@ -22,7 +22,7 @@ log = logging.getLogger("ps_trainer")
 def start_logging(config: Config, name: str, console: bool) -> None:
     """Appends to `logs/<name>.log`. Call it only once the output is known to be this job's."""
     output = Output(config.output, config.storage_options)
-    file = LocalLog(Path(output.url, "logs", f"{name}.log")) if output.is_local else RemoteLog(output, name)
+    file = LocalLog(Path(output.url, "logs", f"{name}.log")) if output.can_append else RemoteLog(output, name)
     file.setFormatter(_Lines(config, name, "%Y-%m-%d %H:%M:%S%z"))
     log.handlers = [file]  # this replaces any handlers that came through a fork
     log.setLevel(logging.INFO)

@@ -4,6 +4,7 @@ import contextlib
 import threading
 import time
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import Any, Literal
 
 from ps_trainer.clock import Pass
@@ -14,6 +15,7 @@ from ps_trainer.monitor.live.lines import day_line, pass_line, progress_line
 from ps_trainer.monitor.live.logs import flush_logs, log, without_secrets
 from ps_trainer.monitor.state import PATH, EventKind, JobState
 from ps_trainer.monitor.wording import Summary, moment, place_of
+from ps_trainer.outages import single_attempt
 from ps_trainer.store.donefile import Donefile
 from ps_trainer.store.output import Output
 
@@ -43,13 +45,16 @@ class Monitor:
         self._saving = threading.Lock()
         self._saved, self._failing = b"", False
         self._progress_logged_at = 0.0
+        self._awaited: dict[int, str] = {}  # the stores that are away, by the rank that waits for them
+        self._outage_since = 0.0
         self._closing = threading.Event()
         self._save()
         self._thread = threading.Thread(target=self._watch, name="monitor", daemon=True)
         self._thread.start()
 
     def processes(self, processes: list[dict[str, Any]]) -> None:
-        self._state.processes = processes
+        with self._lock:
+            self._state.processes, self._awaited = processes, {}
         self._save()
 
     def waiting(self, what: str, since: float) -> None:
@@ -67,6 +72,26 @@ class Monitor:
         yield
         with self._lock:
             self._state.state, self._state.activity, self._state.since = before
+
+    def outage(self, rank: int, awaited: str | None) -> None:
+        """A process waits for a store, or with None no longer does. Any thread may call this."""
+        with self._lock:
+            was_away = bool(self._awaited)
+            if awaited:
+                self._awaited[rank] = without_secrets(awaited, self._config)
+            else:
+                self._awaited.pop(rank, None)
+            if awaited and not was_away:
+                self._outage_since = time.time()
+                minutes = self._config.cluster.outage_minutes
+                self.event(
+                    "outage", f"waiting up to {minutes:g} minutes (cluster.outage_minutes) for {awaited}"
+                )
+            elif was_away and not self._awaited:
+                log.info("no longer waiting for the store, after %.0f s", time.time() - self._outage_since)
+
+    def damage(self, what: str) -> None:
+        self.event("warning", f"{what}. The job still holds the weights, and will save them again")
 
     def working(self, pass_: Pass, activity: str, progress: Measure | None = None) -> None:
         """The monitor's thread calls `progress` while the activity lasts."""
@@ -145,10 +170,14 @@ class Monitor:
             self._progress_logged_at = now
             log.info("%s", progress_line(state, seconds, bar=False))
 
+    @single_attempt()
     def _save(self) -> None:
         with self._saving:
             with self._lock:
-                content = self._state.encode()
+                state = self._state
+                if state.claims_to_run and (awaited := next(iter(self._awaited.values()), None)):
+                    state = replace(state, state="waiting", activity=awaited, since=self._outage_since)
+                content = state.encode()
             if content == self._saved:
                 return
             try:
@@ -161,6 +190,7 @@ class Monitor:
                 self._saved, self._failing = content, False
 
 
+@single_attempt()
 def record_failure(config: Config, job: str, message: str) -> None:
     """Stores why the job failed, unless the state is another job's. Call it once server 0 is dead."""
     with contextlib.suppress(Exception):  # the store itself may have failed, and that message must get out

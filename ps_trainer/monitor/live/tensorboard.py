@@ -7,6 +7,7 @@ from pathlib import Path
 from ps_trainer.errors import UserError
 from ps_trainer.monitor.live.logs import log
 from ps_trainer.monitor.wording import Summary
+from ps_trainer.outages import single_attempt
 from ps_trainer.store.output import Output
 
 try:
@@ -40,17 +41,18 @@ class TensorBoard:
             if value is not None:
                 event.summary.value.add(tag=tag, simple_value=value)
         RecordWriter(self._pending).write(event.SerializeToString())
-        if self._output.is_local or time.time() - self._written_at >= _REMOTE_SECONDS:
+        if self._output.can_append or time.time() - self._written_at >= _REMOTE_SECONDS:
             self._write()
 
     def close(self) -> None:
         if self._pending.tell():
             self._write()
 
+    @single_attempt()
     def _write(self) -> None:
         records, self._pending, self._written_at = self._pending.getvalue(), io.BytesIO(), time.time()
         try:
-            if self._output.is_local:
+            if self._output.can_append:
                 path = Path(self._output.url, self._file)
                 path.parent.mkdir(parents=True, exist_ok=True)
                 with path.open("ab") as file:

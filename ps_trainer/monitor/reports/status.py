@@ -11,7 +11,7 @@ from ps_trainer.monitor.state import SHOWN, JobState
 from ps_trainer.monitor.wording import Summary, place_of
 from ps_trainer.store.donefile import Donefile, Record, Ref
 from ps_trainer.store.history import History
-from ps_trainer.store.lease import is_held
+from ps_trainer.store.lease import cut_off_since, is_held
 from ps_trainer.store.output import Output
 
 KILLED = "The job was killed, or its host was lost. Run the same command to resume."
@@ -55,7 +55,9 @@ def _true_state(output: Output) -> JobState:
     state = JobState.read(output)
     if state.claims_to_run and not is_held(output):
         state = JobState.read(output)  # the job may have ended properly since the first read
-        if state.claims_to_run:
+        if state.claims_to_run and (since := cut_off_since(output)):
+            state.state, state.activity, state.since = "waiting", "its output to take writes again", since
+        elif state.claims_to_run:
             state.end("failed", KILLED)
             state.since = None
     return state

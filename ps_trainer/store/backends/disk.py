@@ -1,4 +1,4 @@
-"""An output on a mounted filesystem, which can append, rename and fsync."""
+"""An output on a mounted filesystem. Most can append and rename, but a mounted object store cannot."""
 
 import os
 import re
@@ -8,6 +8,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import BinaryIO, Literal
 
+from ps_trainer.outages import NO_ROOM, UNSUPPORTED
+
 TEMPORARY = re.compile(r"\.[0-9a-f]{16}\.tmp")
 """The name of a file that is still being written."""
 
@@ -16,6 +18,7 @@ class Disk:
     def __init__(self, root: str) -> None:
         self.root = root
         self._durable_folders: set[str] = set()  # Folders in the root whose own names are fsynced already.
+        self._left_behind: set[str] = set()  # Files that could be neither finished nor removed.
 
     def path(self, name: str) -> str:
         return os.path.join(self.root, name)
@@ -26,7 +29,34 @@ class Disk:
             return file.readall()
 
     def exists(self, name: str) -> bool:
-        return os.path.exists(self.path(name))
+        with suppress(FileNotFoundError, NotADirectoryError):  # `os.path.exists` would swallow any error.
+            os.stat(self.path(name))
+            return True
+        return False
+
+    def can_append(self) -> bool:
+        """Tries to append to a file, and to rename it."""
+        first, second = _temporary(""), _temporary("")
+        try:
+            self.create(first, b"1", durable=False)
+            try:
+                with self.open(first, "ab") as file:
+                    file.write(b"2")
+                os.replace(self.path(first), self.path(second))
+            except OSError as error:
+                if error.errno not in UNSUPPORTED:
+                    raise
+                return False
+            return True
+        finally:
+            for name in (first, second):
+                with suppress(OSError):
+                    os.unlink(self.path(name))
+
+    def drop_from_cache(self, name: str) -> None:
+        """Makes the next read of a durable file reach the disk, where the system allows that."""
+        with suppress(OSError, AttributeError), open(self.path(name), "rb", buffering=0) as file:
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
     def list(self, name: str) -> list[str]:
         return os.listdir(self.path(name))
@@ -39,16 +69,30 @@ class Disk:
             os.unlink(path)
 
     def write(self, name: str, data: bytes, durable: bool) -> None:
-        with self.open_write(name, durable) as file:
-            file.write(data)
+        try:
+            with self.open_write(name, durable) as file:
+                file.write(data)
+        except OSError as error:
+            # On a full disk, the lease and the job's state can still be renewed within their blocks.
+            if durable or error.errno not in NO_ROOM or not self._fits_in_place(name, len(data)):
+                raise
+            with open(self.path(name), "r+b") as file:
+                file.write(data)
+                file.truncate()
 
     @contextmanager
     def open_write(self, name: str, durable: bool = True) -> Iterator[BinaryIO]:
-        folder = os.path.dirname(name)
-        temporary = os.path.join(folder, f".{secrets.token_hex(8)}.tmp")
+        temporary = _temporary(folder := os.path.dirname(name))
         with self._new_file(temporary, durable) as file:
             yield file
-        os.replace(self.path(temporary), self.path(name))
+        try:
+            os.replace(self.path(temporary), self.path(name))
+        except OSError as error:
+            if error.errno not in UNSUPPORTED:
+                raise
+            # A mounted store does not rename, but it shows a file only once that is closed.
+            shutil.copyfile(self.path(temporary), self.path(name))
+            os.unlink(self.path(temporary))
         if durable:
             self.sync(folder)
 
@@ -77,8 +121,14 @@ class Disk:
             if top:
                 self._durable_folders.add(top)
 
+    def _fits_in_place(self, name: str, size: int) -> bool:
+        return self.exists(name) and size <= 512 * os.stat(self.path(name)).st_blocks
+
     @contextmanager
     def _new_file(self, name: str, durable: bool) -> Iterator[BinaryIO]:
+        if name in self._left_behind and self.exists(name):
+            os.unlink(self.path(name))
+        self._left_behind.discard(name)
         file = self.open(name, "xb")
         try:
             with file:
@@ -88,9 +138,15 @@ class Disk:
                     file.close()
                     _sync(self.path(name))
         except BaseException:
-            with suppress(OSError):
+            try:
                 os.unlink(self.path(name))
+            except OSError:
+                self._left_behind.add(name)
             raise
+
+
+def _temporary(folder: str) -> str:
+    return os.path.join(folder, f".{secrets.token_hex(8)}.tmp")
 
 
 def _sync(path: str) -> None:

@@ -1,17 +1,20 @@
-"""An output behind fsspec, taken as an object store: whole objects, no appending, and retried requests."""
+"""An output behind fsspec, taken as an object store: whole objects, and no appending."""
 
 import os
 import posixpath
+import secrets
 import shutil
 import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
-from functools import partial
+from io import BytesIO
 from typing import IO, Any
 
-from ps_trainer.storage import open_url, retrying
+from ps_trainer.outages import retrying
+from ps_trainer.storage import open_url, redact, walk
 
-_WITHOUT_FOLDERS = {"s3", "gs", "gcs", "memory"}
+_WITHOUT_FOLDERS = {"s3", "gs", "gcs", "abfs", "az", "memory"}
+_HADOOP = {"hdfs", "viewfs"}
 
 
 class Remote:
@@ -22,6 +25,7 @@ class Remote:
         self._pid = os.getpid()
         protocols = [self._fs.protocol] if isinstance(self._fs.protocol, str) else self._fs.protocol
         self._has_folders = _WITHOUT_FOLDERS.isdisjoint(protocols)
+        self._is_hadoop = not _HADOOP.isdisjoint(protocols)
 
     @property
     def fs(self) -> Any:
@@ -34,31 +38,35 @@ class Remote:
         return f"{self._root}/{name}" if name else self._root
 
     def read(self, name: str, start: int = 0) -> bytes:
-        return retrying(lambda: self.fs.cat_file(self.path(name)))[start:]
+        return self.fs.cat_file(self.path(name))[start:]
 
     def exists(self, name: str) -> bool:
         # Unlike `info`, fsspec's own `exists` may take any error for absence.
         with suppress(FileNotFoundError):
-            retrying(lambda: self.fs.info(self.path(name)))
+            self.fs.info(self.path(name))
             return True
         return False
 
     def list(self, name: str) -> list[str]:
-        folder = self.path(name)
-        paths = {path.rstrip("/") for path in retrying(lambda: self.fs.ls(folder, detail=False))}
-        return [posixpath.basename(path) for path in paths - {folder}]
+        paths = {path.rstrip("/") for path in self.fs.ls(self.path(name), detail=False)}
+        return [posixpath.basename(path) for path in paths - {self.path(name)}]
 
     def remove(self, name: str) -> None:
         # fsspec's `rm` would read "[" or "*" anywhere in the output's path as a pattern.
-        found = retrying(lambda: self.fs.find(self.path(name), withdirs=self._has_folders, detail=True))
-        for path in sorted(found, reverse=True):
-            delete = self.fs.rmdir if found[path]["type"] == "directory" else self.fs.rm_file
+        top = self.fs.info(self.path(name))
+        below = walk(self.fs, self.path(name)) if top["type"] == "directory" else ()
+        for details in (*below, top):
+            # Where folders are only prefixes, a folder may still have an object of its own, as on Azure.
+            is_folder = details["type"] == "directory" and self._has_folders
             with suppress(FileNotFoundError):
-                retrying(partial(delete, path))
+                (self.fs.rmdir if is_folder else self.fs.rm_file)(details["name"])
 
     def write(self, name: str, data: bytes, durable: bool) -> None:
         self._make_parent(name)
-        retrying(lambda: self.fs.pipe_file(self.path(name), data))
+        if self._is_hadoop:
+            self._write_and_rename(name, BytesIO(data), overwrite=True)
+        else:
+            self.fs.pipe_file(self.path(name), data)
 
     @contextmanager
     def open_write(self, name: str) -> Iterator[IO[bytes]]:
@@ -66,36 +74,52 @@ class Remote:
         with tempfile.TemporaryFile() as spool:
             with open(os.dup(spool.fileno()), "wb") as file:
                 yield file
-            self._make_parent(name)
-            retrying(lambda: self._upload(spool, name))
+            retrying(lambda: self._upload(spool, name), redact(self._url))
 
     def create(self, name: str, data: bytes, durable: bool) -> None:
         """Writes an object only if it is absent. `data` must differ from any other writer's."""
-
-        def attempt() -> None:
-            try:
-                self.fs.pipe_file(self.path(name), data, mode="create")
-            except Exception as error:
-                # The error does not show who won: stores word a refusal differently, and a write whose
-                # reply was lost is refused when it is sent again. So the object is read back.
-                try:
-                    stored = self.fs.cat_file(self.path(name))
-                except FileNotFoundError:
-                    raise error from None
-                if stored != data:
-                    raise FileExistsError(name) from None
-
         self._make_parent(name)
-        retrying(attempt)
+        try:
+            if self._is_hadoop:
+                self._write_and_rename(name, BytesIO(data), overwrite=False)
+            else:
+                self.fs.pipe_file(self.path(name), data, mode="create")
+        except Exception as error:
+            # The error does not show who won: stores word a refusal differently, and a write whose
+            # reply was lost is refused when it is sent again. So the object is read back.
+            try:
+                stored = self.read(name)
+            except FileNotFoundError:
+                raise error from None
+            if stored != data:
+                raise FileExistsError(name) from None
 
     def sync(self, name: str) -> None:
         """An object is durable once it is written."""
 
     def _upload(self, spool: IO[bytes], name: str) -> None:
         spool.seek(0)
-        with self.fs.open(self.path(name), "wb") as target:
-            shutil.copyfileobj(spool, target)
+        self._make_parent(name)
+        if self._is_hadoop:
+            self._write_and_rename(name, spool, overwrite=True)
+        else:
+            with self.fs.open(self.path(name), "wb") as target:
+                shutil.copyfileobj(spool, target)
+
+    def _write_and_rename(self, name: str, content: IO[bytes], overwrite: bool) -> None:
+        """HDFS shows a file from the moment that it is opened, so a crash would leave it empty."""
+        temporary = posixpath.join(posixpath.dirname(self.path(name)), f".{secrets.token_hex(8)}.tmp")
+        try:
+            with self.fs.open(temporary, "wb") as target:
+                shutil.copyfileobj(content, target, 1 << 22)
+            if not overwrite and self.exists(name):  # Unlike hdfs-native, pyarrow's client always overwrites.
+                raise FileExistsError(name)
+            self.fs.mv(temporary, self.path(name), overwrite=overwrite)
+        except Exception:
+            with suppress(Exception):  # The first error is the one to report.
+                self.fs.rm_file(temporary)
+            raise
 
     def _make_parent(self, name: str) -> None:
         if self._has_folders:  # On S3 `makedirs` would create a misspelt bucket.
-            retrying(lambda: self.fs.makedirs(posixpath.dirname(self.path(name)), exist_ok=True))
+            self.fs.makedirs(posixpath.dirname(self.path(name)), exist_ok=True)

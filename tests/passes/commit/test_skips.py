@@ -31,6 +31,6 @@ def test_a_skip_is_kept_while_a_retained_checkpoint_may_lie_before_it():
         state = TrainerState(None, None, finished=hour(days * MINUTES_PER_DAY // 60))
         return bool(records.after_passes(record, state, CONFIG).skips)
 
-    assert kept(SKIPPED, 7)
-    assert not kept(SKIPPED, 9)
+    assert kept(SKIPPED, 12)
+    assert not kept(SKIPPED, 14)
     assert kept(replace(SKIPPED, best=Ref("checkpoints/first", "", hour(0), None)), 900)

@@ -12,6 +12,7 @@ from passes.inputs.partitions import Partitions
 from passes.schedule import passes_from
 from ps_trainer import Config, UserError
 from ps_trainer.clock import to_minute
+from ps_trainer.errors import OutageError
 
 
 class Job(threading.Event):
@@ -149,10 +150,11 @@ def test_a_missing_root_is_an_error_at_once(tmp_path):
     assert not job.pauses
 
 
-def test_a_root_that_vanishes_is_not_skipped_hour_by_hour(tmp_path):
+def test_a_root_that_vanishes_is_not_skipped_hour_by_hour(tmp_path, monkeypatch):
     (tmp_path / "logs").mkdir()
     job = Job(tmp_path / "logs", on_missing="skip")
-    with pytest.raises(UserError, match="does not exist"):
+    monkeypatch.setattr("ps_trainer.outages.RETRY_DELAYS", ())
+    with pytest.raises(OutageError, match="does not exist now"):
         job.arrival((tmp_path / "logs").rmdir, lambda: job.set_clock("2024-01-02 00:00Z"))
 
 

@@ -8,17 +8,14 @@ FORGET_EVERY = 256  # records
 
 
 class RecordCache:
-    def __init__(self, lines: list[bytes], reread: Callable[[int], list[bytes]] | None) -> None:
-        """`lines` are the donefile's intact lines. `reread(n)` reads its first n lines again.
-
-        Without `reread`, no line is ever dropped.
-        """
+    def __init__(self, lines: list[bytes], reread: Callable[[int], list[bytes]], before: int = 0) -> None:
+        """`lines` are the records after number `before`. `reread(n)` reads some that end with number n."""
         self.lines, self._reread = lines, reread
-        self._forgotten = 0  # lines before the first of `lines`
+        self._forgotten = before  # lines before the first of `lines`
         self._parsed: dict[int, Record] = {}
         self._refs: dict[str, Ref] = {}
         # The number of records at the last `_forget`; the oldest record read and the paths looked up since.
-        self._since, self._oldest_read, self._asked = len(lines), len(lines), set[str]()
+        self._since, self._oldest_read, self._asked = len(self), len(self), set[str]()
 
     def __len__(self) -> int:
         return self._forgotten + len(self.lines)
@@ -32,13 +29,18 @@ class RecordCache:
         if len(self) >= self._since + FORGET_EVERY:
             self._forget()
 
+    def line(self, sequence: int) -> bytes:
+        self._oldest_read = min(self._oldest_read, sequence)
+        while sequence <= self._forgotten:
+            self.lines[:0] = older = self._reread(self._forgotten)
+            self._forgotten -= len(older)
+        return self.lines[sequence - 1 - self._forgotten]
+
     def newest_first(self) -> Iterator[Record]:
         for sequence in range(len(self), 0, -1):
-            self._oldest_read = min(self._oldest_read, sequence)
-            if sequence <= self._forgotten and self._reread:
-                self.lines[:0], self._forgotten = self._reread(self._forgotten), 0
+            line = self.line(sequence)
             if sequence not in self._parsed:
-                self._parsed[sequence] = parse_line(self.lines[sequence - 1 - self._forgotten])
+                self._parsed[sequence] = parse_line(line)
             yield self._parsed[sequence]
 
     def find(self, path: str) -> Ref | None:
@@ -55,7 +57,7 @@ class RecordCache:
         """
         self._parsed = {number: each for number, each in self._parsed.items() if number >= self._oldest_read}
         self._refs = {path: ref for path, ref in self._refs.items() if path in self._asked}
-        if self._reread and self._oldest_read > 1:
+        if self._oldest_read > 1:
             del self.lines[: self._oldest_read - 1 - self._forgotten]
             self._forgotten = self._oldest_read - 1
         self._since, self._oldest_read, self._asked = len(self), len(self), set()

@@ -1,0 +1,66 @@
+"""Asks the data's store what is there. Unlike fsspec's `exists`, nothing here takes an error for absence."""
+
+import errno
+from collections.abc import Callable
+from typing import Any
+
+from passes.inputs.template import Template
+from ps_trainer.config.data import DataSettings
+from ps_trainer.errors import Failure, UserError
+from ps_trainer.outages import is_transient, retrying
+from ps_trainer.storage import describe, open_url, outage, redact
+
+
+def require_root(template: Template, data: DataSettings) -> None:
+    if kind_of(template.root, data) is None:
+        raise UserError(
+            f"data.path: {redact(template.root)} does not exist; correct the path "
+            "(a relative one starts at the config file's folder)"
+        )
+
+
+def await_root(template: Template, data: DataSettings) -> None:
+    """A root that has vanished is a volume that was unmounted, and must not pass for an empty hour."""
+
+    def find(fs: Any, path: str) -> None:
+        try:
+            fs.info(path)
+        except FileNotFoundError:
+            raise OSError(errno.ENODEV, "it was there, and does not exist now") from None
+
+    _ask_store(template.root, data, find)
+
+
+def kind_of(url: str, data: DataSettings) -> str | None:
+    """`file`, `directory` or None."""
+    return _ask_store(url, data, lambda fs, path: fs.info(path)["type"])
+
+
+def first_stored(urls: set[str], data: DataSettings) -> str | None:
+    """One listing for each parent folder, instead of one request for each name."""
+    urls = {url.rstrip("/") for url in urls}
+    for parent in sorted({url.rpartition("/")[0] for url in urls}):
+        names = _ask_store(parent, data, lambda fs, path: fs.ls(path, detail=False)) or ()
+        if stored := urls & {f"{parent}/{name.rstrip('/').rpartition('/')[2]}" for name in names}:
+            return min(stored)
+    return None
+
+
+def _ask_store(url: str, data: DataSettings, request: Callable[[Any, str], Any]) -> Any:
+    """Makes a request of a URL's filesystem. Returns None if nothing is there."""
+    fs, path = open_url(url, data.storage_options)
+    try:
+        return retrying(lambda: request(fs, path), redact(url))
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    except Exception as error:
+        raise unreadable(url, data, error) from None
+
+
+def unreadable(url: str, data: DataSettings, error: Exception) -> Failure:
+    problem = f"data.path: cannot read {redact(url)}: {describe(error, url, data.storage_options)}"
+    return (
+        outage(problem)
+        if is_transient(error)
+        else UserError(f"{problem}; check the path and who may read it")
+    )

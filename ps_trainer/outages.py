@@ -1,0 +1,142 @@
+"""Tells a store's passing failures from its lasting ones, and tries a request again while they may pass."""
+
+import errno
+import logging
+import os
+import random
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from itertools import chain, repeat
+from typing import NamedTuple, TypeVar
+
+from ps_trainer import progress
+
+log = logging.getLogger("ps_trainer")
+T = TypeVar("T")
+
+RETRY_DELAYS: tuple[float, ...] = (0.2, 0.5, 1, 2, 4, 8, 15)
+"""The longest pause, in seconds, before each further attempt of a command that is no job."""
+JOB_DELAYS = (0.2, 0.5, 1, 2, 3, 5)
+"""The same for a job, which repeats the last one."""
+BLIP_SECONDS = 1.0
+"""A failure that is over so soon is not reported as an outage, and is sat out even by a job that stops."""
+
+NO_ROOM = {errno.ENOSPC, errno.EDQUOT, errno.EFBIG}
+_LASTING_ERRORS = (FileNotFoundError, FileExistsError, IsADirectoryError, NotADirectoryError)
+UNSUPPORTED = {
+    errno.EACCES,
+    errno.EINVAL,
+    errno.ENOSYS,
+    errno.ENOTSUP,
+    errno.EPERM,
+    errno.ESPIPE,
+    errno.EXDEV,
+}
+_LASTING_ERRNOS = NO_ROOM | UNSUPPORTED | {errno.ELOOP, errno.ENAMETOOLONG, errno.EROFS}
+# The stores' clients are optional, and many of their errors are no OSErrors, so these go by name.
+_NETWORK_ERRORS = {
+    *("ConnectionError", "HTTPClientError"),  # botocore
+    *("ClientConnectionError", "ClientPayloadError", "FSTimeoutError"),  # aiohttp and fsspec
+    *("ServiceRequestError", "ServiceResponseError", "IncompleteReadError"),  # Azure
+    *("TransportError", "ChecksumError"),  # google-auth and gcsfs
+}
+_LOGIN_ERRORS = {"PermissionError", "NoCredentialsError", "ClientAuthenticationError", "RefreshError"}
+# gcsfs and HDFS's clients say only in their text what went wrong.
+_LOGIN_TEXTS = ("Forbidden: ", "AccessControlException")
+_HDFS_IS_AWAY = ("SafeModeException", "StandbyException", "RetriableException", "could only be replicated")
+
+
+class Patience(NamedTuple):
+    """How a job's process waits for a store that is away."""
+
+    seconds: float
+    stopping: threading.Event
+    report: Callable[[str | None], None]
+    """Is told what is awaited before each pause, and None when the wait is over."""
+
+
+_patience: Patience | None = None
+_single_attempt = ContextVar("single_attempt", default=False)
+
+
+@contextmanager
+def riding_out(patience: Patience) -> Iterator[None]:
+    """Within the block, the requests of all threads wait out outages."""
+    global _patience
+    outer, _patience = _patience, patience
+    try:
+        yield
+    finally:
+        _patience = outer
+
+
+@contextmanager
+def single_attempt() -> Iterator[None]:
+    """This thread's requests fail at once. It is for work that comes round again by itself, such as a log."""
+    token = _single_attempt.set(True)
+    try:
+        yield
+    finally:
+        _single_attempt.reset(token)
+
+
+def retrying(action: Callable[[], T], place: str) -> T:
+    """Calls `action` again and again while it fails in a way that may pass. `place` must be safe to show."""
+    patience, began, is_reported = _patience, time.monotonic(), False
+    delays = chain(JOB_DELAYS, repeat(JOB_DELAYS[-1])) if patience else iter(RETRY_DELAYS)
+    try:
+        while True:
+            try:
+                with progress.working():
+                    return action()
+            except Exception as error:
+                delay, waited = next(delays, None), time.monotonic() - began
+                if delay is None or _single_attempt.get() or not is_transient(error):
+                    raise
+                if patience and waited >= (BLIP_SECONDS if patience.stopping.is_set() else patience.seconds):
+                    raise
+                # The error's own text may quote credentials.
+                code = getattr(error, "errno", 0)
+                cause = os.strerror(code) if code in errno.errorcode else type(error).__name__
+            if patience and waited >= BLIP_SECONDS:
+                is_reported = True
+                patience.report(f"{place} to answer again ({cause})")
+            else:
+                log.warning("a request for %s failed (%s); trying again within %g s", place, cause, delay)
+            with progress.waiting():
+                time.sleep(delay * random.SystemRandom().uniform(0.5, 1))
+    finally:
+        if patience and is_reported:
+            patience.report(None)
+
+
+def is_transient(error: BaseException) -> bool:
+    """Whether the same request may succeed later."""
+    if _has_type(error, _NETWORK_ERRORS) or getattr(error, "retryable", False):
+        return True
+    if is_refusal(error):
+        return False
+    if status := _http_status(error):
+        return status in (408, 429) or status >= 500
+    if isinstance(error, OSError):
+        return not isinstance(error, _LASTING_ERRORS) and error.errno not in _LASTING_ERRNOS
+    return any(text in str(error) for text in _HDFS_IS_AWAY)
+
+
+def is_refusal(error: BaseException) -> bool:
+    """Whether the credentials are wrong, or may not do this."""
+    has_text = any(text in str(error) for text in _LOGIN_TEXTS)
+    return has_text or _has_type(error, _LOGIN_ERRORS) or _http_status(error) in (401, 403)
+
+
+def _has_type(error: BaseException, names: set[str]) -> bool:
+    return any(kind.__name__ in names for kind in type(error).__mro__)
+
+
+def _http_status(error: BaseException) -> int | None:
+    """aiohttp, Azure and gcsfs each have their own name for it."""
+    values = (getattr(error, name, None) for name in ("status", "status_code", "code"))
+    return next((value for value in values if isinstance(value, int) and value >= 400), None)
