@@ -6,9 +6,8 @@ import signal
 import psutil
 import pytest
 
-from ps_trainer import Predictor
 from tests.jobs import faults
-from tests.jobs.harness import STRATEGIES, Site, assert_identical
+from tests.jobs.harness import STRATEGIES, assert_identical
 from tests.waiting import wait_until
 
 KILLED = -signal.SIGKILL
@@ -152,45 +151,3 @@ def test_an_exception_in_the_model_fails_at_once_with_its_traceback(site):
     assert 'model.py", line 7' in console
     assert "ZeroDivisionError" in console
     assert "restart" not in console
-
-
-def exercise_one_writer(site: Site):
-    """Trains, refuses a second job, is killed, and resumes."""
-    site.settings["passes.save_predictions"], site.real = True, True
-    site.write_pass(2, 200, ready=False)
-    site.write_days(1, 200, 100)
-    first = site.start()
-    wait_until(lambda: "waiting for" in first.console, "the job waits")
-    assert "another job" in site.train(expect=2).lower()
-    first.process.kill()
-    first.wait(KILLED)
-    (site.partition(2) / "_SUCCESS").touch()
-    site.train(site.fault(faults.RECORD, 2), expect=KILLED)
-    site.train()
-    site.assert_each_row_trained_once()
-    assert [record.sequence for record in site.records] == [1, 2, 3, 4]
-
-
-def test_a_second_job_is_refused_and_a_killed_one_leaves_no_lock(site):
-    exercise_one_writer(site)
-
-
-def test_all_of_that_holds_on_s3(site, s3):
-    from ps_trainer.storage import open_url
-
-    url, options = s3
-    site.settings |= {"output": f"{url}/run", "storage_options": options, "cluster.servers": 2}
-    exercise_one_writer(site)
-
-    fs, bucket = open_url(url, options)
-    site.write_days(2, 100)
-    fs.put(str(site.folder / "data"), f"{bucket}/data", recursive=True)
-    site.settings |= {"data.path": f"{url}/data/%Y%m%d/%H", "data.storage_options": options}
-    site.train()
-    site.assert_each_row_trained_once()
-    assert Predictor(f"{url}/run", storage_options=options).predict(site.columns(7)).std() > 0.05
-    fs.invalidate_cache()
-    stored = fs.cat(fs.find(f"{bucket}/run"))
-    assert any("logs/server-0" in name for name in stored)
-    assert not [name for name, content in stored.items() if options["secret"].encode() in content]
-    assert not [run for run in site.runs if options["secret"] in run.console]

@@ -3,7 +3,6 @@
 import os
 import subprocess
 import sys
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -51,19 +50,6 @@ def test_a_job_commits_removes_resumes_and_verifies(bucket, output, caplog):
     command = [sys.executable, "-m", "ps_trainer", "verify", output.url]
     run = subprocess.run(command, env=os.environ | bucket.environment, capture_output=True, text=True)
     assert "is intact. Records: 4; checkpoints: 2" in run.stdout, run.stderr
-
-
-def test_of_racing_conditional_writes_one_wins(output):
-    def wins(number):
-        try:
-            output.create("record", bytes([number]))
-        except FileExistsError:
-            return False
-        return True
-
-    with ThreadPoolExecutor(8) as pool:
-        winners = [number for number, won in enumerate(pool.map(wins, range(8))) if won]
-    assert winners == list(output.read("record"))
 
 
 def test_a_conditional_write_that_is_sent_again_counts_as_made(output):

@@ -1,0 +1,133 @@
+"""Files that change, land late or are replaced while a job runs."""
+
+import os
+import re
+import shlex
+
+import numpy as np
+import pytest
+
+from tests.jobs import faults
+from tests.jobs.faults import Meanwhile
+from tests.jobs.harness import draw, to_csv
+
+WAIT = "passes.inputs.partitions:Partitions.wait"
+
+
+def land(site, index, name, rows=7):
+    columns = draw(np.random.default_rng(rows), rows, first_row=10_000 * len(site.files))
+    site.files[site.partition(index) / name] = columns
+    (site.partition(index) / name).write_text(to_csv(columns))
+
+
+def cut_short(path):
+    os.truncate(path, path.stat().st_size // 3)
+
+
+def reverse_rows(path):
+    header, *rows = path.read_text().splitlines(keepends=True)
+    with open(path, "r+") as file:
+        file.write(header + "".join(reversed(rows)))
+
+
+@pytest.mark.parametrize(
+    ("change", "settings"),
+    [
+        (cut_short, {}),
+        (reverse_rows, {}),
+        (cut_short, {"data.command": ["cat"]}),
+        (reverse_rows, {"data.split_mb": 0.01, "data.path": "file://FOLDER/data/%Y%m%d/%H"}),
+    ],
+)
+def test_a_file_that_changes_while_it_is_read_is_never_committed(site, monkeypatch, change, settings):
+    monkeypatch.setattr("ps_trainer.data.formats.lines.BLOCK_BYTES", 4096)
+    site.settings |= {"passes.checkpoint_steps": 8, "train.batch_size": 256, "cluster.workers": 1}
+    site.settings |= settings
+    site.settings["data.path"] = site.settings["data.path"].replace("FOLDER", str(site.folder))
+    site.write_pass(0, 6000)
+    site.write_days(1, 10)
+    path = site.partition(0) / "part-0.csv"
+    content = path.read_text()
+    console = site.train(Meanwhile(faults.STEP, 12, lambda: change(path)), expect=2)
+    assert "part-0.csv: has changed since it was listed" in console
+    assert site.records[-1].refs == []
+    path.write_text(content)
+    site.train()
+    site.assert_each_row_trained_once()
+
+
+def test_a_split_that_is_shorter_when_it_is_read_again_fails_the_pass(site):
+    limit = site.folder / "limit"
+    limit.write_text("9999")
+    site.settings["data.command"] = ["sh", "-c", 'head -n "$(cat "$0")"', str(limit)]
+    site.write_days(1, 500)
+    site.train_until(faults.APPLY, 8)
+    limit.write_text("50")
+    assert "has fewer rows than when it was first read" in site.train(expect=2)
+    limit.write_text("9999")
+    site.train()
+    site.assert_each_row_trained_once()
+
+
+def test_a_late_file_is_trained_once_with_the_next_pass_across_stops(site):
+    site.settings |= {"data.late_hours": 12, "passes.save_predictions": True}
+    site.write_days(1, 100)
+    console = site.train(Meanwhile(WAIT, 3, lambda: land(site, 0, "late.csv")))
+    assert "late.csv landed after pass 20240101/1; pass 20240101/3 trains it" in console
+    land(site, 3, "while-stopped.csv", 200)
+    site.write_days(2, 100)
+    site.train_until(faults.APPLY, 2)
+    assert site.records[-1].provisional
+    assert "not trained" not in site.train()
+    assert site.passes("rows") == [100, 100, 107, 100, 300, 100, 100, 100]
+    site.assert_each_row_trained_once()
+
+
+def test_a_skipped_partition_is_trained_late_once_it_is_marked(site):
+    site.settings |= {"data.late_hours": 24, "data.on_missing": "skip"}
+    site.write_pass(0, 5, ready=False)
+    site.write_days(1, 100)
+    site.train(Meanwhile(WAIT, 3, (site.partition(0) / "_SUCCESS").touch))
+    assert site.passes("rows") == [0, 100, 105, 100]
+    site.assert_each_row_trained_once()
+
+
+def test_a_partition_that_is_compacted_is_not_trained_twice(site):
+    site.settings["data.late_hours"] = 24
+    site.write_days(1, 100)
+    old = site.partition(0) / "part-0.csv"
+    console = site.train(Meanwhile(WAIT, 2, lambda: old.rename(old.with_name("compact.csv"))))
+    assert console.count("compact.csv landed or changed after pass 20240101/1") == 1
+    site.assert_each_row_trained_once()
+
+
+@pytest.mark.parametrize("late_hours", [0, 6])
+def test_the_warning_of_a_file_that_is_too_late_names_a_rollback_only_if_that_works(site, late_hours):
+    site.settings |= {"data.late_hours": late_hours, "passes.full_checkpoint_every": 1}
+    site.write_days(2, 50)
+    console = site.train(Meanwhile(WAIT, 8, lambda: [land(site, index, "late.csv") for index in (1, 2)]))
+    assert re.search(r"06/late.csv landed or changed after pass 20240101/2; .*data.late_hours", console)
+    assert "rollback" not in console
+    for index in (1, 2):
+        del site.files[site.partition(index) / "late.csv"]
+
+    site.settings["retention.checkpoints"] = 8
+    site.write_days(3, 50)
+    console = site.train(Meanwhile(WAIT, 4, lambda: land(site, 8, "late.csv")))
+    site.command(*shlex.split(re.search("`ps-trainer (rollback .*)`", console)[1]))
+    site.train()
+    site.assert_each_row_trained_once()
+
+
+@pytest.mark.parametrize("target", [WAIT, "passes.execution.training:Training.score_holdout"])
+def test_held_out_rows_may_be_replaced_at_any_time(site, target):
+    def replace(rows):
+        (site.folder / "new").write_text(to_csv(draw(np.random.default_rng(0), rows)))
+        os.replace(site.folder / "new", site.folder / "holdout.csv")
+
+    site.settings |= {"holdout.path": "holdout.csv", "data.split_mb": 0.002}
+    replace(300)
+    site.write_days(1, 50)
+    assert "holdout.path has changed" in site.train(Meanwhile(target, 3, lambda: replace(400)))
+    assert [each["rows"] for each in site.passes("holdout")] == [300, 300, 400, 400]
+    site.assert_each_row_trained_once()

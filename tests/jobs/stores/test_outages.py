@@ -1,0 +1,122 @@
+"""A job waits for a store that is away, says so, and gives up with status 1."""
+
+import errno
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+import pytest
+
+from ps_trainer import outages
+from tests.jobs import faults
+from tests.jobs.faults import Meanwhile
+from tests.waiting import wait_until
+
+LIST = "fsspec.implementations.local:LocalFileSystem.ls"
+READ = "ps_trainer.data.sources.opening:_LocalFile._fill"
+PLACES = [
+    LIST,
+    READ,
+    "fsspec.implementations.local:LocalFileSystem.info",
+    "fsspec.implementations.local:LocalFileSystem.cat_file",
+    "ps_trainer.store.backends.disk:Disk.create",
+    "ps_trainer.store.backends.disk:Disk.read",
+    "ps_trainer.store.backends.disk:Disk.open",
+    "os:fsync",
+]
+
+
+@pytest.fixture(autouse=True)
+def short_pauses(monkeypatch):
+    monkeypatch.setattr(outages, "JOB_DELAYS", (0.001,))
+    monkeypatch.setattr(outages, "BLIP_SECONDS", 0)
+
+
+@dataclass
+class Failing:
+    """After the first commit, each call of `target` for which `when(number of the call)` holds fails."""
+
+    site: object
+    target: str
+    when: object
+    calls: int = 0
+    fired: bool = False
+
+    def __call__(self):
+        def around(original, *args, **kwargs):
+            if (self.site.folder / "output/metrics").exists():
+                self.calls += 1
+                if self.when(self.calls):
+                    self.fired = True
+                    raise OSError(errno.EIO, "Input/output error")
+            return original(*args, **kwargs)
+
+        faults.wrap(self.target, around)
+
+
+def prepare(site, target):
+    if "fsspec" in target:
+        site.settings["data.path"] = f"file://{site.folder}/data/%Y%m%d/%H"
+    site.settings |= {"cluster.servers": 2, "passes.save_predictions": True}
+    site.write_days(1, 100, 50)
+
+
+@pytest.mark.parametrize("target", PLACES)
+def test_requests_that_keep_failing_anywhere_lose_and_repeat_nothing(site, target):
+    prepare(site, target)
+    # A request of several calls needs as many in a row to succeed.
+    console = site.train(Failing(site, target, lambda call: call % 7 in (1, 2)))
+    assert "outage: waiting up to 60 minutes (cluster.outage_minutes) for" in console
+    site.assert_each_row_trained_once()
+    assert [record.sequence for record in site.records] == [1, 2, 3, 4]
+
+
+@pytest.mark.parametrize("target", [LIST, READ, "os:fsync"])
+def test_an_outage_that_lasts_ends_with_status_1_and_the_next_run_goes_on(site, target):
+    prepare(site, target)
+    site.settings["cluster.outage_minutes"] = 0.002
+    console = site.train(Failing(site, target, lambda _: True), expect=1)
+    assert re.search("error: .*Input/output error.*run the same command again when the store", console)
+    site.train()
+    site.assert_each_row_trained_once()
+
+
+def test_a_volume_that_is_unmounted_for_a_while_is_not_skipped(site):
+    site.settings["data.on_missing"] = "skip"
+    site.write_days(1, 50)
+    data, away = site.folder / "data", site.folder / "away"
+    site.train(
+        Meanwhile("passes.inputs.partitions:Partitions.wait", 2, lambda: data.rename(away)),
+        Meanwhile("ps_trainer.monitor.live.monitor:Monitor.outage", 3, lambda: away.rename(data)),
+    )
+    site.assert_each_row_trained_once()
+
+
+@dataclass
+class Unreadable:
+    """The workers of a real job cannot read while the marker exists."""
+
+    marker: Path
+
+    def __call__(self):
+        def around(original, file, buffer):
+            if self.marker.exists() and "/06/" in file._name:
+                raise OSError(errno.ESTALE, "Stale file handle")
+            return original(file, buffer)
+
+        faults.wrap(READ, around)
+        faults.patcher.setattr(outages, "JOB_DELAYS", (0.1,))
+
+
+def test_status_shows_a_workers_outage_and_a_signal_stops_the_wait(site):
+    site.settings |= {"train.strategy": "sync"}
+    site.write_days(1, 100, 50)
+    (away := site.marker()).touch()
+    run = site.start(Unreadable(away))
+    wait_until(lambda: "outage" in run.console and site.status()["state"] == "waiting", "status shows it")
+    shown = site.command("status", "output")
+    assert re.search(r"waiting for .*/06/part-..csv to answer again \(Stale file handle\) since", shown)
+    run.process.terminate()
+    assert "restart" not in run.wait(143)
+    site.train()
+    site.assert_each_row_trained_once()
