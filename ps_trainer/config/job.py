@@ -105,7 +105,10 @@ class Config(Section):
 
     @model_validator(mode="after")
     def _fits_together(self) -> Self:
-        if found := [*self._conflicts_of_time(), *self._conflicts_of_training()]:
+        found = [*self._conflicts_of_time(), *self._conflicts_of_training()]
+        if self.data.split_mb < 0.0001:
+            found.append(f"data.split_mb: {self.data.split_mb:g} is less than a row; write 0.0001 or more")
+        if found:
             raise ValueError("\n".join(found))
         return self
 

@@ -10,7 +10,7 @@ from pydantic import ValidationError
 
 from ps_trainer.config.job import Config
 from ps_trainer.config.problems import describe
-from ps_trainer.config.text import read_file, read_value
+from ps_trainer.config.text import MOST_LEVELS, read_file, read_value
 from ps_trainer.errors import UserError
 from ps_trainer.storage import is_url
 
@@ -27,6 +27,8 @@ def load(source: str | Path | Config, overrides: Mapping[str, Any] = {}) -> Conf
         path = Path(source).expanduser()
         document, folder, place = read_file(path), path.absolute().parent, f"{source}: "
     for key, value in overrides.items():
+        if key.count(".") + key.count("[") > MOST_LEVELS:
+            raise _too_deep(key)
         # A Config's own variables were expanded when it was loaded, so only its overrides are expanded.
         value = _expand(value, key, written) if isinstance(source, Config) else value
         document = _with(document, re.split(r"[.\[]", key.replace("]", "")), value, key)
@@ -72,6 +74,8 @@ def _with(node: Any, parts: list[str], value: Any, key: str) -> Any:
 
 def _expand(node: Any, key: str, written: dict[str, str]) -> Any:
     """Replaces each `${NAME}` by its variable. `written` maps each result to its original, for messages."""
+    if key.count(".") + key.count("[") > 2 * MOST_LEVELS:  # aliases and overrides add levels to a file's
+        raise _too_deep(key)
     if isinstance(node, dict):
         return {name: _expand(item, f"{key}.{name}".lstrip("."), written) for name, item in node.items()}
     if isinstance(node, list | tuple):
@@ -82,6 +86,10 @@ def _expand(node: Any, key: str, written: dict[str, str]) -> Any:
     written[text] = node
     # Pydantic converts text to each key's type, but a model's arguments have no type and are read as YAML.
     return read_value(text, key) if key.startswith("model.args") and _REFERENCE.fullmatch(node) else text
+
+
+def _too_deep(key: str) -> UserError:
+    return UserError(f"{key[:40]}...: is nested deeper than the limit of {MOST_LEVELS} levels")
 
 
 def _variable(name: str, key: str) -> str:

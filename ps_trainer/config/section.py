@@ -60,6 +60,11 @@ def spell_out(value: Any, annotation: Any) -> Any:
         return None
     if isinstance(value, PurePath):
         value = str(value)
+    if kind is str and hasattr(value, "shape") and value.shape:
+        raise ValueError(
+            f"is a {type(value).__name__}, but must be text. A job reads files, so that it can resume: "
+            'save rows first, as with frame.to_parquet("rows.parquet"), and give that path'
+        )
     if item := item_type(kind):
         items = value if isinstance(value, list | tuple) else [] if value is None else [value]
         return [spell_out(each, item) for each in items]

@@ -9,6 +9,7 @@ import yaml
 
 from ps_trainer.errors import UserError
 
+MOST_LEVELS, _MOST_VALUES, _MOST_BYTES = 32, 100_000, 1 << 20
 _TAG = "tag:yaml.org,2002:"
 _INTEGER = r"[-+]?(0|[1-9][0-9]*|[1-9][0-9]{0,2}(_[0-9]{3})+)"
 _FLOAT = r"[-+]?(([0-9]+\.[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+)?|[0-9]+[eE][-+]?[0-9]{1,2}|\.inf)"
@@ -24,15 +25,49 @@ _HINTS = {
 
 
 class _Loader(yaml.SafeLoader):
+    def __init__(self, text: str) -> None:
+        super().__init__(text)
+        self._depth = self._values = 0  # the values so far, counting all that an alias stands for
+        self._sizes: dict[yaml.Node | None, int] = {}  # the values in each node that is complete
+
+    def compose_node(self, parent: Any, index: Any) -> Any:
+        event, before = self.peek_event(), self._values
+        if self._depth == MOST_LEVELS:
+            raise _refusal(f"is nested deeper than the limit of {MOST_LEVELS} levels", event.start_mark)
+        self._depth += 1
+        node = super().compose_node(parent, index)
+        self._depth -= 1
+        if not isinstance(event, yaml.AliasEvent):
+            self._values += 1 + len(getattr(event, "value", "")) // 100  # a long text counts as several
+            self._sizes[node] = self._values - before
+        elif node in self._sizes:
+            self._values += self._sizes[node]
+        else:
+            raise _refusal("a * refers to the list or group that it stands in", event.start_mark)
+        if self._values > _MOST_VALUES:
+            problem = f"holds over the limit of {_MOST_VALUES:,} values, with all that each * stands for"
+            raise _refusal(problem, event.start_mark)
+        return node
+
+    def construct_object(self, node: yaml.Node, deep: bool = False) -> Any:
+        try:
+            return super().construct_object(node, deep)
+        except (ValueError, LookupError, AttributeError):  # such as `!!int x`, or a number of 5,000 digits
+            raise _refusal("holds a value that cannot be read; put it in quotes", node.start_mark) from None
+
     def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
         node = super().compose_mapping_node(anchor)
         lines: dict[str, int] = {}
         for key in (key for key, _ in node.value if isinstance(key, yaml.ScalarNode)):
             if key.value in lines:
                 problem = f'the key "{key.value}" was already set on line {lines[key.value]}; keep one'
-                raise yaml.MarkedYAMLError(problem=problem, problem_mark=key.start_mark)
+                raise _refusal(problem, key.start_mark)
             lines[key.value] = key.start_mark.line + 1
         return node
+
+
+def _refusal(problem: str, mark: Any) -> yaml.YAMLError:
+    return yaml.MarkedYAMLError(problem=problem, problem_mark=mark)
 
 
 _Loader.yaml_implicit_resolvers = {
@@ -45,9 +80,12 @@ _Loader.add_implicit_resolver(_TAG + "float", re.compile(_FLOAT + "$"), list("-+
 
 def read_file(path: Path) -> dict[str, Any]:
     try:
-        content = path.read_bytes()
+        with path.open("rb") as file:
+            content = file.read(_MOST_BYTES + 1)
     except OSError as error:
         raise UserError(f"{path}: cannot read the config ({error.strerror}); name a YAML file") from None
+    if len(content) > _MOST_BYTES:
+        raise UserError(f"{path}: is larger than the limit of 1 MiB for a config; name a YAML file")
     try:
         document = yaml.load(_decode(content, path), _Loader)
     except yaml.YAMLError as error:
