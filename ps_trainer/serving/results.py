@@ -15,6 +15,7 @@ from ps_trainer.store.output import Output
 
 PART_ROWS = 4096
 _PARTS_PER_ROW_GROUP = 32
+_FORMULA, _NUMBER = r"^(\s*[-+=@]|[\t\r])", r"^ *[-+]?(\d+[.,]?\d*|\.\d+)([eE][-+]?\d+)? *$"
 
 
 class ResultFile:
@@ -39,15 +40,28 @@ class ResultFile:
 
 
 def _flattened(table: pa.Table) -> pa.Table:
-    """CSV has no lists, so their items are joined by spaces."""
-    for number, column in enumerate(table.schema):
-        if pa.types.is_nested(column.type):
-            try:
-                joined = pc.binary_join(table[number].cast(pa.list_(pa.string())), " ")
-            except pa.ArrowException:
-                raise UserError(f'column "{column.name}" is too nested for CSV; write Parquet') from None
-            table = table.set_column(number, column.name, joined)
-    return table
+    names = _without_formulas(pa.array(table.column_names)).to_pylist()
+    return pa.table(list(map(_as_cells, table.columns, table.column_names)), names)
+
+
+def _as_cells(values: pa.ChunkedArray, name: str) -> pa.ChunkedArray:
+    """CSV has no lists, so their items are joined by spaces. Numbers, and lists of them, stay as they are."""
+    is_list = pa.types.is_nested(values.type)
+    kind = getattr(values.type, "value_type", values.type)
+    may_be_text = not pa.types.is_primitive(kind) and not pa.types.is_decimal(kind)
+    try:
+        if is_list:
+            values = pc.binary_join(values.cast(pa.list_(pa.string())), " ")
+        return _without_formulas(values.cast(pa.string())) if may_be_text else values
+    except pa.ArrowException:
+        problem = "is too nested for CSV" if is_list else "holds bytes that are not text"
+        raise UserError(f'column "{name}" {problem}; write Parquet') from None
+
+
+def _without_formulas(texts: pa.ChunkedArray) -> pa.ChunkedArray:
+    """Puts an apostrophe before each text that a spreadsheet would run."""
+    marked = pc.replace_substring_regex(texts, _FORMULA, r"'\0")
+    return pc.if_else(pc.match_substring_regex(texts, _NUMBER), texts, marked)
 
 
 def _conformed(table: pa.Table, schema: pa.Schema) -> pa.Table:
