@@ -48,7 +48,7 @@ def read_chunks(
             for index, batch in enumerate(islice(batches, limit and max(limit - position, 0)), position):
                 last = batch.last or index + 1 == limit
                 gathered.append(_NumberedBatch(number, index, batch._replace(last=last)))
-                if len(gathered) == size or (last and not cross_splits):
+                if len(gathered) == size or (last and not cross_splits) or reader.is_cut_short(batch):
                     yield _chunk(gathered)
                     gathered = []
     if gathered:

@@ -25,10 +25,15 @@ def partition(
     columns: Annotated[
         str | None, typer.Option(metavar="A,B,...", help="Names in order, for files that carry none.")
     ] = None,
+    escape: Annotated[
+        str | None, typer.Option(metavar="backslash", help="For CSV from Spark, as `data.escape`.")
+    ] = None,
 ) -> None:
     """Cut flat logs into time partitions with ready markers."""
     if MINUTES_PER_DAY % minutes:
         raise UserError(f"--minutes: {minutes} does not divide a day; try 5, 15, 60 or 1440")
+    if escape not in (None, "backslash"):
+        raise UserError("--escape: the only choice is backslash")
     if is_url(out):
         raise UserError("--out: must be a local folder; copy it to the store afterwards, markers last")
 
@@ -37,7 +42,7 @@ def partition(
     from ps_trainer.data.partition.times import NO_TIME
 
     names = columns.split(",") if columns else None
-    cutter = Partitioner(time_column, Path(out), minutes, time_format, _zone(timezone), names)
+    cutter = Partitioner(time_column, Path(out), minutes, time_format, _zone(timezone), names, escape)
     try:
         starts = cutter.run(list(dict.fromkeys(file for path in files for file in list_named(path))))
     except (FileExistsError, NotADirectoryError):

@@ -2,9 +2,10 @@
 
 import re
 from collections import Counter
-from collections.abc import Mapping
-from itertools import pairwise
-from typing import Any, Literal, Self
+from collections.abc import Iterable, Mapping
+from itertools import islice, pairwise
+from operator import not_
+from typing import Any, Literal, Self, TypeVar
 
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, field_validator, model_validator
 
@@ -12,7 +13,8 @@ from ps_trainer.config.embedding import TableSettings
 from ps_trainer.config.section import Section
 
 _RANGE = re.compile(r"(?P<prefix>.*?)(?P<first>\d+)\.\.(?P=prefix)?(?P<last>\d+)")
-_LONGEST_RANGE = 10_000
+_LONGEST_RANGE, _MOST_NAMES, _WIDEST_ROW = 10_000, 20_000, 100_000
+_T = TypeVar("_T")
 
 
 class Feature(Section):
@@ -22,6 +24,9 @@ class Feature(Section):
     """The column that it is read from. By default the one of its own name."""
     separator: str | None = Field(None, min_length=1)
     """What stands between several values in one cell."""
+    # A key with `exclude_if` is not stored until it is set, so it changes no digest that a checkpoint holds.
+    brackets: bool = Field(False, exclude_if=not_)
+    """A cell such as `[3, 7]`, `[3 7]` or `['a', 'b']` is a list of values."""
 
     @property
     def column_name(self) -> str:
@@ -36,7 +41,7 @@ class Feature(Section):
 
 
 class DenseFeature(Feature):
-    size: PositiveInt = 1
+    size: int = Field(1, gt=0, le=_WIDEST_ROW)
     """Numbers per row."""
     missing: float = Field(0.0, ge=-3e38, le=3e38)
     """The value of an empty cell."""
@@ -45,6 +50,10 @@ class DenseFeature(Feature):
 
 
 class SparseFeature(Feature):
+    type: Literal["text", "number", "boolean", "time"] | None = Field(None, exclude_if=not_)
+    """What the values are. A `number`, `boolean` or `time` has one id however it is spelt."""
+    weight_separator: str | None = Field(None, pattern=r"^[!-~]$", exclude_if=not_)
+    """The character between an id and its weight, as the colon in `sports:0.5`."""
     missing: str | None = Field(None, min_length=1)
     """The id of an empty cell. By default it has none, and its embedding is zeros."""
     buckets: tuple[float, ...] = ()
@@ -55,7 +64,7 @@ class SparseFeature(Feature):
     """Features that name the same table share their ids. By default the feature's own name."""
     pooling: Literal["sum", "mean"] = "sum"
     """How the embeddings of several ids become one."""
-    sequence: PositiveInt | None = None
+    sequence: int | None = Field(None, gt=0, le=16_384)
     """Instead of pooling, the model gets the last so many ids one by one, with a mask."""
     embedding: dict[str, Any] = Field(default_factory=dict)
     """This feature's own values for keys of `embedding`. They may also stand beside `name`."""
@@ -79,10 +88,10 @@ class SparseFeature(Feature):
             raise ValueError(f'the buckets of "{self.name}" must rise from each to the next')
         if len(self.cross) == 1:
             raise ValueError(f'the cross "{self.name}" needs two or more names')
-        if self.cross and (self.column or self.separator or self.buckets or self.missing):
-            raise ValueError(
-                f'"{self.name}" is a cross: set column, separator, buckets and missing on what it crosses'
-            )
+        reading = "column", "separator", "brackets", "type", "weight_separator", "buckets", "missing"
+        for key in reading if self.cross else ():
+            if getattr(self, key):
+                raise ValueError(f'"{self.name}" is a cross: set {key} on what it crosses')
         return self
 
 
@@ -104,7 +113,11 @@ class DataSettings(Section):
     format: Literal["auto", "csv", "parquet", "jsonl", "slot", "feasign", "multislot", "libsvm", "libffm"] = (
         "auto"
     )
-    """The format of the files. `csv` covers other delimiters too."""
+    """The format of text files. `csv` covers other delimiters too."""
+    delimiter: str | None = Field(None, pattern=r"^[\x01-\t -!#-~]$", exclude_if=not_)
+    """One more character that may stand between the cells of a CSV row, such as a space."""
+    escape: Literal["backslash"] | None = Field(None, exclude_if=not_)
+    """`backslash` reads a quote in a quoted cell as Spark writes it, with a backslash before it."""
     encoding: str | None = None
     """The encoding of text files, such as `cp1252`. UTF-8 and UTF-16 need no mention."""
     reader: str | None = None
@@ -138,17 +151,21 @@ class DataSettings(Section):
     split_mb: PositiveFloat = 8
     """Files are cut into splits of about this size, which workers take one at a time."""
 
+    @property
+    def row_width(self) -> int:
+        """The places that a row takes in a batch even if all its cells are empty."""
+        return sum(each.size for each in self.dense) + sum(each.sequence or 1 for each in self.sparse)
+
     @field_validator("columns", "label", "keep", "slices")
     @classmethod
     def _expand_names(cls, names: tuple[str, ...] | None) -> tuple[str, ...] | None:
-        return names and tuple(name for written in names for name in _expand(written))
+        return names and _not_too_many(name for written in names for name in _expand(written))
 
     @field_validator("dense", "sparse")
     @classmethod
     def _expand_features(cls, features: tuple[Feature, ...]) -> tuple[Feature, ...]:
-        return tuple(
-            each.model_copy(update={"name": name}) for each in features for name in _expand(each.name)
-        )
+        named = _not_too_many((each, name) for each in features for name in _expand(each.name))
+        return tuple(each.model_copy(update={"name": name}) for each, name in named)
 
     @field_validator("command", mode="before")
     @classmethod
@@ -170,6 +187,8 @@ class DataSettings(Section):
     def _check_names(self) -> Self:
         if not self.dense and not self.sparse:
             raise ValueError("name at least one feature in data.dense or data.sparse")
+        if self.row_width > _WIDEST_ROW:
+            raise ValueError(f"the sizes and sequences of all features add up to over {_WIDEST_ROW:,}")
         if self.reader and self.command:
             raise ValueError("set data.reader or data.command, not both")
         for key in ("columns", "label", "keep", "slices", "dense", "sparse"):
@@ -184,7 +203,8 @@ class DataSettings(Section):
             if leaked := set(self.label).intersection(sources or [feature.column_name]):
                 raise ValueError(f'"{min(leaked)}" is a label, so it cannot be a feature too')
             column = feature.column_name
-            if column in self.breakdown and (feature.separator or getattr(feature, "size", 1) > 1):
+            is_list = feature.separator or feature.brackets or getattr(feature, "size", 1) > 1
+            if column in self.breakdown and is_list:
                 key = "group" if column == self.group else "slices"
                 raise ValueError(
                     f'data.{key}: "{column}" holds several values in a row; name a column with one'
@@ -195,6 +215,13 @@ class DataSettings(Section):
     def breakdown(self) -> tuple[str, ...]:
         """The columns that metrics are broken down by."""
         return (self.group, *self.slices) if self.group else self.slices
+
+
+def _not_too_many(items: Iterable[_T]) -> tuple[_T, ...]:
+    first = tuple(islice(items, _MOST_NAMES + 1))
+    if len(first) > _MOST_NAMES:
+        raise ValueError(f"holds more than the limit of {_MOST_NAMES:,} names")
+    return first
 
 
 def _expand(name: str) -> list[str]:

@@ -49,5 +49,5 @@ class TableSettings(Section):
 class EmbeddingSettings(TableSettings):
     max_keys: PositiveInt | None = None
     """A cap on the keys of all tables together. The coldest are deleted between passes."""
-    admission_mb: PositiveInt = 64
+    admission_mb: int = Field(64, gt=0, le=1 << 18)
     """Memory of all servers together for counting ids that are not admitted yet."""

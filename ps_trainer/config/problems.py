@@ -20,6 +20,7 @@ _EXPECTED = {
     "string_type": "must be text; put it in quotes",
     "float_type": "must be a number",
     "float_parsing": "must be a number, such as 0.5 or 1e-3",
+    "string_pattern_mismatch": "must be one ASCII character",
     "too_short": "has too few items",
     "too_long": "has too many items",
 }

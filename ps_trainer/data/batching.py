@@ -11,7 +11,7 @@ from itertools import chain
 import numpy as np
 import xxhash
 
-from ps_trainer.data.rows import BadRow, Rows, SplitBatch
+from ps_trainer.data.rows import BATCH_IDS, BadRow, Rows, SplitBatch
 from ps_trainer.data.splits import Split
 from ps_trainer.errors import UserError
 from ps_trainer.storage import redact
@@ -74,18 +74,28 @@ def _take_bytes(pieces: Iterator[Rows], size: int) -> list[Rows]:
     return taken
 
 
+def most_ids(size: int) -> int:
+    """The ids that a batch of `size` rows may hold. Only long lists and their crosses reach that."""
+    return max(BATCH_IDS, 256 * size)
+
+
 def regroup(pieces: Iterable[Rows], size: int) -> Iterator[Rows]:
-    """Regroups rows into pieces of exactly `size`. The last may be smaller, but is never empty."""
+    """Regroups rows into pieces of `size`, or of as many as `most_ids` allows. None is empty."""
     held: list[Rows] = []
-    room = size
+    room, id_room = size, most_ids(size)
     for rows in pieces:
         start = 0
-        while len(rows) - start >= room:
-            yield Rows.concat([*held, rows.slice(start, start + room)])
-            held, start, room = [], start + room, size
-        if start < len(rows):
-            held.append(rows.slice(start, len(rows)) if start else rows)
-            room -= len(rows) - start
+        while start < len(rows):
+            part = rows.slice(start, start + room)
+            if len(part.ids) > id_room:
+                part = part.slice(
+                    0, int(np.searchsorted(part.offsets, id_room, "right") - 1) // rows.features
+                )
+            held.append(part)
+            start, room, id_room = start + len(part), room - len(part), id_room - len(part.ids)
+            if not room or start < len(rows):
+                yield Rows.concat(held)
+                held, room, id_room = [], size, most_ids(size)
     if held:
         yield Rows.concat(held)
 

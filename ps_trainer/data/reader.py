@@ -19,6 +19,7 @@ from ps_trainer.data.rows import BadRow, Rows, SplitBatch
 from ps_trainer.data.sources.custom import find_reader, read_with_function
 from ps_trainer.data.sources.source import open_source
 from ps_trainer.data.splits import Split
+from ps_trainer.data.waste import Waste
 from ps_trainer.errors import Failure, UserError
 from ps_trainer.storage import redact
 
@@ -53,9 +54,9 @@ class Reader:
     ) -> Generator[SplitBatch, None, None]:
         """Yields a split's batches from the one with index `position` on. They are the same on every read.
 
-        A split has at least one batch, and all but the last are full. To reach a position, the split is
-        parsed from its start. With `rewind`, it stays open after the generator is closed, and the next call
-        goes on from any of the last `rewind` batches, or a later one, without parsing anything twice.
+        A split has at least one batch, and all but the last are full, of rows or of ids. To reach a position,
+        the split is parsed from its start. With `rewind`, it stays open after the generator is closed, and
+        the next call goes on from any of the last `rewind` batches, or a later one, without parsing twice.
         """
         reading, self._paused = self._paused, None
         if not (reading and position and reading.can_reach(split, position)):
@@ -63,6 +64,10 @@ class Reader:
         with suppress(GeneratorExit):
             yield from reading.read_from(position)
         self._paused = reading if rewind else None  # after an error this is not reached, so a retry reopens
+
+    def is_cut_short(self, batch: SplitBatch) -> bool:
+        """Whether a batch has so many ids that it ended before it had all its rows."""
+        return not batch.last and len(batch.rows) < self._batch_size
 
     def close(self) -> None:
         """Closes the split that `rewind` left open, and ends its `data.command`."""
@@ -110,8 +115,7 @@ class Reader:
 
     def _good_rows(self, blocks: Iterator[Block], place: str, left_out: batching.LeftOut) -> Iterator[Rows]:
         room = SAMPLES_PER_SPLIT
-        for block in blocks:
-            rows = self._features.read(block)
+        for block, rows in self._read(blocks, place):
             if len(rows) < len(block.rows):
                 bad = np.flatnonzero(block.rows["fault"] > Fault.BLANK)
                 left_out.counts["bad"] += len(bad)
@@ -124,16 +128,24 @@ class Reader:
             if len(rows):
                 yield rows
 
+    def _read(self, blocks: Iterator[Block], place: str) -> Iterator[tuple[Block, Rows]]:
+        waste = Waste(place, self._data.max_bad_rows)
+        for whole in blocks:
+            for block, rows in self._features.read_in_pieces(whole):
+                waste.add(block, len(block.rows) - len(rows), self._columns.explain)
+                yield block, rows
+
     def _blocks(self, split: Split) -> Iterator[Block]:
+        columns = self._columns.for_file(split.path)
         if self._data.reader:
             from ps_trainer.data.formats import arrow
 
             tables = read_with_function(split.file, self._data)
-            yield from arrow.blocks(tables, self._columns, redact(split.path))
+            yield from arrow.blocks(tables, columns, redact(split.path))
             return
         with open_source(split.file, self._data, split.start, split.stop) as source:
             if not source.is_blank:
-                yield from formats.read(source, self._columns)
+                yield from formats.read(source, columns)
 
     def _warn_of_empty_columns(self, place: str, block: Block) -> None:
         """Where each row names its columns, a misspelt name would otherwise pass for a rare feature."""

@@ -10,6 +10,7 @@ import numpy as np
 if TYPE_CHECKING:
     import pyarrow as pa
 
+BATCH_IDS = 1 << 20
 _BAD_ROWS_ALWAYS_TOLERATED = 10
 
 NO_VALUE = 0xEF46DB3751D8E999  # stands for an empty cell; it is the hash of the empty text, which is no id

@@ -8,6 +8,9 @@ from typing import NamedTuple
 from ps_trainer.config.data import DataSettings
 from ps_trainer.data.files import DataFile
 from ps_trainer.data.sources.source import open_source
+from ps_trainer.errors import UserError
+
+_MOST_SPLITS = 100_000  # of one file
 
 
 class Split(NamedTuple):
@@ -51,9 +54,14 @@ def _boundaries(file: DataFile, data: DataSettings) -> list[int]:
     if count <= 1 or data.reader or data.command:
         return [0, file.size]
     with open_source(file, data) as source:
-        if not source.stream.seekable():
+        if not source.stream.seekable() or source.table_format in ("orc", "arrow"):
             return [0, file.size]
-        if not source.is_parquet:
+        if not source.table_format:
+            if count > _MOST_SPLITS:
+                raise UserError(
+                    f"data.split_mb: {data.split_mb:g} cuts {source.name} into more than the limit of "
+                    f"{_MOST_SPLITS:,} splits; raise it"
+                )
             return [file.size * index // count for index in range(count + 1)]
 
         from ps_trainer.data.formats.parquet import open_parquet, row_group_starts

@@ -29,7 +29,7 @@ def parsed(monkeypatch):
     """The number of rows in each block that was parsed."""
     sizes, read = [], Features.read
     monkeypatch.setattr(
-        Features, "read", lambda self, block: sizes.append(len(block.rows)) or read(self, block)
+        Features, "read", lambda self, block, *most: sizes.append(len(block.rows)) or read(self, block, *most)
     )
     return sizes
 

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from ps_trainer.data.cells.intrinsics import inlined
+from ps_trainer.data.cells.intrinsics import inlined, padded
 
 if TYPE_CHECKING:
     import pyarrow as pa
@@ -14,13 +14,13 @@ if TYPE_CHECKING:
 MAX_LINE_BYTES = 16 << 20
 MAX_QUOTED_BYTES = 256 << 10  # of a CSV row with line breaks inside its cells
 MAX_ROW_IDS = 100_000
-BLOCK_ROWS = 4096
+BLOCK_ROWS, _BLOCK_PLACES = 4096, 4 << 20
 _SHOWN_BYTES = 60
 UNUSED = -1  # in place of the number of a column that the config does not name
 
 # The kinds of cell. TEXT may be any text, NUMERIC must be a number, and WEIGHTED is `id:weight`.
-# The last three are eight bytes of binary.
-TEXT, NUMERIC, WEIGHTED, SIGNED, UNSIGNED, FLOAT = range(6)
+# The others are eight bytes of binary. ROUNDED is a FLOAT that was stored too narrowly to be an exact id.
+TEXT, NUMERIC, WEIGHTED, SIGNED, UNSIGNED, FLOAT, ROUNDED = range(7)
 
 
 class Fault(IntEnum):
@@ -34,10 +34,12 @@ class Fault(IntEnum):
         return member
 
     NONE = "is good"
-    BLANK = "is no row at all, and is not counted"
+    BLANK = "is blank"  # or a header again: no row at all, and not counted
     LONG_LINE = f"is longer than the limit of {MAX_LINE_BYTES >> 20} MiB"
     FIELD_COUNT = "has the wrong number of fields, {detail}: {text}"
     OPEN_QUOTE = f"opens a quote that does not end its cell within {MAX_QUOTED_BYTES >> 10} KiB: {{text}}"
+    BACKSLASH = "has a quote after a backslash, as Spark writes it; set data.escape to backslash: {text}"
+    OTHER_HEADER = "is a second header with the columns in another order; keep such files apart"
     SLOT_SIZE = 'has {text} where the count of slot "{slot}" should be'
     SLOT_CUT = 'ends before slot "{slot}" does'
     LEFT_OVER = "goes on with {text} after the last slot of data.columns"
@@ -52,12 +54,16 @@ class Fault(IntEnum):
     ID_RANGE = "holds {text}, which does not fit 64 bits"
     LOST_DIGITS = "holds {text}, a float that has lost digits; store ids as integers or text"
     NOT_UTF8 = "holds {text}, which is not UTF-8; if the file has another encoding, set data.encoding"
-    ID_WEIGHT = "holds {text}, which is not an id, a colon and a finite weight"
+    ID_WEIGHT = "holds {text}, which is not an id with a finite weight after it"
     NUMBER_COUNT = "does not hold exactly {size}, as its `size` says"
     EMPTY = "is empty or absent"
     LABEL = "holds {text}, which is not a label (0 or 1, -1 or 1, false or true)"
     NEGATIVE_WEIGHT = "holds {text}, but a weight cannot be negative"
     THOUSANDS = "holds {text}, but the file has decimal commas; save it without thousands separators"
+    OPEN_LIST = "holds {text}, a list with a quote that does not close"
+    CUT_LIST = "holds a list that was shortened with ... when it was printed; save it whole, or as Parquet"
+    NOT_A_TIME = "holds {text}, which is not a time such as 2024-01-31 10:00:00+01:00"
+    SPELLING = "is good, but has an id that depends on how its value is spelt"  # never ends up in a row
 
 
 CELL = np.dtype([("start", "u4"), ("stop", "u4"), ("column", "u2"), ("kind", "u2")])
@@ -82,6 +88,15 @@ class Block(NamedTuple):
     rows: np.ndarray  # ROW
     first_line: Callable[[], int]  # a function, since it may have to count the lines of earlier splits
     keep: "pa.Table | None" = None  # `data.keep` of a typed format; text formats have it as cells
+    size: int = 0  # the bytes of text that the rows were read from
+
+    def slice(self, start: int, stop: int) -> "Block":
+        """Returns one or more of the rows as a block with faults of its own."""
+        rows, first = self.rows[start:stop].copy(), self.rows["cells_stop"][start - 1] if start else 0
+        cells = self.cells[first : rows["cells_stop"][-1]]
+        rows["cells_stop"] -= first
+        keep = None if self.keep is None else self.keep[start:stop]
+        return Block(self.text, cells, rows, lambda: self.line_of(start), keep)
 
     def line_of(self, row: int) -> int:
         return self.first_line() + int(row) + int(self.rows["breaks"][:row].sum())
@@ -89,10 +104,21 @@ class Block(NamedTuple):
     def text_at_fault(self, index: int) -> str:
         start, stop, kind = self.rows[["start", "stop", "kind"]][index].tolist()
         if kind >= SIGNED:
-            return str(self.text[start:stop].view(("i8", "u8", "f8")[kind - SIGNED])[0].item())
+            return str(self.text[start:stop].view({SIGNED: "i8", UNSIGNED: "u8"}.get(kind, "f8"))[0].item())
         text = self.text[start:stop][:_SHOWN_BYTES].tobytes().decode(errors="backslashreplace").strip()
         printable = "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)
         return f'"{printable}{"..." if stop - start > _SHOWN_BYTES else ""}"'
+
+
+def rows_per_block(row_width: int) -> int:
+    return max(min(BLOCK_ROWS, _BLOCK_PLACES // max(row_width, 1)), 1)
+
+
+def bad_row(fault: Fault, first_line: Callable[[], int], size: int = 0) -> Block:
+    """Makes the block of a row that is too large to be read."""
+    rows = np.zeros(1, ROW)
+    rows["fault"] = fault
+    return Block(padded(b""), np.zeros(0, CELL), rows, first_line, size=size)
 
 
 @inlined

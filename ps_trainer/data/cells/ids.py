@@ -2,15 +2,53 @@
 
 import numpy as np
 
-from ps_trainer.data.cells.block import FLOAT, SIGNED, TEXT, UNSIGNED, WEIGHTED, Fault
+from ps_trainer.data.cells.block import FLOAT, ROUNDED, SIGNED, TEXT, UNSIGNED, WEIGHTED, Fault
 from ps_trainer.data.cells.intrinsics import byte, called, inlined, int64, out_of_line, uint64, word
-from ps_trainer.data.cells.numbers import DOT, MINUS, ZERO, id_end, read_digits, read_number
+from ps_trainer.data.cells.numbers import (
+    DOT,
+    MINUS,
+    ZERO,
+    as_words,
+    id_end,
+    read_digits,
+    read_number,
+    which_word,
+)
+from ps_trainer.data.cells.spellings import PLAIN, parse_time, spelling_of
 
+# A feature's `type`. Without one, ids are those of the type `text`, but a doubtful spelling is pointed out.
+TYPES = (None, "text", "number", "boolean", "time")
+UNTYPED, AS_TEXT, AS_NUMBER, AS_BOOLEAN, AS_TIME = range(len(TYPES))
+_LETTERS = as_words(b"f", b"t", b"n", b"y")
 _EXACT_FLOATS = 2**53
 _P1, _P2, _P3, _P4, _P5 = np.array(
     [0x9E3779B185EBCA87, 0xC2B2AE3D27D4EB4F, 0x165667B19E3779F9, 0x85EBCA77C2B2AE63, 0x27D4EB2F165667C5],
     np.uint64,
 )
+
+
+@called
+def read_typed_id(text: np.ndarray, start: int, stop: int, kind: int, type_: int) -> tuple[int, float, Fault]:
+    """Reads a cell as an id and its weight, by the rule of a feature's `type`."""
+    value, weight, fault = read_id(text, start, stop, kind)
+    if type_ == UNTYPED or kind == WEIGHTED:
+        return value, weight, fault
+    if fault == Fault.SPELLING:
+        fault = Fault.LOST_DIGITS if kind == ROUNDED and type_ != AS_TEXT else Fault.NONE
+    if type_ == AS_TIME:
+        micros, is_time = parse_time(text, start, stop)
+        return uint64(micros), 1.0, Fault.NONE if is_time and kind == TEXT else Fault.NOT_A_TIME
+    if type_ == AS_TEXT or kind >= SIGNED or _parse_decimal(text, start, stop)[1] != Fault.NOT_AN_ID:
+        return value, weight, fault
+    letter = which_word(text, start, stop, _LETTERS)
+    if type_ == AS_BOOLEAN and letter >= 0:
+        return uint64(letter % 2), 1.0, Fault.NONE
+    number, _ = read_number(text, start, stop, kind)
+    if np.isnan(number):
+        return value, weight, fault
+    if np.floor(number) != number:
+        return uint64(np.float64(number).view(np.uint64)), 1.0, Fault.NONE
+    return uint64(int64(number)), 1.0, Fault.NONE if abs(number) < _EXACT_FLOATS else Fault.LOST_DIGITS
 
 
 @inlined
@@ -30,9 +68,9 @@ def _read_float_or_weighted_id(
 ) -> tuple[int, float, Fault]:
     out_of_line()
     number, fault = read_number(text, start, stop, kind)
-    if kind == FLOAT:  # a float with a fraction arrives as a TEXT cell instead
+    if kind >= FLOAT:  # a float with a fraction arrives as a TEXT cell instead
         if abs(number) <= _EXACT_FLOATS:
-            return uint64(int64(number)), 1.0, Fault.NONE
+            return uint64(int64(number)), 1.0, Fault.SPELLING if kind == ROUNDED else Fault.NONE
         return uint64(0), 1.0, Fault.LOST_DIGITS if np.isfinite(number) else Fault.NOT_AN_ID
     value, id_fault = parse_id(text, start, id_end(text, start, stop), kind == TEXT)
     return value, number, id_fault if fault == Fault.NONE else Fault.ID_WEIGHT
@@ -55,7 +93,8 @@ def _parse_any_id(text: np.ndarray, start: int, stop: int, may_be_text: bool) ->
     value, fault = _parse_decimal(text, start, stop)
     if fault == Fault.NONE or fault == Fault.LOST_DIGITS or not may_be_text:
         return value, fault
-    return xxh64(text, start, stop), Fault.NONE if is_utf8(text, start, stop) else Fault.NOT_UTF8
+    fault = Fault.NONE if spelling_of(text, start, stop) == PLAIN else Fault.SPELLING
+    return xxh64(text, start, stop), fault if is_utf8(text, start, stop) else Fault.NOT_UTF8
 
 
 @inlined
@@ -82,6 +121,15 @@ def _parse_decimal(text: np.ndarray, start: int, stop: int) -> tuple[int, Fault]
 @inlined
 def is_space(value: int) -> bool:
     return value <= 32 and (value == 32 or 9 <= value <= 13)
+
+
+@inlined
+def trim(text: np.ndarray, start: int, stop: int) -> tuple[int, int]:
+    while start < stop and is_space(byte(text, start)):
+        start += 1
+    while start < stop and is_space(byte(text, stop - 1)):
+        stop -= 1
+    return start, stop
 
 
 @inlined

@@ -25,7 +25,13 @@ _SPAN = 70  # the largest power of ten in the tables; beyond it, a float32 is ze
 _POWERS = [Fraction(10) ** exponent for exponent in range(-_SPAN, _SPAN + 1)]
 _HIGH = np.array([float(power) for power in _POWERS])
 _LOW = np.array([float(power - Fraction(float(power))) for power in _POWERS])
-_TRUTHS = np.array([int.from_bytes(name, "little") for name in (b"false", b"true", b"no", b"yes")], np.uint64)
+
+
+def as_words(*texts: bytes) -> np.ndarray:
+    return np.array([int.from_bytes(text, "little") for text in texts], np.uint64)
+
+
+_TRUTHS, _NANS = as_words(b"false", b"true", b"no", b"yes"), as_words(b"nan", b"-nan", b"+nan")
 
 
 @inlined
@@ -98,7 +104,8 @@ def _parse_any_number(text: np.ndarray, start: int, stop: int) -> float:
             break
         at += 1
     if not has_digits:
-        return _parse_truth(text, start, stop)
+        truth = which_word(text, start, stop, _TRUTHS)
+        return float(truth % 2) if truth >= 0 else np.nan
     if at < stop:
         is_minus, is_plus = byte(text, at + 1) == MINUS, byte(text, at + 1) == PLUS
         power, is_power = read_digits(text, at + 1 + (is_minus or is_plus), stop)
@@ -120,13 +127,29 @@ def _scale(mantissa: int, exponent: int) -> float:
 
 
 @inlined
-def _parse_truth(text: np.ndarray, start: int, stop: int) -> float:
-    if 2 <= stop - start <= 5:
+def which_word(text: np.ndarray, start: int, stop: int, words: np.ndarray) -> int:
+    """Finds a text, in any letter case, among words of up to 7 bytes. Returns -1 if it is none of them."""
+    if 0 < stop - start <= 7:
         lower_case = first_bytes(word(text, start) | uint64(0x2020202020202020), stop - start)
-        for index in range(len(_TRUTHS)):
-            if lower_case == _TRUTHS[index]:
-                return float(index % 2)
-    return np.nan
+        for index in range(len(words)):
+            if lower_case == words[index]:
+                return index
+    return -1
+
+
+@inlined
+def is_nan(text: np.ndarray, start: int, stop: int, kind: int) -> bool:
+    """Tells whether a cell is NaN, which is how pandas and NumPy write a missing number."""
+    if kind >= SIGNED:
+        return kind > UNSIGNED and np.isnan(np.uint64(word(text, start)).view(np.float64))
+    return which_word(text, id_end(text, start, stop) + 1 if kind == WEIGHTED else start, stop, _NANS) >= 0
+
+
+@inlined
+def put_nan(text: np.ndarray, at: int) -> int:
+    """Writes `nan` over a word such as `null`, and returns where it ends."""
+    text[at], text[at + 1], text[at + 2] = ord("n"), ord("a"), ord("n")
+    return at + 3
 
 
 @inlined

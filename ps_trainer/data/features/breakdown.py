@@ -56,7 +56,7 @@ def only_first_fields(values: Values, kept: int, fields: int) -> Values:
     stays[np.repeat(starts[:, kept] - dropped_before, sizes) + np.arange(sizes.sum())] = False
     offsets = np.append(starts[:, :kept] - dropped_before[:, None], len(stays) - sizes.sum())
     weights = None if values.id_weights is None else values.id_weights[stays]
-    return Values(values.numbers, values.ids[stays], weights, offsets)
+    return values._replace(ids=values.ids[stays], id_weights=weights, offsets=offsets)
 
 
 def _name(id_: int, cell: bytes, kind: int) -> str:

@@ -1,13 +1,17 @@
 """The columns that a config reads, and where each one's values go."""
 
 from collections.abc import Sequence
+from copy import copy
+from typing import Any
+from urllib.parse import unquote
 
 import numpy as np
 import xxhash
 
 from ps_trainer.config.data import DataSettings, SparseFeature
 from ps_trainer.config.problems import nearest
-from ps_trainer.data.cells.block import UNUSED, Block, Fault
+from ps_trainer.data.cells.block import UNUSED, Block, Fault, rows_per_block
+from ps_trainer.data.cells.ids import AS_TEXT, TYPES, UNTYPED
 from ps_trainer.data.files import DEFAULTS
 from ps_trainer.errors import UserError
 
@@ -26,7 +30,9 @@ COLUMN = np.dtype(
         ("size", "u4"),  # numbers per row
         ("role", "u4"),
         ("field", "i4"),  # its place among the columns that are read as ids
-        ("shortcut", "u8"),
+        ("shortcut", "u4"),
+        ("type", "u2"),  # of its ids
+        ("weight_separator", "u2"),
     ]
 )
 
@@ -54,10 +60,13 @@ class Columns:
         self.id_names = list(dict.fromkeys([*of_features, *self.breakdown]))
         self.names = list(dict.fromkeys([name for name, _, _ in numbers] + self.id_names + list(data.keep)))
         self.index = {name: index for index, name in enumerate(self.names)}
+        if len(self.names) >= 1 << 16:
+            raise UserError(f"data: reads {len(self.names):,} columns, more than the limit of 65,535")
+        self.folders: dict[str, str | None] = {}  # the columns that a file may lack, as its folder has them
 
         self.table = np.zeros(len(self.names), COLUMN)
         self.table["place"] = self.table["field"] = UNUSED
-        self.width = 0
+        self.width, self.block_rows = 0, rows_per_block(data.row_width)
         for name, size, role in numbers:
             self._add_numbers(name, size, role)
         for field, name in enumerate(self.id_names):
@@ -65,19 +74,34 @@ class Columns:
         for feature in (*data.dense, *parts):
             if feature.separator:
                 self._add_separator(feature.column_name, feature.separator.encode())
+        self.has_lists = np.zeros(len(self.names), bool)
+        self.has_lists[[self.index[each.column_name] for each in (*data.dense, *parts) if each.brackets]] = (
+            True
+        )
+        self._add_id_rules([part for part in parts if not part.buckets])
         self.cuts_ids = any(self[name]["in_pieces"] for name in self.id_names)
         as_ids, as_numbers = self.table["field"] != UNUSED, self.table["place"] != UNUSED
         is_simple = (as_ids != as_numbers) & (self.table["separator_size"] == 0) & (not data.missing_words)
+        is_simple &= (self.table["type"] <= AS_TEXT) & (self.table["weight_separator"] == 0)
         self.table["shortcut"] = np.where(is_simple, np.where(as_ids, ONE_ID, ONE_NUMBER), NO_SHORTCUT)
         hashes = [xxhash.xxh64_intdigest(text.strip().encode()) for text in data.missing_words]
         self.missing_words = np.array(hashes, np.uint64)
 
     @classmethod
-    def as_ids(cls, names: Sequence[str], given: Sequence[str] | None = None) -> "Columns":
+    def as_ids(cls, names: Sequence[str], **keys: Any) -> "Columns":
         """Reads every named column as ids, when there is no config. The first is the label."""
         sparse = tuple(SparseFeature.model_construct(name=name) for name in names)
-        data = DEFAULTS.model_copy(update={"label": names[:1], "sparse": sparse, "columns": given})
+        data = DEFAULTS.model_copy(update={"label": names[:1], "sparse": sparse, **keys})
         return cls(data, labelled=False)
+
+    def for_file(self, path: str) -> "Columns":
+        """Adds the columns that the folders of a path give, as `country=de/` does."""
+        given = {loosely(name): value for name, value in folder_columns(path).items()}
+        if not given:
+            return self
+        columns = copy(self)
+        columns.folders = {name: given[loosely(name)] for name in self.names if loosely(name) in given}
+        return columns
 
     def __getitem__(self, name: str) -> np.void:
         return self.table[self.index[name]]
@@ -96,10 +120,20 @@ class Columns:
             matches = [at for at in positions.get(loosely(name), ()) if header[at] == name] or alike
             if len(matches) > 1:
                 raise UserError(f'{place}: {len(matches)} columns are named "{name}"; rename all but one')
+            if not matches and name in self.folders:
+                continue
             if not matches or found[matches[0]] != UNUSED:
                 raise UserError(f'{place}: there is no column "{name}"; {suggest(name, header)}')
             found[matches[0]] = column
         return found
+
+    def header_of(self, names: Sequence[str], width: int) -> tuple[str, ...]:
+        """Names the fields of a file without a header. One that is only scored may lack labels and weight."""
+        for absent in self.data.label, (*self.data.label, self.data.weight):
+            rest = tuple(name for name in names if name not in absent or name in self.index)
+            if len(rest) == width:
+                return rest
+        return tuple(names)
 
     def explain(self, block: Block, index: int) -> str:
         """Says why a row is bad."""
@@ -123,6 +157,21 @@ class Columns:
                 f'data: column "{name}" is read as {column["size"]} numbers and as {size}; pick one'
             )
 
+    def _add_id_rules(self, parts: list[SparseFeature]) -> None:
+        """Features that read ids from one column all get the rules that any of them sets."""
+        self.table["type"] = AS_TEXT  # so that only the columns of features are warned of
+        for part in parts:
+            self[part.column_name]["type"] = UNTYPED
+        for part in parts:
+            column = self[part.column_name]
+            rules = {"type": TYPES.index(part.type), "weight_separator": ord(part.weight_separator or "\0")}
+            for key, value in rules.items():
+                if value and column[key] not in (0, value):
+                    raise UserError(
+                        f'data: column "{part.column_name}" is given two values of {key}; pick one'
+                    )
+                column[key] = value or column[key]
+
     def _add_separator(self, name: str, separator: bytes) -> None:
         column, value = self[name], int.from_bytes(separator, "little")
         if column["separator_size"] and column["separator"] != value:
@@ -130,9 +179,15 @@ class Columns:
         column["separator"], column["separator_size"], column["in_pieces"] = value, len(separator), True
 
 
+def folder_columns(path: str) -> dict[str, str | None]:
+    """Reads the folders in a file's path that Hive, Spark and DuckDB name after a column and its value."""
+    pairs = (map(unquote, folder.split("=", 1)) for folder in path.split("/")[:-1] if "=" in folder)
+    return {name: None if value == "__HIVE_DEFAULT_PARTITION__" else value for name, value in pairs}
+
+
 def loosely(name: str) -> str:
     """Drops letter case, spaces and underscores from a name, so that `User ID` matches `user_id`."""
-    return "".join(name.replace("_", " ").replace("\ufeff", "").casefold().split())
+    return "".join(name.replace("_", " ").replace("\ufeff", "").removeprefix("# ").casefold().split())
 
 
 def suggest(name: str, present: Sequence[str]) -> str:

@@ -4,11 +4,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ps_trainer.data.cells.block import MAX_ROW_IDS, SIGNED, TEXT, UNUSED, Block, Fault
-from ps_trainer.data.cells.ids import is_space, read_id, xxh64
+from ps_trainer.data.cells.block import MAX_ROW_IDS, ROUNDED, SIGNED, TEXT, UNUSED, WEIGHTED, Block, Fault
+from ps_trainer.data.cells.ids import AS_TEXT, read_id, read_typed_id, trim, xxh64
 from ps_trainer.data.cells.intrinsics import byte, called, inlined, int64, kernel, out_of_line, word
-from ps_trainer.data.cells.numbers import first_bytes, read_number
+from ps_trainer.data.cells.numbers import first_bytes, is_nan, read_number
+from ps_trainer.data.cells.spellings import NARROW_FLOAT, spelling_of
 from ps_trainer.data.features.columns import CLASS, FEATURE, ONE_ID, ONE_NUMBER, WEIGHT, Columns
+from ps_trainer.data.features.lists import split_lists
 
 _BETWEEN_NUMBERS = np.isin(np.arange(256), list(b" \t\r\n,;|[]"))
 
@@ -20,25 +22,37 @@ class Values(NamedTuple):
     ids: np.ndarray
     id_weights: np.ndarray | None
     offsets: np.ndarray  # [rows * fields + 1]
+    spellings: np.ndarray  # for each column, a doubtful spelling that one of its ids had, or PLAIN
 
 
-class _Input(NamedTuple):
+class _CellSource(NamedTuple):
     text: np.ndarray
     cells: np.ndarray
     columns: np.ndarray
     missing_words: np.ndarray  # their hashes
 
 
-class _Output(NamedTuple):
+class _RowBuffers(NamedTuple):
     numbers: np.ndarray  # flat
     ids: np.ndarray
     weights: np.ndarray
     fields: np.ndarray  # the field of each id
     filled: np.ndarray  # how many numbers each column has had in this row
+    spellings: np.ndarray
 
 
 def convert(block: Block, columns: Columns) -> Values:
     """Converts a block's good rows, and sets the fault of each row that turns out to be bad."""
+    if not columns.has_lists.any():
+        return _convert_block(block, columns)
+    items = split_lists(block, columns.has_lists)
+    values = _convert_block(items, columns)
+    for name in "fault", "detail", "start", "stop", "kind":
+        block.rows[name] = items.rows[name]
+    return values
+
+
+def _convert_block(block: Block, columns: Columns) -> Values:
     fields, width = len(columns.id_names), columns.width
     room = len(block.cells)
     if columns.cuts_ids:
@@ -51,6 +65,7 @@ def convert(block: Block, columns: Columns) -> Values:
         np.empty(2 * room, np.float32),
         np.empty(room, np.uint32),
         np.zeros(len(columns.table), np.uint32),
+        np.zeros(len(columns.table), np.uint8),
     )
     offsets = np.zeros(len(block.rows) * fields + 1, np.int64)
     rows = _convert(block.rows, width, fields, offsets, inputs, outputs)
@@ -60,6 +75,7 @@ def convert(block: Block, columns: Columns) -> Values:
         ids[:count],
         weights[:count] if (weights[:count] != 1).any() else None,
         offsets[: rows * fields + 1],
+        outputs[-1],
     )
 
 
@@ -67,7 +83,7 @@ def convert(block: Block, columns: Columns) -> Values:
 def _convert(
     rows: np.ndarray, width: int, fields: int, offsets: np.ndarray, inputs: tuple, outputs: tuple
 ) -> int:
-    given, output = _Input(*inputs), _Output(*outputs)
+    given, output = _CellSource(*inputs), _RowBuffers(*outputs)
     good = first = int64(0)
     for row in rows:
         at, stop = first, int64(row.cells_stop)
@@ -91,7 +107,7 @@ def _convert(
 
 @called
 def _read_simple_cells(
-    given: _Input, first: int, stop: int, base: int, count: int, output: _Output
+    given: _CellSource, first: int, stop: int, base: int, count: int, output: _RowBuffers
 ) -> tuple[int, int]:
     """Reads cells for as long as each is exactly one good value. Reading spends nearly all its time here."""
     out_of_line()
@@ -115,7 +131,9 @@ def _read_simple_cells(
 
 
 @called
-def _read_cell(given: _Input, cell: np.record, row: np.record, base: int, count: int, output: _Output) -> int:
+def _read_cell(
+    given: _CellSource, cell: np.record, row: np.record, base: int, count: int, output: _RowBuffers
+) -> int:
     """Reads any cell: one with several values, padded, missing, both a number and an id, or bad."""
     out_of_line()
     text, _, columns, missing_words = given
@@ -126,16 +144,32 @@ def _read_cell(given: _Input, cell: np.record, row: np.record, base: int, count:
             if column.in_pieces:
                 stop, at = _piece_end(text, start, end, column)
             if kind == TEXT:
-                start, stop = _trim(text, start, stop)
-            if start == stop or (len(missing_words) and xxh64(text, start, stop) in missing_words):
+                start, stop = trim(text, start, stop)
+            if start == stop:
                 continue
-        fault = Fault.NONE
+            if len(missing_words) and xxh64(text, start, stop) in missing_words:
+                if column.size > 1:  # it keeps its place among the other numbers
+                    _add_number(np.nan, column, cell.column, base, output)
+                continue
+        fault, is_missing = Fault.NONE, is_nan(text, start, stop, kind)
         if column.place != UNUSED:
             number, fault = read_number(text, start, stop, kind)
             _add_number(number, column, cell.column, base, output)
-        if column.field != UNUSED and fault == Fault.NONE:
-            value, weight, fault = read_id(text, start, stop, kind)
-            count = _add_id(value, weight, column, count, output)
+            if is_missing:
+                continue
+        # As the text of an id, `nan` is a word like any other, unless the feature's type says otherwise.
+        is_missing &= column.type > AS_TEXT if kind == TEXT else kind != WEIGHTED
+        if column.field != UNUSED and fault == Fault.NONE and not is_missing:
+            id_stop, factor = stop, 1.0
+            if column.weight_separator and kind == TEXT:
+                id_stop, factor, fault = _cut_weight(text, start, stop, column.weight_separator)
+            value, weight, id_fault = read_typed_id(text, start, id_stop, int64(kind), int64(column.type))
+            count = _add_id(value, weight * factor, column, count, output)
+            if id_fault == Fault.SPELLING:
+                spelling = NARROW_FLOAT if kind == ROUNDED else spelling_of(text, start, id_stop)
+                output.spellings[cell.column] = spelling
+            elif fault == Fault.NONE:
+                fault = id_fault
         if fault != Fault.NONE:
             row.fault, row.detail, row.start, row.stop, row.kind = fault, cell.column, start, stop, kind
             break
@@ -157,23 +191,27 @@ def _piece_end(text: np.ndarray, at: int, stop: int, column: np.record) -> tuple
 
 
 @inlined
-def _trim(text: np.ndarray, start: int, stop: int) -> tuple[int, int]:
-    while start < stop and is_space(byte(text, start)):
-        start += 1
-    while start < stop and is_space(byte(text, stop - 1)):
-        stop -= 1
-    return start, stop
+def _cut_weight(text: np.ndarray, start: int, stop: int, separator: int) -> tuple[int, float, Fault]:
+    """Finds where the id of `id:weight` stops, and reads the weight. Without a separator it is 1."""
+    at = stop - 1
+    while at >= start and byte(text, at) != separator:
+        at -= 1
+    if at < start:
+        return stop, 1.0, Fault.NONE
+    weight, fault = read_number(text, trim(text, at + 1, stop)[0], stop, TEXT)
+    end = trim(text, start, at)[1]
+    return end, weight, Fault.NONE if fault == Fault.NONE and at > start else Fault.ID_WEIGHT
 
 
 @inlined
-def _add_id(value: int, weight: float, column: np.record, count: int, output: _Output) -> int:
+def _add_id(value: int, weight: float, column: np.record, count: int, output: _RowBuffers) -> int:
     place = np.uintp(count)
     output.ids[place], output.weights[place], output.fields[place] = value, weight, column.field
     return count + 1
 
 
 @inlined
-def _add_number(number: float, column: np.record, index: int, base: int, output: _Output) -> None:
+def _add_number(number: float, column: np.record, index: int, base: int, output: _RowBuffers) -> None:
     filled = output.filled[index]
     if filled < column.size:
         output.numbers[np.uintp(base + column.place + filled)] = number
@@ -181,7 +219,7 @@ def _add_number(number: float, column: np.record, index: int, base: int, output:
 
 
 @inlined
-def _close_numbers(columns: np.ndarray, base: int, output: _Output) -> tuple[Fault, int]:
+def _close_numbers(columns: np.ndarray, base: int, output: _RowBuffers) -> tuple[Fault, int]:
     """Marks empty columns, makes labels 0 or 1, and clears `filled`. Returns the first column at fault."""
     first_fault, at_fault, numbers = Fault.NONE, 0, output.numbers
     for index in range(len(columns)):
@@ -190,7 +228,7 @@ def _close_numbers(columns: np.ndarray, base: int, output: _Output) -> tuple[Fau
             break  # the columns of numbers come first
         fault, place, filled = Fault.NONE, base + column.place, output.filled[index]
         output.filled[index] = 0
-        if not filled:
+        if not filled or (filled == 1 and np.isnan(numbers[place])):
             fault = Fault.NONE if column.role == FEATURE else Fault.EMPTY
             for offset in range(column.size):
                 numbers[place + offset] = np.nan
@@ -215,7 +253,7 @@ def _blame(row: np.record, fault: Fault, column: int, cells: np.ndarray, first: 
 
 
 @called
-def _group_ids(offsets: np.ndarray, cell: int, fields: int, stop: int, output: _Output) -> None:
+def _group_ids(offsets: np.ndarray, cell: int, fields: int, stop: int, output: _RowBuffers) -> None:
     """Sorts a row's ids by field, stably, and fills in the row's offsets, which must be zero until then."""
     out_of_line()
     ids, weights, start, ends = output.ids, output.weights, offsets[cell], offsets[cell + 1 :]

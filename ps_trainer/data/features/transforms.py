@@ -1,15 +1,41 @@
 """Applies missing values, logarithms, buckets and crosses, in the same way for training and serving."""
 
+import logging
+from collections.abc import Iterator
+
 import numpy as np
 
-from ps_trainer.data.cells.block import MAX_ROW_IDS, Block, Fault
-from ps_trainer.data.cells.ids import parse_id, xxh64
+from ps_trainer.config.data import SparseFeature
+from ps_trainer.data.cells import spellings
+from ps_trainer.data.cells.block import MAX_ROW_IDS, TEXT, Block, Fault
+from ps_trainer.data.cells.ids import UNTYPED, read_typed_id, xxh64
 from ps_trainer.data.cells.intrinsics import PADDING, int64, kernel, padded
 from ps_trainer.data.features.breakdown import BreakdownReader, only_first_fields
 from ps_trainer.data.features.columns import Columns
 from ps_trainer.data.features.convert import Values, convert
-from ps_trainer.data.rows import Rows
+from ps_trainer.data.rows import BATCH_IDS, Rows
 from ps_trainer.errors import UserError
+
+_MOST_CROSSED = 8 * BATCH_IDS  # of rows that have to be read in one piece
+_DOUBTS = {
+    spellings.BOOLEAN: ("booleans, and True, true and 1 are three ids", "`type: boolean`"),
+    spellings.EXPONENT: (
+        "whole numbers written as floats, and 1.2E7 is not the id 12000000",
+        "`type: number`",
+    ),
+    spellings.TIME: ("times, and one instant has another id with a zone than without", "`type: time`"),
+    spellings.LIST: ("lists such as [3, 7], whose brackets become part of an id", "`brackets: true`"),
+    spellings.NAN: ("the word NaN, which is an id although a real NaN is none", "`type: number`"),
+    spellings.NARROW_FLOAT: (
+        "ids as float32, which has lost digits past 16,777,216",
+        "`type: number` and store them as integers",
+    ),
+}
+log = logging.getLogger("ps_trainer")
+
+
+class TooManyIdsError(UserError):
+    """The crosses of some rows are too large to hold at once."""
 
 
 class Features:
@@ -33,22 +59,38 @@ class Features:
             for part in parts
         ]
         self._has_missing = np.array([part.missing is not None for part in parts])
-        self._missing_ids = np.array([id_of(part.missing or "0") for part in parts], np.uint64)
+        self._missing_ids = np.array([self._missing_id(part) for part in parts], np.uint64)
         is_plain = len(parts) == len(data.sparse) and not buckets and not self._has_missing.any()
+        self._warned: set[tuple[int, int]] = set()
         self._ids_are_features = is_plain and self._sources == list(range(len(parts)))
         self._breakdown = BreakdownReader(columns) if columns.breakdown else None
 
-    def read(self, block: Block) -> Rows:
+    def read_in_pieces(self, block: Block) -> Iterator[tuple[Block, Rows]]:
+        """Reads a block in as many pieces as its crosses need to fit in memory."""
+        try:
+            rows = self.read(block, BATCH_IDS)
+        except TooManyIdsError:
+            rows = None  # the halves are read after the handler, which holds on to the failed call's arrays
+        if rows is not None:
+            yield block, rows
+            return
+        middle = len(block.rows) // 2
+        yield from self.read_in_pieces(block.slice(0, middle))
+        yield from self.read_in_pieces(block.slice(middle, len(block.rows)))
+
+    def read(self, block: Block, most_ids: int = _MOST_CROSSED) -> Rows:
         """Returns the block's good rows, and sets the fault of each of its other rows."""
         columns = self._columns
         values = convert(block, columns)
         numbers, breakdown = values.numbers, self._breakdown.read(block, values) if self._breakdown else None
+        if values.spellings.any():
+            self._warn_of_spellings(values.spellings)
         if not self._ids_are_features:
-            values, too_many = self._combine(values)
+            values, too_many = self._combine(values, most_ids)
             if too_many.any():
                 good = np.flatnonzero(block.rows["fault"] == Fault.NONE)
                 block.rows["fault"][good[too_many]] = Fault.MANY_IDS
-                return self.read(block)
+                return self.read(block, most_ids)
         elif len(columns.id_names) > len(self._sources):
             values = only_first_fields(values, len(self._sources), len(columns.id_names))
         if columns.labels:
@@ -65,6 +107,21 @@ class Features:
             rows.keep = kept_columns(block, columns)
         return rows
 
+    def _warn_of_spellings(self, found: np.ndarray) -> None:
+        for column in np.flatnonzero(found).tolist():
+            if (column, found[column]) not in self._warned:
+                self._warned.add((column, found[column]))
+                log.warning(
+                    'column "%s" holds %s. A value spelt otherwise than in training gets a wrong score. '
+                    "For a new model, give its feature %s; `type: text` keeps these ids without this warning",
+                    self._columns.names[column],
+                    *_DOUBTS[found[column]],
+                )
+
+    def _missing_id(self, part: SparseFeature) -> int:
+        type_ = UNTYPED if part.buckets else int(self._columns[part.column_name]["type"])
+        return id_of(part.missing, type_) if part.missing else 0
+
     def _read_dense(self, numbers: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         dense = numbers.take(self._dense, axis=1)
         empty = np.isnan(dense)
@@ -74,13 +131,18 @@ class Features:
             dense[:, self._logs] = np.sign(raw) * np.log1p(np.abs(raw))
         return dense, empty
 
-    def _combine(self, values: Values) -> tuple[Values, np.ndarray]:
+    def _combine(self, values: Values, most_ids: int) -> tuple[Values, np.ndarray]:
         """Replaces the ids of columns by the ids of features. Also returns which rows have too many ids."""
         ids, starts, counts = self._ids_of_parts(values)
         sizes = np.multiply.reduceat(counts, self._first_parts[:-1], axis=1, dtype=np.float64)
         too_many = ~(sizes.sum(axis=1) <= MAX_ROW_IDS)
         sizes[too_many] = 0
         offsets = np.concatenate([[0], np.cumsum(sizes, dtype=np.int64)])
+        if offsets[-1] > most_ids + len(ids):
+            raise TooManyIdsError(
+                f"the crosses of {len(sizes):,} rows make {offsets[-1]:,} ids, more than the limit of "
+                f"{most_ids:,}; give fewer rows at a time"
+            )
         weights = np.ones(len(ids), np.float32)
         if values.id_weights is not None:
             weights[: len(values.ids)] = values.id_weights
@@ -89,7 +151,7 @@ class Features:
         scratch = joined, joined.view(np.uint8)
         _cross((ids, weights, starts, counts), self._first_parts, (offsets, crossed, products), scratch)
         id_weights = None if values.id_weights is None else products
-        return Values(values.numbers, crossed, id_weights, offsets), too_many
+        return values._replace(ids=crossed, id_weights=id_weights, offsets=offsets), too_many
 
     def _ids_of_parts(self, values: Values) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Returns all ids, and for each row and part where its ids start among them and how many it has."""
@@ -108,18 +170,21 @@ class Features:
         return np.concatenate([*ids, self._missing_ids]), start, np.maximum(count, self._has_missing)
 
 
-def id_of(text: str) -> int:
+def id_of(text: str, type_: int = UNTYPED) -> int:
     """Returns the id that a cell with this text would get."""
     content = text.strip().encode()
-    value, fault = _id_of(padded(content), PADDING, PADDING + len(content))
-    if fault != Fault.NONE:
+    value, fault = _id_of(padded(content), PADDING, PADDING + len(content), type_)
+    if fault == Fault.NOT_A_TIME:  # a word may stand for a missing time too
+        return id_of(text)
+    if fault not in (Fault.NONE, Fault.SPELLING):
         raise UserError(f'data.sparse: "{text}" cannot be the id of an empty cell; choose a word or a number')
     return value
 
 
 @kernel
-def _id_of(text: np.ndarray, start: int, stop: int) -> tuple[int, Fault]:
-    return parse_id(text, start, stop, stop > start)
+def _id_of(text: np.ndarray, start: int, stop: int, type_: int) -> tuple[int, Fault]:
+    value, _, fault = read_typed_id(text, start, stop, int64(TEXT), type_)
+    return value, fault
 
 
 @kernel

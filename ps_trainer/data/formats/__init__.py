@@ -4,7 +4,8 @@ from collections.abc import Collection, Iterator
 from typing import Protocol
 
 from ps_trainer.data.cells.block import Block
-from ps_trainer.data.features.columns import Columns
+from ps_trainer.data.features.columns import Columns, loosely
+from ps_trainer.data.features.folders import with_constants
 from ps_trainer.data.formats import csv, jsonl, multislot, pairs
 from ps_trainer.data.sources.source import Source
 
@@ -36,8 +37,8 @@ TEXT_FORMATS: dict[str, TextFormat] = {
 
 def detect(source: Source, wanted: Collection[str] = (), setting: str = "auto") -> str:
     """Names a file's format. Only the start of the file counts, so that all of its splits agree."""
-    if source.is_parquet:
-        return "parquet"  # whatever the setting says, since it can be nothing else
+    if source.table_format:
+        return source.table_format  # whatever the setting says, since it can be nothing else
     if setting != "auto":
         return setting
     lines = [_start_of(line) for _, line in source.head_lines(_SAMPLE_LINES)]
@@ -45,12 +46,21 @@ def detect(source: Source, wanted: Collection[str] = (), setting: str = "auto") 
 
 
 def read(source: Source, columns: Columns) -> Iterator[Block]:
-    name = detect(source, columns.index, columns.data.format)
-    if name != "parquet":
-        return TEXT_FORMATS[name].read(source, columns)
-    from ps_trainer.data.formats import parquet  # a job that reads only text never loads pyarrow
+    if source.table_format:
+        from ps_trainer.data.formats import tables  # a job that reads only text never loads pyarrow
 
-    return parquet.read(source, columns)
+        return tables.read(source, columns)
+    text_format = TEXT_FORMATS[detect(source, columns.index, columns.data.format)]
+    blocks = text_format.read(source, columns)
+    if not columns.folders:
+        return blocks
+    own = set(map(loosely, columns.data.columns or text_format.names(source)))
+    values = {
+        columns.index[name]: text
+        for name, text in columns.folders.items()
+        if text and loosely(name) not in own
+    }
+    return (with_constants(block, values) for block in blocks) if values else blocks
 
 
 def _start_of(line: bytes) -> str:

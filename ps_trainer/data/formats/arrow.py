@@ -1,6 +1,7 @@
 """Turns Arrow tables into cells, for Parquet, `data.reader` and the predictor, and kept cells into Arrow."""
 
 from collections.abc import Iterable, Iterator, Mapping
+from functools import partial
 from itertools import pairwise
 from typing import Any
 
@@ -9,9 +10,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from ps_trainer.data.cells.block import (
-    BLOCK_ROWS,
     CELL,
     FLOAT,
+    ROUNDED,
     ROW,
     SIGNED,
     TEXT,
@@ -19,13 +20,13 @@ from ps_trainer.data.cells.block import (
     UNUSED,
     Block,
     Fault,
+    bad_row,
 )
 from ps_trainer.data.cells.intrinsics import PADDING, kernel
 from ps_trainer.data.features.columns import Columns
+from ps_trainer.data.formats.sizes import is_list, running_total, steps
 from ps_trainer.errors import UserError
 
-_BLOCK_BYTES = 64 << 20
-_MAX_TEXT_BYTES = 2 << 30  # positions in a block have 32 bits
 _ARRAYS, _NOT_COLUMNS = (pa.Array, pa.ChunkedArray), (str, bytes, dict)
 _MARGIN = np.zeros(PADDING, np.uint8)
 
@@ -34,13 +35,13 @@ def blocks(tables: Iterable[Any], columns: Columns, place: str, first_row: int =
     """Reads Arrow batches or tables, pandas frames, or dicts of columns."""
     for table in tables:
         arrays = _select(table, columns, place)
-        rows = len(arrays[0])
-        row_bytes = sum(array.nbytes for array in arrays) // max(rows, 1) if rows > 1 else 1
-        step = max(min(BLOCK_ROWS, _BLOCK_BYTES // max(row_bytes, 1)), 1)
-        for start in range(0, rows, step):
-            part = arrays if rows <= step else [array.slice(start, step) for array in arrays]
+        for start, stop, is_too_large in steps(arrays, columns.block_rows):
+            if is_too_large:
+                yield bad_row(Fault.LONG_LINE, partial(int, first_row + start))
+                continue
+            part = arrays if stop - start == len(arrays[0]) else [array[start:stop] for array in arrays]
             yield _to_block([_plain(array) for array in part], columns, place, first_row + start)
-        first_row += rows
+        first_row += len(arrays[0])
 
 
 def column_names(table: Any, place: str) -> list[Any]:
@@ -56,7 +57,12 @@ def _select(table: Any, columns: Columns, place: str) -> list[pa.Array]:
     names = column_names(table, place)
     found = columns.find([str(name) for name in names], place)
     keys = {column: name for column, name in zip(found.tolist(), names, strict=True) if column != UNUSED}
-    arrays = [_to_array(table[keys[column]], name, place) for column, name in enumerate(columns.names)]
+    arrays = [
+        _to_array(table[keys[column]], name, place)
+        if column in keys
+        else pa.repeat(pa.scalar(columns.folders[name], pa.string()), _length(table))
+        for column, name in enumerate(columns.names)
+    ]
     for name, array in zip(columns.names, arrays, strict=True):
         if len(array) != len(arrays[0]):
             raise UserError(
@@ -64,6 +70,10 @@ def _select(table: Any, columns: Columns, place: str) -> list[pa.Array]:
                 f'but "{columns.names[0]}" has {len(arrays[0])}'
             )
     return arrays
+
+
+def _length(table: Any) -> int:
+    return len(next(iter(table.values()), ()) if isinstance(table, Mapping) else table)
 
 
 def _to_array(values: Any, name: str, place: str) -> pa.Array:
@@ -83,6 +93,8 @@ def _to_array(values: Any, name: str, place: str) -> pa.Array:
 def _texts(value: Any) -> list[bytes]:
     if isinstance(value, list | tuple | np.ndarray):
         return [text for item in value if item is not None for text in _texts(item)]
+    if isinstance(value, float | np.floating) and value != value:
+        return []
     if isinstance(value, float | np.floating) and value.is_integer():
         return [b"%.1f" % value]
     if isinstance(value, bool | np.bool_):
@@ -121,7 +133,7 @@ def _to_block(arrays: list[pa.Array], columns: Columns, place: str, first_row: i
     count = 0
     for (kind, as_ids), members in _alike(arrays, columns).items():
         try:
-            flat, starts = _flatten(pa.concat_arrays([arrays[index] for index in members]))
+            flat, starts = _flatten(pa.concat_arrays([arrays[index] for index in members]), not as_ids)
             values.append(_to_cells(flat, text, as_ids).view(np.uint8))
         except pa.ArrowException:
             raise UserError(
@@ -131,10 +143,6 @@ def _to_block(arrays: list[pa.Array], columns: Columns, place: str, first_row: i
         offsets[members, :-1] = starts[:-1].reshape(len(members), -1) + count
         offsets[members, -1] = starts[len(rows) :: len(rows)] + count
         count += len(flat)
-    if text.size > _MAX_TEXT_BYTES:
-        raise UserError(
-            f"{place}: the {len(rows)} rows from row {first_row} on hold over 2 GiB; shorten them"
-        )
     cells = np.empty(count, CELL)
     _interleave(np.concatenate(values).view(CELL), offsets, cells, rows)
     keep = {name: arrays[columns.index[name]] for name in columns.data.keep}
@@ -155,20 +163,21 @@ def _plain(array: pa.Array) -> pa.Array:
     return array.dictionary_decode() if isinstance(array, pa.DictionaryArray) else array
 
 
-def _flatten(array: pa.Array) -> tuple[pa.Array, np.ndarray]:
-    """Returns an array's values that are not null, and the offset at which each row's values start."""
+def _flatten(array: pa.Array, as_numbers: bool = False) -> tuple[pa.Array, np.ndarray]:
+    """Returns an array's values that are not null, and the offset at which each row's values start.
+
+    In a list of numbers, a null becomes NaN instead, so that it keeps its place.
+    """
     array, offsets = _plain(array), np.arange(len(array) + 1)
-    while hasattr(array, "value_lengths") or isinstance(array, pa.FixedSizeListArray):
-        offsets = _starts(pc.list_value_length(array).fill_null(0).to_numpy())[offsets]
+    while is_list(array):
+        offsets = running_total(pc.list_value_length(array).fill_null(0).to_numpy())[offsets]
         array = _plain(array.flatten())
+        if as_numbers and array.null_count and isinstance(array, pa.NumericArray):
+            array = array.cast(pa.float64(), safe=False).fill_null(np.nan)
     if array.null_count:
-        offsets = _starts(array.is_valid().to_numpy(zero_copy_only=False))[offsets]
+        offsets = running_total(array.is_valid().to_numpy(zero_copy_only=False))[offsets]
         array = array.drop_null()
     return array, offsets
-
-
-def _starts(sizes: np.ndarray) -> np.ndarray:
-    return np.concatenate([[0], np.cumsum(sizes, dtype=np.int64)])
 
 
 def _to_cells(array: pa.Array, text: _BlockText, as_ids: bool) -> np.ndarray:
@@ -182,9 +191,16 @@ def _to_cells(array: pa.Array, text: _BlockText, as_ids: bool) -> np.ndarray:
         return text.add_texts(as_text(array))
     numbers = array.to_numpy().astype(np.float64, copy=False)
     cells = text.add_numbers(numbers, FLOAT)
+    if as_ids and array.type != pa.float64():
+        cells["kind"][np.abs(numbers) >= exact_up_to(array.type)] = ROUNDED
     if as_ids and len(fractions := np.flatnonzero(np.floor(numbers) < numbers)):
         cells[fractions] = text.add_texts(array.take(fractions).cast(pa.string()))  # as a text file has them
     return cells
+
+
+def exact_up_to(kind: pa.DataType) -> int:
+    """From this number on, a type of floats cannot tell whole numbers from their neighbours."""
+    return 2 ** (np.finfo(f"f{kind.byte_width}").nmant + 1)
 
 
 def as_text(array: pa.Array) -> pa.Array:
@@ -192,6 +208,8 @@ def as_text(array: pa.Array) -> pa.Array:
         return array
     if pa.types.is_timestamp(array.type):  # drop trailing zeros, which depend on the stored unit
         return pc.replace_substring_regex(array.cast(pa.string()), r"(\.\d*[1-9])0*|\.0+", r"\1")
+    if pa.types.is_decimal(array.type):  # with zeros after its point, a large id would pass for a float
+        return pc.replace_substring_regex(array.cast(pa.string()), r"\.0+$", "")
     return array.cast(pa.binary() if pa.types.is_fixed_size_binary(array.type) else pa.string())
 
 
@@ -230,7 +248,7 @@ def kept_text(block: Block, column: int, good: np.ndarray) -> pa.Array:
     """Returns one column of the good rows as text. Values are joined by spaces; an empty cell is null."""
     own = np.flatnonzero(block.cells["column"] == column)
     starts, stops = (block.cells[edge][own].astype(np.int64) for edge in ("start", "stop"))
-    offsets = _starts(stops - starts)
+    offsets = running_total(stops - starts)
     content = block.text[np.repeat(starts - offsets[:-1], stops - starts) + np.arange(offsets[-1])]
     buffers = [None, pa.py_buffer(offsets), pa.py_buffer(content)]
     values = pa.Array.from_buffers(pa.large_binary(), len(own), buffers).cast(pa.binary())

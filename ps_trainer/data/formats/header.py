@@ -3,11 +3,12 @@
 import csv
 import re
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
+from dataclasses import replace
 from functools import lru_cache
 from typing import NamedTuple
 
-from ps_trainer.data.features.columns import loosely
+from ps_trainer.data.features.columns import Columns, loosely
 from ps_trainer.data.sources.source import Source
 from ps_trainer.errors import UserError
 
@@ -15,6 +16,8 @@ _DELIMITERS = ",\t;|\x01"
 _TITLE_LINES = 50
 _CRITEO = ("label", *(f"I{n}" for n in range(1, 14)), *(f"C{n}" for n in range(1, 27)))
 _NUMBER = re.compile(r"[-+]?[\d.,]+(e[-+]?\d+)?", re.IGNORECASE)
+_VALUE = re.compile(_NUMBER.pattern + r"|true|false|nan|null|\\N", re.IGNORECASE)  # no column has such a name
+_VOWPAL_WABBIT = re.compile(rb"([-\d.]+ +){1,3}('?[^\s|]*)(\|\w\S* .*|\| [^|]*)|\|\w+ .*", re.DOTALL)
 _DECIMAL_COMMA = re.compile(r"[-+]?(?![1-9]\d{0,2},\d{3}$)\d+,\d+([eE][-+]?\d+)?")
 _CELL = rb'(?: *"(?:[^"]|"")*+"[ \r]*|[^\n,;|\t\x01]*+)'
 _ROW = re.compile(_CELL + rb"(?:[,;|\t\x01]" + _CELL + rb")*+\n")
@@ -27,15 +30,16 @@ class Header(NamedTuple):
     is_in_file: bool = True
 
 
-def find_header(source: Source, wanted: Collection[str], given: Sequence[str] | None = None) -> Header:
-    """Finds the line with the wanted names, or else judges by shape. `given` is `data.columns`."""
+def find_header(source: Source, columns: Columns | None = None) -> Header:
+    """Finds the line with the names of the columns, or else judges by shape."""
+    wanted = [name for name in columns.names if name not in columns.folders] if columns else []
     keys = frozenset(map(loosely, wanted))
-    may_be_data = not keys or (given and all(map(_NUMBER.fullmatch, keys)))
+    may_be_data = not keys or (columns and columns.data.columns and all(map(_NUMBER.fullmatch, keys)))
     for limit in () if may_be_data else (1, _TITLE_LINES):  # most files need only their first line
         for start, row in _head_rows(source, limit):
-            if found := _as_header(row, keys):
+            if found := _as_header(row, keys, _delimiters(source)):
                 return _fit_to_rows(source, Header(*found, start + len(row)))
-    return _by_shape(source, keys, given)
+    return _by_shape(source, keys, columns)
 
 
 def has_decimal_commas(source: Source, header: Header, fields: Sequence[int]) -> bool:
@@ -48,24 +52,29 @@ def has_decimal_commas(source: Source, header: Header, fields: Sequence[int]) ->
     return header.delimiter == ";" and not any("." in cell for cell in cells)
 
 
-def _by_shape(source: Source, keys: frozenset[str], given: Sequence[str] | None) -> Header:
+def _by_shape(source: Source, keys: frozenset[str], columns: Columns | None) -> Header:
     lines = _head_rows(source, _TITLE_LINES)
     if not lines:
         raise UserError(f"{source.name}: starts with a long run of blank lines; remove them")
-    delimiter, width = _usual_shape([line for _, line in lines], len(given) if given else None)
+    given, texts = columns and columns.data.columns, [line for _, line in lines]
+    delimiter, width = _usual_shape(texts, _delimiters(source), len(given) if given else None)
+    if columns and given and len(names := columns.header_of(given, width)) == width:
+        return Header(names, delimiter, source.text_start, False)
+    if all(map(_VOWPAL_WABBIT.fullmatch, texts)):
+        raise UserError(
+            f"{source.name}: is Vowpal Wabbit text; convert it with a program in data.command, "
+            "or read it with a function in data.reader"
+        )
     if given:
-        if width != len(given):
-            raise UserError(
-                f"{source.name}: its rows have {width} fields, but data.columns names {len(given)}"
-            )
-        return Header(tuple(given), delimiter, source.text_start, False)
+        raise UserError(f"{source.name}: its rows have {width} fields, but data.columns names {len(given)}")
     rows = [_cells(line, delimiter) for _, line in lines]
     named = [len(keys.intersection(map(loosely, row))) for row in rows]
     best = max(range(len(rows)), key=lambda at: (named[at], _is_full(rows[at], width)))
     if named[best] or _is_header(rows[best], rows[best + 1 :]):
         return Header(rows[best], delimiter, lines[best][0] + len(lines[best][1]))
-    if (delimiter, width) == ("\t", len(_CRITEO)):
-        return Header(_CRITEO, delimiter, source.text_start, False)
+    criteo = columns.header_of(_CRITEO, width) if columns else _CRITEO
+    if (delimiter, width) == ("\t", len(criteo)):
+        return Header(criteo, delimiter, source.text_start, False)
     if not keys:
         return Header(tuple(f"column{n}" for n in range(width)), delimiter, source.text_start, False)
     raise UserError(f"{source.name}: has no header; list the names of its {width} columns in data.columns")
@@ -88,6 +97,8 @@ def _fit_to_rows(source: Source, header: Header) -> Header:
 def _head_rows(source: Source, limit: int, start: int = 0) -> list[tuple[int, bytes]]:
     """Lists the first rows with their positions. A row with a quoted line break takes several lines."""
     rows: list[tuple[int, bytes]] = []
+    if source.data.escape:  # written as a doubled quote, it takes as many bytes
+        source = replace(source, head=re.sub(rb'(\\\\)|\\"', lambda found: found[1] or b'""', source.head))
     for at, line in source.head_lines(limit, start):
         if not rows or at >= rows[-1][0] + len(rows[-1][1]):
             longer = line.count(b'"') % 2 and _ROW.match(source.head, at)
@@ -99,9 +110,13 @@ def _rows_below(source: Source, header: Header, limit: int) -> list[tuple[str, .
     return [_cells(row, header.delimiter) for _, row in _head_rows(source, limit, header.first_row)]
 
 
+def _delimiters(source: Source) -> str:
+    return (source.data.delimiter or "") + _DELIMITERS
+
+
 @lru_cache(maxsize=64)
-def _as_header(row: bytes, keys: frozenset[str]) -> tuple[tuple[str, ...], str] | None:
-    for delimiter in _DELIMITERS:
+def _as_header(row: bytes, keys: frozenset[str], delimiters: str) -> tuple[tuple[str, ...], str] | None:
+    for delimiter in delimiters:
         names = _cells(row, delimiter)
         if keys.issubset(map(loosely, names)):
             return names, delimiter
@@ -110,13 +125,14 @@ def _as_header(row: bytes, keys: frozenset[str]) -> tuple[tuple[str, ...], str] 
 
 def _cells(row: bytes, delimiter: str) -> tuple[str, ...]:
     text = row.decode(errors="replace").replace("\r", " ").replace("\n", " ")
+    text = text.rstrip(" ").removeprefix("# ") if delimiter == " " else text  # NumPy's mark of a header
     cells = next(csv.reader([text], delimiter=delimiter, skipinitialspace=True), [])
     return tuple(cell.strip() for cell in cells)
 
 
-def _usual_shape(lines: list[bytes], width: int | None) -> tuple[str, int]:
+def _usual_shape(lines: list[bytes], delimiters: str, width: int | None) -> tuple[str, int]:
     """Returns the delimiter that gives most lines the same number of fields, and that number."""
-    shapes = Counter((delimiter, len(_cells(line, delimiter))) for delimiter in _DELIMITERS for line in lines)
+    shapes = Counter((delimiter, len(_cells(line, delimiter))) for delimiter in delimiters for line in lines)
     return max(shapes, key=lambda shape: (shape[1] == width, shape[1] > 1, shapes[shape], shape[0] in "\t;"))
 
 
@@ -127,8 +143,8 @@ def _is_full(cells: tuple[str, ...], width: int) -> bool:
 
 def _is_header(cells: tuple[str, ...], below: list[tuple[str, ...]]) -> bool:
     """A row is a header if it holds no numbers, or if it has a word above a column of numbers."""
-    words = [at for at, cell in enumerate(cells) if not _NUMBER.fullmatch(cell)]
+    words = [at for at, cell in enumerate(cells) if not _VALUE.fullmatch(cell)]
     rows = [row for row in below if len(row) == len(cells)]
     return len(words) == len(cells) or (
-        bool(rows) and any(cells[at] and all(_NUMBER.fullmatch(row[at]) for row in rows) for at in words)
+        bool(rows) and any(cells[at] and all(_VALUE.fullmatch(row[at]) for row in rows) for at in words)
     )

@@ -10,9 +10,10 @@ from contextlib import suppress
 
 import numpy as np
 
-from ps_trainer.data.cells.block import CELL, ROW, TEXT, UNUSED, Block, Fault, add_cell, end_row
+from ps_trainer.data.cells.block import CELL, NUMERIC, ROW, TEXT, UNUSED, Block, Fault, add_cell, end_row
+from ps_trainer.data.cells.escapes import BACKSLASH, put_utf8, read_escape
 from ps_trainer.data.cells.intrinsics import PADDING, byte, called, inlined, int64, kernel, padded, word
-from ps_trainer.data.cells.numbers import first_bytes, read_digits
+from ps_trainer.data.cells.numbers import as_words, first_bytes, put_nan, read_digits
 from ps_trainer.data.features.columns import Columns
 from ps_trainer.data.formats import tokens
 from ps_trainer.data.formats.lines import scan
@@ -20,11 +21,8 @@ from ps_trainer.data.formats.tokens import COLON, NEWLINE, QUOTE, RETURN, SPACE,
 from ps_trainer.data.sources.source import Source
 from ps_trainer.errors import UserError
 
-_OPEN, _CLOSE, _OPEN_LIST, _CLOSE_LIST, _COMMA, _BACKSLASH = b"{}[],\\"
-_NULL, _TRUE, _FALSE = (np.uint64(int.from_bytes(name, "little")) for name in (b"null", b"true", b"false"))
-_ESCAPES = np.zeros(256, np.uint8)
-_ESCAPES[list(b'"\\/bfnrt')] = list(b'"\\/\b\f\n\r\t')
-_HEX = np.array([int(chr(n), 16) if chr(n) in "0123456789abcdefABCDEF" else -(1 << 20) for n in range(256)])
+_OPEN, _CLOSE, _OPEN_LIST, _CLOSE_LIST, _COMMA = b"{}[],"
+_NULL, _NAN, _TRUE, _FALSE = as_words(b"null", b"NaN", b"true", b"false")
 _IN_NUMBERS = np.isin(np.arange(256), list(b"0123456789+-.eE"))
 _LINE = re.compile(r'\[?\s*\{\s*("|\}|$)|\[$')
 
@@ -114,6 +112,8 @@ def _value(text: np.ndarray, at: int, cells: np.ndarray, count: int, column: int
             after = _skip_object(text, at)
         elif not depth or byte(text, at) != _CLOSE_LIST:
             stop, after = _literal(text, at, column != UNUSED)
+            if depth and stop < after:  # a null keeps its place in a list of numbers
+                count = add_cell(cells, count, column, start, put_nan(text, start), NUMERIC)
         if after < 0:
             return at, count, Fault.NOT_JSON
         count = add_cell(cells, count, column, start, stop, TEXT)
@@ -131,13 +131,13 @@ def _value(text: np.ndarray, at: int, cells: np.ndarray, count: int, column: int
 def _literal(text: np.ndarray, at: int, is_read: bool) -> tuple[int, int]:
     """Reads a number, true, false or null. Returns where its text stops, and the position after it or -1.
 
-    The text of null is empty.
+    The text of null is empty, as is that of the NaN which Python writes.
     """
     end = find(text, at, (_COMMA, _CLOSE, _CLOSE_LIST, SPACE, NEWLINE, TAB, RETURN))
     if end > at and (not is_read or read_digits(text, at, end)[1] or _is_numeral(text, at, end)):
         return end, end
     spelling = first_bytes(word(text, at), min(end - at, 7))
-    if spelling == _NULL:
+    if spelling in (_NULL, _NAN):
         return at, end
     return end, end if spelling in (_TRUE, _FALSE) else -1
 
@@ -154,7 +154,7 @@ def _string(text: np.ndarray, at: int) -> tuple[int, int]:
     """Undoes a string's escapes in place. Returns where its text stops, and the position after it or -1."""
     if byte(text, at) != QUOTE:
         return at, -1
-    end = find(text, at + 1, (QUOTE, _BACKSLASH, NEWLINE))
+    end = find(text, at + 1, (QUOTE, BACKSLASH, NEWLINE))
     return (end, end + 1) if byte(text, end) == QUOTE else _unescape(text, end)
 
 
@@ -162,39 +162,17 @@ def _string(text: np.ndarray, at: int) -> tuple[int, int]:
 def _unescape(text: np.ndarray, at: int) -> tuple[int, int]:
     end = at
     while byte(text, at) != QUOTE:
-        value, following = byte(text, at), byte(text, at + 1)
-        if value == _BACKSLASH and following == ord("u"):
-            point, at = _hex(text, at + 2), at + 6
-            if 0xD800 <= point < 0xDC00 and byte(text, at) == _BACKSLASH and byte(text, at + 1) == ord("u"):
-                low, at = _hex(text, at + 2) - 0xDC00, at + 6
-                point = 0x10000 + ((point - 0xD800) << 10) + low if 0 <= low < 0x400 else -1
-            if point < 0:
-                return end, -1
-            end = _put_utf8(text, end, point)
-        elif value == NEWLINE or (value == _BACKSLASH and not _ESCAPES[following]):
+        if byte(text, at) == NEWLINE:
             return end, -1
-        else:
-            text[end] = _ESCAPES[following] if value == _BACKSLASH else value
-            at, end = at + 1 + (value == _BACKSLASH), end + 1
+        if byte(text, at) != BACKSLASH:
+            text[end] = byte(text, at)
+            at, end = at + 1, end + 1
+            continue
+        point, at = read_escape(text, at)
+        if point < 0:
+            return end, -1
+        end = put_utf8(text, end, point)
     return end, at + 1
-
-
-@inlined
-def _hex(text: np.ndarray, at: int) -> int:
-    """Reads four hexadecimal digits. The result is negative if any of them is something else."""
-    value = 0
-    for place in range(at, at + 4):
-        value = 16 * value + _HEX[byte(text, place)]
-    return value
-
-
-@inlined
-def _put_utf8(text: np.ndarray, at: int, point: int) -> int:
-    more = (point >= 0x80) + (point >= 0x800) + (point >= 0x10000)
-    text[at] = (0xFF80 >> more | point >> 6 * more) & 0xFF if more else point
-    for index in range(1, more + 1):
-        text[at + index] = 0x80 | point >> 6 * (more - index) & 0x3F
-    return at + more + 1
 
 
 @called

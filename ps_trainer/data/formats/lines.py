@@ -8,9 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from ps_trainer.data.cells.block import BLOCK_ROWS, CELL, MAX_LINE_BYTES, ROW, Block, Fault
+from ps_trainer.data.cells.block import CELL, MAX_LINE_BYTES, ROW, Block, Fault, bad_row, rows_per_block
 from ps_trainer.data.cells.intrinsics import PADDING
 from ps_trainer.data.sources.source import Source
+from ps_trainer.data.waste import MOST_BYTES
+from ps_trainer.errors import UserError
 
 BLOCK_BYTES = 2 << 20  # measured: smaller blocks lose more to Python than they gain from the cache
 _NOTHING_MORE = 1 << 62
@@ -25,14 +27,23 @@ further line feed before `known`, which matters to a row of several lines.
 """
 
 
-def next_line(source: Source, position: int) -> int:
-    """Finds the first start of a line at or after a position."""
-    at = position - 1
-    while piece := source.read_at(at, 8192):
+def next_line(source: Source, position: int, limit: int = _NOTHING_MORE) -> int:
+    """Finds the first start of a line at or after a position. The search may give up at `limit`."""
+    at, size = position - 1, 8192
+    while at < limit and (piece := source.read_at(at, size)):
         if b"\n" in piece:
             return at + piece.index(b"\n") + 1
-        at += len(piece)
+        at, size = at + len(piece), min(2 * size, 1 << 20)
+        if at - position > MOST_BYTES:
+            raise _endless_line(source)
     return at
+
+
+def _endless_line(source: Source) -> UserError:
+    return UserError(
+        f"{source.name}: has a line of over {MOST_BYTES >> 20} MiB, where the limit is "
+        f"{MAX_LINE_BYTES >> 20} MiB; mend or remove the file"
+    )
 
 
 def scan(
@@ -45,6 +56,8 @@ def scan(
     """Tokenizes a split. Neighbours find their boundary by the same `next_row`, so they share no row."""
     start = source.text_start if first_row is None else first_row
     if source.start:
+        if next_line(source, source.start, source.stop) >= source.stop:
+            return  # all of this split lies within a line, whose end only the line's own split looks for
         start = max(start, next_row(source, source.start))
     stop = next_row(source, source.stop) if source.stop < source.file.size else _NOTHING_MORE
     window = _Window(source, start, stop)
@@ -53,21 +66,24 @@ def scan(
         at, whole = PADDING, window.buffer.rfind(b"\n", 0, window.end) + 1
         known = _NOTHING_MORE if window.is_last else window.end
         while at < whole:
+            begin = at
             at, count = tokenize(window.text, at, whole, known, window.cells, window.rows, layout)
             if not count:
                 break
             rows = window.rows[:count]
             first_line = partial(_line_number, source, start, lines)
             lines += count + int(rows["breaks"].sum())
-            yield Block(window.text, window.cells[: rows[-1]["cells_stop"]], rows, first_line)
+            yield Block(
+                window.text, window.cells[: rows[-1]["cells_stop"]], rows, first_line, size=at - begin
+            )
         if at > PADDING:
             window.drop_until(at)
         elif not window.grow():
-            rows = np.zeros(1, ROW)
-            rows["fault"] = Fault.LONG_LINE
-            yield Block(window.text, window.cells[:0], rows, partial(_line_number, source, start, lines))
+            size = window.drop_line()
+            if size > MOST_BYTES:
+                raise _endless_line(source)
+            yield bad_row(Fault.LONG_LINE, partial(_line_number, source, start, lines), size)
             lines += 1
-            window.drop_line()
     _SPARE.append(window.memory)
 
 
@@ -80,6 +96,7 @@ class _Window:
 
     def __init__(self, source: Source, start: int, stop: int) -> None:
         self._stream: Any = source.stream
+        self.rows = np.empty(rows_per_block(source.data.row_width), ROW)
         self._unread, self.end, self.is_last = max(stop - start, 0), PADDING, False
         if source.stream.seekable():
             source.stream.seek(start)
@@ -104,12 +121,14 @@ class _Window:
         self.end = PADDING + len(rest)
         self.buffer[PADDING : self.end] = rest
 
-    def drop_line(self) -> None:
-        while self.refill():
+    def drop_line(self) -> int:
+        """Passes over a line that does not fit, or over MOST_BYTES of it. Returns the bytes dropped."""
+        size = after = 0
+        while not after and size <= MOST_BYTES and self.refill():
             after = self.buffer.find(b"\n", 0, self.end) + 1
+            size += (after or self.end) - PADDING
             self.drop_until(after or self.end)
-            if after:
-                return
+        return size
 
     def grow(self) -> bool:
         if self._capacity >= MAX_LINE_BYTES:
@@ -122,7 +141,7 @@ class _Window:
     def _allocate(self, capacity: int) -> None:
         self._capacity, self.memory = capacity, _memory_for(capacity)
         self.buffer, self.cells = self.memory
-        self.text, self.rows = np.frombuffer(self.buffer, np.uint8), np.empty(BLOCK_ROWS, ROW)
+        self.text = np.frombuffer(self.buffer, np.uint8)
 
 
 def _memory_for(capacity: int) -> tuple[bytearray, np.ndarray]:

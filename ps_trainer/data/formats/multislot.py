@@ -12,6 +12,7 @@ from ps_trainer.data.features.columns import Columns
 from ps_trainer.data.formats.lines import scan
 from ps_trainer.data.formats.tokens import NEWLINE, SPACE, line_end, skip_spaces, token_end
 from ps_trainer.data.sources.source import Source
+from ps_trainer.data.sources.streams import HEAD_BYTES
 from ps_trainer.errors import UserError
 
 _LINE = re.compile(r"\d+(?: +[-+.\deE]+)+")
@@ -22,9 +23,9 @@ def likeness(line: str, wanted: Collection[str]) -> float:
 
 
 def names(source: Source) -> list[str]:
-    values = source.head_lines(1)[0][1].split()
+    values = b"".join(line for _, line in source.head_lines(1)).split()
     at = slots = 0
-    while at < len(values) and values[at].isdigit():
+    while at < len(values) and values[at].isdigit() and len(values[at]) < 10:
         at, slots = at + 1 + int(values[at]), slots + 1
     return [f"slot{number}" for number in range(slots)]
 
@@ -34,7 +35,9 @@ def read(source: Source, columns: Columns) -> Iterator[Block]:
         raise UserError(
             f"{source.name}: MultiSlot text has no names; list its slots in order in data.columns"
         )
-    return scan(source, _tokenize, columns.find(columns.data.columns, "data.columns"))
+    is_whole = source.head.find(b"\n") >= 0 or len(source.head) < HEAD_BYTES  # whether the first line is
+    slots = columns.header_of(columns.data.columns, len(names(source)) if is_whole else 0)
+    return scan(source, _tokenize, columns.find(slots, "data.columns"))
 
 
 @kernel

@@ -14,10 +14,11 @@ import numpy as np
 from ps_trainer.clock import MINUTES_PER_DAY, to_datetime
 from ps_trainer.data.features.columns import Columns
 from ps_trainer.data.files import MARKER, DataFile
-from ps_trainer.data.partition.logs import ParquetLog, TextLog
+from ps_trainer.data.partition.logs import TableLog, TextLog
 from ps_trainer.data.partition.times import NO_TIME, to_minutes
 from ps_trainer.data.rows import too_many_bad
 from ps_trainer.data.sources.source import open_source
+from ps_trainer.data.waste import MOST_LINES
 from ps_trainer.errors import UserError
 
 REJECTED = "_rejected"
@@ -34,6 +35,7 @@ class Partitioner:
     time_format: str | None = None
     zone: ZoneInfo = field(default_factory=lambda: ZoneInfo("UTC"))
     columns: Sequence[str] | None = None
+    escape: str | None = None
     rows: Counter[int] = field(default_factory=Counter, init=False)
     """The count of rows in each partition, by its first minute. NO_TIME counts the rejected rows."""
     first_rejected: str = field(default="", init=False)
@@ -48,17 +50,20 @@ class Partitioner:
         """Writes partitions for whole days, as `passes.days` counts them, and returns their first minutes."""
         self.out.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix=".partition-", dir=self.out) as folder:
-            staging, columns = Path(folder), Columns.as_ids([self.time_column], self.columns)
+            staging, columns = (
+                Path(folder),
+                Columns.as_ids([self.time_column], columns=self.columns, escape=self.escape),
+            )
             for number, file in enumerate(files):
                 with open_source(file, columns.data) as source:
                     if not source.is_blank:
-                        log = (ParquetLog if source.is_parquet else TextLog)(source, columns)
+                        log = (TableLog if source.table_format else TextLog)(source, columns)
                         self._spread(log, staging, f"part-{number:05}")
             starts = self._starts()
             self._publish(staging, starts)
         return starts
 
-    def _spread(self, log: TextLog | ParquetLog, staging: Path, name: str) -> None:
+    def _spread(self, log: TextLog | TableLog, staging: Path, name: str) -> None:
         held: defaultdict[int, bytearray] = defaultdict(bytearray)
         for times in log.times():
             minutes = to_minutes(times, self.time_format, self.zone)
@@ -70,6 +75,8 @@ class Partitioner:
                 self.rows[start] += len(which)
                 if start == NO_TIME and not self.first_rejected:
                     self.first_rejected = self._why_rejected(log, int(which[0]), times[which[0]].as_py())
+            if self.rows[NO_TIME] > max(MOST_LINES, 0.9 * self.rows.total()):
+                raise self._too_many_rejected()
             if sum(map(len, held.values())) > HELD_BYTES:
                 _append(held, staging)
         _append(held, staging)
@@ -78,18 +85,22 @@ class Partitioner:
             log.finish(appended, staging / appended.stem / f"{name}.{log.suffix}")
             appended.unlink()
 
-    def _why_rejected(self, log: TextLog | ParquetLog, row: int, value: object) -> str:
+    def _why_rejected(self, log: TextLog | TableLog, row: int, value: object) -> str:
         if value is None:
             return f'{log.describe(row)}: there is no value of "{self.time_column}"'
         expected = self.time_format or "epoch seconds or milliseconds, or an ISO time"
         return f"{log.describe(row)}: {str(value)[:60]!r} is not {expected}; see --time-format"
 
+    def _too_many_rejected(self) -> UserError:
+        rejected, total = self.rows[NO_TIME], self.rows.total()
+        return UserError(f"{rejected:,} of {total:,} rows have no time. The first: {self.first_rejected}")
+
     def _starts(self) -> range:
-        starts, rejected, total = sorted(self.rows.keys() - {NO_TIME}), self.rows[NO_TIME], self.rows.total()
-        if not total:
+        starts = sorted(self.rows.keys() - {NO_TIME})
+        if not self.rows.total():
             raise UserError("the files hold no rows")
-        if not starts or too_many_bad(rejected, total, _MOST_REJECTED):
-            raise UserError(f"{rejected:,} of {total:,} rows have no time. The first: {self.first_rejected}")
+        if not starts or too_many_bad(self.rows[NO_TIME], self.rows.total(), _MOST_REJECTED):
+            raise self._too_many_rejected()
         for before, after in pairwise(starts):
             if after - before > _LONGEST_QUIET:
                 raise UserError(

@@ -13,9 +13,11 @@ import pyarrow.parquet as pq
 from ps_trainer.data import formats
 from ps_trainer.data.cells.block import Fault
 from ps_trainer.data.features.columns import Columns
+from ps_trainer.data.formats import tables
 from ps_trainer.data.formats.arrow import kept_text
-from ps_trainer.data.formats.parquet import open_parquet
 from ps_trainer.data.sources.source import Source, open_source
+from ps_trainer.data.waste import Waste
+from ps_trainer.errors import UserError
 
 _PARQUET_ROWS = 65_536
 
@@ -33,8 +35,13 @@ class TextLog:
         # A tokenizer rewrites what it reads, so the rows' own text comes from a second stream.
         with open_source(self._source.file, self._columns.data) as twin:
             twin.stream.read(twin.text_start)
+            waste = Waste(self._source.name)
             for block in formats.TEXT_FORMATS[self._kind].read(self._source, self._columns):
                 self._block, rows = block, block.rows
+                if rows["fault"][0] == Fault.LONG_LINE:  # it could be copied only by holding all of it
+                    place = f"{self._source.name} line {block.first_line()}"
+                    raise UserError(f"{place}: {Fault.LONG_LINE.words}; mend or remove it")
+                waste.add(block, int(np.count_nonzero(rows["fault"])), self._columns.explain)
                 if self._header is None:
                     self._header = b"".join(islice(twin.stream, block.first_line() - 1))
                 if rows["breaks"].any():
@@ -64,8 +71,8 @@ class TextLog:
             shutil.copyfileobj(rows, file)
 
 
-class ParquetLog:
-    """Has the same methods as `TextLog`. Its rows are staged as Arrow IPC streams."""
+class TableLog:
+    """Has the same methods as `TextLog`. Its rows are staged as Arrow IPC streams, and written as Parquet."""
 
     suffix = "parquet"
 
@@ -73,12 +80,9 @@ class ParquetLog:
         self._source, self._columns, self._rows_before = source, columns, 0
 
     def times(self) -> Iterator[pa.Array]:
-        with open_parquet(self._source) as file:
-            time = int(self._columns.find(file.schema_arrow.names, self._source.name).argmax())
-            for batch in file.iter_batches(_PARQUET_ROWS, use_threads=False):
-                self._batch = batch
-                yield batch[time]
-                self._rows_before += len(batch)
+        for rows_before, batch in tables.batches(self._source):
+            self._rows_before, self._batch = rows_before, batch
+            yield self._batch[int(self._columns.find(self._batch.schema.names, self._source.name).argmax())]
 
     def rows(self, which: np.ndarray) -> bytes:
         sink = pa.BufferOutputStream()

@@ -13,7 +13,8 @@ from ps_trainer.config.data import DataSettings
 from ps_trainer.data.files import DataFile
 from ps_trainer.data.sources.custom import piped
 from ps_trainer.data.sources.opening import open_file, unreadable
-from ps_trainer.data.sources.streams import HEAD_BYTES, PARQUET_START, ZIP_START, decode
+from ps_trainer.data.sources.signatures import table_format, unread_format
+from ps_trainer.data.sources.streams import HEAD_BYTES, decode
 from ps_trainer.errors import UserError
 from ps_trainer.outages import is_transient
 from ps_trainer.storage import describe, redact
@@ -22,6 +23,7 @@ from ps_trainer.storage import describe, redact
 @dataclass
 class Source:
     file: DataFile
+    data: DataSettings
     start: int  # the split is the bytes [start, stop) of the file
     stop: int
     head: bytes  # the first bytes of the file, whichever split this is
@@ -32,8 +34,9 @@ class Source:
         return redact(self.file.path)
 
     @property
-    def is_parquet(self) -> bool:
-        return self.head.startswith(PARQUET_START)
+    def table_format(self) -> str | None:
+        """`parquet`, `orc` or `arrow`, and None for text."""
+        return table_format(self.head)
 
     @property
     def text_start(self) -> int:
@@ -87,9 +90,9 @@ def open_source(
     file: DataFile, data: DataSettings, start: int = 0, stop: int | None = None
 ) -> Iterator[Source]:
     with _naming_the_file(file.path), (piped if data.command else open_file)(file, data) as raw:
-        source = Source(file, start, file.size if stop is None else stop, *decode(raw, data.encoding))
-        if source.head.startswith(ZIP_START):
-            raise UserError(f"{source.name}: is a zip archive or a spreadsheet; unpack it, or save it as CSV")
+        source = Source(file, data, start, file.size if stop is None else stop, *decode(raw, data.encoding))
+        if what := unread_format(source.head):
+            raise UserError(f"{source.name}: is {what}")
         yield source
 
 

@@ -8,24 +8,29 @@ import json
 import lzma
 import re
 from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from itertools import chain
 from typing import Any, BinaryIO, cast
 
+from ps_trainer.data.sources.signatures import table_format, unread_format
+
 HEAD_BYTES = 128 << 10
-PARQUET_START, ZIP_START = b"PAR1\x15", b"PK\x03\x04"
 _PIECE_BYTES = 256 << 10
 
 
-def _open_zstd(stream: BinaryIO) -> Any:
+def _open_with_arrow(codec: str, stream: BinaryIO) -> Any:
     import pyarrow as pa
 
-    return pa.CompressedInputStream(stream, "zstd")
+    return pa.CompressedInputStream(stream, codec)
 
 
 # The libraries choose a codec by the file's name, but a compressed log is often just called `part-0`.
 _OPENERS: dict[bytes, Callable[[BinaryIO], Any]] = {
     rb"\x1f\x8b": gzip.open,
-    rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18": _open_zstd,
+    rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18": partial(_open_with_arrow, "zstd"),
+    rb"\x04\x22\x4d\x18": partial(_open_with_arrow, "lz4"),
+    # Hadoop's .deflate. At the lower levels it starts like text, as `x^` does, but goes on like no UTF-8.
+    rb"(?s)x[\x9c\xda]|x[\x01^].{0,200}?[\x00\xf8-\xff]": partial(_open_with_arrow, "gzip"),
     rb"BZh[1-9](1AY&SY|\x17rE8P\x90)": bz2.open,
     rb"\xfd7zXZ\x00": lzma.open,
 }
@@ -38,7 +43,7 @@ def decode(stream: BinaryIO, encoding: str | None) -> tuple[bytes, BinaryIO]:
         if re.match(signature, head):
             head, stream = _peek(from_pieces(pieces_of(unpack(stream))))
             break
-    if head.startswith((PARQUET_START, ZIP_START)):
+    if table_format(head) or unread_format(head):
         return head, stream
     if not (encoding := _encoding_of(head, encoding)).startswith("utf-8"):
         head, stream = _peek(from_pieces(map(str.encode, codecs.iterdecode(pieces_of(stream), encoding))))

@@ -1,176 +1,214 @@
 """Guesses from a file's first rows what each column is: the label, numbers, ids, or of no use."""
 
-import math
 import re
-from collections.abc import Iterable
+from collections.abc import Mapping
 from dataclasses import dataclass, field
-from itertools import islice
+from itertools import groupby
 from typing import Any
 
-from ps_trainer.data import formats
-from ps_trainer.data.cells.block import Block
-from ps_trainer.data.features.columns import Columns, loosely, suggest
-from ps_trainer.data.files import DEFAULTS, DataFile
-from ps_trainer.data.formats.arrow import as_lists_of_text
-from ps_trainer.data.formats.header import find_header
-from ps_trainer.data.formats.parquet import open_parquet
-from ps_trainer.data.sources.source import Source, open_source
+import numpy as np
+
+from ps_trainer.data.features import leaks
+from ps_trainer.data.features.columns import loosely, suggest
+from ps_trainer.data.files import DataFile
+from ps_trainer.data.starter import names
+from ps_trainer.data.starter.names import is_named
+from ps_trainer.data.starter.sample import Cells, Sample, read_sample
+from ps_trainer.data.starter.values import NANS, Column, as_number, mostly, read_column
 from ps_trainer.errors import UserError
+from ps_trainer.storage import redact
 
-SAMPLE_ROWS = 2000
-Sample = dict[str, list[list[str]]]  # for each column, each row's values
-
-_LABELS = ("label", "click", "clk", "isclick", "clicked", "y", "target", "conversion", "converted", "class")
-_CLASSES = re.compile(r"(0|-?1)(\.0*)?|true|false|yes|no", re.IGNORECASE)
-_ROW_ID = re.compile(r"(row|request|req|impression|event|log|sample)?id|index|unnamed:0|indexlevel0")
-_TIME = re.compile(r"ts|time|date|datetime|.*timestamp|(event|log|request|click)time|createdat")
-_DATE = re.compile(r"\d{4}-\d\d-\d\d|\d\d?[./]\d\d?[./]\d{4}")
-_CATEGORY = re.compile(r"[\W_](id|level|group|code|type|bucket|class)$", re.IGNORECASE)
-_AMOUNT = re.compile(
-    r"^i\d+$|^(n|num)_|(^|[\W_])(count|cnt|price|amount|cost|total|sum|age|days|score|rate|ratio|ctr|duration"
-    r"|seconds|minutes|length|size|distance|quantity|qty|clicks|views|income|dense)s?($|[\W_\d])",
-    re.IGNORECASE,
-)
+TABULAR = ("csv", "jsonl", "parquet", "orc", "arrow")  # the formats whose columns may hold anything
+_UUID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}", re.IGNORECASE)
+_FORMATTED = re.compile(r"[-+]?[$€£¥]? ?\d{1,3}([,. ']\d{3})*([.,]\d+)? ?[%€]?")
 
 
 @dataclass
 class Guess:
     format: str
     rows: int
+    keys: dict[str, str]  # further keys of `data`
     columns: list[str] | None = None  # for a file that carries no names
     label: str = ""
     regression: bool = False
     dense: list[dict[str, Any]] = field(default_factory=list)
     sparse: list[dict[str, Any]] = field(default_factory=list)
     keep: list[str] = field(default_factory=list)
+    group: str | None = None
+    missing_words: set[str] = field(default_factory=set)
     unused: dict[str, str] = field(default_factory=dict)  # each unused column, with the reason
+    doubts: dict[str, str] = field(default_factory=dict)  # the same for features that deserve a look
 
 
-def guess(file: DataFile, label: str | None = None) -> Guess:
-    with open_source(file, DEFAULTS) as source:
-        if source.is_blank:
-            raise UserError(f"{source.name}: is empty; name a file with rows")
-        kind = formats.detect(source, [label] if label else ())
-        sample, given = (
-            (_sample_parquet(source), None) if kind == "parquet" else _sample_text(source, kind, label)
-        )
-    result = Guess(kind, max(map(len, sample.values()), default=0), given)
-    if not result.rows:
-        raise UserError(
-            f"{source.name}: has no rows that can be read as {kind}; docs/data.md lists the formats"
-        )
-    result.label = _find_label(sample, label, result, source.name)
-    for name, cells in sample.items():
-        if name != result.label:
-            _place(name, cells, result)
+def guess(file: DataFile, label: str | None = None, folders: Mapping[str, str | None] = {}) -> Guess:
+    """`folders` has the columns that the file's path gives."""
+    sample, place = read_sample(file, label), redact(file.path)
+    own = list(sample.columns)
+    for name, value in folders.items():
+        if loosely(name) not in map(loosely, own):
+            sample.columns[name] = [[value] if value else []] * sample.rows
+    has_text = sample.format in (*TABULAR, "slot")
+    columns = {name: read_column(name, cells, has_text) for name, cells in sample.columns.items()}
+    target = columns.pop(_find_label(columns, label, sample, place))
+    result = Guess(sample.format, sample.rows, sample.keys, label=target.name)
+    result.regression = not target.holds_classes
+    if label and loosely(label) != loosely(target.name):
+        result.label = label
+    if not sample.has_names:
+        result.columns = [result.label if name == target.name else name for name in own]
+
+    labels = target.one_number_each()
+    labels = labels if result.regression else np.where(np.isnan(labels), np.nan, labels == 1)
+    for column in columns.values():
+        _place(column, sample, labels, result)
+    _leave_out_leaks(columns, labels, result)
     if not result.dense and not result.sparse:
-        raise UserError(f'{source.name}: has no column to learn from beside the label "{result.label}"')
+        reasons = "".join(f'; "{name}": {reason}' for name, reason in list(result.unused.items())[:5])
+        raise UserError(f'{place}: has no column to learn from beside the label "{result.label}"{reasons}')
+    for feature in (*result.dense, *result.sparse):
+        reads_nan = "type" in feature or feature in result.dense
+        result.missing_words |= columns[feature["name"]].missing_words - (NANS if reads_nan else set())
     return result
 
 
-def _sample_parquet(source: Source) -> Sample:
-    with open_parquet(source) as file:
-        batch = next(file.iter_batches(SAMPLE_ROWS, use_threads=False), None)
-    return {name: as_lists_of_text(batch[name]) for name in batch.column_names} if batch else {}
-
-
-def _sample_text(source: Source, kind: str, label: str | None) -> tuple[Sample, list[str] | None]:
-    """Returns the sample, and the made-up names of the columns if the file has none."""
-    names = formats.TEXT_FORMATS[kind].names(source)
-    has_no_names = kind == "multislot" or (kind == "csv" and not find_header(source, ()).is_in_file)
-    if kind in ("libsvm", "libffm") or (has_no_names and label and label not in names):
-        names[0] = label or names[0]
-    columns = Columns.as_ids([name for name in names if name], names if has_no_names else None)
-    rows = list(islice(_rows(formats.TEXT_FORMATS[kind].read(source, columns)), SAMPLE_ROWS))
-    sample = {name: [row.get(index, []) for row in rows] for name, index in columns.index.items()}
-    return sample, names if has_no_names else None
-
-
-def _rows(blocks: Iterable[Block]) -> Iterable[dict[int, list[str]]]:
-    for block in blocks:
-        first, text = 0, block.text.tobytes()
-        for stop, fault in block.rows[["cells_stop", "fault"]].tolist():
-            row: dict[int, list[str]] = {}
-            for start, end, column, _ in block.cells[first:stop].tolist():
-                row.setdefault(column, []).append(text[start:end].decode(errors="replace").strip())
-            first = stop
-            if not fault:
-                yield row
-
-
-def _find_label(sample: Sample, asked: str | None, result: Guess, place: str) -> str:
-    binary = [name for name, cells in sample.items() if _mostly(_holds_class(cell) for cell in cells)]
-    if asked:
-        name = next(
-            (name for name in (asked, *sample) if name in sample and loosely(name) == loosely(asked)), None
-        )
-        if name is None:
-            raise UserError(f'--label: {place} has no column "{asked}"; {suggest(asked, list(sample))}')
-        if name not in binary and not _mostly(
-            len(cell) == 1 and _is_number(cell[0]) for cell in sample[name]
-        ):
-            raise UserError(
-                f'--label: column "{name}" of {place} must hold 0 and 1, false and true, or numbers'
-            )
-        result.regression = name not in binary
-        return name
-    named = [name for usual in _LABELS for name in binary if loosely(name) == usual]
-    if named or len(binary) == 1 or (binary and (result.columns or result.format == "feasign")):
-        return (named or binary)[0]
-    choices = ", ".join((binary or list(sample))[:20])
-    raise UserError(f"{place}: cannot tell which column is the label; name it with --label, from: {choices}")
-
-
-def _place(name: str, cells: list[list[str]], result: Guess) -> None:
-    values = [value for cell in cells for value in cell]
-    sizes = {len(cell) for cell in cells if cell}
-    numbers = [float(value) for value in values if _is_number(value)]
-    is_numeric = bool(values) and len(numbers) >= 0.99 * len(values)
-    has_own_names = result.format in ("csv", "parquet", "jsonl")
-    is_unique = len(set(values)) == len(values) == len(cells)
-    if not values and result.format not in ("feasign", "libffm"):
-        result.unused[name] = "it has no plain values in these rows"
-    elif has_own_names and is_unique and _ROW_ID.fullmatch(loosely(name)):
-        result.keep.append(name)
-    elif _TIME.fullmatch(loosely(name)) or _mostly(bool(_DATE.match(value)) for value in values):
-        result.unused[name] = "a time, which never comes again"
-    elif is_numeric and len(sizes) == 1 and _are_amounts(name, values, numbers, has_own_names):
-        result.dense.append({"name": name} | ({"size": max(sizes)} if sizes != {1} else {}))
-    elif separator := _separator(values):
-        result.sparse.append({"name": name, "separator": separator})
+def _find_label(columns: dict[str, Column], asked: str | None, sample: Sample, place: str) -> str:
+    binary = [name for name, column in columns.items() if column.holds_classes]
+    # In these formats the label comes first, or at least before any other slot of 0 and 1.
+    first = binary[:1] if sample.format in ("feasign", "multislot") else []
+    likely = ["label"] if sample.format in ("libsvm", "libffm") else first or binary
+    alike = [name for name in columns if asked and loosely(name) == loosely(asked)]
+    if asked and alike:
+        likely = [asked if asked in alike else alike[0]]
+    elif asked:
+        takes_any_name = sample.format in ("libsvm", "libffm") or not sample.has_names
+        if not takes_any_name or re.fullmatch(r"(column|slot)?\d+", asked):
+            raise UserError(f'--label: {place} has no column "{asked}"; {suggest(asked, list(columns))}')
+        likely = likely or list(columns)[:1]
     else:
-        result.sparse.append({"name": name})
+        named = [name for usual in names.LABELS for name in binary if loosely(name) == usual]
+        likely = named[:1] or [name for name in likely if name in binary]
+    if len(likely) != 1:
+        choices = ", ".join((binary or list(columns))[:20])
+        raise UserError(
+            f"{place}: cannot tell which column is the label; name it with --label, from: {choices}"
+        )
+    name = likely[0]
+    if not mostly(~np.isnan(columns[name].one_number_each())):
+        raise UserError(f'--label: column "{name}" of {place} must hold 0 and 1, false and true, or numbers')
+    return name
 
 
-def _are_amounts(name: str, values: list[str], numbers: list[float], has_own_names: bool) -> bool:
-    """Whole numbers count as ids unless something says otherwise, as that mistake does less harm."""
-    if not all(number.is_integer() for number in numbers):
+def _place(column: Column, sample: Sample, labels: np.ndarray, result: Guess) -> None:
+    name, is_tabular = column.name, sample.format in TABULAR
+    feature = {"name": name} | column.keys
+    if sample.format == "libffm":
+        (result.dense if _is_one_weighted_id(column.cells) else result.sparse).append(feature)
+    elif not column.values and sample.format != "feasign":
+        result.unused[name] = "it has no plain values in these rows"
+    elif is_tabular and _names_rows(column) and len(set(column.values)) == len(column.values):
+        result.keep.append(name)
+    elif is_named(name, names.REQUEST_ID) or (is_tabular and _names_rows(column)):
+        result.unused[name] = "it names a request, which never comes again"
+        if column.sizes == {1} and not column.keys and is_tabular:
+            result.group = result.group or name
+    elif reason := _why_unused(column):
+        result.unused[name] = reason
+    elif column.holds_times:
+        result.sparse.append(feature | {"type": "time"})
+    elif len(column.sizes) == 1 and _are_amounts(column, labels, is_tabular):
+        result.dense.append(feature | ({"size": max(column.sizes)} if column.sizes != {1} else {}))
+    elif column.has_lost_digits(sample.exact_up_to.get(name)):
+        result.unused[name] = (
+            "its ids were saved as floats and have lost digits; save them as integers or text"
+        )
+    else:
+        kind = column.id_type(name in sample.exact_up_to) if is_tabular or sample.format == "slot" else None
+        result.sparse.append(feature | ({"type": kind} if kind else {}))
+
+
+def _is_one_weighted_id(cells: Cells) -> bool:
+    """That is how libffm text holds a number: the id is always the same, and the weight is the value."""
+    pairs = [value.partition(":") for cell in cells for value in cell]
+    return len({id_ for id_, _, _ in pairs}) == 1 < len({as_number(weight) for _, _, weight in pairs})
+
+
+def _names_rows(column: Column) -> bool:
+    """Whether each value stands for one row, or for one run of rows, and never comes again."""
+    name, distinct = column.name, len(set(column.values))
+    if column.sizes != {1} or len(list(groupby(column.values))) > distinct:
+        return is_named(name, names.ROW_ID) and loosely(name) != "id" and distinct > 0.1 * len(column.values)
+    if is_named(name, names.ROW_ID) or is_named(name, names.REQUEST_ID):
         return True
-    if _CATEGORY.search(name):
+    if distinct < 100 or (is_named(name, names.ENTITY) and not name.startswith("column")):
         return False
-    return bool(_AMOUNT.search(name)) or (not has_own_names and any("." in value for value in values))
+    counts_up = (
+        column.is_numeric and (np.diff(column.numbers) == 1).all() and not is_named(name, names.AMOUNT)
+    )
+    return bool(counts_up) or all(map(_UUID.fullmatch, column.values))
 
 
-def _separator(values: list[str]) -> str | None:
-    for separator in "|^;,":
-        joined = [value for value in values if separator in value]
-        if len(joined) > 0.05 * len(values) and not any(" " in value for value in joined):
-            return separator
+def _why_unused(column: Column) -> str | None:
+    name, values = column.name, column.values
+    if is_named(name, names.TIME) or (column.holds_times and not _are_recurring_times(column)):
+        return "a time, which never comes again"
+    if is_named(name, names.OUTCOME) and column.holds_classes:
+        return "it looks like another label; to predict it too, add it to `label`"
+    if is_named(name, names.AFTERWARDS):
+        return "by its name, it is known only after the label"
+    texts = [column.keys.get("separator", "").join(cell) for cell in column.cells if cell]
+    is_formatted = not column.is_numeric or column.keys.get("separator") in (",", " ")
+    if (
+        values
+        and is_formatted
+        and is_named(name, names.AMOUNT)
+        and mostly(map(bool, map(_FORMATTED.fullmatch, texts)))
+    ):
+        return "its numbers have units or thousands separators; save them plainly"
     return None
 
 
-def _holds_class(cell: list[str]) -> bool:
-    return len(cell) == 1 and bool(_CLASSES.fullmatch(cell[0]))
+def _are_recurring_times(column: Column) -> bool:
+    """A day of release recurs all through a log. The day or hour of the row itself does not."""
+    distinct = set(column.values)
+    is_of_row = loosely(column.name) in ("day", "dt", "ds", "hour") or column.values == sorted(column.values)
+    is_iso = all(re.match(r"\d{4}-", value) for value in distinct)
+    return is_iso and not is_of_row and 1 < len(distinct) <= len(column.values) / 10
 
 
-def _is_number(text: str) -> bool:
-    try:
-        return math.isfinite(float(text)) and "_" not in text
-    except ValueError:
+def _are_amounts(column: Column, labels: np.ndarray, is_tabular: bool) -> bool:
+    """Whole numbers count as ids unless something says otherwise, as that mistake does less harm."""
+    if not column.is_numeric or "weight_separator" in column.keys:
         return False
+    if not all(number.is_integer() for number in column.numbers):
+        return True
+    if is_named(column.name, names.ENTITY) and is_tabular:
+        return False
+    if is_named(column.name, names.AMOUNT) or (not is_tabular and any("." in each for each in column.values)):
+        return True
+    # If the label rises or falls with the number, beyond chance, then its size means something.
+    numbers = column.one_number_each()
+    known = ~np.isnan(numbers + labels)
+    if not is_tabular or len(set(numbers[known])) < 50 or not np.ptp(labels[known]):
+        return False
+    correlation = np.corrcoef(leaks.ranks(numbers[known]), labels[known])[0, 1]
+    return bool(abs(correlation) > max(4 / np.sqrt(known.sum()), 0.15))
 
 
-def _mostly(facts: Iterable[bool]) -> bool:
-    """Checks that nearly all facts hold, so that a few bad rows do not change a guess."""
-    seen = list(facts)
-    return bool(seen) and sum(seen) >= 0.95 * len(seen)
+def _leave_out_leaks(columns: dict[str, Column], labels: np.ndarray, result: Guess) -> None:
+    """A user or an item may rightly predict a small sample, so those stay, with a comment."""
+    for features in result.dense, result.sparse:
+        for feature in list(features):
+            column = columns[feature["name"]]
+            is_number = features is result.dense and "size" not in feature
+            _, ids = np.unique([" ".join(cell)[:100] for cell in column.cells], return_inverse=True)
+            values = np.nan_to_num(column.one_number_each(), nan=-np.inf) if is_number else ids
+            if not (cause := leaks.why_it_leaks(values, labels, as_numbers=is_number)):
+                continue
+            is_entity = not is_number and (ids.max() >= 8 or is_named(column.name, names.ENTITY))
+            may_be_fair = is_entity and cause == leaks.PREDICTS_LABEL
+            reason = f"{cause}, so it is probably known too late"
+            if may_be_fair or len(result.dense) + len(result.sparse) == 1:
+                result.doubts[column.name] = reason
+            else:
+                features.remove(feature)
+                result.unused[column.name] = reason

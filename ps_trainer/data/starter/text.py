@@ -8,20 +8,26 @@ from collections.abc import Iterator
 from itertools import groupby
 from typing import Any
 
+from ps_trainer.data.features.columns import folder_columns
 from ps_trainer.data.files import list_named
-from ps_trainer.data.starter.guess import Guess, guess
+from ps_trainer.data.starter.guess import TABULAR, Guess, guess
 from ps_trainer.data.starter.partitions import Partitioning, find_partitioning
 from ps_trainer.storage import is_url, redact
 
-_NUMBERED = re.compile(r"(.*?)(0|[1-9]\d*)")
+_KEY_COMMENTS = {"escape": "quotes in cells are written as Spark does", "delimiter": "between cells"}
+_NUMBERED = re.compile(r"(.*?)(0|[1-9]\d{0,30})")
 _PLAIN = re.compile(r"(?!(true|false|yes|no|on|off|null)$)[a-z_/][\w./%=-]*|\d+\.\.\d+", re.IGNORECASE)
 
 
 def starter_config(path: str, label: str | None = None) -> str:
     """Writes a config for a data file, or for the largest file in a folder."""
     path = path if is_url(path) else os.path.abspath(path)
-    file = max(list_named(path), key=lambda file: file.size)
-    found, partitioning = guess(file, label), find_partitioning(file.path.rpartition("/")[0])
+    files = list_named(path)
+    file = max(files, key=lambda file: file.size)
+    partitioning = find_partitioning(file.path, {each.path.rpartition("/")[0] + "/" for each in files})
+    folders = folder_columns(file.path.removeprefix(path))
+    times = partitioning.columns if partitioning else set()
+    found = guess(file, label, {name: value for name, value in folders.items() if name not in times})
     lines = [
         f"# Guessed from {found.rows:,} rows of {_text(redact(file.path))}.",
         "# Check the label and the features, then run: ps-trainer train THIS_FILE",
@@ -44,7 +50,8 @@ def _partitions(partitioning: Partitioning) -> Iterator[str]:
     yield _line(f"  days: {first}..{partitioning.last:%Y%m%d}", f"what is there now; {first}+ waits for more")
     yield _line(f"  minutes: {max(partitioning.minutes, 60)}", "data per pass")
     yield "data:"
-    yield f"  path: {_text(redact(partitioning.template))}"
+    paths = [_text(redact(template)) for template in partitioning.templates]
+    yield f"  path: {paths[0]}" if len(paths) == 1 else "\n    - ".join(["  path:", *paths])
     yield f"  partition_minutes: {partitioning.minutes}"
     if not partitioning.has_markers:
         yield _line(
@@ -67,10 +74,15 @@ def _one_pass(path: str) -> Iterator[str]:
 
 
 def _features(found: Guess) -> Iterator[str]:
-    if found.format in ("csv", "parquet", "jsonl"):  # a file to be scored may well be another of these
+    if found.format in TABULAR and "delimiter" not in found.keys:  # a file to score may be another of these
         yield _line("  format: auto", f"this file is {found.format}")
     else:
         yield f"  format: {found.format}"
+    for key, value in found.keys.items():
+        yield _line(f"  {key}: {_text(value)}", _KEY_COMMENTS[key])
+    if found.missing_words:
+        words = ", ".join(map(_text, sorted(found.missing_words)))
+        yield _line(f"  missing_words: [{words}]", "count as empty cells")
     if found.columns:
         yield "  # The file carries no names. These are made up, in the order of its columns."
         yield _list("columns", [{"name": name} for name in found.columns])
@@ -84,6 +96,10 @@ def _features(found: Guess) -> Iterator[str]:
     if found.keep:
         yield "  # Copied into predictions."
         yield _list("keep", [{"name": name} for name in found.keep])
+    if found.group:
+        yield _line(f"  group: {_text(found.group)}", "adds metrics of the order within each request")
+    for name, reason in found.doubts.items():
+        yield f"  # Look at {_text(name)}: {reason}."
     for name, reason in found.unused.items():
         yield f"  # Not used: {_text(name)}: {reason}."
 
@@ -105,7 +121,7 @@ def _run(numbered: tuple[int, dict[str, Any]]) -> Any:
     """Returns a key that is equal for neighbouring features which one range, such as `C1..C26`, can name."""
     position, feature = numbered
     match = _NUMBERED.fullmatch(feature["name"])
-    return (match[1], int(match[2]) - position) if match and len(feature) == 1 else position
+    return (match[1], int(match[2]) - position, feature | {"name": ""}) if match else position
 
 
 def _item(feature: dict[str, Any]) -> str:
@@ -117,7 +133,7 @@ def _item(feature: dict[str, Any]) -> str:
 def _text(value: str | int) -> str:
     """Quotes a value so that YAML reads it back unchanged, whatever it holds."""
     if isinstance(value, int) or _PLAIN.fullmatch(value):
-        return str(value)
+        return str(value).lower() if isinstance(value, bool) else str(value)
     quoted = json.dumps(value.replace("${", "$${"), ensure_ascii=False)
     return "".join(letter if letter.isprintable() else f"\\U{ord(letter):08x}" for letter in quoted)
 

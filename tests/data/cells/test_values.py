@@ -110,7 +110,7 @@ def test_numbers_round_as_python_rounds_them():
 
 @pytest.mark.parametrize(
     "text",
-    ["n/a?", "nan", "inf", "-", ".", "1.2.3", "1e", "1e+", "e5", "--1", "1 2", "0x10", "1_000", "1 000"],
+    ["n/a?", "nano", "inf", "-", ".", "1.2.3", "1e", "1e+", "e5", "--1", "1 2", "0x10", "1_000", "1 000"],
 )
 def test_what_is_no_number_is_a_bad_row(tmp_path, text):
     result = read_text(tmp_path, f"y,price\n1,2\n1,{text}\n", dense="price")

@@ -77,7 +77,7 @@ def test_serving_takes_arrays_and_any_number_of_rows():
         ({"a": [1, 2], "price": [1]}, 'column "a" has 2 rows, but "price" has 1'),
         ({"a": "abc", "price": [1, 2, 3]}, 'column "a" must be a list'),
         ({"a": [{"b": 1}], "price": [1]}, 'column "a" is of type struct'),
-        ({"a": [1, 2], "price": [1, math.nan]}, 'row 2 of the input: column "price" holds nan'),
+        ({"a": [1, 2], "price": [1, math.inf]}, 'row 2 of the input: column "price" holds inf'),
         ([{"a": 1, "price": 1}], "got list; give an Arrow table"),
     ],
 )

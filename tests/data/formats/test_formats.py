@@ -150,7 +150,14 @@ def test_bad_rows_are_counted_with_their_true_lines_in_any_split(tmp_path, kind)
 
 
 @every_format
-@pytest.mark.parametrize("value", [float("nan"), float("inf"), 1e39])
+def test_nan_is_a_missing_number(tmp_path, kind):
+    rows = rows_for(kind, 8, 30)
+    path = write(tmp_path, kind, [*rows, rows[0]._replace(dense=[0.5, float("nan")])])
+    assert read(path, settings_for(kind)).rows == [*rows, rows[0]._replace(dense=[0.5, 0])]
+
+
+@every_format
+@pytest.mark.parametrize("value", [float("inf"), 1e39])
 def test_a_number_that_is_not_finite_never_reaches_the_model(tmp_path, kind, value):
     rows = rows_for(kind, 8, 30)
     path = write(tmp_path, kind, [*rows[:20], rows[0]._replace(dense=[0.5, value]), *rows[20:]])

@@ -31,7 +31,7 @@ def test_json_strings_are_read_as_json_reads_them(tmp_path):
         '{"y": 1, "a": 5',
         '{"y": 1, "a": "5}',
         '{"y": 1, "a": 12x}',
-        '{"y": 1, "a": NaN}',
+        '{"y": 1, "a": Infinity}',
         '{"y": 1, "a": [5}',
         '{"y": 1, "a": "\\q"}',
         '{"y": 1, "a": "\\ud800\\u0041"}',
