@@ -6,16 +6,19 @@ from ps_trainer.cli.arguments import ConfigFile, Overrides
 
 
 def check(config: ConfigFile, overrides: Overrides = None) -> None:
-    """Try a config out. Shows the plan and the resume point, trains two batches, and writes nothing."""
+    """Try a config out. Shows the plan, trains two batches, warns of doubtful data, and writes nothing."""
     from ps_trainer.config import load, parse_overrides
 
     settings = load(config, parse_overrides(overrides or ()))
 
-    from ps_trainer.launch.dry_run import dry_run
+    from ps_trainer.launch.dry_run import WARNING, dry_run
 
+    verdict = "All is in order."
     for heading, text in dry_run(settings):
         typer.echo(f"{heading:<9} {text}")
-    typer.echo("All is in order. Nothing was written.")
+        if heading == WARNING:
+            verdict = "The job can start, but read the warnings first."
+    typer.echo(f"{verdict} Nothing was written.")
 
 
 def train(config: ConfigFile, overrides: Overrides = None) -> None:

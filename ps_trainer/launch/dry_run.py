@@ -1,8 +1,12 @@
 """`check`: tries a job out in one process, as far as that can be done without writing anything."""
 
+import logging
+import sys
 import threading
 from collections.abc import Iterator
-from itertools import islice
+from contextlib import contextmanager
+from itertools import chain, islice
+from logging.handlers import BufferingHandler
 
 from passes.commit import resume
 from passes.commit.dense_net import DenseNet
@@ -17,6 +21,7 @@ from passes.schedule import passes_from
 from ps_trainer.clock import Pass
 from ps_trainer.config import Config
 from ps_trainer.data.splits import Split
+from ps_trainer.data.survey import Survey
 from ps_trainer.errors import UserError
 from ps_trainer.monitor.wording import plural
 from ps_trainer.store.donefile import Donefile, Record
@@ -30,7 +35,8 @@ from server.service import Server
 from worker.loop import Worker
 
 BATCHES = 2
-_PASSES_SEARCHED = 1440
+_PASSES_SEARCHED, _PASSES_SURVEYED = 1440, 48
+WARNING = "Warning"
 
 Line = tuple[str, str]  # a heading and its text
 
@@ -45,11 +51,27 @@ def dry_run(config: Config) -> Iterator[Line]:
     yield from despite_retention(
         lambda: Donefile(output).last, lambda last: [*_resume_point(config, net, output, last)]
     )
-    pass_, splits = _find_data(config, resume.next_minute(record))
+    passes = _passes_with_data(config, resume.next_minute(record))
+    pass_, splits = next(passes)
     files, size = len({split.path for split in splits}), sum(split.size for split in splits)
     yield "Data", f"pass {pass_} has {plural(files, 'file')}, {size / 1e6:,.1f} MB"
-    yield from _train(config.at(pass_), pass_, splits)
+    with _logged_warnings() as logged:
+        yield from _train(config.at(pass_), pass_, splits)
+        yield from _survey(config, chain([(pass_, splits)], passes))
+    yield from ((WARNING, text) for text in dict.fromkeys(each.getMessage() for each in logged))
     net.try_export()
+
+
+@contextmanager
+def _logged_warnings() -> Iterator[list[logging.LogRecord]]:
+    """Collects what the readers would write to a job's log."""
+    log, handler = logging.getLogger("ps_trainer"), BufferingHandler(sys.maxsize)
+    handler.setLevel(logging.WARNING)
+    log.addHandler(handler)
+    try:
+        yield handler.buffer
+    finally:
+        log.removeHandler(handler)
 
 
 def _plan(config: Config, net: DenseNet) -> Iterator[Line]:
@@ -87,10 +109,11 @@ def _resume_point(config: Config, net: DenseNet, output: Output, record: Record)
     yield from (("Change", note) for note in notes)
 
 
-def _find_data(config: Config, minute: int | None) -> tuple[Pass, list[Split]]:
-    """The next pass that has rows; failing that, the first."""
+def _passes_with_data(config: Config, minute: int | None) -> Iterator[tuple[Pass, list[Split]]]:
+    """Yields the next passes that have rows; failing those, the first ones."""
     partitions, no_waiting, awaited = Partitions(config), threading.Event(), list[str]()
     no_waiting.set()
+    found = False
     for start in (minute, None):
         for pass_ in islice(passes_from(config.passes, start), _PASSES_SEARCHED):
             stage = config.at(pass_)
@@ -98,9 +121,23 @@ def _find_data(config: Config, minute: int | None) -> tuple[Pass, list[Split]]:
             if arrival is None:
                 break
             if splits := plan_pass(stage, pass_, arrival.files).splits:
-                return pass_, splits
+                found = True
+                yield pass_, splits
+        if found:
+            return
     cause = f"the job would wait for {awaited[0]}" if awaited else "its partitions hold no files"
     raise UserError(f"data.path: there are no rows to try; {cause}")
+
+
+def _survey(config: Config, passes: Iterator[tuple[Pass, list[Split]]]) -> Iterator[Line]:
+    """A quiet pass has too few rows to judge a feature by, so later ones are read too."""
+    survey = Survey(config.data, config.train.regression)
+    for _, splits in islice(passes, _PASSES_SURVEYED):
+        survey.read(splits)
+        if survey.has_enough:
+            break
+    yield "Sample", f"tried each feature by itself on {survey.rows:,} rows"
+    yield from ((WARNING, text) for text in survey.warnings())
 
 
 def _train(config: Config, pass_: Pass, splits: list[Split]) -> Iterator[Line]:
