@@ -14,9 +14,9 @@ data:
       sparse: [user, item]
     cluster:
       servers: 1
-      world_size: 4            # rank 0, and the replicas of ps-trainer-ranks
+      world_size: 4            # rank 0, and the replicas that ps-trainer-ranks starts with
       address: ps-trainer-lead:29400
-      join_seconds: 600        # outlasts the back-off of a restarting container
+      min_workers: 1           # with fewer, the job waits
     monitor:
       host: 0.0.0.0            # the kubelet probes the pod's address
       port: 9400

@@ -24,7 +24,7 @@ spec:
     metadata:
       labels: {app: ps-trainer, part: lead}
     spec:
-      terminationGracePeriodSeconds: 300  # SIGTERM to any rank makes the job commit its position
+      terminationGracePeriodSeconds: 300  # SIGTERM makes the job commit its position
       automountServiceAccountToken: false
       securityContext:
         runAsNonRoot: true

@@ -1,4 +1,4 @@
-# Ranks 1 and up. They need no probes, since they exit when they lose rank 0.
+# Ranks 1 and up. Scale them while the job runs. They need no probes, since rank 0 watches them.
 apiVersion: apps/v1
 kind: StatefulSet
 metadata:
@@ -14,7 +14,6 @@ spec:
     metadata:
       labels: {app: ps-trainer, part: ranks}
     spec:
-      terminationGracePeriodSeconds: 300  # SIGTERM to any rank makes the job commit its position
       automountServiceAccountToken: false
       securityContext:
         runAsNonRoot: true
@@ -25,6 +24,9 @@ spec:
         - name: trainer
           image: ps-trainer:0.1.0
           args: [train, /etc/ps-trainer/job.yaml, cluster.rank=$(ORDINAL)]
+          lifecycle:
+            preStop:  # SIGHUP ends this rank alone, where SIGTERM would stop the whole job
+              exec: {command: [sh, -c, kill -HUP 1 && sleep 5]}
           env:
             - name: ORDINAL
               valueFrom:

@@ -1,7 +1,9 @@
 import subprocess
+from contextlib import ExitStack
 
 import pytest
 
+from tests.launch.network import Network, can_make_hosts
 from tests.launch.stage import ACTOR, ActorServer, Stage
 
 
@@ -16,3 +18,11 @@ def stage(tmp_path, actor_server):
     stage = Stage(tmp_path, actor_server)
     yield stage
     stage.clear()
+
+
+@pytest.fixture
+def network(stage):
+    if not can_make_hosts():
+        pytest.skip("needs unshare, nsenter, ip, and the right to make network namespaces")
+    with ExitStack() as stack:
+        yield Network(stage.folder, stack)

@@ -9,7 +9,8 @@ from pathlib import Path
 
 from tests.launch.stage import BIN
 
-ADDRESSES = {"a": "10.77.0.1", "b": "10.77.0.2", "c": "10.77.0.3", "d": "10.77.0.4"}
+ADDRESSES = {name: f"10.77.0.{number}" for number, name in enumerate("abcdef", 1)}
+SWITCH = "10.77.0.254"
 RANK_0 = "10.77.0.1:29400"
 
 
@@ -25,7 +26,7 @@ class Network:
             assert stack.enter_context(holder).stdout.readline()
             self.pids[name] = holder.pid
         self.run("switch", "ip link set lo up; ip link add name bridge0 up type bridge")
-        self.run("switch", "ip address add 10.77.0.254/24 dev bridge0")
+        self.run("switch", f"ip address add {SWITCH}/24 dev bridge0")
         for name in hosts:
             address = ADDRESSES[name]
             known = ADDRESSES | {name: "127.0.1.1", "localhost": "127.0.0.1"}
@@ -43,8 +44,8 @@ class Network:
             'exec nsenter -t $pid -n -m -u sh -c "$*"\n'
         )
         ssh.chmod(0o755)
-        self.mpirun = [*self.on("switch"), "mpirun", "-launcher", "ssh", "-launcher-exec", ssh]
-        self.mpirun += ["-localhost", "10.77.0.254", "-hosts", "a,b", "-n", "2"]
+        self.mpirun_options = ["-launcher", "ssh", "-launcher-exec", ssh, "-localhost", SWITCH]
+        self.mpirun = [*self.on("switch"), "mpirun", *self.mpirun_options, "-hosts", "a,b", "-n", "2"]
 
     def on(self, name: str) -> list[str]:
         return ["nsenter", "-t", str(self.pids[name]), "-n", "-m", "-u"]

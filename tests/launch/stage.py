@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import socket
 import subprocess
 import sys
@@ -11,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import psutil
+import pytest
 
 from ps_trainer.monitor.reports.status import read_status
 from ps_trainer.store.output import Output
@@ -25,6 +27,8 @@ output: output
 passes: {days: 20240101+1, minutes: 720}
 data: {path: "data/%Y%m%d/%H", partition_minutes: 720, label: click, sparse: [user]}
 """
+
+needs_mpirun = pytest.mark.skipif(not shutil.which("mpirun", path=BIN), reason="needs the extra mpich")
 
 
 def state_of(pid: int) -> str:

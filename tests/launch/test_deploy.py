@@ -1,8 +1,10 @@
 """The files of deploy/: run where that is possible, and otherwise checked against schemas and each other."""
 
 import configparser
+import shlex
 import shutil
 import subprocess
+import tomllib
 from pathlib import Path
 
 import pytest
@@ -10,6 +12,7 @@ import yaml
 
 from ps_trainer.config import load, parse_overrides
 from ps_trainer.errors import UserError
+from tests.launch.stage import ACTOR, BIN, SHORT_TIMEOUT, needs_mpirun
 from tests.waiting import wait_until
 
 DEPLOY = Path(__file__).parents[2] / "deploy"
@@ -65,10 +68,19 @@ def test_the_image_copies_only_what_exists():
     assert "server" in sources and all((DEPLOY.parent / name).exists() for name in sources)
 
 
-def test_the_unit_restarts_a_failed_job_but_not_a_wrong_one():
+def test_the_manifests_run_the_image_that_the_dockerfile_builds_with_torch_for_the_cpu():
+    dockerfile = (DEPLOY / "Dockerfile").read_text()
+    version = tomllib.loads((DEPLOY.parent / "pyproject.toml").read_text())["project"]["version"]
+    images = {pod(name)["spec"]["containers"][0]["image"] for name in ("ps-trainer-lead", "ps-trainer-ranks")}
+    assert images == {f"ps-trainer:{version}"} and f" -t ps-trainer:{version} ." in dockerfile
+    assert '--torch-backend "$TORCH"' in dockerfile and "\nARG TORCH=cpu\n" in dockerfile
+
+
+def test_the_unit_restarts_a_failed_or_stopped_job_but_not_a_wrong_one():
     unit = configparser.ConfigParser(interpolation=None)
     unit.read(DEPLOY / "ps-trainer.service")
     assert unit["Service"]["Restart"] == "on-failure"
+    assert unit["Service"].getint("RestartForceExitStatus") == 143
     assert unit["Service"].getint("RestartPreventExitStatus") == UserError.exit_status
 
 
@@ -76,23 +88,51 @@ def test_the_batch_script_parses():
     subprocess.run(["bash", "-n", DEPLOY / "train.sbatch"], check=True)
 
 
-def start_script(stage, mpirun):
-    """Runs mpirun.sh with a stand-in for mpirun, and one for sleep that does not."""
+def path_with(stage, mpirun, trainer=""):
+    """A PATH with these two scripts, and a `sleep` that does not."""
     programs = stage.folder / "bin"
     programs.mkdir()
-    launcher = f'[ "$1" = --version ] && exit\necho "$*" >> launches\n{mpirun}'
-    for name, script in {"mpirun": launcher, "sleep": "", "ps-trainer": ""}.items():
+    for name, script in {"mpirun": mpirun, "sleep": "", "ps-trainer": trainer}.items():
         (programs / name).write_text(f"#!/bin/sh\n{script}\n")
         (programs / name).chmod(0o755)
-    path = f"{programs}:/usr/bin:/bin"
+    return f"{programs}:/usr/bin:/bin"
+
+
+def start_script(stage, launch, probe=""):
+    """Runs mpirun.sh with a stand-in for mpirun, which notes the hosts and the arguments of each launch."""
+    note = 'hosts=$(cat "$2"); shift 2; echo $hosts "$*" >> launches'
+    path = path_with(stage, f"case $1 in --version) ;; -host) {probe};; *) {note}; {launch};; esac")
     return stage.start(DEPLOY / "mpirun.sh", DEPLOY / "hostfile", "job.yaml", "seed=1", PATH=path)
 
 
 @pytest.mark.parametrize(("status", "launches"), [(0, 1), (2, 1), (1, 4)])
 def test_the_mpirun_script_launches_only_a_failed_job_again(stage, status, launches):
     assert stage.outcome(start_script(stage, f"exit {status}"))[0] == status
-    expected = f"-f {DEPLOY}/hostfile -n 5 {stage.folder}/bin/ps-trainer train job.yaml seed=1\n"
+    expected = f"node1 node2 node2 node3 node3 -n 5 {stage.folder}/bin/ps-trainer train job.yaml seed=1\n"
     assert (stage.folder / "launches").read_text() == expected * launches
+
+
+def test_the_mpirun_script_waits_for_hosts_without_which_too_few_ranks_are_left(stage):
+    launch = "case $(wc -l < launches) in 1) exit 1;; 7) exit 0;; *) exit 2;; esac"
+    assert stage.outcome(start_script(stage, launch, "[ $2 = node1 -o $(wc -l < launches) = 6 ]"))[0] == 0
+    sizes = [line.split(" -n ")[1][0] for line in (stage.folder / "launches").read_text().splitlines()]
+    assert "".join(sizes) == "5111115"
+
+
+@needs_mpirun
+def test_the_mpirun_script_launches_again_without_a_host_that_drops_off_the_network(stage, network):
+    (hostfile := stage.folder / "hostfile").write_text("a\nb\nc\n")
+    mpirun = shlex.join(map(str, [BIN / "mpirun", *network.mpirun_options]))
+    path = path_with(stage, f'exec {mpirun} "$@"', f'shift; exec {shlex.join(ACTOR)} "$@"')
+    command = *network.on("switch"), DEPLOY / "mpirun.sh", hostfile, stage.config, SHORT_TIMEOUT
+    script = stage.start(*command, PATH=path, PROBE_SECONDS="2")
+    stage.generation(1)
+    network.run("switch", "ip link set to-b down")
+    wait_until(lambda: len(stage.events("joined", generation=1)) == 5)
+    assert sorted(each["host"] for each in stage.events("born")[3:]) == ["a", "c"]
+    stage.cue("server-0", "finish")
+    status, console = stage.outcome(script)
+    assert status == 0 and "b does not answer, and is left out" in console
 
 
 def test_the_mpirun_script_passes_sigterm_on_and_waits(stage):

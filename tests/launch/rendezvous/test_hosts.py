@@ -2,26 +2,14 @@
 
 import os
 import shlex
-import shutil
 import signal
-from contextlib import ExitStack
 
 import psutil
 import pytest
 
-from tests.launch.network import ADDRESSES, RANK_0, Network, can_make_hosts
-from tests.launch.stage import BIN, SHORT_TIMEOUT, all_dead, placed
+from tests.launch.network import ADDRESSES, RANK_0
+from tests.launch.stage import SHORT_TIMEOUT, all_dead, needs_mpirun, placed
 from tests.waiting import wait_until
-
-needs_mpirun = pytest.mark.skipif(not shutil.which("mpirun", path=BIN), reason="needs the extra mpich")
-
-
-@pytest.fixture
-def network(stage):
-    if not can_make_hosts():
-        pytest.skip("needs unshare, nsenter, ip, and the right to make network namespaces")
-    with ExitStack() as stack:
-        yield Network(stage.folder, stack)
 
 
 def start_ranks(stage, network, *extra, hosts="abc", address=RANK_0):

@@ -1,7 +1,6 @@
 """Several ranks on one host, placed by settings or by a launcher."""
 
 import os
-import shutil
 import signal
 import socket
 import time
@@ -10,10 +9,8 @@ from contextlib import ExitStack, suppress
 import psutil
 import pytest
 
-from tests.launch.stage import BIN, SHORT_TIMEOUT, TIMEOUT, all_dead, free_port, placed
+from tests.launch.stage import SHORT_TIMEOUT, TIMEOUT, all_dead, free_port, needs_mpirun, placed
 from tests.waiting import wait_until
-
-needs_mpirun = pytest.mark.skipif(not shutil.which("mpirun", path=BIN), reason="needs the extra mpich")
 
 
 def start_ranks(stage, *extra, size=2):
