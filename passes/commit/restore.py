@@ -13,6 +13,7 @@ from passes.execution.cluster import Cluster
 from passes.execution.task_stats import new_tally
 from passes.guard import GuardState
 from passes.state import TrainerState
+from ps_trainer.clock import to_datetime
 from ps_trainer.config import Config
 from ps_trainer.errors import DamageError
 from ps_trainer.metrics.drift import FeatureHistory
@@ -107,7 +108,7 @@ class Restorer:
         log.info("warm start: loaded %s keys from %s", f"{keys:,}", output.path(ref.path))
         for note in stored.notes:
             self._monitor.event("warning", f"warm start: {note}")
-        state.guard, state.seen_until = GuardState(trained=stored.whole), ref.pass_.end
+        state.guard, state.seen_until = GuardState(trained=stored.whole), _seen_until(stored.chain[-1])
 
     def _fill_servers(self, ref: Ref | None, dense: Arrays, steps: int, *, warm: bool) -> int:
         requests = [Restore(ref, warm, each, self._net.offsets, steps) for each in self._net.to_slices(dense)]
@@ -123,10 +124,15 @@ def read_stored(config: Config, net: DenseNet, output: Output, ref: Ref, *, warm
         if info.role in ("dense", "tallies")
     }
     dense, notes, whole = fit(old, config, arrays["dense"], net.initial, warm=warm)
-    if warm and config.passes.span.start < manifest.pass_.end:
+    if warm and config.passes.span.start < (seen_until := _seen_until(manifest)):
         notes.append(
-            f"its model has learned through pass {manifest.pass_}, and passes.days starts before that. "
-            "Up to there the metrics flatter, since it has seen those rows or later ones; judge by the rest"
+            f"its model has learned up to {to_datetime(seen_until):%Y%m%d %H:%M}, and passes.days starts "
+            "before that. Up to there the metrics flatter, since it has seen those rows or later ones"
         )
     same_metrics = old.data.label == config.data.label and old.train.regression == config.train.regression
     return Stored(chain, dense, arrays["tallies"] if same_metrics else {}, notes, whole)
+
+
+def _seen_until(manifest: Manifest) -> int:
+    """The minute up to which a checkpoint's model has learned, in its own job or before its warm start."""
+    return max(manifest.pass_.end, manifest.state.get("seen_until", 0))

@@ -27,7 +27,6 @@ class Plan(NamedTuple):
         files = [(file.path, file.size, file.modified) for file in self.files]
         splits = [(s.path, s.start, s.stop, s.file_size, s.modified, s.max_batches) for s in self.splits]
         ignored = {"storage_options", "max_bad_rows", "on_missing", "overdue_minutes", "late_hours"}
-        ignored |= {key for key in ("group", "slices") if not getattr(config.data, key)}
         reading = config.data.model_dump(mode="json", exclude=ignored), config.seed, train.batch_size
         scoring = train.score, train.regression, config.passes.save_predictions
         parts = [(pass_.start, pass_.end, pass_.minutes), files, splits, reading, scoring]

@@ -27,7 +27,7 @@ def status(
     ] = None,
 ) -> None:
     """Show how a job is doing. Is it alive, how far behind, what is served, and each pass's metrics."""
-    found = read_status(Output(output), limit=None if every_pass else 1000)
+    found = read_status(Output(output), limit=None if every_pass else 1000, brief=not as_json)
     typer.echo(json.dumps(found) if as_json else screen(found, every_pass))
     if max_lag is None:
         return

@@ -136,9 +136,9 @@ class DataSettings(Section):
     """Features that are ids: names, ranges of names, or mappings."""
     keep: tuple[str, ...] = ()
     """Columns copied into predictions, such as a row id."""
-    group: str | None = Field(None, min_length=1)
+    group: str | None = Field(None, min_length=1, exclude_if=not_)
     """A column such as the request or the user. Metrics gain AUC, NDCG and MRR within its values."""
-    slices: tuple[str, ...] = ()
+    slices: tuple[str, ...] = Field((), exclude_if=not_)
     """Columns whose values each get metrics of their own, such as the country."""
     missing_words: tuple[str, ...] = ()
     """Texts that count as an empty cell, such as `NULL`."""

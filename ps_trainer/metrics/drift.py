@@ -13,7 +13,7 @@ from ps_trainer.metrics.scorecard import Arrays, to_json_array
 _DECAY = 0.5 ** (1 / 24)  # a pass weighs half as much 24 passes later
 
 # A feature has gone empty if it has less than this share of the values that its usual coverage promises,
-# and that promise is too large to be missed by chance.
+# in one pass or several in a row, and that promise is too large to be missed by chance.
 _EMPTY_BELOW, _LEAST_EXPECTED = 0.01, 20
 
 
@@ -21,7 +21,7 @@ class FeatureHistory:
     def __init__(self, data: DataSettings) -> None:
         self._data, self._names = data, feature_names(data)
         self._usual = no_counts(data).astype(np.float64)  # the decayed counts of earlier passes
-        self._empty = np.zeros(len(self._names), bool)
+        self._missed = np.zeros(len(self._names))  # the values promised since a pass last had its share
 
     def observe(self, counts: np.ndarray) -> tuple[dict[str, dict[str, Any]], dict[str, float]]:
         """Takes in a pass. Returns its features' figures, and the usual coverage of those that went empty."""
@@ -30,19 +30,25 @@ class FeatureHistory:
             coverage = 1 - usual[:, EMPTY] / usual[:, ROWS]
             drifts = _distance(counts[:, EMPTY:], usual[:, EMPTY:])
         lacking = rows - counts[:, EMPTY] <= _EMPTY_BELOW * coverage * rows
-        gone = lacking & ~self._empty & (coverage * rows >= _LEAST_EXPECTED)
-        self._empty = gone | (self._empty & lacking)
+        was_empty = self._missed >= _LEAST_EXPECTED
+        self._missed = np.where(lacking, self._missed + coverage * rows, 0)
+        is_empty = self._missed >= _LEAST_EXPECTED
         # An empty feature keeps its history, so that being empty never becomes usual.
-        learn = (rows > 0) & ~self._empty
+        learn = (rows > 0) & ~is_empty
         usual[learn] = usual[learn] * _DECAY + counts[learn]
 
         figures = summarize_features(self._data, counts)
-        for own, drift, empty in zip(figures.values(), drifts.tolist(), self._empty.tolist(), strict=True):
+        for own, drift, empty in zip(figures.values(), drifts.tolist(), is_empty.tolist(), strict=True):
             own.update(drift=share(drift) if drift >= 0 else None, empty=empty)
-        return figures, {self._names[at]: float(coverage[at]) for at in np.flatnonzero(gone)}
+        gone = np.flatnonzero(is_empty & ~was_empty)
+        return figures, {self._names[at]: float(coverage[at]) for at in gone}
 
     def to_arrays(self) -> Arrays:
-        return {"names": to_json_array(self._names), "usual": self._usual.copy(), "empty": self._empty.copy()}
+        return {
+            "names": to_json_array(self._names),
+            "usual": self._usual.copy(),
+            "missed": self._missed.copy(),
+        }
 
     def load_arrays(self, arrays: Mapping[str, np.ndarray]) -> None:
         """Features go by their names, so that one may be added or removed."""
@@ -50,7 +56,7 @@ class FeatureHistory:
         for stored, name in enumerate(json.loads(arrays["names"].tobytes())):
             if name in places:
                 self._usual[places[name]] = arrays["usual"][stored]
-                self._empty[places[name]] = arrays["empty"][stored]
+                self._missed[places[name]] = arrays["missed"][stored]
 
 
 def _distance(now: np.ndarray, before: np.ndarray) -> np.ndarray:

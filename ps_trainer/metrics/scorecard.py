@@ -25,18 +25,8 @@ Arrays = dict[str, np.ndarray]
 # Rows are sorted into slices and groups so many at a time, since a call for each value costs more than a row.
 _ROWS_AT_ONCE = 1 << 16
 _OF_A_SLICE = (
-    *(
-        "rows",
-        "auc",
-        "pr_auc",
-        "logloss",
-        "normalized_entropy",
-        "actual_rate",
-        "predicted_rate",
-        "mae",
-        "rmse",
-    ),
-    *("groups", "gauc", "gauc_by_rows", "ndcg", "mrr"),
+    *("rows", "auc", "pr_auc", "logloss", "normalized_entropy", "mae", "rmse"),
+    *("actual_rate", "predicted_rate", "groups", "gauc", "gauc_by_rows", "ndcg", "mrr"),
 )
 
 

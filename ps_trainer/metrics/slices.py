@@ -20,8 +20,8 @@ class Slices:
         self.by_id: dict[int, int] = {}  # the numbers of the ids that have a tally of their own
 
     def number(self, name: str) -> int:
-        """Starts a tally for a new name. Once one value had no room none gets any, so each tally is whole."""
-        if name not in self.numbers and (len(self.numbers) >= MOST_SLICES or OTHER in self.numbers):
+        """Starts a tally for a new name."""
+        if name not in self.numbers and len(self.numbers) >= MOST_SLICES:
             name = OTHER
         if name not in self.numbers:
             self.numbers[name] = len(self.tallies)
@@ -38,19 +38,17 @@ class Slices:
     ) -> np.ndarray:
         """Returns the number of each row's value."""
         distinct, firsts, places = np.unique(ids, return_index=True, return_inverse=True)
-        known = np.array(list(self.by_id), np.uint64)
-        for id_ in ids[np.sort(firsts[~np.isin(distinct, known)])[: MOST_SLICES + 1]].tolist():
-            number = self.number(names.get(id_, OTHER))
-            if number != self.numbers.get(OTHER):
-                self.by_id[id_] = number
-        numbers = np.full(len(distinct), self.numbers.get(OTHER, 0), np.uint16)
-        own = np.flatnonzero(np.isin(distinct, np.array(list(self.by_id), np.uint64)))
-        numbers[own] = [self.by_id[id_] for id_ in distinct[own].tolist()]
+        if room := MOST_SLICES - len(self.by_id):
+            in_order = ids[np.sort(firsts)].tolist()
+            for id_ in [each for each in in_order if each in names and each not in self.by_id][:room]:
+                self.by_id[id_] = self.number(names[id_])
+        has_own = np.isin(distinct, np.array(list(self.by_id), np.uint64))
+        numbers = np.full(len(distinct), 0 if has_own.all() else self.number(OTHER), np.uint16)
+        numbers[has_own] = [self.by_id[id_] for id_ in distinct[has_own].tolist()]
         numbers = numbers[places]
         ends = np.bincount(numbers, minlength=len(self.tallies)).cumsum()
-        for tally, rows in zip(
-            self.tallies, np.split(np.argsort(numbers, kind="stable"), ends), strict=False
-        ):
+        by_value = np.split(np.argsort(numbers, kind="stable"), ends[:-1])
+        for tally, rows in zip(self.tallies, by_value, strict=True):
             if len(rows):
                 tally.add(labels[rows], scores[rows], weights[rows])
         return numbers

@@ -2,9 +2,9 @@
 
 import json
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from itertools import chain, repeat
+from itertools import chain, islice, repeat
 from typing import Any
 
 from ps_trainer.clock import to_datetime
@@ -76,12 +76,12 @@ class History:
 
     def read(self, limit: int | None = None) -> list[Summary]:
         """The summaries of the last `limit` passes, oldest first."""
-        newest_first: list[Summary] = []
+        return list(islice(self.newest_first(), limit))[::-1]
+
+    def newest_first(self) -> Iterator[Summary]:
+        """Holds one day at a time."""
         for name in reversed(self._files()):
-            if limit is not None and len(newest_first) >= limit:
-                break
-            newest_first += reversed(self._read_day(name))
-        return newest_first[:limit][::-1]
+            yield from reversed(self._read_day(name))
 
     def _files(self) -> list[str]:
         return [f"{_FOLDER}/{day:08}.jsonl" for day in self._output.numbered(_FOLDER, ".jsonl")]

@@ -145,3 +145,20 @@ def test_a_warm_start_over_days_that_were_learned_warns(site):
     assert "run 2 had a warm start that flatters 4 of these passes" in printed
     assert "train.score is pass in run 2, but batch in run 1" in printed
     assert "two or more" in site.command("compare", "output", expect=2)
+
+    site.settings |= {"output": "behind", "warm_start": "again", "passes.days": "20240101+1"}
+    site.train()
+    site.settings |= {"output": "third", "warm_start": "behind", "passes.days": "20240102+1"}
+    assert "has learned up to 20240103 00:00" in site.command("check", site.write_config())
+
+
+def test_runs_are_compared_by_the_names_of_their_labels(site):
+    prepare(site, 60)
+    for output, labels in {"one": ["click"], "two": ["buy", "click"], "other": ["buy"]}.items():
+        site.settings |= {"output": output, "data.label": labels, "model.name": "shared_bottom"}
+        site.train()
+    found = json.loads(site.command("compare", "one", "two", "--json"))
+    clicks = [each["labels"]["click"]["auc"] for each in ps_trainer.status(site.folder / "two")["passes"]]
+    assert found["runs"][1]["metrics"]["auc"] == pytest.approx(np.mean(clicks))
+    assert list(found["runs"][1]["labels"]) == ["click"] and not found["warnings"]
+    assert "the first of each is compared: click, buy" in site.command("compare", "one", "other")

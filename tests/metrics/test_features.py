@@ -77,3 +77,13 @@ def test_a_feature_is_empty_from_a_pass_that_should_have_had_values_until_it_has
     assert observe(500, None) == (["city"], ["city"])
     assert [observe(rows, None) for rows in [500] * 300 + [3]] == [(["city"], [])] * 301
     assert observe(500, 1) == ([], [])
+
+
+def test_small_passes_add_up_to_an_alarm_but_a_rare_feature_raises_none():
+    config, rng = configure(sparse=["city", "rare"]), np.random.default_rng(0)
+    history, alarms = FeatureHistory(config.data), {}
+    for number in range(300):
+        rare = [1 if draw < 0.01 else None for draw in rng.random(8)]
+        _, gone = history.observe(count(config, {"city": [1 if number < 200 else None] * 8, "rare": rare}))
+        alarms |= dict.fromkeys(gone, number)
+    assert alarms == {"city": 202}

@@ -152,6 +152,13 @@ def test_values_past_the_limit_share_a_slice_and_the_others_stay_whole():
     assert other["rows"] + sum(own["rows"] for own in slices.values()) == 3000
 
 
+def test_a_value_that_is_called_other_leaves_the_later_ones_their_slices():
+    card, half = Scorecard(configure(slices=["country"])), np.full((3, 1), 0.5, np.float32)
+    ids = np.arange(3, dtype=np.uint64)
+    card.add(half, half, None, Breakdown(ids, ids[:, None], {0: "(other)", 1: "de", 2: "fr"}))
+    assert [own["rows"] for own in card.summary()["slices"]["country"].values()] == [1, 1, 1]
+
+
 def test_saving_and_loading_midway_changes_nothing(monkeypatch):
     monkeypatch.setattr(groups, "MOST_ROWS", 300)
     rows, config = draw(), configure(slices=["country"])

@@ -9,7 +9,7 @@ from ps_trainer.data.features.convert import Values
 from ps_trainer.data.rows import MOST_SLICES, NO_VALUE, Breakdown
 
 _LONGEST_NAME = 200
-_MOST_REMEMBERED = 16 * MOST_SLICES
+_MOST_NAMES = 16 * MOST_SLICES
 
 
 class BreakdownReader:
@@ -21,7 +21,7 @@ class BreakdownReader:
 
     def read(self, block: Block, values: Values) -> Breakdown:
         data = self._columns.data
-        if len(self._names) > _MOST_REMEMBERED:
+        if len(self._names) > _MOST_NAMES * len(data.slices) + 1:
             self._names = {NO_VALUE: ""}  # a new dict, since rows that were read earlier refer to the old one
         slices = np.empty((len(values.numbers), len(data.slices)), np.uint64)
         for number, name in enumerate(data.slices):
@@ -37,8 +37,8 @@ class BreakdownReader:
         return ids
 
     def _learn_names(self, block: Block, column: int, ids: np.ndarray) -> None:
-        """Only the first values to appear can get metrics of their own, so only those need names."""
-        rows = np.sort(np.unique(ids, return_index=True)[1])[:MOST_SLICES]
+        """Names far more values than get metrics of their own, since the rows may yet be shuffled."""
+        rows = np.sort(np.unique(ids, return_index=True)[1])[:_MOST_NAMES]
         if new := [row for row in rows.tolist() if int(ids[row]) not in self._names]:
             own = np.flatnonzero(block.cells["column"] == column)
             first_cells = np.append(0, block.rows["cells_stop"][:-1])[block.rows["fault"] == Fault.NONE]

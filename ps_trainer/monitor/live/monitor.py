@@ -17,6 +17,7 @@ from ps_trainer.monitor.state import PATH, EventKind, JobState
 from ps_trainer.monitor.wording import Summary, moment, place_of
 from ps_trainer.outages import single_attempt
 from ps_trainer.store.donefile import Donefile
+from ps_trainer.store.history import History
 from ps_trainer.store.output import Output
 
 TICK_SECONDS = 0.2
@@ -138,7 +139,8 @@ class Monitor:
         if settings.port is not None:
             from ps_trainer.monitor.live.endpoint import Endpoint, PrometheusMetrics
 
-            metrics = PrometheusMetrics(self._state, Donefile(self._output).last)
+            earlier = History(self._output).newest_first()
+            metrics = PrometheusMetrics(self._state, Donefile(self._output).last, earlier)
             exporters.append(Endpoint(settings.host, settings.port, metrics))
         return exporters
 

@@ -2,7 +2,7 @@
 
 import time
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
@@ -29,7 +29,8 @@ _OF_A_FEATURE = {
 class PrometheusMetrics:
     """A collector in the sense of `prometheus_client`."""
 
-    def __init__(self, state: JobState, record: Record) -> None:
+    def __init__(self, state: JobState, record: Record, earlier: Iterable[Summary]) -> None:
+        """`earlier` gives the passes from before this start, newest first."""
         self.state = state
         self._totals: Counter[str] = Counter()
         self._last: Summary = {}
@@ -38,11 +39,13 @@ class PrometheusMetrics:
         # These start from the donefile, so that a job which restarts into a long wait still shows its lag.
         self._trained_until = record.through.end if record.through else None
         self._served_until = record.dump.pass_.end if record.dump else None
+        # A restart must not end the alert for a feature that is still empty.
+        self._features: Summary = next((each.get("features", {}) for each in earlier if each["rows"]), {})
 
     def add(self, summary: Summary) -> None:
         self._last, self._trained_until = summary, summary["end"]
         if summary["rows"]:
-            self._last_with_rows = summary
+            self._last_with_rows, self._features = summary, summary["features"]
         if summary["published"]:
             self._served_until = summary["end"]
         self._held = bool(summary["held"]) or (self._held and not summary["published"])
@@ -64,7 +67,7 @@ class PrometheusMetrics:
         yield _gauge("pass_rows", "Rows of the last pass with rows", self._last_with_rows.get("rows"))
         for key, text in _OF_A_FEATURE.items():
             family = GaugeMetricFamily(f"ps_trainer_feature_{key}", text, labels=["feature"])
-            for name, own in self._last_with_rows.get("features", {}).items():
+            for name, own in self._features.items():
                 if own[key] is not None:
                     family.add_metric([name], own[key])
             yield family

@@ -2,10 +2,12 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
 
+from ps_trainer.config import Config
 from ps_trainer.errors import DamageError, UserError
 from ps_trainer.monitor.reports import trend
 from ps_trainer.monitor.reports.screen import aligned
@@ -20,25 +22,27 @@ _OF_CLASSES = ("auc", "logloss", "pr_auc", "gauc", "gauc_by_rows", "ndcg", "mrr"
 _OF_A_REGRESSION = ("rmse", "mae", "ndcg")
 # Student's t for a two-sided interval of 95%, by the number of blocks of passes.
 _T = dict(enumerate((12.706, 4.303, 3.182, 2.776, 2.571, 2.447, 2.365, 2.306, 2.262), start=2))
-_MUST_AGREE = (("data", "label"), ("data", "group"), ("data", "weight"), ("train", "score"))
+_MUST_AGREE = ("data.group", "data.weight", "train.score")
 
 
 def compare(outputs: Sequence[Output]) -> dict[str, Any]:
     """The JSON object of `compare --json`."""
-    runs = _shared_passes(outputs)
-    views = [trend.by_label(passes) for passes in runs]
-    # Runs with several labels are matched by the labels' names, and otherwise by the first label of each.
-    labels = [name for name in views[0] if name and all(name in view for view in views)]
+    runs, configs = _shared_passes(outputs), [_config(output) for output in outputs]
+    views = [_by_label(passes, config) for passes, config in zip(runs, configs, strict=True)]
+    labels = [name for name in views[0] if all(name in view for view in views)]
+    by_label = {name: _measure([view[name] for view in views]) for name in labels}
+    main = by_label[labels[0]] if labels else _measure(runs)  # each run's first label, if they share none
     described = []
-    for output, passes, view in zip(outputs, runs, views, strict=True):
-        run = {"output": output.url, "rows": trend.total(passes, "rows")}
-        run |= _measure(passes, runs, is_first=passes is runs[0])
-        if labels:
-            every = {name: [each[name] for each in views] for name in labels}
-            run["labels"] = {name: _measure(view[name], every[name], passes is runs[0]) for name in labels}
+    for number, (output, passes) in enumerate(zip(outputs, runs, strict=True)):
+        run = {"output": output.url, "rows": trend.total(passes, "rows"), **main[number]}
+        if labels and any(len(view) > 1 for view in views):
+            run["labels"] = {name: each[number] for name, each in by_label.items()}
         described.append(run)
     first, last = ({key: each[key] for key in ("day", "pass")} for each in (runs[0][0], runs[0][-1]))
-    warnings = list(_warnings(outputs, runs))
+    warnings = list(_warnings(runs, configs))
+    if not labels:
+        firsts = ", ".join(next(iter(view)) or "unknown" for view in views)
+        warnings.append(f"the runs share no label, so the first of each is compared: {firsts}")
     return {"passes": len(runs[0]), "first": first, "last": last, "runs": described, "warnings": warnings}
 
 
@@ -65,7 +69,8 @@ def comparison_screen(found: dict[str, Any]) -> str:
 
 def _shared_passes(outputs: Sequence[Output]) -> list[list[Summary]]:
     """For each run, the passes that have the same start and end, and rows, in all of them."""
-    histories = [[each for each in read_status(output, None)["passes"] if each["rows"]] for output in outputs]
+    every = (read_status(output, None, brief=True)["passes"] for output in outputs)
+    histories = [[each for each in passes if each["rows"]] for passes in every]
     shared = set.intersection(*({(each["start"], each["end"]) for each in passes} for passes in histories))
     if not shared:
         spans = "".join(
@@ -79,18 +84,24 @@ def _shared_passes(outputs: Sequence[Output]) -> list[list[Summary]]:
     return [[each for each in passes if (each["start"], each["end"]) in shared] for passes in histories]
 
 
-def _measure(own: list[Summary], runs: list[list[Summary]], is_first: bool) -> dict[str, Any]:
+def _by_label(passes: list[Summary], config: Config | None) -> dict[str, list[Summary]]:
+    """Only the config has the name of a run's single label."""
+    views = trend.by_label(passes)
+    return {config.data.label[0]: passes} if config and "" in views else views
+
+
+def _measure(runs: list[list[Summary]]) -> list[dict[str, Any]]:
     """A metric counts in the passes where every run has it, and each pass weighs as its rows in the first."""
-    metrics, differences = {}, {}
+    found: list[dict[str, Any]] = [{"metrics": {}, "differences": {}} for _ in runs]
     for key in _OF_A_REGRESSION if trend.is_regression(runs[0]) else _OF_CLASSES:
-        values = np.array([[each.get(key) for each in passes] for passes in (own, *runs)], float)
-        defined = ~np.isnan(values).any(axis=0)
-        if defined.any():
-            (mine, first), rows = values[:2, defined], np.array([each["rows"] for each in runs[0]])[defined]
-            metrics[key] = float(np.average(mine, weights=rows))
-            if not is_first:
-                differences[key] = judge_difference(mine - first, rows, key in _HIGHER_IS_BETTER)
-    return {"metrics": metrics, "differences": differences}
+        values = np.array([[each.get(key) for each in passes] for passes in runs], float)
+        if (defined := ~np.isnan(values).any(axis=0)).any():
+            values, rows = values[:, defined], np.array([each["rows"] for each in runs[0]])[defined]
+            for run, own in zip(found, values, strict=True):
+                run["metrics"][key] = float(np.average(own, weights=rows))
+            for run, own in zip(found[1:], values[1:], strict=True):
+                run["differences"][key] = judge_difference(own - values[0], rows, key in _HIGHER_IS_BETTER)
+    return found
 
 
 def judge_difference(by_pass: np.ndarray, rows: np.ndarray, higher_is_better: bool) -> dict[str, Any]:
@@ -100,31 +111,27 @@ def judge_difference(by_pass: np.ndarray, rows: np.ndarray, higher_is_better: bo
         return {"difference": difference, "noise": None, "significant": None, "verdict": "too few passes"}
     pulls = [block.sum() for block in np.array_split((by_pass - difference) * rows / rows.sum(), blocks)]
     noise = _T[blocks] * float(np.sqrt(np.square(pulls).sum() * blocks / (blocks - 1)))
-    significant, direction = (
-        abs(difference) > noise,
-        "better" if (difference > 0) == higher_is_better else "worse",
-    )
-    verdict = direction if significant else "within noise"
+    significant, is_gain = abs(difference) > noise, (difference > 0) == higher_is_better
+    verdict = "within noise" if not significant else "better" if is_gain else "worse"
     return {"difference": difference, "noise": noise, "significant": significant, "verdict": verdict}
 
 
-def _warnings(outputs: Sequence[Output], runs: list[list[Summary]]) -> Iterator[str]:
+def _warnings(runs: list[list[Summary]], configs: list[Config | None]) -> Iterator[str]:
     """What makes the metrics of a run mean something else than those of the first."""
-    settings = [_settings(output) for output in outputs]
-    for number, (passes, own) in enumerate(zip(runs[1:], settings[1:], strict=True), 2):
+    for number, (passes, config) in enumerate(zip(runs[1:], configs[1:], strict=True), 2):
         if unequal := sum(one["rows"] != other["rows"] for one, other in zip(runs[0], passes, strict=True)):
             yield f"run {number} scored other rows than run 1 in {plural(unequal, 'pass', 'passes')}"
-        for key in sorted(own.keys() & settings[0].keys()):
-            if own[key] != settings[0][key]:
-                yield f"{key} is {own[key]} in run {number}, but {settings[0][key]} in run 1"
+        for key in _MUST_AGREE if config and configs[0] else ():
+            own, first = (attrgetter(key)(each) or "not set" for each in (config, configs[0]))
+            if own != first:
+                yield f"{key} is {own} in run {number}, but {first} in run 1"
     for number, passes in enumerate(runs, 1):
         if seen := sum(each.get("seen_before", False) for each in passes):
             yield f"run {number} had a warm start that flatters {seen:,} of these passes"
 
 
-def _settings(output: Output) -> dict[str, Any]:
+def _config(output: Output) -> Config | None:
     with suppress(DamageError):  # a running job may remove the checkpoint at any time
         if checkpoint := Donefile(output).last.checkpoint:
-            config = read_manifest(output, checkpoint).config
-            return {f"{section}.{key}": config[section].get(key) or "not set" for section, key in _MUST_AGREE}
-    return {}
+            return Config.model_validate(read_manifest(output, checkpoint).config)
+    return None

@@ -49,7 +49,7 @@ td, th { padding: 2px 18px 2px 0; text-align: right; vertical-align: top; white-
 
 
 def write_report(output: Output, out: Path) -> None:
-    page = _page(output.url, read_status(output, limit=None))
+    page = _page(output.url, read_status(output, limit=None, brief=True))
     try:
         out.parent.mkdir(parents=True, exist_ok=True)
         out.write_text(page, encoding="utf-8")

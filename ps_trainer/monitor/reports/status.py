@@ -1,11 +1,10 @@
 """Puts together what `status` says, from the donefile, the lease, the history and the state file."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from itertools import islice
 from typing import Any
 
-from ps_trainer.clock import MINUTES_PER_DAY
 from ps_trainer.errors import UserError
 from ps_trainer.monitor.state import SHOWN, JobState
 from ps_trainer.monitor.wording import Summary, place_of
@@ -15,6 +14,7 @@ from ps_trainer.store.lease import cut_off_since, is_held
 from ps_trainer.store.output import Output
 
 KILLED = "The job was killed, or its host was lost. Run the same command to resume."
+_DETAILED_PASSES = 200
 
 
 def status(
@@ -27,15 +27,20 @@ def status(
     return read_status(Output(output, storage_options), None if all_passes else 1000)
 
 
-def read_status(output: Output, limit: int | None = 1000) -> dict[str, Any]:
-    """The JSON object of `status --json`, with the last `limit` passes."""
+def read_status(output: Output, limit: int | None = 1000, *, brief: bool = False) -> dict[str, Any]:
+    """The JSON object of `status --json`, with the last `limit` passes.
+
+    Slices and features can take a hundred times the memory of all else in a pass. With `brief`, only
+    the latest passes keep them, and the days.
+    """
     state, donefile = _true_state(output), Donefile(output)
     record = donefile.last
     if not record.sequence and not state.job and not output.exists("logs"):
         raise UserError(
             f"{output.url} holds no donefile.txt and no logs; give the output folder of a job that has run"
         )
-    passes = _passes(output, record, limit, running=state.claims_to_run)
+    newest = islice(_newest_passes(output, record, running=state.claims_to_run), limit)
+    passes = list(_without_old_details(newest) if brief else newest)[::-1]
     trained_until = passes[-1]["end"] if passes else record.through and record.through.end
     return {
         **{key: getattr(state, key) for key in SHOWN},
@@ -63,13 +68,22 @@ def _true_state(output: Output) -> JobState:
     return state
 
 
-def _passes(output: Output, record: Record, limit: int | None, running: bool) -> list[Summary]:
-    if running:
-        return History(output).read(limit)
-    # Passes after the last record will be trained again. They span a day at most, since each day commits.
-    passes = History(output).read(limit and limit + MINUTES_PER_DAY)
-    covered = [each for each in passes if record.through and each["end"] <= record.through.end]
-    return covered[-limit:] if limit else covered
+def _newest_passes(output: Output, record: Record, running: bool) -> Iterator[Summary]:
+    """A job that is not running will train the passes after its last record again, so they are left out."""
+    for each in History(output).newest_first():
+        if running or (record.through and each["end"] <= record.through.end):
+            yield each
+
+
+def _without_old_details(newest_first: Iterable[Summary]) -> Iterator[Summary]:
+    with_rows = 0
+    for each in newest_first:
+        if with_rows >= _DETAILED_PASSES:
+            for metrics in (each, each["holdout"] or {}):
+                metrics.pop("slices", None)
+                metrics.pop("features", None)
+        with_rows += bool(each["rows"])
+        yield each
 
 
 def _last_rollback(donefile: Donefile) -> dict[str, Any] | None:

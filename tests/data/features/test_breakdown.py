@@ -58,6 +58,12 @@ def test_values_are_the_same_in_every_format_and_leave_the_features_alone(tmp_pa
         np.testing.assert_array_equal(getattr(rows, field), getattr(plain, field))
 
 
+def test_shuffled_rows_keep_the_names_of_more_values_than_get_a_slice(tmp_path):
+    pd.DataFrame({"click": 0, "user": range(1000)}).to_csv(tmp_path / "rows.csv", index=False)
+    _, slices, names = read(tmp_path / "rows.csv", settings(slices=["user"], shuffle=True)).breakdown
+    assert {names[id_] for id_ in slices.ravel().tolist()} == set(map(str, range(1000)))
+
+
 def test_scoring_needs_neither_column():
     reader = Reader(settings(group="request", slices=["country"]), batch_size=1)
     assert reader.from_columns({"user": [5]}).ids.tolist() == [5]

@@ -147,3 +147,16 @@ def test_tensorboard_reads_the_scalars(where, request, tmp_path):
     events = reader.EventAccumulator(str(tmp_path)).Reload()
     assert [(each.step, each.value) for each in events.Scalars("pass/auc")] == [(60, 0.5), (180, 0.75)]
     assert [each.value for each in events.Scalars("holdout/auc")] == [0.25]
+
+
+def test_a_feature_stays_empty_through_a_restart(output, port):
+    features = {"user": FEATURES["user"] | {"empty": True}}
+    commit(
+        output, [summary(hour(0), features=features), summary(hour(1), **NO_METRICS, features={})], hour(1)
+    )
+    monitor = Monitor(configure(output.url, monitor={"port": port}), output, "job")
+    before = scrape(port)
+    monitor.finished_pass(summary(hour(2)))
+    after = scrape(port)
+    monitor.close("finished")
+    assert [each["ps_trainer_feature_empty user"] for each in (before, after)] == [1, 0]

@@ -1,3 +1,5 @@
+import re
+
 import numpy as np
 import pytest
 from scipy import stats
@@ -41,7 +43,7 @@ def test_runs_are_compared_where_all_have_the_metric(run_of):
     assert [run["metrics"]["auc"] for run in found["runs"]] == pytest.approx([0.675, 0.72525])
     verdicts = {key: own["verdict"] for key, own in found["runs"][1]["differences"].items()}
     assert verdicts == {"auc": "better", "logloss": "within noise", "pr_auc": "within noise"}
-    assert "+0.0503" in comparison_screen(found) or "+0.0502" in comparison_screen(found)
+    assert re.search(r"2  0\.725\d +\+0\.050\d +±0\.00\d\d  better", comparison_screen(found))
     assert not found["warnings"]
 
 

@@ -152,3 +152,14 @@ def test_a_long_run_fits_one_screen_with_a_trend_by_day(output):
     lines = screen(read_status(output)).splitlines()
     assert len(lines) <= 24
     assert ["auc", *(f"0.7{day}00" for day in range(3, 10))] in [line.split() for line in lines]
+
+
+def test_a_brief_status_keeps_slices_and_features_for_the_latest_passes_and_for_days(output):
+    sliced = METRICS | {"slices": {"country": {"de": METRICS}}}
+    passes = [summary(hour(at), **sliced, holdout=sliced, day_metrics=sliced) for at in range(230)]
+    commit(output, [*passes, summary(hour(230), **NO_METRICS)], hour(230))
+    brief = read_status(output, None, brief=True)["passes"]
+    assert brief[30:230] == passes[30:]
+    for each in brief[:30]:
+        assert not {"slices", "features"} & {*each, *each["holdout"]}
+        assert each["day_metrics"] == sliced
