@@ -11,7 +11,7 @@ WIDE_SLOTS, WIDE_IDS_PER_SLOT, WIDE_ROWS = 300, 3, 35_840
 FILLER_ROWS, FILLER_NEW_SHARE = 1_170_000, 0.8
 
 
-def _once(name: str, make: Callable[[Path], None]) -> Path:
+def once(name: str, make: Callable[[Path], None]) -> Path:
     folder = WORK / name
     if not (folder / ".made").exists():
         folder.mkdir(parents=True, exist_ok=True)
@@ -21,7 +21,7 @@ def _once(name: str, make: Callable[[Path], None]) -> Path:
 
 
 def criteo_like() -> Path:
-    return _once("criteo-like", lambda folder: make_data.main(folder, 1))
+    return once("criteo-like", lambda folder: make_data.main(folder, 1))
 
 
 def training_rows() -> Path:
@@ -38,7 +38,7 @@ def filler() -> Path:
         ids = np.where(rng.random(ids.shape) < FILLER_NEW_SHARE, new, ids)
         make_data.write(folder, make_data.SEPARATE, (labels, dense, ids))
 
-    return _once("filler", make)
+    return once("filler", make)
 
 
 def wide() -> Path:
@@ -54,4 +54,4 @@ def wide() -> Path:
         line = make_data.HEAD + (f" {WIDE_IDS_PER_SLOT}" + " %d" * WIDE_IDS_PER_SLOT) * WIDE_SLOTS + "\n"
         make_data.write(folder, line, (labels, dense, np.stack(ids, axis=2).reshape(WIDE_ROWS, -1)))
 
-    return _once("wide", make)
+    return once("wide", make)

@@ -68,9 +68,7 @@ class PassLoop:
             trained = self._train(outcome, files)
             self._watch_features(outcome, trained.stats)
             self._guard(outcome, trained)
-            self._state.lr_factor *= resume.rate_cut(self._committer.last, pass_)
-            self._state.finish(pass_, trained.stats.tally)
-            outcome.usage = self._cluster.ask_servers(EndPass(pass_))  # decays and evicts
+            self._end_pass(outcome, trained.stats)
             self._score_holdout(outcome, trained.stats.rows)
             written = self._write(outcome)
             self._commit(outcome, trained.stats, written)
@@ -172,6 +170,14 @@ class PassLoop:
         # Only a healthy pass after the one that was left out shows that the trouble is over.
         if healthy and all(skip.end <= pass_.start for skip in self._committer.last.skips):
             state.rollbacks = 0
+
+    def _end_pass(self, outcome: Outcome, stats: TaskStats) -> None:
+        """Lets the pass's rows count in the stats, and has the servers decay and evict."""
+        pass_, state = outcome.pass_, self._state
+        state.lr_factor *= resume.rate_cut(self._committer.last, pass_)
+        state.baseline = state.baseline.after(stats.label_sums)
+        state.finish(pass_, stats.tally)
+        outcome.usage = self._cluster.ask_servers(EndPass(pass_, state.baseline.passes))
 
     def _score_holdout(self, outcome: Outcome, trained_rows: int) -> None:
         settings, last = self._config.holdout, outcome.pass_.end == self._config.passes.span.end

@@ -43,7 +43,7 @@ def run(
     while True:
         try:
             state = _restore(config, restorer, committer, monitor, go_back)
-            training.forget_probes()
+            training.start_from(state)
             PassLoop(config, state, partitions, training, committer, cluster, monitor).run()
         except GoBack as request:
             go_back = request

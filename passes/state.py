@@ -9,6 +9,7 @@ from passes.inputs.late import TrainedPartitions
 from ps_trainer.clock import Pass
 from ps_trainer.metrics.drift import FeatureHistory
 from ps_trainer.metrics.scorecard import Scorecard
+from ps_trainer.table.stats import Baseline
 
 
 @dataclass
@@ -25,6 +26,7 @@ class PassProgress:
 class TrainerState:
     day_tally: Scorecard
     features: FeatureHistory
+    baseline: Baseline
     day: str = ""
     steps: int = 0
     lr_factor: float = 1.0  # the guard's rollbacks have multiplied the learning rates by this

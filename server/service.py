@@ -75,5 +75,5 @@ class Server:
             return messages.ServerProgress(dict(policy.positions), self._shard.steps, policy.max_lead)
 
     def _end_pass(self, request: messages.EndPass) -> messages.Usage:
-        evicted = self._shard.sparse.end_pass(request.pass_)
+        evicted = self._shard.sparse.end_pass(request.pass_, request.passes)
         return messages.Usage(len(self._shard.sparse.tables), evicted, self._process.memory_info().rss)

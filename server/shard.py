@@ -11,5 +11,5 @@ class Shard:
     def __init__(self, config: Config, server: int, start: Restore) -> None:
         own = dense_slices(int(start.offsets[-1]), config.cluster.servers)[server]
         self.dense = DenseShard(config.train.optimizer, start.dense, start.offsets, own)
-        self.sparse = SparseShard(config, server)
+        self.sparse = SparseShard(config.choosing(start.choices), server)
         self.steps = start.steps  # the updates since the job began

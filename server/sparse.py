@@ -33,6 +33,9 @@ class SparseShard:
     def read(self, found: list[Found], with_state: bool = False) -> list[np.ndarray]:
         return [table.gather(each.rows, with_state) for table, each in zip(self.tables, found, strict=True)]
 
+    def counts(self, found: list[Found]) -> list[np.ndarray]:
+        return [table.counts(each.rows) for table, each in zip(self.tables, found, strict=True)]
+
     def step(self, found: list[Found], gradients: list[Sums], rates: np.ndarray, day: int) -> None:
         for table, each, update in zip(self.tables, found, gradients, strict=True):
             table.push(*each, update, rates, day)
@@ -41,8 +44,9 @@ class SparseShard:
         for table, each, update in zip(self.tables, found, differences, strict=True):
             table.add(*each, update, rates, day)
 
-    def end_pass(self, pass_: Pass) -> int:
-        """Decays and evicts, and returns the number of evicted keys."""
+    def end_pass(self, pass_: Pass, passes: int) -> int:
+        """Settles the stats, decays and evicts. Returns the number of evicted keys."""
+        self.tables.settle_stats(passes)
         return (self.tables.end_day(pass_.day_number) if pass_.ends_day else 0) + self.tables.enforce_cap()
 
     def load(self, output: Output, checkpoint: Ref) -> int:

@@ -1,7 +1,7 @@
 """Turns a worker's splits into chunks: the batches that one pull and one push are for."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing
 from itertools import islice
 from typing import NamedTuple
@@ -38,19 +38,28 @@ class _NumberedBatch(NamedTuple):
 
 
 def read_chunks(
-    reader: Reader, assignments: Iterable[Assignment], size: int, *, cross_splits: bool, limit: int | None
+    reader: Reader,
+    assignments: Iterable[Assignment],
+    size_after: Callable[[int], int],
+    *,
+    cross_splits: bool,
+    limit: int | None,
 ) -> Iterator[Chunk]:
-    """Reads chunks of `size` batches. Each split is read from its position, up to the index `limit`."""
-    gathered: list[_NumberedBatch] = []
-    rewind = 0 if limit else _CHUNKS_READ_AHEAD * size  # a read that has a limit is never paused
-    for number, split, position in assignments:
+    """Reads each split from its position, up to the index `limit`.
+
+    `size_after` says how many batches make a chunk once so many have been read. It never falls.
+    """
+    gathered, done = list[_NumberedBatch](), 0
+    rewind = 0 if limit else _CHUNKS_READ_AHEAD * size_after(DONE)  # a read that has a limit is never paused
+    for number, split, position, cuts in assignments:
         with closing(reader.batches(split, position, rewind=rewind)) as batches:
             for index, batch in enumerate(islice(batches, limit and max(limit - position, 0)), position):
                 last = batch.last or index + 1 == limit
                 gathered.append(_NumberedBatch(number, index, batch._replace(last=last)))
-                if len(gathered) == size or (last and not cross_splits) or reader.is_cut_short(batch):
+                must_end = (last and not cross_splits) or index + 1 in cuts or reader.is_cut_short(batch)
+                if must_end or len(gathered) == size_after(done):
                     yield _chunk(gathered)
-                    gathered = []
+                    gathered, done = [], done + len(gathered)
     if gathered:
         yield _chunk(gathered)
 

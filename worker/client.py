@@ -1,11 +1,12 @@
 """Calls all servers for a step: cuts a push and a pull into their shares, and joins the answers."""
 
+from collections.abc import Iterable
 from itertools import count
 from typing import NamedTuple
 
 import numpy as np
 
-from ps_trainer.table.keys import Keys, Sums
+from ps_trainer.table.keys import Keys
 from ps_trainer.table.lookup import Indexed, Lookup
 from ps_trainer.wire.messages import Pull, Push, Report, Step, Update, Weights
 from ps_trainer.wire.routing import dense_slices
@@ -62,22 +63,28 @@ class Client:
         first: Weights | None = answers[0]
         if first is None or len(answers) == 1:
             return first
-        sparse = [np.concatenate(shares) for shares in zip(*(each.sparse for each in answers), strict=True)]
-        absent = [np.concatenate(shares) for shares in zip(*(each.absent for each in answers), strict=True)]
-        dense = np.concatenate([each.dense for each in answers])
-        return first._replace(sparse=sparse, dense=dense, absent=absent)
+        return first._replace(
+            sparse=_joined(each.sparse for each in answers),
+            counts=_joined(each.counts for each in answers),
+            absent=_joined(each.absent for each in answers),
+            dense=np.concatenate([each.dense for each in answers]),
+        )
 
     def _push(self, result: Result, server: int) -> Push:
         """Buffers and the report go to server 0 alone."""
         source, update, report = result
         if update and len(self._slices) > 1:
             sparse = [
-                Sums(*(column[cuts[server] : cuts[server + 1]] for column in group))
+                group.take(slice(cuts[server], cuts[server + 1]))
                 for group, cuts in zip(update.sparse, source.indexed.cuts, strict=True)
             ]
             buffers = _NO_BUFFERS if server else update.buffers
             update = update._replace(sparse=sparse, dense=update.dense[self._slices[server]], buffers=buffers)
         return Push(source.ticket, source.chunk.batches, update, None if server else report)
+
+
+def _joined(by_server: Iterable[list[np.ndarray]]) -> list[np.ndarray]:
+    return [np.concatenate(shares) for shares in zip(*by_server, strict=True)]
 
 
 def _keys(indexed: Indexed, server: int) -> list[Keys]:

@@ -27,11 +27,12 @@ from worker.strategies.scoring import Scoring
 
 class Worker:
     def __init__(self, config: Config, transport: Transport, index: int, index_on_host: int = 0) -> None:
-        self._config, self._transport, self._lookup = config, transport, Lookup(config)
-        self._network = Network(config, build_model(config), pick_device(config.train, index_on_host))
-        self._counter = FeatureCounter(config, self._lookup.feature_groups)
-        dense_size = len(self._network.state.weights)
-        self._client = Client(transport, index, config.cluster.servers, self._lookup, dense_size)
+        self._transport, self._index, self._device = (
+            transport,
+            index,
+            pick_device(config.train, index_on_host),
+        )
+        self._set_up(config)
         self._training: type[Computation] = resolve_name(STRATEGIES[config.train.strategy].computation)
         self._inbox: SimpleQueue[tuple[Work, Future]] = SimpleQueue()
         self._readers: dict[tuple[bool, float], Reader] = {}
@@ -52,18 +53,29 @@ class Worker:
                 answer.set_exception(error)
 
     def do(self, work: Work) -> WorkDone:
+        if (
+            work.task.choices != self._config.choices
+        ):  # only server 0 can see what the output was started with
+            self._set_up(self._config.choosing(work.task.choices))
         started, bytes_before = time.perf_counter(), self._client.bytes_sent
         config, task = self._config.at(work.task.pass_), work.task
         computation = (self._training if task.learn else Scoring)(config, work, self._lookup, self._network)
         chunks = read_chunks(
             self._reader(config, task.learn),
             self._assignments(work),
-            computation.batches_per_push(),
+            computation.batches_per_push,
             cross_splits=computation.cross_splits,
             limit=task.batches_per_split,
         )
         self._step_through(map(self._client.index, chunks), computation)
         return WorkDone(time.perf_counter() - started, self._client.bytes_sent - bytes_before)
+
+    def _set_up(self, config: Config) -> None:
+        self._config, self._lookup = config, Lookup(config)
+        self._network = Network(config, build_model(config), self._device)
+        self._counter = FeatureCounter(config, self._lookup.feature_groups)
+        servers, dense_size = config.cluster.servers, len(self._network.state.weights)
+        self._client = Client(self._transport, self._index, servers, self._lookup, dense_size)
 
     def _step_through(self, chunks: Iterator[IndexedChunk], computation: Computation) -> None:
         """Each call pushes one chunk's result, and pulls the weights for a later chunk."""

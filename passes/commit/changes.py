@@ -3,9 +3,12 @@
 from itertools import accumulate
 from typing import NamedTuple
 
+from passes.commit.columns import carry_columns
 from passes.commit.dense_net import STATE, STEPS, Arrays
 from ps_trainer.config import Config
 from ps_trainer.errors import UserError
+from ps_trainer.models import label_scale
+from ps_trainer.models.builtin import BUILT_IN
 from ps_trainer.store.snapshot import WEIGHTS
 
 _ADVICE = "Put the old value back, or train into a new output"
@@ -26,18 +29,31 @@ def fit(old: Config, new: Config, stored: Arrays, initial: Arrays, *, warm: bool
             f"data: the checkpoint's model takes its columns in the order {', '.join(before)}, "
             f"but the config gives {', '.join(now)}. Keep each column in its place, or train a new output"
         )
+    if old.train.regression and old.choices.scale_labels != new.choices.scale_labels and new.train.regression:
+        raise UserError(
+            f"train.scale_labels: it is {str(old.choices.scale_labels).lower()} in the checkpoint, "
+            f"whose weights would now give scores in other units. {_ADVICE}"
+        )
+    same_inputs = before == now and old.choices.half_lives == new.choices.half_lives
+    if not same_inputs:
+        try:
+            stored = carry_columns(old, new, stored, initial)
+        except Exception as error:  # whatever a model raises when it lacks a feature that it asks for
+            notes.append(
+                f"{_model(new)} cannot run on the old features ({error!r}), so its columns are not kept"
+            )
 
     shapes = {
         key.removeprefix(WEIGHTS): array.shape for key, array in stored.items() if key.startswith(WEIGHTS)
     }
     kept = {name for name, shape in shapes.items() if name in initial and initial[name].shape == shape}
-    if before == now and not warm and (lost := sorted(shapes.keys() - kept)):
+    if same_inputs and not warm and (lost := _essential(shapes.keys() - kept, old)):
         shape = f"has shape {list(initial[lost[0]].shape)}" if lost[0] in initial else "is gone"
         raise UserError(
             f'model: "{lost[0]}" has shape {list(shapes[lost[0]])} in the checkpoint of {_model(old)}, but '
             f"{shape} in {_model(new)}. {_ADVICE} with warm_start set to this one, which keeps what fits"
         )
-    if fresh := sorted(initial.keys() - kept):
+    if fresh := _essential(initial.keys() - kept, new):
         notes.append(f"these dense weights start fresh: {', '.join(fresh)}")
 
     prefixes: tuple[str, ...] = (WEIGHTS, STATE, STEPS)
@@ -48,8 +64,17 @@ def fit(old: Config, new: Config, stored: Arrays, initial: Arrays, *, warm: bool
     return Fit({key: array for key, array in stored.items() if key in keys}, notes, not fresh)
 
 
+def _essential(names: set[str], config: Config) -> list[str]:
+    """Leaves out the weights of a built-in model's stats, which change no score while they are at zero."""
+    optional = ("stats.", f"{label_scale.NAME}.") if config.model.name in BUILT_IN else ()
+    return sorted(name for name in names if not name.startswith(optional))
+
+
 def _compare_tables(old: Config, new: Config) -> list[str]:
     notes = []
+    if (stored := old.choices.half_lives) != (wanted := new.choices.half_lives):
+        start = "; the counts of a new half-life start at zero" if set(wanted) - set(stored) else ""
+        notes.append(f"embedding.stats was {list(stored)} and is now {list(wanted)}{start}")
     for name, now in new.tables.items():
         was = old.tables.get(name)
         if was is None:
@@ -68,7 +93,7 @@ def _compare_tables(old: Config, new: Config) -> list[str]:
 
 
 def _has_moved(old: Config, new: Config) -> bool:
-    """Whether a column changed its place while the total width stayed, and so would get others' weights."""
+    """Whether a column changed its place while the total width stayed, and so could get others' weights."""
     for before, now in zip(_widths(old), _widths(new), strict=True):
         starts = [
             dict(zip(each, accumulate(each.values(), initial=0), strict=False)) for each in (before, now)

@@ -110,7 +110,8 @@ class Committer:
         dump = checkpoint = None
         weights, optimizer = self._net.to_arrays(self._cluster.ask_servers(GetDense()))
         if due.dump:
-            dump = Snapshot("inference", pass_, self._dump_parent(pass_), {"dense": weights}, {})
+            for_serving = {"baseline": state.baseline.to_json()}
+            dump = Snapshot("inference", pass_, self._dump_parent(pass_), {"dense": weights}, for_serving)
         if due.checkpoint:
             stored, tallies = write_state(state)
             arrays = {"dense": weights | optimizer, "tallies": tallies}
@@ -213,6 +214,7 @@ class Committer:
         config = self._config
         tables = {name: settings.model_dump() for name, settings in config.tables.items()}
         parts = [tables, config.embedding.admission_mb, config.cluster.servers, model_fingerprint(config)]
+        parts.append(config.choices)
         return checksum(json.dumps(parts).encode())
 
 

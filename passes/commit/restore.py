@@ -22,6 +22,7 @@ from ps_trainer.store.donefile import Donefile
 from ps_trainer.store.output import Output
 from ps_trainer.store.record import Ref
 from ps_trainer.store.snapshot import Manifest, read_arrays, read_chain, read_warm_start
+from ps_trainer.table.stats import Baseline
 from ps_trainer.wire.messages import Restore
 
 log = logging.getLogger("ps_trainer")
@@ -95,7 +96,8 @@ class Restorer:
 
     def _start(self) -> Restored:
         config = self._config
-        state = TrainerState(new_tally(config), FeatureHistory(config.data))
+        half_lives = config.choices.half_lives
+        state = TrainerState(new_tally(config), FeatureHistory(config.data), Baseline.empty(half_lives))
         if config.warm_start is None:
             self._fill_servers(None, {}, 0, warm=False)
         else:
@@ -109,9 +111,11 @@ class Restorer:
         for note in stored.notes:
             self._monitor.event("warning", f"warm start: {note}")
         state.guard, state.seen_until = GuardState(trained=stored.whole), _seen_until(stored.chain[-1])
+        state.baseline = Baseline.from_json(stored.chain[-1].state.get("baseline"), state.baseline.half_lives)
 
     def _fill_servers(self, ref: Ref | None, dense: Arrays, steps: int, *, warm: bool) -> int:
-        requests = [Restore(ref, warm, each, self._net.offsets, steps) for each in self._net.to_slices(dense)]
+        choices, offsets = self._config.choices, self._net.offsets
+        requests = [Restore(ref, warm, choices, each, offsets, steps) for each in self._net.to_slices(dense)]
         return sum(self._cluster.ask_each_server(requests))
 
 

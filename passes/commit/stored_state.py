@@ -6,6 +6,8 @@ The keys here are the format, so they stay as they are when a field gets another
 from collections import Counter
 from typing import Any
 
+import numpy as np
+
 from passes.commit.dense_net import Arrays
 from passes.execution.task_stats import TaskStats, new_tally
 from passes.guard import GuardState
@@ -16,6 +18,7 @@ from ps_trainer.config import Config
 from ps_trainer.data.rows import BadRow
 from ps_trainer.metrics.drift import FeatureHistory
 from ps_trainer.metrics.scorecard import Scorecard, prefixed, under
+from ps_trainer.table.stats import Baseline
 
 
 def write_state(state: TrainerState) -> tuple[dict[str, Any], Arrays]:
@@ -33,6 +36,7 @@ def write_state(state: TrainerState) -> tuple[dict[str, Any], Arrays]:
         "best_holdout": state.best_holdout,
         "passes_since_best": state.passes_since_best,
         "seen_until": state.seen_until,
+        "baseline": state.baseline.to_json(),
         "unfinished": progress and _write_progress(progress),
         "partitions": {
             path: {"start": each.start, "end": each.end, "pass": each.pass_, "sizes": each.sizes}
@@ -51,6 +55,7 @@ def read_state(config: Config, stored: dict[str, Any], arrays: Arrays) -> Traine
         features.load_arrays(own)
     return TrainerState(
         features=features,
+        baseline=Baseline.from_json(stored.get("baseline"), config.choices.half_lives),
         day_tally=_read_tally(config, "day/", arrays),
         day=stored["day"],
         steps=stored["steps"],
@@ -74,6 +79,7 @@ def _write_progress(progress: PassProgress) -> dict[str, Any]:
             "positions": sorted(stats.positions.items()),
             "rows": stats.rows,
             "left_out": dict(stats.left_out),
+            "label_sums": stats.label_sums.tolist(),
             "bad_samples": [[row.path, row.line, row.reason] for row in stats.bad_samples],
         },
         "pin": progress.plan_digest,
@@ -89,6 +95,7 @@ def _read_progress(stored: dict[str, Any], tally: Scorecard) -> PassProgress:
         positions=dict(counts["positions"]),
         rows=counts["rows"],
         left_out=Counter(counts["left_out"]),
+        label_sums=np.array(counts.get("label_sums", [0.0] * 3)),
         bad_samples=[BadRow(path=path, line=line, reason=why) for path, line, why in counts["bad_samples"]],
     )
     return PassProgress(stats, stored["pin"], stored["before"], stored["prediction_files"])

@@ -1,6 +1,7 @@
 """Hands a task's splits to the workers, counts what they push, and starts again when one of them has died."""
 
 from collections import deque
+from collections.abc import Sequence
 from concurrent.futures import Future
 from contextlib import suppress
 from copy import deepcopy
@@ -51,16 +52,19 @@ class Dispatcher:
 
     def on_applied(self, push: Applied) -> None:
         # The scores are views of the worker's whole message, which a copy does not keep in memory.
-        scored, features = deepcopy((push.report.scored, push.report.features))
-        self._events.put(push._replace(report=push.report._replace(scored=scored, features=features)))
+        report = push.report
+        scored, features, sums = deepcopy((report.scored, report.features, report.label_sums))
+        self._events.put(
+            push._replace(report=report._replace(scored=scored, features=features, label_sums=sums))
+        )
 
     def run(self, task: Task, splits: list[Split], stats: TaskStats, pause_after: int | None = None) -> bool:
         """Goes on from `stats.positions`, for about `pause_after` steps. Returns whether the task is done.
 
         When it returns, no call is under way, and all servers stand at the same positions.
         """
-        positions = dict(stats.positions)
-        while todo := unfinished(splits, positions):
+        positions, by_server = dict(stats.positions), list[Positions]()
+        while todo := unfinished(splits, positions, by_server):
             shares, rest = share_out(
                 todo, self._cluster.workers, stats.last_splits, fixed=self._fixed_order and task.learn
             )
@@ -72,8 +76,8 @@ class Dispatcher:
             while not self._events.empty():
                 self._handle(self._events.get(), task, stats)
             stats.max_lead, stats.steps = max(stats.max_lead, servers[0].max_lead), servers[0].steps
-            positions = lowest([each.positions for each in servers])
-            if survived and all(each.positions == positions for each in servers):
+            positions = lowest(by_server := [each.positions for each in servers])
+            if survived and all(each == positions for each in by_server):
                 return not unfinished(splits, positions)
         return True
 
@@ -131,8 +135,13 @@ class Dispatcher:
         return wanted.answer
 
 
-def unfinished(splits: list[Split], positions: Positions) -> list[Assignment]:
-    todo = (Assignment(number, split, positions.get(number, 0)) for number, split in enumerate(splits))
+def unfinished(
+    splits: list[Split], positions: Positions, by_server: Sequence[Positions] = ()
+) -> list[Assignment]:
+    todo = (
+        Assignment(number, split, positions.get(number, 0), tuple(each.get(number, 0) for each in by_server))
+        for number, split in enumerate(splits)
+    )
     return [each for each in todo if each.position != DONE]
 
 

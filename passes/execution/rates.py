@@ -14,7 +14,9 @@ def rates_of(config: Config, trainable: np.ndarray, factor: float) -> Rates:
     """`config` is that of the pass's stage, and `factor` multiplies all its rates."""
     freeze = config.train.freeze
     tables = [
-        0.0 if any(fnmatchcase(name, pattern) for pattern in freeze) else settings.optimizer.lr * factor
+        0.0
+        if any(fnmatchcase(name, pattern) for pattern in freeze)
+        else (settings.optimizer.lr or 0.0) * factor
         for name, settings in config.tables.items()
     ]
     return Rates(config.train.optimizer.lr * factor, np.array(tables, np.float32), trainable)

@@ -3,6 +3,8 @@
 from collections import Counter
 from dataclasses import dataclass, field
 
+import numpy as np
+
 from passes.execution.predictions import Predictions
 from ps_trainer.config import Config
 from ps_trainer.data.rows import BadRow
@@ -25,6 +27,7 @@ class TaskStats:
     left_out: Counter[str] = field(default_factory=Counter)
     bad_samples: list[BadRow] = field(default_factory=list)
     probe: Probe | None = None
+    label_sums: np.ndarray = field(default_factory=lambda: np.zeros(3))  # what the rows add to the baseline
     # The rest describes how the work went, and is not kept in a checkpoint.
     last_splits: dict[int, int] = field(default_factory=dict)  # by worker: the split of its latest push
     workers: int = 1  # the most that the job had at any time
@@ -38,7 +41,7 @@ class TaskStats:
     steps: int = 0  # of the whole job, after the last push
 
     def add_push(self, push: Applied) -> None:
-        rows, left_out, bad_samples, scored, self.probe, features = push.report
+        rows, left_out, bad_samples, scored, self.probe, features, label_sums = push.report
         self.positions.update((batches.split, batches.stop) for batches in push.batches)
         self.last_splits[push.worker] = push.batches[-1].split
         self.rows += rows
@@ -46,6 +49,8 @@ class TaskStats:
         self.pushes += 1
         self.staleness_sum += push.staleness
         self.staleness_max = max(self.staleness_max, push.staleness)
+        if label_sums is not None:
+            self.label_sums += label_sums
         if left_out:
             self.left_out.update(left_out)
             self.bad_samples = sorted(self.bad_samples + bad_samples)[:MOST_BAD_SAMPLES]

@@ -15,7 +15,7 @@ from passes.execution.predictions import Predictions, discard_predictions
 from passes.execution.rates import rates_of
 from passes.execution.task_stats import TaskStats, new_tally
 from passes.inputs.plan import Plan
-from passes.state import PassProgress
+from passes.state import PassProgress, TrainerState
 from ps_trainer.clock import Pass
 from ps_trainer.config import Config
 from ps_trainer.data.splits import Split
@@ -36,10 +36,10 @@ class Training:
         self._config, self._dispatcher, self._output, self._monitor = config, dispatcher, output, monitor
         self._trainable = lru_cache(dense.trainable)
         self._task_numbers = count()
-        self.forget_probes()
 
-    def forget_probes(self) -> None:
+    def start_from(self, state: TrainerState) -> None:
         """After a restore, the splits that were trained last are no longer those of the weights."""
+        self._state = state
         self._trained: list[Split] = []  # the largest split of the last pass, and the largest since the probe
         self._probed: list[Split] = []  # the split that the last conclusive probe read
 
@@ -67,7 +67,7 @@ class Training:
             learn=True,
             scores=scores,
             predictions=bool(stats.predictions),
-            size=sum(split.size for split in plan.splits),
+            rows_done=stats.rows,
             may_pause=True,
         )
         done = self._run(task, plan.splits, stats, progress)
@@ -131,7 +131,7 @@ class Training:
     def _task(self, pass_: Pass, lr_factor: float = 0.0, **options: Any) -> Task:
         config = self._config.at(pass_)
         rates = rates_of(config, self._trainable(config.train.freeze), lr_factor)
-        return Task(next(self._task_numbers), pass_, rates, **options)
+        return Task(next(self._task_numbers), pass_, rates, config.choices, self._state.baseline, **options)
 
     def _predictions(self, pass_: Pass, progress: PassProgress) -> Predictions | None:
         if not self._config.passes.save_predictions:

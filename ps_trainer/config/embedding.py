@@ -1,19 +1,29 @@
 """Settings of the embedding tables."""
 
-from typing import Literal
+import math
+from typing import Annotated, Literal, Self
 
-from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
+from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, field_serializer, field_validator
 
 from ps_trainer.config.section import Section
+
+HALF_LIVES = (2.0, 24.0, math.inf)
+HalfLife = Annotated[float, Field(ge=0.1, allow_inf_nan=True)]
+
+
+def stats_inputs(half_lives: tuple[float, ...]) -> list[str]:
+    """What a model gets of each feature's stats, in order."""
+    by_half_life = [f"{kind} {each}" for kind in ("shows", "rate") for each in half_lives]
+    return by_half_life + [f"residual {each}" for each in half_lives[:1]]
 
 
 class SparseOptimizer(Section):
     name: Literal["adagrad", "adagrad_elementwise", "sgd", "adam", "ftrl"] = "adagrad"
     """`adagrad` keeps one sum of squares for a key, `adagrad_elementwise` one for each weight."""
-    lr: NonNegativeFloat = 0.15
-    """The learning rate, for gradients that are summed over the batch."""
-    initial_sum: NonNegativeFloat = 0.3
-    """AdaGrad and FTRL: where the sum of squared gradients starts."""
+    lr: NonNegativeFloat | None = None
+    """For a batch's summed gradients. By default 0.15, or 0.07 for AdaGrad with stats; less on wide rows."""
+    initial_sum: NonNegativeFloat | None = None
+    """AdaGrad and FTRL: where the sum of squared gradients starts. By default 0.3, or 0.03 at that 0.07."""
     betas: tuple[float, float] = (0.9, 0.999)
     """Adam: the decay of its two moments."""
     eps: PositiveFloat = 1e-8
@@ -22,6 +32,12 @@ class SparseOptimizer(Section):
     """FTRL: the L1 penalty."""
     l2: NonNegativeFloat = 0.0
     """FTRL: the L2 penalty."""
+
+    def with_defaults(self, stats: bool) -> Self:
+        """Where stats follow what changes from hour to hour, the weights do better with smaller steps."""
+        slow = stats and self.lr is None and self.name == "adagrad"
+        defaults = {"lr": 0.07, "initial_sum": 0.03} if slow else {"lr": 0.15, "initial_sum": 0.3}
+        return self.model_copy(update={key: v for key, v in defaults.items() if getattr(self, key) is None})
 
 
 class TableSettings(Section):
@@ -47,7 +63,18 @@ class TableSettings(Section):
 
 
 class EmbeddingSettings(TableSettings):
+    stats: tuple[HalfLife, ...] | None = Field(None, max_length=8)
+    """Half-lives in passes of each key's counts, or `[]` for none. A new output gets `[2, 24, .inf]`."""
     max_keys: PositiveInt | None = None
     """A cap on the keys of all tables together. The coldest are deleted between passes."""
     admission_mb: int = Field(64, gt=0, le=1 << 18)
     """Memory of all servers together for counting ids that are not admitted yet."""
+
+    @field_validator("stats")
+    @classmethod
+    def _shortest_first(cls, half_lives: tuple[float, ...] | None) -> tuple[float, ...] | None:
+        return half_lives and tuple(sorted(set(half_lives)))
+
+    @field_serializer("stats", when_used="json-unless-none")
+    def _without_infinity(self, half_lives: tuple[float, ...]) -> list[float | str]:
+        return ["inf" if math.isinf(each) else each for each in half_lives]  # JSON has no such number

@@ -4,7 +4,7 @@ from bisect import bisect_left
 from collections.abc import Iterator
 from functools import cached_property
 from itertools import pairwise
-from typing import Any, Self, TypeVar
+from typing import Any, NamedTuple, Self, TypeVar
 
 from pydantic import Field, NonNegativeInt, ValidationError, model_validator
 
@@ -12,7 +12,7 @@ from ps_trainer.clock import Pass
 from ps_trainer.config.cluster import ClusterSettings, MonitorSettings
 from ps_trainer.config.data import DataSettings, SparseFeature
 from ps_trainer.config.days import parse_pass
-from ps_trainer.config.embedding import EmbeddingSettings, TableSettings
+from ps_trainer.config.embedding import HALF_LIVES, EmbeddingSettings, TableSettings
 from ps_trainer.config.passes import (
     DumpSettings,
     GuardSettings,
@@ -27,6 +27,13 @@ from ps_trainer.storage import redact
 from ps_trainer.strategies import STRATEGIES
 
 _S = TypeVar("_S", bound=Section)
+
+
+class Choices(NamedTuple):
+    """The settings that an output keeps as it was started with them, unless a config names others."""
+
+    half_lives: tuple[float, ...]
+    scale_labels: bool
 
 
 class Config(Section):
@@ -54,8 +61,33 @@ class Config(Section):
     monitor: MonitorSettings = MonitorSettings()
 
     @cached_property
+    def choices(self) -> Choices:
+        """What is left open has the value for a new output."""
+        stats, scale = self.embedding.stats, self.train.scale_labels
+        scale = ":" not in self.model.name if scale is None else scale
+        return Choices(HALF_LIVES if stats is None else stats, scale and self.train.regression)
+
+    def choosing(self, choices: Choices) -> "Config":
+        """Returns the settings with these values for what was left open."""
+        embedding, train = self.embedding, self.train
+        if embedding.stats is None:
+            embedding = _changed(embedding, stats=choices.half_lives)
+        if train.scale_labels is None:
+            train = _changed(train, scale_labels=choices.scale_labels)
+        return _changed(self, embedding=embedding, train=train)
+
+    @cached_property
     def tables(self) -> dict[str, TableSettings]:
         """The settings of each table by its name, in the order in which features first use them."""
+        stats = bool(self.choices.half_lives)
+        return {
+            name: _changed(each, optimizer=each.optimizer.with_defaults(stats))
+            for name, each in self.tables_as_given.items()
+        }
+
+    @cached_property
+    def tables_as_given(self) -> dict[str, TableSettings]:
+        """Like `tables`, but a learning rate that the config leaves open is None."""
         common = self.embedding.model_dump(include=set(TableSettings.model_fields))
         chosen: dict[str, dict[str, Any]] = {}  # by table, the keys that its features set
         chosen_by: dict[tuple[str, str], str] = {}

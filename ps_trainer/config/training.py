@@ -69,7 +69,7 @@ class TrainSettings(Section):
     score: Literal["batch", "pass"] = "batch"
     """`batch` scores a row just before its own update; `pass` scores the whole pass first."""
     merge_steps: PositiveInt | None = None
-    """Steps whose gradients make one push: 4 under `half_async`; under `async` 1 to 6, by a pass's size."""
+    """Steps whose gradients make one push: 4 under `half_async`; under `async` 1, rising to 6 in a pass."""
     max_staleness: PositiveInt = 2
     """`half_async`: pushes that a worker may be ahead of the slowest."""
     push_num: PositiveInt = 100
@@ -80,6 +80,8 @@ class TrainSettings(Section):
     """A worker's gradient is scaled down to this norm, taken over its mean per row."""
     loss: tuple[LossTerm, ...] = Field((LossTerm(),), min_length=1)
     """A loss, or a list of losses to add up. A model's own `loss` method takes their place."""
+    scale_labels: bool | None = None
+    """`squared`: the net learns standardised labels. By default true for a built-in model in a new output."""
     schedule: RateSchedule = RateSchedule()
     freeze: tuple[str, ...] = ()
     """Patterns, such as `deep.*`, of dense parameters and tables that are not updated."""

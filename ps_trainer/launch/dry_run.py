@@ -10,6 +10,7 @@ from logging.handlers import BufferingHandler
 
 from passes.commit import resume
 from passes.commit.dense_net import DenseNet
+from passes.commit.inherit import inherit
 from passes.commit.restore import read_stored
 from passes.execution.bad_rows import refuse_bad_rows
 from passes.execution.dispatch import unfinished
@@ -27,6 +28,7 @@ from ps_trainer.monitor.wording import plural
 from ps_trainer.store.donefile import Donefile, Record
 from ps_trainer.store.output import Output
 from ps_trainer.store.snapshot import despite_retention, read_warm_start
+from ps_trainer.table.stats import Baseline
 from ps_trainer.wire.in_process import InProcess
 from ps_trainer.wire.messages import Applied, Begin, EndPass, Restore, Task, Work
 from ps_trainer.wire.transport import Transport
@@ -43,8 +45,10 @@ Line = tuple[str, str]  # a heading and its text
 
 def dry_run(config: Config) -> Iterator[Line]:
     """Yields each finding as it is made, and raises what the job itself would."""
-    net, output = DenseNet(config), Output(config.output, config.storage_options)
-    record = Donefile(output).last
+    output = Output(config.output, config.storage_options)
+    donefile = Donefile(output)
+    config = inherit(config, output, donefile)
+    net, record = DenseNet(config), donefile.last
     check_freeze(config, net.state)
     cut_holdout(config)
     yield from _plan(config, net)
@@ -148,10 +152,12 @@ def _train(config: Config, pass_: Pass, splits: list[Split]) -> Iterator[Line]:
     net, peers, pushes = DenseNet(config), dict[int, Transport](), list[Applied]()
     server, worker = InProcess(0, peers), Worker(config, InProcess(1, peers), 0)
     server.serve(Server(config, 0, Observer(pushes.append, threading.Event())).handlers())
-    server.ask_self(Restore(None, False, net.to_slices({})[0], net.offsets, 0))
-    task = Task(
-        0, pass_, rates_of(config, net.state.trainable(train.freeze), 1.0), learn=True, may_pause=True
+    server.ask_self(Restore(None, False, config.choices, net.to_slices({})[0], net.offsets, 0))
+    rates, baseline = (
+        rates_of(config, net.state.trainable(train.freeze), 1.0),
+        Baseline.empty(config.choices.half_lives),
     )
+    task = Task(0, pass_, rates, config.choices, baseline, learn=True, may_pause=True)
     # A worker that is told to pause still trains the batch whose weights came with that answer.
     server.ask_self(Begin(task, {}, [0], pause_after_steps=BATCHES - 1))
     worker.do(Work(task, unfinished(splits, {}), ask_for_more=False))
@@ -164,4 +170,4 @@ def _train(config: Config, pass_: Pass, splits: list[Split]) -> Iterator[Line]:
         notes = "".join(f", {count:,} left out ({why})" for why, count in left_out.items() if count)
         yield "Batch", f"trained {rows:,} rows{notes}"
     refuse_bad_rows(stats, config.data.max_bad_rows, f"the first batches of pass {pass_}")
-    yield "Keys", f"{server.ask_self(EndPass(pass_)).keys:,} so far"
+    yield "Keys", f"{server.ask_self(EndPass(pass_, 1)).keys:,} so far"

@@ -12,6 +12,7 @@ from ps_trainer.table import shard
 from ps_trainer.table.distinct import add_by_place
 from ps_trainer.table.intrinsics import as_constant
 from ps_trainer.table.lookup import Lookup
+from ps_trainer.table.stats import Baseline, InputReader, count_width
 
 
 def warm_up(config: Config) -> None:
@@ -27,9 +28,13 @@ def warm_up(config: Config) -> None:
     sums = lookup.new_sums(indexed)
     embeddings, _ = lookup.pool(indexed, [group.values for group in sums])
     lookup.fold(indexed, embeddings, 0, sums)
-    for group in sums:
-        for array, width in ((group.values, group.values.shape[1]), (group.shows, 1)):
-            add_by_place(array, array, indexed.places[:0], as_constant(width))
+    lookup.fold_stats(indexed, one, 0, sums)
+    half_lives = config.choices.half_lives
+    inputs = InputReader(Baseline.empty(half_lives), regression=False)
+    counts = [np.zeros((len(keys.ids), count_width(half_lives)), np.float32) for keys in indexed.keys]
+    lookup.pool_stats(indexed, list(map(inputs.read, counts)))
+    for array in (array for group in sums for array in group if array is not None):
+        add_by_place(array, array, indexed.places[:0], as_constant(array[0].size))
 
     FlatOptimizer(config.train.optimizer, np.array([0, 1]), 0, 1).step(one[0], one[0], np.ones(1, bool), 0)
 

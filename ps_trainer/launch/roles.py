@@ -10,6 +10,7 @@ import torch
 
 from passes.commit.committer import Committer
 from passes.commit.dense_net import DenseNet
+from passes.commit.inherit import inherit
 from passes.execution.cluster import Cluster
 from passes.execution.dispatch import Dispatcher
 from passes.run import run
@@ -65,9 +66,11 @@ def _log_outage(awaited: str | None) -> None:
 
 def lead(config: Config, link: Link, transport: Transport) -> None:
     """Server 0 holds a shard like any server, and also runs the pass loop."""
-    output, net = Output(config.output, config.storage_options), DenseNet(config)
+    output = Output(config.output, config.storage_options)
     with Lease(output, link.job, link.supervisor_pid) as lease:
         donefile = Donefile(output)
+        config = inherit(config, output, donefile)
+        net = DenseNet(config)
         start_logging(config, "server-0", console=True)
         monitor = Monitor(config, output, link.job)
         cluster = Cluster(config.cluster, transport, link, monitor)

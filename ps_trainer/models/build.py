@@ -9,6 +9,7 @@ from torch import nn
 from ps_trainer.config import Config
 from ps_trainer.config.problems import nearest
 from ps_trainer.errors import UserError
+from ps_trainer.models import label_scale
 from ps_trainer.models.builtin import BUILT_IN
 from ps_trainer.models.contract import Batch, Schema
 from ps_trainer.models.source import load_source
@@ -34,6 +35,8 @@ def build_model(config: Config, copy: Mapping[str, bytes] | None = None) -> nn.M
             raise UserError(f"model.args: {name} cannot be built with {args}: {error}") from error
         if any(nn.parameter.is_lazy(tensor) for tensor in (*model.parameters(), *model.buffers())):
             model.eval()(Batch.blank(schema, rows=2))
+    if config.choices.scale_labels:
+        label_scale.attach(model, len(schema.labels))
     _check_state(model, name)
     return model.train()
 

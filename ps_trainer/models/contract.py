@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from ps_trainer.config import Config
+from ps_trainer.config.embedding import stats_inputs
 
 
 @dataclass(frozen=True)
@@ -19,6 +20,7 @@ class Schema:
     sequences: dict[str, int] = field(default_factory=dict)  # lengths of the features that are not pooled
     labels: tuple[str, ...] = ("label",)
     tables: dict[str, str] = field(default_factory=dict)  # by feature; those with one table share their ids
+    stats_size: int = 0  # the columns of `Batch.stats`: equally many for each sparse feature
 
     @classmethod
     def of(cls, config: Config) -> "Schema":
@@ -29,6 +31,7 @@ class Schema:
             sequences={feature.name: feature.sequence for feature in data.sparse if feature.sequence},
             labels=tuple(data.label),
             tables={feature.name: feature.table_name for feature in data.sparse},
+            stats_size=len(data.sparse) * len(stats_inputs(config.choices.half_lives)),
         )
 
     @cached_property
@@ -48,11 +51,15 @@ class Schema:
 class Batch:
     """A model's input. The views by feature cost nothing unless they are asked for."""
 
-    def __init__(self, schema: Schema, dense: Tensor, embeddings: Tensor, lengths: Tensor) -> None:
+    def __init__(
+        self, schema: Schema, dense: Tensor, embeddings: Tensor, lengths: Tensor, stats: Tensor | None = None
+    ) -> None:
         self.schema = schema
         self.dense = dense  # [rows, dense_size]
         self.embeddings = embeddings  # [rows, width]: all features side by side
         self.lengths = lengths  # [rows, sequences]: how many ids each sequence holds
+        # [rows, stats_size]: how each feature's ids have done lately. Zeros stand for ids without a past.
+        self.stats = dense.new_zeros(dense.shape[0], schema.stats_size) if stats is None else stats
 
     @classmethod
     def blank(cls, schema: Schema, rows: int) -> "Batch":

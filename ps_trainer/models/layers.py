@@ -76,8 +76,37 @@ class Tower(nn.Module):
         first, *rest = perceptron([dense_size + sparse_size, *hidden], dropout)
         self.first, self.rest = first, nn.Sequential(*rest)
 
-    def forward(self, dense: Tensor, sparse: Tensor) -> Tensor:
-        return self.rest(self.first(torch.cat([dense, sparse], dim=1)))
+    def forward(self, dense: Tensor, sparse: Tensor, shift: Tensor | None = None) -> Tensor:
+        """`shift` is added to the first layer's output, before its ReLU."""
+        first = self.first(torch.cat([dense, sparse], dim=1))
+        return self.rest(first if shift is None else first + shift)
+
+
+class StatsTerms(nn.Module):
+    """Two linear terms of `batch.stats`: one for the logits, and a shift for a tower of `hidden` first units.
+
+    Their weights start at zero and stand apart from the tower's, so turning stats on changes no score at
+    first. Build it after the other layers, which then get the same initial weights with and without stats.
+    """
+
+    FULL_SCALE_FEATURES = 10  # more features get smaller inputs, as together they would take too large steps
+
+    scale: Tensor
+
+    def __init__(self, schema: Schema, hidden: int = 0) -> None:
+        super().__init__()
+        self.sizes = [len(schema.labels), hidden]
+        if schema.stats_size:
+            self.linear = Linear(schema.stats_size, sum(self.sizes), bias=False)
+            nn.init.zeros_(self.linear.weight)
+            scale = min(1, self.FULL_SCALE_FEATURES / len(schema.sparse_dims)) ** 0.5
+            self.register_buffer("scale", torch.tensor(scale))
+
+    def forward(self, batch: Batch) -> tuple[Tensor | float, Tensor | None]:
+        if not batch.schema.stats_size:
+            return 0.0, None
+        logits, shift = (self.linear(batch.stats) * self.scale).split(self.sizes, dim=1)
+        return logits, shift
 
 
 def zero_linear(size: int) -> nn.Linear:

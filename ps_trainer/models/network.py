@@ -13,6 +13,7 @@ from ps_trainer.config import Config
 from ps_trainer.config.training import TrainSettings
 from ps_trainer.data.rows import Rows
 from ps_trainer.errors import UserError
+from ps_trainer.models import label_scale
 from ps_trainer.models.contract import Batch, Schema
 from ps_trainer.models.dense import DenseState
 from ps_trainer.models.losses import loss_slopes, sigmoid
@@ -44,20 +45,30 @@ class Network:
             torch.cuda.set_device(device.index or 0)
         self._model = model.to(device)
         self._own_loss = getattr(model, "loss", None)
+        self._label_scale = model.get_submodule(label_scale.NAME) if config.choices.scale_labels else None
         self._mode = ""
         self.state = DenseState(self._model)
 
-    def score(self, dense: np.ndarray, embeddings: np.ndarray, lengths: np.ndarray) -> np.ndarray:
+    def score(
+        self, dense: np.ndarray, embeddings: np.ndarray, lengths: np.ndarray, stats: np.ndarray | None = None
+    ) -> np.ndarray:
         """The scores as serving computes them: float32 [rows, labels]."""
         if not len(dense):
             return np.empty((0, len(self._schema.labels)), np.float32)
         self._enter("score")
         with torch.no_grad():
-            output = self._model(self._batch(dense, embeddings, lengths))
+            output = self._model(self._batch(dense, embeddings, lengths, stats))
         return to_scores(to_logits(output, len(dense), self._schema).numpy(force=True), self._settings)
 
     def learn(
-        self, rows: Rows, embeddings: np.ndarray, lengths: np.ndarray, *, seed: int, trainable: np.ndarray
+        self,
+        rows: Rows,
+        embeddings: np.ndarray,
+        lengths: np.ndarray,
+        stats: np.ndarray | None = None,
+        *,
+        seed: int,
+        trainable: np.ndarray,
     ) -> Gradients | None:
         """Computes a batch's gradients, or returns None if its loss or a gradient is not finite.
 
@@ -73,30 +84,30 @@ class Network:
                 torch.default_generator.manual_seed(seed % 2**64)
                 if self._device.type == "cuda":
                     torch.cuda.manual_seed(seed % 2**64)
-                gradients = self._gradients(rows, embeddings, lengths, trainable, scale)
+                batch = self._batch(rows.dense, embeddings, lengths, stats)
+                gradients = self._gradients(rows, batch, trainable, scale)
                 # A buffer may hold infinities by design, as a mask does, but it may not gain any.
                 if gradients and np.isfinite(self.state.buffers()).sum() >= np.isfinite(before).sum():
                     return gradients
                 self.state.load_buffers(before)
         return None
 
-    def _gradients(
-        self, rows: Rows, embeddings: np.ndarray, lengths: np.ndarray, trainable: np.ndarray, scale: float
-    ) -> Gradients | None:
-        batch = self._batch(rows.dense, embeddings, lengths)
+    def _gradients(self, rows: Rows, batch: Batch, trainable: np.ndarray, scale: float) -> Gradients | None:
         leaves = [batch.embeddings.requires_grad_(), *compress(self.state.parameters, trainable)]
         half = _HALF_TYPES.get(self._settings.precision)
         with torch.autocast(self._device.type, half) if half else nullcontext():
             output = self._model(batch)
         root = to_logits(output, len(rows), self._schema)  # where the backward pass starts
         logits = root.numpy(force=True)
-        scores = to_scores(logits, self._settings)
+        scores, labels = to_scores(logits, self._settings), rows.labels
+        if isinstance(self._label_scale, label_scale.LabelScale):
+            scores = self._label_scale(root.detach()).numpy(force=True)
+            labels = self._label_scale.standardize(self._tensor(labels))
         if callable(self._own_loss):
-            labels = self._tensor(rows.labels).view(output.shape)
-            root = _row_losses(self._own_loss(output.float(), labels), rows)
+            root = _row_losses(self._own_loss(output.float(), self._tensor(labels).view(output.shape)), rows)
             slopes = np.ones(root.shape, np.float32)
         else:
-            slopes = loss_slopes(self._settings.loss, logits, scores, rows.labels)
+            slopes = loss_slopes(self._settings.loss, logits, scores, labels)
         if not math.isfinite(root.detach().sum()):
             return None
         found: tuple[Tensor | None, ...] = (None,) * len(leaves)
@@ -112,7 +123,9 @@ class Network:
             if gradient is not None:
                 dense[offsets[index] : offsets[index + 1]] = gradient.to_dense().numpy(force=True).ravel()
                 used[index] = True
-        sparse = np.zeros_like(embeddings) if found[0] is None else found[0].contiguous().numpy(force=True)
+        sparse = (
+            (torch.zeros_like(leaves[0]) if found[0] is None else found[0]).contiguous().numpy(force=True)
+        )
         if scale != 1:
             dense, sparse = dense / scale, sparse / scale
         # Squares are summed, since a gradient whose square overflows would ruin an optimizer's state too.
@@ -129,9 +142,11 @@ class Network:
                     if isinstance(layer, nn.modules.batchnorm._BatchNorm):
                         layer.eval()
 
-    def _batch(self, dense: np.ndarray, *sparse: np.ndarray) -> Batch:
+    def _batch(self, dense: np.ndarray, *sparse: np.ndarray | None) -> Batch:
         # The dense values are copied, since a model may change them in place and the caller reuses them.
-        return Batch(self._schema, *map(self._tensor, (dense.copy(), *sparse)))
+        return Batch(
+            self._schema, *(self._tensor(each) for each in (dense.copy(), *sparse) if each is not None)
+        )
 
     def _tensor(self, array: np.ndarray) -> Tensor:
         tensor = torch.from_numpy(array)

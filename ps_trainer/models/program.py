@@ -17,7 +17,7 @@ from torch import Tensor, nn
 
 from ps_trainer.models.contract import Batch, Schema
 
-Forward = Callable[[Tensor, Tensor, Tensor], Tensor]  # from dense, embeddings and lengths to logits
+Forward = Callable[..., Tensor]  # to logits from dense, embeddings, lengths and, if the job has any, stats
 
 _parsed: dict[bytes, tuple[nn.Module, list[str]]] = {}
 _parsing = threading.Lock()  # torch's parser keeps global state
@@ -29,15 +29,17 @@ class Program(NamedTuple):
 
 
 class OnTensors(nn.Module):
-    """A model that takes a batch's three tensors."""
+    """A model that takes a batch's tensors."""
 
     def __init__(self, model: nn.Module, schema: Schema) -> None:
         super().__init__()
         self.model = model
         self.schema = schema
 
-    def forward(self, dense: Tensor, embeddings: Tensor, lengths: Tensor) -> Tensor:
-        return self.model(Batch(self.schema, dense, embeddings, lengths))
+    def forward(
+        self, dense: Tensor, embeddings: Tensor, lengths: Tensor, stats: Tensor | None = None
+    ) -> Tensor:
+        return self.model(Batch(self.schema, dense, embeddings, lengths, stats))
 
 
 def trace(model: nn.Module, schema: Schema) -> Program:
@@ -47,9 +49,9 @@ def trace(model: nn.Module, schema: Schema) -> Program:
     was_training = model.training
     wrapped = OnTensors(model, schema).eval()
     try:
-        rows = {0: torch.export.Dim("rows", min=1)}
+        rows, sample = {0: torch.export.Dim("rows", min=1)}, _sample(schema, 7)
         with redirect_stderr(io.StringIO()):  # where torch prints the graph when it gives up
-            exported = torch.export.export(wrapped, _sample(schema, 7), dynamic_shapes=[rows] * 3)
+            exported = torch.export.export(wrapped, sample, dynamic_shapes=[rows] * len(sample))
         for node in exported.graph.nodes:
             node.meta.pop("stack_trace", None)  # paths and lines of source
         graph = serialize(
@@ -100,9 +102,11 @@ def _compare(forward: Forward, model: OnTensors, schema: Schema) -> None:
             raise ValueError(f"its program gives other scores than the model, for {rows} rows")
 
 
-def _sample(schema: Schema, rows: int) -> tuple[Tensor, Tensor, Tensor]:
+def _sample(schema: Schema, rows: int) -> tuple[Tensor, ...]:
     generator = torch.Generator().manual_seed(rows)
     dense = torch.rand(rows, schema.dense_size, generator=generator)
     embeddings = torch.rand(rows, schema.width, generator=generator) - 0.5
     longest = torch.tensor(list(schema.sequences.values()), dtype=torch.int32)
-    return dense, embeddings, torch.arange(1, rows + 1, dtype=torch.int32).unsqueeze(1) % (longest + 1)
+    lengths = torch.arange(1, rows + 1, dtype=torch.int32).unsqueeze(1) % (longest + 1)
+    stats = [torch.rand(rows, schema.stats_size, generator=generator)] if schema.stats_size else []
+    return dense, embeddings, lengths, *stats

@@ -8,10 +8,9 @@ from typing import Any, Literal, Self, get_args
 from ps_trainer.clock import Pass, end_timestamp
 from ps_trainer.monitor.wording import place_of
 from ps_trainer.store.output import Output
-from ps_trainer.store.record import refuse_newer
+from ps_trainer.store.record import VERSION, refuse_newer
 
 PATH = "logs/state.json"
-VERSION = 1
 # These keys are the public JSON of `status` and the stored format, so their fields cannot be renamed.
 SHOWN = ("state", "activity", "since", "current", "progress", "error", "timezone", "regression")
 _STORED = ("job", *SHOWN, "processes", "events", "event_counts")

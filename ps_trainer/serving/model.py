@@ -18,6 +18,7 @@ from ps_trainer.store.rows import read_keys
 from ps_trainer.store.snapshot import Manifest, read_weights
 from ps_trainer.table.layout import Layout
 from ps_trainer.table.lookup import Indexed, Lookup
+from ps_trainer.table.stats import Baseline, InputReader, count_width
 
 
 class LoadedDump(NamedTuple):
@@ -31,13 +32,15 @@ class LoadedDump(NamedTuple):
 
 def load_dump(output: Output, chain: list[Manifest], onto: LoadedDump | None, *, shared: bool) -> LoadedDump:
     """Reads a base and its deltas, or the deltas that lead on from `onto`."""
-    layout = Layout(Config.model_validate(chain[-1].config))
+    config = Config.model_validate(chain[-1].config)
+    layout, counts = Layout(config), count_width(config.choices.half_lives)
     files = onto.files if onto else read_model_files(output, chain[0])
     weights = read_weights(output, chain[-1])
-    tops = [Layer(group.settings.dim, is_bottom=not onto, shared=shared) for group in layout.groups]
+    tops = [Layer(group.settings.dim + counts, is_bottom=not onto, shared=shared) for group in layout.groups]
     for manifest in chain:
         for chunk in read_keys(output, manifest, layout):
-            tops[chunk.group].apply(chunk.keys, chunk.columns.get("weights"))
+            values = [chunk.columns[name] for name in ("weights", "stats") if name in chunk.columns]
+            tops[chunk.group].apply(chunk.keys, np.hstack(values) if values else None)
     tables = [stack(onto.tables[group] if onto else (), top) for group, top in enumerate(tops)]
     return LoadedDump(chain[-1], files, weights, tables)
 
@@ -53,11 +56,13 @@ class ServedModel:
         self._lookup = Lookup(config)
         self._counter = FeatureCounter(config, self._lookup.feature_groups)
         self._scorer = load_scorer(dump.files, config, dump.weights)
+        baseline = Baseline.from_json(dump.manifest.state.get("baseline"), config.choices.half_lives)
+        self._stats = InputReader(baseline, config.train.regression)
 
     def score(self, rows: Rows) -> np.ndarray:
         """The rows' scores: float32 [rows, labels]."""
         indexed, values, _ = self._look_up(rows)
-        return self._scorer(rows.dense, *self._lookup.pool(indexed, values))
+        return self._scorer(*self._inputs(indexed, values))
 
     def count_features(self, rows: Rows) -> np.ndarray:
         """What the rows' features hold, and how many of their ids the dump lacks."""
@@ -68,7 +73,7 @@ class ServedModel:
         """The scores of all their rows, from one call of the net. It adds `count_features` to `counts`."""
         rows = self.requests.join(requests)
         indexed, values, absent = self._look_up(rows)
-        inputs = [rows.dense, *self._lookup.pool(indexed, values)]
+        inputs = self._inputs(indexed, values)
         if any(request.context for request in requests):
             inputs = self._spread_contexts(requests, inputs)
         if counts is not None:
@@ -84,6 +89,12 @@ class ServedModel:
         indexed = self._lookup.index(rows)
         found = list(map(look_up, self.dump.tables, indexed.keys))
         return indexed, [values for values, _ in found], [absent for _, absent in found]
+
+    def _inputs(self, indexed: Indexed, values: list[np.ndarray]) -> list[np.ndarray]:
+        """The arrays of the net's batch. A key's values are its weights, and then its stats' counts."""
+        lookup, dims = self._lookup, (group.settings.dim for group in self._lookup.groups)
+        stats = [self._stats.read(each[:, dim:]) for each, dim in zip(values, dims, strict=True)]
+        return [indexed.rows.dense, *lookup.pool(indexed, values), lookup.pool_stats(indexed, stats)]
 
     def _spread_contexts(self, requests: Sequence[Request], inputs: list[np.ndarray]) -> list[np.ndarray]:
         """Takes each context's row out of the net's inputs, and gives its features to the rows after it."""
@@ -110,6 +121,7 @@ def _find_shared_columns(
     """For each of the net's inputs, the runs of columns that depend on nothing but the context."""
     dense, sparse = requests.shared_by(context)
     is_sequence = np.array([name in schema.sequences for name in schema.sparse_dims], bool)
-    masks = dense, sparse.repeat(schema.widths), sparse[is_sequence]
+    stats_width = schema.stats_size // max(len(sparse), 1)
+    masks = dense, sparse.repeat(schema.widths), sparse[is_sequence], sparse.repeat(stats_width)
     edges = (np.flatnonzero(np.diff(mask, prepend=False, append=False)).tolist() for mask in masks)
     return [list(map(slice, each[::2], each[1::2])) for each in edges]

@@ -9,9 +9,7 @@ from typing import Any
 
 from ps_trainer.clock import to_datetime
 from ps_trainer.store.output import Output
-from ps_trainer.store.record import refuse_newer
-
-VERSION = 1
+from ps_trainer.store.record import VERSION, refuse_newer
 
 _FOLDER = "metrics"
 _UPLOAD_SECONDS = 2.0

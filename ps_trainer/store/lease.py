@@ -24,11 +24,10 @@ from ps_trainer.outages import single_attempt
 from ps_trainer.store.backends.disk import TEMPORARY
 from ps_trainer.store.donefile import DONEFILE, NO_COMMIT_YET, Donefile, uses_objects
 from ps_trainer.store.output import Output
-from ps_trainer.store.record import refuse_newer
+from ps_trainer.store.record import VERSION, refuse_newer
 
 log = logging.getLogger("ps_trainer")
 
-VERSION = 1
 RENEW_SECONDS = 2.0
 STALE_SECONDS = 20.0
 

@@ -27,7 +27,7 @@ from ps_trainer.store.snapshot import FileInfo, Manifest, read_bytes, write_byte
 
 log = logging.getLogger("ps_trainer")
 
-Scorer = Callable[[np.ndarray, np.ndarray, np.ndarray], np.ndarray]  # dense, embeddings, lengths to scores
+Scorer = Callable[..., np.ndarray]  # from the arrays of a batch to scores
 
 _DESCRIPTION, _GRAPH, _CONSTANTS = "model.json", "program.json", "constants.safetensors"
 
@@ -45,7 +45,9 @@ def model_fingerprint(config: Config) -> str:
     """
     name = config.model.name
     code = _built_in_code() if name in BUILT_IN else sorted(_source_of(name).items())
-    return _digest(name.rpartition(":")[2], code, config.model.args, Schema.of(config))
+    return _digest(
+        name.rpartition(":")[2], code, config.model.args, Schema.of(config), config.choices.scale_labels
+    )
 
 
 def describe_model(config: Config, model: nn.Module) -> ModelFiles:
@@ -54,8 +56,12 @@ def describe_model(config: Config, model: nn.Module) -> ModelFiles:
     if name not in BUILT_IN:
         return ModelFiles(model_fingerprint(config), _try_to_trace(model, schema, name), _source_of(name))
     # Without sequences no built-in model reads the features' names, so such jobs share a program.
-    inputs = schema if schema.sequences else (schema.dense_size, schema.widths, len(schema.labels))
-    key = _digest(name, _built_in_code(), config.model.args, inputs)
+    inputs = (
+        schema
+        if schema.sequences
+        else (schema.dense_size, schema.widths, len(schema.labels), schema.stats_size)
+    )
+    key = _digest(name, _built_in_code(), config.model.args, inputs, config.choices.scale_labels)
     program = cached_program(key, lambda: _try_to_trace(model, schema, name))
     return ModelFiles(model_fingerprint(config), program, {})
 
@@ -86,11 +92,14 @@ def load_scorer(files: ModelFiles, config: Config, state_dict: Mapping[str, np.n
     weights = {name: torch.tensor(array) for name, array in state_dict.items()}
     forward = _forward(files, config, weights)
 
-    def score(dense: np.ndarray, embeddings: np.ndarray, lengths: np.ndarray) -> np.ndarray:
+    def score(
+        dense: np.ndarray, embeddings: np.ndarray, lengths: np.ndarray, stats: np.ndarray
+    ) -> np.ndarray:
         if not len(dense):
             return np.empty((0, len(schema.labels)), np.float32)
+        inputs = (dense, embeddings, lengths, stats) if schema.stats_size else (dense, embeddings, lengths)
         with torch.no_grad():
-            output = forward(torch.from_numpy(dense), torch.from_numpy(embeddings), torch.from_numpy(lengths))
+            output = forward(*map(torch.from_numpy, inputs))
             return to_scores(to_logits(output, len(dense), schema).numpy(force=True), config.train)
 
     return score
@@ -129,7 +138,9 @@ def _source_of(name: str) -> dict[str, bytes]:
 @cache
 def _built_in_code() -> str:
     folder = Path(ps_trainer.models.__file__).parent
-    shared = [folder / name for name in ("contract.py", "layers.py", "linear.py", "program.py")]
+    shared = [
+        folder / name for name in ("contract.py", "label_scale.py", "layers.py", "linear.py", "program.py")
+    ]
     return _digest([path.read_bytes() for path in (*shared, *sorted((folder / "builtin").glob("*.py")))])
 
 

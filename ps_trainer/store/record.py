@@ -11,7 +11,8 @@ import xxhash
 from ps_trainer.clock import Pass
 from ps_trainer.errors import UserError
 
-VERSION = 1
+VERSION = 2
+"""The version of the format of all that an output stores."""
 
 _HEAD = re.compile(rb'\t\{"version":(\d+),(?:"sequence":(\d+),)?')
 _TORN = re.compile(rb"\d{0,8}|\d{8}(\t[^\t]*){1,5}|\d{8}(\t[^\t]*){5}\t[0-9a-f]{0,15}")

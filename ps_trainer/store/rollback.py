@@ -77,6 +77,7 @@ def _publish(output: Output, chain: list[Manifest]) -> Ref:
         if not all(table.finite(np.arange(len(table), dtype=np.int32)) for table in tables):
             raise not_finite
         files += write_dump_rows(output, folder, tables, config.dump, base=True)
+    state = {"baseline": newest.state.get("baseline")}
     return snapshot.write_manifest(
-        output, Manifest(folder, newest.pass_, None, tuple(files), newest.servers, newest.config)
+        output, Manifest(folder, newest.pass_, None, tuple(files), newest.servers, newest.config, state)
     )

@@ -17,13 +17,14 @@ from ps_trainer.table.changes import Since
 from ps_trainer.table.keys import Keys, held_by
 from ps_trainer.table.layout import Layout
 from ps_trainer.table.shard import Tables
+from ps_trainer.table.stats import PENDING, carry_over
 from ps_trainer.table.table import Table
 
 Columns = dict[str, np.ndarray]
 
 KEYS, DELETED, ADMISSION = "keys", "deleted", "admission"  # the roles of the files
 _COUNTERS = ("day", "shows", "clicks")
-_CHECKPOINT_COLUMNS = ("id", "table", *_COUNTERS, "weights", "state")
+_CHECKPOINT_COLUMNS = ("id", "table", *_COUNTERS, "weights", "state", "stats")
 _DUMP_COLUMNS = ("id", "table", "weights")
 _DELETED_PER_FILE = 1 << 20
 _FLOAT16_MAX = 65504
@@ -36,6 +37,7 @@ class StoredKeys(NamedTuple):
     keys: Keys
     columns: Columns  # empty if the keys were deleted
     optimizer: str  # whose state the column `state` holds
+    half_lives: tuple[float, ...]  # of the column `stats`, which is there only if there are any
 
 
 def write_checkpoint_rows(output: Output, folder: str, tables: Tables, *, full: bool) -> list[FileInfo]:
@@ -95,6 +97,7 @@ def read_keys(
     for info in _files(manifest, DELETED, shard, servers) + _files(manifest, KEYS, shard, servers):
         columns = read_arrays(output, manifest.folder, info)
         about = json.loads(columns.pop("about").tobytes())
+        half_lives = tuple(map(float, about.get("half_lives", ())))
         ids, stored_tables = columns.pop("id"), columns.pop("table")
         keys = Keys(
             ids, np.array([numbers.get(name, 0) for name in about["tables"]], np.uint16)[stored_tables]
@@ -107,9 +110,8 @@ def read_keys(
             if not ours.any():
                 continue
             which = slice(None) if ours.all() else np.flatnonzero(ours)
-            chunk = StoredKeys(
-                group, keys.take(which), {n: c[which] for n, c in columns.items()}, about["optimizer"]
-            )
+            own = {name: column[which] for name, column in columns.items()}
+            chunk = StoredKeys(group, keys.take(which), own, about["optimizer"], half_lives)
             if columns and (dim := columns["weights"].shape[1]) != settings.dim:
                 raise UserError(
                     f'table "{layout.names[chunk.keys.tables[0]]}" has dim {dim} in {manifest.folder} and '
@@ -121,8 +123,8 @@ def read_keys(
 def _restore(table: Table, chunk: StoredKeys) -> None:
     if not chunk.columns:
         table.discard(chunk.keys)
-        for since in Since:
-            table.changes.deleted[since].clear()
+        for deleted in table.changes.deleted.values():
+            deleted.clear()
         return
     rows = table.insert(chunk.keys)
     records = table.records
@@ -133,6 +135,13 @@ def _restore(table: Table, chunk: StoredKeys) -> None:
     records["values"][rows, table.dim :] = (
         chunk.columns["state"] if same_optimizer else table.optimizer.fresh_state
     )
+    if chunk.half_lives and table.half_lives:
+        stats = records["stats"][rows] = carry_over(
+            chunk.columns["stats"], chunk.half_lives, table.half_lives
+        )
+        table.changes.marks[rows] = np.where(stats[:, -PENDING] != 0, Since.PASS.value, 0)
+    else:
+        records["stats"][rows] = 0
 
 
 def _live_keys(tables: Tables, since: Since, everything: bool) -> Iterator[tuple[Table, Columns]]:
@@ -148,9 +157,10 @@ def _live_keys(tables: Tables, since: Since, everything: bool) -> Iterator[tuple
 
 
 def _published(table: Table, columns: Columns, settings: DumpSettings) -> Columns:
-    """What a dump holds of these keys: the weights of those that reach `dump.min_score`."""
+    """What a dump holds of these keys: the weights and counts of those that reach `dump.min_score`."""
     which = table.scores(columns) >= settings.min_score if settings.min_score else slice(None)
     published = {name: columns[name][which] for name in _DUMP_COLUMNS}
+    published["stats"] = columns["stats"][which, : table.count_width]
     if settings.dtype == "float16":
         published["weights"] = published["weights"].clip(-_FLOAT16_MAX, _FLOAT16_MAX).astype(np.float16)
     return published
@@ -171,8 +181,13 @@ def _write(
     files: list[FileInfo] = []
     for table, columns in chunks:
         if count := len(columns["id"]):
-            about = json.dumps({"tables": tables.layout.names, "optimizer": table.settings.optimizer.name})
-            arrays = columns | {"about": np.frombuffer(about.encode(), np.uint8)}
+            about = {
+                "tables": tables.layout.names,
+                "optimizer": table.settings.optimizer.name,
+                "half_lives": list(map(str, tables.half_lives)),
+            }
+            arrays = {name: each for name, each in columns.items() if name != "stats" or tables.half_lives}
+            arrays |= {"about": np.frombuffer(json.dumps(about).encode(), np.uint8)}
             name = _name(role, tables.shard, len(files))
             files.append(
                 write_arrays(output, folder, name, arrays, role=role, shard=tables.shard, count=count)

@@ -17,13 +17,11 @@ from ps_trainer.store import record
 from ps_trainer.store.donefile import Donefile
 from ps_trainer.store.folders import FOLDER_NAME, MANIFEST
 from ps_trainer.store.output import Output
-from ps_trainer.store.record import Ref, checksum
+from ps_trainer.store.record import VERSION, Ref, checksum
 
 T = TypeVar("T")
 R = TypeVar("R")
 
-VERSION = 1
-"""The version of the manifest and of the files that it lists."""
 PUBLISHED_AGAIN = (
     "A running job publishes a damaged dump again by itself, and so does the next `ps-trainer train`"
 )
@@ -185,12 +183,19 @@ def _parse_manifest(output: Output, folder: str, data: bytes) -> Manifest:
             parent=record.ref_from_json(stored["parent"]),
             files=tuple(FileInfo(*(info[key] for key in _FILE_KEYS)) for info in stored["files"]),
             servers=stored["servers"],
-            config=stored["config"],
+            config=stored["config"] if stored["version"] > 1 else _with_choices(stored["config"]),
             state=stored["state"],
             version=stored["version"],
         )
     except (ValueError, KeyError, TypeError):
         raise DamageError(f"{path} is damaged: it is not a manifest") from None
+
+
+def _with_choices(config: dict[str, Any]) -> dict[str, Any]:
+    """A job of format 1 had no stats and did not scale its labels, and its config does not say so."""
+    for section, key, value in (("embedding", "stats", []), ("train", "scale_labels", False)):
+        config.get(section, {}).setdefault(key, value)
+    return config
 
 
 def _read_checked(output: Output, name: str, expected: str, size: int | None = None) -> bytes:

@@ -1,4 +1,4 @@
-"""Which keys changed or were deleted since the last checkpoint, and since the last dump."""
+"""Which keys changed or were deleted since the last checkpoint, the last dump and the last pass."""
 
 from collections.abc import Iterator
 from enum import IntEnum
@@ -13,9 +13,12 @@ _ROWS_SCANNED_AT_ONCE = 1 << 22
 class Since(IntEnum):
     CHECKPOINT = 1
     DUMP = 2
+    PASS = 4
 
 
-CHANGED = np.uint8(Since.CHECKPOINT | Since.DUMP)
+_SAVES = (Since.CHECKPOINT, Since.DUMP)
+UNSAVED = np.uint8(sum(_SAVES))
+CHANGED = np.uint8(sum(Since))
 
 
 class Changes:
@@ -23,7 +26,7 @@ class Changes:
 
     def __init__(self) -> None:
         self.marks = np.zeros(0, np.uint8)
-        self.deleted: dict[Since, list[Keys]] = {since: [] for since in Since}
+        self.deleted: dict[Since, list[Keys]] = {since: [] for since in _SAVES}
 
     def grow(self, rows: int) -> None:
         self.marks = np.pad(self.marks, (0, rows - len(self.marks)))
@@ -44,4 +47,4 @@ class Changes:
 
     def forget(self, since: Since) -> None:
         self.marks &= CHANGED ^ since.value
-        self.deleted[since] = []
+        self.deleted.get(since, []).clear()

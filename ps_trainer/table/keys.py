@@ -25,6 +25,11 @@ class Sums(NamedTuple):
     values: np.ndarray  # the gradient, or under geo how far the key's weights and state moved
     shows: np.ndarray
     clicks: np.ndarray
+    pending: np.ndarray | None = None  # what the stats gain, if there are any
+
+    def take(self, which: slice) -> "Sums":
+        pending = None if self.pending is None else self.pending[which]
+        return Sums(self.values[which], self.shows[which], self.clicks[which], pending)
 
 
 @inlined

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ps_trainer.config import Config
+from ps_trainer.config.embedding import stats_inputs
 from ps_trainer.data.rows import Rows
 from ps_trainer.table.distinct import distinct
 from ps_trainer.table.intrinsics import (
@@ -18,12 +19,14 @@ from ps_trainer.table.intrinsics import (
 )
 from ps_trainer.table.keys import Keys, Sums, server_of
 from ps_trainer.table.layout import Layout
+from ps_trainer.table.stats import PENDING
 
 # A group's plan has one such line for each of its features. The last `most` ids of a cell reach the model,
 # `stride` columns apart from `column` on. A pooled feature has stride 0, so all its ids add up in one place.
 # A sequence has its dim as the stride, so its ids stand side by side.
 _LINE = np.dtype([(name, np.int64) for name in ("feature", "column", "mean", "most", "stride")])
 _ALL = 1 << 40
+_PENDING_DIM = as_constant(PENDING)
 
 
 class Indexed(NamedTuple):
@@ -57,6 +60,14 @@ class Lookup:
         self._dims = [as_constant(group.settings.dim) for group in layout.groups]
         self._sequences = [(n, each.sequence) for n, each in enumerate(features) if each.sequence]
 
+        self._stats_dim = as_constant(len(stats_inputs(config.choices.half_lives)))
+        self._stats_plans = [plan.copy() for plan in self._plans]
+        for plan in self._stats_plans:
+            plan["column"] = plan["feature"] * len(self._stats_dim)
+            plan["mean"], plan["most"], plan["stride"] = True, _ALL, 0
+        counted = _counted_features(config)
+        self._counted = [plan["feature"][counted[plan["feature"]]] for plan in self._plans]
+
     def index(self, rows: Rows, servers: int = 1) -> Indexed:
         ids, tables, places = distinct(rows.ids, _tables_by_id(rows.offsets, self._table_of))
         if servers * len(self.groups) == 1:
@@ -86,16 +97,62 @@ class Lookup:
             lengths[:, column] = np.minimum(counts, most)
         return embeddings, lengths
 
+    def pool_stats(
+        self, indexed: Indexed, inputs: list[np.ndarray], start: int = 0, stop: int | None = None
+    ) -> np.ndarray:
+        """For the rows [start, stop), each feature's mean of its keys' `inputs`, side by side."""
+        features, stop = len(self._table_of), len(indexed.rows) if stop is None else stop
+        stats = np.zeros((stop - start, features * len(self._stats_dim)), np.float32)
+        offsets = indexed.rows.offsets[start * features :]
+        for plan, values in zip(self._stats_plans, inputs, strict=True) if self._stats_dim else ():
+            _pool(stats, offsets, features, indexed.places, None, plan, values, self._stats_dim)
+        return stats
+
     def new_sums(self, indexed: Indexed) -> list[Sums]:
-        sizes = [(len(keys.ids), len(dim)) for keys, dim in zip(indexed.keys, self._dims, strict=True)]
-        return [Sums(np.zeros((n, dim), "f4"), np.zeros(n, "f4"), np.zeros(n, "f4")) for n, dim in sizes]
+        sums = []
+        for keys, dim in zip(indexed.keys, self._dims, strict=True):
+            n = len(keys.ids)
+            pending = np.zeros((n, PENDING), "f4") if self._stats_dim else None
+            sums.append(Sums(np.zeros((n, len(dim)), "f4"), np.zeros(n, "f4"), np.zeros(n, "f4"), pending))
+        return sums
 
     def fold(self, indexed: Indexed, gradient: np.ndarray, start: int, into: list[Sums]) -> None:
         """The reverse of `pool`: adds the gradient of the rows from `start` on, and their counts, by key."""
         rows, features = indexed.rows, len(self._table_of)
         cells = rows.offsets[start * features :], features, indexed.places, rows.id_weights
         for plan, dim, sums in zip(self._plans, self._dims, into, strict=True):
-            _fold(gradient, rows.labels[start:], *cells, plan, *sums, dim)
+            _fold(gradient, rows.labels[start:], *cells, plan, *sums[:3], dim)
+
+    def fold_stats(self, indexed: Indexed, scores: np.ndarray, start: int, into: list[Sums]) -> None:
+        """Adds what the rows from `start` on, which got these scores, mean for their keys' stats."""
+        rows, features, part = indexed.rows, len(self._table_of), slice(start, start + len(scores))
+        by_row = np.ones((len(scores), PENDING), np.float32)
+        by_row[:, 1] = rows.labels[part, 0]
+        by_row[:, 2] = by_row[:, 1] - scores[:, 0]
+        if rows.weights is not None:
+            by_row *= rows.weights[part, None]
+        for counted, sums in zip(self._counted, into, strict=True):
+            if sums.pending is not None:
+                _spread(
+                    by_row, rows.offsets[start * features :], features, indexed.places, counted, sums.pending
+                )
+
+
+def _counted_features(config: Config) -> np.ndarray:
+    """By feature: whether its rows count in its keys' stats.
+
+    A history of items that shares the item's table would blur each item's rate with the rates of others.
+    """
+    features = config.data.sparse
+    is_list = [bool(each.sequence or each.separator) for each in features]
+    of_single_ids = {each.table_name for each, many in zip(features, is_list, strict=True) if not many}
+    return np.array(
+        [
+            not many or each.table_name not in of_single_ids
+            for each, many in zip(features, is_list, strict=True)
+        ],
+        bool,
+    )
 
 
 @allocating_kernel
@@ -188,6 +245,22 @@ def _fold(
                     scale = _scale(id_weights, at, stop - first if line.mean else 1)
                     add_scaled(sums, place * len(dim), gradient, column, scale, dim)
                     column += line.stride
+
+
+@kernel
+def _spread(
+    by_row: np.ndarray,
+    offsets: np.ndarray,
+    features: int,
+    places: np.ndarray,
+    counted: np.ndarray,
+    sums: np.ndarray,
+) -> None:
+    for row in range(len(by_row)):
+        for feature in counted:
+            first, stop = _cell(offsets, row * features + feature)
+            for at in range(first, stop):
+                add_scaled(sums, _place(places, at) * PENDING, by_row, row * PENDING, 1, _PENDING_DIM)
 
 
 # Unsigned indices spare Numba's test for negative ones.

@@ -11,6 +11,7 @@ from ps_trainer.table.admission import Admission
 from ps_trainer.table.changes import Since
 from ps_trainer.table.keys import Keys, Sums, held_by
 from ps_trainer.table.layout import Layout
+from ps_trainer.table.stats import PENDING
 from ps_trainer.table.table import Table
 
 _CHUNK_ROWS = 1 << 14
@@ -27,7 +28,10 @@ class Tables:
             # The salts ignore the job's seed, so that stored counts stay valid if the seed changes.
             self.admission = Admission(config.embedding.admission_mb, self.layout.salts(0), shard, servers)
         salts = self.layout.salts(config.seed)
-        self._tables = [Table(group.settings, salts, self.admission) for group in self.layout.groups]
+        self.half_lives = config.choices.half_lives
+        self._tables = [
+            Table(group.settings, salts, self.admission, self.half_lives) for group in self.layout.groups
+        ]
         cap = config.embedding.max_keys
         self._cap = None if cap is None else len(range(shard, cap, servers))
         self._published_from = config.dump.min_score
@@ -51,6 +55,10 @@ class Tables:
         return all(
             table.finite(rows) for table in self for rows in table.changes.rows(Since.CHECKPOINT, _CHUNK_ROWS)
         )
+
+    def settle_stats(self, passes: int) -> None:
+        for table in self if self.half_lives else ():
+            table.settle_stats(passes)
 
     def end_day(self, day: int) -> int:
         """Ages all counts, and returns how many keys were evicted."""
@@ -76,7 +84,10 @@ def warm_up(config: Config) -> None:
         shows = np.array([group.settings.admit_after], np.float32)
         table.reserve(1024)
         rows = table.find(keys)
-        table.push(keys, rows, Sums(table.gather(rows), shows, shows), rates, 0)
+        pending = np.ones((1, PENDING), np.float32) if tables.half_lives else None
+        table.push(keys, rows, Sums(table.gather(rows), shows, shows, pending), rates, 0)
+        table.counts(rows)
+        tables.settle_stats(1)
         if STRATEGIES[config.train.strategy].pushes_differences:
             table.add(keys, rows, Sums(table.gather(rows, with_state=True), shows, shows), rates, 0)
         if group.settings.expire_days or group.settings.min_score or config.embedding.max_keys:

@@ -4,14 +4,15 @@ import numpy as np
 
 from ps_trainer.config.embedding import TableSettings
 from ps_trainer.table.admission import Admission
-from ps_trainer.table.changes import CHANGED, Changes
+from ps_trainer.table.changes import CHANGED, UNSAVED, Changes, Since
 from ps_trainer.table.index import ABSENT
 from ps_trainer.table.intrinsics import AHEAD, kernel, prefetch
 from ps_trainer.table.keys import GOLDEN, Keys, Sums, mix
 from ps_trainer.table.optimizers import Optimizer
 from ps_trainer.table.rowmap import RowMap
+from ps_trainer.table.stats import PENDING, add_pending, count_width, gather_counts, settle
 
-# With 9 weights and AdaGrad's sum before them, a row fills exactly one cache line.
+# With 9 weights and AdaGrad's sum before them, a row without stats fills exactly one cache line.
 # Shows are float64 since a float32 stops counting at 16.7 million.
 _COLUMNS = [
     ("clicks", np.float32),
@@ -24,9 +25,13 @@ _COLUMNS = [
 
 class Table(RowMap):
     def __init__(
-        self, settings: TableSettings, salts: np.ndarray, admission: Admission | None = None
+        self,
+        settings: TableSettings,
+        salts: np.ndarray,
+        admission: Admission | None = None,
+        half_lives: tuple[float, ...] = (),
     ) -> None:
-        self.settings = settings
+        self.settings, self.half_lives, self.count_width = settings, half_lives, count_width(half_lives)
         self.optimizer = Optimizer(settings)
         self.state_size = len(self.optimizer.fresh_state)
         self.changes = Changes()
@@ -34,7 +39,8 @@ class Table(RowMap):
         self._first_range = np.clip([-settings.init_range, settings.init_range], *settings.bounds).tolist()
         self._admission = admission if settings.admit_after > 1 else None
         values = ("values", np.float32, (settings.dim + self.state_size,))
-        super().__init__(settings.dim, np.dtype([values, *_COLUMNS], align=True))
+        stats = ("stats", np.float32, (self.count_width + PENDING if half_lives else 0,))
+        super().__init__(settings.dim, np.dtype([values, *_COLUMNS, stats], align=True))
 
     @property
     def nbytes(self) -> int:
@@ -47,6 +53,18 @@ class Table(RowMap):
         values = self._records["values"][rows]
         values[rows == ABSENT] = np.concatenate([self._no_weights, self.optimizer.fresh_state])
         return values
+
+    def counts(self, rows: np.ndarray) -> np.ndarray:
+        """A copy of the stats' counts as they were when the pass began. An absent key has zeros."""
+        counts = np.empty((len(rows), self.count_width), np.float32)
+        gather_counts(self._records["stats"], rows, counts)
+        return counts
+
+    def settle_stats(self, passes: int) -> None:
+        """Lets the rows of the pass that has just ended count."""
+        for rows in self.changes.rows(Since.PASS, 1 << 16):
+            settle(self._records["stats"], rows, self.half_lives, passes)
+            self.changes.marks[rows] = UNSAVED
 
     def push(self, keys: Keys, rows: np.ndarray, sums: Sums, rates: np.ndarray, day: int) -> None:
         """Counts and updates unique keys, and creates those that are admitted.
@@ -72,7 +90,8 @@ class Table(RowMap):
         """These rows' fields by name, with `values` split into weights and state. A slice gives views."""
         records = self.records[rows] if isinstance(rows, slice) else self.records.take(rows)
         weights, state = np.hsplit(records["values"], [self.dim])
-        return {name: records[name] for name, _ in _COLUMNS} | {"weights": weights, "state": state}
+        named = {name: records[name] for name, _ in _COLUMNS}
+        return named | {"weights": weights, "state": state, "stats": records["stats"]}
 
     def finite(self, rows: np.ndarray) -> bool:
         return bool(np.isfinite(self._records["values"][rows]).all())
@@ -97,13 +116,15 @@ class Table(RowMap):
         _count(
             records["shows"], records["clicks"], records["day"], self.changes.marks, rows, shows, clicks, day
         )
+        if sums.pending is not None:
+            add_pending(records["stats"], rows, sums.pending)
         return rows
 
     def _create(self, keys: Keys, rates: np.ndarray) -> np.ndarray:
         first = len(self)
         rows = self.insert(keys)
         new = self._records[first : len(self)]
-        new["shows"] = new["clicks"] = 0
+        new["shows"] = new["clicks"] = new["stats"] = 0
         new["values"][:, self.dim :] = self.optimizer.fresh_state
         low, high = self._first_range
         _draw_weights(self._cells, self._stored, first, len(self), self.dim, self._salts, rates, low, high)

@@ -6,10 +6,12 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from ps_trainer.clock import Pass
+from ps_trainer.config.job import Choices
 from ps_trainer.data.rows import BadRow, Breakdown
 from ps_trainer.data.splits import Split
 from ps_trainer.store.record import Ref
 from ps_trainer.table.keys import Keys, Sums
+from ps_trainer.table.stats import Baseline
 
 # A split's position is the index of its first batch that is not applied yet, or DONE after its last.
 DONE = 1 << 62
@@ -30,11 +32,13 @@ class Task(NamedTuple):
     number: int
     pass_: Pass
     rates: Rates
+    choices: Choices
+    baseline: Baseline
     learn: bool = False  # if not, the rows are only scored
     scores: bool = True  # whether reports carry the scores
     predictions: bool = False  # whether reports also carry the columns of `data.keep`
     probe: bool = False  # whether reports carry a Probe
-    size: int = 0  # the bytes of all the splits
+    rows_done: int = 0  # by earlier tasks of the same pass
     batches_per_split: int | None = None  # None for all of them
     may_pause: bool = False  # for a provisional checkpoint, or because a signal stops the job
 
@@ -61,6 +65,7 @@ class Update(NamedTuple):
     sparse: list[Sums]  # by group of tables, for each key that was pulled
     dense: np.ndarray  # the mean gradient, or under geo how far the weights moved
     used: np.ndarray  # bool by dense parameter: whether it has a gradient
+    rate_shares: np.ndarray  # float32 by table: what is left of its learning rate on rows as wide as these
     buffers: np.ndarray
     running_stats: Sequence[tuple[int, int, float]] = ()  # see `DenseState.running_stats`
 
@@ -89,6 +94,7 @@ class Report(NamedTuple):
     scored: Scored | None
     probe: Probe | None = None
     features: np.ndarray | None = None  # what a FeatureCounter counted, if the task's reports carry scores
+    label_sums: np.ndarray | None = None  # what the rows add to the baseline, if they were trained on
 
 
 class Push(NamedTuple):
@@ -106,6 +112,7 @@ class Step(NamedTuple):  # -> Weights, or None if there is no pull
 
 class Weights(NamedTuple):
     sparse: list[np.ndarray]  # by group of tables
+    counts: list[np.ndarray]  # by group of tables: the keys' stats as they were when the pass began
     dense: np.ndarray
     buffers: np.ndarray
     steps: int
@@ -121,6 +128,9 @@ class Assignment(NamedTuple):
     number: int
     split: Split
     position: int
+    cuts: tuple[
+        int, ...
+    ] = ()  # where the servers stand after a worker has died; no push may reach across one
 
 
 class Work(NamedTuple):  # -> WorkDone, once all of the worker's pushes are applied
@@ -153,6 +163,7 @@ class DenseSlice(NamedTuple):
 class Restore(NamedTuple):  # -> the number of keys
     checkpoint: Ref | None
     warm: bool  # whether the checkpoint is in the output of `warm_start`
+    choices: Choices
     dense: DenseSlice
     offsets: np.ndarray  # where each parameter starts in the whole net's weights
     steps: int
@@ -193,6 +204,7 @@ class IsFinite(NamedTuple):  # -> bool
 
 class EndPass(NamedTuple):  # -> Usage, after decay and eviction
     pass_: Pass
+    passes: int  # how many have ended with it, by the baseline's count
 
 
 class Usage(NamedTuple):

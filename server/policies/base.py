@@ -79,7 +79,8 @@ class UpdatePolicy(ABC):
 
     def update(self, found: list[Found], update: Update) -> None:
         rates, factor = self.task.rates, rate_factor(self.settings.schedule, self.shard.steps)
-        self.change_weights(found, update, rates.dense * factor, rates.tables * np.float32(factor))
+        table_rates = rates.tables * update.rate_shares * np.float32(factor)
+        self.change_weights(found, update, rates.dense * factor, table_rates)
         self.shard.dense.buffers = update.buffers.copy()
         self.shard.steps += update.steps
 
@@ -104,5 +105,6 @@ class UpdatePolicy(ABC):
         found, dense, steps = self.shard.sparse.find(pull.keys), self.shard.dense, self.shard.steps
         self._pulled[worker, pull.ticket] = _Pulled(found, steps, dense.buffers)
         keys, absent = self.read_keys(found), [each.rows == ABSENT for each in found]
-        weights = Weights(keys, dense.weights.copy(), dense.buffers, steps, len(self.pushes), pause, absent)
+        counts, workers = self.shard.sparse.counts(found), len(self.pushes)
+        weights = Weights(keys, counts, dense.weights.copy(), dense.buffers, steps, workers, pause, absent)
         pending.answer.set_result(weights)

@@ -1,5 +1,6 @@
 """`sync`: waits for a push from each worker that still has data, and applies them as one update."""
 
+import math
 from functools import reduce
 
 import numpy as np
@@ -47,17 +48,19 @@ def _join(parts: list[tuple[list[Found], Update]]) -> tuple[list[Found], Update]
     # A buffer that is the same on all workers keeps its exact value, which a mean would round.
     unchanged = np.logical_and.reduce([update.buffers == first for update in updates])
     used = np.logical_or.reduce([update.used for update in updates])
-    joined = Update(rows, 1, [each for _, each in groups], dense, used, np.where(unchanged, first, buffers))
+    rate_shares = np.minimum.reduce([update.rate_shares for update in updates])
+    sparse = [each for _, each in groups]
+    joined = Update(rows, 1, sparse, dense, used, rate_shares, np.where(unchanged, first, buffers))
     return [found for found, _ in groups], joined
 
 
 def _join_group(found: list[Found], updates: list[Sums]) -> tuple[Found, Sums]:
     ids, tables, places = distinct(*map(np.concatenate, zip(*(each.keys for each in found), strict=True)))
-    rows, dim = np.empty(len(ids), found[0].rows.dtype), updates[0].values.shape[1]
-    sums = Sums(*(np.zeros(shape, np.float32) for shape in ((len(ids), dim), len(ids), len(ids))))
+    rows = np.empty(len(ids), found[0].rows.dtype)
+    totals = [np.zeros((len(ids), *part.shape[1:]), np.float32) for part in updates[0] if part is not None]
     for each, update in zip(found, updates, strict=True):
         own, places = places[: len(each.rows)], places[len(each.rows) :]
         rows[own] = each.rows
-        for total, part, width in zip(sums, update, (dim, 1, 1), strict=True):
-            add_by_place(total, part, own, as_constant(width))
-    return Found(Keys(ids, tables), rows), sums
+        for total, part in zip(totals, update, strict=False):
+            add_by_place(total, part, own, as_constant(math.prod(total.shape[1:])))
+    return Found(Keys(ids, tables), rows), Sums(*totals)

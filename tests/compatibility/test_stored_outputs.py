@@ -106,7 +106,7 @@ def test_the_fixtures_of_a_format_cover_each_kind_of_stored_thing_and_are_small(
 
 
 def test_records_and_manifests_are_written_byte_for_byte_as_in_the_present_formats_fixtures(tmp_path):
-    for fixture in Path(__file__).with_name(f"format-{max(record.VERSION, snapshot.VERSION)}").iterdir():
+    for fixture in Path(__file__).with_name(f"format-{record.VERSION}").iterdir():
         stored, copy = Output(fixture / "output"), Output(tmp_path / fixture.name)
         records = list(Donefile(stored).newest_first())[::-1]
         lines = [record.format_line(each, "/srv/ctr/output") for each in records]

@@ -60,10 +60,17 @@ def keys(section, prefix="", parents=()):
                 yield from keys(part, f"{prefix}{name}.", (section, *parents))
 
 
-def signature(call):
-    """With defaults, and without annotations."""
-    parameters = inspect.signature(call).parameters.values()
-    return str(inspect.Signature([each.replace(annotation=each.empty) for each in parameters]))
+def signature(call, without=0):
+    """With defaults, without annotations, and without the last so many parameters."""
+    parameters = [each.replace(annotation=each.empty) for each in inspect.signature(call).parameters.values()]
+    return str(inspect.Signature(parameters[: len(parameters) - without]))
+
+
+def signatures(name, call):
+    """Also the pinned form from before optional parameters were added at the end."""
+    yield f"{name}{signature(call)}"
+    optional = sum(each.default is not each.empty for each in inspect.signature(call).parameters.values())
+    yield from {f"{name}{signature(call, without)}" for without in range(1, optional + 1)} & set(PINNED)
 
 
 def model_imports():
@@ -73,14 +80,16 @@ def model_imports():
     for module in [*shared, *(model.__module__ for model in BUILT_IN.values())]:
         for name, member in vars(pkgutil.resolve_name(module)).items():
             if name[0] != "_" and getattr(member, "__module__", None) == module:
-                yield f"import {module}.{name}{signature(member)}"
+                yield from signatures(f"import {module}.{name}", member)
                 if forward := getattr(member, "forward", None):
-                    yield f"import {module}.{name}.forward{signature(forward)}"
+                    yield from signatures(f"import {module}.{name}.forward", forward)
 
 
 def models():
     """What a model is given, and the names under which checkpoints hold the built-in ones' weights."""
-    schema = Schema(1, {"item": 2, "history": 2}, {"history": 3}, tables={"item": "item", "history": "item"})
+    schema = Schema(
+        1, {"item": 2, "history": 2}, {"history": 3}, tables={"item": "item", "history": "item"}, stats_size=2
+    )
     for given in (schema, Batch.blank(schema, 1)):
         for name in (name for name in dir(given) if name[0] != "_"):
             member = getattr(given, name)

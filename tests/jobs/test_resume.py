@@ -197,6 +197,7 @@ def test_a_warm_start_keeps_what_fits_and_says_what_starts_fresh(sites):
     assert "holds no checkpoint" in new.train(expect=2)
 
     new.settings["warm_start"] = str(old.folder / "output")
+    new.settings["model.args"] = {"hidden": [64, 8]}
     console, before, after = new.train(), old.state(), new.state()
     assert f"loaded {len(before['user/id']) + len(before['item/id'])} keys" in console
     assert 'table "tags" is new' in console

@@ -1,5 +1,7 @@
 """What all four strategies must do, and what sets each apart."""
 
+from collections import defaultdict
+
 import numpy as np
 import pytest
 import torch
@@ -87,7 +89,7 @@ class PlainTable:
 
     def __init__(self, config, number):
         self.weights, self.sums = {}, {}
-        self.settings, self.number = config.embedding.optimizer, number
+        self.settings, self.number = config.tables[FEATURES[number]].optimizer, number
         self.source = Tables(config)[0]
 
     def first_values(self, id_):
@@ -111,21 +113,61 @@ class PlainTable:
             self.weights[id_] = weights - step
 
 
+class PlainStats:
+    """The stats as docs/tables.md defines them, from a list of all rows by pass."""
+
+    def __init__(self, half_lives):
+        self.half_lives, self.passes = half_lives, []
+
+    def begin_pass(self):
+        self.passes.append(defaultdict(list))
+
+    def add(self, rows, scores):
+        for at, (click, score) in enumerate(zip(rows["click"], scores, strict=True)):
+            for key in [None, *(key for name in FEATURES for key in self.keys(name, rows[name][at]))]:
+                self.passes[-1][key].append([1, click, click - score])
+
+    def inputs(self, rows):
+        def pooled(name, cell):
+            return np.mean([self.of_key(key) for key in self.keys(name, cell)] or [np.zeros(7)], axis=0)
+
+        columns = [[pooled(name, cell) for cell in rows[name]] for name in FEATURES]
+        return torch.tensor(np.hstack(columns), dtype=torch.float32)
+
+    def keys(self, name, cell):
+        return [(name, each) for each in str(cell).split("|") if each]
+
+    def sums(self, key):
+        """Shows, clicks and residuals by half-life, over the passes before this one."""
+        earlier = [np.sum(each.get(key, [[0, 0, 0]]), axis=0) for each in self.passes[:-1]]
+        kept = [[0.5 ** (age / each) for age in range(len(earlier))][::-1] for each in self.half_lives]
+        return (np.array(kept) @ np.reshape(earlier, (-1, 3))).T
+
+    def of_key(self, key):
+        (shows, clicks, residuals), (all_shows, all_clicks, _) = self.sums(key), self.sums(None)
+        usual = (all_clicks + 4 * (all_clicks[-1] + 0.5) / (all_shows[-1] + 1)) / (all_shows + 4)
+        rate = (clicks + 4 * usual) / (shows + 4)
+        odds = np.log(rate / (1 - rate)) - np.log(usual / (1 - usual))
+        return [*np.log1p(shows) / 10, *odds, residuals[0] / (shows[0] * usual[0] * (1 - usual[0]) + 1.5)]
+
+
 def train_plainly(config, passes, rows_per_step):
     model, schema = build_model(config), Schema.of(config)
     tables = [PlainTable(config, number) for number in range(3)]
     optimizer = torch.optim.Adam(model.parameters(), lr=0.001)
     warmup, clip_norm = config.train.schedule.warmup_steps, config.train.clip_norm
     schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: min(1, (step + 1) / (warmup or 1)))
+    stats = PlainStats(config.choices.half_lives)
     for files in passes:
+        stats.begin_pass()
         for start in range(0, max(len(file["row"]) for file in files), rows_per_step):
             rows = {key: [v for file in files for v in file[key][start:][:rows_per_step]] for key in files[0]}
             pooled = torch.cat(
                 [table.pull(rows[name]) for table, name in zip(tables, FEATURES, strict=True)], 1
             )
-            logits = model(
-                Batch(schema, torch.tensor(rows["price"])[:, None][:, : schema.dense_size], pooled, None)
-            ).view(-1)
+            dense = torch.tensor(rows["price"])[:, None][:, : schema.dense_size]
+            logits = model(Batch(schema, dense, pooled, None, stats.inputs(rows))).view(-1)
+            stats.add(rows, logits.sigmoid().tolist())
             labels = torch.tensor(rows["click"], dtype=torch.float32)
             torch.nn.functional.binary_cross_entropy_with_logits(logits, labels, reduction="sum").backward()
             if clip_norm:

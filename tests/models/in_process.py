@@ -61,13 +61,13 @@ class Trainer:
     """Default settings, over one table of small whole-number ids. An id is zeros until its first update."""
 
     def __init__(self, config: Config, ids: int = 1) -> None:
-        self._config = config
+        self._config, self._sparse = config, config.embedding.optimizer.with_defaults(stats=False)
         self.network = network_of(config)
         state = self.network.state
         self._optimizer = FlatOptimizer(config.train.optimizer, state.offsets, 0, len(state.weights))
         self._table = np.zeros((ids, config.embedding.dim), np.float32)
         self._initial = np.random.default_rng(0).uniform(-0.01, 0.01, self._table.shape)
-        self._squares = np.full((ids, 1), config.embedding.optimizer.initial_sum)
+        self._squares = np.full((ids, 1), self._sparse.initial_sum)
 
     def train(self, labels: np.ndarray, dense: np.ndarray, ids: np.ndarray, batch_size: int) -> np.ndarray:
         """Gives each row's scores from before it was trained on. Sequences are full."""
@@ -90,4 +90,4 @@ class Trainer:
         self._table[ids] += self._initial[ids]
         self._initial[ids] = 0
         self._squares += np.square(summed).mean(1, keepdims=True)
-        self._table -= self._config.embedding.optimizer.lr * summed / np.sqrt(self._squares)
+        self._table -= self._sparse.lr * summed / np.sqrt(self._squares)

@@ -62,7 +62,9 @@ def assert_agrees_with_plain_torch(config, loss, count=50):
 @pytest.mark.parametrize(("name", "label"), [("wide_deep", "click"), ("shared_bottom", ["click", "buy"])])
 def test_each_loss_has_the_gradient_of_its_formula(name, label, loss):
     setting, formula = LOSSES[loss]
-    assert_agrees_with_plain_torch(configure(name, train={"loss": setting}, label=label), formula)
+    assert_agrees_with_plain_torch(
+        configure(name, train={"loss": setting, "scale_labels": False}, label=label), formula
+    )
 
 
 def test_a_large_linear_layer_gives_what_that_of_torch_does():

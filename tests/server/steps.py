@@ -9,6 +9,7 @@ from passes.execution.rates import rates_of
 from ps_trainer.clock import Pass
 from ps_trainer.config import Config
 from ps_trainer.table.keys import Keys, Sums
+from ps_trainer.table.stats import Baseline
 from ps_trainer.wire.messages import (
     BatchRange,
     Begin,
@@ -33,8 +34,9 @@ class Driver:
         net, self.applied = DenseNet(config), []
         self.server = Server(config, 0, Observer(self.applied.append, threading.Event()))
         self._dense, self._handlers = net.to_slices({})[0], self.server.handlers()
-        self._task = Task(0, Pass(0, 60, 60), rates_of(config, net.state.trainable(()), 1), learn=True)
-        self.ask(Restore(None, False, self._dense, net.offsets, 0))
+        rates, choices = rates_of(config, net.state.trainable(()), 1), config.choices
+        self._task = Task(0, Pass(0, 60, 60), rates, choices, Baseline.empty(choices.half_lives), learn=True)
+        self.ask(Restore(None, False, choices, self._dense, net.offsets, 0))
         self.ask(Begin(self._task, {}, list(workers), None))
 
     def ask(self, request):
@@ -47,7 +49,7 @@ class Driver:
         """The worker's split has its own number. `pull` is the ticket of a pull that goes along."""
         one, dense = np.ones(1, np.float32), self._dense
         sparse = Sums(np.full((1, 9), gradient, np.float32), one, one)
-        update = Update(1, 1, [sparse], dense.weights, self._task.rates.trainable, dense.buffers)
+        update = Update(1, 1, [sparse], dense.weights, self._task.rates.trainable, one, dense.buffers)
         push = Push(ticket, [BatchRange(worker, batch, batch + 1)], update, Report(1, {}, [], None))
         return self.ask(Step(worker, push, None if pull is None else Pull(pull, KEYS)))
 

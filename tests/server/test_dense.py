@@ -30,6 +30,6 @@ def test_pushes_from_one_stale_pull_leave_the_buffers_as_one_worker_would(moment
                 each(batch)
                 each.last_seen[worker] = 1
         buffers = state.buffers()
-        update = Update(48, 3, [], nothing, nothing, buffers, state.running_stats(pulled, buffers))
+        update = Update(48, 3, [], nothing, nothing, nothing, buffers, state.running_stats(pulled, buffers))
         shard.buffers = shard.merged(pulled, update)
     np.testing.assert_allclose(shard.buffers, expected.buffers(), rtol=1e-4, atol=1e-6)

@@ -49,8 +49,8 @@ def test_a_chain_is_read_full_one_first_and_its_parents_are_checked(local):
 
 
 def test_a_newer_manifest_is_refused(local):
-    ref = write_manifest(local, Manifest(fresh_folder("inference", hour(1)), hour(1), version=2))
-    with pytest.raises(UserError, match=r"manifest.json has format version 2.*upgrade"):
+    ref = write_manifest(local, Manifest(fresh_folder("inference", hour(1)), hour(1), version=3))
+    with pytest.raises(UserError, match=r"manifest.json has format version 3.*upgrade"):
         read_manifest(local, ref)
 
 

@@ -14,7 +14,12 @@ def make_config(
     sparse: Sequence[Any] = ("a", "b"), top: dict[str, Any] | None = None, **embedding: Any
 ) -> Config:
     data = {"path": "data/%Y%m%d/%H", "label": "click", "sparse": list(sparse)}
-    fields = {"output": "out", "passes": {"days": "20240101+2"}, "data": data, "embedding": embedding}
+    fields = {
+        "output": "out",
+        "passes": {"days": "20240101+2"},
+        "data": data,
+        "embedding": {"stats": []} | embedding,
+    }
     return Config(**fields | (top or {}))
 
 

@@ -40,7 +40,7 @@ def test_the_sender_may_change_an_array_at_once():
 
 
 def test_only_messages_are_built():
-    assert decode(encode(EndPass(Pass(0, 60, 60)))).pass_.day == "19700101"
+    assert decode(encode(EndPass(Pass(0, 60, 60), 1))).pass_.day == "19700101"
     with pytest.raises(pickle.UnpicklingError, match="getpid is not allowed"):
         decode(encode(os.getpid))
     with pytest.raises(ValueError, match="OBJECT"):

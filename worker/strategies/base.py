@@ -7,9 +7,12 @@ import numpy as np
 from ps_trainer.config import Config
 from ps_trainer.data.rows import Rows
 from ps_trainer.models.network import Gradients, Network
+from ps_trainer.table.keys import Sums
 from ps_trainer.table.lookup import Indexed, Lookup
+from ps_trainer.table.stats import InputReader, label_sums
 from ps_trainer.wire.messages import Report, Scored, Update, Weights, Work
 from worker.chunks import Chunk, Part
+from worker.rate_shares import RateShares
 
 
 class Computation(ABC):
@@ -20,22 +23,43 @@ class Computation(ABC):
 
     def __init__(self, config: Config, work: Work, lookup: Lookup, network: Network) -> None:
         self.config, self.task, self.lookup, self.network = config, work.task, lookup, network
+        self.rate_shares = RateShares(config)
+        self._inputs = InputReader(work.task.baseline, config.train.regression)
 
     @abstractmethod
-    def batches_per_push(self) -> int: ...
+    def batches_per_push(self, done: int) -> int:
+        """How many batches make the next chunk, when this worker has read `done` for the task."""
 
     @abstractmethod
     def compute(self, chunk: Chunk, indexed: Indexed, weights: Weights) -> tuple[Update | None, Report]:
         """The update for a chunk, and the report on its rows. The dense weights are loaded already."""
 
-    def learn(self, part: Part, indexed: Indexed, values: list[np.ndarray]) -> Gradients | None:
-        """The gradients of one batch, or None if they or its loss are not finite."""
+    def stats_by_key(self, weights: Weights) -> list[np.ndarray]:
+        return [self._inputs.read(counts) for counts in weights.counts]
+
+    def learn(
+        self,
+        part: Part,
+        indexed: Indexed,
+        values: list[np.ndarray],
+        stats: list[np.ndarray],
+        sums: list[Sums],
+    ) -> Gradients | None:
+        """Adds one batch to `sums` and returns its gradients, unless they or its loss are not finite."""
         rows = indexed.rows
         if part.stop - part.start < len(rows):
             rows = rows.slice(part.start, part.stop)
         embeddings, lengths = self.lookup.pool(indexed, values, part.start, part.stop)
+        pooled_stats = self.lookup.pool_stats(indexed, stats, part.start, part.stop)
         seed = hash((self.config.seed, self.task.pass_.start, part.split, part.number)) % 2**63
-        return self.network.learn(rows, embeddings, lengths, seed=seed, trainable=self.task.rates.trainable)
+        trainable = self.task.rates.trainable
+        gradients = self.network.learn(
+            rows, embeddings, lengths, pooled_stats, seed=seed, trainable=trainable
+        )
+        if gradients:
+            self.lookup.fold(indexed, gradients.embeddings, part.start, sums)
+            self.lookup.fold_stats(indexed, gradients.scores, part.start, sums)
+        return gradients
 
     def clip(self, gradients: list[np.ndarray], rows: int) -> None:
         """Scales sums over `rows` in place, so that their mean has at most the norm `train.clip_norm`."""
@@ -51,14 +75,13 @@ class Computation(ABC):
         rows, left_out = chunk.rows, chunk.left_out
         if used < len(rows):
             left_out = {**left_out, "non_finite": len(rows) - used}
-        scored = None
+            rows = Rows.concat([rows.slice(part.start, part.stop) for part in scores] or [rows.slice(0, 0)])
+        scored, sums = None, label_sums(rows.labels, rows.weights) if self.task.learn else None
         if scores and self.task.scores:
-            if used < len(rows):
-                rows = Rows.concat([rows.slice(part.start, part.stop) for part in scores])
             keep = _kept_columns(rows) if self.task.predictions else None
             breakdown = rows.breakdown and rows.breakdown.with_own_names()
             scored = Scored(rows.labels, np.concatenate(list(scores.values())), rows.weights, keep, breakdown)
-        return Report(used, left_out, chunk.bad_samples, scored)
+        return Report(used, left_out, chunk.bad_samples, scored, label_sums=sums)
 
 
 def _kept_columns(rows: Rows) -> bytes | None:

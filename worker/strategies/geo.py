@@ -3,7 +3,7 @@
 import numpy as np
 
 from ps_trainer.config import Config
-from ps_trainer.models.network import Gradients, Network
+from ps_trainer.models.network import Network
 from ps_trainer.models.optimizer import FlatOptimizer, rate_factor
 from ps_trainer.table.index import ABSENT
 from ps_trainer.table.keys import Sums
@@ -22,18 +22,23 @@ class LocalTraining(Computation):
         offsets = network.state.offsets
         self._optimizer = FlatOptimizer(config.train.optimizer, offsets, 0, int(offsets[-1]))
 
-    def batches_per_push(self) -> int:
+    def batches_per_push(self, done: int) -> int:
         return self.config.train.push_num
 
     def compute(self, chunk: Chunk, indexed: Indexed, weights: Weights) -> tuple[Update | None, Report]:
         dense, values = weights.dense.copy(), [widen(group) for group in weights.sparse]
         sums, scores = self.lookup.new_sums(indexed), dict[Part, np.ndarray]()
+        stats, shares = self.stats_by_key(weights), self.rate_shares.of(chunk.rows)
+        table_rates = self.task.rates.tables * shares
         for part in chunk.parts:
-            if gradients := self.learn(part, indexed, values):
-                factor = rate_factor(
-                    self.config.train.schedule, weights.steps + len(scores) * weights.workers
-                )
-                self._step(part, indexed, gradients, factor, dense, values, sums)
+            seen_before = [group.shows.copy() for group in sums]
+            if gradients := self.learn(part, indexed, values, stats, sums):
+                steps, rows = weights.steps + len(scores) * weights.workers, part.stop - part.start
+                factor = rate_factor(self.config.train.schedule, steps)
+                self.clip([gradients.dense, *(group.values for group in sums)], rows)
+                self._step_keys(indexed, values, sums, seen_before, table_rates * np.float32(factor))
+                mean = gradients.dense / np.float32(rows)
+                self._optimizer.step(dense, mean, gradients.used, self.task.rates.dense * factor)
                 self.network.state.load(dense, self.network.state.buffers())
                 scores[part] = gradients.scores
         report = self.report(chunk, scores)
@@ -47,28 +52,19 @@ class LocalTraining(Computation):
         ]
         moved, buffers = (dense - weights.dense) * share, self.network.state.buffers()
         used, running = self.task.rates.trainable, self.network.state.running_stats(weights.buffers, buffers)
-        return Update(report.rows, len(scores), sparse, moved, used, buffers, running), report
+        return Update(report.rows, len(scores), sparse, moved, used, shares, buffers, running), report
 
-    def _step(
+    def _step_keys(
         self,
-        part: Part,
         indexed: Indexed,
-        gradients: Gradients,
-        factor: float,
-        dense: np.ndarray,
         values: list[np.ndarray],
         sums: list[Sums],
+        seen_before: list[np.ndarray],
+        rates: np.ndarray,
     ) -> None:
-        """Updates `dense` and `values` in place. `sums` gains the counts, and its gradients end as zeros."""
-        seen_before = [group.shows.copy() for group in sums]
-        self.lookup.fold(indexed, gradients.embeddings, part.start, sums)
-        rows = part.stop - part.start
-        self.clip([gradients.dense, *(group.values for group in sums)], rows)
-        rates = self.task.rates.tables * np.float32(factor)
+        """Updates the keys whose shows have risen. Their gradients in `sums` end as zeros."""
         for number, optimizer in enumerate(self._sparse_optimizers):
             touched = sums[number].shows != seen_before[number]
             places = np.where(touched, np.arange(len(touched), dtype=np.int32), ABSENT)
             optimizer.step(values[number], places, sums[number].values, indexed.keys[number].tables, rates)
             sums[number].values[touched] = 0
-        mean = gradients.dense / np.float32(rows)
-        self._optimizer.step(dense, mean, gradients.used, self.task.rates.dense * factor)

@@ -9,20 +9,19 @@ from worker.strategies.base import Computation
 
 _HALF_ASYNC_MERGED = 4
 _MOST_MERGED = 6  # merging more gains no speed, and costs AUC
-_BYTES_PER_MERGE = 64 << 20
+_BATCHES_PER_MERGE = 32
 
 
 class SummedGradients(Computation):
     """`sync`"""
 
-    def batches_per_push(self) -> int:
+    def batches_per_push(self, done: int) -> int:
         return self.config.train.accumulate
 
     def compute(self, chunk: Chunk, indexed: Indexed, weights: Weights) -> tuple[Update | None, Report]:
-        sums, learned = self.lookup.new_sums(indexed), {}
+        sums, stats, learned = self.lookup.new_sums(indexed), self.stats_by_key(weights), {}
         for part in chunk.parts:
-            if gradients := self.learn(part, indexed, weights.sparse):
-                self.lookup.fold(indexed, gradients.embeddings, part.start, sums)
+            if gradients := self.learn(part, indexed, weights.sparse, stats, sums):
                 learned[part] = gradients
         report = self.report(chunk, {part: each.scores for part, each in learned.items()})
         if not learned:
@@ -38,25 +37,30 @@ class SummedGradients(Computation):
         steps = -(-len(learned) // self.config.train.accumulate)
         buffers = self.network.state.buffers()
         running = self.network.state.running_stats(weights.buffers, buffers)
-        return Update(report.rows, steps, sums, dense, used, buffers, running), report
+        shares = self.rate_shares.of(chunk.rows)
+        return Update(report.rows, steps, sums, dense, used, shares, buffers, running), report
 
 
 class MergedGradients(SummedGradients):
     """`half_async`"""
 
-    def batches_per_push(self) -> int:
+    def batches_per_push(self, done: int) -> int:
         return self.config.train.merge_steps or _HALF_ASYNC_MERGED
 
 
 class PipelinedGradients(SummedGradients):
-    """`async`. A push stays within one split, so a worker that takes the split over sends the same pushes."""
+    """`async`. A push stays within one split, so that a server can tell a repeated one by its position."""
 
     calls_in_flight = 2
     cross_splits = False
 
-    def batches_per_push(self) -> int:
-        """A call costs about as much as a small net's step, but a small pass needs all its updates."""
+    def batches_per_push(self, done: int) -> int:
+        """A call costs about as much as a small net's step, so a long pass merges more and more.
+
+        Its first batches go one by one, since they have most to teach. A short pass has no others.
+        """
         train = self.config.train
         if train.merge_steps or train.accumulate > 1:
             return (train.merge_steps or 1) * train.accumulate
-        return max(1, min(_MOST_MERGED, self.task.size // _BYTES_PER_MERGE))
+        done += self.task.rows_done // train.batch_size
+        return min(1 + done // _BATCHES_PER_MERGE, _MOST_MERGED)

@@ -12,12 +12,14 @@ class Scoring(Computation):
     calls_in_flight = 2
     cross_splits = False
 
-    def batches_per_push(self) -> int:
+    def batches_per_push(self, done: int) -> int:
         return (self.task.probe and self.task.batches_per_split) or 1  # a probe needs its rows together
 
     def compute(self, chunk: Chunk, indexed: Indexed, weights: Weights) -> tuple[Update | None, Report]:
         dense, (embeddings, lengths) = chunk.rows.dense, self.lookup.pool(indexed, weights.sparse)
-        scores = self.network.score(dense, embeddings, lengths)
+        scores = self.network.score(
+            dense, embeddings, lengths, self.lookup.pool_stats(indexed, self.stats_by_key(weights))
+        )
         finite = np.isfinite(scores).all(axis=1)
         used = [part for part in chunk.parts if finite[part.start : part.stop].all()]
         report = self.report(chunk, {part: scores[part.start : part.stop] for part in used})

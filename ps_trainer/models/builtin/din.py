@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from ps_trainer.errors import UserError
 from ps_trainer.models.contract import Batch, Schema
-from ps_trainer.models.layers import FirstOrder, Standardize, Tower, perceptron
+from ps_trainer.models.layers import FirstOrder, Standardize, StatsTerms, Tower, perceptron
 
 
 class DIN(nn.Module):
@@ -28,14 +28,16 @@ class DIN(nn.Module):
         self.attention = nn.ModuleList(Attention(dim, attention) for dim in dims)
         self.deep = Tower(schema.dense_size, schema.pooled_width + 2 * sum(dims), hidden, dropout)
         self.head = nn.Linear(hidden[-1], 1)
+        self.stats = StatsTerms(schema, hidden[0])
 
     def forward(self, batch: Batch) -> Tensor:
         parts = [batch.pooled]
         for attend, (history, target) in zip(self.attention, self.targets.items(), strict=True):
             interest = attend(batch.sparse[history], batch.mask[history], batch.sparse[target])
             parts += [interest, interest * batch.sparse[target]]
-        deep = self.deep(self.standardize(batch.dense), torch.cat(parts, dim=1))
-        return self.wide(batch) + self.head(deep)
+        recent, shift = self.stats(batch)
+        deep = self.deep(self.standardize(batch.dense), torch.cat(parts, dim=1), shift)
+        return self.wide(batch) + self.head(deep) + recent
 
 
 class Attention(nn.Module):

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from ps_trainer.models.contract import Batch, Schema
-from ps_trainer.models.layers import FirstOrder, Standardize, Tower, perceptron
+from ps_trainer.models.layers import FirstOrder, Standardize, StatsTerms, Tower, perceptron
 
 
 class DLRM(nn.Module):
@@ -29,9 +29,11 @@ class DLRM(nn.Module):
         self.bottom = perceptron([schema.dense_size, *bottom, dim])[:-2]  # an embedding needs no ReLU
         self.top = Tower(dim, len(self.pairs), hidden, dropout)
         self.head = nn.Linear(hidden[-1], 1)
+        self.stats = StatsTerms(schema, hidden[0])
 
     def forward(self, batch: Batch) -> Tensor:
         dense = self.bottom(self.standardize(batch.dense))
         vectors = torch.cat([dense.unsqueeze(1), batch.fields], dim=1)
         products = (vectors @ vectors.mT).flatten(1).index_select(1, self.pairs)
-        return self.wide(batch) + self.head(self.top(dense, products))
+        recent, shift = self.stats(batch)
+        return self.wide(batch) + self.head(self.top(dense, products, shift)) + recent

@@ -3,7 +3,7 @@
 from torch import Tensor, nn
 
 from ps_trainer.models.contract import Batch, Schema
-from ps_trainer.models.layers import FirstOrder, Standardize, zero_linear
+from ps_trainer.models.layers import FirstOrder, Standardize, StatsTerms, zero_linear
 
 
 class LogisticRegression(nn.Module):
@@ -12,6 +12,8 @@ class LogisticRegression(nn.Module):
         self.standardize = Standardize(schema.dense_size)
         self.wide = FirstOrder(schema)
         self.linear = zero_linear(schema.dense_size)
+        self.stats = StatsTerms(schema)
 
     def forward(self, batch: Batch) -> Tensor:
-        return self.wide(batch) + self.linear(self.standardize(batch.dense))
+        recent, _ = self.stats(batch)
+        return self.wide(batch) + self.linear(self.standardize(batch.dense)) + recent

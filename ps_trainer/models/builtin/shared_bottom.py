@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from ps_trainer.models.contract import Batch, Schema
-from ps_trainer.models.layers import Standardize, Tower, perceptron
+from ps_trainer.models.layers import Standardize, StatsTerms, Tower, perceptron
 
 
 class SharedBottom(nn.Module):
@@ -20,7 +20,9 @@ class SharedBottom(nn.Module):
         self.heads = nn.ModuleList(
             nn.Sequential(*perceptron(sizes, dropout), nn.Linear(sizes[-1], 1)) for _ in schema.labels
         )
+        self.stats = StatsTerms(schema, hidden[0])
 
     def forward(self, batch: Batch) -> Tensor:
-        shared = self.bottom(self.standardize(batch.dense), batch.pooled)
-        return torch.cat([head(shared) for head in self.heads], dim=1)
+        recent, shift = self.stats(batch)
+        shared = self.bottom(self.standardize(batch.dense), batch.pooled, shift)
+        return torch.cat([head(shared) for head in self.heads], dim=1) + recent

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from torch import Tensor, nn
 
 from ps_trainer.models.contract import Batch, Schema
-from ps_trainer.models.layers import FirstOrder, Standardize, Tower
+from ps_trainer.models.layers import FirstOrder, Standardize, StatsTerms, Tower
 
 
 class WideDeep(nn.Module):
@@ -15,6 +15,9 @@ class WideDeep(nn.Module):
         self.wide = FirstOrder(schema)
         self.deep = Tower(schema.dense_size, schema.pooled_width, hidden, dropout)
         self.head = nn.Linear(hidden[-1], 1)
+        self.stats = StatsTerms(schema, hidden[0])
 
     def forward(self, batch: Batch) -> Tensor:
-        return self.wide(batch) + self.head(self.deep(self.standardize(batch.dense), batch.pooled))
+        recent, shift = self.stats(batch)
+        deep = self.deep(self.standardize(batch.dense), batch.pooled, shift)
+        return self.wide(batch) + self.head(deep) + recent

@@ -1,0 +1,51 @@
+"""Lets a regression learn labels of any scale: the net works in deviations from the labels' mean."""
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+NAME = "label_scale"  # of the submodule
+
+
+class LabelScale(nn.Module):
+    """The labels' running moments. As in `Standardize`, they are buffers that a batch moves linearly."""
+
+    MEMORY = 1000  # batches that the moments average over
+    SHRINK = 1 - 1e-13  # keeps a constant label's variance above its rounding error
+    LEAST_VARIANCE = 1e-60
+
+    moments: Tensor
+    batches: Tensor
+
+    def __init__(self, labels: int) -> None:
+        super().__init__()
+        self.register_buffer("moments", torch.tensor([[0.0] * labels, [1.0] * labels], dtype=torch.float64))
+        self.register_buffer("batches", torch.zeros((), dtype=torch.float64))
+
+    def forward(self, output: Tensor) -> Tensor:
+        """From the net's output to the labels' own units."""
+        mean, deviation = self._mean_and_deviation()
+        return (mean + deviation * output).float()
+
+    def standardize(self, labels: Tensor) -> np.ndarray:
+        """Takes the labels into the moments first, so that even the first batch gets a deviation of 1."""
+        values = labels.double()
+        self.batches.add_(1).clamp_(max=self.MEMORY)
+        self.moments.lerp_(torch.stack([values, values * values]).mean(1), self.batches.reciprocal())
+        mean, deviation = self._mean_and_deviation()
+        return ((values - mean) / deviation).float().numpy(force=True)
+
+    def _mean_and_deviation(self) -> tuple[Tensor, Tensor]:
+        mean, square = self.moments.unbind()
+        variance = torch.addcmul(square, mean, mean, value=-self.SHRINK)
+        return mean, variance.clamp(min=self.LEAST_VARIANCE).sqrt()
+
+
+def attach(model: nn.Module, labels: int) -> None:
+    """From now on the model gives scores in the labels' units, except in training."""
+    model.add_module(NAME, LabelScale(labels))
+    model.register_forward_hook(_in_label_units)
+
+
+def _in_label_units(model: nn.Module, _: object, output: Tensor) -> Tensor:
+    return output if model.training else model.get_submodule(NAME)(output)

@@ -1,0 +1,174 @@
+"""Each key's recent rows as decayed counts, and the model's inputs that are made of them.
+
+A pass reads the counts as they were when it began. Its own rows wait in a key's pending sums until it ends.
+So no row sees its own label, and training sees nothing fresher than serving can. Counts are decayed when
+they are read, so a key that a pass does not touch is not written.
+"""
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ps_trainer.config.embedding import stats_inputs
+from ps_trainer.table.intrinsics import AHEAD, kernel, prefetch
+
+# A key's counts: the pass count at its last update, its residual, then its shows and clicks by half-life.
+_STAMP, _RESIDUAL, _SHOWS = range(3)
+# The pending sums follow them, each weighted by row: of 1, of the label, and of the label less the score.
+PENDING = 3
+
+_PRIOR_ROWS = 4.0  # a key's rate is smoothed as if it had so many more rows at the rate of all rows
+_PRIOR_CURVATURE = 1.5  # does the same for the residual
+_SHOWS_SCALE = 0.1
+_LIMIT = 8.0  # no input but the shows goes beyond this, whatever outliers a regression's labels have
+
+
+class Baseline(NamedTuple):
+    """The decayed sums of all rows, which each key is compared with."""
+
+    half_lives: tuple[float, ...]  # in passes, shortest first
+    passes: int  # that have ended; the clock by which counts decay
+    sums: np.ndarray  # float64 [half-lives, 3]: of the weight, the label and its square
+
+    @staticmethod
+    def empty(half_lives: tuple[float, ...]) -> "Baseline":
+        return Baseline(half_lives, 0, np.zeros((len(half_lives), 3)))
+
+    def after(self, sums: np.ndarray) -> "Baseline":
+        """The baseline after a pass whose rows have these `label_sums`."""
+        kept = 0.5 ** (1 / np.array(self.half_lives))
+        return self._replace(passes=self.passes + 1, sums=self.sums * kept[:, None] + sums)
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "passes": self.passes,
+            "sums": dict(zip(map(str, self.half_lives), self.sums.tolist(), strict=True)),
+        }
+
+    @staticmethod
+    def from_json(stored: dict[str, Any] | None, half_lives: tuple[float, ...]) -> "Baseline":
+        """The sums of a half-life that was not stored start at zero. Format 1 stores none."""
+        if stored is None:
+            return Baseline.empty(half_lives)
+        sums = [stored["sums"].get(str(each), [0.0] * 3) for each in half_lives]
+        return Baseline(half_lives, stored["passes"], np.array(sums).reshape(-1, 3))
+
+
+def count_width(half_lives: tuple[float, ...]) -> int:
+    return _SHOWS + 2 * len(half_lives) if half_lives else 0
+
+
+def label_sums(labels: np.ndarray, weights: np.ndarray | None) -> np.ndarray:
+    """What some rows add to the baseline."""
+    label = labels[:, 0].astype(np.float64)
+    weight = np.ones(len(label)) if weights is None else weights.astype(np.float64)
+    return np.array([weight.sum(), weight @ label, weight @ label**2])
+
+
+def settle(stored: np.ndarray, rows: np.ndarray, half_lives: tuple[float, ...], passes: int) -> None:
+    """Moves these rows' pending sums into their counts. `passes` includes the one that has just ended."""
+    _settle(stored, rows, 1 / np.array(half_lives, np.float32), np.float32(passes))
+
+
+class InputReader:
+    """Turns keys' counts into inputs, for one pass or one dump. A key without counts gives zeros."""
+
+    def __init__(self, baseline: Baseline, regression: bool) -> None:
+        self._halvings = 1 / np.array(baseline.half_lives, np.float32)  # in one pass
+        self._passes, self._width = np.float32(baseline.passes), len(stats_inputs(baseline.half_lives))
+        weight, label, square = baseline.sums[baseline.sums[:, 0].argmax()] if self._width else np.zeros(3)
+        if regression:
+            overall = label / weight if weight else 0.0
+            variance = square / weight - overall**2 if weight else 0.0
+            self._deviation = np.float32(max(math.sqrt(max(variance, 0)), 1e-4 * abs(overall), 1e-20))
+        else:
+            overall, self._deviation = (label + 0.5) / (weight + 1), np.float32(0)
+        means = (baseline.sums[:, 1] + _PRIOR_ROWS * overall) / (baseline.sums[:, 0] + _PRIOR_ROWS)
+        self._means = (means if regression else means.clip(1e-6, 1 - 1e-6)).astype(np.float32)
+
+    def read(self, counts: np.ndarray) -> np.ndarray:
+        inputs = np.zeros((len(counts), self._width), np.float32)
+        if self._width:
+            _read(counts, self._halvings, self._passes, self._means, self._deviation, inputs)
+        return inputs
+
+
+def carry_over(stored: np.ndarray, old: tuple[float, ...], new: tuple[float, ...]) -> np.ndarray:
+    """Counts and pending sums for other half-lives. Those of a new half-life start at zero."""
+    if old == new:
+        return stored
+    carried = np.zeros((len(stored), count_width(new) + PENDING), np.float32)
+    carried[:, :_SHOWS], carried[:, -PENDING:] = stored[:, :_SHOWS], stored[:, -PENDING:]
+    if old[0] != new[0]:
+        carried[:, _RESIDUAL] = 0
+    for half_life in set(old) & set(new):
+        source, target = _SHOWS + 2 * old.index(half_life), _SHOWS + 2 * new.index(half_life)
+        carried[:, target : target + 2] = stored[:, source : source + 2]
+    return carried
+
+
+@kernel
+def add_pending(stored: np.ndarray, rows: np.ndarray, sums: np.ndarray) -> None:
+    first = stored.shape[1] - PENDING
+    for i in range(len(rows)):
+        prefetch(stored, rows[min(i + AHEAD, len(rows) - 1)])
+        if rows[i] >= 0:
+            for j in range(PENDING):
+                stored[np.uint64(rows[i]), first + j] += sums[i, j]
+
+
+@kernel
+def gather_counts(stored: np.ndarray, rows: np.ndarray, counts: np.ndarray) -> None:
+    for i in range(len(rows)):
+        prefetch(stored, rows[min(i + AHEAD, len(rows) - 1)])
+        for j in range(counts.shape[1]):
+            counts[i, j] = stored[np.uint64(rows[i]), j] if rows[i] >= 0 else 0
+
+
+@kernel
+def _settle(stored: np.ndarray, rows: np.ndarray, halvings: np.ndarray, passes: np.float32) -> None:
+    for row in rows:
+        key = stored[row]
+        weight, label, residual = key[-3], key[-2], key[-1]
+        if weight == 0:
+            continue
+        for h in range(len(halvings)):
+            kept, shows = np.exp2((key[_STAMP] - passes) * halvings[h]), _SHOWS + 2 * h
+            key[shows], key[shows + 1] = kept * key[shows] + weight, kept * key[shows + 1] + label
+            if h == 0:
+                key[_RESIDUAL] = kept * key[_RESIDUAL] + residual
+        key[_STAMP] = passes
+        key[-3] = key[-2] = key[-1] = 0
+
+
+@kernel
+def _read(
+    counts: np.ndarray,
+    halvings: np.ndarray,
+    passes: np.float32,
+    means: np.ndarray,
+    deviation: np.float32,
+    inputs: np.ndarray,
+) -> None:
+    """`deviation` is that of a regression's labels, and 0 for labels of two classes."""
+    one, prior, limit, size = np.float32(1), np.float32(_PRIOR_ROWS), np.float32(_LIMIT), len(halvings)
+    for i in range(len(counts)):
+        key = counts[i]
+        if key[_STAMP] == 0:
+            continue
+        for h in range(size):
+            halved = (passes - key[_STAMP]) * halvings[h]
+            kept = np.exp2(-min(halved, np.float32(64))) if halved > 0 else one
+            shows, clicks, mean = kept * key[_SHOWS + 2 * h], kept * key[_SHOWS + 2 * h + 1], means[h]
+            if deviation:
+                spread = (shows + prior) * deviation
+                rate = (clicks - shows * mean) / spread
+            else:
+                spread = shows * mean * (one - mean) + np.float32(_PRIOR_CURVATURE)
+                misses = max(shows - clicks, np.float32(0))
+                rate = np.log((clicks / mean + prior) / (misses / (one - mean) + prior))
+            inputs[i, h] = np.float32(_SHOWS_SCALE) * np.log(one + shows)
+            inputs[i, size + h] = min(max(rate, -limit), limit)
+            if h == 0:
+                inputs[i, 2 * size] = min(max(kept * key[_RESIDUAL] / spread, -limit), limit)

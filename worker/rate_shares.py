@@ -1,0 +1,38 @@
+"""Lowers the default learning rates of the tables on wide rows.
+
+Each id of a row takes a step of its own towards the row's label, and a model adds the ids up. So at a rate
+that suits ten ids, three hundred overshoot thirtyfold, and the model learns the noise of each batch.
+"""
+
+import numpy as np
+
+from ps_trainer.config import Config
+from ps_trainer.data.rows import Rows
+
+_FULL_STEPS = 10.0  # a row's ids together move as far as so many would at the full rate
+
+
+class RateShares:
+    def __init__(self, config: Config) -> None:
+        features, tables = config.data.sparse, config.tables_as_given
+        self._table_of = np.array([list(tables).index(each.table_name) for each in features], np.int64)
+        self._averaged = np.array([bool(each.sequence) or each.pooling == "mean" for each in features], bool)
+        self._is_default = np.array([each.optimizer.lr is None for each in tables.values()], bool)
+        self._whole = np.ones(len(tables), np.float32)
+
+    def of(self, rows: Rows) -> np.ndarray:
+        """By table, the share of its rate that these rows leave. A rate that the config names stays whole."""
+        if len(rows.ids) <= _FULL_STEPS * len(rows) or not self._is_default.any():
+            return self._whole
+        by_feature = np.diff(rows.offsets).reshape(len(rows), -1).mean(0)
+        by_feature[self._averaged] = by_feature[self._averaged].clip(max=1)
+        ids = np.bincount(self._table_of, by_feature, len(self._whole))
+        shares = np.minimum(_fair_share(ids) / np.maximum(ids, 1e-9), 1)
+        return np.where(self._is_default, shares, 1).astype(np.float32)
+
+
+def _fair_share(ids: np.ndarray) -> float:
+    """The most steps that a table may take. What the narrower tables do not need goes to the wider ones."""
+    rising = np.sort(ids)
+    left = (_FULL_STEPS - (np.cumsum(rising) - rising)) / np.arange(len(rising), 0, -1)
+    return float(left[left < rising][0]) if (left < rising).any() else np.inf
