@@ -114,7 +114,7 @@ def test_a_trained_job_as_a_ranking_team_judges_it(site, monkeypatch):
     assert files["rows"] == 500 and 300 < files["sampled_rows"] <= 400
     assert item["importance"] > 0.1 > 5 * abs(noise["importance"]) and item["auc_drop"] > 0.1
     assert price["labels"]["buy"]["importance"] > item["labels"]["buy"]["importance"]
-    assert "for buy" in site.command("features", output, "sorted.csv")
+    assert "buy importance" in site.command("features", output, "sorted.csv")
 
     site.command("report", output)
     page = (output / "report.html").read_text()

@@ -1,9 +1,12 @@
 """Reads `data.group` and `data.slices`, the columns that metrics are broken down by."""
 
+from contextlib import suppress
+
 import numpy as np
 import xxhash
 
 from ps_trainer.data.cells.block import FLOAT, SIGNED, TEXT, Block, Fault
+from ps_trainer.data.cells.ids import AS_NUMBER, AS_TIME
 from ps_trainer.data.features.columns import Columns
 from ps_trainer.data.features.convert import Values
 from ps_trainer.data.rows import MOST_SLICES, NO_VALUE, Breakdown
@@ -41,10 +44,11 @@ class BreakdownReader:
         rows = np.sort(np.unique(ids, return_index=True)[1])[:_MOST_NAMES]
         if new := [row for row in rows.tolist() if int(ids[row]) not in self._names]:
             own = np.flatnonzero(block.cells["column"] == column)
+            type_ = self._columns.table[column]["type"]
             first_cells = np.append(0, block.rows["cells_stop"][:-1])[block.rows["fault"] == Fault.NONE]
             cells = block.cells[own[np.searchsorted(own, first_cells[new])]]
             for id_, (start, stop, _, kind) in zip(ids[new].tolist(), cells.tolist(), strict=True):
-                self._names[id_] = _name(id_, block.text[start:stop].tobytes().strip(), kind)
+                self._names[id_] = _name(id_, block.text[start:stop].tobytes().strip(), kind, type_)
 
 
 def only_first_fields(values: Values, kept: int, fields: int) -> Values:
@@ -59,9 +63,15 @@ def only_first_fields(values: Values, kept: int, fields: int) -> Values:
     return values._replace(ids=values.ids[stays], id_weights=weights, offsets=offsets)
 
 
-def _name(id_: int, cell: bytes, kind: int) -> str:
-    """The text that an id is the hash of, or else the number that it is."""
+def _name(id_: int, cell: bytes, kind: int, type_: int) -> str:
+    """The text that an id is the hash of, or else the time or the number that it is."""
     if kind == TEXT and xxhash.xxh64_intdigest(cell) == id_:
         return cell.decode(errors="replace")[:_LONGEST_NAME]
+    if type_ == AS_TIME:
+        return str(np.uint64(id_).view("datetime64[us]")).removesuffix(".000000")
+    if type_ == AS_NUMBER and kind < SIGNED:
+        with suppress(ValueError):
+            if np.float64(cell).view(np.uint64) == id_ != 0:  # a fraction's id is its bits
+                return str(float(cell))
     signed = kind in (SIGNED, FLOAT) or (kind < SIGNED and cell.startswith(b"-"))
     return str(id_ - 2**64 if signed and id_ >= 2**63 else id_)

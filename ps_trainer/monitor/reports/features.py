@@ -48,7 +48,14 @@ def _by_pass(passes: Sequence[Summary]) -> list[list[str]]:
 def _importance(features: dict[str, Any]) -> list[list[str]]:
     others = list(next(iter(features.values())).get("labels", ()))[1:]
     table = [
-        ["Feature", "coverage", "unknown", "importance", "auc drop", *(f"for {name}" for name in others)]
+        [
+            "Feature",
+            "coverage",
+            "unknown",
+            "importance",
+            "auc drop",
+            *(f"{name} importance" for name in others),
+        ]
     ]
     for name, own in sorted(features.items(), key=lambda item: -(item[1]["importance"] or 0)):
         losses = [own["importance"], own["auc_drop"], *(own["labels"][each]["importance"] for each in others)]

@@ -64,6 +64,21 @@ def test_shuffled_rows_keep_the_names_of_more_values_than_get_a_slice(tmp_path):
     assert {names[id_] for id_ in slices.ravel().tolist()} == set(map(str, range(1000)))
 
 
+@pytest.mark.parametrize(
+    ("kind", "cells", "expected"),
+    [
+        ("number", ["1.50", "-2.5e-1", "007", "0", "-3"], ["1.5", "-0.25", "7", "0", "-3"]),
+        ("time", ["2024-01-31 10:00:00+01:00"], ["2024-01-31T09:00:00"]),
+        ("boolean", ["True", "f"], ["1", "0"]),
+    ],
+)
+def test_a_feature_with_a_type_has_slices_that_are_named_by_value(tmp_path, kind, cells, expected):
+    pd.DataFrame({"click": 0, "user": cells}).to_csv(tmp_path / "rows.csv", index=False)
+    data = settings(slices=["user"], sparse=[{"name": "user", "type": kind}])
+    _, slices, names = read(tmp_path / "rows.csv", data).breakdown
+    assert [names[id_] for id_ in slices.ravel().tolist()] == expected
+
+
 def test_scoring_needs_neither_column():
     reader = Reader(settings(group="request", slices=["country"]), batch_size=1)
     assert reader.from_columns({"user": [5]}).ids.tolist() == [5]
