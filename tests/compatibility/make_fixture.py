@@ -59,11 +59,11 @@ def write_day(site):
 
 
 def built_in(site):
-    """Is killed in its third pass, and leaves increments, a delta and a provisional checkpoint."""
+    """Is killed in its second pass, and leaves increments, deleted keys and a provisional checkpoint."""
     site.settings |= {"model.args": {"hidden": [4]}, "cluster.servers": 2, "passes.checkpoint_steps": 1}
-    site.settings |= {"embedding.max_keys": 90, "embedding.admit_after": 2, "embedding.admission_mb": 1}
+    site.settings |= {"embedding.max_keys": 70, "embedding.admit_after": 2, "embedding.admission_mb": 1}
     write_day(site)
-    site.train(site.fault(faults.APPLY, 9), expect=-9)
+    site.train(site.fault(faults.APPLY, 6), expect=-9)
 
 
 def own_model(site):
@@ -116,6 +116,15 @@ def two_labels(site):
 JOBS = {"built-in": built_in, "own-model": own_model, "rolled-back": rolled_back, "two-labels": two_labels}
 
 
+def warm_start(site):
+    """The scores of a new job that starts from the output, and has one pass without rows."""
+    for index in range(4, 8):
+        site.write_pass(index)
+    changes = ["output=warm", "warm_start=output", "passes.days=20240102+1", "passes.minutes=1440"]
+    site.command("train", "config.yaml", *changes)
+    return Predictor(site.folder / "warm").predict(site.partition(3))
+
+
 def make(job, folder, target):
     site = Site(folder)
     site.settings |= COMMON
@@ -125,6 +134,7 @@ def make(job, folder, target):
     )
     site.command("export", "output", "--feature", "item", "--out", target / "expected-items.csv")
     expected = {"scores": Predictor(folder / "output").predict(site.partition(3)).tolist()}
+    expected["scores_after_a_warm_start"] = warm_start(site).tolist()
     site.train()
     expected["scores_after_resuming"] = Predictor(folder / "output").predict(site.partition(3)).tolist()
     expected["shows_after_resuming"] = site.state()["item/shows"].tolist()

@@ -13,6 +13,7 @@ from ps_trainer import Predictor
 from ps_trainer.store import record, snapshot
 from ps_trainer.store.donefile import Donefile
 from ps_trainer.store.output import Output
+from tests.compatibility.make_fixture import warm_start
 from tests.jobs import faults
 
 FORMATS = sorted(Path(__file__).parent.glob("format-*"))
@@ -26,13 +27,10 @@ def expected(request, site):
     return json.loads((site.folder / "expected.json").read_text())
 
 
-def scores(site, output="output"):
-    return Predictor(site.folder / output).predict(site.partition(3))
-
-
 def test_a_stored_output_verifies_predicts_and_exports(site, expected):
     assert "is intact" in site.command("verify", "output")
-    np.testing.assert_allclose(scores(site), expected["scores"], atol=1e-5)
+    scores = Predictor(site.folder / "output").predict(site.partition(3))
+    np.testing.assert_allclose(scores, expected["scores"], atol=1e-5)
     site.command("export", "output", "--feature", "item", "--out", "items.csv")
     assert (site.folder / "items.csv").read_text() == (site.folder / "expected-items.csv").read_text()
 
@@ -61,11 +59,10 @@ def test_a_stored_output_resumes(site, expected):
 
 
 def test_a_warm_start_from_a_stored_output_takes_over_all_weights(site, expected):
-    for index in range(4, 8):
-        site.write_pass(index)  # no rows, so the new job publishes the weights that it was given
-    changes = ["output=warm", "warm_start=output", "passes.days=20240102+1", "passes.minutes=1440"]
-    site.command("train", "config.yaml", *changes)
-    np.testing.assert_allclose(scores(site, "warm"), expected["scores"], atol=1e-5)
+    # Without stats the scores stay. With them, the counts have aged by a pass.
+    np.testing.assert_allclose(
+        warm_start(site), expected.get("scores_after_a_warm_start", expected["scores"]), atol=1e-5
+    )
 
 
 def traits(output):
