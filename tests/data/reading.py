@@ -87,6 +87,11 @@ def read_text(folder: Path, content: str | bytes, **keys: Any) -> Result:
     return read(path, settings(**keys))
 
 
+def ids_of(values, **keys):
+    reader = Reader(settings(sparse=[{"name": "x", **keys}]), batch_size=1)
+    return [row.ids[0] for row in as_lists(reader.from_columns({"x": values}))]
+
+
 def write_numbered(path, count, first=0):
     """Each row's id is its number, and one in five is positive."""
     path.parent.mkdir(exist_ok=True)

@@ -12,12 +12,7 @@ import pytest
 from ps_trainer.data.features.transforms import id_of
 from ps_trainer.data.reader import Reader
 from ps_trainer.errors import UserError
-from tests.data.reading import as_lists, plain_id, read_text, settings
-
-
-def ids_of(values, **keys):
-    reader = Reader(settings(sparse=[{"name": "x", **keys}]), batch_size=1)
-    return [row.ids[0] for row in as_lists(reader.from_columns({"x": values}))]
+from tests.data.reading import ids_of, plain_id, read_text, settings
 
 
 def test_the_id_of_a_text_never_changes():
