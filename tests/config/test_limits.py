@@ -32,8 +32,8 @@ def test_an_ordinary_alias_works(loaded):
 @pytest.mark.parametrize(
     ("override", "expected"),
     [
-        ("data.dense=[{name: v, size: 1000000000}]", "data.dense[v].size"),
-        ("data.sparse.0.sequence=1000000000", "data.sparse[user].sequence"),
+        ("data.dense=[{name: v, size: 1000000000}]", "data.dense[0].size: is 1000000000"),
+        ("data.sparse.0.sequence=1000000000", "data.sparse[0].sequence: is 1000000000"),
         ("data.dense=[{name: v1..v200, size: 1000}]", "add up to over 100,000"),
         ("data.sparse=[a1..a9000, b1..b9000, c1..c9000]", "limit of 20,000 names"),
         ("embedding.admission_mb=1e9", "embedding.admission_mb"),

@@ -40,7 +40,9 @@ def test_a_small_parquet_file_that_unpacks_hugely_is_refused_unread(tmp_path, mo
 
 def test_large_cells_of_a_table_are_unpacked_a_few_at_a_time(monkeypatch):
     reader, sizes, read_block = Reader(settings(sparse="a"), batch_size=1), [], Features.read
-    monkeypatch.setattr(Features, "read", lambda self, block: sizes.append(len(block.text)) or read_block(self, block))
+    monkeypatch.setattr(
+        Features, "read", lambda self, block: sizes.append(len(block.text)) or read_block(self, block)
+    )
     assert len(reader.from_columns({"a": repeated("x" * 2**20, 40)})) == 40
     assert max(sizes) <= 16 << 20
     with pytest.raises(UserError, match="row 1 of the input: is longer than the limit of 16 MiB"):
@@ -78,7 +80,9 @@ def long_line(tmp_path):
 
 def test_the_splits_within_a_long_line_do_not_each_search_for_its_end(long_line, monkeypatch):
     sizes, read_at = [], lines.Source.read_at
-    monkeypatch.setattr(lines.Source, "read_at", lambda self, at, size: sizes.append(size) or read_at(self, at, size))
+    monkeypatch.setattr(
+        lines.Source, "read_at", lambda self, at, size: sizes.append(size) or read_at(self, at, size)
+    )
     result = read(long_line, settings(sparse="a", split_mb=1))
     assert len(result.rows) == 2 and "longer than the limit of 16 MiB" in result.bad[0].reason
     assert sum(sizes) < 6 * long_line.stat().st_size

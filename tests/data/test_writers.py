@@ -50,7 +50,9 @@ def expected(columns, name):
     """Each row's number or ids."""
     if name == "price":
         return [[float(np.float32(value or 0))] for value in columns[name]]
-    cells = [value if isinstance(value, list) else [] if value is None else [value] for value in columns[name]]
+    cells = [
+        value if isinstance(value, list) else [] if value is None else [value] for value in columns[name]
+    ]
     return [[plain_id(item) if isinstance(item, str) else int(item) for item in cell] for cell in cells]
 
 
@@ -103,7 +105,9 @@ def only(name, feature, **keys):
 
 @pytest.mark.parametrize("seed", range(2))
 @pytest.mark.parametrize("writer", WRITERS)
-def test_init_writes_a_config_that_reads_the_true_values_from_the_file_and_from_requests(tmp_path, writer, seed):
+def test_init_writes_a_config_that_reads_the_true_values_from_the_file_and_from_requests(
+    tmp_path, writer, seed
+):
     WRITERS[writer](columns := draw(seed), path := tmp_path / writer)
     (tmp_path / "job.yaml").write_text(text := starter_config(str(path)))
     data = load(tmp_path / "job.yaml").data

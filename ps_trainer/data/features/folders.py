@@ -14,7 +14,8 @@ def with_constants(block: Block, values: Mapping[int, str]) -> Block:
     added, rows = np.empty(len(values), CELL), block.rows.copy()
     ends = len(block.text) + PADDING + np.cumsum([0, *map(len, contents)])
     added["start"], added["stop"], added["column"], added["kind"] = ends[:-1], ends[1:], list(values), TEXT
-    cells = np.insert(block.cells, rows["cells_stop"].repeat(len(added)), np.tile(added, len(rows)))
+    places = rows["cells_stop"].astype(np.intp).repeat(len(added))
+    cells = np.insert(block.cells, places, np.tile(added, len(rows)))
     rows["cells_stop"] += len(added) * np.arange(1, len(rows) + 1, dtype=np.uint32)
     return block._replace(
         text=np.concatenate([block.text, padded(b"".join(contents))]), cells=cells, rows=rows

@@ -5,7 +5,7 @@ import numpy as np
 _LEAST_ROWS = 10  # of each class
 _TOO_GOOD_AUC, _TOO_GOOD_FIT = 0.98, 0.95
 _CHANCE = 1e-5
-FOLLOWS_LABEL = "it has a value only where the label is 1"
+FOLLOWS_LABEL = "it has one value wherever the label is 0, and others only where it is 1"
 PREDICTS_LABEL = "by itself it predicts the label almost without error"
 
 

@@ -10,7 +10,7 @@ from ps_trainer.data.cells.block import CELL, NUMERIC, TEXT, Block, Fault, add_c
 from ps_trainer.data.cells.escapes import BACKSLASH, put_utf8, read_escape, read_hex
 from ps_trainer.data.cells.ids import is_space, trim
 from ps_trainer.data.cells.intrinsics import byte, called, distance, inlined, int64, kernel
-from ps_trainer.data.cells.numbers import COLON, DOT, as_words, parse_number, put_nan, which_word
+from ps_trainer.data.cells.numbers import COLON, DOT, as_words, is_nan, parse_number, put_nan, which_word
 
 _COMMA, _ROUND = b",("
 _DEPTH = np.isin(np.arange(256), list(b"[({")).astype(np.int64) - np.isin(np.arange(256), list(b"])}"))
@@ -44,6 +44,9 @@ def _split(
                     if fault != Fault.NONE and row.fault == Fault.NONE:
                         row.fault, row.detail, row.start, row.stop = fault, cell.column, start, stop
                     continue
+                if is_nan(text, start, stop, TEXT):  # pandas' word for a missing list
+                    count = add_cell(items, count, cell.column, start, stop, NUMERIC)
+                    continue
             count = add_cell(items, count, cell.column, start, stop, cell.kind)
         first, row.cells_stop = int64(row.cells_stop), count
     return count
@@ -53,7 +56,7 @@ def _split(
 def _add_items(
     text: np.ndarray, at: int, stop: int, column: int, items: np.ndarray, count: int
 ) -> tuple[int, Fault]:
-    by_spaces = _is_cut_by_spaces(text, at, stop)
+    by_spaces = byte(text, at - 1) != ord("{") and _is_cut_by_spaces(text, at, stop)
     while at < stop:
         value, start, end = byte(text, at), at, at
         if is_space(value) or value == _COMMA or _DEPTH[value]:
@@ -119,6 +122,9 @@ def _unquote(text: np.ndarray, at: int, stop: int) -> tuple[int, int]:
             point, after = read_escape(text, at)
             if byte(text, at + 1) == ord("x"):
                 point, after = read_hex(text, at + 2, 2), at + 4
+            elif byte(text, at + 1) == ord("U"):
+                high, low = read_hex(text, at + 2, 4), read_hex(text, at + 6, 4)
+                point, after = high << 16 | low if high <= 0x10 else -1, at + 10
             elif byte(text, at + 1) == quote:
                 point = quote
         if point >= 0:

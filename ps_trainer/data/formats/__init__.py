@@ -41,7 +41,11 @@ def detect(source: Source, wanted: Collection[str] = (), setting: str = "auto") 
         return source.table_format  # whatever the setting says, since it can be nothing else
     if setting != "auto":
         return setting
-    lines = [_start_of(line) for _, line in source.head_lines(_SAMPLE_LINES)]
+    lines, is_quoted = [], False
+    for _, line in source.head_lines(_SAMPLE_LINES):
+        if not is_quoted:  # a line inside a quoted cell may look like anything
+            lines.append(_start_of(line))
+        is_quoted ^= line.count(b'"') % 2 == 1
     return max(TEXT_FORMATS, key=lambda name: sum(TEXT_FORMATS[name].likeness(x, wanted) for x in lines))
 
 

@@ -1,6 +1,5 @@
 """Delimited text, with quotes as in RFC 4180: commas, tabs, semicolons, bars or Hive's \\x01."""
 
-import codecs
 import re
 from collections.abc import Collection, Iterator
 from functools import partial
@@ -36,6 +35,7 @@ from ps_trainer.data.formats.tokens import (
     find,
     line_end,
     name_table,
+    skip_bom,
 )
 from ps_trainer.data.sources.source import Source
 from ps_trainer.errors import UserError
@@ -43,7 +43,7 @@ from ps_trainer.errors import UserError
 _COMMA = ord(",")
 _PLAIN, _IN_NUMBER, _IN_ID = range(3)  # a comma is just text, or the decimal mark of a number or an id
 _NOTHING, _SPACES, _ALL = range(3)  # what stays of a cell: the last two are for `data.keep`
-_BOM, _COMMENT = as_words(codecs.BOM_UTF8, b"# ")
+(_COMMENT,) = as_words(b"# ")
 _BETWEEN_NAMES = re.compile(r'["\s]*[,;|\t\x01]["\s]*')
 
 
@@ -172,7 +172,7 @@ def _row(
     """Reads one row. Returns its end, the new count of cells, its fields, its line breaks and its fault."""
     delimiter, limit = layout.delimiter, min(at + MAX_QUOTED_BYTES, stop)
     fields = breaks = content = 0
-    at = _skip_bom(text, at)
+    at = skip_bom(text, at)
     while True:
         column = layout.columns[fields] if fields < len(layout.columns) else UNUSED
         padded_start, start = at, _skip_padding(text, at, delimiter)
@@ -208,7 +208,7 @@ def _row(
 @inlined
 def _as_header(text: np.ndarray, at: int, end: int, layout: _CsvDialect) -> Fault:
     """Recognizes the header where files were joined. Nearly every row fails this at its first field."""
-    at, difference, in_order = _skip_bom(text, at), 0, True
+    at, difference, in_order = skip_bom(text, at), 0, True
     for field in layout.first_fields:
         at = _skip_padding(text, min(at, end), layout.delimiter)
         if layout.delimiter == SPACE and first_bytes(word(text, at), 2) == _COMMENT:
@@ -232,12 +232,6 @@ def _has_escaped_quote(text: np.ndarray, start: int, stop: int) -> bool:
     while start < stop and (byte(text, start) != BACKSLASH or byte(text, start + 1) != QUOTE):
         start += 1
     return start < stop
-
-
-@inlined
-def _skip_bom(text: np.ndarray, at: int) -> int:
-    """Where files were joined, a byte order mark may start any line."""
-    return at + 3 if first_bytes(word(text, at), 3) == _BOM else at
 
 
 @inlined

@@ -67,7 +67,8 @@ def _tokenize(
     filled = count = int64(0)
     while at < stop and filled < len(rows):
         start, end = at, tokens.line_end(text, at)  # first, since undoing an escape may write a line feed
-        at, count, fault, column = _object(text, skip_spaces(text, at), cells, count, table)
+        at = skip_spaces(text, tokens.skip_bom(text, at))
+        at, count, fault, column = _object(text, at, cells, count, table)
         end_row(rows[filled], count, fault, column, at if at < end else max(at - 20, start), end)
         at, filled = end + 1, filled + 1
     return at, filled

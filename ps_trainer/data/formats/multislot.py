@@ -10,7 +10,7 @@ from ps_trainer.data.cells.intrinsics import byte, inlined, int64, kernel
 from ps_trainer.data.cells.numbers import ZERO, read_digits
 from ps_trainer.data.features.columns import Columns
 from ps_trainer.data.formats.lines import scan
-from ps_trainer.data.formats.tokens import NEWLINE, SPACE, line_end, skip_spaces, token_end
+from ps_trainer.data.formats.tokens import NEWLINE, SPACE, line_end, skip_bom, skip_spaces, token_end
 from ps_trainer.data.sources.source import Source
 from ps_trainer.data.sources.streams import HEAD_BYTES
 from ps_trainer.errors import UserError
@@ -58,7 +58,7 @@ def _tokenize(
 def _line(
     text: np.ndarray, at: int, cells: np.ndarray, count: int, slots: np.ndarray
 ) -> tuple[int, int, Fault, int]:
-    at = skip_spaces(text, at)
+    at = skip_spaces(text, skip_bom(text, at))
     if byte(text, at) == NEWLINE:
         return at, count, Fault.BLANK, 0
     for slot in range(len(slots)):

@@ -104,7 +104,7 @@ def _tokenize(
     comment = ord("#") if dialect >= _LIBSVM else NEWLINE
     filled = count = int64(0)
     while at < stop and filled < len(rows):
-        at = skip_spaces(text, at)
+        at = skip_spaces(text, tokens.skip_bom(text, at))
         end = token_end(text, at)
         fault = Fault.BLANK if byte(text, at) == NEWLINE or byte(text, at) == comment else Fault.NONE
         if fault == Fault.NONE and _is_label_or_row_id(text, at, end, dialect, table):

@@ -3,6 +3,7 @@
 Every line ends in a line feed, and every search stops at one, so none can leave its line.
 """
 
+import codecs
 from collections.abc import Mapping
 
 import numpy as np
@@ -11,13 +12,14 @@ import xxhash
 from ps_trainer.data.cells.block import UNUSED
 from ps_trainer.data.cells.ids import xxh64
 from ps_trainer.data.cells.intrinsics import PADDING, byte, distance, distance_to_blank, inlined, uint64, word
-from ps_trainer.data.cells.numbers import first_bytes
+from ps_trainer.data.cells.numbers import as_words, first_bytes
 from ps_trainer.data.features.columns import Columns, loosely, suggest
 from ps_trainer.data.sources.source import Source
 from ps_trainer.errors import UserError
 
 NEWLINE, RETURN, SPACE, TAB, COLON, QUOTE = b'\n\r \t:"'
 _NAME = np.dtype([("key", "u8"), ("column", "i8")])
+(_BOM,) = as_words(codecs.BOM_UTF8)
 _SPREAD = 0x9E3779B97F4A7C15
 
 
@@ -28,6 +30,12 @@ def find(text: np.ndarray, at: int, wanted: tuple[int, ...]) -> int:
         at += step
         if step < PADDING:
             return at
+
+
+@inlined
+def skip_bom(text: np.ndarray, at: int) -> int:
+    """Where files were joined, a byte order mark may start any line."""
+    return at + 3 if first_bytes(word(text, at), 3) == _BOM else at
 
 
 @inlined

@@ -19,7 +19,8 @@ from ps_trainer.errors import UserError
 from ps_trainer.storage import redact
 
 TABULAR = ("csv", "jsonl", "parquet", "orc", "arrow")  # the formats whose columns may hold anything
-_UUID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}", re.IGNORECASE)
+_TOKEN = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}|(?!\d+$)[0-9a-f]{16,}", re.IGNORECASE)
+_CODE = re.compile(r"[\w-]+")
 _FORMATTED = re.compile(r"[-+]?[$€£¥]? ?\d{1,3}([,. ']\d{3})*([.,]\d+)? ?[%€]?")
 
 
@@ -66,7 +67,7 @@ def guess(file: DataFile, label: str | None = None, folders: Mapping[str, str | 
         reasons = "".join(f'; "{name}": {reason}' for name, reason in list(result.unused.items())[:5])
         raise UserError(f'{place}: has no column to learn from beside the label "{result.label}"{reasons}')
     for feature in (*result.dense, *result.sparse):
-        reads_nan = "type" in feature or feature in result.dense
+        reads_nan = "type" in feature or "brackets" in feature or feature in result.dense
         result.missing_words |= columns[feature["name"]].missing_words - (NANS if reads_nan else set())
     return result
 
@@ -124,6 +125,22 @@ def _place(column: Column, sample: Sample, labels: np.ndarray, result: Guess) ->
     else:
         kind = column.id_type(name in sample.exact_up_to) if is_tabular or sample.format == "slot" else None
         result.sparse.append(feature | ({"type": kind} if kind else {}))
+        if is_tabular and (doubt := _doubt_of_ids(column)):
+            result.doubts[name] = doubt
+
+
+def _doubt_of_ids(column: Column) -> str | None:
+    words = [value for value in column.values if as_number(value) is None]
+    if words and not all(number.is_integer() for number in column.numbers):
+        fix = (
+            "if these are ids and their weights, write each pair as id:weight"
+            if column.sizes != {1}
+            else "if those stand for missing numbers, add them to `missing_words` and make it dense"
+        )
+        return f"it has both numbers and words such as {words[0][:20]!a}; {fix}"
+    if len(set(column.values)) == len(column.values) >= 100:
+        return "no value comes twice in these rows; if it names a row, move it to `keep`"
+    return None
 
 
 def _is_one_weighted_id(cells: Cells) -> bool:
@@ -141,30 +158,31 @@ def _names_rows(column: Column) -> bool:
         return True
     if distinct < 100 or (is_named(name, names.ENTITY) and not name.startswith("column")):
         return False
-    counts_up = (
-        column.is_numeric and (np.diff(column.numbers) == 1).all() and not is_named(name, names.AMOUNT)
-    )
-    return bool(counts_up) or all(map(_UUID.fullmatch, column.values))
+    if column.is_numeric:
+        return bool((np.diff(column.numbers) == 1).all()) and not is_named(name, names.AMOUNT)
+    are_unique_codes = distinct == len(column.values) and not column.holds_times
+    return all(map((_CODE if are_unique_codes else _TOKEN).fullmatch, column.values))
 
 
 def _why_unused(column: Column) -> str | None:
-    name, values = column.name, column.values
-    if is_named(name, names.TIME) or (column.holds_times and not _are_recurring_times(column)):
+    name = column.name
+    is_epoch = is_named(name, names.EPOCH) and column.is_numeric and mostly(map(_is_epoch, column.numbers))
+    if is_named(name, names.TIME) or is_epoch or (column.holds_times and not _are_recurring_times(column)):
         return "a time, which never comes again"
     if is_named(name, names.OUTCOME) and column.holds_classes:
         return "it looks like another label; to predict it too, add it to `label`"
     if is_named(name, names.AFTERWARDS):
         return "by its name, it is known only after the label"
     texts = [column.keys.get("separator", "").join(cell) for cell in column.cells if cell]
-    is_formatted = not column.is_numeric or column.keys.get("separator") in (",", " ")
-    if (
-        values
-        and is_formatted
-        and is_named(name, names.AMOUNT)
-        and mostly(map(bool, map(_FORMATTED.fullmatch, texts)))
-    ):
+    is_text = not column.is_numeric or column.keys.get("separator") in (",", " ")
+    if is_text and is_named(name, names.AMOUNT) and mostly(map(bool, map(_FORMATTED.fullmatch, texts))):
         return "its numbers have units or thousands separators; save them plainly"
     return None
+
+
+def _is_epoch(number: float) -> bool:
+    """Whether it is a time from 2001 to 2039, in seconds, milliseconds, microseconds or nanoseconds."""
+    return any(1e9 <= number / unit < 2.2e9 for unit in (1, 1e3, 1e6, 1e9))
 
 
 def _are_recurring_times(column: Column) -> bool:

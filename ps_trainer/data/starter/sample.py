@@ -84,6 +84,8 @@ def _of_text(source: Source, kind: str, keys: dict[str, str]) -> Sample:
     names = formats.TEXT_FORMATS[kind].names(source)
     if not names:
         return Sample(kind, {})
+    if re.fullmatch(r"# \S+", names[0]):  # NumPy marks its header so
+        names[0] = names[0].removeprefix("# ")
     has_names = kind != "multislot" and (kind != "csv" or find_header(source).is_in_file)
     columns = Columns.as_ids([name for name in names if name], columns=None if has_names else names)
     rows = list(_good_rows(formats.TEXT_FORMATS[kind].read(source, columns)))

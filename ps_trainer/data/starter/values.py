@@ -15,13 +15,13 @@ from ps_trainer.data.features.lists import split_lists
 from ps_trainer.data.starter.sample import Cells, cells_by_row
 
 NANS = {"nan", "NaN", "NAN", "-nan"}
-_MISSING = NANS | {"NA", "N/A", "n/a", "#N/A", "<NA>", "NaT", "NULL", "null", "None", "\\N"}
+_MISSING = NANS | {"NA", "N/A", "n/a", "#N/A", "<NA>", "NaT", "NULL", "null", "None", "\\N", "?"}
+_MISSING |= {"inf", "-inf", "Inf", "-Inf", "Infinity", "-Infinity"}  # as a division by zero leaves them
 _TRUTHS = {"false": 0.0, "true": 1.0, "no": 0.0, "yes": 1.0}
 _SEPARATORS = ("::", "|", "^", "\x02", ";", ",", " ")
 _WEIGHT = re.compile(r"([:=]) ?(-?\d*\.?\d+(?:[eE][-+]?\d+)?)$")
 _EXPONENT = re.compile(r"-?(\d)(?:\.(\d+?)0*[eE]\+?|[eE]\+)0*(\d{1,2})")
 _DATE = re.compile(r"\d{4}-\d\d-\d\d|\d\d?[./]\d\d?[./]\d{4}")
-_MOST_ITEMS = 100_000  # of a column; a list's later items add nothing to a guess
 
 
 @dataclass
@@ -70,9 +70,11 @@ class Column:
     def has_lost_digits(self, exact_up_to: int | None) -> bool:
         """Whether whole numbers went through a float that was too narrow, or were printed too briefly."""
         floats = self.numbers if exact_up_to else [as_number(v) or 0 for v in self.values if "." in v]
-        if self.is_numeric and sum(abs(x) >= (exact_up_to or 2**53) for x in floats) > 0.01 * len(
-            self.values
-        ):
+        inexact = sum(abs(number) >= (exact_up_to or 2**53) for number in floats)
+        if self.is_numeric and inexact > 0.01 * len(self.values):
+            return True
+        large = np.array([number for number in set(floats) if 2**24 < number < 2**53])
+        if len(large) >= 20 and (large.astype(np.float32) == large).all():
             return True
         printed = [match for value in set(self.values) if (match := _EXPONENT.fullmatch(value))]
         return len(printed) >= 10 and mostly(2 <= len(each[2] or "") < int(each[3]) for each in printed)
@@ -85,8 +87,7 @@ def read_column(name: str, cells: Cells, may_hold_lists: bool) -> Column:
     if may_hold_lists and not holds_times(values):
         if 2 * sum(value[:1] + value[-1:] in ("[]", "()", "{}") for value in values) > len(values):
             keys["brackets"], cells = True, _split_brackets(cells)
-            values = [value for cell in cells for value in cell if value not in _MISSING]
-        if separator := _separator(values[:_MOST_ITEMS]):
+        elif all(len(cell) <= 1 for cell in cells) and (separator := _separator(values)):
             keys["separator"] = separator
             cells = [[item.strip() for value in cell for item in value.split(separator)] for cell in cells]
         if mark := _weight_separator(cells):

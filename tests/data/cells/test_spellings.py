@@ -26,7 +26,12 @@ def test_a_boolean_is_one_or_zero_however_it_is_spelt():
 def test_a_number_is_one_id_however_it_is_spelt():
     texts = ["12345678", "12345678.0", "1.2345678E7", "1.234567800000000000e+07", "+12345678", "12345678."]
     assert ids_of(texts, type="number") == [[12345678]] * 6
-    assert ids_of(["-1e3", "0e0", "-0.0", str(2**64 - 1)], type="number") == [[2**64 - 1000], [0], [0], [2**64 - 1]]
+    assert ids_of(["-1e3", "0e0", "-0.0", str(2**64 - 1)], type="number") == [
+        [2**64 - 1000],
+        [0],
+        [0],
+        [2**64 - 1],
+    ]
     halves = ids_of(["2.5", "2.50", "2.5e0"], type="number") + ids_of([2.5, 3.5], type="number")
     assert halves[:4] == [halves[0]] * 4 and halves[4] != halves[0]
 

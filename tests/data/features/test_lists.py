@@ -32,7 +32,18 @@ def test_a_printed_list_has_the_ids_of_the_real_one(text):
     assert ids_of([[3, 7, 9], []], brackets=True) == [[3, 7, 9], []]
 
 
-WORDS = ["New York", "a,b", "it's", 'a "b"', "[x]", "back\\slash", "é€😀", "None", "no\xa0break", "\U000e0001"]
+WORDS = [
+    "New York",
+    "a,b",
+    "it's",
+    'a "b"',
+    "[x]",
+    "back\\slash",
+    "é€😀",
+    "None",
+    "no\xa0break",
+    "\U000e0001",
+]
 
 
 @pytest.mark.parametrize("spell", [repr, json.dumps, lambda words: str(np.array(words))])
@@ -46,7 +57,8 @@ def test_items_without_quotes_may_hold_spaces():
 
 
 @pytest.mark.parametrize(
-    ("text", "reason"), [(str(np.arange(2000)), "shortened with ..."), ("['a, b]", "quote that does not close")]
+    ("text", "reason"),
+    [(str(np.arange(2000)), "shortened with ..."), ("['a, b]", "quote that does not close")],
 )
 def test_a_damaged_list_is_refused(text, reason):
     with pytest.raises(UserError, match=reason):
@@ -57,9 +69,15 @@ def test_a_missing_number_keeps_its_place_in_a_vector(tmp_path):
     dense = [{"name": "v", "size": 3, "brackets": True, "missing": -1}]
     csv = read_text(tmp_path, 'y,v\n1,"[1.5, None, 3]"\n1,[1.5 nan 3. ]\n1,NaN\n', dense=dense)
     lines = read_text(tmp_path, '{"y":1,"v":[1.5,null,3]}\n{"y":1,"v":[1.5,NaN,3]}\n{"y":1}\n', dense=dense)
-    real = Reader(settings(dense=dense), batch_size=1).from_columns({"v": [[1.5, None, 3], [1.5, np.nan, 3], None]})
+    real = Reader(settings(dense=dense), batch_size=1).from_columns(
+        {"v": [[1.5, None, 3], [1.5, np.nan, 3], None]}
+    )
     for rows in csv.joined, lines.joined, real:
         assert rows.dense.tolist() == [[1.5, -1, 3], [1.5, -1, 3], [-1, -1, -1]]
+
+
+def test_a_dict_of_one_entry_is_one_id_with_its_weight():
+    assert ids_of(["{'a': 0.5}", "{a: 2}"], brackets=True, weight_separator=":") == [[plain_id("a")]] * 2
 
 
 def test_an_id_may_carry_its_weight(tmp_path):

@@ -14,7 +14,7 @@ import pytest
 from pyarrow import feather, orc, parquet
 
 from ps_trainer.errors import UserError
-from tests.data.reading import Row, plain_id, read, read_text, settings
+from tests.data.reading import WRITERS, Row, plain_id, read, read_text, rows_for, settings, settings_for
 
 TABLE = pa.table({"y": [1, 0], "a": [7, 9]})
 ROWS, TEXT = [Row(1, [], [[7]]), Row(0, [], [[9]])], b"y,a\n1,7\n0,9\n"
@@ -42,14 +42,20 @@ def test_files_that_were_joined_with_their_columns_in_another_order_are_refused(
         read_text(tmp_path, "y,a,b\n1,7,8\ny,b,a\n1,8,7\n", sparse=["a", "b"])
 
 
-def test_joined_json_lines_may_each_start_with_a_byte_order_mark(tmp_path):
-    content = b"".join(codecs.BOM_UTF8 + line for line in (b'{"y":1,"a":7}\n', b'{"y":0,"a":9}\n'))
-    assert read_text(tmp_path, content, sparse="a").rows == ROWS
+@pytest.mark.parametrize("kind", sorted(WRITERS.keys() - {"parquet"}))
+def test_joined_files_may_each_start_with_a_byte_order_mark(tmp_path, kind):
+    rows = rows_for(kind, 1, 10)
+    (tmp_path / "part").write_bytes((codecs.BOM_UTF8 + WRITERS[kind](rows)) * 2)
+    result = read(tmp_path, settings_for(kind))
+    assert result.rows == rows * 2 and not result.bad
 
 
 def test_numpys_default_text_is_read_with_a_space_as_delimiter(tmp_path):
     np.savetxt(tmp_path / "part", [[1, 7], [0, 9]], header="y a")
-    assert read(tmp_path, settings(sparse=[{"name": "a", "type": "number"}], format="csv", delimiter=" ")).rows == ROWS
+    assert (
+        read(tmp_path, settings(sparse=[{"name": "a", "type": "number"}], format="csv", delimiter=" ")).rows
+        == ROWS
+    )
 
 
 @pytest.mark.parametrize(
