@@ -4,6 +4,7 @@ import json
 import secrets
 import shutil
 from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -25,11 +26,16 @@ class Bucket(Place):
 
 @pytest.fixture(scope="session")
 def s3_server(tmp_path_factory: pytest.TempPathFactory) -> Iterator[dict[str, Any]]:
-    """Starts the server once, and gives its storage options."""
+    with running_s3(tmp_path_factory.mktemp("s3")) as options:
+        yield options
+
+
+@contextmanager
+def running_s3(folder: Path) -> Iterator[dict[str, Any]]:
+    """Starts the server, and gives its storage options."""
     weed = shutil.which("weed") or shutil.which("weed", path=TOOLS / "s3/bin")
     if not weed:
         pytest.skip("no S3 server: SeaweedFS's `weed` is not on PATH or under .tools/; run .ci/install-s3")
-    folder = tmp_path_factory.mktemp("s3")
     ports = dict(zip(_PORTS, free_ports(len(_PORTS)), strict=True))
     options = {
         "key": KEY,
