@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 import psutil
+from live_job import COMMAND
 
 from ps_trainer.storage import open_url
 from ps_trainer.store.output import Output
@@ -65,7 +66,7 @@ class Job(Site):
             self.settings["data.path"] = f"{self._bucket}/{self.settings['data.path']}"
             self.settings["data.storage_options"] = s3.through_relay
         self.file_rows = (250, 250, 150, 100, 50)
-        self.patches: list[Callable[[], None]] = [hang_on_cue, poll_often]
+        self.forks = True  # whether a rank is a fork that has loaded torch, and can be made to hang
         self.ranks: dict[int, Run] = {}  # the launcher looks after these
         self.relaunches: Counter[int] = Counter()  # by exit status
         self.console = ""  # of all ranks
@@ -90,10 +91,12 @@ class Job(Site):
         self.wait_for_pass()
 
     def launch_rank(self, rank: int) -> None:
-        arguments, patches = ["train", "config.yaml"], self.patches
+        arguments, patches = ["train", "config.yaml"], []
         if self.network:
             arguments += placed(rank, SERVERS + WORKERS, RANK_0)
-            patches = [partial(enter, self.network.pids[HOSTS[rank]]), *patches]
+            patches.append(partial(enter, self.network.pids[HOSTS[rank]]))
+        afresh = partial(os.execv, COMMAND[0], [*COMMAND, *arguments])
+        patches += [hang_on_cue, poll_often] if self.forks else [afresh]
         self.ranks[rank] = Run(arguments, self.folder, self._console_path, patches)
         self.runs = [run for run in self.runs if run.process.is_alive()] + [self.ranks[rank]]
 
