@@ -146,6 +146,15 @@ def test_brackets_and_commas_inside_text_count_towards_no_limit(call):
     assert call("/predict", {"rows": [ROWS[0] | {"item": '\\"' + "[{," * 1_000_001}]})[0] == 200
 
 
+def test_a_cross_of_long_lists_is_refused_before_it_is_made(call):
+    body = {
+        "context": CONTEXT | {"user": list(range(300))},
+        "rows": [CANDIDATES[0] | {"item": [1] * 300}] * 2000,
+    }
+    status, reply = call("/predict", body)
+    assert status == 400 and "ids" in reply["error"]
+
+
 def test_a_failing_net_gets_500_and_a_score_that_is_no_number_422(call, predictor, monkeypatch):
     model = predictor._follower.model
     monkeypatch.setattr(model, "_scorer", lambda *_: np.array([[0, 0], [0, 0], [0, np.nan], [0, 0]]))

@@ -34,7 +34,7 @@ TENSORS = [
     ("tags", "INT64", [[3, 7], [-1, 9], [2**53 + 1, 3]]),
     ("history", "BYTES", [["a1", "007", ""]] * 3),
     ("member", "BOOL", [True, False, True]),
-    ("price", "FP32", [3.5, 9, 0.25]),
+    ("price", "FP32", [3.5, NAN, 0.25]),
     ("taste", "FP64", [[0.5, -1, 2], [1, 2, 3], [0, 0, 0]]),
 ]
 
@@ -64,7 +64,7 @@ def test_the_triton_and_kserve_clients_get_the_scores_of_the_predictor(ranker):
         [CLIENTS, "-I", script, str(ranker.port), "ranker", json.dumps(TENSORS)]
     )
     found, columns = json.loads(printed), {name: values for name, _, values in TENSORS}
-    expected = Predictor(ranker.folder).predict(columns | {"item": ["a1", None, 'é "2"']})
+    expected = Predictor(ranker.folder).predict(columns | {"price": [3.5, None, 0.25], "item": ["a1", None, 'é "2"']})
     assert len(np.unique(expected)) == 6
     for client, calls in (("triton", 4), ("kserve", 2)):
         assert found[client]["health"] == [True] * 3
