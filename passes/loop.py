@@ -73,7 +73,7 @@ class PassLoop:
             written = self._write(outcome)
             self._commit(outcome, trained.stats, written)
         # The weights are about to go, and with them the last chance to save them again.
-        self._committer.checker.check_all(lambda: None)
+        self._committer.checker.check_all()
         self._repair()
 
     def _wait_for_data(self, outcome: Outcome) -> list[DataFile]:
@@ -81,6 +81,7 @@ class PassLoop:
             self._stop_between_passes()
         self._repair()
         if outcome.skipped:
+            self._state.partitions = self._partitions.leave_out(outcome.pass_, self._state.partitions)
             return []
         with outcome.timing("wait"):
             data = self._config.at(outcome.pass_).data

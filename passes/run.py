@@ -59,7 +59,7 @@ def run(
             log.info("stopped; the same command goes on from here")
             return "stopped"
         else:
-            partitions.warn_of_late_files()
+            partitions.warn_of_late_files(state.partitions)
             return "finished"
 
 

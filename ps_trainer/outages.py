@@ -9,10 +9,13 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from dataclasses import dataclass, field
+from functools import partial
 from itertools import chain, repeat
-from typing import NamedTuple, TypeVar
+from typing import TypeVar
 
 from ps_trainer import progress
+from ps_trainer.errors import Failure
 
 log = logging.getLogger("ps_trainer")
 T = TypeVar("T")
@@ -49,13 +52,16 @@ _LOGIN_TEXTS = ("Forbidden: ", "AccessControlException")
 _HDFS_IS_AWAY = ("SafeModeException", "StandbyException", "RetriableException", "could only be replicated")
 
 
-class Patience(NamedTuple):
+@dataclass
+class Patience:
     """How a job's process waits for a store that is away."""
 
     seconds: float
     stopping: threading.Event
     report: Callable[[str | None], None]
     """Is told what is awaited before each pause, and None when the wait is over."""
+    served: set[tuple[str, str]] = field(default_factory=set)
+    """Each remote store with each kind of request that it has served."""
 
 
 _patience: Patience | None = None
@@ -83,10 +89,21 @@ def single_attempt() -> Iterator[None]:
         _single_attempt.reset(token)
 
 
-def retrying(action: Callable[[], T], place: str) -> T:
-    """Calls `action` again and again while it fails in a way that may pass. `place` must be safe to show."""
+def unmounted() -> OSError:
+    """The error for a folder that the job has used, and that has vanished, as with its volume."""
+    return OSError(errno.ENODEV, "its folder was there, and does not exist now")
+
+
+def retrying(action: Callable[[], T], place: str, access: str | None = None) -> T:
+    """Calls `action` again and again while it fails in a way that may pass. `place` must be safe to show.
+
+    `access` names the kind of request, such as "list data". Once a remote store has served a job such a
+    request, the settings are proven right, so even a refusal may pass: credentials lapse and are renewed.
+    """
     patience, began, is_reported = _patience, time.monotonic(), False
     delays = chain(JOB_DELAYS, repeat(JOB_DELAYS[-1])) if patience else iter(RETRY_DELAYS)
+    if patience and access and (store := place.partition("://")[2].partition("/")[0]):
+        action = partial(_call_with_proof, action, (store, access), patience.served)
     try:
         while True:
             try:
@@ -98,9 +115,7 @@ def retrying(action: Callable[[], T], place: str) -> T:
                     raise
                 if patience and waited >= (BLIP_SECONDS if patience.stopping.is_set() else patience.seconds):
                     raise
-                # The error's own text may quote credentials.
-                code = getattr(error, "errno", 0)
-                cause = os.strerror(code) if code in errno.errorcode else type(error).__name__
+                cause = _name_of(error)
             if patience and waited >= BLIP_SECONDS:
                 is_reported = True
                 patience.report(f"{place} to answer again ({cause})")
@@ -113,8 +128,29 @@ def retrying(action: Callable[[], T], place: str) -> T:
             patience.report(None)
 
 
+def _call_with_proof(action: Callable[[], T], request: tuple[str, str], served: set[tuple[str, str]]) -> T:
+    try:
+        result = action()
+    except (Failure, *_LASTING_ERRORS):
+        raise
+    except Exception as error:
+        if request in served and not is_transient(error) and getattr(error, "errno", None) not in NO_ROOM:
+            raise ConnectionError(errno.EACCES if is_refusal(error) else errno.EIO, str(error)) from None
+        raise
+    served.add(request)
+    return result
+
+
+def _name_of(error: Exception) -> str:
+    """The error's own text may quote credentials."""
+    if (code := getattr(error, "errno", 0)) in errno.errorcode:
+        return os.strerror(code)
+    return f"HTTP status {status}" if (status := _http_status(error)) else type(error).__name__
+
+
 def is_transient(error: BaseException) -> bool:
     """Whether the same request may succeed later."""
+    error = _unwrapped(error)
     if _has_type(error, _NETWORK_ERRORS) or getattr(error, "retryable", False):
         return True
     if is_refusal(error):
@@ -128,8 +164,14 @@ def is_transient(error: BaseException) -> bool:
 
 def is_refusal(error: BaseException) -> bool:
     """Whether the credentials are wrong, or may not do this."""
+    error = _unwrapped(error)
     has_text = any(text in str(error) for text in _LOGIN_TEXTS)
     return has_text or _has_type(error, _LOGIN_ERRORS) or _http_status(error) in (401, 403)
+
+
+def _unwrapped(error: BaseException) -> BaseException:
+    """adlfs raises some of Azure's errors as the cause of a plain one."""
+    return (error.__cause__ or error) if type(error) in (RuntimeError, ValueError) else error
 
 
 def _has_type(error: BaseException, names: set[str]) -> bool:

@@ -17,6 +17,9 @@ _EXTRAS = {"s3fs": "s3", "adlfs": "azure", "gcsfs": "gcs", "libhdfs": "hdfs", "l
 _LOGIN = re.compile(r"(?<=://)[^/:@\s]*:(?!\d+/)(?P<password>[^@\s]*(?:@[^/@\s]*)*)@")
 _HTTP_TOKEN = re.compile(r"(https?://)[^/@\s]+@")
 _QUERY = re.compile(r"(://[^?\s]*)\?[^\s'\"]*=[^\s'\"]*")
+_SERVER_DETAILS = re.compile(
+    r"\n\tat |\nRequestId:|\nErrorCode:"
+)  # the trace of HDFS, and Azure's whole reply
 _PUBLIC_OPTION = re.compile(r"endpoint|region|host")
 
 
@@ -32,9 +35,12 @@ def open_url(url: str, options: Mapping[str, Any] | None = None) -> tuple[Any, s
         # A plain path is never parsed, so "::" in a folder's name is just text.
         return fsspec.filesystem("file"), url
 
+    # The clients' own retries would hide an outage for minutes, so they are cut short, here and below.
+    defaults = {"dfs.client.failover.max.attempts": "4"} if url.startswith(("hdfs:", "viewfs:")) else {}
+
     def connect() -> tuple[Any, str]:
         try:
-            return fsspec.url_to_fs(url, **(options or {}))
+            return fsspec.url_to_fs(url, **defaults | dict(options or {}))
         except (ImportError, OSError) as error:
             if extra := next((extra for word, extra in _EXTRAS.items() if word in str(error)), None):
                 raise UserError(f"cannot open {redact(url)}; pip install 'ps-trainer[{extra}]'") from None
@@ -52,6 +58,8 @@ def open_url(url: str, options: Mapping[str, Any] | None = None) -> tuple[Any, s
     # A cached listing hides what other processes write. Some filesystems refuse this as an argument.
     fs.dircache.use_listings_cache = False
     fs.dircache.clear()
+    if type(fs).__module__.startswith("s3fs"):
+        fs.retries = 1
     return fs, path
 
 
@@ -80,7 +88,8 @@ def redact(text: str) -> str:
 
 def describe(error: BaseException, url: str = "", options: Mapping[str, Any] | None = None) -> str:
     """The cause of a storage error, safe to show. Raise it `from None`, or a traceback shows the original."""
-    return mask(getattr(error, "strerror", None) or str(error) or type(error).__name__, url, options)
+    text = getattr(error, "strerror", None) or str(error) or type(error).__name__
+    return mask(_SERVER_DETAILS.split(text)[0], url, options)
 
 
 def mask(text: str, url: str = "", options: Mapping[str, Any] | None = None) -> str:

@@ -5,17 +5,24 @@ Damage that is found while the servers still hold the weights costs nothing, sin
 
 import threading
 import time
+from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
+from typing import TypeVar
 
-from ps_trainer.errors import DamageError, Failure
+from ps_trainer.errors import DamageError, Failure, OutageError
 from ps_trainer.outages import single_attempt
 from ps_trainer.store.output import Output
 from ps_trainer.store.record import Ref
 from ps_trainer.store.snapshot import read_bytes, read_manifest
 
+T = TypeVar("T")
+
 SHARE_OF_TIME = 0.05
-IDLE_SECONDS = 10.0  # between two rounds, if nothing is committed meanwhile
+# Each commit starts a round. Without one, the pause between two rounds grows with what they read.
+IDLE_SECONDS, IDLE_BYTES_PER_SECOND = 10.0, 1e6
+READ_ATTEMPTS = 3
 
 
 class Checker:
@@ -42,34 +49,43 @@ class Checker:
             self._ending.set()
             self._changed.set()
 
-    def check_all(self, on_file: Callable[[], None]) -> None:
-        for _ in self._read_files():
-            on_file()
+    @single_attempt()
+    def check_all(self) -> None:
+        with suppress(Failure):  # All is committed, so a store that is away is no reason to fail.
+            deque(self._read_files(), 0)
 
     @single_attempt()
     def _keep_checking(self) -> None:
         while not self._ending.is_set():
             self._changed.clear()
-            began = time.monotonic()
+            began, total = time.monotonic(), 0
             with suppress(Failure):  # The store is away, which the next commit will wait for.
-                for _ in self._read_files():
+                for size in self._read_files():
                     if self._ending.wait((time.monotonic() - began) * (1 / SHARE_OF_TIME - 1)):
                         return
-                    began = time.monotonic()
-            self._changed.wait(IDLE_SECONDS)
+                    began, total = time.monotonic(), total + size
+            self._changed.wait(max(IDLE_SECONDS, total / IDLE_BYTES_PER_SECOND))
 
-    def _read_files(self) -> Iterator[None]:
-        """Yields after each file."""
+    def _read_files(self) -> Iterator[int]:
+        """Yields each file's size once it is checked."""
         for path, ref in self._in_use.items():
             if path in self.damaged:
                 continue
             try:
-                for info in read_manifest(self._output, ref).files:
+                for info in self._read(path, partial(read_manifest, self._output, ref)).files:
                     if self._output.disk:
                         self._output.disk.drop_from_cache(f"{path}/{info.name}")
-                    read_bytes(self._output, path, info)
-                    yield
+                    self._read(path, partial(read_bytes, self._output, path, info))
+                    yield info.size
             except DamageError as error:
                 if path in self._in_use and path not in self.damaged and not self._ending.is_set():
                     self.damaged |= {path}
                     self._on_damage(str(error))
+
+    def _read(self, folder: str, read: Callable[[], T]) -> T:
+        """A bad sector or a lost block looks like an outage, except that the store answers other requests."""
+        for _ in range(READ_ATTEMPTS):
+            with suppress(OutageError):
+                return read()
+            self._output.list(folder)
+        raise DamageError(f"a file in {self._output.path(folder)} is damaged: reading it keeps failing")

@@ -1,13 +1,12 @@
 """Asks the data's store what is there. Unlike fsspec's `exists`, nothing here takes an error for absence."""
 
-import errno
 from collections.abc import Callable
 from typing import Any
 
 from passes.inputs.template import Template
 from ps_trainer.config.data import DataSettings
 from ps_trainer.errors import Failure, UserError
-from ps_trainer.outages import is_transient, retrying
+from ps_trainer.outages import is_transient, retrying, unmounted
 from ps_trainer.storage import describe, open_url, outage, redact
 
 
@@ -26,7 +25,7 @@ def await_root(template: Template, data: DataSettings) -> None:
         try:
             fs.info(path)
         except FileNotFoundError:
-            raise OSError(errno.ENODEV, "it was there, and does not exist now") from None
+            raise unmounted() from None
 
     _ask_store(template.root, data, find)
 
@@ -50,7 +49,7 @@ def _ask_store(url: str, data: DataSettings, request: Callable[[Any, str], Any])
     """Makes a request of a URL's filesystem. Returns None if nothing is there."""
     fs, path = open_url(url, data.storage_options)
     try:
-        return retrying(lambda: request(fs, path), redact(url))
+        return retrying(lambda: request(fs, path), redact(url), "list data")
     except (FileNotFoundError, NotADirectoryError):
         return None
     except Exception as error:

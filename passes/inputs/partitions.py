@@ -19,7 +19,8 @@ from ps_trainer.config.data import DataSettings
 from ps_trainer.config.days import MinuteRange, parse_pass
 from ps_trainer.data.files import DataFile, list_files
 from ps_trainer.data.sources.opening import changed
-from ps_trainer.errors import UserError
+from ps_trainer.errors import Failure, UserError
+from ps_trainer.outages import single_attempt
 from ps_trainer.storage import is_url, redact
 
 logger = logging.getLogger("ps_trainer")
@@ -89,13 +90,11 @@ class Partitions:
             ready.append(found)
         # Listed only now, so that what landed while a later partition was awaited is trained too.
         self._taken, self._trained, missing = {}, {}, []
-        self._take_late_files(pass_, trained or {})
+        for file, own in self._take_late_files(pass_.start, trained or {}):
+            logger.info("%s landed after pass %s; pass %s trains it", file, own, pass_)
         for partition, found in zip(partitions, ready, strict=True):
             self._refuse_finer_partitions(partition, data)
-            try:
-                files = list_files(partition.path, data) if found else []
-            except OSError as error:
-                raise unreadable(partition.path, data, error) from None
+            files = _list_partition(partition, data) if found else []
             if not found and partition.ending:
                 missing.append(redact(partition.path))
             end = partition.start + data.partition_minutes
@@ -120,21 +119,33 @@ class Partitions:
             if each.takes_late_files(self._minute, self._data)
         }
 
-    def warn_of_late_files(self) -> None:
-        """`wait` does this now and then. Call it once more when the run ends."""
+    def leave_out(self, pass_: Pass, trained: TrainedPartitions) -> TrainedPartitions:
+        """Replaces `wait` and `finish` for a pass that is left out. Its late files may have spoiled it."""
+        self._taken, self._trained, self._minute = {}, {}, pass_.end
+        for file, own in self._take_late_files(pass_.start, trained):
+            logger.warning("%s landed after pass %s, and is left out with pass %s", file, own, pass_)
+        return dict(self._trained)
+
+    def warn_of_late_files(self, trained: TrainedPartitions) -> None:
+        """Call it when the run ends, with what `finish` returned last."""
         self._late.look(self._minute)
+        with suppress(Failure), single_attempt():
+            for file, own in self._take_late_files(self._minute, trained):
+                logger.warning("%s landed after pass %s; to train it, add a day to passes.days", file, own)
 
     def _take(self, path: str, partition: TrainedPartition, files: list[DataFile]) -> None:
         self._taken[path] = files
         self._trained[redact(path)] = partition = partition.with_files(path, files)
         self._late.watch(path, partition)
 
-    def _take_late_files(self, pass_: Pass, trained: TrainedPartitions) -> None:
+    def _take_late_files(self, minute: int, trained: TrainedPartitions) -> list[tuple[str, Pass]]:
+        """Takes them for the pass that starts at this minute. Returns their names, and their own passes."""
+        found = []
         for shown, partition in trained.items():
             # A partition that data.path no longer leads to is let go.
             names = (template.name(partition.start) for template in self._templates)
             path = next((name for name in names if redact(name) == shown), None)
-            if not path or not partition.takes_late_files(pass_.start, self._data):
+            if not path or not partition.takes_late_files(minute, self._data):
                 continue
             # One that was skipped as overdue still needs its marker.
             is_ready = partition.sizes or kind_of(_ready_path(path, self._data), self._data)
@@ -144,10 +155,8 @@ class Partitions:
                 self._late.warn(path, files)
                 continue
             self._take(path, partition, late := partition.unknown(path, files))
-            for file in late:
-                logger.info(
-                    "%s landed after pass %s; pass %s trains it", redact(file.path), partition.pass_, pass_
-                )
+            found += [(redact(file.path), partition.pass_) for file in late]
+        return found
 
     def _list_if_there(self, path: str) -> list[DataFile]:
         """Old data may be cleared away."""
@@ -231,6 +240,16 @@ def _paths_by_stage(config: Config) -> list[tuple[tuple[str, ...], MinuteRange]]
     starts = [first, *(max(first, parse_pass(stage.start, config.passes.minutes)) for stage in stages)]
     ends = [*(start if last is None else min(start, last) for start in starts[1:]), last]
     return [(path, MinuteRange(start, end)) for path, start, end in zip(paths, starts, ends, strict=True)]
+
+
+def _list_partition(partition: _Partition, data: DataSettings) -> list[DataFile]:
+    with suppress(FileNotFoundError):
+        return list_files(partition.path, data)
+    await_root(partition.template, data)
+    try:
+        return list_files(partition.path, data)
+    except FileNotFoundError as error:
+        raise unreadable(partition.path, data, error) from None
 
 
 def _ready_path(path: str, data: DataSettings) -> str:

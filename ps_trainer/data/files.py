@@ -33,7 +33,7 @@ def list_files(path: str, data: DataSettings) -> list[DataFile]:
     """Lists one file, or the data files anywhere below a folder, sorted. May raise FileNotFoundError."""
     lister = _list_remote if is_url(path) else _list_local
     try:
-        return retrying(lambda: sorted(lister(path, data)), redact(path))
+        return retrying(lambda: sorted(lister(path, data)), redact(path), "list data")
     except (FileNotFoundError, Failure):
         raise
     except Exception as error:  # each store has errors of its own

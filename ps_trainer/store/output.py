@@ -97,8 +97,17 @@ class Output:
 
     def request(self, verb: str, name: str, action: Callable[[], T], *expected: type[OSError]) -> T:
         """Calls `action`, again if need be. Errors but the expected ones become a Failure without secrets."""
+
+        def attempt() -> T:
+            try:
+                return action()
+            except FileNotFoundError:
+                if self.disk:
+                    self.disk.require_root()
+                raise
+
         try:
-            return retrying(action, self.url)
+            return retrying(attempt, self.url, f"{verb} {self.url}")
         except Failure:
             raise
         except expected as error:

@@ -11,7 +11,7 @@ from typing import Any, BinaryIO
 from ps_trainer.config.data import DataSettings
 from ps_trainer.data.files import DataFile
 from ps_trainer.errors import Failure, UserError
-from ps_trainer.outages import is_transient, retrying
+from ps_trainer.outages import is_transient, retrying, unmounted
 from ps_trainer.storage import describe, is_url, open_url, outage, redact
 
 _LOCAL_READ_BYTES, _REMOTE_READ_BYTES = 1 << 16, 1 << 20
@@ -59,7 +59,7 @@ class _OpenFile(io.RawIOBase):
 
     def __init__(self, file: DataFile, data: DataSettings) -> None:
         self._file, self._options, self._position = file, data.storage_options, 0
-        self._name = redact(file.path)
+        self._name, self._templates = redact(file.path), data.path
 
     def readable(self) -> bool:
         return True
@@ -74,7 +74,7 @@ class _OpenFile(io.RawIOBase):
     def readinto(self, buffer: Any) -> int:
         wanted = memoryview(buffer).cast("B")[: max(self._file.size - self._position, 0)]
         try:
-            retrying(lambda: self._fill(wanted), self._name)
+            retrying(lambda: self._attempt(wanted), self._name, "read data")
         except Failure:
             raise
         except Exception as error:
@@ -82,6 +82,21 @@ class _OpenFile(io.RawIOBase):
             raise unreadable(self._file.path, cause, is_transient(error)) from None
         self._position += len(wanted)
         return len(wanted)
+
+    def _attempt(self, buffer: memoryview) -> None:
+        try:
+            self._fill(buffer)
+        except FileNotFoundError:
+            path = self._file.path.removeprefix("file://")
+            roots = (
+                os.path.dirname(each.removeprefix("file://").partition("%")[0]) for each in self._templates
+            )
+            if any(
+                root and path.startswith(root) and not is_url(root) and not os.path.isdir(root)
+                for root in roots
+            ):
+                raise unmounted() from None
+            raise
 
     def _fill(self, buffer: memoryview) -> None:
         """Fills the whole buffer with the bytes at the position."""
@@ -127,7 +142,14 @@ class _RemoteFile(_OpenFile):
     def _fill(self, buffer: memoryview) -> None:
         if buffer:
             start = self._position
-            content = self._system.cat_file(self._path, start=start, end=start + len(buffer), **self._hints)
+            try:
+                content = self._system.cat_file(
+                    self._path, start=start, end=start + len(buffer), **self._hints
+                )
+            except Exception as error:  # Each store has its own error for a range beyond the end.
+                if not is_transient(error) and self._system.info(self._path)["size"] != self._file.size:
+                    raise changed(self._file) from None
+                raise
             if len(content) != len(buffer):
                 raise changed(self._file)
             buffer[:] = content

@@ -5,14 +5,17 @@ import logging
 import os
 import socket
 from collections.abc import Mapping
+from contextlib import suppress
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
 from ps_trainer.config.job import Config
+from ps_trainer.errors import Failure
 from ps_trainer.monitor.live.console import ConsoleLog
 from ps_trainer.monitor.live.logfiles import LocalLog, RemoteLog
 from ps_trainer.monitor.wording import printable
+from ps_trainer.outages import single_attempt
 from ps_trainer.storage import mask
 from ps_trainer.store.output import Output
 
@@ -22,7 +25,10 @@ log = logging.getLogger("ps_trainer")
 def start_logging(config: Config, name: str, console: bool) -> None:
     """Appends to `logs/<name>.log`. Call it only once the output is known to be this job's."""
     output = Output(config.output, config.storage_options)
-    file = LocalLog(Path(output.url, "logs", f"{name}.log")) if output.can_append else RemoteLog(output, name)
+    appends = output.is_local
+    with suppress(Failure), single_attempt():  # a log that cannot be written must not end the job
+        appends = output.can_append
+    file = LocalLog(Path(output.url, "logs", f"{name}.log")) if appends else RemoteLog(output, name)
     file.setFormatter(_Lines(config, name, "%Y-%m-%d %H:%M:%S%z"))
     log.handlers = [file]  # this replaces any handlers that came through a fork
     log.setLevel(logging.INFO)

@@ -1,5 +1,6 @@
 """An output on a mounted filesystem. Most can append and rename, but a mounted object store cannot."""
 
+import errno
 import os
 import re
 import secrets
@@ -8,7 +9,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import BinaryIO, Literal
 
-from ps_trainer.outages import NO_ROOM, UNSUPPORTED
+from ps_trainer.outages import NO_ROOM, UNSUPPORTED, unmounted
 
 TEMPORARY = re.compile(r"\.[0-9a-f]{16}\.tmp")
 """The name of a file that is still being written."""
@@ -19,6 +20,7 @@ class Disk:
         self.root = root
         self._durable_folders: set[str] = set()  # Folders in the root whose own names are fsynced already.
         self._left_behind: set[str] = set()  # Files that could be neither finished nor removed.
+        self._has_written = False
 
     def path(self, name: str) -> str:
         return os.path.join(self.root, name)
@@ -32,7 +34,13 @@ class Disk:
         with suppress(FileNotFoundError, NotADirectoryError):  # `os.path.exists` would swallow any error.
             os.stat(self.path(name))
             return True
+        self.require_root()
         return False
+
+    def require_root(self) -> None:
+        """A writer must neither take a root that has vanished for an empty one, nor make it again."""
+        if self._has_written and not os.path.isdir(self.root):
+            raise unmounted()
 
     def can_append(self) -> bool:
         """Tries to append to a file, and to rename it."""
@@ -77,8 +85,9 @@ class Disk:
             if durable or error.errno not in NO_ROOM or not self._fits_in_place(name, len(data)):
                 raise
             with open(self.path(name), "r+b") as file:
-                file.write(data)
-                file.truncate()
+                # Both are JSON, which stays valid for a reader if it is padded before it is cut.
+                file.write(data.ljust(os.fstat(file.fileno()).st_size))
+                file.truncate(len(data))
 
     @contextmanager
     def open_write(self, name: str, durable: bool = True) -> Iterator[BinaryIO]:
@@ -103,11 +112,13 @@ class Disk:
     def open(self, name: str, mode: Literal["ab", "xb"]) -> BinaryIO:
         """Opens a file to write, and makes its folders if they are missing."""
         if not os.path.exists(folder := os.path.dirname(self.path(name))):
+            self.require_root()
             is_new = not os.path.isdir(self.root)
             os.makedirs(folder, exist_ok=True)
             if is_new:
                 with suppress(PermissionError):
                     _sync(os.path.dirname(self.root))
+        self._has_written = True
         return open(self.path(name), mode)
 
     def sync(self, name: str) -> None:
@@ -153,5 +164,8 @@ def _sync(path: str) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
+    except OSError as error:
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # Some mounts have no fsync for folders.
+            raise
     finally:
         os.close(descriptor)

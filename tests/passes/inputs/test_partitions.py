@@ -190,7 +190,7 @@ def test_a_file_that_lands_in_a_trained_partition_gets_one_warning(tmp_path, cap
     job.files()
     job.files(lambda: land(tmp_path, "20240101/00", "late.csv"), lambda: land(tmp_path, "20240101/01"))
     assert len(caplog.messages) == 1
-    job.partitions.warn_of_late_files()
+    job.partitions.warn_of_late_files({})
     (warning,) = caplog.messages
     assert "20240101/00/late.csv landed" in warning
 
@@ -202,7 +202,7 @@ def test_a_pass_that_is_trained_again_takes_its_new_files_without_a_warning(tmp_
     job.files(pass_=pass_)
     land(tmp_path, "20240101/00", "b.csv")
     assert len(job.files(pass_=pass_)) == 2
-    job.partitions.warn_of_late_files()
+    job.partitions.warn_of_late_files({})
     assert not caplog.messages
 
 
