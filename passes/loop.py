@@ -9,7 +9,7 @@ from passes import guard, holdout
 from passes.commit import resume
 from passes.commit.committer import Committer, Written
 from passes.execution.cluster import Cluster
-from passes.execution.task_stats import TaskStats, new_tally
+from passes.execution.task_stats import TaskStats
 from passes.execution.training import Training
 from passes.inputs.partitions import Partitions
 from passes.inputs.plan import Plan, plan_pass
@@ -20,6 +20,7 @@ from ps_trainer.clock import Pass
 from ps_trainer.config import Config
 from ps_trainer.data.files import DataFile
 from ps_trainer.errors import Failure, UserError
+from ps_trainer.metrics.scorecard import Scorecard
 from ps_trainer.monitor.live.monitor import Monitor
 from ps_trainer.wire.messages import EndPass, IsFinite
 
@@ -128,15 +129,15 @@ class PassLoop:
                     f"the files or the settings of pass {plan.pass_} have changed since it was begun"
                 )
             return progress
-        progress = PassProgress(TaskStats(new_tally(self._config)))
+        progress = PassProgress(TaskStats(Scorecard(self._config)))
         if not self._training.score_first(plan, progress):
             self._stop_between_passes()
         return progress
 
     def _watch_features(self, outcome: Outcome, stats: TaskStats) -> None:
-        if not stats.tally.rows:
+        if not stats.scorecard.rows:
             return
-        outcome.features, gone = self._state.features.observe(stats.tally.features)
+        outcome.features, gone = self._state.features.observe(stats.scorecard.features)
         for name, coverage in gone.items():
             text = (
                 f'feature "{name}" has gone empty; it used to have a value in {100 * coverage:.3g}% of rows'
@@ -177,7 +178,7 @@ class PassLoop:
         pass_, state = outcome.pass_, self._state
         state.lr_factor *= resume.rate_cut(self._committer.last, pass_)
         state.baseline = state.baseline.after(stats.label_sums)
-        state.finish(pass_, stats.tally)
+        state.finish(pass_, stats.scorecard)
         outcome.usage = self._cluster.ask_servers(EndPass(pass_, state.baseline.passes))
 
     def _score_holdout(self, outcome: Outcome, trained_rows: int) -> None:

@@ -42,7 +42,7 @@ class Outcome:
             "start": self.pass_.start,
             "end": self.pass_.end,
             "finished_at": time.time(),
-            **stats.tally.summary(threshold),
+            **stats.scorecard.summary(threshold),
             "rows": stats.rows,
             "bad_rows": stats.left_out["bad"],
             "left_out": {reason: rows for reason, rows in stats.left_out.items() if rows},
@@ -67,7 +67,7 @@ class Outcome:
             "seen_before": self.pass_.start < state.seen_until,
             "features": self.features,
             "holdout": self.holdout,
-            "day_metrics": state.day_tally.summary(threshold) if closing else None,
+            "day_metrics": state.day_scorecard.summary(threshold) if closing else None,
         }
 
 

@@ -24,7 +24,7 @@ class PassProgress:
 
 @dataclass
 class TrainerState:
-    day_tally: Scorecard
+    day_scorecard: Scorecard
     features: FeatureHistory
     baseline: Baseline
     day: str = ""
@@ -40,9 +40,9 @@ class TrainerState:
     finished: Pass | None = None  # the last whole pass, if there was one since the restore
     rollbacks: int = 0  # since the last healthy pass
 
-    def finish(self, pass_: Pass, tally: Scorecard) -> None:
+    def finish(self, pass_: Pass, scorecard: Scorecard) -> None:
         if self.day != pass_.day:
-            self.day, self.day_tally = pass_.day, tally.emptied()
-        if tally.rows:
-            self.day_tally.merge(tally)
+            self.day, self.day_scorecard = pass_.day, scorecard.emptied()
+        if scorecard.rows:
+            self.day_scorecard.merge(scorecard)
         self.finished = pass_

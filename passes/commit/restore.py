@@ -10,13 +10,13 @@ from passes.commit.changes import fit
 from passes.commit.dense_net import Arrays, DenseNet
 from passes.commit.stored_state import read_state
 from passes.execution.cluster import Cluster
-from passes.execution.task_stats import new_tally
 from passes.guard import GuardState
 from passes.state import TrainerState
 from ps_trainer.clock import to_datetime
 from ps_trainer.config import Config
 from ps_trainer.errors import DamageError
 from ps_trainer.metrics.drift import FeatureHistory
+from ps_trainer.metrics.scorecard import Scorecard
 from ps_trainer.monitor.live.monitor import Monitor
 from ps_trainer.store.donefile import Donefile
 from ps_trainer.store.output import Output
@@ -97,7 +97,7 @@ class Restorer:
     def _start(self) -> Restored:
         config = self._config
         half_lives = config.choices.half_lives
-        state = TrainerState(new_tally(config), FeatureHistory(config.data), Baseline.empty(half_lives))
+        state = TrainerState(Scorecard(config), FeatureHistory(config.data), Baseline.empty(half_lives))
         if config.warm_start is None:
             self._fill_servers(None, {}, 0, warm=False)
         else:

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from passes.commit.dense_net import Arrays
-from passes.execution.task_stats import TaskStats, new_tally
+from passes.execution.task_stats import TaskStats
 from passes.guard import GuardState
 from passes.inputs.late import TrainedPartition
 from passes.state import PassProgress, TrainerState
@@ -43,8 +43,10 @@ def write_state(state: TrainerState) -> tuple[dict[str, Any], Arrays]:
             for path, each in state.partitions.items()
         },
     }
-    arrays = prefixed("day/", state.day_tally.to_arrays()) | prefixed("features/", state.features.to_arrays())
-    return stored, arrays | prefixed("pass/", progress.stats.tally.to_arrays() if progress else {})
+    arrays = prefixed("day/", state.day_scorecard.to_arrays()) | prefixed(
+        "features/", state.features.to_arrays()
+    )
+    return stored, arrays | prefixed("pass/", progress.stats.scorecard.to_arrays() if progress else {})
 
 
 def read_state(config: Config, stored: dict[str, Any], arrays: Arrays) -> TrainerState:
@@ -56,7 +58,7 @@ def read_state(config: Config, stored: dict[str, Any], arrays: Arrays) -> Traine
     return TrainerState(
         features=features,
         baseline=Baseline.from_json(stored.get("baseline"), config.choices.half_lives),
-        day_tally=_read_tally(config, "day/", arrays),
+        day_scorecard=_read_scorecard(config, "day/", arrays),
         day=stored["day"],
         steps=stored["steps"],
         lr_factor=stored["lr_factor"],
@@ -64,7 +66,7 @@ def read_state(config: Config, stored: dict[str, Any], arrays: Arrays) -> Traine
         best_holdout=stored["best_holdout"],
         passes_since_best=stored["passes_since_best"],
         seen_until=stored.get("seen_until", 0),
-        progress=progress and _read_progress(progress, _read_tally(config, "pass/", arrays)),
+        progress=progress and _read_progress(progress, _read_scorecard(config, "pass/", arrays)),
         partitions={
             path: TrainedPartition(each["start"], each["end"], Pass(*each["pass"]), each["sizes"])
             for path, each in stored.get("partitions", {}).items()
@@ -88,10 +90,10 @@ def _write_progress(progress: PassProgress) -> dict[str, Any]:
     }
 
 
-def _read_progress(stored: dict[str, Any], tally: Scorecard) -> PassProgress:
+def _read_progress(stored: dict[str, Any], scorecard: Scorecard) -> PassProgress:
     counts = stored["ledger"]
     stats = TaskStats(
-        tally,
+        scorecard,
         positions=dict(counts["positions"]),
         rows=counts["rows"],
         left_out=Counter(counts["left_out"]),
@@ -101,8 +103,8 @@ def _read_progress(stored: dict[str, Any], tally: Scorecard) -> PassProgress:
     return PassProgress(stats, stored["pin"], stored["before"], stored["prediction_files"])
 
 
-def _read_tally(config: Config, prefix: str, arrays: Arrays) -> Scorecard:
-    tally = new_tally(config)
+def _read_scorecard(config: Config, prefix: str, arrays: Arrays) -> Scorecard:
+    scorecard = Scorecard(config)
     if own := under(prefix, arrays):
-        tally.load_arrays(own)
-    return tally
+        scorecard.load_arrays(own)
+    return scorecard

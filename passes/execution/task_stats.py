@@ -6,7 +6,6 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from passes.execution.predictions import Predictions
-from ps_trainer.config import Config
 from ps_trainer.data.rows import BadRow
 from ps_trainer.metrics.scorecard import Scorecard
 from ps_trainer.wire.messages import Applied, Positions, Probe, WorkDone
@@ -14,13 +13,9 @@ from ps_trainer.wire.messages import Applied, Positions, Probe, WorkDone
 MOST_BAD_SAMPLES = 100
 
 
-def new_tally(config: Config) -> Scorecard:
-    return Scorecard(config)
-
-
 @dataclass
 class TaskStats:
-    tally: Scorecard
+    scorecard: Scorecard
     predictions: Predictions | None = None
     positions: Positions = field(default_factory=dict)
     rows: int = 0
@@ -55,8 +50,8 @@ class TaskStats:
             self.left_out.update(left_out)
             self.bad_samples = sorted(self.bad_samples + bad_samples)[:MOST_BAD_SAMPLES]
         if scored:
-            self.tally.add(scored.labels, scored.scores, scored.weights, scored.breakdown)
-            self.tally.features += features
+            self.scorecard.add(scored.labels, scored.scores, scored.weights, scored.breakdown)
+            self.scorecard.features += features
             if self.predictions:
                 self.predictions.add(scored)
 

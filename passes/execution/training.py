@@ -13,13 +13,14 @@ from passes.execution.bad_rows import refuse_bad_rows, save_bad_rows
 from passes.execution.dispatch import Dispatcher
 from passes.execution.predictions import Predictions, discard_predictions
 from passes.execution.rates import rates_of
-from passes.execution.task_stats import TaskStats, new_tally
+from passes.execution.task_stats import TaskStats
 from passes.inputs.plan import Plan
 from passes.state import PassProgress, TrainerState
 from ps_trainer.clock import Pass
 from ps_trainer.config import Config
 from ps_trainer.data.splits import Split
 from ps_trainer.errors import OutageError, UserError
+from ps_trainer.metrics.scorecard import Scorecard
 from ps_trainer.models.dense import DenseState
 from ps_trainer.monitor.live.monitor import Monitor
 from ps_trainer.store.output import Output
@@ -47,7 +48,7 @@ class Training:
         """Scores the pass, or a sample for the guard, with its starting weights. False if told to stop."""
         config, pass_, _, splits = plan
         if config.train.score == "pass":
-            stats = TaskStats(progress.stats.tally, self._predictions(pass_, progress))
+            stats = TaskStats(progress.stats.scorecard, self._predictions(pass_, progress))
             task = self._task(pass_, predictions=bool(stats.predictions), may_pause=True)
             if not self._run(task, splits, stats, progress):
                 return False
@@ -115,7 +116,7 @@ class Training:
             stride, batches = math.ceil(stride / 4), 4 * batches
 
     def _score(self, pass_: Pass, splits: list[Split], batches: int | None, probe: bool = False) -> TaskStats:
-        stats = TaskStats(new_tally(self._config))
+        stats = TaskStats(Scorecard(self._config))
         self._dispatcher.run(self._task(pass_, batches_per_split=batches, probe=probe), splits, stats)
         return stats
 
@@ -139,7 +140,7 @@ class Training:
         return Predictions(self._config.data.label, self._output, pass_, progress.prediction_files)
 
     def _summary(self, stats: TaskStats) -> dict[str, Any]:
-        return stats.tally.summary(self._config.monitor.threshold)
+        return stats.scorecard.summary(self._config.monitor.threshold)
 
 
 def _gauge(splits: list[Split], stats: TaskStats) -> Callable[[], tuple[int, float]]:

@@ -15,7 +15,7 @@ from passes.commit.restore import read_stored
 from passes.execution.bad_rows import refuse_bad_rows
 from passes.execution.dispatch import unfinished
 from passes.execution.rates import check_freeze, rates_of
-from passes.execution.task_stats import TaskStats, new_tally
+from passes.execution.task_stats import TaskStats
 from passes.inputs.partitions import Partitions
 from passes.inputs.plan import cut_holdout, plan_pass
 from passes.schedule import passes_from
@@ -24,6 +24,7 @@ from ps_trainer.config import Config
 from ps_trainer.data.splits import Split
 from ps_trainer.data.survey import Survey
 from ps_trainer.errors import UserError
+from ps_trainer.metrics.scorecard import Scorecard
 from ps_trainer.monitor.wording import plural
 from ps_trainer.store.donefile import Donefile, Record
 from ps_trainer.store.output import Output
@@ -162,7 +163,7 @@ def _train(config: Config, pass_: Pass, splits: list[Split]) -> Iterator[Line]:
     server.ask_self(Begin(task, {}, [0], pause_after_steps=BATCHES - 1))
     worker.do(Work(task, unfinished(splits, {}), ask_for_more=False))
 
-    stats = TaskStats(new_tally(config))
+    stats = TaskStats(Scorecard(config))
     for push in pushes:
         stats.add_push(push)
         rows, left_out, bad_samples = push.report[:3]
