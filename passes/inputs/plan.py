@@ -25,7 +25,8 @@ class Plan(NamedTuple):
         """
         config, train, pass_ = self.config, self.config.train, self.pass_
         files = [(file.path, file.size, file.modified) for file in self.files]
-        splits = [(s.path, s.start, s.stop, s.file_size, s.modified, s.max_batches) for s in self.splits]
+        pieces = [part for split in self.splits for part in split.parts]
+        splits = [(s.path, s.start, s.stop, s.file_size, s.modified, s.max_batches) for s in pieces]
         ignored = {"storage_options", "max_bad_rows", "on_missing", "overdue_minutes", "late_hours"}
         reading = config.data.model_dump(mode="json", exclude=ignored), config.seed, train.batch_size
         scoring = train.score, train.regression, config.passes.save_predictions

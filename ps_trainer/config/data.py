@@ -145,7 +145,7 @@ class DataSettings(Section):
     max_bad_rows: float = Field(0.01, ge=0, le=1)
     """A pass fails when more than this share of its rows, and more than 10, cannot be read."""
     shuffle: bool = False
-    """Shuffles a pass's splits, and the rows within each, by `seed`."""
+    """Mixes the rows of all of a pass's files, by `seed`."""
     negative_rate: float = Field(1.0, gt=0, le=1)
     """The share of negative rows to train on. Each that is kept weighs as much as those it stands for."""
     split_mb: PositiveFloat = 8

@@ -4,20 +4,23 @@ Rows arrive in pieces whose size depends on the format. What happens to a row de
 it, never on the pieces, so all formats give the same batches.
 """
 
+import heapq
 from collections import Counter, deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import chain
+from operator import itemgetter
 
 import numpy as np
 import xxhash
 
+from ps_trainer import progress
 from ps_trainer.data.rows import BATCH_IDS, BadRow, Rows, SplitBatch
 from ps_trainer.data.splits import Split
 from ps_trainer.errors import UserError
 from ps_trainer.storage import redact
 
 SHUFFLE_BYTES = 32 << 20
-_SHUFFLE_STEP = 1024
+_SHUFFLE_STEP, _MIXING_STEP = 1024, 256
 
 
 class LeftOut:
@@ -56,6 +59,33 @@ def sample(
         yield rows.take(kept)
 
 
+def mix(parts: Sequence[Callable[[LeftOut], Iterator[Rows]]], left_out: LeftOut) -> Iterator[Rows]:
+    """Takes rows from all parts in turn, at such rates that they end together.
+
+    The rates need each part's count of rows. A part that does not fit in memory is read twice for that.
+    """
+    room, streams = SHUFFLE_BYTES, []
+    for read in parts:
+        held, count, counted = [], 0, LeftOut()
+        for rows in read(counted):
+            with progress.working():
+                count, room = count + len(rows), room - _bytes_of(rows)
+                held += [rows] * (room >= 0)
+        if room >= 0:
+            left_out.counts.update(counted.counts)
+            left_out.samples += counted.samples
+        streams.append(_with_shares(held if room >= 0 else read(left_out), count))
+    yield from map(itemgetter(1), heapq.merge(*streams, key=itemgetter(0)))
+
+
+def _with_shares(pieces: Iterable[Rows], count: int) -> Iterator[tuple[float, Rows]]:
+    """Gives each step the share of the `count` rows that lies before its middle."""
+    done = 0
+    for rows in regroup(pieces, _MIXING_STEP):
+        yield (done + len(rows) / 2) / max(count, 1), rows
+        done += len(rows)
+
+
 def shuffle(pieces: Iterable[Rows], draws: np.random.Generator) -> Iterator[Rows]:
     """Shuffles rows within windows of a bounded size. An uncompressed split usually fits in one."""
     steps = regroup(pieces, _SHUFFLE_STEP)
@@ -70,8 +100,12 @@ def _take_bytes(pieces: Iterator[Rows], size: int) -> list[Rows]:
     taken = []
     while size > 0 and (rows := next(pieces, None)) is not None:
         taken.append(rows)
-        size -= rows.labels.nbytes + rows.dense.nbytes + rows.ids.nbytes + rows.offsets.nbytes
+        size -= _bytes_of(rows)
     return taken
+
+
+def _bytes_of(rows: Rows) -> int:
+    return rows.labels.nbytes + rows.dense.nbytes + rows.ids.nbytes + rows.offsets.nbytes
 
 
 def most_ids(size: int) -> int:
@@ -135,7 +169,8 @@ class OpenSplit:
             if index >= position:
                 yield batch
             elif batch.last:  # no batch would ever mark the split as done
+                paths = ", ".join(dict.fromkeys(redact(part.path) for part in self._split.parts))
                 raise UserError(
-                    f"{redact(self._split.path)}: has fewer rows than when it was first read; the file, and "
+                    f"{paths}: has fewer rows than when it was first read; the file, and "
                     "what data.command or data.reader makes of it, must be the same each time. Run again"
                 )

@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Generator, Iterator, Mapping
 from contextlib import suppress
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -75,7 +75,8 @@ class Reader:
 
     def _batches_from_start(self, split: Split) -> Iterator[SplitBatch]:
         left_out = batching.LeftOut()
-        pieces = self._good_rows(self._blocks(split), redact(split.path), left_out)
+        parts = [partial(self._rows_of, part) for part in split.parts]
+        pieces = batching.mix(parts, left_out) if split.mixed_with else self._rows_of(split, left_out)
         if self._rate < 1 or self._shuffles:
             pieces, (for_sampling, for_shuffling) = batching.seeded(pieces, self._seed, split.start)
             if self._rate < 1:
@@ -84,6 +85,9 @@ class Reader:
                 pieces = batching.shuffle(pieces, for_shuffling)
         batches = batching.regroup(pieces, self._batch_size)
         yield from batching.account(batches, self._no_rows, split.max_batches, left_out)
+
+    def _rows_of(self, part: Split, left_out: batching.LeftOut) -> Iterator[Rows]:
+        return self._good_rows(self._blocks(part), redact(part.path), left_out)
 
     def batches_of_table(self, table: Any) -> Iterator[SplitBatch]:
         """Reads a table or a list of dicts as it would a file, with labels and an account of bad rows."""

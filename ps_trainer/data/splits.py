@@ -1,5 +1,6 @@
 """Cuts files into splits, the pieces of work that workers take."""
 
+import math
 import random
 from collections.abc import Iterable
 from itertools import accumulate, pairwise
@@ -11,6 +12,9 @@ from ps_trainer.data.sources.source import open_source
 from ps_trainer.errors import UserError
 
 _MOST_SPLITS = 100_000  # of one file
+# The parts that a shuffled split aims for and may have, since a worker keeps them all open.
+_USUAL_PARTS, _MOST_PARTS = 16, 32
+_LEAST_UNCUT_PARTS = 4
 
 
 class Split(NamedTuple):
@@ -22,10 +26,15 @@ class Split(NamedTuple):
     file_size: int
     modified: float = 0.0
     max_batches: int | None = None
+    mixed_with: tuple["Split", ...] = ()  # under `data.shuffle`: more parts, whose rows belong to it too
+
+    @property
+    def parts(self) -> tuple["Split", ...]:
+        return self._replace(mixed_with=()), *self.mixed_with
 
     @property
     def size(self) -> int:
-        return self.stop - self.start
+        return self.stop - self.start + sum(part.size for part in self.mixed_with)
 
     @property
     def file(self) -> DataFile:
@@ -33,23 +42,49 @@ class Split(NamedTuple):
 
 
 def cut(
-    files: Iterable[DataFile], data: DataSettings, *, seed: int = 0, max_batches: int | None = None
+    files: Iterable[DataFile], data: DataSettings, *, seed: int | None = None, max_batches: int | None = None
 ) -> list[Split]:
-    """Cuts files into splits of about `data.split_mb`. Only files larger than that are opened."""
-    splits = [
-        Split(file.path, start, stop, file.size, file.modified)
-        for file in files
-        if file.size
-        for start, stop in pairwise(_boundaries(file, data))
-    ]
-    if data.shuffle:
-        draws = random.Random(seed)  # unlike `shuffle`, `random` gives the same in every Python version
-        splits.sort(key=lambda _: draws.random())
+    """Cuts files into splits of about `data.split_mb`. `data.shuffle` applies only if there is a seed."""
+    files, target = [file for file in files if file.size], max(data.split_mb * 2**20, 1)
+    if data.shuffle and seed is not None and files:
+        splits = _mix(files, data, round(sum(file.size for file in files) / target), seed)
+    else:
+        splits = [split for file in files for split in _cut_file(file, data, target)]
     return splits if max_batches is None else _share_out(splits, max_batches)
 
 
-def _boundaries(file: DataFile, data: DataSettings) -> list[int]:
-    target = max(data.split_mb * 2**20, 1)
+def _mix(files: list[DataFile], data: DataSettings, count: int, seed: int) -> list[Split]:
+    """Makes about `count` splits, each of parts from all over the files."""
+
+    def cut_for(count: int) -> list[list[Split]]:
+        each = _USUAL_PARTS * count // len(files) if count > 1 else 1
+        return [_cut_file(file, data, file.size / max(each, 1)) for file in files]
+
+    by_file = cut_for(count := max(count, 1))
+    # Files that cannot be cut finely would be missing from most splits, so there are fewer splits instead.
+    enough = min(count, _USUAL_PARTS * count // len(files))
+    coarse = sum(len(parts) for parts in by_file if 2 * len(parts) <= enough)
+    if coarse and coarse // _LEAST_UNCUT_PARTS < count:
+        by_file = cut_for(count := max(coarse // _LEAST_UNCUT_PARTS, 1))
+    parts = [part for each in by_file for part in each]
+    count = max(min(count, len(parts)), math.ceil(len(parts) / _MOST_PARTS))
+    draws = random.Random(seed)  # unlike `shuffle`, `random` gives the same in every Python version
+    hands: list[list[Split]] = [[] for _ in range(count)]
+    # Neighbours tend to be alike, so each split gets one part of each run of neighbours.
+    for first in range(0, len(parts), count):
+        hands.sort(key=lambda _: draws.random())
+        for hand, part in zip(hands, parts[first : first + count], strict=False):
+            hand.append(part)
+    return [part._replace(mixed_with=tuple(others)) for part, *others in hands]
+
+
+def _cut_file(file: DataFile, data: DataSettings, target: float) -> list[Split]:
+    ranges = pairwise(_boundaries(file, data, max(target, 1)))
+    return [Split(file.path, start, stop, file.size, file.modified) for start, stop in ranges]
+
+
+def _boundaries(file: DataFile, data: DataSettings, target: float) -> list[int]:
+    """Opens the file only if it is larger than `target` bytes."""
     count = round(file.size / target)
     if count <= 1 or data.reader or data.command:
         return [0, file.size]

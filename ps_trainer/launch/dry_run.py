@@ -58,7 +58,8 @@ def dry_run(config: Config) -> Iterator[Line]:
     )
     passes = _passes_with_data(config, resume.next_minute(record))
     pass_, splits = next(passes)
-    files, size = len({split.path for split in splits}), sum(split.size for split in splits)
+    files = len({part.path for split in splits for part in split.parts})
+    size = sum(split.size for split in splits)
     yield "Data", f"pass {pass_} has {plural(files, 'file')}, {size / 1e6:,.1f} MB"
     with _logged_warnings() as logged:
         yield from _train(config.at(pass_), pass_, splits)

@@ -48,7 +48,7 @@ def read_rows(
     skipped: SkippedRows | None = None,
 ) -> Iterator[Rows]:
     """Reads files or a table in batches. A bad row raises, unless `skipped` is there to count it."""
-    data = config.data.model_copy(update={"shuffle": False, "keep": config.data.keep if keep else ()})
+    data = config.data.model_copy(update={"keep": config.data.keep if keep else ()})
     regression = config.train.regression
     reader = Reader(
         data, batch_size=PART_ROWS, regression=regression, training=False, labels_optional=not labelled

@@ -133,3 +133,15 @@ def test_three_hundred_features_with_random_labels_do_not_blow_up(site):
         )
     site.train()
     assert max(site.passes("logloss")) < 0.8
+
+
+def test_shuffling_mixes_positives_and_negatives_that_come_in_separate_files(site):
+    rng = np.random.default_rng(0)
+    only(site, sparse=["item"], shuffle=True, split_mb=0.05)
+    for index in range(4):
+        for click, rows in (1, 8000), (0, 24_000):
+            write(site, index, {"item": rng.integers(0, 50, rows), "click": [click] * rows}, f"{click}.csv")
+    site.train()
+    assert site.passes("rows") == [32_000] * 4
+    scores = Predictor(site.folder / "output").predict({"item": np.arange(50)})
+    assert scores.mean() == pytest.approx(0.25, abs=0.03)
