@@ -17,7 +17,7 @@ lint: .venv/.test
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: .venv/.test
+bench: .venv/.bench
 	$(BIN)/python benchmarks/run.py
 
 reference: .venv/.test
@@ -27,7 +27,7 @@ $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or newer is needed: make PYTHON=python3.11")'
 	$(PYTHON) -m venv .venv
 
-.venv/.demo .venv/.test: .venv/.%: pyproject.toml constraints.txt | $(BIN)/python
+.venv/.demo .venv/.test .venv/.bench: .venv/.%: pyproject.toml constraints.txt | $(BIN)/python
 	@echo "Installing into .venv. The first time, this takes a few minutes."
 	$(INSTALL) --editable '.[$*]'
 	@touch $@

@@ -1,37 +1,20 @@
-"""The demo's whole year: how well it predicts each hour before training on it, and whether the guard is calm.
+"""Whether the guard of the example configs stays calm through the demo's whole year.
 
 python benchmarks/flights.py
 """
 
 import subprocess
 import tempfile
-import time
 from pathlib import Path
 
-import numpy as np
-import pyarrow.parquet as pq
 import yaml
 from live_job import COMMAND, WORK
-from sklearn.metrics import log_loss, roc_auc_score
 
 from ps_trainer import train
 from ps_trainer.monitor.reports.status import read_status
 from ps_trainer.store.output import Output
 
-FIRST_PASS = ("20130315", "0010")  # 09:00 UTC
 EXAMPLES = Path(__file__).parents[1] / "configs"
-
-
-def quality(folder: Path) -> None:
-    started = time.perf_counter()
-    arguments = ["demo", "--dir", folder, "--days", "366", "train.score=pass", "passes.save_predictions=true"]
-    subprocess.run([*COMMAND, *arguments], check=True, capture_output=True)
-    seconds = time.perf_counter() - started
-    files = [file for file in folder.glob("output/predictions/*/*/*") if file.parts[-3:-1] >= FIRST_PASS]
-    tables = [pq.read_table(file, columns=["label", "score"]) for file in files]
-    labels, scores = (np.concatenate([table[name] for table in tables]) for name in ("label", "score"))
-    print(f"{seconds:.0f} s; over {len(labels):,} rows: AUC {roc_auc_score(labels, scores):.4f}, ", end="")
-    print(f"log loss {log_loss(labels, scores):.4f}", flush=True)
 
 
 def alarms(folder: Path) -> None:
@@ -52,5 +35,5 @@ def alarms(folder: Path) -> None:
 if __name__ == "__main__":
     WORK.mkdir(exist_ok=True)
     with tempfile.TemporaryDirectory(dir=WORK) as scratch:
-        quality(Path(scratch))
+        subprocess.run([*COMMAND, "demo", "--dir", scratch, "--days", "366"], check=True, capture_output=True)
         alarms(Path(scratch))

@@ -10,6 +10,7 @@ import argparse
 import re
 import time
 from collections.abc import Callable, Iterator
+from functools import partial
 from itertools import pairwise
 from pathlib import Path
 from statistics import median
@@ -19,9 +20,12 @@ import datasets
 import peers
 from live_job import LiveJob, Settings, slots
 
+from ps_trainer.models.builtin import BUILT_IN
+
 SMALL, LARGE = (64,), (400, 400, 400)
 STRATEGIES = ("async", "sync", "half_async", "geo")
 CLUSTERS = ((1, 1), (1, 2), (1, 4), (1, 8), (2, 2), (2, 8), (4, 2), (4, 8))
+NO_STATS = {"embedding.stats": []}  # the work that Paddle does
 
 Figures = dict[str, float]
 Line = tuple[Any, ...]
@@ -59,9 +63,9 @@ def one_pass(settings: Settings, rows: Path | None = None, before: Path | None =
         return figures
 
 
-def ours(hidden: tuple[int, ...], strategy: str = "async") -> Callable[[], Figures]:
+def ours(hidden: tuple[int, ...], strategy: str = "async", changes: Settings = {}) -> Callable[[], Figures]:
     settings = {"model.args": {"hidden": hidden}, "train.strategy": strategy, "passes.dump_every": 1}
-    return lambda: one_pass(settings)
+    return lambda: one_pass(settings | changes)
 
 
 def _against(name: str, own: Figures, peer: Figures) -> Line:
@@ -71,11 +75,28 @@ def _against(name: str, own: Figures, peer: Figures) -> Line:
 
 
 def small(repeats: int) -> Iterator[Line]:
-    contestants = {strategy: ours(SMALL, strategy) for strategy in STRATEGIES}
+    contestants = {f"`{strategy}`": ours(SMALL, strategy) for strategy in STRATEGIES}
+    contestants["`async` without stats"] = ours(SMALL, changes=NO_STATS)
     found = medians(repeats, paddle=lambda: peers.paddle(SMALL), **contestants)
     yield "Small net", "Rows a second", "Over Paddle", "Held-out AUC", "Bytes sent per row"
     yield _against(f"Paddle, {peers.best_paddle_threads(SMALL)} threads", found["paddle"], found["paddle"])
-    yield from (_against(f"`{name}`", found[name], found["paddle"]) for name in STRATEGIES)
+    yield from (_against(name, found[name], found["paddle"]) for name in contestants)
+
+
+def merging(repeats: int) -> Iterator[Line]:
+    yield "Model", "Held-out AUC", "With one push a batch", "Difference", "Speed over that"
+    for name in BUILT_IN:
+        settings = {"model.name": name, "passes.dump_every": 1}
+        if name == "din":  # it needs a history that shares the table of another feature
+            history = {"name": "history", "column": "C1", "sequence": 2, "table": "C0"}
+            settings["data.sparse"] = [*slots()["data.sparse"], history]
+        merged, single = medians(
+            repeats,
+            merged=partial(one_pass, settings),
+            single=partial(one_pass, settings | {"train.merge_steps": 1}),
+        ).values()
+        aucs = f"{merged['auc']:.4f}", f"{single['auc']:.4f}", f"{merged['auc'] - single['auc']:+.4f}"
+        yield f"`{name}`", *aucs, f"{merged['rows_per_second'] / single['rows_per_second']:.2f}"
 
 
 def large(repeats: int) -> Iterator[Line]:
@@ -115,6 +136,8 @@ def storage(repeats: int) -> Iterator[Line]:
     ):
         own, peer = found["ours"][key], found["paddle"][key]
         yield name, f"{own:.3g}", f"{peer:.3g}", f"1/{peer / own:.1f}"
+    own, peer = one_pass(NO_STATS)["server_bytes_per_key"], found["paddle"]["server_bytes_per_key"]
+    yield "Server memory per key without stats, bytes", f"{own:.3g}", f"{peer:.3g}", f"1/{peer / own:.1f}"
 
 
 def scale(repeats: int) -> Iterator[Line]:
@@ -197,7 +220,7 @@ def roles(_: int) -> Iterator[Line]:
         )
 
 
-SECTIONS = {section.__name__: section for section in (small, large, storage, scale, latency, roles)}
+SECTIONS = {section.__name__: section for section in (small, large, merging, storage, scale, latency, roles)}
 
 
 def main() -> None:
