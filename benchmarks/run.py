@@ -63,9 +63,9 @@ def one_pass(settings: Settings, rows: Path | None = None, before: Path | None =
         return figures
 
 
-def ours(hidden: tuple[int, ...], strategy: str = "async", changes: Settings = {}) -> Callable[[], Figures]:
+def ours(hidden: tuple[int, ...], strategy: str = "async", *, stats: bool = True) -> Callable[[], Figures]:
     settings = {"model.args": {"hidden": hidden}, "train.strategy": strategy, "passes.dump_every": 1}
-    return lambda: one_pass(settings | changes)
+    return lambda: one_pass(settings if stats else settings | NO_STATS)
 
 
 def _against(name: str, own: Figures, peer: Figures) -> Line:
@@ -76,7 +76,7 @@ def _against(name: str, own: Figures, peer: Figures) -> Line:
 
 def small(repeats: int) -> Iterator[Line]:
     contestants = {f"`{strategy}`": ours(SMALL, strategy) for strategy in STRATEGIES}
-    contestants["`async` without stats"] = ours(SMALL, changes=NO_STATS)
+    contestants["`async` without stats"] = ours(SMALL, stats=False)
     found = medians(repeats, paddle=lambda: peers.paddle(SMALL), **contestants)
     yield "Small net", "Rows a second", "Over Paddle", "Held-out AUC", "Bytes sent per row"
     yield _against(f"Paddle, {peers.best_paddle_threads(SMALL)} threads", found["paddle"], found["paddle"])

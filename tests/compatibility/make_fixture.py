@@ -61,7 +61,7 @@ def write_day(site):
 def built_in(site):
     """Is killed in its second pass, and leaves increments, deleted keys and a provisional checkpoint."""
     site.settings |= {"model.args": {"hidden": [4]}, "cluster.servers": 2, "passes.checkpoint_steps": 1}
-    site.settings |= {"embedding.max_keys": 70, "embedding.admit_after": 2, "embedding.admission_mb": 1}
+    site.settings |= {"embedding.max_keys": 40, "embedding.admit_after": 2, "embedding.admission_mb": 1}
     write_day(site)
     site.train(site.fault(faults.APPLY, 6), expect=-9)
 

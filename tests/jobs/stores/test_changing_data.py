@@ -83,6 +83,17 @@ def test_a_late_file_is_trained_once_with_the_next_pass_across_stops(site):
     site.assert_each_row_trained_once()
 
 
+def test_a_late_file_is_left_out_with_the_pass_that_took_it(site):
+    site.settings |= {"data.late_hours": 24, "retention.checkpoints": 8}
+    site.write_days(1, 100)
+    site.train(Meanwhile(WAIT, 3, lambda: land(site, 0, "late.csv")))
+    site.command("rollback", "output", "--to", "20240101/2", "--skip", "20240101/3")
+    assert "late.csv landed after pass 20240101/1, and is left out with pass 20240101/3" in site.train()
+    del site.files[site.partition(0) / "late.csv"]
+    site.forget(2)
+    site.assert_each_row_trained_once()
+
+
 def test_a_skipped_partition_is_trained_late_once_it_is_marked(site):
     site.settings |= {"data.late_hours": 24, "data.on_missing": "skip"}
     site.write_pass(0, 5, ready=False)

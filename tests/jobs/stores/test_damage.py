@@ -62,6 +62,26 @@ def test_a_job_does_not_end_on_a_damaged_chain(site, monkeypatch):
     site.assert_each_row_trained_once()
 
 
+def test_a_file_that_can_never_be_read_while_the_store_answers_counts_as_damaged(site):
+    site.write_pass(0, 2000)
+    site.write_days(1, 20)
+    bad_sectors = []
+
+    def fail(original, disk, name, *args):
+        if any(name.startswith(f"{folder}/keys-") for folder in bad_sectors):
+            raise OSError(errno.EIO, "Input/output error")
+        return original(disk, name, *args)
+
+    console = site.train(
+        Meanwhile(WAIT, 4, lambda: bad_sectors.append(site.records[-1].checkpoint.path)),
+        lambda: faults.wrap("ps_trainer.store.backends.disk:Disk.read", fail),
+        lambda: faults.wrap("ps_trainer.store.backends.disk:Disk.open", fail),
+    )
+    assert "is damaged: reading it keeps failing" in console
+    assert not site.records[-1].checkpoint.parent
+    site.assert_each_row_trained_once()
+
+
 def test_damage_to_a_whole_chain_between_two_runs_falls_back_to_the_chain_before(site):
     site.settings |= {"passes.full_checkpoint_every": 4, "retention.checkpoints": 2}
     site.write_pass(0, 2000)

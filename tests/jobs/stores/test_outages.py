@@ -4,14 +4,19 @@ import errno
 import re
 from dataclasses import dataclass
 from pathlib import Path
+from urllib.parse import urlsplit
 
 import pytest
 
 from ps_trainer import outages
+from ps_trainer.storage import open_url
 from tests.jobs import faults
 from tests.jobs.faults import Meanwhile
+from tests.relay import Relay
 from tests.waiting import wait_until
 
+WAIT = "passes.inputs.partitions:Partitions.wait"
+OUTAGE = "ps_trainer.monitor.live.monitor:Monitor.outage"
 LIST = "fsspec.implementations.local:LocalFileSystem.ls"
 READ = "ps_trainer.data.sources.opening:_LocalFile._fill"
 PLACES = [
@@ -81,15 +86,33 @@ def test_an_outage_that_lasts_ends_with_status_1_and_the_next_run_goes_on(site, 
     site.assert_each_row_trained_once()
 
 
-def test_a_volume_that_is_unmounted_for_a_while_is_not_skipped(site):
+@pytest.mark.parametrize(("volume", "target"), [("data", WAIT), ("data", READ), ("output", WAIT)])
+def test_a_volume_that_is_unmounted_for_a_while_is_waited_for(site, volume, target):
     site.settings["data.on_missing"] = "skip"
     site.write_days(1, 50)
-    data, away = site.folder / "data", site.folder / "away"
+    folder, away = site.folder / volume, site.folder / "away"
     site.train(
-        Meanwhile("passes.inputs.partitions:Partitions.wait", 2, lambda: data.rename(away)),
-        Meanwhile("ps_trainer.monitor.live.monitor:Monitor.outage", 3, lambda: away.rename(data)),
+        Meanwhile(target, 2, lambda: folder.rename(away)), Meanwhile(OUTAGE, 3, lambda: away.rename(folder))
     )
     site.assert_each_row_trained_once()
+
+
+@pytest.mark.parametrize("status", [None, 403], ids=["cut off", "lapsed credentials"])
+@pytest.mark.parametrize("use", ["data", "output"])
+def test_a_real_store_that_turns_requests_away_for_a_while_is_waited_for(site, s3, use, status):
+    site.write_days(1, 50)
+    with Relay(urlsplit(s3.options["endpoint_url"]).port) as relay:
+        options = s3.options | {"endpoint_url": f"http://127.0.0.1:{relay.port}"}
+        options["config_kwargs"] = {"retries": {"total_max_attempts": 1}}
+        if use == "data":
+            fs, bucket = open_url(*s3)
+            fs.put(str(site.folder / "data"), f"{bucket}/data", recursive=True)
+            site.settings |= {"data.path": f"{s3.url}/data/%Y%m%d/%H", "data.storage_options": options}
+        else:
+            site.settings |= {"output": f"{s3.url}/run", "storage_options": options}
+        site.train(Meanwhile(WAIT, 3, lambda: relay.cut(status)), Meanwhile(OUTAGE, 2, relay.mend))
+        assert relay.turned_away
+        site.assert_each_row_trained_once()
 
 
 @dataclass

@@ -17,7 +17,7 @@ embedding:
   admission_mb: 1
   admit_after: 2
   dim: 2
-  max_keys: 70
+  max_keys: 40
 model:
   args:
     hidden:
