@@ -9,7 +9,7 @@ from passes import guard, holdout
 from passes.commit import resume
 from passes.commit.committer import Committer, Written
 from passes.execution.cluster import Cluster
-from passes.execution.task_stats import TaskStats
+from passes.execution.totals import TaskTotals
 from passes.execution.training import Training
 from passes.inputs.partitions import Partitions
 from passes.inputs.plan import Plan, plan_pass
@@ -67,12 +67,12 @@ class PassLoop:
             outcome = Outcome(pass_, due(self._config.passes, pass_), skipped)
             files = self._wait_for_data(outcome)
             trained = self._train(outcome, files)
-            self._watch_features(outcome, trained.stats)
+            self._watch_features(outcome, trained.totals)
             self._guard(outcome, trained)
-            self._end_pass(outcome, trained.stats)
-            self._score_holdout(outcome, trained.stats.rows)
+            self._end_pass(outcome, trained.totals)
+            self._score_holdout(outcome, trained.totals.rows)
             written = self._write(outcome)
-            self._commit(outcome, trained.stats, written)
+            self._commit(outcome, trained.totals, written)
         # The weights are about to go, and with them the last chance to save them again.
         self._committer.checker.check_all()
         self._repair()
@@ -118,7 +118,7 @@ class PassLoop:
         except UserError as error:
             self._abandon(pass_, str(error))
             raise
-        state.progress, state.steps = None, max(state.steps, progress.stats.steps)
+        state.progress, state.steps = None, max(state.steps, progress.totals.steps)
         return progress
 
     def _begin(self, plan: Plan) -> PassProgress:
@@ -129,15 +129,15 @@ class PassLoop:
                     f"the files or the settings of pass {plan.pass_} have changed since it was begun"
                 )
             return progress
-        progress = PassProgress(TaskStats(Scorecard(self._config)))
+        progress = PassProgress(TaskTotals(Scorecard(self._config)))
         if not self._training.score_first(plan, progress):
             self._stop_between_passes()
         return progress
 
-    def _watch_features(self, outcome: Outcome, stats: TaskStats) -> None:
-        if not stats.scorecard.rows:
+    def _watch_features(self, outcome: Outcome, totals: TaskTotals) -> None:
+        if not totals.scorecard.rows:
             return
-        outcome.features, gone = self._state.features.observe(stats.scorecard.features)
+        outcome.features, gone = self._state.features.observe(totals.scorecard.features)
         for name, coverage in gone.items():
             text = (
                 f'feature "{name}" has gone empty; it used to have a value in {100 * coverage:.3g}% of rows'
@@ -145,14 +145,14 @@ class PassLoop:
             self._monitor.event("warning", text, outcome.pass_)
 
     def _guard(self, outcome: Outcome, trained: PassProgress) -> None:
-        pass_, stats, state = outcome.pass_, trained.stats, self._state
+        pass_, totals, state = outcome.pass_, trained.totals, self._state
         # A probe costs as much as a tiny pass, so a tiny pass gets one only if its weights may be saved.
         may_save = any(outcome.due) or self._holdout
-        probes = may_save or state.guard.held or stats.rows >= self._config.guard.min_rows
+        probes = may_save or state.guard.held or totals.rows >= self._config.guard.min_rows
         evidence = guard.Evidence(
-            rows=stats.rows,
-            non_finite_rows=stats.left_out["non_finite"],
-            finite_weights=not stats.rows or all(self._cluster.ask_servers(IsFinite())),
+            rows=totals.rows,
+            non_finite_rows=totals.left_out["non_finite"],
+            finite_weights=not totals.rows or all(self._cluster.ask_servers(IsFinite())),
             before=trained.before,
             after=self._training.probe(pass_) if probes else None,
         )
@@ -160,7 +160,7 @@ class PassLoop:
             self._config.guard, state.guard, evidence, state.rollbacks
         )
         if reason and action == "rollback":
-            raise GoBack(f"{reason}; its {stats.rows:,} rows are left out", leave_out=pass_)
+            raise GoBack(f"{reason}; its {totals.rows:,} rows are left out", leave_out=pass_)
         if reason and action == "stop":
             self._abandon(pass_, reason)
             raise Failure(
@@ -173,12 +173,12 @@ class PassLoop:
         if healthy and all(skip.end <= pass_.start for skip in self._committer.last.skips):
             state.rollbacks = 0
 
-    def _end_pass(self, outcome: Outcome, stats: TaskStats) -> None:
-        """Lets the pass's rows count in the stats, and has the servers decay and evict."""
+    def _end_pass(self, outcome: Outcome, totals: TaskTotals) -> None:
+        """Adds the pass's labels to the baseline. The servers settle the keys' stats, decay and evict."""
         pass_, state = outcome.pass_, self._state
         state.lr_factor *= resume.rate_cut(self._committer.last, pass_)
-        state.baseline = state.baseline.after(stats.label_sums)
-        state.finish(pass_, stats.scorecard)
+        state.baseline = state.baseline.after(totals.label_sums)
+        state.finish(pass_, totals.scorecard)
         outcome.usage = self._cluster.ask_servers(EndPass(pass_, state.baseline.passes))
 
     def _score_holdout(self, outcome: Outcome, trained_rows: int) -> None:
@@ -220,8 +220,8 @@ class PassLoop:
         with outcome.timing("save"):
             return committer.write(committer.capture(pass_, self._state, saves, outcome.best))
 
-    def _commit(self, outcome: Outcome, stats: TaskStats, written: Written | None) -> None:
-        summary = outcome.summary(self._config, stats, self._state)
+    def _commit(self, outcome: Outcome, totals: TaskTotals, written: Written | None) -> None:
+        summary = outcome.summary(self._config, totals, self._state)
         summary["published"] |= outcome.pass_.end in self._dumped_before
         self._committer.history.append(summary)
         if written:
@@ -230,7 +230,7 @@ class PassLoop:
         self._monitor.finished_pass(summary)
 
     def _checkpoint_within(self, plan: Plan, progress: PassProgress) -> None:
-        progress.plan_digest, self._state.steps = plan.digest(), progress.stats.steps
+        progress.plan_digest, self._state.steps = plan.digest(), progress.totals.steps
         if all(self._cluster.ask_servers(IsFinite())):  # otherwise the guard acts when the pass ends
             self._committer.save_checkpoint(plan.pass_, self._state)
             self._unsaved = None

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
-from passes.execution.task_stats import TaskStats
+from passes.execution.totals import TaskTotals
 from passes.schedule import Due, is_closing
 from passes.state import TrainerState
 from ps_trainer.clock import Pass
@@ -33,8 +33,8 @@ class Outcome:
         yield
         self.seconds[activity] += time.perf_counter() - started
 
-    def summary(self, config: Config, stats: TaskStats, state: TrainerState) -> dict[str, Any]:
-        workers, threshold = range(stats.workers), config.monitor.threshold
+    def summary(self, config: Config, totals: TaskTotals, state: TrainerState) -> dict[str, Any]:
+        workers, threshold = range(totals.workers), config.monitor.threshold
         closing = is_closing(config.passes, self.pass_)
         return {
             "day": self.pass_.day,
@@ -42,10 +42,10 @@ class Outcome:
             "start": self.pass_.start,
             "end": self.pass_.end,
             "finished_at": time.time(),
-            **stats.scorecard.summary(threshold),
-            "rows": stats.rows,
-            "bad_rows": stats.left_out["bad"],
-            "left_out": {reason: rows for reason, rows in stats.left_out.items() if rows},
+            **totals.scorecard.summary(threshold),
+            "rows": totals.rows,
+            "bad_rows": totals.left_out["bad"],
+            "left_out": {reason: rows for reason, rows in totals.left_out.items() if rows},
             "keys": sum(server.keys for server in self.usage),
             "evicted": sum(server.evicted for server in self.usage),
             "memory_bytes": sum(server.memory_bytes for server in self.usage),
@@ -54,12 +54,12 @@ class Outcome:
             "checkpointed": self.due.checkpoint,
             "skipped": self.skipped,
             "missing": self.missing,
-            "staleness": {"mean": stats.staleness_sum / max(1, stats.pushes), "max": stats.staleness_max},
-            "max_lead": stats.max_lead,
-            "bytes_sent": stats.bytes_sent,
+            "staleness": {"mean": totals.staleness_sum / max(1, totals.pushes), "max": totals.staleness_max},
+            "max_lead": totals.max_lead,
+            "bytes_sent": totals.bytes_sent,
             "workers": {
-                "rows": _spread([stats.worker_rows[worker] for worker in workers]),
-                "seconds": _spread([stats.worker_seconds.get(worker, 0.0) for worker in workers]),
+                "rows": _spread([totals.worker_rows[worker] for worker in workers]),
+                "seconds": _spread([totals.worker_seconds.get(worker, 0.0) for worker in workers]),
             },
             "steps": state.steps,
             "lr_factor": state.lr_factor,

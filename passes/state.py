@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from passes.execution.task_stats import TaskStats
+from passes.execution.totals import TaskTotals
 from passes.guard import GuardState
 from passes.inputs.late import TrainedPartitions
 from ps_trainer.clock import Pass
@@ -16,7 +16,7 @@ from ps_trainer.table.stats import Baseline
 class PassProgress:
     """A pass that is under way."""
 
-    stats: TaskStats
+    totals: TaskTotals
     plan_digest: str = ""  # set once the pass has a provisional checkpoint
     before: dict[str, Any] | None = None  # the metrics of its rows under its starting weights
     prediction_files: int = 0

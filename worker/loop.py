@@ -53,9 +53,8 @@ class Worker:
                 answer.set_exception(error)
 
     def do(self, work: Work) -> WorkDone:
-        if (
-            work.task.choices != self._config.choices
-        ):  # only server 0 can see what the output was started with
+        # Only server 0 reads the settings that the output was started with, so they arrive with the task.
+        if work.task.choices != self._config.choices:
             self._set_up(self._config.choosing(work.task.choices))
         started, bytes_before = time.perf_counter(), self._client.bytes_sent
         config, task = self._config.at(work.task.pass_), work.task

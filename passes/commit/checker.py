@@ -22,7 +22,7 @@ T = TypeVar("T")
 SHARE_OF_TIME = 0.05
 # Each commit starts a round. Without one, the pause between two rounds grows with what they read.
 IDLE_SECONDS, IDLE_BYTES_PER_SECOND = 10.0, 1e6
-READ_ATTEMPTS = 3
+READ_PAUSES = (0, 1, 4)  # in seconds, before each attempt, so that a store that throttles can recover
 
 
 class Checker:
@@ -84,7 +84,8 @@ class Checker:
 
     def _read(self, folder: str, read: Callable[[], T]) -> T:
         """A bad sector or a lost block looks like an outage, except that the store answers other requests."""
-        for _ in range(READ_ATTEMPTS):
+        for pause in READ_PAUSES:
+            time.sleep(pause)
             with suppress(OutageError):
                 return read()
             self._output.list(folder)

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from passes.commit.dense_net import Arrays
-from passes.execution.task_stats import TaskStats
+from passes.execution.totals import TaskTotals
 from passes.guard import GuardState
 from passes.inputs.late import TrainedPartition
 from passes.state import PassProgress, TrainerState
@@ -46,7 +46,7 @@ def write_state(state: TrainerState) -> tuple[dict[str, Any], Arrays]:
     arrays = prefixed("day/", state.day_scorecard.to_arrays()) | prefixed(
         "features/", state.features.to_arrays()
     )
-    return stored, arrays | prefixed("pass/", progress.stats.scorecard.to_arrays() if progress else {})
+    return stored, arrays | prefixed("pass/", progress.totals.scorecard.to_arrays() if progress else {})
 
 
 def read_state(config: Config, stored: dict[str, Any], arrays: Arrays) -> TrainerState:
@@ -75,14 +75,14 @@ def read_state(config: Config, stored: dict[str, Any], arrays: Arrays) -> Traine
 
 
 def _write_progress(progress: PassProgress) -> dict[str, Any]:
-    stats = progress.stats
+    totals = progress.totals
     return {
         "ledger": {
-            "positions": sorted(stats.positions.items()),
-            "rows": stats.rows,
-            "left_out": dict(stats.left_out),
-            "label_sums": stats.label_sums.tolist(),
-            "bad_samples": [[row.path, row.line, row.reason] for row in stats.bad_samples],
+            "positions": sorted(totals.positions.items()),
+            "rows": totals.rows,
+            "left_out": dict(totals.left_out),
+            "label_sums": totals.label_sums.tolist(),
+            "bad_samples": [[row.path, row.line, row.reason] for row in totals.bad_samples],
         },
         "pin": progress.plan_digest,
         "before": progress.before,
@@ -92,7 +92,7 @@ def _write_progress(progress: PassProgress) -> dict[str, Any]:
 
 def _read_progress(stored: dict[str, Any], scorecard: Scorecard) -> PassProgress:
     counts = stored["ledger"]
-    stats = TaskStats(
+    totals = TaskTotals(
         scorecard,
         positions=dict(counts["positions"]),
         rows=counts["rows"],
@@ -100,7 +100,7 @@ def _read_progress(stored: dict[str, Any], scorecard: Scorecard) -> PassProgress
         label_sums=np.array(counts.get("label_sums", [0.0] * 3)),
         bad_samples=[BadRow(path=path, line=line, reason=why) for path, line, why in counts["bad_samples"]],
     )
-    return PassProgress(stats, stored["pin"], stored["before"], stored["prediction_files"])
+    return PassProgress(totals, stored["pin"], stored["before"], stored["prediction_files"])
 
 
 def _read_scorecard(config: Config, prefix: str, arrays: Arrays) -> Scorecard:

@@ -9,7 +9,7 @@ from queue import Empty, SimpleQueue
 from typing import NamedTuple
 
 from passes.execution.cluster import Cluster
-from passes.execution.task_stats import TaskStats
+from passes.execution.totals import TaskTotals
 from ps_trainer import progress
 from ps_trainer.data.splits import Split
 from ps_trainer.errors import Failure
@@ -58,31 +58,33 @@ class Dispatcher:
             push._replace(report=report._replace(scored=scored, features=features, label_sums=sums))
         )
 
-    def run(self, task: Task, splits: list[Split], stats: TaskStats, pause_after: int | None = None) -> bool:
-        """Goes on from `stats.positions`, for about `pause_after` steps. Returns whether the task is done.
+    def run(
+        self, task: Task, splits: list[Split], totals: TaskTotals, pause_after: int | None = None
+    ) -> bool:
+        """Goes on from `totals.positions`, for about `pause_after` steps. Returns whether the task is done.
 
         When it returns, no call is under way, and all servers stand at the same positions.
         """
-        positions, by_server = dict(stats.positions), list[Positions]()
+        positions, by_server = dict(totals.positions), list[Positions]()
         while todo := unfinished(splits, positions, by_server):
             shares, rest = share_out(
-                todo, self._cluster.workers, stats.last_splits, fixed=self._fixed_order and task.learn
+                todo, self._cluster.workers, totals.last_splits, fixed=self._fixed_order and task.learn
             )
-            stats.workers = max(stats.workers, self._cluster.workers)
+            totals.workers = max(totals.workers, self._cluster.workers)
             self._cluster.ask_servers(Begin(task, positions, list(shares), pause_after))
-            survived = self._run_workers(task, shares, rest, stats)
+            survived = self._run_workers(task, shares, rest, totals)
             servers: list[ServerProgress] = self._cluster.ask_servers(GetProgress())
             self._unassigned.clear()
             while not self._events.empty():
-                self._handle(self._events.get(), task, stats)
-            stats.max_lead, stats.steps = max(stats.max_lead, servers[0].max_lead), servers[0].steps
+                self._handle(self._events.get(), task, totals)
+            totals.max_lead, totals.steps = max(totals.max_lead, servers[0].max_lead), servers[0].steps
             positions = lowest(by_server := [each.positions for each in servers])
             if survived and all(each == positions for each in by_server):
                 return not unfinished(splits, positions)
         return True
 
     def _run_workers(
-        self, task: Task, shares: dict[int, list[Assignment]], rest: list[Assignment], stats: TaskStats
+        self, task: Task, shares: dict[int, list[Assignment]], rest: list[Assignment], totals: TaskTotals
     ) -> bool:
         """Returns False if a worker died, once a new generation is formed."""
         self._unassigned, working = deque(rest), dict[Call, int]()
@@ -96,7 +98,7 @@ class Dispatcher:
                 event = self._next_event()
                 if isinstance(event, Call) and event in working:
                     try:
-                        stats.add_work(working.pop(event), event.answer())
+                        totals.add_work(working.pop(event), event.answer())
                     except Failure as error:
                         # In training the others may be waiting for that worker. In scoring they are awaited,
                         # since the job may go on, and none of their steps must then reach the next task.
@@ -105,7 +107,7 @@ class Dispatcher:
                         failure = failure or error
                         self._unassigned.clear()
                 else:
-                    self._handle(event, task, stats)
+                    self._handle(event, task, totals)
         except TransportError as error:
             self._cluster.form(after=error)
             return False
@@ -121,10 +123,10 @@ class Dispatcher:
             if self._cluster.supervisor.is_outdated:
                 raise TransportError("the workers have been replaced")
 
-    def _handle(self, event: Applied | _SplitWanted | Call, task: Task, stats: TaskStats) -> None:
+    def _handle(self, event: Applied | _SplitWanted | Call, task: Task, totals: TaskTotals) -> None:
         """A task that failed may have left events behind, which must not count for this one."""
         if isinstance(event, Applied) and event.task == task.number:
-            stats.add_push(event)
+            totals.add_push(event)
         elif isinstance(event, _SplitWanted):
             has_more = event.task == task.number and self._unassigned
             event.answer.set_result(self._unassigned.popleft() if has_more else None)

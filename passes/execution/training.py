@@ -13,7 +13,7 @@ from passes.execution.bad_rows import refuse_bad_rows, save_bad_rows
 from passes.execution.dispatch import Dispatcher
 from passes.execution.predictions import Predictions, discard_predictions
 from passes.execution.rates import rates_of
-from passes.execution.task_stats import TaskStats
+from passes.execution.totals import TaskTotals
 from passes.inputs.plan import Plan
 from passes.state import PassProgress, TrainerState
 from ps_trainer.clock import Pass
@@ -48,36 +48,36 @@ class Training:
         """Scores the pass, or a sample for the guard, with its starting weights. False if told to stop."""
         config, pass_, _, splits = plan
         if config.train.score == "pass":
-            stats = TaskStats(progress.stats.scorecard, self._predictions(pass_, progress))
-            task = self._task(pass_, predictions=bool(stats.predictions), may_pause=True)
-            if not self._run(task, splits, stats, progress):
+            totals = TaskTotals(progress.totals.scorecard, self._predictions(pass_, progress))
+            task = self._task(pass_, predictions=bool(totals.predictions), may_pause=True)
+            if not self._run(task, splits, totals, progress):
                 return False
-            progress.before = self._summary(stats) if guard.has_limits(config.guard) else None
+            progress.before = self._summary(totals) if guard.has_limits(config.guard) else None
         elif guard.has_limits(config.guard) and splits:
             progress.before = self._summary(self._score_sample(plan))
         return True
 
     def train(self, plan: Plan, progress: PassProgress, lr_factor: float) -> bool:
         """True when the pass is trained. False at a pause, for a provisional checkpoint or to stop."""
-        stats, scores = progress.stats, plan.config.train.score == "batch"
-        if scores and not stats.predictions:
-            stats.predictions = self._predictions(plan.pass_, progress)
+        totals, scores = progress.totals, plan.config.train.score == "batch"
+        if scores and not totals.predictions:
+            totals.predictions = self._predictions(plan.pass_, progress)
         task = self._task(
             plan.pass_,
             lr_factor,
             learn=True,
             scores=scores,
-            predictions=bool(stats.predictions),
-            rows_done=stats.rows,
+            predictions=bool(totals.predictions),
+            rows_done=totals.rows,
             may_pause=True,
         )
-        done = self._run(task, plan.splits, stats, progress)
-        if stats.rows:
+        done = self._run(task, plan.splits, totals, progress)
+        if totals.rows:
             largest = max(plan.splits, key=attrgetter("size"))
             self._trained = [largest, max([largest, *self._trained], key=attrgetter("size"))]
-        if done and stats.bad_samples:
-            warning = save_bad_rows(self._output, plan.pass_, stats)
-            refuse_bad_rows(stats, self._config.data.max_bad_rows, f"pass {plan.pass_}")
+        if done and totals.bad_samples:
+            warning = save_bad_rows(self._output, plan.pass_, totals)
+            refuse_bad_rows(totals, self._config.data.max_bad_rows, f"pass {plan.pass_}")
             self._monitor.event("warning", warning, plan.pass_)
         return done
 
@@ -95,38 +95,40 @@ class Training:
 
     def score_holdout(self, pass_: Pass, splits: list[Split]) -> dict[str, Any]:
         self._monitor.working(pass_, "scoring held-out data", None)
-        stats = self._score(pass_, splits, None)
-        refuse_bad_rows(stats, self._config.data.max_bad_rows, "holdout.path")
-        return self._summary(stats)
+        totals = self._score(pass_, splits, None)
+        refuse_bad_rows(totals, self._config.data.max_bad_rows, "holdout.path")
+        return self._summary(totals)
 
     def discard_predictions(self, pass_: Pass) -> None:
         if self._config.passes.save_predictions:
             discard_predictions(self._output, pass_)
 
-    def _score_sample(self, plan: Plan) -> TaskStats:
+    def _score_sample(self, plan: Plan) -> TaskTotals:
         """Scores the starts of some splits, and takes more of both until there are enough rows to judge."""
         config, pass_, _, splits = plan
         least, batch_size = config.guard.min_rows, config.train.batch_size
         stride = math.ceil(len(splits) / _SAMPLE_SPLITS)
         batches = math.ceil(max(_SAMPLE_ROWS, 2 * least) / (len(splits[::stride]) * batch_size))
         while True:
-            stats = self._score(pass_, splits[::stride], batches)
-            if stats.rows >= least or (stride == 1 and batches * batch_size >= least):
-                return stats
+            totals = self._score(pass_, splits[::stride], batches)
+            if totals.rows >= least or (stride == 1 and batches * batch_size >= least):
+                return totals
             stride, batches = math.ceil(stride / 4), 4 * batches
 
-    def _score(self, pass_: Pass, splits: list[Split], batches: int | None, probe: bool = False) -> TaskStats:
-        stats = TaskStats(Scorecard(self._config))
-        self._dispatcher.run(self._task(pass_, batches_per_split=batches, probe=probe), splits, stats)
-        return stats
+    def _score(
+        self, pass_: Pass, splits: list[Split], batches: int | None, probe: bool = False
+    ) -> TaskTotals:
+        totals = TaskTotals(Scorecard(self._config))
+        self._dispatcher.run(self._task(pass_, batches_per_split=batches, probe=probe), splits, totals)
+        return totals
 
-    def _run(self, task: Task, splits: list[Split], stats: TaskStats, progress: PassProgress) -> bool:
-        self._monitor.working(task.pass_, "training" if task.learn else "scoring", _gauge(splits, stats))
+    def _run(self, task: Task, splits: list[Split], totals: TaskTotals, progress: PassProgress) -> bool:
+        self._monitor.working(task.pass_, "training" if task.learn else "scoring", _gauge(splits, totals))
         pause_after = self._config.passes.checkpoint_steps if task.learn else None
-        done = self._dispatcher.run(task, splits, stats, pause_after)
-        if stats.predictions:
-            stats.predictions.flush()
-            progress.prediction_files = stats.predictions.files
+        done = self._dispatcher.run(task, splits, totals, pause_after)
+        if totals.predictions:
+            totals.predictions.flush()
+            progress.prediction_files = totals.predictions.files
         return done
 
     def _task(self, pass_: Pass, lr_factor: float = 0.0, **options: Any) -> Task:
@@ -139,15 +141,15 @@ class Training:
             return None
         return Predictions(self._config.data.label, self._output, pass_, progress.prediction_files)
 
-    def _summary(self, stats: TaskStats) -> dict[str, Any]:
-        return stats.scorecard.summary(self._config.monitor.threshold)
+    def _summary(self, totals: TaskTotals) -> dict[str, Any]:
+        return totals.scorecard.summary(self._config.monitor.threshold)
 
 
-def _gauge(splits: list[Split], stats: TaskStats) -> Callable[[], tuple[int, float]]:
+def _gauge(splits: list[Split], totals: TaskTotals) -> Callable[[], tuple[int, float]]:
     """A function that gives the rows so far, and the share of the bytes that is done."""
 
     def measure() -> tuple[int, float]:
-        done = sum(split.size for number, split in enumerate(splits) if stats.positions.get(number) == DONE)
-        return stats.rows, done / max(1, sum(split.size for split in splits))
+        done = sum(split.size for number, split in enumerate(splits) if totals.positions.get(number) == DONE)
+        return totals.rows, done / max(1, sum(split.size for split in splits))
 
     return measure

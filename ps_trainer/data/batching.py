@@ -65,7 +65,7 @@ def mix(parts: Sequence[Callable[[LeftOut], Iterator[Rows]]], left_out: LeftOut)
     The rates need each part's count of rows. A part that does not fit in memory is read twice for that.
     """
     room, streams = SHUFFLE_BYTES, []
-    for read in parts:
+    for number, read in enumerate(parts):
         held, count, counted = [], 0, LeftOut()
         for rows in read(counted):
             with progress.working():
@@ -74,15 +74,16 @@ def mix(parts: Sequence[Callable[[LeftOut], Iterator[Rows]]], left_out: LeftOut)
         if room >= 0:
             left_out.counts.update(counted.counts)
             left_out.samples += counted.samples
-        streams.append(_with_shares(held if room >= 0 else read(left_out), count))
+        # Neighbouring parts tend to be alike. Multiples of the golden ratio spread their turns out.
+        streams.append(_with_shares(held if room >= 0 else read(left_out), count, number * 0.618 % 1))
     yield from map(itemgetter(1), heapq.merge(*streams, key=itemgetter(0)))
 
 
-def _with_shares(pieces: Iterable[Rows], count: int) -> Iterator[tuple[float, Rows]]:
-    """Gives each step the share of the `count` rows that lies before its middle."""
+def _with_shares(pieces: Iterable[Rows], count: int, within: float) -> Iterator[tuple[float, Rows]]:
+    """Gives each step the share of the `count` rows that lies before a point `within` it, from 0 to 1."""
     done = 0
     for rows in regroup(pieces, _MIXING_STEP):
-        yield (done + len(rows) / 2) / max(count, 1), rows
+        yield (done + len(rows) * within) / max(count, 1), rows
         done += len(rows)
 
 

@@ -15,7 +15,7 @@ from passes.commit.restore import read_stored
 from passes.execution.bad_rows import refuse_bad_rows
 from passes.execution.dispatch import unfinished
 from passes.execution.rates import check_freeze, rates_of
-from passes.execution.task_stats import TaskStats
+from passes.execution.totals import TaskTotals
 from passes.inputs.partitions import Partitions
 from passes.inputs.plan import cut_holdout, plan_pass
 from passes.schedule import passes_from
@@ -164,12 +164,12 @@ def _train(config: Config, pass_: Pass, splits: list[Split]) -> Iterator[Line]:
     server.ask_self(Begin(task, {}, [0], pause_after_steps=BATCHES - 1))
     worker.do(Work(task, unfinished(splits, {}), ask_for_more=False))
 
-    stats = TaskStats(Scorecard(config))
+    totals = TaskTotals(Scorecard(config))
     for push in pushes:
-        stats.add_push(push)
+        totals.add_push(push)
         rows, left_out, bad_samples = push.report[:3]
         yield from (("Bad row", str(row)) for row in bad_samples[:3])
         notes = "".join(f", {count:,} left out ({why})" for why, count in left_out.items() if count)
         yield "Batch", f"trained {rows:,} rows{notes}"
-    refuse_bad_rows(stats, config.data.max_bad_rows, f"the first batches of pass {pass_}")
+    refuse_bad_rows(totals, config.data.max_bad_rows, f"the first batches of pass {pass_}")
     yield "Keys", f"{server.ask_self(EndPass(pass_, 1)).keys:,} so far"

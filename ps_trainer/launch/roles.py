@@ -93,23 +93,23 @@ def lead(config: Config, link: Link, transport: Transport) -> None:
 
 def _serve(config: Config, link: Link, transport: Transport) -> NoReturn:
     transport.serve(Server(config, link.index).handlers())
-    group = link.next_group()
+    store = link.next_store()
     start_logging(config, f"server-{link.index}", console=False)  # by now server 0 holds the output's lease
     while True:
         try:
-            transport.join(*group, config.cluster.servers + len(link.workers))
+            transport.join(*store, config.cluster.servers + len(link.workers))
         except TransportError as error:
             link.lost(str(error))
-        group = link.next_group()
+        store = link.next_store()
 
 
 def _work(config: Config, link: Link, transport: Transport) -> NoReturn:
     worker = Worker(config, transport, transport.rank - config.cluster.servers, link.local_worker)
     transport.serve(worker.handlers())
-    group = link.next_group()
+    store = link.next_store()
     start_logging(config, f"worker-{link.index}", console=False)
     try:
-        transport.join(*group, config.cluster.servers + len(link.workers))
+        transport.join(*store, config.cluster.servers + len(link.workers))
         servers, timeout = range(config.cluster.servers), config.cluster.timeout_seconds
         for call in [transport.call(server, Hello(), timeout) for server in servers]:
             call.answer()
@@ -117,4 +117,4 @@ def _work(config: Config, link: Link, transport: Transport) -> NoReturn:
     except TransportError as error:
         link.lost(str(error))
     while True:  # a worker is never reused: the supervisor replaces this process
-        link.next_group()
+        link.next_store()

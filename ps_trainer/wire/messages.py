@@ -128,9 +128,9 @@ class Assignment(NamedTuple):
     number: int
     split: Split
     position: int
-    cuts: tuple[
-        int, ...
-    ] = ()  # where the servers stand after a worker has died; no push may reach across one
+    # After a worker's death, each server's position in this split. A chunk ends at each of them, so that
+    # a server has had all of a push or none of it.
+    cuts: tuple[int, ...] = ()
 
 
 class Work(NamedTuple):  # -> WorkDone, once all of the worker's pushes are applied

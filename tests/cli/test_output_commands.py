@@ -135,7 +135,7 @@ def test_verify_exits_with_0_or_1_or_2(job, run, tmp_path):
     paths = sorted(tmp_path.glob("out/*/*/dense.safetensors"))
     for path in paths:
         path.write_bytes(b"")
-    named = [line.split()[0] for line in run("verify out", status=1).err.splitlines()[1:]]
+    named = [line.split()[0] for line in run("verify out", status=1).err.splitlines()[1:-1]]
     assert named == list(map(str, paths)) and len(paths) == 2
     assert "has no donefile.txt" in run("verify typo", status=2).err
 

@@ -138,6 +138,7 @@ def test_fresh_dense_weights_are_not_held_to_the_auc_of_the_old_ones(site):
     (site.folder / "model.py").write_text(ONE_LAYER)
     guarded(site, "rollback", {}).train()
     site.settings |= {"data.sparse": ["user", "item", "tags"], "guard.max_auc_drop": 0.05, "seed": 1}
+    (site.folder / "model.py").write_text(ONE_LAYER.replace("self.out", "self.top"))
     site.write_days(3, 700, 500)
     assert "fresh" in site.train()
     assert not site.passes("skipped")[8]

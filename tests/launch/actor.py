@@ -44,7 +44,7 @@ def lead(link: Link) -> None:
 
 def follow(link: Link) -> None:
     while True:
-        generation, host, port = link.next_group()
+        generation, host, port = link.next_store()
         note(link, "joined", generation=generation, host=host, port=port)
 
 

@@ -18,6 +18,7 @@ from ps_trainer.store import lease
 from ps_trainer.store.donefile import Donefile
 from ps_trainer.store.folders import list_folders
 from ps_trainer.store.lease import Claim, Lease, LeaseLost, is_held
+from ps_trainer.store.output import Output
 from tests.store.commits import Writer, hour, snapshot
 
 # Freezes at the worst moment: after its second commit has checked the lease, and before it writes.
@@ -176,7 +177,7 @@ def test_of_jobs_that_start_together_one_wins(local, quick_renewal):
 def test_a_job_whose_output_was_replaced_cannot_write_into_the_new_one(local):
     with Writer(local, "old") as old:
         Path(local.url).rename(local.url + ".moved")
-        with Writer(local, "new"), pytest.raises(LeaseLost):
+        with Writer(Output(local.url), "new"), pytest.raises(LeaseLost):
             old.append(day="20240101")
     assert Donefile(local).last.sequence == 0
 

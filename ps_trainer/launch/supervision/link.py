@@ -67,7 +67,7 @@ class Link:
     def joined(self) -> None:
         self._send(protocol.Joined(generation=self._generation))
 
-    def next_group(self) -> tuple[int, str, int]:
+    def next_store(self) -> tuple[int, str, int]:
         """For the other roles: waits for server 0 to announce a new generation, with its host and port."""
         with progress.waiting(), self._order_arrived:
             self._order_arrived.wait_for(lambda: self._store.generation > self._generation)

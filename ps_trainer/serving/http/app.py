@@ -16,7 +16,7 @@ from prometheus_client import generate_latest
 from ps_trainer.errors import UserError
 from ps_trainer.serving.http import open_inference, plain
 from ps_trainer.serving.http.batching import Batcher, overloaded
-from ps_trainer.serving.http.limits import MAX_BODY_BYTES, Refusal, check_size
+from ps_trainer.serving.http.limits import MAX_BODY_BYTES, Rejection, check_size
 from ps_trainer.serving.http.metrics import ServerMetrics
 from ps_trainer.serving.model import ServedModel
 
@@ -51,7 +51,7 @@ class App:
         try:
             reply = await self._route(scope["method"], path, dict(scope["headers"]), receive)
         except UserError as error:
-            reply = _json({"error": str(error)}, error.status if isinstance(error, Refusal) else 400)
+            reply = _json({"error": str(error)}, error.status if isinstance(error, Rejection) else 400)
         except Exception:
             log.exception("a request failed")
             reply = _json({"error": "the server failed; its log has the cause"}, 500)
@@ -81,9 +81,9 @@ class App:
                 {"name": "ps-trainer", "version": version("ps-trainer"), "extensions": ["binary_tensor_data"]}
             )
         if not (named := _MODEL_PATH.fullmatch(path)):
-            raise Refusal(404, f"there is no such route; try POST /predict, or GET /v2/models/{self._name}")
+            raise Rejection(404, f"there is no such route; try POST /predict, or GET /v2/models/{self._name}")
         if named["name"] != self._name or named["version"] not in (None, open_inference.VERSION):
-            raise Refusal(404, f'the only model is "{self._name}", of version {open_inference.VERSION}')
+            raise Rejection(404, f'the only model is "{self._name}", of version {open_inference.VERSION}')
         if named["verb"] == "infer":
             return await self._with_body(method, headers, receive, partial(self._infer, headers))
         if named["verb"] == "ready":
@@ -109,7 +109,7 @@ class App:
         if method != "POST":
             return _json({"error": "send this with POST"}, 405)._replace(headers=(_JSON, (b"allow", b"POST")))
         if headers.get(b"content-encoding", b"identity") != b"identity":
-            raise Refusal(415, "the body must not be compressed")
+            raise Rejection(415, "the body must not be compressed")
         check_size(int(headers.get(b"content-length", 0)), MAX_BODY_BYTES, "bytes")
         self._model()
         body, more = bytearray(), True
@@ -118,7 +118,7 @@ class App:
                 while more:
                     message = await receive()
                     if message["type"] == "http.disconnect":
-                        raise Refusal(499, "the client hung up")
+                        raise Rejection(499, "the client hung up")
                     body += message["body"]
                     self._held_bytes += len(message["body"])
                     check_size(len(body), MAX_BODY_BYTES, "bytes")
@@ -127,7 +127,7 @@ class App:
                     more = message["more_body"]
             return await answer(bytes(body))
         except TimeoutError:
-            raise Refusal(408, f"the body did not arrive within {BODY_SECONDS:g} seconds") from None
+            raise Rejection(408, f"the body did not arrive within {BODY_SECONDS:g} seconds") from None
         finally:
             self._held_bytes -= len(body)
 
@@ -135,11 +135,11 @@ class App:
         if self._token:
             scheme, _, token = headers.get(b"authorization", b"").partition(b" ")
             if scheme.lower() != b"bearer" or not hmac.compare_digest(token.strip(), self._token):
-                raise Refusal(401, "send the server's token in the header Authorization: Bearer TOKEN")
+                raise Rejection(401, "send the server's token in the header Authorization: Bearer TOKEN")
 
     def _model(self) -> ServedModel:
         if self._batcher.model is None:
-            raise Refusal(503, "no model is loaded yet; the server's log says what it waits for")
+            raise Rejection(503, "no model is loaded yet; the server's log says what it waits for")
         return self._batcher.model
 
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from ps_trainer.data.requests import Request, RequestReader
 from ps_trainer.metrics.features import no_counts
-from ps_trainer.serving.http.limits import Refusal
+from ps_trainer.serving.http.limits import Rejection
 from ps_trainer.serving.http.metrics import ServerMetrics
 from ps_trainer.serving.model import ServedModel
 
@@ -86,7 +86,7 @@ class Batcher:
             counts = no_counts(model.config.data)
             scores = model.score_requests([request for request, _ in batch], counts)
             for row in np.flatnonzero(~np.isfinite(scores).all(axis=1))[:1]:
-                raise Refusal(422, f"row {row + 1}: the model gives it no finite score; check its numbers")
+                raise Rejection(422, f"row {row + 1}: the model gives it no finite score; check its numbers")
         except Exception as error:
             if len(batch) == 1:
                 batch[0][1].set_exception(error)
@@ -101,5 +101,5 @@ class Batcher:
             start += request.rows
 
 
-def overloaded() -> Refusal:
-    return Refusal(503, "the server is overloaded; try again later")
+def overloaded() -> Rejection:
+    return Rejection(503, "the server is overloaded; try again later")

@@ -14,7 +14,7 @@ MAX_DEPTH = 16
 _QUOTE, _BACKSLASH, _COMMA, _OPEN, _CLOSE, _OPEN_LIST, _CLOSE_LIST = b'"\\,{}[]'
 
 
-class Refusal(UserError):
+class Rejection(UserError):
     """A request gets this status. Any other `UserError` gets 400."""
 
     def __init__(self, status: int, message: str) -> None:
@@ -24,7 +24,7 @@ class Refusal(UserError):
 
 def check_size(count: int, limit: int, unit: str) -> None:
     if count > limit:
-        raise Refusal(413, f"the request has more than the limit of {limit:,} {unit}; send it in parts")
+        raise Rejection(413, f"the request has more than the limit of {limit:,} {unit}; send it in parts")
 
 
 def check_json(text: bytes) -> None:

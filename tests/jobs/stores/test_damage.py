@@ -62,7 +62,8 @@ def test_a_job_does_not_end_on_a_damaged_chain(site, monkeypatch):
     site.assert_each_row_trained_once()
 
 
-def test_a_file_that_can_never_be_read_while_the_store_answers_counts_as_damaged(site):
+def test_a_file_that_can_never_be_read_while_the_store_answers_counts_as_damaged(site, monkeypatch):
+    monkeypatch.setattr(checker, "READ_PAUSES", (0, 0))
     site.write_pass(0, 2000)
     site.write_days(1, 20)
     bad_sectors = []

@@ -37,7 +37,7 @@ def test_workers_train_on_while_the_tally_is_stuck(site):
             original(*arguments)
 
         faults.wrap(faults.APPLY, after_update)
-        faults.wrap("passes.execution.task_stats:TaskStats.add_push", tally)
+        faults.wrap("passes.execution.totals:TaskTotals.add_push", tally)
 
     site.write_pass(0, 20 * 32)
     site.write_days(1)

@@ -14,7 +14,7 @@ MOST_BAD_SAMPLES = 100
 
 
 @dataclass
-class TaskStats:
+class TaskTotals:
     scorecard: Scorecard
     predictions: Predictions | None = None
     positions: Positions = field(default_factory=dict)
