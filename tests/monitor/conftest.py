@@ -16,6 +16,7 @@ def restore_logging():
         handler.close()
     log.handlers, log.propagate = before[0], before[2]
     log.setLevel(before[1])
+    logging.getLogger("asyncio").handlers, logging.getLogger("asyncio").propagate = [], True
 
 
 @pytest.fixture(autouse=True)

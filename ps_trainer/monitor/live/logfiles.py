@@ -21,7 +21,8 @@ class _WarnOnceHandler(logging.Handler):
     def handleError(self, record: logging.LogRecord | None) -> None:
         if not self._complained:
             self._complained = True
-            text = f"The log file cannot be written, and the job goes on without it: {sys.exception()}"
+            problem = str(sys.exception()).partition("; ")[0]  # the advice after it is for a job that ends
+            text = f"The log file cannot be written, and the job goes on without it: {problem}"
             notice = logging.makeLogRecord({"msg": text, "levelno": logging.WARNING, "levelname": "WARNING"})
             with contextlib.suppress(OSError, ValueError):
                 print(self.format(notice), file=sys.stderr)

@@ -30,9 +30,11 @@ def start_logging(config: Config, name: str, console: bool) -> None:
         appends = output.can_append
     file = LocalLog(Path(output.url, "logs", f"{name}.log")) if appends else RemoteLog(output, name)
     file.setFormatter(_Lines(config, name, "%Y-%m-%d %H:%M:%S%z"))
-    log.handlers = [file]  # this replaces any handlers that came through a fork
+    # When a connection breaks, the stores' clients log tracebacks through asyncio, beside raising the error.
+    for logger in (log, logging.getLogger("asyncio")):
+        logger.handlers = [file]  # this replaces any handlers that came through a fork
+        logger.propagate = False
     log.setLevel(logging.INFO)
-    log.propagate = False
     log.info("%s started as pid %d on %s", name, os.getpid(), socket.gethostname())
     if console:
         screen = ConsoleLog(plain=config.monitor.log_format == "json")

@@ -88,6 +88,12 @@ def test_only_a_console_process_prints(console, output, capsys):
     assert messages(output) == ["warning: look"]
 
 
+def test_what_a_stores_client_logs_goes_to_the_file_alone(output, capsys):
+    start_logging(configure(output.url), "server-0", console=True)
+    logging.getLogger("asyncio").error("Task exception was never retrieved")
+    assert (messages(output), capsys.readouterr().err) == (["error: Task exception was never retrieved"], "")
+
+
 def test_a_closed_console_ends_nothing(output, monkeypatch):
     reader, writer = os.pipe()
     os.close(reader)
