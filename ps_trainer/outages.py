@@ -60,6 +60,8 @@ class Patience:
     stopping: threading.Event
     report: Callable[[str | None], None]
     """Is told what is awaited before each pause, and None when the wait is over."""
+    follows_commit: bool = False
+    """Whether the job committed before this process began, which proves its paths and credentials right."""
     served: set[tuple[str, str]] = field(default_factory=set)
     """Each remote store with each kind of request that it has served."""
 
@@ -87,6 +89,11 @@ def single_attempt() -> Iterator[None]:
         yield
     finally:
         _single_attempt.reset(token)
+
+
+def follows_commit() -> bool:
+    """Whether this process replaces one of a job that has committed. A folder that it misses is then away."""
+    return bool(_patience and _patience.follows_commit)
 
 
 def unmounted() -> OSError:
@@ -134,7 +141,8 @@ def _call_with_proof(action: Callable[[], T], request: tuple[str, str], served: 
     except (Failure, *_LASTING_ERRORS):
         raise
     except Exception as error:
-        if request in served and not is_transient(error) and getattr(error, "errno", None) not in NO_ROOM:
+        is_proven = request in served or follows_commit()
+        if is_proven and not is_transient(error) and getattr(error, "errno", None) not in NO_ROOM:
             raise ConnectionError(errno.EACCES if is_refusal(error) else errno.EIO, str(error)) from None
         raise
     served.add(request)

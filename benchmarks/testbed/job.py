@@ -39,7 +39,7 @@ HANGS = {
     "reader": ["ps_trainer.data.reader:Reader.batches"],
     "store": [
         "ps_trainer.store.backends.disk:Disk.open_write",
-        "ps_trainer.store.backends.remote:Remote.open_write",
+        "ps_trainer.store.backends.remote:Remote.write",
     ],
 }
 

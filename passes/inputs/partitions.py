@@ -20,7 +20,7 @@ from ps_trainer.config.days import MinuteRange, parse_pass
 from ps_trainer.data.files import DataFile, list_files
 from ps_trainer.data.sources.opening import changed
 from ps_trainer.errors import Failure, UserError
-from ps_trainer.outages import single_attempt
+from ps_trainer.outages import follows_commit, single_attempt
 from ps_trainer.storage import is_url, redact
 
 logger = logging.getLogger("ps_trainer")
@@ -74,10 +74,11 @@ class Partitions:
         `data` is that of the pass's stage, and `trained` is what `finish` returned for the pass before.
         """
         partitions, self._minute = self._of(pass_, data), pass_.start
+        find_root = await_root if follows_commit() and not self._found else require_root
         for partition in partitions:
             self._late.forget(partition.path)
             if partition.template.root not in self._found:
-                require_root(partition.template, data)
+                find_root(partition.template, data)
                 self._found.add(partition.template.root)
         self._late.look_if_due(pass_.start)
         ready = []

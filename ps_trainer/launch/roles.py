@@ -50,7 +50,8 @@ def play(config: Config, link: Link) -> None:
 def _riding_out_outages(
     config: Config, link: Link, report: Callable[[str | None], None]
 ) -> AbstractContextManager:
-    return riding_out(Patience(60 * config.cluster.outage_minutes, link.stopping, report))
+    seconds = 60 * config.cluster.outage_minutes
+    return riding_out(Patience(seconds, link.stopping, report, link.follows_commit))
 
 
 def _tell_server_0(transport: Transport, awaited: str | None) -> None:

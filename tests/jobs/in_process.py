@@ -27,7 +27,7 @@ from worker.loop import Worker
 class Link:
     """Stands in for server 0's supervisor."""
 
-    address, is_outdated = "in process", False
+    address, is_outdated, follows_commit = "in process", False, False
 
     def __init__(self, peers, workers):
         self.job, self.supervisor_pid, self.stopping = secrets.token_hex(8), os.getpid(), faults.stopping

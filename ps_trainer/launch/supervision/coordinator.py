@@ -29,6 +29,7 @@ class Coordinator:
         self._running = False  # whether the present generation has been started
         self._cause: str | None = None
         self._restarts = 0  # since the last commit
+        self._has_committed = False
         self._stop_status = 0  # the exit status that a signal asked for
         self._lost_contact = ""
         self._start_at = self._restart_at = self._join_by = self._give_up_at = math.inf
@@ -63,7 +64,7 @@ class Coordinator:
             case protocol.Joined(generation=self._generation):
                 self._join_by = math.inf
             case protocol.Committed():
-                self._restarts = 0
+                self._restarts, self._has_committed = 0, True
             case protocol.ContactLost(generation=self._generation) if self._restart_at == math.inf:
                 self._lost_contact, self._restart_at = report.cause, now + DEATH_REPORT_SECONDS
             case protocol.RoleDied(generation=self._generation):
@@ -124,6 +125,7 @@ class Coordinator:
             generation=self._generation,
             cause=self._cause,
             stopping=bool(self._stop_status),
+            has_committed=self._has_committed,
             servers=servers,
             workers=[] if missing else workers,
             missing=missing,

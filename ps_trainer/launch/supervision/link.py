@@ -34,6 +34,8 @@ class Link:
         self.stopping = threading.Event()
         self.workers = start.workers
         """The numbers of the workers in the generation that this role last set out to join."""
+        self.follows_commit = start.has_committed
+        """Whether the job had committed before this role was forked."""
         self._channel, self._sending, self._order_arrived = channel, threading.Lock(), threading.Condition()
         self._start = start  # the newest order of each kind
         self._store = protocol.StoreOpen(generation=0, host="", port=0)

@@ -41,6 +41,7 @@ class Start(Message):
     generation: int
     cause: str | None  # why the generation before this one ended; further lines hold a stack
     stopping: bool
+    has_committed: bool  # since the job was launched
     servers: list[int]
     workers: list[int]
     missing: str | None  # what the job must wait for. Server 0 then only says so, and nobody joins

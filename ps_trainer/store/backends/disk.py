@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import BinaryIO, Literal
 
-from ps_trainer.outages import NO_ROOM, UNSUPPORTED, unmounted
+from ps_trainer.outages import NO_ROOM, UNSUPPORTED, follows_commit, unmounted
 
 TEMPORARY = re.compile(r"\.[0-9a-f]{16}\.tmp")
 """The name of a file that is still being written."""
@@ -39,7 +39,7 @@ class Disk:
 
     def require_root(self) -> None:
         """A writer must neither take a root that has vanished for an empty one, nor make it again."""
-        if self._has_written and not os.path.isdir(self.root):
+        if (self._has_written or follows_commit()) and not os.path.isdir(self.root):
             raise unmounted()
 
     def can_append(self) -> bool:

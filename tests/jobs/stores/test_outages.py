@@ -3,7 +3,10 @@
 import errno
 import re
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
+from threading import Event
+from unittest.mock import Mock
 from urllib.parse import urlsplit
 
 import pytest
@@ -95,6 +98,35 @@ def test_a_volume_that_is_unmounted_for_a_while_is_waited_for(site, volume, targ
         Meanwhile(target, 2, lambda: folder.rename(away)), Meanwhile(OUTAGE, 3, lambda: away.rename(folder))
     )
     site.assert_each_row_trained_once()
+
+
+@pytest.mark.parametrize("volume", ["data", "output"])
+def test_a_server_that_is_replaced_while_a_volume_is_away_waits_for_it(site, volume):
+    site.write_days(1, 50)
+    folder, away = site.folder / volume, site.folder / "away"
+    fault = site.fault(WAIT, 3, action=partial(unmount_and_die, folder, away))
+    run = site.start(fault)
+    wait_until(lambda: "to answer again" in run.console or not run.process.is_alive())
+    assert fault.fired
+    away.rename(folder)
+    run.wait()
+    site.assert_each_row_trained_once()
+
+
+def unmount_and_die(folder, away, supervisor):
+    folder.rename(away)
+    faults.kill_process(supervisor)
+
+
+def test_a_refusal_is_waited_out_by_a_process_that_replaces_one_of_a_working_job():
+    def ask(follows_commit):
+        request = Mock(side_effect=[PermissionError("expired"), "listed"])
+        with outages.riding_out(outages.Patience(60, Event(), lambda _: None, follows_commit)):
+            return outages.retrying(request, "s3://bucket/data", "list data")
+
+    assert ask(follows_commit=True) == "listed"
+    with pytest.raises(PermissionError):
+        ask(follows_commit=False)
 
 
 @pytest.mark.parametrize("status", [None, 403], ids=["cut off", "lapsed credentials"])
