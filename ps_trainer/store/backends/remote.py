@@ -91,7 +91,9 @@ class Remote:
                 stored = self.read(name)
             except FileNotFoundError:
                 raise error from None
-            if stored != data:
+            if not stored:  # Some S3 servers keep an empty object of an upload that was cut off.
+                self.write(name, data, durable)
+            elif stored != data:
                 raise FileExistsError(name) from None
 
     def sync(self, name: str) -> None:
