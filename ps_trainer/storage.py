@@ -37,10 +37,14 @@ def open_url(url: str, options: Mapping[str, Any] | None = None) -> tuple[Any, s
 
     # The clients' own retries would hide an outage for minutes, so they are cut short, here and below.
     defaults = {"dfs.client.failover.max.attempts": "4"} if url.startswith(("hdfs:", "viewfs:")) else {}
+    options = defaults | dict(options or {})
+    if url.startswith(("s3:", "s3a:")):  # Uploads carry an MD5, and not every server takes a second checksum.
+        config = {"request_checksum_calculation": "when_required"}
+        options["config_kwargs"] = config | dict(options.get("config_kwargs") or {})
 
     def connect() -> tuple[Any, str]:
         try:
-            return fsspec.url_to_fs(url, **defaults | dict(options or {}))
+            return fsspec.url_to_fs(url, **options)
         except (ImportError, OSError) as error:
             if extra := next((extra for word, extra in _EXTRAS.items() if word in str(error)), None):
                 raise UserError(f"cannot open {redact(url)}; pip install 'ps-trainer[{extra}]'") from None

@@ -14,6 +14,7 @@ class Relay:
         self.port = self._listener.getsockname()[1]
         self.turned_away = 0  # requests
         self._reply = None
+        self.drops_bodies = False  # whether an upload is cut off after its headers
 
     def __enter__(self):
         threading.Thread(target=self._accept, daemon=True).start()
@@ -53,5 +54,12 @@ class Relay:
                     if (reply := self._reply) is not None:
                         self.turned_away += 1
                         client.sendall(reply)
+                        return
+                    if self.drops_bodies and data.startswith(b"PUT "):
+                        self.turned_away += 1
+                        server.sendall(data[: data.index(b"\r\n\r\n") + 4])
+                        server.shutdown(socket.SHUT_WR)
+                        while server.recv(1 << 16):  # until the server is done with the request
+                            pass
                         return
                     ready.data.sendall(data)

@@ -129,11 +129,7 @@ class Lease:
         """Raises LeaseLost unless this job still holds the lease."""
         with self._rewriting:
             number, claim = _highest_claim(self._output)
-            # On some S3 servers a renewal that is cut off leaves the claim empty.
-            is_own = claim.token == self._claim.token or (
-                not claim.token and self._output.exists(_claim_name(number))
-            )
-        if number != self._number or not is_own or claim.released:
+        if number != self._number or claim.token != self._claim.token or claim.released:
             cause = f"pid {claim.pid} on {claim.host} took it" if number > self._number else "it is gone"
             raise LeaseLost(f"this job no longer holds the lease on {self._output.url}: {cause}")
 

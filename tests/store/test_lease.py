@@ -143,15 +143,6 @@ def test_the_claim_of_a_lost_host_is_waited_out(either, quick_renewal, monkeypat
     assert either.list("lease") == ["00000008.json"]
 
 
-def test_a_holder_whose_claim_was_emptied_keeps_the_lease_unless_the_claim_is_gone(remote):
-    with Writer(remote) as writer:
-        remote.write("lease/00000001.json", b"")
-        assert writer.commit(1).sequence == 1
-        remote.remove("lease/00000001.json")
-        with pytest.raises(lease.LeaseLost, match="it is gone"):
-            writer.commit(2)
-
-
 def test_a_holder_whose_clock_is_behind_is_not_robbed(local, quick_renewal, monkeypatch):
     encode = Lease._encode
 

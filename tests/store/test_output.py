@@ -127,14 +127,6 @@ def test_a_passing_error_is_retried_and_a_lasting_one_is_not(remote, monkeypatch
     assert len(calls) == 1
 
 
-def test_an_empty_object_from_an_upload_that_was_cut_off_is_written_over(remote):
-    remote.write("a", b"")
-    remote.create("a", b"data")
-    with pytest.raises(FileExistsError):
-        remote.create("a", b"other")
-    assert remote.read("a") == b"data"
-
-
 def test_an_outage_is_not_taken_for_an_empty_output(remote, monkeypatch, quick_retries):
     for method in ("cat_file", "info", "ls"):
         failing(monkeypatch, method, TimeoutError("no answer"), times=99)

@@ -1,5 +1,7 @@
 """An output behind fsspec, taken as an object store: whole objects, and no appending."""
 
+import base64
+import hashlib
 import os
 import posixpath
 import secrets
@@ -15,6 +17,7 @@ from ps_trainer.storage import open_url, redact, walk
 
 _WITHOUT_FOLDERS = {"s3", "gs", "gcs", "abfs", "az", "memory"}
 _HADOOP = {"hdfs", "viewfs"}
+_S3_MULTIPART_BYTES = 100 << 20  # from this size on, s3fs uploads in parts
 
 
 class Remote:
@@ -25,7 +28,7 @@ class Remote:
         self._pid = os.getpid()
         protocols = [self._fs.protocol] if isinstance(self._fs.protocol, str) else self._fs.protocol
         self._has_folders = _WITHOUT_FOLDERS.isdisjoint(protocols)
-        self._is_hadoop = not _HADOOP.isdisjoint(protocols)
+        self._is_hadoop, self._is_s3 = not _HADOOP.isdisjoint(protocols), "s3" in protocols
 
     @property
     def fs(self) -> Any:
@@ -66,7 +69,7 @@ class Remote:
         if self._is_hadoop:
             self._write_and_rename(name, BytesIO(data), overwrite=True)
         else:
-            self.fs.pipe_file(self.path(name), data)
+            self._put(name, data)
 
     @contextmanager
     def open_write(self, name: str) -> Iterator[IO[bytes]]:
@@ -83,7 +86,7 @@ class Remote:
             if self._is_hadoop:
                 self._write_and_rename(name, BytesIO(data), overwrite=False)
             else:
-                self.fs.pipe_file(self.path(name), data, mode="create")
+                self._put(name, data, mode="create")
         except Exception as error:
             # The error does not show who won: stores word a refusal differently, and a write whose
             # reply was lost is refused when it is sent again. So the object is read back.
@@ -91,13 +94,18 @@ class Remote:
                 stored = self.read(name)
             except FileNotFoundError:
                 raise error from None
-            if not stored:  # Some S3 servers keep an empty object of an upload that was cut off.
-                self.write(name, data, durable)
-            elif stored != data:
+            if stored != data:
                 raise FileExistsError(name) from None
 
     def sync(self, name: str) -> None:
         """An object is durable once it is written."""
+
+    def _put(self, name: str, data: bytes, **options: str) -> None:
+        """Without an MD5, SeaweedFS takes an upload that is cut off after its headers for an empty object."""
+        if self._is_s3 and len(data) < _S3_MULTIPART_BYTES:
+            digest = hashlib.md5(data, usedforsecurity=False).digest()
+            options["ContentMD5"] = base64.b64encode(digest).decode()
+        self.fs.pipe_file(self.path(name), data, **options)
 
     def _upload(self, spool: IO[bytes], name: str) -> None:
         spool.seek(0)

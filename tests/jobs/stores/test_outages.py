@@ -12,7 +12,9 @@ from urllib.parse import urlsplit
 import pytest
 
 from ps_trainer import outages
+from ps_trainer.errors import OutageError
 from ps_trainer.storage import open_url
+from ps_trainer.store.output import Output
 from tests.jobs import faults
 from tests.jobs.faults import Meanwhile
 from tests.relay import Relay
@@ -129,13 +131,28 @@ def test_a_refusal_is_waited_out_by_a_process_that_replaces_one_of_a_working_job
         ask(follows_commit=False)
 
 
+def test_an_upload_that_is_cut_off_leaves_the_old_object(s3):
+    with Relay(urlsplit(s3.options["endpoint_url"]).port) as relay:
+        output = Output(s3.url, through(relay, s3))
+        output.write("a", b"old")
+        relay.drops_bodies = True
+        with pytest.raises(OutageError), outages.single_attempt():
+            output.write("a", b"new")
+        assert relay.turned_away
+        assert output.read("a") == b"old"
+
+
+def through(relay, s3):
+    once = {"retries": {"total_max_attempts": 1}}
+    return s3.options | {"endpoint_url": f"http://127.0.0.1:{relay.port}", "config_kwargs": once}
+
+
 @pytest.mark.parametrize("status", [None, 403], ids=["cut off", "lapsed credentials"])
 @pytest.mark.parametrize("use", ["data", "output"])
 def test_a_real_store_that_turns_requests_away_for_a_while_is_waited_for(site, s3, use, status):
     site.write_days(1, 50)
     with Relay(urlsplit(s3.options["endpoint_url"]).port) as relay:
-        options = s3.options | {"endpoint_url": f"http://127.0.0.1:{relay.port}"}
-        options["config_kwargs"] = {"retries": {"total_max_attempts": 1}}
+        options = through(relay, s3)
         if use == "data":
             fs, bucket = open_url(*s3)
             fs.put(str(site.folder / "data"), f"{bucket}/data", recursive=True)
