@@ -36,7 +36,8 @@ def open_url(url: str, options: Mapping[str, Any] | None = None) -> tuple[Any, s
         return fsspec.filesystem("file"), url
 
     # The clients' own retries would hide an outage for minutes, so they are cut short, here and below.
-    defaults = {"dfs.client.failover.max.attempts": "4"} if url.startswith(("hdfs:", "viewfs:")) else {}
+    is_hadoop = url.startswith(("hdfs:", "viewfs:"))
+    defaults: dict[str, Any] = {"dfs.client.failover.max.attempts": "4"} if is_hadoop else {}
     options = defaults | dict(options or {})
     if url.startswith(("s3:", "s3a:")):  # Uploads carry an MD5, and not every server takes a second checksum.
         config = {"request_checksum_calculation": "when_required"}
