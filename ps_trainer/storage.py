@@ -35,17 +35,9 @@ def open_url(url: str, options: Mapping[str, Any] | None = None) -> tuple[Any, s
         # A plain path is never parsed, so "::" in a folder's name is just text.
         return fsspec.filesystem("file"), url
 
-    # The clients' own retries would hide an outage for minutes, so they are cut short, here and below.
-    is_hadoop = url.startswith(("hdfs:", "viewfs:"))
-    defaults: dict[str, Any] = {"dfs.client.failover.max.attempts": "4"} if is_hadoop else {}
-    options = defaults | dict(options or {})
-    if url.startswith(("s3:", "s3a:")):  # Uploads carry an MD5, and not every server takes a second checksum.
-        config = {"request_checksum_calculation": "when_required"}
-        options["config_kwargs"] = config | dict(options.get("config_kwargs") or {})
-
     def connect() -> tuple[Any, str]:
         try:
-            return fsspec.url_to_fs(url, **options)
+            return fsspec.url_to_fs(url, **_with_defaults(url, options or {}))
         except (ImportError, OSError) as error:
             if extra := next((extra for word, extra in _EXTRAS.items() if word in str(error)), None):
                 raise UserError(f"cannot open {redact(url)}; pip install 'ps-trainer[{extra}]'") from None
@@ -64,8 +56,17 @@ def open_url(url: str, options: Mapping[str, Any] | None = None) -> tuple[Any, s
     fs.dircache.use_listings_cache = False
     fs.dircache.clear()
     if type(fs).__module__.startswith("s3fs"):
-        fs.retries = 1
+        fs.retries = 1  # The client's own retries would hide an outage for minutes.
     return fs, path
+
+
+def _with_defaults(url: str, options: Mapping[str, Any]) -> dict[str, Any]:
+    if url.startswith(("hdfs:", "viewfs:")):  # More attempts would hide an outage for minutes.
+        return {"dfs.client.failover.max.attempts": "4", **options}
+    if url.startswith(("s3:", "s3a:")):  # `Remote` sends an MD5, and some servers take only one checksum.
+        config = {"request_checksum_calculation": "when_required", **(options.get("config_kwargs") or {})}
+        return {**options, "config_kwargs": config}
+    return dict(options)
 
 
 def walk(fs: Any, folder: str, wanted: Callable[[str], bool] = bool) -> Iterator[dict[str, Any]]:
