@@ -27,6 +27,8 @@ class Coordinator:
         self._generation = 1
         self._servers_since = 1  # the generation in which the present servers were, or will be, started
         self._running = False  # whether the present generation has been started
+        self._forming = False  # whether it has been started with all that it needs, and has not joined yet
+        self._newcomer: str | None = None  # the cause of a restart that waits for that join
         self._cause: str | None = None
         self._restarts = 0  # since the last commit
         self._has_committed = False
@@ -62,7 +64,9 @@ class Coordinator:
             case protocol.StoreOpen():  # server 0 now waits for workers that have been killed
                 return self._replace_servers_too(now)
             case protocol.Joined(generation=self._generation):
-                self._join_by = math.inf
+                self._join_by, self._forming = math.inf, False
+                if self._newcomer and not self._stop_status:
+                    return self._next_generation(self._newcomer, now, server_died=False)
             case protocol.Committed():
                 self._restarts, self._has_committed = 0, True
             case protocol.ContactLost(generation=self._generation) if self._restart_at == math.inf:
@@ -95,6 +99,8 @@ class Coordinator:
         if self._loading:
             self._loading.discard(report.rank)
             self._start_at = math.inf if self._loading else now
+        elif isinstance(report, protocol.Ready) and self._forming and self._survives_worker_loss:
+            self._newcomer = cause  # to break off the join would cost the servers their memory
         elif lost or isinstance(report, protocol.Ready):
             return self._next_generation(cause, now, server_died=bool(lost and lost.servers))
         return None
@@ -118,7 +124,7 @@ class Coordinator:
         (servers, workers), missing = self._numbers(), self._missing()
         if missing and self._stop_status:
             return Termination(status=self._stop_status)
-        self._start_at, self._running = math.inf, True
+        self._start_at, self._running, self._forming = math.inf, True, not missing
         patience = 60 * self._settings.outage_minutes
         self._give_up_at = min(self._give_up_at, now + patience) if missing else math.inf
         return protocol.Start(
@@ -156,6 +162,6 @@ class Coordinator:
         self._generation += 1
         if servers:
             self._servers_since = self._generation
-        self._running = False
+        self._running, self._forming, self._newcomer = False, False, None
         self._start_at, self._restart_at, self._join_by = start_at, math.inf, math.inf
         return protocol.Halt(servers=servers)

@@ -6,6 +6,7 @@ from ps_trainer.launch.supervision.coordinator import Coordinator
 from ps_trainer.launch.supervision.protocol import (
     ContactLost,
     Halt,
+    Joined,
     RankLost,
     Ready,
     RoleDied,
@@ -130,7 +131,20 @@ def test_workers_come_and_go_without_spending_restarts(survives_worker_loss, hal
     coordinator = running(survives_worker_loss, max_restarts=0, **ELASTIC)
     for report, workers in [(lost(1), [1]), (ready(7), [1, 6]), (ready(1), [0, 1, 6])]:
         assert coordinator.hear(report, 1) == halt
-        assert coordinator.tick(1).workers == workers
+        assert (start := coordinator.tick(1)).workers == workers
+        assert coordinator.hear(Joined(generation=start.generation), 1) is None
+
+
+@pytest.mark.parametrize("store_is_open", [False, True])
+def test_a_host_that_arrives_during_a_join_waits_for_its_end_so_that_the_servers_are_kept(store_is_open):
+    coordinator = running(**ELASTIC)
+    if store_is_open:
+        coordinator.hear(store_open(1), 1)
+    assert coordinator.hear(ready(7), 1) is None
+    assert coordinator.hear(Joined(generation=1), 2) == KEEP_SERVERS
+    start = coordinator.tick(2)
+    assert (start.workers, start.cause) == ([0, 1, 6], "rank 7 has joined")
+    assert coordinator.hear(Joined(generation=2), 3) is None
 
 
 def test_a_rank_that_is_lost_while_it_loads_neither_holds_up_nor_restarts_the_others():
