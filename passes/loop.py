@@ -152,7 +152,7 @@ class PassLoop:
         evidence = guard.Evidence(
             rows=totals.rows,
             non_finite_rows=totals.left_out["non_finite"],
-            finite_weights=not totals.rows or all(self._cluster.ask_servers(IsFinite())),
+            finite_weights=not totals.rows or all(self._cluster.ask_holders(IsFinite())),
             before=trained.before,
             after=self._training.probe(pass_) if probes else None,
         )
@@ -231,7 +231,7 @@ class PassLoop:
 
     def _checkpoint_within(self, plan: Plan, progress: PassProgress) -> None:
         progress.plan_digest, self._state.steps = plan.digest(), progress.totals.steps
-        if all(self._cluster.ask_servers(IsFinite())):  # otherwise the guard acts when the pass ends
+        if all(self._cluster.ask_holders(IsFinite())):  # otherwise the guard acts when the pass ends
             self._committer.save_checkpoint(plan.pass_, self._state)
             self._unsaved = None
         if self._stopping.is_set():

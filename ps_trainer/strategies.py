@@ -17,6 +17,8 @@ class Strategy(NamedTuple):
     """The key that says how many batches make a push, if that is not `train.accumulate`."""
     pushes_differences: bool = False
     """Workers run the optimizers themselves, and servers add up how far the weights moved."""
+    all_reduces: bool = False
+    """The dense net stays on the workers, so each of them takes part in every round, with data or without."""
 
 
 STRATEGIES = {
@@ -40,5 +42,11 @@ STRATEGIES = {
         "server.policies.differences:AddDifferences",
         merges_by="train.push_num",
         pushes_differences=True,
+    ),
+    "collective": Strategy(
+        "worker.strategies.collective:AllReducedGradients",
+        "server.policies.rounds:InRounds",
+        fixed_order=True,
+        all_reduces=True,
     ),
 }

@@ -33,8 +33,3 @@ class DenseShard:
 
     def to_slice(self) -> DenseSlice:
         return DenseSlice(self.weights, self.buffers, self._optimizer.state, self._optimizer.steps)
-
-    def is_finite(self) -> bool:
-        # A buffer may hold infinities on purpose, as an attention mask does.
-        finite = np.isfinite(self.weights).all() and np.isfinite(self._optimizer.state).all()
-        return bool(finite and not np.isnan(self.buffers).any())

@@ -38,7 +38,7 @@ class Server:
             messages.Begin: self._begin,
             messages.Step: self._step,
             messages.GetProgress: self._progress,
-            messages.IsFinite: lambda _: self._shard.dense.is_finite() and self._shard.sparse.tables.finite(),
+            messages.IsFinite: lambda _: self._shard.is_finite(),
             messages.EndPass: self._end_pass,
             messages.GetDense: lambda _: self._shard.dense.to_slice(),
             messages.Save: lambda request: self._shard.sparse.save(self._output, request),

@@ -13,3 +13,6 @@ class Shard:
         self.dense = DenseShard(config.train.optimizer, start.dense, start.offsets, own)
         self.sparse = SparseShard(config.choosing(start.choices), server)
         self.steps = start.steps  # the updates since the job began
+
+    def is_finite(self) -> bool:
+        return self.dense.to_slice().is_finite() and self.sparse.tables.finite()

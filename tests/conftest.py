@@ -12,6 +12,7 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 
 # A job's processes have one thread for arithmetic. With more, a job in this process rounds otherwise.
 os.environ.update(OMP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1", MKL_NUM_THREADS="1")
+os.environ["GLOO_SOCKET_IFNAME"] = "lo"  # as the supervisor of a real job on one host sets it
 
 
 @pytest.fixture

@@ -7,58 +7,79 @@ from concurrent.futures import Future
 from itertools import islice
 from pkgutil import resolve_name
 from queue import SimpleQueue
-from typing import NoReturn
+from typing import NoReturn, get_args
 
 from ps_trainer import progress
 from ps_trainer.config import Config
+from ps_trainer.config.job import Choices
 from ps_trainer.data.reader import Reader
 from ps_trainer.metrics.features import FeatureCounter
 from ps_trainer.models.build import build_model
 from ps_trainer.models.network import Network, pick_device
 from ps_trainer.strategies import STRATEGIES
 from ps_trainer.table.lookup import Lookup
-from ps_trainer.wire.messages import Assignment, NextSplit, Work, WorkDone
+from ps_trainer.wire.all_reduce import WorkerGroup
+from ps_trainer.wire.messages import (
+    Assignment,
+    DenseSlice,
+    GetDense,
+    IsFinite,
+    NextSplit,
+    Replicate,
+    Task,
+    Work,
+    WorkDone,
+)
 from ps_trainer.wire.transport import Handlers, Transport, TransportError
 from worker.chunks import read_chunks
 from worker.client import Client, IndexedChunk, Result
+from worker.replica import Replica
 from worker.strategies.base import Computation
 from worker.strategies.scoring import Scoring
+
+Request = Work | Replicate | GetDense | IsFinite
 
 
 class Worker:
     def __init__(self, config: Config, transport: Transport, index: int, index_on_host: int = 0) -> None:
-        self._transport, self._index, self._device = (
-            transport,
-            index,
-            pick_device(config.train, index_on_host),
-        )
+        self._transport, self._index = transport, index
+        self._device = pick_device(config.train, index_on_host)
+        self._strategy = STRATEGIES[config.train.strategy]
         self._set_up(config)
-        self._training: type[Computation] = resolve_name(STRATEGIES[config.train.strategy].computation)
-        self._inbox: SimpleQueue[tuple[Work, Future]] = SimpleQueue()
+        self._inbox: SimpleQueue[tuple[Request, Future]] = SimpleQueue()
         self._readers: dict[tuple[bool, float], Reader] = {}
+        self._replica: Replica | None = None
 
     def handlers(self) -> Handlers:
-        return {Work: self._enqueue}
+        return dict.fromkeys(get_args(Request), self._enqueue)
 
     def run(self) -> NoReturn:
-        """Does each `Work` that arrives. A failure becomes the answer, and only a TransportError ends it."""
+        """Does each request in turn. A failure becomes the answer, and only a TransportError ends it."""
         while True:
             with progress.waiting():
-                work, answer = self._inbox.get()
+                request, answer = self._inbox.get()
             try:
-                answer.set_result(self.do(work))
+                answer.set_result(self.do(request))
             except TransportError:
                 raise
             except Exception as error:
                 answer.set_exception(error)
 
-    def do(self, work: Work) -> WorkDone:
-        # Only server 0 reads the settings that the output was started with, so they arrive with the task.
-        if work.task.choices != self._config.choices:
-            self._set_up(self._config.choosing(work.task.choices))
+    def do(self, request: Request) -> WorkDone | DenseSlice | bool | None:
+        if isinstance(request, Work):
+            return self._work(request)
+        if isinstance(request, Replicate):
+            self._replicate(request)
+            return None
+        assert self._replica
+        dense = self._replica.to_slice()
+        return dense.is_finite() if isinstance(request, IsFinite) else dense
+
+    def _work(self, work: Work) -> WorkDone:
+        self._choose(work.task.choices)
         started, bytes_before = time.perf_counter(), self._client.bytes_sent
         config, task = self._config.at(work.task.pass_), work.task
-        computation = (self._training if task.learn else Scoring)(config, work, self._lookup, self._network)
+        computation = self._computation(config, task)
         chunks = read_chunks(
             self._reader(config, task.learn),
             self._assignments(work),
@@ -69,12 +90,32 @@ class Worker:
         self._step_through(map(self._client.index, chunks), computation)
         return WorkDone(time.perf_counter() - started, self._client.bytes_sent - bytes_before)
 
+    def _replicate(self, start: Replicate) -> None:
+        self._choose(start.choices)
+        if self._replica:
+            group = self._replica.group
+        else:
+            group = WorkerGroup(start.host, start.port, self._index, start.workers, self._device)
+        self._replica = Replica(self._config.train, self._network.state, group, start)
+
+    def _choose(self, choices: Choices) -> None:
+        """Only server 0 reads the settings that the output was started with, so its requests carry them."""
+        if choices != self._config.choices:
+            self._set_up(self._config.choosing(choices))
+
     def _set_up(self, config: Config) -> None:
         self._config, self._lookup = config, Lookup(config)
         self._network = Network(config, build_model(config), self._device)
         self._counter = FeatureCounter(config, self._lookup.feature_groups)
-        servers, dense_size = config.cluster.servers, len(self._network.state.weights)
-        self._client = Client(self._transport, self._index, servers, self._lookup, dense_size)
+        on_servers = 0 if self._strategy.all_reduces else len(self._network.state.weights)
+        self._client = Client(self._transport, self._index, config.cluster.servers, self._lookup, on_servers)
+
+    def _computation(self, config: Config, task: Task) -> Computation:
+        parts = config, task, self._lookup, self._network
+        if not task.learn:
+            return Scoring(*parts)
+        training = resolve_name(self._strategy.computation)
+        return training(*parts, self._replica) if self._replica else training(*parts)
 
     def _step_through(self, chunks: Iterator[IndexedChunk], computation: Computation) -> None:
         """Each call pushes one chunk's result, and pulls the weights for a later chunk."""
@@ -86,7 +127,8 @@ class Worker:
             weights = client.wait(exchange)
             if exchange.pulled and weights:
                 paused = paused or weights.pause
-                self._network.state.load(weights.dense, weights.buffers)
+                if not self._replica:
+                    self._network.state.load(weights.dense, weights.buffers)
                 _, chunk, indexed = exchange.pulled
                 update, report = computation.compute(chunk, indexed, weights)
                 if report.scored:
@@ -94,6 +136,8 @@ class Worker:
                     report = report._replace(features=counts)
                 result = Result(exchange.pulled, update, report)
                 in_flight.append(client.send(result, None if paused else upcoming))
+                computation.after_push()
+        computation.after_last_push()
 
     def _assignments(self, work: Work) -> Iterator[Assignment]:
         yield from work.assignments
@@ -113,7 +157,7 @@ class Worker:
             )
         return self._readers[key]
 
-    def _enqueue(self, work: Work) -> Future:
+    def _enqueue(self, request: Request) -> Future:
         answer: Future = Future()
-        self._inbox.put((work, answer))
+        self._inbox.put((request, answer))
         return answer

@@ -108,7 +108,7 @@ class Committer:
     def capture(self, pass_: Pass, state: TrainerState, due: Due, best: bool = False) -> Capture:
         """Takes the dense net and the state as they are now. No step may be applied until `write` returns."""
         dump = checkpoint = None
-        weights, optimizer = self._net.to_arrays(self._cluster.ask_servers(GetDense()))
+        weights, optimizer = self._net.to_arrays(self._cluster.ask_holders(GetDense()))
         if due.dump:
             for_serving = {"baseline": state.baseline.to_json()}
             dump = Snapshot("inference", pass_, self._dump_parent(pass_), {"dense": weights}, for_serving)

@@ -38,7 +38,7 @@ class DenseNet:
         if self._config.model.name not in BUILT_IN:
             _ = self.files
 
-    def to_slices(self, arrays: Arrays) -> list[DenseSlice]:
+    def to_flat(self, arrays: Arrays) -> DenseSlice:
         """Weights and optimizer state that `arrays` lacks get their initial values."""
         named = {name: arrays.get(WEIGHTS + name, fresh) for name, fresh in self.initial.items()}
         self._model.load_state_dict({name: torch.tensor(array) for name, array in named.items()})
@@ -48,12 +48,7 @@ class DenseNet:
             if STATE + name in arrays:
                 optimizer.state[:, place] = arrays[STATE + name]
                 optimizer.steps[number] = arrays[STEPS + name][0]
-        return [
-            DenseSlice(
-                weights[own], buffers[:0] if server else buffers, optimizer.state[:, own], optimizer.steps
-            )
-            for server, own in enumerate(dense_slices(len(weights), self._config.cluster.servers))
-        ]
+        return DenseSlice(weights, buffers, optimizer.state, optimizer.steps)
 
     def to_arrays(self, slices: list[DenseSlice]) -> tuple[Arrays, Arrays]:
         """The weights, and the optimizer's state."""
@@ -64,3 +59,11 @@ class DenseNet:
             optimizer[STATE + name] = np.ascontiguousarray(state[:, place])
             optimizer[STEPS + name] = slices[0].steps[number : number + 1].copy()
         return weights, optimizer
+
+
+def cut(whole: DenseSlice, servers: int) -> list[DenseSlice]:
+    weights, buffers, state, steps = whole
+    return [
+        DenseSlice(weights[own], buffers[:0] if server else buffers, state[:, own], steps)
+        for server, own in enumerate(dense_slices(len(weights), servers))
+    ]

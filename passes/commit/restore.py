@@ -7,7 +7,7 @@ from functools import partial
 from typing import NamedTuple
 
 from passes.commit.changes import fit
-from passes.commit.dense_net import Arrays, DenseNet
+from passes.commit.dense_net import Arrays, DenseNet, cut
 from passes.commit.stored_state import read_state
 from passes.execution.cluster import Cluster
 from passes.guard import GuardState
@@ -23,7 +23,7 @@ from ps_trainer.store.output import Output
 from ps_trainer.store.record import Ref
 from ps_trainer.store.snapshot import Manifest, read_arrays, read_chain, read_warm_start
 from ps_trainer.table.stats import Baseline
-from ps_trainer.wire.messages import Restore
+from ps_trainer.wire.messages import DenseSlice, Restore
 
 log = logging.getLogger("ps_trainer")
 
@@ -114,8 +114,13 @@ class Restorer:
         state.baseline = Baseline.from_json(stored.chain[-1].state.get("baseline"), state.baseline.half_lives)
 
     def _fill_servers(self, ref: Ref | None, dense: Arrays, steps: int, *, warm: bool) -> int:
-        choices, offsets = self._config.choices, self._net.offsets
-        requests = [Restore(ref, warm, choices, each, offsets, steps) for each in self._net.to_slices(dense)]
+        choices, offsets, whole = self._config.choices, self._net.offsets, self._net.to_flat(dense)
+        if self._cluster.strategy.all_reduces:
+            self._cluster.replicate(choices, whole, steps)
+            offsets, whole = offsets[:1], DenseSlice(*(array[..., :0] for array in whole))
+        requests = [
+            Restore(ref, warm, choices, each, offsets, steps) for each in cut(whole, self._cluster.servers)
+        ]
         return sum(self._cluster.ask_each_server(requests))
 
 

@@ -3,14 +3,20 @@
 import logging
 import threading
 from collections.abc import Sequence
-from concurrent.futures import wait
+from concurrent.futures import as_completed, wait
 from contextlib import ExitStack
+from functools import cached_property
 from typing import Any, Protocol
 
+from torch.distributed import TCPStore
+
 from ps_trainer import progress
-from ps_trainer.config.cluster import ClusterSettings
+from ps_trainer.config import Config
+from ps_trainer.config.job import Choices
 from ps_trainer.monitor.live.monitor import Monitor
-from ps_trainer.wire.messages import Hello, Work
+from ps_trainer.strategies import STRATEGIES
+from ps_trainer.wire.all_reduce import open_store
+from ps_trainer.wire.messages import DenseSlice, Hello, Replicate, Work
 from ps_trainer.wire.transport import Call, Transport, TransportError
 
 log = logging.getLogger("ps_trainer")
@@ -38,8 +44,9 @@ class Cluster:
     """This process is rank 0, which is server 0. The number of `workers` may change with each generation."""
 
     def __init__(
-        self, settings: ClusterSettings, transport: Transport, supervisor: SupervisorLink, monitor: Monitor
+        self, config: Config, transport: Transport, supervisor: SupervisorLink, monitor: Monitor
     ) -> None:
+        settings, self.strategy = config.cluster, STRATEGIES[config.train.strategy]
         self.servers, self.workers = settings.servers, settings.workers
         self.supervisor, self._transport, self._monitor = supervisor, transport, monitor
         self._timeout = settings.timeout_seconds
@@ -84,6 +91,26 @@ class Cluster:
             with progress.waiting():
                 wait([call.reply for call in calls])
         return [own, *(call.answer() for call in calls)]
+
+    def ask_holders(self, request: object) -> list[Any]:
+        """Asks those that hold weights: the servers, and before them a worker if the dense net is there."""
+        calls = [self._transport.call(self.servers, request)] if self.strategy.all_reduces else []
+        from_servers = self.ask_servers(request)
+        return [*(call.answer() for call in calls), *from_servers]
+
+    def replicate(self, choices: Choices, dense: DenseSlice, steps: int) -> None:
+        """Gives each worker the whole dense net."""
+        request = Replicate(choices, None, steps, self.workers, self.supervisor.address, self._store.port)
+        requests = [request._replace(dense=dense), *[request] * (self.workers - 1)]
+        calls = [self._transport.call(rank, each) for rank, each in enumerate(requests, self.servers)]
+        with progress.waiting():  # a worker that has failed leaves the others waiting for it
+            for reply in as_completed(by_reply := {call.reply: call for call in calls}):
+                by_reply[reply].answer()
+
+    @cached_property
+    def _store(self) -> TCPStore:
+        """Where the workers meet for the all-reduce. This process is replaced whenever they are."""
+        return open_store(self.supervisor.address)
 
     def start_work(self, worker: int, work: Work) -> Call:
         return self._transport.call(self.servers + worker, work)

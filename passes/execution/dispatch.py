@@ -42,8 +42,8 @@ class Dispatcher:
     their next split, which bounds the queue.
     """
 
-    def __init__(self, cluster: Cluster, fixed_order: bool) -> None:
-        self._cluster, self._fixed_order = cluster, fixed_order
+    def __init__(self, cluster: Cluster) -> None:
+        self._cluster, self._strategy = cluster, cluster.strategy
         self._events: SimpleQueue[Applied | _SplitWanted | Call] = SimpleQueue()
         self._unassigned: deque[Assignment] = deque()
 
@@ -68,10 +68,15 @@ class Dispatcher:
         positions, by_server = dict(totals.positions), list[Positions]()
         while todo := unfinished(splits, positions, by_server):
             shares, rest = share_out(
-                todo, self._cluster.workers, totals.last_splits, fixed=self._fixed_order and task.learn
+                todo,
+                self._cluster.workers,
+                totals.last_splits,
+                fixed=self._strategy.fixed_order and task.learn,
             )
             totals.workers = max(totals.workers, self._cluster.workers)
             self._cluster.ask_servers(Begin(task, positions, list(shares), pause_after))
+            if self._strategy.all_reduces and task.learn:
+                shares = {worker: shares.get(worker, []) for worker in range(self._cluster.workers)}
             survived = self._run_workers(task, shares, rest, totals)
             servers: list[ServerProgress] = self._cluster.ask_servers(GetProgress())
             self._unassigned.clear()

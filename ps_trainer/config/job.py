@@ -176,6 +176,10 @@ class Config(Section):
                 f'train.strategy: {name} cannot train the table "{ftrl[0]}" with ftrl, which would erase the '
                 "workers' differences; choose another embedding.optimizer or another strategy"
             )
+        if self.train.sync_batch_norm and not strategy.all_reduces:
+            yield f"train.sync_batch_norm: needs train.strategy collective, and it is {name}; change either"
+        if self.train.sync_batch_norm and self.train.precision == "fp16":
+            yield "train.sync_batch_norm: would hang when fp16 repeats a batch; use train.precision bf16"
         if not self.train.regression:
             return
         needs_classes = {

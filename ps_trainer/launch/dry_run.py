@@ -154,7 +154,7 @@ def _train(config: Config, pass_: Pass, splits: list[Split]) -> Iterator[Line]:
     net, peers, pushes = DenseNet(config), dict[int, Transport](), list[Applied]()
     server, worker = InProcess(0, peers), Worker(config, InProcess(1, peers), 0)
     server.serve(Server(config, 0, Observer(pushes.append, threading.Event())).handlers())
-    server.ask_self(Restore(None, False, config.choices, net.to_slices({})[0], net.offsets, 0))
+    server.ask_self(Restore(None, False, config.choices, net.to_flat({}), net.offsets, 0))
     rates, baseline = (
         rates_of(config, net.state.trainable(train.freeze), 1.0),
         Baseline.empty(config.choices.half_lives),

@@ -96,7 +96,9 @@ def _exiting_on_signals() -> AbstractContextManager[None]:
 def _supervise(
     config: Config, plan: RankPlan, peers: dict[int, Channel], load: Load, reception: Reception | None = None
 ) -> Termination:
-    os.environ["TP_SOCKET_IFNAME"] = network.interface_of(plan.address) or "lo"
+    interface = network.interface_of(plan.address) or "lo"
+    os.environ.update(TP_SOCKET_IFNAME=interface, GLOO_SOCKET_IFNAME=interface)
+    os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={interface}")
     ending = Supervisor(config, plan, peers, reception).run(load)
     if plan.rank == 0 and ending.error is not None:
         from ps_trainer.monitor.live.monitor import record_failure

@@ -24,7 +24,6 @@ from ps_trainer.outages import Patience, riding_out
 from ps_trainer.store.donefile import Donefile
 from ps_trainer.store.lease import Lease
 from ps_trainer.store.output import Output
-from ps_trainer.strategies import STRATEGIES
 from ps_trainer.wire.messages import Hello, Outage
 from ps_trainer.wire.torch_rpc import TorchRpc
 from ps_trainer.wire.transport import Transport, TransportError
@@ -74,8 +73,8 @@ def lead(config: Config, link: Link, transport: Transport) -> None:
         net = DenseNet(config)
         start_logging(config, "server-0", console=True)
         monitor = Monitor(config, output, link.job)
-        cluster = Cluster(config.cluster, transport, link, monitor)
-        dispatcher = Dispatcher(cluster, STRATEGIES[config.train.strategy].fixed_order)
+        cluster = Cluster(config, transport, link, monitor)
+        dispatcher = Dispatcher(cluster)
         committer = Committer(config, output, lease, donefile, cluster, net)
         transport.serve(dispatcher.handlers())
         transport.serve(Server(config, 0, Observer(dispatcher.on_applied, link.stopping)).handlers())

@@ -21,8 +21,10 @@ class DenseState:
         self.offsets = np.cumsum([0, *(each.numel() for each in self.parameters)], dtype=np.int64)
         device = self.parameters[0].device if self.parameters else "cpu"
         self.weights = torch.empty(int(self.offsets[-1]), device=device)
-        for parameter, start, stop in zip(self.parameters, self.offsets, self.offsets[1:], strict=False):
-            parameter.data = self.weights[start:stop].view(parameter.shape).copy_(parameter.detach())
+        self._views = self.split(self.weights)
+        for view, parameter in zip(self._views, self.parameters, strict=True):
+            view.copy_(parameter.detach())
+        self.tie()
 
         # Buffers are looked up at each use, since a model may assign a new tensor to one.
         saved = model.state_dict().keys()
@@ -37,7 +39,22 @@ class DenseState:
             if isinstance(module, _BatchNorm) and key == "num_batches_tracked"
         ]
 
+    def split(self, flat: torch.Tensor) -> list[torch.Tensor]:
+        """Views of a tensor that is laid out as `weights`, in the shapes of the parameters."""
+        parts = flat.split([each.numel() for each in self.parameters])
+        return [part.view(each.shape) for part, each in zip(parts, self.parameters, strict=True)]
+
+    def tie(self) -> None:
+        """Points the parameters at `weights` again, since a model can move them elsewhere.
+
+        On a GPU, a recurrent layer's `flatten_parameters` does so. It would then never see another update.
+        """
+        for view, parameter in zip(self._views, self.parameters, strict=True):
+            if parameter.data_ptr() != view.data_ptr():
+                parameter.data = view.detach()
+
     def load(self, weights: np.ndarray, buffers: np.ndarray) -> None:
+        self.tie()
         if self.weights.is_cpu:
             np.copyto(self.weights.numpy(), weights)
         else:

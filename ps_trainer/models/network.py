@@ -14,9 +14,11 @@ from ps_trainer.config.training import TrainSettings
 from ps_trainer.data.rows import Rows
 from ps_trainer.errors import UserError
 from ps_trainer.models import label_scale
+from ps_trainer.models.batch_norm import convert_batch_norms
 from ps_trainer.models.contract import Batch, Schema
 from ps_trainer.models.dense import DenseState
 from ps_trainer.models.losses import loss_slopes, sigmoid
+from ps_trainer.strategies import STRATEGIES
 
 CPU = torch.device("cpu")
 
@@ -31,7 +33,7 @@ class Gradients(NamedTuple):
     """The gradients of the weighted sum of the rows' losses. No array shares memory with the model."""
 
     scores: np.ndarray  # float32 [rows, labels]
-    dense: np.ndarray  # float32, laid out as `DenseState.weights`; zeros where not used
+    dense: Tensor  # laid out as `DenseState.weights`, and on its device; zeros where not used
     used: np.ndarray  # bool [parameters]: which are trainable and took part
     embeddings: np.ndarray  # float32 [rows, width]
 
@@ -43,6 +45,7 @@ class Network:
         self._device = device
         if device.type == "cuda":
             torch.cuda.set_device(device.index or 0)
+        self._batch_norms = convert_batch_norms(model) if config.train.sync_batch_norm else []
         self._model = model.to(device)
         self._own_loss = getattr(model, "loss", None)
         self._label_scale = model.get_submodule(label_scale.NAME) if config.choices.scale_labels else None
@@ -75,7 +78,7 @@ class Network:
         In that case the model's buffers are left as they were.
         """
         if not len(rows):
-            nothing = np.zeros(len(self.state.weights), np.float32)
+            nothing = torch.zeros_like(self.state.weights)
             return Gradients(rows.labels.copy(), nothing, np.zeros_like(trainable), embeddings.copy())
         with np.errstate(all="ignore"):
             self._enter("learn" if len(rows) > 1 else "learn from one row")
@@ -91,6 +94,10 @@ class Network:
                     return gradients
                 self.state.load_buffers(before)
         return None
+
+    def share_batch_norm(self, is_shared: bool) -> None:
+        for layer in self._batch_norms:
+            layer.is_shared = is_shared
 
     def _gradients(self, rows: Rows, batch: Batch, trainable: np.ndarray, scale: float) -> Gradients | None:
         leaves = [batch.embeddings.requires_grad_(), *compress(self.state.parameters, trainable)]
@@ -108,8 +115,6 @@ class Network:
             slopes = np.ones(root.shape, np.float32)
         else:
             slopes = loss_slopes(self._settings.loss, logits, scores, labels)
-        if not math.isfinite(root.detach().sum()):
-            return None
         found: tuple[Tensor | None, ...] = (None,) * len(leaves)
         if root.requires_grad:
             # The backward pass starts from a scalar: passing `grad_outputs` makes torch import sympy.
@@ -117,11 +122,11 @@ class Network:
             total = (root * self._tensor(weighted * scale)).sum()
             found = torch.autograd.grad(total, leaves, allow_unused=True)
 
-        offsets = self.state.offsets
-        dense, used = np.zeros(offsets[-1], np.float32), np.zeros(len(trainable), bool)
+        offsets, used = self.state.offsets, np.zeros(len(trainable), bool)
+        dense = torch.zeros_like(self.state.weights)
         for index, gradient in zip(trainable.nonzero()[0].tolist(), found[1:], strict=True):
             if gradient is not None:
-                dense[offsets[index] : offsets[index + 1]] = gradient.to_dense().numpy(force=True).ravel()
+                dense[offsets[index] : offsets[index + 1]] = gradient.to_dense().ravel()
                 used[index] = True
         sparse = (
             (torch.zeros_like(leaves[0]) if found[0] is None else found[0]).contiguous().numpy(force=True)
@@ -129,7 +134,7 @@ class Network:
         if scale != 1:
             dense, sparse = dense / scale, sparse / scale
         # Squares are summed, since a gradient whose square overflows would ruin an optimizer's state too.
-        is_finite = math.isfinite(np.vdot(dense, dense) + np.vdot(sparse, sparse))
+        is_finite = math.isfinite(root.detach().sum() + dense @ dense + float(np.vdot(sparse, sparse)))
         return Gradients(scores, dense, used, sparse) if is_finite else None
 
     def _enter(self, mode: str) -> None:
@@ -188,9 +193,18 @@ def _row_losses(losses: object, rows: Rows) -> Tensor:
 def pick_device(settings: TrainSettings, local_worker: int) -> torch.device:
     """Workers of a host take its GPUs in turn. Counting them does not start CUDA, so a fork may follow."""
     count = 0 if settings.device == "cpu" else torch.cuda.device_count()
+    if 0 < count <= local_worker and STRATEGIES[settings.strategy].all_reduces:
+        raise UserError(
+            f"train.strategy: under {settings.strategy} each worker needs a GPU of its own, but this host "
+            f"has {count} and runs more workers; run fewer on it"
+        )
     if count:
         return torch.device("cuda", local_worker % count)
     if settings.device == "cuda":
         cause = "this host shows no GPU" if torch.version.cuda else f"torch {torch.__version__} has no CUDA"
         raise UserError(f'train.device is "cuda", but {cause}. Set it to "cpu", or to "auto" to use any GPU')
+    if settings.sync_batch_norm:
+        raise UserError(
+            'train.sync_batch_norm: torch offers it only on GPUs; remove it, or set train.device to "cuda"'
+        )
     return CPU

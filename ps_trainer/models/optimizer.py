@@ -22,9 +22,9 @@ class FlatOptimizer:
         self._rule = _RULES[name]
         self._edges = (np.clip(offsets, start, stop) - start).astype(np.int64)
         self._betas = (settings.momentum, 0.0) if name == "sgd" else settings.betas
-        self._eps = settings.eps or (1e-10 if name == "adagrad" else 1e-8)
+        self.eps = settings.eps or (1e-10 if name == "adagrad" else 1e-8)
         default_decay = 0.01 if name == "adamw" else 0.0
-        self._decay = default_decay if settings.weight_decay is None else settings.weight_decay
+        self.decay = default_decay if settings.weight_decay is None else settings.weight_decay
         self.state = np.zeros((2 if self._rule >= _ADAM else 1, stop - start), np.float32)
         self.steps = np.zeros(len(offsets) - 1, np.int64)  # of every parameter, within the slice or not
 
@@ -33,7 +33,7 @@ class FlatOptimizer:
         if not len(weights) == len(gradient) == self.state.shape[1] or len(used) != len(self.steps):
             raise ValueError("the weights, the gradient and the optimizer's state differ in size")
         self.state = np.ascontiguousarray(self.state)
-        numbers = (float(lr), *self._betas, self._eps, self._decay)
+        numbers = (float(lr), *self._betas, self.eps, self.decay)
         _step(self._rule, weights, gradient, self.state, self.steps, used, self._edges, numbers)
 
 

@@ -63,10 +63,11 @@ class Update(NamedTuple):
     rows: int
     steps: int
     sparse: list[Sums]  # by group of tables, for each key that was pulled
-    dense: np.ndarray  # the mean gradient, or under geo how far the weights moved
-    used: np.ndarray  # bool by dense parameter: whether it has a gradient
     rate_shares: np.ndarray  # float32 by table: what is left of its learning rate on rows as wide as these
-    buffers: np.ndarray
+    # The rest is empty where the workers hold the dense net.
+    dense: np.ndarray = np.empty(0, np.float32)  # the mean gradient, or under geo how far the weights moved
+    used: np.ndarray = np.empty(0, bool)  # by dense parameter: whether it has a gradient
+    buffers: np.ndarray = np.empty(0)
     running_stats: Sequence[tuple[int, int, float]] = ()  # see `DenseState.running_stats`
 
 
@@ -158,6 +159,22 @@ class DenseSlice(NamedTuple):
     buffers: np.ndarray
     state: np.ndarray  # the optimizer's, [slots, weights]
     steps: np.ndarray  # the optimizer's, by parameter
+
+    def is_finite(self) -> bool:
+        # A buffer may hold infinities on purpose, as an attention mask does.
+        finite = np.isfinite(self.weights).all() and np.isfinite(self.state).all()
+        return bool(finite and not np.isnan(self.buffers).any())
+
+
+class Replicate(NamedTuple):  # -> None
+    """To each worker, where the workers hold the dense net. They then answer GetDense and IsFinite."""
+
+    choices: Choices
+    dense: DenseSlice | None  # all of the net, for the first worker
+    steps: int
+    workers: int
+    host: str  # of the store at which they meet
+    port: int
 
 
 class Restore(NamedTuple):  # -> the number of keys

@@ -50,7 +50,7 @@ def _join(parts: list[tuple[list[Found], Update]]) -> tuple[list[Found], Update]
     used = np.logical_or.reduce([update.used for update in updates])
     rate_shares = np.minimum.reduce([update.rate_shares for update in updates])
     sparse = [each for _, each in groups]
-    joined = Update(rows, 1, sparse, dense, used, rate_shares, np.where(unchanged, first, buffers))
+    joined = Update(rows, 1, sparse, rate_shares, dense, used, np.where(unchanged, first, buffers))
     return [found for found, _ in groups], joined
 
 

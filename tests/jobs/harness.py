@@ -24,7 +24,7 @@ from ps_trainer.table.shard import Tables
 from tests.jobs.faults import Fault, ask_to_stop
 from tests.jobs.in_process import run_command
 
-STRATEGIES = ["async", "sync", "half_async", "geo"]
+STRATEGIES = ["async", "sync", "half_async", "geo", "collective"]
 FEATURES = ["user", "item", "tags"]
 
 _processes = multiprocessing.get_context("forkserver")

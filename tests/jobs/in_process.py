@@ -10,6 +10,7 @@ import secrets
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import chdir, redirect_stderr, redirect_stdout
+from functools import partial
 
 import pytest
 import torch
@@ -17,7 +18,6 @@ import torch
 from ps_trainer.cli import main
 from ps_trainer.launch import roles
 from ps_trainer.wire.in_process import InProcess
-from ps_trainer.wire.messages import Work
 from ps_trainer.wire.transport import TransportError
 from server.service import Server
 from tests.jobs import faults
@@ -27,7 +27,7 @@ from worker.loop import Worker
 class Link:
     """Stands in for server 0's supervisor."""
 
-    address, is_outdated, follows_commit = "in process", False, False
+    address, is_outdated, follows_commit = "127.0.0.1", False, False
 
     def __init__(self, peers, workers):
         self.job, self.supervisor_pid, self.stopping = secrets.token_hex(8), os.getpid(), faults.stopping
@@ -83,7 +83,7 @@ def run_job(config):
     with ThreadPoolExecutor(workers) as threads:
         for index, transport in enumerate(transports):
             worker = Worker(config, transport, index)
-            transport.serve({Work: lambda work, worker=worker: threads.submit(worker.do, work)})
+            transport.serve(dict.fromkeys(worker.handlers(), partial(threads.submit, worker.do)))
         try:
             roles.lead(config, Link(peers, workers), lead)
         finally:

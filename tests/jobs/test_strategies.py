@@ -1,4 +1,4 @@
-"""What all four strategies must do, and what sets each apart."""
+"""What all strategies must do, and what sets each apart."""
 
 from collections import defaultdict
 
@@ -29,7 +29,7 @@ def test_uneven_data_is_trained_exactly_once(site, strategy):
     site.train()
     site.assert_each_row_trained_once()
     uneven, shared, empty, _ = site.status()["passes"]
-    if strategy == "sync":
+    if strategy in ("sync", "collective"):
         assert (uneven["workers"]["rows"]["min"], uneven["workers"]["rows"]["max"]) == (32, 1600)
         assert uneven["staleness"] == {"mean": 0, "max": 0}
     assert shared["workers"]["rows"]["min"] > 0
@@ -40,7 +40,7 @@ def test_uneven_data_is_trained_exactly_once(site, strategy):
 
 
 def test_the_strategy_may_change_at_each_restart(site):
-    for days, strategy in enumerate(["geo", "sync", "async", "half_async"], 1):
+    for days, strategy in enumerate(["geo", "sync", "collective", "async", "half_async"], 1):
         site.settings["train.strategy"] = strategy
         site.write_days(days, 100, 70)
         site.train()
@@ -183,6 +183,7 @@ def train_plainly(config, passes, rows_per_step):
     return model, tables
 
 
+@pytest.mark.parametrize("strategy", ["sync", "collective"])
 @pytest.mark.parametrize(
     ("sizes", "settings"),
     [
@@ -192,8 +193,8 @@ def train_plainly(config, passes, rows_per_step):
     ],
     ids=["uneven workers", "accumulation and warm-up", "clipping"],
 )
-def test_sync_equals_plain_pytorch_on_the_joined_batches(site, sizes, settings):
-    site.settings |= {"train.strategy": "sync", **settings}
+def test_rounds_equal_plain_pytorch_on_the_joined_batches(site, strategy, sizes, settings):
+    site.settings |= {"train.strategy": strategy, **settings}
     site.write_days(1, *sizes)
     site.train()
     config, state = load(site.write_config()), site.state()

@@ -79,7 +79,7 @@ class Trainer:
             embeddings = self._table[ids[part]].reshape(len(rows), -1)
             gradients = learn(self.network, (rows, embeddings, np.tile(full, (len(rows), 1))), seed=start)
             weights, lr = self.network.state.weights.numpy(), self._config.train.optimizer.lr
-            self._optimizer.step(weights, gradients.dense / len(rows), gradients.used, lr)
+            self._optimizer.step(weights, gradients.dense.numpy() / len(rows), gradients.used, lr)
             self._push(ids[part].ravel(), gradients.embeddings)
             scores.append(gradients.scores)
         return np.concatenate(scores)

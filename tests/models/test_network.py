@@ -114,7 +114,7 @@ def test_half_precision_comes_close_in_training_and_is_not_used_in_scoring(name,
     exact, half = network_of(configure(name)), network_of(configure(name, train={"precision": precision}))
     rows, embeddings, lengths = inputs = random_inputs(configure(name), 64)
     expected, found = learn(exact, inputs), learn(half, inputs)
-    assert found.dense.dtype == found.embeddings.dtype == found.scores.dtype == np.float32
+    assert found.dense.numpy().dtype == found.embeddings.dtype == found.scores.dtype == np.float32
     assert 0 < np.linalg.norm(found.dense - expected.dense) < 0.1 * np.linalg.norm(expected.dense)
     np.testing.assert_allclose(
         *(each.score(rows.dense, embeddings, lengths) for each in (exact, half)), atol=1e-6
@@ -142,6 +142,8 @@ def test_the_workers_of_a_host_take_its_gpus_in_turn(monkeypatch):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
     assert [pick_device(TrainSettings(device="auto"), worker).index for worker in range(3)] == [0, 1, 0]
     assert pick_device(TrainSettings(), 0).type == "cpu"
+    with pytest.raises(UserError, match="each worker needs a GPU of its own, but this host has 2"):
+        pick_device(TrainSettings(device="auto", strategy="collective"), 2)
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
@@ -151,6 +153,6 @@ def test_a_gpu_gives_the_gradients_of_the_cpu(precision, error):
     on_cpu, on_gpu = network_of(configure()), Network(config, build_model(config), torch.device("cuda", 0))
     learn(on_cpu, random_inputs(config, 64, seed=1))
     on_gpu.state.load(on_cpu.state.weights.numpy(), on_cpu.state.buffers())
-    expected, found = (learn(each, random_inputs(config, 64)).dense for each in (on_cpu, on_gpu))
+    expected, found = (learn(each, random_inputs(config, 64)).dense.cpu() for each in (on_cpu, on_gpu))
     assert np.linalg.norm(found - expected) < error * np.linalg.norm(expected)
     np.testing.assert_allclose(on_gpu.state.buffers(), on_cpu.state.buffers())

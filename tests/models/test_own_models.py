@@ -70,7 +70,7 @@ def test_the_flat_vectors_and_the_state_dict_each_carry_the_whole_model(tmp_path
     config = configure(write_model_file(tmp_path, EVERYTHING))
     trained, copy = network_of(config), network_of(config)
     rows, embeddings, lengths = inputs = random_inputs(config, 8)
-    trained.state.weights -= 0.1 * torch.tensor(learn(trained, inputs).dense)
+    trained.state.weights -= 0.1 * learn(trained, inputs).dense
     copy.state.load(trained.state.weights.numpy(), trained.state.buffers())
 
     state = copy.state.state_dict()
@@ -100,7 +100,7 @@ def test_a_model_needs_no_parameters(tmp_path):
     """
     config = configure(write_model_file(tmp_path, code))
     gradients = learn(network_of(config), random_inputs(config, 3))
-    assert gradients.dense.size == 0
+    assert len(gradients.dense) == 0
     assert gradients.embeddings.all()
 
 

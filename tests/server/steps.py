@@ -33,7 +33,7 @@ class Driver:
         config = Config(output=str(output), passes={"days": "20240101+1"}, data=data, train=train)
         net, self.applied = DenseNet(config), []
         self.server = Server(config, 0, Observer(self.applied.append, threading.Event()))
-        self._dense, self._handlers = net.to_slices({})[0], self.server.handlers()
+        self._dense, self._handlers = net.to_flat({}), self.server.handlers()
         rates, choices = rates_of(config, net.state.trainable(()), 1), config.choices
         self._task = Task(0, Pass(0, 60, 60), rates, choices, Baseline.empty(choices.half_lives), learn=True)
         self.ask(Restore(None, False, choices, self._dense, net.offsets, 0))
@@ -49,7 +49,7 @@ class Driver:
         """The worker's split has its own number. `pull` is the ticket of a pull that goes along."""
         one, dense = np.ones(1, np.float32), self._dense
         sparse = Sums(np.full((1, 9), gradient, np.float32), one, one)
-        update = Update(1, 1, [sparse], dense.weights, self._task.rates.trainable, one, dense.buffers)
+        update = Update(1, 1, [sparse], one, dense.weights, self._task.rates.trainable, dense.buffers)
         push = Push(ticket, [BatchRange(worker, batch, batch + 1)], update, Report(1, {}, [], None))
         return self.ask(Step(worker, push, None if pull is None else Pull(pull, KEYS)))
 

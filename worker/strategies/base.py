@@ -1,8 +1,10 @@
 """The interface of a worker's computation, and the steps that all of them share."""
 
+import math
 from abc import ABC, abstractmethod
 
 import numpy as np
+import torch
 
 from ps_trainer.config import Config
 from ps_trainer.data.rows import Rows
@@ -10,7 +12,7 @@ from ps_trainer.models.network import Gradients, Network
 from ps_trainer.table.keys import Sums
 from ps_trainer.table.lookup import Indexed, Lookup
 from ps_trainer.table.stats import InputReader, label_sums
-from ps_trainer.wire.messages import Report, Scored, Update, Weights, Work
+from ps_trainer.wire.messages import Report, Scored, Task, Update, Weights
 from worker.chunks import Chunk, Part
 from worker.rate_shares import RateShares
 
@@ -21,10 +23,10 @@ class Computation(ABC):
     calls_in_flight = 1  # with two, the worker computes while the servers handle its last call
     cross_splits = True  # whether a chunk may hold batches of several splits
 
-    def __init__(self, config: Config, work: Work, lookup: Lookup, network: Network) -> None:
-        self.config, self.task, self.lookup, self.network = config, work.task, lookup, network
+    def __init__(self, config: Config, task: Task, lookup: Lookup, network: Network) -> None:
+        self.config, self.task, self.lookup, self.network = config, task, lookup, network
         self.rate_shares = RateShares(config)
-        self._inputs = InputReader(work.task.baseline, config.train.regression)
+        self._inputs = InputReader(task.baseline, config.train.regression)
 
     @abstractmethod
     def batches_per_push(self, done: int) -> int:
@@ -33,6 +35,12 @@ class Computation(ABC):
     @abstractmethod
     def compute(self, chunk: Chunk, indexed: Indexed, weights: Weights) -> tuple[Update | None, Report]:
         """The update for a chunk, and the report on its rows. The dense weights are loaded already."""
+
+    def after_push(self) -> None:  # noqa: B027
+        """Is called when a chunk's result is on its way to the servers."""
+
+    def after_last_push(self) -> None:  # noqa: B027
+        """Is called when this worker has no more data, or has paused."""
 
     def stats_by_key(self, weights: Weights) -> list[np.ndarray]:
         return [self._inputs.read(counts) for counts in weights.counts]
@@ -61,10 +69,14 @@ class Computation(ABC):
             self.lookup.fold_stats(indexed, gradients.scores, part.start, sums)
         return gradients
 
-    def clip(self, gradients: list[np.ndarray], rows: int) -> None:
+    def clip(self, dense: torch.Tensor, sums: list[Sums], rows: int) -> None:
         """Scales sums over `rows` in place, so that their mean has at most the norm `train.clip_norm`."""
         if limit := self.config.train.clip_norm:
-            norm = sum(float(np.square(each, dtype=np.float64).sum()) for each in gradients) ** 0.5 / rows
+            gradients = [dense, *(torch.from_numpy(group.values) for group in sums)]
+            norm = (
+                math.hypot(*(torch.linalg.vector_norm(each, dtype=torch.float64) for each in gradients))
+                / rows
+            )
             if norm > limit:
                 for each in gradients:
                     each *= limit / norm

@@ -10,14 +10,14 @@ from ps_trainer.table.keys import Sums
 from ps_trainer.table.lookup import Indexed, Lookup
 from ps_trainer.table.optimizers import Optimizer
 from ps_trainer.wire.bfloat16 import narrow, widen
-from ps_trainer.wire.messages import Report, Update, Weights, Work
+from ps_trainer.wire.messages import Report, Task, Update, Weights
 from worker.chunks import Chunk, Part
 from worker.strategies.base import Computation
 
 
 class LocalTraining(Computation):
-    def __init__(self, config: Config, work: Work, lookup: Lookup, network: Network) -> None:
-        super().__init__(config, work, lookup, network)
+    def __init__(self, config: Config, task: Task, lookup: Lookup, network: Network) -> None:
+        super().__init__(config, task, lookup, network)
         self._sparse_optimizers = [Optimizer(group.settings) for group in lookup.groups]
         offsets = network.state.offsets
         self._optimizer = FlatOptimizer(config.train.optimizer, offsets, 0, int(offsets[-1]))
@@ -35,9 +35,9 @@ class LocalTraining(Computation):
             if gradients := self.learn(part, indexed, values, stats, sums):
                 steps, rows = weights.steps + len(scores) * weights.workers, part.stop - part.start
                 factor = rate_factor(self.config.train.schedule, steps)
-                self.clip([gradients.dense, *(group.values for group in sums)], rows)
+                self.clip(gradients.dense, sums, rows)
                 self._step_keys(indexed, values, sums, seen_before, table_rates * np.float32(factor))
-                mean = gradients.dense / np.float32(rows)
+                mean = gradients.dense.numpy(force=True) / np.float32(rows)
                 self._optimizer.step(dense, mean, gradients.used, self.task.rates.dense * factor)
                 self.network.state.load(dense, self.network.state.buffers())
                 scores[part] = gradients.scores
@@ -52,7 +52,7 @@ class LocalTraining(Computation):
         ]
         moved, buffers = (dense - weights.dense) * share, self.network.state.buffers()
         used, running = self.task.rates.trainable, self.network.state.running_stats(weights.buffers, buffers)
-        return Update(report.rows, len(scores), sparse, moved, used, shares, buffers, running), report
+        return Update(report.rows, len(scores), sparse, shares, moved, used, buffers, running), report
 
     def _step_keys(
         self,

@@ -1,6 +1,7 @@
 """The strategies in which the worker pushes a chunk's gradient, and the servers run the optimizers."""
 
 import numpy as np
+import torch
 
 from ps_trainer.table.lookup import Indexed
 from ps_trainer.wire.messages import Report, Update, Weights
@@ -32,13 +33,18 @@ class SummedGradients(Computation):
         for each in others:
             dense += each.dense
             used |= each.used
-        self.clip([dense, *(group.values for group in sums)], report.rows)
-        dense /= np.float32(report.rows)
+        self.clip(dense, sums, report.rows)
         steps = -(-len(learned) // self.config.train.accumulate)
+        update = Update(report.rows, steps, sums, self.rate_shares.of(chunk.rows))
+        return self.with_dense(update, dense.div_(report.rows), used, weights), report
+
+    def with_dense(
+        self, update: Update, gradient: torch.Tensor, used: np.ndarray, weights: Weights
+    ) -> Update:
         buffers = self.network.state.buffers()
         running = self.network.state.running_stats(weights.buffers, buffers)
-        shares = self.rate_shares.of(chunk.rows)
-        return Update(report.rows, steps, sums, dense, used, shares, buffers, running), report
+        dense = gradient.numpy(force=True)
+        return update._replace(dense=dense, used=used, buffers=buffers, running_stats=running)
 
 
 class MergedGradients(SummedGradients):

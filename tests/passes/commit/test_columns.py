@@ -28,7 +28,7 @@ WIDER = {"dense": ["price", "size", "age"], "sparse": ["shop", "user", "item", "
 def trained(config):
     """A checkpoint's arrays, with random weights, and each weight as its own optimizer state."""
     net, rng = DenseNet(config), np.random.default_rng(0)
-    (whole,) = net.to_slices({})
+    whole = net.to_flat({})
     weights = rng.normal(0, 0.2, len(whole.weights)).astype(np.float32)
     named, state = net.to_arrays([whole._replace(weights=weights, state=np.stack([weights, weights]))])
     return named | state

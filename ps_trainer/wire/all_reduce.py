@@ -1,0 +1,61 @@
+"""Sums tensors over all workers through torch.distributed: gloo on CPUs, and NCCL on GPUs."""
+
+import socket
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from ps_trainer import progress
+from ps_trainer.wire.transport import TransportError
+
+# A worker may rightly wait for hours, as when another's store is away. Heartbeats find the dead ones.
+_NO_TIMEOUT = timedelta(days=20)
+
+
+def open_store(host: str, timeout: timedelta = _NO_TIMEOUT) -> dist.TCPStore:
+    """A store at which processes meet. It listens on `host` alone, where torch would bind all addresses."""
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    listener = socket.create_server((host, 0), family=family, backlog=socket.SOMAXCONN)
+    port = listener.getsockname()[1]
+    return dist.TCPStore(
+        host,
+        port,
+        is_master=True,
+        wait_for_workers=False,
+        master_listen_fd=listener.detach(),
+        timeout=timeout,
+    )
+
+
+class WorkerGroup:
+    """All workers must make the same calls in the same order. Each call waits for the others."""
+
+    def __init__(self, host: str, port: int, rank: int, size: int, device: torch.device) -> None:
+        with _waiting_for_workers():
+            store = dist.TCPStore(host, port, timeout=_NO_TIMEOUT)
+            self._gloo: Any = dist.ProcessGroupGloo(store, rank, size, _NO_TIMEOUT)
+            if device.type == "cuda":  # this is torch's default group, which SyncBatchNorm uses too
+                dist.init_process_group(
+                    "nccl", store=store, rank=rank, world_size=size, timeout=_NO_TIMEOUT, device_id=device
+                )
+
+    def add_up(self, tensor: torch.Tensor) -> None:
+        with _waiting_for_workers():
+            dist.all_reduce(tensor, group=self._gloo if tensor.is_cpu else None)
+
+    def copy_from_first(self, tensor: torch.Tensor) -> None:
+        with _waiting_for_workers():
+            dist.broadcast(tensor, group=self._gloo if tensor.is_cpu else None, group_src=0)
+
+
+@contextmanager
+def _waiting_for_workers() -> Iterator[None]:
+    try:
+        with progress.waiting():
+            yield
+    except RuntimeError as error:
+        raise TransportError(str(error).splitlines()[0]) from None
