@@ -1,16 +1,16 @@
 """The transport between real processes. This is the only module that imports torch.distributed.rpc."""
 
+import pickle
 import socket
 from concurrent.futures import Future
 from datetime import timedelta
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
 import torch.distributed as dist
 from torch.distributed import rpc
 
-from ps_trainer.wire.codec import allowing
 from ps_trainer.wire.transport import Transport, TransportError
 
 _THREADS = 4
@@ -102,4 +102,13 @@ def _restrict_unpickling() -> None:
     """
     pickler = rpc.internal._internal_rpc_pickler
     pickler._dispatch_table[torch.Tensor] = lambda each: (_receive_tensor, pickler._tensor_reducer(each)[1])
-    rpc.internal._unpickler = allowing([rpc.internal.PythonUDF, _deliver, _receive_tensor])
+    callables: list[Any] = [rpc.internal.PythonUDF, _deliver, _receive_tensor]
+    allowed = {(each.__module__, each.__qualname__): each for each in callables}
+
+    class Unpickler(pickle.Unpickler):
+        def find_class(self, module: str, name: str) -> Any:
+            if (module, name) not in allowed:
+                raise pickle.UnpicklingError(f"{module}.{name} is not allowed in a message")
+            return allowed[module, name]
+
+    rpc.internal._unpickler = Unpickler

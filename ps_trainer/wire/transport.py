@@ -37,7 +37,7 @@ class Call:
         with progress.waiting():
             packet = self.reply.result()
         self.bytes += len(packet)
-        answer = decode(packet)
+        answer, _ = decode(packet)
         if isinstance(answer, Refusal):
             raise getattr(errors, answer.kind, TransportError)(answer.message)
         return answer
@@ -77,7 +77,7 @@ class Transport(ABC):
         self._handlers.update(handlers)
 
     def call(self, peer: int, request: object, timeout: float | None = None) -> Call:
-        packet = encode((self._generation, request))
+        packet = encode(request, self._generation)
         call = Call(packet)
         self._send(peer, packet, timeout, call.reply)
         return call
@@ -91,10 +91,10 @@ class Transport(ABC):
 
         def reply_later(future: Future) -> None:
             error = future.exception()
-            reply(encode(_refusal(error) if error else future.result()))
+            reply(_packet_of(_refusal(error) if error else future.result()))
 
         try:
-            generation, request = decode(packet)
+            request, generation = decode(packet)
             if generation == self._generation:
                 with progress.working():
                     answer = self.ask_self(request)
@@ -105,7 +105,14 @@ class Transport(ABC):
         if isinstance(answer, Future):
             answer.add_done_callback(reply_later)
         else:
-            reply(encode(answer))
+            reply(_packet_of(answer))
+
+
+def _packet_of(answer: object) -> np.ndarray:
+    try:
+        return encode(answer)
+    except Exception as error:  # or the caller would wait for ever
+        return encode(_refusal(error))
 
 
 def _identify(_: Hello) -> Identity:
