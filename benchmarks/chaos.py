@@ -1,6 +1,7 @@
 """Strikes real jobs with random faults, and checks that every row was trained exactly once.
 
     python benchmarks/chaos.py [--faults 200] [--seed 0] [--setups local hosts s3] [--strategies async sync]
+                               [--transport zmq] [--secret]
 
 `local` is a local cluster. In `hosts` each role has a host of its own, and the output a small disk. `s3` has
 those hosts, and keeps data and output in S3. The last two need root.
@@ -32,6 +33,7 @@ from ps_trainer.store.donefile import Donefile
 from ps_trainer.store.folders import MANIFEST
 from ps_trainer.store.snapshot import read_chain
 from ps_trainer.strategies import STRATEGIES
+from tests.launch.stage import write_secret
 
 SETUPS = ("local", "hosts", "s3")
 TIMEOUT_SECONDS, STALL_SECONDS, MEAN_PAUSE_SECONDS = 3, 5, 0.25
@@ -247,7 +249,11 @@ def main() -> None:
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--setups", nargs="+", choices=SETUPS, default=SETUPS)
     parser.add_argument("--strategies", nargs="+", choices=STRATEGIES, default=list(STRATEGIES))
+    parser.add_argument("--transport", choices=("rpc", "zmq"), default="rpc")
+    parser.add_argument("--secret", action="store_true", help="needs --transport zmq")
     arguments = parser.parse_args()
+    if arguments.secret and arguments.transport != "zmq":
+        parser.error("--secret needs --transport zmq")
     runs = list(itertools.product(arguments.setups, arguments.strategies))
     WORK.mkdir(exist_ok=True)
     folder, total = Path(tempfile.mkdtemp(prefix="chaos-", dir=WORK)).resolve(), Counter[str]()
@@ -259,7 +265,10 @@ def main() -> None:
             if setup == "hosts":
                 stack.enter_context(small_disk(place / "output"))
             job = Job(place, None if setup == "local" else network, s3 if setup == "s3" else None)
-            job.settings |= SETTINGS | {"train.strategy": strategy}
+            job.settings |= SETTINGS | {"train.strategy": strategy, "cluster.transport": arguments.transport}
+            if arguments.secret:
+                write_secret(place / "secret")
+                job.settings["cluster.secret_file"] = "secret"
             count = len(range(number, arguments.faults, len(runs)))
             total += (struck := survive(job, count, f"{arguments.seed} {place.name}"))
             print(

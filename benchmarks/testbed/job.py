@@ -19,10 +19,10 @@ from live_job import COMMAND
 from ps_trainer.storage import open_url
 from ps_trainer.store.output import Output
 from ps_trainer.store.verify import verify
-from testbed.machines import S3, enter
+from testbed.machines import S3
 from tests.jobs import faults
 from tests.jobs.harness import Run, Site
-from tests.launch.network import ADDRESSES, RANK_0, Network
+from tests.launch.network import ADDRESSES, RANK_0, Network, enter
 from tests.launch.stage import placed
 
 SERVERS, WORKERS = 2, 3

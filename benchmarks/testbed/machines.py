@@ -11,7 +11,7 @@ from pathlib import Path
 from urllib.parse import urlsplit
 
 from ps_trainer.storage import open_url
-from tests.launch.network import ADDRESSES, SWITCH, Network, can_make_hosts
+from tests.launch.network import ADDRESSES, SWITCH, Network, can_make_hosts, enter
 from tests.s3 import running_s3
 
 _CLONE_NEWNS = 0x20000
@@ -27,13 +27,6 @@ def make_hosts(folder: Path, stack: ExitStack) -> Network:
     assert _libc.unshare(_CLONE_NEWNS) == 0
     subprocess.run(["mount", "--make-rprivate", "/"], check=True)
     return network
-
-
-def enter(pid: int) -> None:
-    """Moves this process to the host of that one."""
-    for namespace in ("net", "uts"):
-        with open(f"/proc/{pid}/ns/{namespace}") as file:
-            assert _libc.setns(file.fileno(), 0) == 0
 
 
 @contextmanager

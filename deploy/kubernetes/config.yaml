@@ -1,4 +1,6 @@
 # The job's config, and the volume for its data and output. With s3:// URLs for both, no volume is needed.
+# Make the job's secret first. It is not among these files, so that it stays out of version control:
+#   openssl rand -hex 32 | kubectl create secret generic ps-trainer --from-file=secret=/dev/stdin
 apiVersion: v1
 kind: ConfigMap
 metadata:
@@ -17,8 +19,10 @@ data:
       world_size: 4            # rank 0, and the replicas that ps-trainer-ranks starts with
       address: ps-trainer-lead:29400
       min_workers: 1           # with fewer, the job waits
+      transport: zmq
+      secret_file: /etc/ps-trainer-secret/secret
     monitor:
-      host: 0.0.0.0            # the kubelet probes the pod's address
+      host: 0.0.0.0            # the kubelet probes the pod's address; "::" where that is IPv6
       port: 9400
 ---
 apiVersion: v1

@@ -60,9 +60,11 @@ spec:
             capabilities: {drop: [ALL]}
           volumeMounts:
             - {name: config, mountPath: /etc/ps-trainer, readOnly: true}
+            - {name: secret, mountPath: /etc/ps-trainer-secret, readOnly: true}
             - {name: shared, mountPath: /shared}
             - {name: scratch, mountPath: /tmp}
       volumes:
         - {name: config, configMap: {name: ps-trainer}}
+        - {name: secret, secret: {secretName: ps-trainer, defaultMode: 0440}}  # for fsGroup
         - {name: shared, persistentVolumeClaim: {claimName: ps-trainer}}
         - {name: scratch, emptyDir: {}}

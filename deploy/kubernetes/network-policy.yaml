@@ -1,4 +1,4 @@
-# Whoever reaches a rank's ports can run code in it, so only the job's own pods may.
+# Only the job's own pods may reach its ports. The secret does not cover the all-reduce, the metrics or a flood.
 # The cluster's network plugin must enforce policies, or this has no effect.
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy

@@ -1,6 +1,8 @@
 """Settings of the processes that a job runs on, and of what they report about themselves."""
 
 import re
+from contextlib import suppress
+from ipaddress import IPv6Address
 from typing import Literal, Self
 
 from pydantic import (
@@ -14,6 +16,15 @@ from pydantic import (
 )
 
 from ps_trainer.config.section import Section
+
+
+def split_address(address: str) -> tuple[str, int]:
+    """The host and the port. An IPv6 address loses its brackets, and gets its shortest spelling."""
+    match = re.fullmatch(r"(?:([^\s:/\[\]]+)|\[([0-9a-fA-F:.]+)\]):([0-9]{1,5})", address)
+    with suppress(ValueError):
+        if match and 0 < int(match[3]) < 65536:
+            return match[1] or str(IPv6Address(match[2])), int(match[3])
+    raise ValueError('write it as HOST:PORT, such as node1:29400, 10.0.0.1:29400 or "[fd00::1]:29400"')
 
 
 class ClusterSettings(Section):
@@ -38,11 +49,15 @@ class ClusterSettings(Section):
     world_size: PositiveInt | None = None
     """The number of ranks that the job starts with. It goes with `rank`. Higher ranks are extra workers."""
     address: str | None = None
-    """`HOST:PORT` at which the other ranks find rank 0. Needed with `rank`; a launcher finds its own."""
+    """`HOST:PORT` or `"[IPv6]:PORT"` where the ranks find rank 0. Needed with `rank`, not with a launcher."""
     interface: str | None = None
     """The network interface of a job of several hosts. By default the one that leads to rank 0."""
     join_seconds: PositiveFloat | None = None
     """How long ranks wait for each other at the start. By default 25 under a launcher, 120 with `rank`."""
+    transport: Literal["rpc", "zmq"] = "rpc"
+    """What carries the calls: torch RPC, or ZeroMQ, which can keep others out and needs the extra `zmq`."""
+    secret_file: str | None = Field(None, min_length=1)
+    """With `zmq`, a file of 32 random bytes or more. Only who has them can connect, or read the traffic."""
 
     @property
     def is_elastic(self) -> bool:
@@ -52,9 +67,8 @@ class ClusterSettings(Section):
     @field_validator("address")
     @classmethod
     def _has_host_and_port(cls, address: str | None) -> str | None:
-        match = re.fullmatch(r"[^\s:/]+:([0-9]{1,5})", address or "")
-        if address is not None and not (match and 0 < int(match[1]) < 65536):
-            raise ValueError("write it as HOST:PORT with a name or an IPv4 address, such as node1:29400")
+        if address is not None:
+            split_address(address)
         return address
 
     @model_validator(mode="after")
@@ -65,6 +79,15 @@ class ClusterSettings(Section):
             self.address,
         ):
             raise ValueError("set cluster.rank, cluster.world_size and cluster.address together")
+        return self
+
+    @model_validator(mode="after")
+    def _can_use_the_secret(self) -> Self:
+        if self.secret_file and self.transport == "rpc":
+            raise ValueError(
+                "torch RPC cannot use cluster.secret_file, and its ports would stay open to all; "
+                "set cluster.transport to zmq"
+            )
         return self
 
 

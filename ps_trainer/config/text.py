@@ -14,6 +14,7 @@ _TAG = "tag:yaml.org,2002:"
 _INTEGER = r"[-+]?(0|[1-9][0-9]*|[1-9][0-9]{0,2}(_[0-9]{3})+)"
 _FLOAT = r"[-+]?(([0-9]+\.[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+)?|[0-9]+[eE][-+]?[0-9]{1,2}|\.inf)"
 _LAYOUT = re.compile(r"^[ \xa0-]*(\w+:[ \xa0]*)?", re.MULTILINE)
+_IPV6_AND_PORT = re.compile(r"\[[0-9a-fA-F.]*:[0-9a-fA-F:.]*\]:")
 _HINTS = {
     "'\\t'": "indent with spaces, not tabs",
     "'%'": "put a value that starts with % in quotes",
@@ -100,7 +101,7 @@ def read_file(path: Path) -> dict[str, Any]:
 
 def read_value(text: str, key: str) -> Any:
     """Parses the value of an override or a variable. One that cannot start YAML, such as `%Y`, is text."""
-    if text.startswith(("%", "*", "@", "`", "#", "|", ">", "!", "&", ",")):
+    if text.startswith(("%", "*", "@", "`", "#", "|", ">", "!", "&", ",")) or _IPV6_AND_PORT.match(text):
         return text
     try:
         return yaml.load(text, _Loader)
@@ -127,4 +128,6 @@ def _explain(error: yaml.YAMLError) -> str:
     if error.context_mark and error.problem_mark and error.context_mark.line != error.problem_mark.line:
         problem += f" ({error.context} from line {error.context_mark.line + 1})"
     hint = next((hint for sign, hint in _HINTS.items() if sign in problem), None)
+    if (mark := error.problem_mark) and _IPV6_AND_PORT.search(mark.get_snippet() or ""):
+        hint = "put an IPv6 address in quotes"
     return f"{problem}; {hint}" if hint else problem

@@ -58,23 +58,21 @@ class Channel:
         self.closed = False
         self._partial_line = b""
 
-    @classmethod
-    def over_tcp(cls, connection: socket.socket) -> Self:
-        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        connection.settimeout(SEND_SECONDS)
-        return cls(connection)
-
     def fileno(self) -> int:
         return self.socket.fileno()
 
     def send(self, message: Message) -> None:
         broadcast([self], message)
 
+    def write(self, lines: bytes) -> None:
+        with suppress(OSError):
+            self.socket.sendall(lines)
+
     def read(self) -> None:
         """Moves what has arrived into `inbox`. A line that is no message counts as a broken connection."""
         try:
             chunk = self.socket.recv(1 << 16)
-            *lines, self._partial_line = (self._partial_line + chunk).split(b"\n")
+            *lines, self._partial_line = (self._partial_line + self._unwrap(chunk)).split(b"\n")
             self.closed = not chunk or len(self._partial_line) > LONGEST_LINE
             for fields in map(json.loads, lines):
                 self.inbox.append(_KINDS[fields["kind"]].model_validate(fields))
@@ -92,10 +90,21 @@ class Channel:
         self.closed = True
         self.socket.close()
 
+    def _unwrap(self, chunk: bytes) -> bytes:
+        """The part of the lines that these bytes from the socket carry."""
+        return chunk
+
+
+def between_ranks(connection: socket.socket) -> socket.socket:
+    """Sets a connection up to send at once, and not to wait for ever for a rank that does not read."""
+    if connection.family != socket.AF_UNIX:
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    connection.settimeout(SEND_SECONDS)
+    return connection
+
 
 def broadcast(channels: Iterable[Channel], *messages: Message) -> None:
     # pydantic's own JSON would refuse the surrogates by which Python spells a file name that is not UTF-8.
     lines = "".join(json.dumps({"kind": type(each).__name__, **vars(each)}) + "\n" for each in messages)
     for channel in channels:
-        with suppress(OSError):
-            channel.socket.sendall(lines.encode())
+        channel.write(lines.encode())

@@ -24,6 +24,7 @@ from ps_trainer.config import Config
 from ps_trainer.data.splits import Split
 from ps_trainer.data.survey import Survey
 from ps_trainer.errors import UserError
+from ps_trainer.launch.security import prepare_transport, what_stays_open
 from ps_trainer.metrics.scorecard import Scorecard
 from ps_trainer.monitor.wording import plural
 from ps_trainer.store.donefile import Donefile, Record
@@ -46,6 +47,7 @@ Line = tuple[str, str]  # a heading and its text
 
 def dry_run(config: Config) -> Iterator[Line]:
     """Yields each finding as it is made, and raises what the job itself would."""
+    secret = prepare_transport(config.cluster)
     output = Output(config.output, config.storage_options)
     donefile = Donefile(output)
     config = inherit(config, output, donefile)
@@ -53,6 +55,8 @@ def dry_run(config: Config) -> Iterator[Line]:
     check_freeze(config, net.state)
     cut_holdout(config)
     yield from _plan(config, net)
+    for text in what_stays_open(config, secret, over_tcp=bool(config.cluster.address)):
+        yield WARNING, text
     yield from despite_retention(
         lambda: Donefile(output).last, lambda last: [*_resume_point(config, net, output, last)]
     )

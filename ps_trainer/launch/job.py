@@ -1,10 +1,11 @@
 """Runs this process's part of a job: a whole local cluster, or one rank under a launcher."""
 
 import importlib
+import logging
 import os
 import sys
 import time
-from contextlib import AbstractContextManager, suppress
+from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
 from functools import partial
 from pathlib import Path
 
@@ -13,14 +14,19 @@ from ps_trainer.errors import Failure
 from ps_trainer.launch.channel import Channel, Termination
 from ps_trainer.launch.children import in_child
 from ps_trainer.launch.plan import RankPlan, local_plan, rank_plan
+from ps_trainer.launch.private_folder import folder_path, private_folder
 from ps_trainer.launch.rendezvous import network
 from ps_trainer.launch.rendezvous.cores import keep_libraries_single_threaded
 from ps_trainer.launch.rendezvous.joining import join, rejoin
 from ps_trainer.launch.rendezvous.messages import Welcome
 from ps_trainer.launch.rendezvous.placement import Placement, find_placement
 from ps_trainer.launch.rendezvous.reception import Reception
+from ps_trainer.launch.security import prepare_transport, what_stays_open
 from ps_trainer.launch.signals import STOP_SIGNALS, handling
 from ps_trainer.launch.supervision.supervisor import Load, Play, Supervisor
+from ps_trainer.wire.secret import Secret
+
+log = logging.getLogger("ps_trainer")
 
 EXIT_SECONDS = 5.0
 """How long rank 0 may take to record why the job failed, and how long the others wait for it to exit."""
@@ -49,23 +55,32 @@ def run(config: Config, load: Load = _load_roles) -> int:
     keep_libraries_single_threaded()
     # torch warns of every closed connection and failed name look-up; the supervisor names the real cause.
     os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
+    secret = prepare_transport(config.cluster)
     if placement := find_placement(config.cluster, os.environ):
+        placement = placement._replace(secret=secret)
         workers = max(1, placement.size - config.cluster.servers)
         config = config.model_copy(update={"cluster": config.cluster.model_copy(update={"workers": workers})})
         ending = (_run_other_rank if placement.rank else _run_rank_0)(config, placement, load)
     else:
-        ending = _supervise(config, local_plan(config.cluster), {}, load)
+        ending = _run_alone(config, secret, load)
     if ending.error is not None and not (placement and placement.quiet and ending.lost_rank != 0):
         raise ending.exception()
     return ending.status
 
 
+def _run_alone(config: Config, secret: Secret | None, load: Load) -> Termination:
+    with private_folder(folder_path()) if config.cluster.transport == "zmq" else nullcontext() as folder:
+        return _supervise(config, local_plan(config.cluster, folder, secret), {}, load)
+
+
 def _run_rank_0(config: Config, placement: Placement, load: Load) -> Termination:
-    with _exiting_on_signals():
-        reception = Reception(config, placement)
-        outcome = reception.start()
-    if isinstance(outcome, Welcome):
-        outcome = _supervise(config, rank_plan(config.cluster, outcome, 0), reception.peers, load, reception)
+    with ExitStack() as stack:
+        with _exiting_on_signals():
+            reception = Reception(config, placement, stack)
+            outcome = reception.start()
+        if isinstance(outcome, Welcome):
+            plan = rank_plan(config.cluster, outcome, 0, placement.secret)
+            outcome = _supervise(config, plan, reception.peers, load, reception)
     # Launchers kill all ranks once one exits with an error, so rank 0, which prints it, must exit first.
     for peer in reception.peers.values():
         peer.socket.detach()  # the connection now closes only when this process exits
@@ -76,7 +91,8 @@ def _run_other_rank(config: Config, placement: Placement, load: Load) -> Termina
     with _exiting_on_signals():
         outcome, rank_0 = join(config, placement)
     while isinstance(outcome, Welcome):
-        outcome = _supervise(config, rank_plan(config.cluster, outcome, placement.rank), {0: rank_0}, load)
+        plan = rank_plan(config.cluster, outcome, placement.rank, placement.secret)
+        outcome = _supervise(config, plan, {0: rank_0}, load)
         if outcome.lost_rank == 0 and config.cluster.is_elastic:
             rank_0.close()
             with _exiting_on_signals():
@@ -96,6 +112,9 @@ def _exiting_on_signals() -> AbstractContextManager[None]:
 def _supervise(
     config: Config, plan: RankPlan, peers: dict[int, Channel], load: Load, reception: Reception | None = None
 ) -> Termination:
+    if plan.rank == 0:
+        for warning in what_stays_open(config, plan.secret, over_tcp=not plan.folder):
+            log.warning("warning: %s", warning)
     interface = network.interface_of(plan.address) or "lo"
     os.environ.update(TP_SOCKET_IFNAME=interface, GLOO_SOCKET_IFNAME=interface)
     os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={interface}")

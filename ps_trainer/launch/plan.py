@@ -8,6 +8,7 @@ from ps_trainer.config.cluster import ClusterSettings
 from ps_trainer.launch.rendezvous import network
 from ps_trainer.launch.rendezvous.cores import fair_share, own_cores
 from ps_trainer.launch.rendezvous.messages import Welcome
+from ps_trainer.wire.secret import Secret
 
 
 class Role(NamedTuple):
@@ -28,17 +29,21 @@ class RankPlan(NamedTuple):
     address: str = network.LOOPBACK
     is_alone: bool = True  # whether the job is a local cluster
     is_late: bool = False  # whether the job was running before this rank came
+    folder: str | None = None  # where the roles have Unix sockets, in place of ports at `address`
+    secret: Secret | None = None
 
 
-def local_plan(settings: ClusterSettings) -> RankPlan:
+def local_plan(settings: ClusterSettings, folder: str | None, secret: Secret | None) -> RankPlan:
     """The plan of a local cluster, whose only rank runs every role."""
     roles = [Role("server", number) for number in range(settings.servers)]
     roles += [Role("worker", number, local_worker=number) for number in range(settings.workers)]
     threads = settings.threads or fair_share(cores := own_cores(), [cores] * len(roles))
-    return RankPlan(secrets.token_hex(8), 0, {0: socket.gethostname()}, roles, threads)
+    return RankPlan(
+        secrets.token_hex(8), 0, {0: socket.gethostname()}, roles, threads, folder=folder, secret=secret
+    )
 
 
-def rank_plan(settings: ClusterSettings, welcome: Welcome, rank: int) -> RankPlan:
+def rank_plan(settings: ClusterSettings, welcome: Welcome, rank: int, secret: Secret | None) -> RankPlan:
     """The plan of one rank among several, which runs one role."""
     here, worker = welcome.locations[rank], rank - settings.servers
     neighbours = [each for each in welcome.locations.values() if each.host_id == here.host_id]
@@ -51,7 +56,11 @@ def rank_plan(settings: ClusterSettings, welcome: Welcome, rank: int) -> RankPla
         {each.rank: each.host_name for each in welcome.locations.values()},
         [role],
         threads=settings.threads or fair_share(here.cores, machine),
-        address=network.LOOPBACK if welcome.on_loopback else here.address,
+        address=network.LOOPBACK
+        if welcome.on_loopback and not network.is_loopback(here.address)
+        else here.address,
         is_alone=False,
         is_late=welcome.is_running,
+        folder=welcome.folder,
+        secret=secret,
     )

@@ -15,6 +15,7 @@ from passes.execution.cluster import Cluster
 from passes.execution.dispatch import Dispatcher
 from passes.run import run
 from ps_trainer.config import Config
+from ps_trainer.config.cluster import ClusterSettings
 from ps_trainer.errors import Failure
 from ps_trainer.launch.allocator import keep_freed_memory
 from ps_trainer.launch.supervision.link import Link
@@ -25,7 +26,6 @@ from ps_trainer.store.donefile import Donefile
 from ps_trainer.store.lease import Lease
 from ps_trainer.store.output import Output
 from ps_trainer.wire.messages import Hello, Outage
-from ps_trainer.wire.torch_rpc import TorchRpc
 from ps_trainer.wire.transport import Transport, TransportError
 from server.policies.base import Observer
 from server.service import Server
@@ -34,16 +34,27 @@ from worker.loop import Worker
 
 def play(config: Config, link: Link) -> None:
     """Returns only in server 0, when the run is over."""
-    sys.setswitchinterval(0.0005)  # by default a busy Python thread keeps the RPC threads waiting for 5 ms
+    sys.setswitchinterval(0.0005)  # by default a busy Python thread keeps the others waiting for 5 ms
     keep_freed_memory(128 if link.role == "worker" else 16)
     torch.set_num_threads(link.threads)
     torch.set_flush_denormal(True)
     # The workers' numbers have gaps where hosts are lost, and the transport's ranks must have none.
     rank = config.cluster.servers + link.workers.index(link.index) if link.role == "worker" else link.index
-    transport = TorchRpc(rank, config.cluster.timeout_seconds)
+    transport = _transport(config.cluster, link, rank)
     role = _work if link.role == "worker" else _serve if rank else lead
     with _riding_out_outages(config, link, partial(_tell_server_0, transport) if rank else _log_outage):
         role(config, link, transport)
+
+
+def _transport(settings: ClusterSettings, link: Link, rank: int) -> Transport:
+    """Imports only the one that is used, since the other's library may be missing."""
+    if settings.transport == "zmq":
+        from ps_trainer.wire.zeromq.transport import ZeroMq
+
+        return ZeroMq(rank, settings.timeout_seconds, link.address, link.folder, link.secret)
+    from ps_trainer.wire.torch_rpc import TorchRpc
+
+    return TorchRpc(rank, settings.timeout_seconds)
 
 
 def _riding_out_outages(

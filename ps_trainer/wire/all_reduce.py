@@ -1,6 +1,5 @@
 """Sums tensors over all workers through torch.distributed: gloo on CPUs, and NCCL on GPUs."""
 
-import socket
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import timedelta
@@ -10,6 +9,7 @@ import torch
 import torch.distributed as dist
 
 from ps_trainer import progress
+from ps_trainer.wire.addresses import listen_at_free_port
 from ps_trainer.wire.transport import TransportError
 
 # A worker may rightly wait for hours, as when another's store is away. Heartbeats find the dead ones.
@@ -18,8 +18,7 @@ _NO_TIMEOUT = timedelta(days=20)
 
 def open_store(host: str, timeout: timedelta = _NO_TIMEOUT) -> dist.TCPStore:
     """A store at which processes meet. It listens on `host` alone, where torch would bind all addresses."""
-    family = socket.AF_INET6 if ":" in host else socket.AF_INET
-    listener = socket.create_server((host, 0), family=family, backlog=socket.SOMAXCONN)
+    listener = listen_at_free_port(host)
     port = listener.getsockname()[1]
     return dist.TCPStore(
         host,

@@ -250,6 +250,13 @@ class Outage(NamedTuple):
     awaited: str | None  # None when the wait is over
 
 
+class Arrive(NamedTuple):  # -> list[str]: the endpoints of all ranks, once all have arrived
+    """Tells rank 0 where a process listens in this generation. Only the ZeroMQ transport sends it."""
+
+    rank: int
+    endpoint: str
+
+
 class Hello(NamedTuple):  # -> Identity
     pass
 

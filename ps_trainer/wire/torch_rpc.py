@@ -1,7 +1,6 @@
-"""The transport between real processes. This is the only module that imports torch.distributed.rpc."""
+"""The transport of `cluster.transport: rpc`. This is the only module that imports torch.distributed.rpc."""
 
 import pickle
-import socket
 from concurrent.futures import Future
 from datetime import timedelta
 from typing import Any, ClassVar
@@ -11,6 +10,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed import rpc
 
+from ps_trainer.wire.all_reduce import open_store
 from ps_trainer.wire.transport import Transport, TransportError
 
 _THREADS = 4
@@ -31,17 +31,8 @@ class TorchRpc(Transport):
         _restrict_unpickling()
 
     def listen(self, host: str) -> int:
-        listener = socket.create_server((host, 0), backlog=socket.SOMAXCONN)  # torch would bind all addresses
-        port = listener.getsockname()[1]
-        self._hosted_store = dist.TCPStore(
-            host,
-            port,
-            is_master=True,
-            wait_for_workers=False,
-            master_listen_fd=listener.detach(),
-            timeout=self._timeout,
-        )
-        return port
+        self._hosted_store = open_store(host, self._timeout)
+        return self._hosted_store.port
 
     def _connect(self, host: str, port: int, size: int) -> None:
         if rpc.api._is_current_rpc_agent_set():

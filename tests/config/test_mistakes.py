@@ -5,6 +5,7 @@ import json
 import pytest
 
 from ps_trainer import Config
+from ps_trainer.config import parse_overrides
 
 
 @pytest.mark.parametrize(
@@ -92,3 +93,8 @@ def test_the_public_form_is_a_valid_config_without_secrets(loaded):
     )
     assert "hunter22" not in json.dumps(config.public())
     assert Config(**config.public()).output == "s3://bucket/run"
+
+
+def test_an_ipv6_address_needs_quotes_in_a_file_but_not_in_an_override(refused):
+    assert "put an IPv6 address in quotes" in refused(more="cluster:\n  address: [fd00::1]:29400\n")
+    assert parse_overrides(["cluster.address=[::1]:29400"]) == {"cluster.address": "[::1]:29400"}

@@ -1,6 +1,7 @@
 """A folder with data and a config, in which tests run jobs and read what they leave.
 
-A command runs in the test's own process, unless one of its faults needs real ones or `real` is set.
+A command runs in the test's own process, unless one of its faults needs real ones or `real` is set. Real
+processes use the transport that the variable TEST_TRANSPORT names, by default torch RPC.
 """
 
 import multiprocessing
@@ -27,8 +28,8 @@ from tests.jobs.in_process import run_command
 STRATEGIES = ["async", "sync", "half_async", "geo", "collective"]
 FEATURES = ["user", "item", "tags"]
 
-_processes = multiprocessing.get_context("forkserver")
-_processes.set_forkserver_preload(["tests.jobs.preload"])
+processes = multiprocessing.get_context("forkserver")
+processes.set_forkserver_preload(["tests.jobs.preload"])
 
 
 def draw(rng, rows, first_row=0, users=300):
@@ -68,7 +69,7 @@ class Run:
     def __init__(self, arguments, folder, console, patches):
         self._console = console
         console.touch()
-        self.process = _processes.Process(target=_run_command, args=(arguments, folder, console, patches))
+        self.process = processes.Process(target=_run_command, args=(arguments, folder, console, patches))
         self.process.start()
 
     @property
@@ -98,6 +99,7 @@ class Site:
             "data.keep": ["row"],
             "train.batch_size": 32,
             "train.push_num": 5,
+            "cluster.transport": os.environ.get("TEST_TRANSPORT", "rpc"),
         }
         self._rng, self._numbers, self._rows = np.random.default_rng(0), count(), 0
 

@@ -10,6 +10,7 @@ import os
 import socket
 import subprocess
 import sys
+import tempfile
 import threading
 import time
 from pathlib import Path
@@ -57,6 +58,7 @@ def play(config: Config, link: Link) -> None:
         job=link.job,
         host=socket.gethostname(),
         address=link.address,
+        folder=link.folder,
         interface=os.environ["TP_SOCKET_IFNAME"],
         workers=link.workers,
         local_worker=link.local_worker,
@@ -124,6 +126,7 @@ def become_job(arguments, console, environment, host_pid) -> None:
         for descriptor, source in enumerate((nothing, file, file)):
             os.dup2(source.fileno(), descriptor)
     os.environ.update(environment)
+    tempfile.tempdir = None  # so that TMPDIR is read anew
     if "PYTHONPATH" in environment:
         sys.path.insert(0, environment["PYTHONPATH"])
     sys.argv[1:] = arguments

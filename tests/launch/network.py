@@ -1,6 +1,8 @@
 """Hosts that are network namespaces, on a bridge that leads nowhere else."""
 
+import ctypes
 import json
+import os
 import shlex
 import shutil
 import subprocess
@@ -47,6 +49,14 @@ class Network:
         self.mpirun_options = ["-launcher", "ssh", "-launcher-exec", ssh, "-localhost", SWITCH]
         self.mpirun = [*self.on("switch"), "mpirun", *self.mpirun_options, "-hosts", "a,b", "-n", "2"]
 
+    def move_to_ipv6(self, hosts: str) -> None:
+        """Their interfaces and names then have no IPv4 address, but for each host's own name."""
+        for name in hosts:
+            self.run(name, f"ip -4 address flush dev eth0; ip address add fd77::{name}/64 dev eth0 nodad")
+            known = {each: f"fd77::{each}" for each in hosts} | {name: "127.0.1.1", "localhost": "127.0.0.1"}
+            lines = "".join(f"{ip} {host}\n" for host, ip in known.items())
+            self.run(name, f"printf {shlex.quote(lines)} > /etc/hosts")
+
     def on(self, name: str) -> list[str]:
         return ["nsenter", "-t", str(self.pids[name]), "-n", "-m", "-u"]
 
@@ -59,6 +69,15 @@ class Network:
             f"psutil.Process({pid}).net_connections() if each.status == 'LISTEN']))"
         )
         return set(json.loads(self.run(name, shlex.join([str(BIN / "python"), "-c", script]))))
+
+
+def enter(pid: int, namespaces: tuple[str, ...] = ("net", "uts")) -> None:
+    """Moves this process to the host of that one. With "mnt" it also gets that host's /etc/hosts."""
+    folder = os.getcwd()
+    for namespace in namespaces:
+        with open(f"/proc/{pid}/ns/{namespace}") as file:
+            assert ctypes.CDLL(None).setns(file.fileno(), 0) == 0
+    os.chdir(folder)
 
 
 def can_make_hosts() -> bool:

@@ -2,6 +2,7 @@
 
 import json
 import os
+import secrets
 import shutil
 import socket
 import subprocess
@@ -45,6 +46,16 @@ def all_dead(pids: Sequence[int]) -> bool:
 def free_port() -> int:
     with socket.create_server(("127.0.0.1", 0)) as probe:
         return probe.getsockname()[1]
+
+
+def listening_ports(processes: Sequence[psutil.Process]) -> set[int]:
+    return {each.laddr.port for one in processes for each in one.net_connections() if each.status == "LISTEN"}
+
+
+def write_secret(path: Path) -> str:
+    path.touch(0o600)
+    path.write_text(secret := secrets.token_hex(32))
+    return secret
 
 
 def placed(rank: int, size: int, address: str) -> list[str]:

@@ -60,6 +60,20 @@ def test_every_pod_is_fenced_and_runs_as_the_images_user(name):
     assert user != 0 and f"\nUSER {user}\n" in (DEPLOY / "Dockerfile").read_text()
 
 
+@pytest.mark.parametrize("name", ["ps-trainer-lead", "ps-trainer-ranks"])
+def test_every_pod_finds_the_secret_that_the_comment_makes_and_the_image_can_use_it(name):
+    cluster = yaml.safe_load(MANIFESTS["ConfigMap", "ps-trainer"]["data"]["job.yaml"])["cluster"]
+    path, spec = Path(cluster["secret_file"]), pod(name)["spec"]
+    (mount,) = (
+        each for each in spec["containers"][0]["volumeMounts"] if each["mountPath"] == str(path.parent)
+    )
+    (secret,) = (each["secret"] for each in spec["volumes"] if each["name"] == mount["name"])
+    command = f"create secret generic {secret['secretName']} --from-file={path.name}="
+    assert command in (DEPLOY / "kubernetes/config.yaml").read_text()
+    assert secret["defaultMode"] == 0o440 and spec["securityContext"]["fsGroup"]
+    assert f",{cluster['transport']}]" in (DEPLOY / "Dockerfile").read_text()
+
+
 def test_the_image_copies_only_what_exists():
     lines = [line.split() for line in (DEPLOY / "Dockerfile").read_text().splitlines()]
     sources = [

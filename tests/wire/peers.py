@@ -1,60 +1,108 @@
-"""Two real RPC peers: run as a script, rank 0 starts rank 1 and prints what its calls came to."""
+"""Runs a function as rank 0 of a transport, in a process of its own, with a rank 1 that it can call."""
 
-import json
 import os
 import signal
-import sys
+import threading
+from concurrent.futures import Future, ProcessPoolExecutor
+from contextlib import suppress
 
-import psutil
-from torch.distributed import rpc
+import numpy as np
 
-from ps_trainer.errors import Failure, UserError
-from ps_trainer.wire.messages import GetDense, Hello, IsFinite
+from ps_trainer import errors
+from ps_trainer.wire.in_process import InProcess
+from ps_trainer.wire.messages import Hello
+from ps_trainer.wire.secret import Secret
 from ps_trainer.wire.torch_rpc import TorchRpc
-from ps_trainer.wire.transport import TransportError
+from ps_trainer.wire.zeromq.transport import ZeroMq
+from tests.jobs.harness import processes
+
+SECRET = Secret(b"a" * 32)
+TIMEOUT = 60
+BETWEEN_PROCESSES = {
+    "rpc": ("127.0.0.1", lambda rank, host, folder: TorchRpc(rank, TIMEOUT)),
+    "zmq": ("127.0.0.1", lambda rank, host, folder: ZeroMq(rank, TIMEOUT, host)),
+    "zmq, Unix sockets": (None, lambda rank, host, folder: ZeroMq(rank, TIMEOUT, host, folder)),
+    "zmq, secret, IPv6": ("::1", lambda rank, host, folder: ZeroMq(rank, TIMEOUT, host, secret=SECRET)),
+}
+KINDS = ["in process", *BETWEEN_PROCESSES]
 
 
-def refuse(_):
-    raise UserError("a message for the user")
+def serve(transport):
+    """Rank 1 sends an array back, and does what a string says."""
+    later, barrier = Future(), threading.Barrier(3)
 
+    def fail(name):
+        failed = Future()
+        failed.set_exception(getattr(errors, name)("a message"))
+        return failed
 
-def outcome(call):
-    try:
-        return call()
-    except (Failure, TransportError, RuntimeError) as error:
-        return [type(error).__name__, str(error)]
-
-
-def lead(marker):
-    ports, port_to_peer = os.pipe()
-    if not (peer := os.fork()):  # before RPC starts, and cheaper than importing torch again
-        follow(int(os.read(ports, 10)))
-    transport = TorchRpc(0, 60)
-    port = transport.listen("127.0.0.1")
-    os.write(port_to_peer, b"%d" % port)
-    transport.join(1, "127.0.0.1", port, 2)
-    seen = {
-        "peer": transport.call(1, Hello()).answer().pid == peer,
-        "refusal": outcome(transport.call(1, IsFinite()).answer),
-        "bug": outcome(transport.call(1, GetDense()).answer),
-        "function": outcome(lambda: rpc.rpc_sync(1, os.mkdir, (marker,), timeout=30)),
-        "listening": sorted({c.laddr.ip for c in psutil.Process().net_connections() if c.status == "LISTEN"}),
+    actions = {
+        "answer later": lambda: later,
+        "answer now": lambda: later.set_result(7),
+        "meet": barrier.wait,
+        "divide": lambda: 1 / 0,
+        "answer nonsense": lambda: print,
+        "call back": lambda: transport.call(0, Hello()).answer(),
     }
-    os.kill(peer, signal.SIGKILL)
-    os.waitpid(peer, 0)
-    seen["dead"] = outcome(lambda: transport.call(1, Hello()).answer())
-    print(json.dumps(seen), flush=True)
+    transport.serve({np.ndarray: lambda array: array})
+    transport.serve({str: lambda text: actions[text]() if text in actions else fail(text)})
 
 
-def follow(port):
-    transport = TorchRpc(1, 60)
-    transport.serve({IsFinite: refuse, GetDense: lambda _: 1 / 0})
-    transport.join(1, "127.0.0.1", port, 2)
-    signal.alarm(120)  # in case the lead fails before it kills this process
-    signal.pause()
+class Pair:
+    def __init__(self, kind, folder):
+        self.generation, self.pid, self._other = 0, os.getpid(), None
+        if kind == "in process":
+            peers, self.host = {}, None
+            self.transport, self._other = InProcess(0, peers), InProcess(1, peers)
+            serve(self._other)
+        else:
+            self.host, make = BETWEEN_PROCESSES[kind]
+            ports, self._to_peer = os.pipe()
+            self.pid = os.fork()  # before either transport has threads
+            if not self.pid:
+                os.close(self._to_peer)
+                self._follow(make(1, self.host, folder), ports)
+            self.transport = make(0, self.host, folder)
+        self.join()
+
+    def join(self):
+        self.generation += 1
+        port = self.transport.listen(self.host)
+        if self._other:
+            self._other.join(self.generation, self.host, port, 2)
+        else:
+            os.write(self._to_peer, b"%d" % port)
+        self.transport.join(self.generation, self.host, port, 2)
+
+    def call(self, request, timeout=None):
+        return self.transport.call(1, request, timeout)
+
+    def kill(self):
+        if not self._other:
+            with suppress(ProcessLookupError):
+                os.kill(self.pid, signal.SIGKILL)
+
+    def _follow(self, transport, ports):
+        try:
+            serve(transport)
+            while port := os.read(ports, 10):
+                self.generation += 1
+                transport.join(self.generation, self.host, int(port), 2)
+        finally:
+            os._exit(0)
 
 
-if __name__ == "__main__":
+def with_pair(function, kind, folder):
+    with ProcessPoolExecutor(1, processes) as pool:
+        pool.submit(_lead, function, kind, str(folder)).result()
+
+
+def _lead(function, kind, folder):
+    signal.alarm(2 * TIMEOUT)  # a call that hangs ends the process, and so fails the test
     os.environ["TP_SOCKET_IFNAME"] = "lo"
-    lead(sys.argv[1])
-    os._exit(0)
+    os.chdir(folder)
+    pair = Pair(kind, ".")  # the whole path may be too long for a socket
+    try:
+        function(pair)
+    finally:
+        pair.kill()

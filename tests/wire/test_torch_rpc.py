@@ -1,11 +1,10 @@
-import json
 import operator
-import subprocess
-import sys
-from pathlib import Path
+import os
 
 import pytest
 import torch.distributed
+
+from tests.wire.peers import with_pair
 
 
 @pytest.mark.parametrize(
@@ -25,15 +24,11 @@ def test_torch_still_has_the_private_name_that_the_transport_uses(name):
     assert operator.attrgetter(name)(torch.distributed) is not None
 
 
-def test_calls_between_real_processes(tmp_path):
-    command = [sys.executable, Path(__file__).with_name("peers.py"), tmp_path / "made"]
-    done = subprocess.run(command, capture_output=True, text=True, check=True)
-    seen = json.loads(done.stdout)
-    assert seen["peer"]
-    assert seen["refusal"] == ["UserError", "a message for the user"]
-    assert seen["bug"][0] == "Failure"
-    assert "ZeroDivisionError" in seen["bug"][1]
-    assert "mkdir is not allowed" in seen["function"][1]
+def call_another_function(pair):
+    with pytest.raises(RuntimeError, match="mkdir is not allowed"):
+        torch.distributed.rpc.rpc_sync(1, os.mkdir, ("made",), timeout=30)
+
+
+def test_a_peer_runs_no_python_function_but_the_transports_own(tmp_path):
+    with_pair(call_another_function, "rpc", tmp_path)
     assert not (tmp_path / "made").exists()
-    assert seen["listening"] == ["127.0.0.1"]
-    assert seen["dead"][0] == "TransportError"

@@ -4,46 +4,79 @@ import os
 import secrets
 import socket
 import warnings
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack, suppress
 from datetime import timedelta
 from functools import partial
 from typing import Any
 
-from ps_trainer.config.cluster import ClusterSettings
+from ps_trainer.config.cluster import ClusterSettings, split_address
 from ps_trainer.errors import Failure, UserError
 from ps_trainer.launch.children import in_child
+from ps_trainer.launch.private_folder import folder_path, private_folder
 from ps_trainer.launch.rendezvous import network
 from ps_trainer.launch.rendezvous.messages import RendezvousAddress
 from ps_trainer.launch.rendezvous.placement import Placement
+from ps_trainer.wire.addresses import family_of, with_port
+
+Listeners = Mapping[socket.AddressFamily, socket.socket]
+"""Rank 0's sockets, one for each kind of address that it may turn out to have. Other ranks have none."""
+
+_Choose = Callable[[str, bool], RendezvousAddress]  # by rank 0's host name, and whether it is the only host
 
 
-def find_address(
-    settings: ClusterSettings, placement: Placement, listener: socket.socket
-) -> RendezvousAddress:
-    """On rank 0, this also makes `listener` listen at the address."""
+def open_address(
+    settings: ClusterSettings, placement: Placement, stack: ExitStack
+) -> tuple[RendezvousAddress, socket.socket]:
+    """On rank 0: the address, and a socket that listens there. A private folder lasts as long as `stack`."""
+    with ExitStack() as candidates:
+        listeners = {}
+        for family in (socket.AF_INET, socket.AF_INET6, socket.AF_UNIX):
+            with suppress(OSError):  # a kernel may lack IPv6
+                listeners[family] = candidates.enter_context(socket.socket(family))
+        address = find_address(settings, placement, listeners)
+        if address.folder:
+            stack.enter_context(private_folder(address.folder))
+            listeners[socket.AF_UNIX].bind(address.door_path)
+            listeners[socket.AF_UNIX].listen(socket.SOMAXCONN)
+        chosen = (
+            each for each in listeners.values() if each.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN)
+        )
+        return address, next(chosen).dup()
+
+
+def find_address(settings: ClusterSettings, placement: Placement, listeners: Listeners) -> RendezvousAddress:
+    """On rank 0, this also makes one of `listeners` listen at the address, unless that is a folder."""
     if settings.address:
-        host, port = settings.address.split(":")
+        host, port = split_address(settings.address)
     elif placement.port:
-        host, port = network.LOOPBACK if placement.one_host else placement.host, str(placement.port)
+        host, port = network.LOOPBACK if placement.one_host else placement.host, placement.port
+        if placement.one_host and settings.transport == "zmq":
+            folder = folder_path(agreed_on=f"{network.host_id()} {port}")
+            return RendezvousAddress(host=host, port=0, token=placement.token, folder=folder)
     else:
-        # A fork asks, since both launchers' libraries start threads. It shares `listener`.
+        # A fork asks, since both launchers' libraries start threads. It shares `listeners`.
         uses_mpi = placement.launcher == "mpirun"
         if not uses_mpi:
             import torch.distributed  # noqa: F401  (before the fork, so that it is loaded only once)
-        ask = partial(_ask_mpi if uses_mpi else _ask_torchrun, settings.interface, placement, listener)
+        choose = partial(_choose_address, settings, listeners)
+        ask = partial(_ask_mpi if uses_mpi else _ask_torchrun, placement, choose)
         what = f"the meeting of the ranks through {placement.launcher}"
         # MPICH signs off from mpirun in an exit handler. Without that, the first rank to end kills the rest.
         return in_child(ask, placement.join_seconds, what, exit_handlers=uses_mpi)
     if placement.rank == 0:
-        _listen(listener, network.own_address(host, settings.interface, placement.one_host), int(port))
-    return RendezvousAddress(host=host, port=int(port), token=placement.token)
+        _listen(listeners, network.own_address(host, settings.interface, placement.one_host), port)
+    return RendezvousAddress(host=host, port=port, token=placement.token)
 
 
 def too_late(who_failed: str, address: RendezvousAddress, placement: Placement, reason: str = "") -> Failure:
     advice = "If they were, check the firewall, cluster.address and cluster.interface"
-    if network.is_loopback(network.resolve(address.host) or "0.0.0.0"):
+    if address.folder:
+        advice = "Ranks that do not share that folder, as in containers of their own, need cluster.address"
+    elif network.is_loopback(network.resolve(address.host) or "0.0.0.0"):
         advice = "That address is loopback: a job of several hosts needs another in cluster.address"
     return Failure(
-        f"{who_failed} reach rank 0 at {address.host}:{address.port} within {placement.join_seconds:g} "
+        f"{who_failed} reach rank 0 at {address} within {placement.join_seconds:g} "
         f"seconds{reason}; check that every rank was started, or allow more time with "
         f"cluster.join_seconds. {advice}"
     )
@@ -74,12 +107,12 @@ def _start_mpi(size: int) -> Any:
     )
 
 
-def _ask_mpi(interface: str | None, placement: Placement, listener: socket.socket) -> RendezvousAddress:
+def _ask_mpi(placement: Placement, choose: _Choose) -> RendezvousAddress:
     mpi = _start_mpi(placement.size)
     world = mpi.COMM_WORLD
     one_host = len(set(world.allgather(network.host_id()))) == 1
     try:
-        own = None if world.rank else _take_free_port(listener, socket.gethostname(), interface, one_host)
+        own = None if world.rank else choose(socket.gethostname(), one_host)
         result = world.bcast(own)
     except Failure as error:  # the other ranks wait in the broadcast, so they get the error instead
         result = world.bcast(error)
@@ -89,32 +122,35 @@ def _ask_mpi(interface: str | None, placement: Placement, listener: socket.socke
     return result
 
 
-def _ask_torchrun(interface: str | None, placement: Placement, listener: socket.socket) -> RendezvousAddress:
+def _ask_torchrun(placement: Placement, choose: _Choose) -> RendezvousAddress:
     from torch.distributed import TCPStore
 
     host = os.environ["MASTER_ADDR"]
     store = TCPStore(host, int(os.environ["MASTER_PORT"]), timeout=timedelta(days=1))
     key = "ps-trainer/address"  # the same in all attempts, since each host counts torchrun's restarts itself
     if placement.rank == 0:
-        store.set(key, _take_free_port(listener, host, interface, bool(placement.one_host)).model_dump_json())
+        store.set(key, choose(host, bool(placement.one_host)).model_dump_json())
     return RendezvousAddress.model_validate_json(store.get(key))
 
 
-def _take_free_port(
-    listener: socket.socket, host_name: str, interface: str | None, one_host: bool
+def _choose_address(
+    settings: ClusterSettings, listeners: Listeners, host_name: str, one_host: bool
 ) -> RendezvousAddress:
-    _listen(listener, network.LOOPBACK if one_host else network.outward_address(host_name, interface), 0)
-    host, port = listener.getsockname()
-    return RendezvousAddress(host=host, port=port, token=secrets.token_hex(8))
+    host = network.LOOPBACK if one_host else network.outward_address(host_name, settings.interface)
+    folder = folder_path() if one_host and settings.transport == "zmq" else None
+    port = 0 if folder else _listen(listeners, host, 0)
+    return RendezvousAddress(host=host, port=port, token=secrets.token_hex(8), folder=folder)
 
 
-def _listen(listener: socket.socket, address: str, port: int) -> None:
-    listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+def _listen(listeners: Listeners, address: str, port: int) -> int:
     try:
+        listener = listeners.get(family_of(address)) or socket.socket(family_of(address))  # raises why not
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         listener.bind((address, port))
         listener.listen(socket.SOMAXCONN)
     except OSError as error:
         raise UserError(
-            f"rank 0 cannot listen on {address}:{port} ({error.strerror}); "
+            f"rank 0 cannot listen on {with_port(address, port)} ({error.strerror}); "
             "set cluster.address to a free port of rank 0's host"
         ) from error
+    return listener.getsockname()[1]

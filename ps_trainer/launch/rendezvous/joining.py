@@ -8,11 +8,13 @@ from typing import Any
 
 from ps_trainer.config import Config
 from ps_trainer.errors import Failure
-from ps_trainer.launch.channel import Channel, Done, Message, Termination
+from ps_trainer.launch.channel import Channel, Done, Message, Termination, between_ranks
+from ps_trainer.launch.private_folder import check_private
 from ps_trainer.launch.rendezvous import network, preflight
 from ps_trainer.launch.rendezvous.address import find_address, too_late
 from ps_trainer.launch.rendezvous.messages import RankTaken, RendezvousAddress, Welcome
 from ps_trainer.launch.rendezvous.placement import Placement
+from ps_trainer.launch.rendezvous.tls import TlsChannel
 
 log = logging.getLogger("ps_trainer")
 
@@ -57,8 +59,7 @@ def rejoin(config: Config, placement: Placement, loss: str) -> Answer:
 
 def _ask(config: Config, placement: Placement, deadline: float, *, returning: bool) -> tuple[Any, Channel]:
     address, rank_0 = _connect(config, placement, deadline)
-    with socket.socket() as trial:
-        request = preflight.introduce(config, placement, address.token, rank_0.socket, trial)
+    with preflight.introducing(config, placement, address.token, rank_0.socket) as request:
         rank_0.send(request.model_copy(update={"returning": returning}))
         seconds = placement.join_seconds + preflight.CHECK_SECONDS
         answer = preflight.hear(rank_0, 0, config.cluster.timeout_seconds if returning else seconds)
@@ -84,15 +85,24 @@ def _connect(config: Config, placement: Placement, deadline: float) -> tuple[Ren
     while True:
         # torchrun's store outlives a restart, and holds the old address until the new rank 0 replaces it.
         if address is None or placement.launcher == "torchrun":
-            with socket.socket() as unused:
-                address = find_address(config.cluster, placement, unused)
+            address = find_address(config.cluster, placement, {})
         try:
-            host = socket.gethostbyname(address.host)
-            if network.is_loopback(host):  # rank 0 is on this host, but may listen on another interface
-                host = network.own_address(address.host, config.cluster.interface, placement.one_host)
-            return address, Channel.over_tcp(socket.create_connection((host, address.port), CONNECT_SECONDS))
+            connection, secret = between_ranks(_dial(config, placement, address)), placement.secret
+            return address, TlsChannel(connection, secret, accepted=False) if secret else Channel(connection)
         except OSError as error:  # rank 0 may not be up yet, nor its name known
             if time.monotonic() > deadline:
                 who_failed = f"rank {placement.rank} on {socket.gethostname()} could not"
                 raise too_late(who_failed, address, placement, f" ({error.strerror or error})") from error
             time.sleep(RETRY_SECONDS)
+
+
+def _dial(config: Config, placement: Placement, address: RendezvousAddress) -> socket.socket:
+    if address.folder:
+        check_private(address.folder)
+        with socket.socket(socket.AF_UNIX) as connection:
+            connection.connect(address.door_path)
+            return connection.dup()
+    host = network.look_up(address.host)
+    if network.is_loopback(host):  # rank 0 is on this host, but may listen on another interface
+        host = network.own_address(address.host, config.cluster.interface, placement.one_host)
+    return socket.create_connection((host, address.port), CONNECT_SECONDS)

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from ps_trainer.launch.channel import Message
 from ps_trainer.launch.rendezvous.cores import Cores
+from ps_trainer.wire.addresses import with_port
 
 
 class RendezvousAddress(Message):
@@ -12,6 +13,15 @@ class RendezvousAddress(Message):
     host: str
     port: int
     token: str
+    folder: str | None = None
+    """If it is set, the whole job has Unix sockets in it, and no port."""
+
+    @property
+    def door_path(self) -> str:
+        return f"{self.folder}/door"
+
+    def __str__(self) -> str:
+        return self.door_path if self.folder else with_port(self.host, self.port)
 
 
 class Location(NamedTuple):
@@ -54,4 +64,5 @@ class Welcome(Message):
     job: str
     locations: dict[int, Location]  # by rank
     on_loopback: bool  # whether the roles listen there, and not at their locations' addresses
+    folder: str | None  # where they have Unix sockets instead
     is_running: bool  # whether the job has started without this rank

@@ -35,12 +35,18 @@ def is_loopback(address: str) -> bool:
 
 
 def interfaces() -> dict[str, list[str]]:
-    """The IPv4 addresses of each interface that has any."""
+    """The addresses of each interface that has any, IPv4 first. Those of IPv6 for one link do not count."""
     found = {
-        name: [entry.address for entry in entries if entry.family == socket.AF_INET]
+        name: [each.address for each in entries if each.family == socket.AF_INET]
+        + [each.address for each in entries if each.family == socket.AF_INET6 and "%" not in each.address]
         for name, entries in psutil.net_if_addrs().items()
     }
     return {name: addresses for name, addresses in found.items() if addresses}
+
+
+def address_of(connection: socket.socket) -> str:
+    """That of its own end. A Unix socket reaches no further than loopback."""
+    return LOOPBACK if connection.family == socket.AF_UNIX else connection.getsockname()[0]
 
 
 def interface_of(address: str) -> str | None:
@@ -50,22 +56,31 @@ def interface_of(address: str) -> str | None:
 
 def no_such_interface(host: str, interface: str, known: Iterable[str]) -> UserError:
     return UserError(
-        f'cluster.interface: {host} has no interface "{interface}" with an IPv4 address; '
+        f'cluster.interface: {host} has no interface "{interface}" with an IP address; '
         f"choose from {', '.join(known)}"
     )
 
 
+def look_up(host: str) -> str:
+    """A name's IPv4 address, or failing that its IPv6 one. All ranks must make the same choice."""
+    try:
+        found = socket.getaddrinfo(host, None, type=socket.SOCK_STREAM)
+    except UnicodeError:
+        raise OSError("that is no host name") from None
+    return str(min(found, key=lambda each: each[0] != socket.AF_INET)[4][0])
+
+
 def resolve(host: str) -> str | None:
     try:
-        return socket.gethostbyname(host)
-    except (OSError, UnicodeError):
+        return look_up(host)
+    except OSError:
         return None
 
 
 def own_address(name: str, interface: str | None, one_host: bool | None) -> str:
     """On rank 0's host: the address that the other ranks mean when they call this host `name`."""
     address = resolve(name)
-    if name == "localhost" or name.startswith("127."):
+    if name in ("localhost", "::1") or name.startswith("127."):
         if one_host is False:
             raise UserError(
                 f"the job has several hosts, but rank 0's address is {name}, which is loopback; "
@@ -114,5 +129,10 @@ def _default_route() -> str | None:
         for line in Path("/proc/net/route").read_text().splitlines()[1:]:
             interface, destination, *_ = line.split()
             if destination == "00000000":
+                return interface
+    with suppress(OSError):
+        for line in Path("/proc/net/ipv6_route").read_text().splitlines():
+            _, prefix_length, *_, interface = line.split()
+            if prefix_length == "00" and interface != "lo":
                 return interface
     return None

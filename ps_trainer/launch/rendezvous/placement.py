@@ -6,6 +6,7 @@ from typing import Literal, NamedTuple
 
 from ps_trainer.config.cluster import ClusterSettings
 from ps_trainer.errors import UserError
+from ps_trainer.wire.secret import Secret
 
 
 class Placement(NamedTuple):
@@ -18,6 +19,7 @@ class Placement(NamedTuple):
     token: str = ""  # tells this job's ranks from those of another job that connect to the same port
     quiet: bool = False  # this rank shares its console with rank 0, so it need not repeat rank 0's errors
     join_seconds: float = 25  # how long the ranks wait for each other at the start
+    secret: Secret | None = None  # which each rank must prove to know
 
 
 def find_placement(settings: ClusterSettings, environment: Mapping[str, str]) -> Placement | None:

@@ -5,7 +5,7 @@ import socket
 import sys
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from importlib import metadata
 from typing import Any
 
@@ -20,10 +20,11 @@ from ps_trainer.launch.rendezvous.messages import JoinRequest, Location, Welcome
 from ps_trainer.launch.rendezvous.placement import Placement
 from ps_trainer.store.donefile import Donefile
 from ps_trainer.store.output import Output
+from ps_trainer.wire.addresses import listen_at_free_port
 
 OWN_SETTINGS = {
     f"cluster.{key}"
-    for key in ("rank", "world_size", "workers", "address", "interface", "threads", "join_seconds")
+    for key in "rank world_size workers address interface threads join_seconds secret_file".split()  # noqa: SIM905
 }
 """These may differ from rank to rank. The ranks that start a job compare their `world_size` on arrival."""
 
@@ -36,25 +37,31 @@ CHECK_SECONDS = 30.0
 _MARK = "logs/.preflight-"
 
 
-def introduce(
-    config: Config, placement: Placement, token: str, to_others: socket.socket, trial: socket.socket
-) -> JoinRequest:
-    """Describes this rank, and makes `trial` listen on the interface that its role will use."""
-    interfaces, own_address = network.interfaces(), to_others.getsockname()[0]
+@contextmanager
+def introducing(
+    config: Config, placement: Placement, token: str, to_others: socket.socket
+) -> Iterator[JoinRequest]:
+    """Describes this rank. Meanwhile a port is open where its role will listen, for other hosts to try."""
+    interfaces, own_address = network.interfaces(), network.address_of(to_others)
     interface = config.cluster.interface or network.interface_of(own_address) or own_address
-    trial.bind((interfaces.get(interface, [network.LOOPBACK])[0], 0))  # torch takes the first address too
-    trial.listen(socket.SOMAXCONN)
+    addresses = interfaces.get(interface, [network.LOOPBACK])
+    # torch takes an interface's first address, whichever one leads to rank 0.
+    address = own_address if config.cluster.transport == "zmq" and own_address in addresses else addresses[0]
     host = socket.gethostname(), network.host_id(), network.machine_id(), own_cores()
-    location = Location(placement.rank, *host, list(interfaces), interface, *trial.getsockname())
+    with nullcontext() if to_others.family == socket.AF_UNIX else listen_at_free_port(address) as trial:
+        port = trial.getsockname()[1] if trial else 0
+        location = Location(placement.rank, *host, list(interfaces), interface, address, port)
+        yield _request(config, placement.size, token, location)
+
+
+def _request(config: Config, size: int, token: str, location: Location) -> JoinRequest:
     versions = {"Python": f"{sys.version_info.major}.{sys.version_info.minor}"}
     for package in ("ps-trainer", "torch"):
         with suppress(metadata.PackageNotFoundError):
             # A suffix such as +cpu is dropped, since servers may well have torch's build without CUDA.
             versions[package] = metadata.version(package).partition("+")[0]
     settings = {key: value for key, value in _flatten(config.public()) if key not in OWN_SETTINGS}
-    return JoinRequest(
-        token=token, size=placement.size, versions=versions, settings=settings, location=location
-    )
+    return JoinRequest(token=token, size=size, versions=versions, settings=settings, location=location)
 
 
 def _flatten(settings: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, str]]:

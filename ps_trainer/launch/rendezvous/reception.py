@@ -2,9 +2,9 @@
 
 import logging
 import secrets
-import socket
 import time
 from collections.abc import Iterator
+from contextlib import ExitStack
 from multiprocessing.connection import wait
 from typing import Any
 
@@ -12,7 +12,7 @@ from ps_trainer.config import Config
 from ps_trainer.errors import Failure, UserError
 from ps_trainer.launch.channel import Channel, Done, Termination, broadcast
 from ps_trainer.launch.rendezvous import network, preflight
-from ps_trainer.launch.rendezvous.address import find_address, too_late
+from ps_trainer.launch.rendezvous.address import open_address, too_late
 from ps_trainer.launch.rendezvous.door import Door
 from ps_trainer.launch.rendezvous.messages import JoinRequest, Location, RankTaken, Welcome
 from ps_trainer.launch.rendezvous.placement import Placement
@@ -24,13 +24,13 @@ RETURN_SECONDS = 0.5
 
 
 class Reception:
-    def __init__(self, config: Config, placement: Placement) -> None:
+    def __init__(self, config: Config, placement: Placement, stack: ExitStack) -> None:
+        """What must last for the whole job goes on `stack`."""
         self._config, self._placement, self._job = config, placement, secrets.token_hex(8)
         self.peers: dict[int, Channel] = {}
         """By rank. The supervisor removes those that it loses."""
-        listener = socket.socket()
-        self._address = find_address(config.cluster, placement, listener)
-        self._listener, self.door = listener, Door(listener, self._address.token, placement.size)
+        self._address, self._listener = open_address(config.cluster, placement, stack)
+        self.door = Door(self._listener, self._address.token, placement.secret, placement.size)
         self._requests: dict[int, JoinRequest] = {}
         self._on_loopback = False
 
@@ -38,9 +38,8 @@ class Reception:
         """Returns what all ranks have been sent. The port stays open only if ranks may come later."""
         config = self._config
         try:
-            with socket.socket() as trial:
-                token = self._address.token
-                self._requests[0] = preflight.introduce(config, self._placement, token, self._listener, trial)
+            with preflight.introducing(config, self._placement, self._address.token, self._listener) as own:
+                self._requests[0] = own
                 self._gather()
                 self._check_fit()
                 with preflight.marking_output(config, self._job):
@@ -109,7 +108,7 @@ class Reception:
     def _check_fit(self) -> None:
         cluster, own = self._config.cluster, self._requests[0]
         # A job that may take in other hosts later stays on the interface at which they can find it.
-        is_private = any(map(network.is_loopback, (self._listener.getsockname()[0], own.location.address)))
+        is_private = any(map(network.is_loopback, (network.address_of(self._listener), own.location.address)))
         one_host = len({each.location.host_id for each in self._requests.values()}) == 1
         self._on_loopback = one_host and (is_private or not cluster.is_elastic)
         for _, request in sorted(self._requests.items()):
@@ -128,5 +127,9 @@ class Reception:
     def _welcome(self, *, is_running: bool) -> Welcome:
         locations = {rank: self._requests[rank].location for rank in sorted([0, *self.peers])}
         return Welcome(
-            job=self._job, locations=locations, on_loopback=self._on_loopback, is_running=is_running
+            job=self._job,
+            locations=locations,
+            on_loopback=self._on_loopback,
+            folder=self._address.folder,
+            is_running=is_running,
         )

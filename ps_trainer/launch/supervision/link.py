@@ -30,6 +30,7 @@ class Link:
     ) -> None:
         self.role, self.index, self.local_worker = role
         self.address, self.job, self.threads = plan.address, plan.job, plan.threads
+        self.folder, self.secret = plan.folder, plan.secret
         self.supervisor_pid = os.getppid()
         self.stopping = threading.Event()
         self.workers = start.workers

@@ -18,6 +18,7 @@ from ps_trainer.config import Config
 from ps_trainer.launch.channel import Channel, Message, Termination, broadcast
 from ps_trainer.launch.children import Child
 from ps_trainer.launch.plan import RankPlan, Role
+from ps_trainer.launch.private_folder import remove_folder
 from ps_trainer.launch.rendezvous.reception import Reception
 from ps_trainer.launch.signals import STOP_SIGNALS, handling, signal_socket
 from ps_trainer.launch.supervision import protocol
@@ -55,7 +56,7 @@ class Supervisor:
         """Runs the job until it ends. No role is left alive."""
         try:
             # Nothing needs saving yet, and an exception in the middle of an import may be swallowed.
-            with handling(STOP_SIGNALS, lambda number: os._exit(128 + number)):
+            with handling(STOP_SIGNALS, self._exit_at_once):
                 self._play = load(self._config)
             first_report: Message = self._ready()
         except Exception as error:
@@ -75,6 +76,11 @@ class Supervisor:
                 return self._ending
         finally:
             self._halt(servers=True)
+
+    def _exit_at_once(self, number: int) -> None:
+        if self._plan.folder and self._coordinator:
+            remove_folder(self._plan.folder)
+        os._exit(128 + number)
 
     def _ready(self) -> protocol.Ready:
         rank, roles = self._plan.rank, self._plan.roles

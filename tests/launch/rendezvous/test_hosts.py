@@ -3,12 +3,13 @@
 import os
 import shlex
 import signal
+from functools import partial
 
 import psutil
 import pytest
 
-from tests.launch.network import ADDRESSES, RANK_0
-from tests.launch.stage import SHORT_TIMEOUT, all_dead, needs_mpirun, placed
+from tests.launch.network import ADDRESSES, RANK_0, enter
+from tests.launch.stage import SHORT_TIMEOUT, all_dead, needs_mpirun, placed, write_secret
 from tests.waiting import wait_until
 
 
@@ -60,6 +61,26 @@ def test_ranks_find_rank_0_by_a_name_that_is_loopback_on_its_own_host(stage, net
     }
 
 
+@pytest.mark.parametrize(
+    ("address", "settings"),
+    [
+        ("a:29400", {"cluster.transport": "rpc"}),
+        ("[fd77:0::a]:29400", {"cluster.transport": "zmq", "cluster.secret_file": "secret"}),
+    ],
+)
+def test_hosts_that_have_only_ipv6_train_together(site, network, address, settings):
+    network.move_to_ipv6("abc")
+    write_secret(site.folder / "secret")
+    site.settings |= settings | {"model.name": "lr", "train.strategy": "collective"}
+    site.write_days(1, 100, 100)
+    start = partial(site.launch, "train", site.write_config())
+    moves = [partial(enter, network.pids[host], ("net", "uts", "mnt")) for host in "abc"]
+    ranks = [start(*placed(rank, 3, address), patches=[move]) for rank, move in enumerate(moves)]
+    console = "".join(rank.wait() for rank in ranks)
+    assert console.count("which no secret protects") == ("cluster.secret_file" in settings)
+    site.assert_each_row_trained_once()
+
+
 def test_a_host_that_drops_off_the_network_is_taken_in_again_when_it_is_back(stage, network):
     ranks = start_ranks(stage, network, SHORT_TIMEOUT)
     roles = stage.generation(1)
@@ -93,7 +114,7 @@ def test_a_new_host_that_is_set_up_wrongly_ends_only_itself(stage, network, faul
     [
         ("ip route add unreachable 10.77.0.3", "eth0", 1, "rank 1 on b cannot reach rank 2 at 10.77.0.3"),
         ("true", "lo", 2, "would listen on lo, which is loopback"),
-        ("true", "ib0", 2, 'has no interface "ib0" with an IPv4 address; choose from lo, eth0'),
+        ("true", "ib0", 2, 'has no interface "ib0" with an IP address; choose from lo, eth0'),
         ("mount -t tmpfs none {output}", "eth0", 2, "rank 1 on b does not see what rank 0 wrote"),
     ],
 )

@@ -66,6 +66,8 @@ def test_the_first_host_of_a_slurm_list(nodes, first):
         ({"rank": 0}, "together"),
         ({"address": "node1"}, "HOST:PORT"),
         ({"address": "node1:70000"}, "HOST:PORT"),
+        ({"address": "::1:29400"}, "HOST:PORT"),
+        ({"address": "[1.2]:29400"}, "HOST:PORT"),
     ],
 )
 def test_a_half_placed_rank_is_refused(settings, message):

@@ -1,0 +1,1 @@
+"""The transport of `cluster.transport: zmq`. Only this package imports ZeroMQ."""
