@@ -7,7 +7,7 @@ from typing import NoReturn
 
 from passes import guard, holdout
 from passes.commit import resume
-from passes.commit.committer import Committer, Written
+from passes.commit.committer import Capture, Committer
 from passes.execution.cluster import Cluster
 from passes.execution.totals import TaskTotals
 from passes.execution.training import Training
@@ -25,6 +25,8 @@ from ps_trainer.monitor.live.monitor import Monitor
 from ps_trainer.wire.messages import EndPass, IsFinite
 
 log = logging.getLogger("ps_trainer")
+
+_POLL_SECONDS = 0.25
 
 
 class Stopped(Exception):
@@ -57,8 +59,18 @@ class PassLoop:
         self._dumped_before = set(resume.dumped_passes(committer.donefile.newest_first(), self._start))
         self._unsaved: Pass | None = None  # the last whole pass, while no checkpoint holds it
         self._broken: Pass | None = None  # a pass whose weights were found unfit to save
+        self._awaited: tuple[str, float] | None = None  # data and since when, until that is announced
 
     def run(self) -> None:
+        try:
+            self._run_passes()
+        finally:  # whatever went wrong in a pass, the one before is still committed
+            self._committer.finish()
+        # The weights are about to go, and with them the last chance to save them again.
+        self._committer.checker.check_all()
+        self._repair()
+
+    def _run_passes(self) -> None:
         for pass_ in passes_from(self._config.passes, self._start):
             if holdout.is_out_of_patience(self._config.holdout, self._state):
                 log.info("stopping early: holdout.patience passes in a row were not the best")
@@ -67,15 +79,12 @@ class PassLoop:
             outcome = Outcome(pass_, due(self._config.passes, pass_), skipped)
             files = self._wait_for_data(outcome)
             trained = self._train(outcome, files)
+            self._await_save(outcome)
             self._watch_features(outcome, trained.totals)
             self._guard(outcome, trained)
             self._end_pass(outcome, trained.totals)
             self._score_holdout(outcome, trained.totals.rows)
-            written = self._write(outcome)
-            self._commit(outcome, trained.totals, written)
-        # The weights are about to go, and with them the last chance to save them again.
-        self._committer.checker.check_all()
-        self._repair()
+            self._commit(outcome, trained.totals, self._capture(outcome))
 
     def _wait_for_data(self, outcome: Outcome) -> list[DataFile]:
         if self._stopping.is_set():
@@ -89,10 +98,10 @@ class PassLoop:
             arrival = self._partitions.wait(
                 outcome.pass_,
                 data,
-                self._monitor.waiting,
+                self._note_wait,
                 self._stopping,
                 self._state.partitions,
-                self._repair,
+                self._while_waiting,
             )
         if arrival is None:
             self._stop_between_passes()
@@ -100,6 +109,17 @@ class PassLoop:
         for partition in arrival.missing:
             self._monitor.event("skip", f"{partition} is overdue", outcome.pass_)
         return arrival.files
+
+    def _note_wait(self, what: str, since: float) -> None:
+        self._awaited = what, since
+
+    def _while_waiting(self) -> None:
+        """The job counts as waiting only once its save is committed."""
+        if self._committer.finish(_POLL_SECONDS):
+            if self._awaited:
+                self._monitor.waiting(*self._awaited)
+                self._awaited = None
+            self._repair()
 
     def _train(self, outcome: Outcome, files: list[DataFile]) -> PassProgress:
         pass_, state = outcome.pass_, self._state
@@ -133,6 +153,13 @@ class PassLoop:
         if not self._training.score_first(plan, progress):
             self._stop_between_passes()
         return progress
+
+    def _await_save(self, outcome: Outcome) -> None:
+        """A save may overlap the training of the next pass, but not its end, which moves and deletes keys."""
+        if not self._committer.finish(0):
+            self._monitor.working(outcome.pass_, "saving")
+            with outcome.timing("save"):
+                self._committer.finish()
 
     def _watch_features(self, outcome: Outcome, totals: TaskTotals) -> None:
         if not totals.scorecard.rows:
@@ -194,7 +221,7 @@ class PassLoop:
 
     def _repair(self) -> None:
         """Between two passes, saves again what was found damaged."""
-        state, last, damaged = self._state, self._committer.last, self._committer.damaged()
+        state, damaged, last = self._state, self._committer.damaged(), self._committer.last
         pass_ = state.finished or (last.checkpoint and last.checkpoint.pass_)
         if not any(damaged) or not pass_ or state.progress or pass_ == self._broken:
             return
@@ -210,7 +237,7 @@ class PassLoop:
         saved = ["a full checkpoint"] * saves.checkpoint + ["a base dump"] * saves.dump
         log.info("wrote %s of pass %s in place of the damaged one", " and ".join(saved), pass_)
 
-    def _write(self, outcome: Outcome) -> Written | None:
+    def _capture(self, outcome: Outcome) -> Capture | None:
         pass_, committer = outcome.pass_, self._committer
         withheld = not self._state.guard.may_publish or resume.is_published(committer.last, pass_)
         outcome.published = outcome.due.dump and not withheld
@@ -218,16 +245,17 @@ class PassLoop:
             return None
         self._monitor.working(pass_, "saving")
         with outcome.timing("save"):
-            return committer.write(committer.capture(pass_, self._state, saves, outcome.best))
+            return committer.capture(pass_, self._state, saves, outcome.best)
 
-    def _commit(self, outcome: Outcome, totals: TaskTotals, written: Written | None) -> None:
+    def _commit(self, outcome: Outcome, totals: TaskTotals, capture: Capture | None) -> None:
         summary = outcome.summary(self._config, totals, self._state)
         summary["published"] |= outcome.pass_.end in self._dumped_before
-        self._committer.history.append(summary)
-        if written:
-            self._committer.commit(written)
         self._unsaved = None if outcome.due.checkpoint else outcome.pass_
-        self._monitor.finished_pass(summary)
+        if capture:
+            self._committer.commit(capture, summary, partial(self._monitor.finished_pass, summary))
+        else:
+            self._committer.history.append(summary)
+            self._monitor.finished_pass(summary)
 
     def _checkpoint_within(self, plan: Plan, progress: PassProgress) -> None:
         progress.plan_digest, self._state.steps = plan.digest(), progress.totals.steps
@@ -250,6 +278,7 @@ class PassLoop:
 
     def _abandon(self, pass_: Pass, reason: str) -> None:
         """Leaves nothing of a failed pass in the output."""
+        self._committer.finish()
         if self._committer.last.provisional:
             self._committer.go_back(self._committer.last.checkpoint, reason)
         self._training.discard_predictions(pass_)

@@ -65,6 +65,7 @@ def run(
 
 def _warn_of_late_files(committer: Committer, monitor: Monitor, text: str, pass_: Pass) -> None:
     """Offers a rollback only if retention has left a checkpoint from before the pass."""
+    committer.finish()
     earlier = next((ref for ref in committer.donefile.checkpoints() if ref.pass_.end <= pass_.start), None)
     if earlier and committer.output.exists(earlier.path):
         command = f"ps-trainer rollback {shlex.quote(committer.output.url)} --to {earlier.pass_}"

@@ -1,18 +1,22 @@
 """What a server does for each request.
 
 Workers' steps arrive on several threads, and one lock puts them in order. The pass loop sends its requests
-only while no worker is stepping, so a save or a restore reaches the store without holding that lock.
+only while no worker is stepping, so these need no lock. A save is written by a thread of its own, while steps
+go on. The pass loop awaits it before it ends another pass.
 """
 
 import threading
-from concurrent.futures import Future
+from collections.abc import Callable
+from concurrent.futures import Future, wait
 from pkgutil import resolve_name
 
 import psutil
 
+from ps_trainer import progress
+from ps_trainer.background import in_background
 from ps_trainer.config import Config
 from ps_trainer.store.output import Output
-from ps_trainer.store.snapshot import locate
+from ps_trainer.store.snapshot import FileInfo, locate
 from ps_trainer.strategies import STRATEGIES
 from ps_trainer.wire import messages
 from ps_trainer.wire.transport import Handlers
@@ -31,6 +35,8 @@ class Server:
         self._training_policy: type[UpdatePolicy] = resolve_name(STRATEGIES[config.train.strategy].policy)
         self._process = psutil.Process()
         self._lock = threading.Lock()
+        self._captured: list[Callable[[], list[FileInfo]]] = []
+        self._writing: list[Future] = []
 
     def handlers(self) -> Handlers:
         return {
@@ -41,10 +47,14 @@ class Server:
             messages.IsFinite: lambda _: self._shard.is_finite(),
             messages.EndPass: self._end_pass,
             messages.GetDense: lambda _: self._shard.dense.to_slice(),
-            messages.Save: lambda request: self._shard.sparse.save(self._output, request),
+            messages.Save: self._capture,
+            messages.WriteSaves: self._write,
         }
 
     def _restore(self, request: messages.Restore) -> int:
+        with progress.waiting():  # the pass loop may have lost contact during a write
+            wait(self._writing)
+        self._captured = []
         with self._lock:
             vars(self).pop("_policy", None)  # it refers to the old tables, whose memory the new ones need
             self._shard = Shard(self._config, self._index, request)
@@ -73,6 +83,14 @@ class Server:
         with self._lock:
             policy = self._policy
             return messages.ServerProgress(dict(policy.positions), self._shard.steps, policy.max_lead)
+
+    def _capture(self, request: messages.Save) -> None:
+        self._captured.append(self._shard.sparse.capture(self._output, request))
+
+    def _write(self, _: messages.WriteSaves) -> Future:
+        captured, self._captured = self._captured, []
+        self._writing = [in_background("writer", lambda: [messages.Saved(write()) for write in captured])]
+        return self._writing[0]
 
     def _end_pass(self, request: messages.EndPass) -> messages.Usage:
         evicted = self._shard.sparse.end_pass(request.pass_, request.passes)

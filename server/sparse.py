@@ -1,5 +1,7 @@
 """One server's share of the embedding tables: what a pull reads, a push changes and a save writes."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -10,6 +12,7 @@ from ps_trainer.store.output import Output
 from ps_trainer.store.record import Ref
 from ps_trainer.store.rows import load_rows, write_checkpoint_rows, write_dump_rows
 from ps_trainer.store.snapshot import FileInfo, read_chain
+from ps_trainer.table.changes import Since
 from ps_trainer.table.keys import Keys, Sums
 from ps_trainer.table.shard import Tables
 from ps_trainer.wire.messages import Save
@@ -52,7 +55,10 @@ class SparseShard:
     def load(self, output: Output, checkpoint: Ref) -> int:
         return load_rows(output, read_chain(output, checkpoint), self.tables)
 
-    def save(self, output: Output, request: Save) -> list[FileInfo]:
+    def capture(self, output: Output, request: Save) -> Callable[[], list[FileInfo]]:
+        """Returns what writes the keys as they are now. Another thread may call it while pushes go on."""
         if request.kind == "checkpoints":
-            return write_checkpoint_rows(output, request.folder, self.tables, full=request.full)
-        return write_dump_rows(output, request.folder, self.tables, self._dump_settings, base=request.full)
+            captured = self.tables.capture(Since.CHECKPOINT, full=request.full)
+            return partial(write_checkpoint_rows, output, request.folder, captured)
+        captured = self.tables.capture(Since.DUMP, full=request.full)
+        return partial(write_dump_rows, output, request.folder, captured, self._dump_settings)

@@ -34,6 +34,11 @@ class Checker:
         self._on_damage: Callable[[str], None] = lambda _: None
         self._changed, self._ending = threading.Event(), threading.Event()
 
+    @property
+    def has_damage(self) -> bool:
+        """Whether a snapshot that is still in use is damaged."""
+        return not self.damaged.isdisjoint(self._in_use)
+
     def watch(self, in_use: dict[str, Ref]) -> None:
         """Sets the snapshots to check. Call it before any is removed, or that would pass for damage."""
         self._in_use = in_use

@@ -2,8 +2,8 @@
 
 import logging
 import threading
-from collections.abc import Sequence
-from concurrent.futures import as_completed, wait
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, as_completed, wait
 from contextlib import ExitStack
 from functools import cached_property
 from typing import Any, Protocol
@@ -50,6 +50,7 @@ class Cluster:
         self.servers, self.workers = settings.servers, settings.workers
         self.supervisor, self._transport, self._monitor = supervisor, transport, monitor
         self._timeout = settings.timeout_seconds
+        self._started: list[Future] = []
 
     def form(self, after: TransportError | None = None) -> None:
         """Returns when all processes have joined a new generation.
@@ -59,6 +60,8 @@ class Cluster:
         while True:
             if after:
                 self.supervisor.lost(str(after))
+            with progress.waiting():  # joining drops the connections, and these answers with them
+                wait(self._started)
             try:
                 return self._join(self._next_generation())
             except TransportError as error:
@@ -91,6 +94,19 @@ class Cluster:
             with progress.waiting():
                 wait([call.reply for call in calls])
         return [own, *(call.answer() for call in calls)]
+
+    def start_on_servers(self, request: object) -> Callable[[], list[Any]]:
+        """For a request whose handler returns a Future. Any thread may call the result, for the answers."""
+        calls = [self._transport.call(rank, request) for rank in range(1, self.servers)]
+        own = self._transport.ask_self(request)
+        self._started = replies = [call.reply for call in calls]
+
+        def answers() -> list[Any]:
+            with progress.waiting():
+                wait([own, *replies])
+            return [own.result(), *(call.answer() for call in calls)]
+
+        return answers
 
     def ask_holders(self, request: object) -> list[Any]:
         """Asks those that hold weights: the servers, and before them a worker if the dense net is there."""

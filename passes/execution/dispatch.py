@@ -35,6 +35,9 @@ class _SplitWanted(NamedTuple):
     answer: Future
 
 
+_Event = Applied | _SplitWanted | Call | Failure
+
+
 class Dispatcher:
     """Other threads only queue events, and the pass loop's thread handles them in order.
 
@@ -44,7 +47,7 @@ class Dispatcher:
 
     def __init__(self, cluster: Cluster) -> None:
         self._cluster, self._strategy = cluster, cluster.strategy
-        self._events: SimpleQueue[Applied | _SplitWanted | Call] = SimpleQueue()
+        self._events: SimpleQueue[_Event] = SimpleQueue()
         self._unassigned: deque[Assignment] = deque()
 
     def handlers(self) -> Handlers:
@@ -57,6 +60,10 @@ class Dispatcher:
         self._events.put(
             push._replace(report=report._replace(scored=scored, features=features, label_sums=sums))
         )
+
+    def fail(self, error: Failure) -> None:
+        """Ends the task that is under way, or else the next, with an error from another thread."""
+        self._events.put(error)
 
     def run(
         self, task: Task, splits: list[Split], totals: TaskTotals, pause_after: int | None = None
@@ -120,7 +127,7 @@ class Dispatcher:
             raise failure
         return True
 
-    def _next_event(self) -> Applied | _SplitWanted | Call:
+    def _next_event(self) -> _Event:
         """A call to a host that has dropped off the network never fails, so the supervisor is asked too."""
         while True:
             with suppress(Empty), progress.waiting():
@@ -128,8 +135,10 @@ class Dispatcher:
             if self._cluster.supervisor.is_outdated:
                 raise TransportError("the workers have been replaced")
 
-    def _handle(self, event: Applied | _SplitWanted | Call, task: Task, totals: TaskTotals) -> None:
+    def _handle(self, event: _Event, task: Task, totals: TaskTotals) -> None:
         """A task that failed may have left events behind, which must not count for this one."""
+        if isinstance(event, Failure):
+            raise event
         if isinstance(event, Applied) and event.task == task.number:
             totals.add_push(event)
         elif isinstance(event, _SplitWanted):

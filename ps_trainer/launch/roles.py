@@ -86,7 +86,7 @@ def lead(config: Config, link: Link, transport: Transport) -> None:
         monitor = Monitor(config, output, link.job)
         cluster = Cluster(config, transport, link, monitor)
         dispatcher = Dispatcher(cluster)
-        committer = Committer(config, output, lease, donefile, cluster, net)
+        committer = Committer(config, output, lease, donefile, cluster, net, dispatcher.fail)
         transport.serve(dispatcher.handlers())
         transport.serve(Server(config, 0, Observer(dispatcher.on_applied, link.stopping)).handlers())
         transport.serve({Outage: lambda outage: monitor.outage(outage.rank, outage.awaited)})

@@ -19,6 +19,7 @@ from ps_trainer.store.output import Output
 from ps_trainer.store.record import Skip
 from ps_trainer.store.rows import load_rows, write_dump_rows
 from ps_trainer.store.snapshot import Manifest
+from ps_trainer.table.changes import Since
 from ps_trainer.table.shard import Tables
 
 
@@ -76,7 +77,7 @@ def _publish(output: Output, chain: list[Manifest]) -> Ref:
         load_rows(output, chain, tables)
         if not all(table.finite(np.arange(len(table), dtype=np.int32)) for table in tables):
             raise not_finite
-        files += write_dump_rows(output, folder, tables, config.dump, base=True)
+        files += write_dump_rows(output, folder, tables.capture(Since.DUMP, full=True), config.dump)
     state = {"baseline": newest.state.get("baseline")}
     return snapshot.write_manifest(
         output, Manifest(folder, newest.pass_, None, tuple(files), newest.servers, newest.config, state)

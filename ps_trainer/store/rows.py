@@ -16,7 +16,7 @@ from ps_trainer.store.snapshot import FileInfo, Manifest, read_arrays, write_arr
 from ps_trainer.table.changes import Since
 from ps_trainer.table.keys import Keys, held_by
 from ps_trainer.table.layout import Layout
-from ps_trainer.table.shard import Tables
+from ps_trainer.table.shard import Captured, Tables
 from ps_trainer.table.stats import PENDING, carry_over
 from ps_trainer.table.table import Table
 
@@ -40,35 +40,25 @@ class StoredKeys(NamedTuple):
     half_lives: tuple[float, ...]  # of the column `stats`, which is there only if there are any
 
 
-def write_checkpoint_rows(output: Output, folder: str, tables: Tables, *, full: bool) -> list[FileInfo]:
-    """Writes all keys, or what happened since the last checkpoint, and then forgets those changes."""
-    files = _write(output, folder, tables, KEYS, _live_keys(tables, Since.CHECKPOINT, full))
-    if not full:
-        files += _write(output, folder, tables, DELETED, _deleted_keys(tables, Since.CHECKPOINT))
+def write_checkpoint_rows(output: Output, folder: str, captured: Captured) -> list[FileInfo]:
+    tables = captured.tables
+    files = _write(output, folder, tables, KEYS, _live_keys(captured))
+    files += _write(output, folder, tables, DELETED, _deleted_keys(captured))
     if tables.admission:
         depth = np.array([tables.admission.depth])
-        for number, (blocks, counters) in enumerate(tables.admission.blocks(full=full)):
+        for number, (blocks, counters) in enumerate(captured.admission):
             arrays = {"depth": depth, "block": blocks, "counters": counters}
             name = _name(ADMISSION, tables.shard, number)
             files.append(write_arrays(output, folder, name, arrays, role=ADMISSION, shard=tables.shard))
-        tables.admission.forget_changes()
-    for table in tables:
-        table.changes.forget(Since.CHECKPOINT)
     return files
 
 
 def write_dump_rows(
-    output: Output, folder: str, tables: Tables, settings: DumpSettings, *, base: bool
+    output: Output, folder: str, captured: Captured, settings: DumpSettings
 ) -> list[FileInfo]:
-    """Writes all weights, or what happened since the last dump, and then forgets those changes."""
-    live = _live_keys(tables, Since.DUMP, base)
-    published = ((table, _published(table, columns, settings)) for table, columns in live)
-    files = _write(output, folder, tables, KEYS, published)
-    if not base:
-        files += _write(output, folder, tables, DELETED, _deleted_keys(tables, Since.DUMP))
-    for table in tables:
-        table.changes.forget(Since.DUMP)
-    return files
+    published = ((table, _published(table, columns, settings)) for table, columns in _live_keys(captured))
+    files = _write(output, folder, captured.tables, KEYS, published)
+    return files + _write(output, folder, captured.tables, DELETED, _deleted_keys(captured))
 
 
 def load_rows(output: Output, chain: list[Manifest], tables: Tables) -> int:
@@ -144,15 +134,13 @@ def _restore(table: Table, chunk: StoredKeys) -> None:
         records["stats"][rows] = 0
 
 
-def _live_keys(tables: Tables, since: Since, everything: bool) -> Iterator[tuple[Table, Columns]]:
-    """All keys, or those that changed, in chunks that each make one file."""
-    # Writing holds up to four copies of a chunk, which must stay below a fifth of the tables' memory.
-    chunk_bytes = min(max(tables.nbytes // 24, 1 << 20), 64 << 20)
-    for table in tables:
-        limit = max(chunk_bytes // table.row_type.itemsize, 64)
-        slices = (slice(start, start + limit) for start in range(0, len(table), limit))
-        for rows in slices if everything else table.changes.rows(since, limit):
-            columns = table.columns(rows)
+def _live_keys(captured: Captured) -> Iterator[tuple[Table, Columns]]:
+    """The keys in chunks that each make one file."""
+    # Writing holds up to five copies of a chunk, which must stay below a fifth of the tables' memory.
+    chunk_bytes = min(max(captured.nbytes // 32, 1 << 20), 32 << 20)
+    for table, rows in zip(captured.tables, captured.rows, strict=True):
+        for records in rows.chunks(max(chunk_bytes // table.row_type.itemsize, 64)):
+            columns = table.columns(records)
             yield table, {name: columns[name] for name in _CHECKPOINT_COLUMNS}
 
 
@@ -166,9 +154,9 @@ def _published(table: Table, columns: Columns, settings: DumpSettings) -> Column
     return published
 
 
-def _deleted_keys(tables: Tables, since: Since) -> Iterator[tuple[Table, Columns]]:
-    for table in tables:
-        if deleted := table.changes.deleted[since]:
+def _deleted_keys(captured: Captured) -> Iterator[tuple[Table, Columns]]:
+    for table, deleted in zip(captured.tables, captured.deleted, strict=True):
+        if deleted:
             keys = Keys(*map(np.concatenate, zip(*deleted, strict=True)))
             for start in range(0, len(keys.ids), _DELETED_PER_FILE):
                 part = keys.take(slice(start, start + _DELETED_PER_FILE))

@@ -45,6 +45,8 @@ class Changes:
             rows = np.flatnonzero(changed).astype(np.int32) + start
             yield from (rows[at : at + limit] for at in range(0, len(rows), limit))
 
-    def forget(self, since: Since) -> None:
+    def forget(self, since: Since) -> list[Keys]:
+        """Returns the keys that were deleted."""
         self.marks &= CHANGED ^ since.value
-        self.deleted.get(since, []).clear()
+        deleted, self.deleted[since] = self.deleted[since], []
+        return deleted

@@ -1,6 +1,7 @@
 """One server's share of all the tables of a job."""
 
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
 
@@ -8,6 +9,7 @@ from ps_trainer.config import Config
 from ps_trainer.strategies import STRATEGIES
 from ps_trainer.table import eviction
 from ps_trainer.table.admission import Admission
+from ps_trainer.table.capture import Capture
 from ps_trainer.table.changes import Since
 from ps_trainer.table.keys import Keys, Sums, held_by
 from ps_trainer.table.layout import Layout
@@ -15,6 +17,16 @@ from ps_trainer.table.stats import PENDING
 from ps_trainer.table.table import Table
 
 _CHUNK_ROWS = 1 << 14
+
+
+class Captured(NamedTuple):
+    """A server's share of a checkpoint or a dump, as it was at one moment."""
+
+    tables: "Tables"
+    nbytes: int  # the memory that they took
+    rows: list[Capture]  # by group
+    deleted: list[list[Keys]]  # by group
+    admission: list[tuple[np.ndarray, np.ndarray]]  # see `Admission.blocks`
 
 
 class Tables:
@@ -56,6 +68,16 @@ class Tables:
             table.finite(rows) for table in self for rows in table.changes.rows(Since.CHECKPOINT, _CHUNK_ROWS)
         )
 
+    def capture(self, since: Since, *, full: bool) -> Captured:
+        """Takes everything, or what happened since the last capture of that kind."""
+        rows = [table.capture(since, full) for table in self]
+        deleted = [table.changes.forget(since) for table in self]
+        blocks = []
+        if self.admission and since == Since.CHECKPOINT:
+            blocks = list(self.admission.blocks(full=full))
+            self.admission.forget_changes()
+        return Captured(self, self.nbytes, rows, [[] if full else each for each in deleted], blocks)
+
     def settle_stats(self, passes: int) -> None:
         for table in self if self.half_lives else ():
             table.settle_stats(passes)
@@ -87,6 +109,7 @@ def warm_up(config: Config) -> None:
         pending = np.ones((1, PENDING), np.float32) if tables.half_lives else None
         table.push(keys, rows, Sums(table.gather(rows), shows, shows, pending), rates, 0)
         table.counts(rows)
+        list(table.capture(Since.DUMP, True).chunks(1))
         tables.settle_stats(1)
         if STRATEGIES[config.train.strategy].pushes_differences:
             table.add(keys, rows, Sums(table.gather(rows, with_state=True), shows, shows), rates, 0)

@@ -1,9 +1,13 @@
 """The table that a server trains: each key's weights, optimizer state and counters, in one row."""
 
+import threading
+from weakref import WeakSet
+
 import numpy as np
 
 from ps_trainer.config.embedding import TableSettings
 from ps_trainer.table.admission import Admission
+from ps_trainer.table.capture import Capture
 from ps_trainer.table.changes import CHANGED, UNSAVED, Changes, Since
 from ps_trainer.table.index import ABSENT
 from ps_trainer.table.intrinsics import AHEAD, kernel, prefetch
@@ -36,6 +40,8 @@ class Table(RowMap):
         self.state_size = len(self.optimizer.fresh_state)
         self.changes = Changes()
         self._salts = salts
+        self._captures: WeakSet[Capture] = WeakSet()
+        self._moving = threading.Lock()
         self._first_range = np.clip([-settings.init_range, settings.init_range], *settings.bounds).tolist()
         self._admission = admission if settings.admit_after > 1 else None
         values = ("values", np.float32, (settings.dim + self.state_size,))
@@ -86,9 +92,15 @@ class Table(RowMap):
         self.changes.delete(keys, rows, sources, targets)
         return sources, targets
 
-    def columns(self, rows: np.ndarray | slice) -> dict[str, np.ndarray]:
-        """These rows' fields by name, with `values` split into weights and state. A slice gives views."""
-        records = self.records[rows] if isinstance(rows, slice) else self.records.take(rows)
+    def capture(self, since: Since, everything: bool) -> Capture:
+        """All rows, or those that changed, as they are now. Until they are read, only pushes may follow."""
+        marks = self.changes.marks[: len(self)]
+        chosen = np.ones(len(self), np.bool_) if everything else marks & since.value != 0
+        self._captures.add(capture := Capture(self, chosen, self._moving))
+        return capture
+
+    def columns(self, records: np.ndarray) -> dict[str, np.ndarray]:
+        """The records' fields by name, with `values` split into weights and state."""
         weights, state = np.hsplit(records["values"], [self.dim])
         named = {name: records[name] for name, _ in _COLUMNS}
         return named | {"weights": weights, "state": state, "stats": records["stats"]}
@@ -112,6 +124,8 @@ class Table(RowMap):
             absent = absent[admitted]
         if len(absent):
             rows[absent] = self._create(keys.take(absent), rates)
+        for capture in self._captures:
+            capture.preserve(rows)
         records = self._records
         _count(
             records["shows"], records["clicks"], records["day"], self.changes.marks, rows, shows, clicks, day
@@ -129,6 +143,10 @@ class Table(RowMap):
         low, high = self._first_range
         _draw_weights(self._cells, self._stored, first, len(self), self.dim, self._salts, rates, low, high)
         return rows
+
+    def _grow_rows(self, capacity: int) -> None:
+        with self._moving:
+            super()._grow_rows(capacity)
 
     def _view(self, capacity: int) -> None:
         super()._view(capacity)

@@ -12,7 +12,6 @@ import numpy as np
 from msgspec import msgpack
 
 from ps_trainer.errors import Failure
-from ps_trainer.store.snapshot import FileInfo
 from ps_trainer.wire import messages
 
 TAG = struct.Struct("<Q")
@@ -26,7 +25,7 @@ _DTYPES = [np.dtype(f"<{name}") for name in "b1 i1 i2 i4 i8 u1 u2 u4 u8 f2 f4 f8
 _DTYPE_NUMBERS = {dtype: number for number, dtype in enumerate(_DTYPES)}
 
 _RECORDS = [each for each in vars(messages).values() if isinstance(each, type) and issubclass(each, tuple)]
-_SINGLE: list[Any] = [type(None), bool, int, float, str, bytes, np.ndarray, FileInfo, *_RECORDS]
+_SINGLE: list[Any] = [type(None), bool, int, float, str, bytes, np.ndarray, *_RECORDS]
 TYPES: list[Any] = [*_SINGLE, *(list[each] for each in _SINGLE)]  # type: ignore[valid-type]
 """What a message may be."""
 _TYPE_NUMBERS = {each: number for number, each in enumerate(TYPES)}

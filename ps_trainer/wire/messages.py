@@ -10,6 +10,7 @@ from ps_trainer.config.job import Choices
 from ps_trainer.data.rows import BadRow, Breakdown
 from ps_trainer.data.splits import Split
 from ps_trainer.store.record import Ref
+from ps_trainer.store.snapshot import FileInfo
 from ps_trainer.table.keys import Keys, Sums
 from ps_trainer.table.stats import Baseline
 
@@ -234,10 +235,20 @@ class GetDense(NamedTuple):  # -> DenseSlice
     pass
 
 
-class Save(NamedTuple):  # -> list[FileInfo]
+class Save(NamedTuple):  # -> None
+    """Has a server capture its keys as they are now. Steps may follow at once."""
+
     kind: Literal["checkpoints", "inference"]
     folder: str
     full: bool  # if not, only what changed since the last of that kind
+
+
+class WriteSaves(NamedTuple):  # -> list[Saved], one for each Save since the last, once all are written
+    pass
+
+
+class Saved(NamedTuple):
+    files: list[FileInfo]
 
 
 # Between any two

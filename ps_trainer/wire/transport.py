@@ -83,7 +83,7 @@ class Transport(ABC):
         return call
 
     def ask_self(self, request: object) -> Any:
-        """Runs this process's own handler, which must not return a Future."""
+        """Runs this process's own handler. If that returns a Future, so does this."""
         return self._handlers[type(request)](request)
 
     def receive(self, packet: np.ndarray, reply: Callable[[np.ndarray], None]) -> None:

@@ -29,6 +29,16 @@ def wrap(target, around):
     patcher.setattr(owner, name, lambda *args, **kwargs: around(original, *args, **kwargs))
 
 
+def pause_for_saves():
+    """Nothing is trained while a save is written, so that a test knows where the job stands at a commit."""
+
+    def around(original, committer, *args):
+        original(committer, *args)
+        committer.finish()
+
+    wrap("passes.commit.committer:Committer.commit", around)
+
+
 def kill_process(supervisor):
     os.kill(os.getpid(), signal.SIGKILL)
 
@@ -134,7 +144,10 @@ class HalfSentPush:
 
 @dataclass
 class Meanwhile:
-    """Runs `action` before the `nth` call of `target`, in a job in the test's own process."""
+    """Runs `action` before the `nth` call of `target`, in a job in the test's own process.
+
+    The passes before that call are committed by then.
+    """
 
     target: str
     nth: int
@@ -143,6 +156,7 @@ class Meanwhile:
 
     def __call__(self):
         calls = itertools.count(1)
+        pause_for_saves()
 
         def around(original, *args, **kwargs):
             if next(calls) == self.nth:

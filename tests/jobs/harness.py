@@ -22,7 +22,7 @@ from ps_trainer.store.output import Output
 from ps_trainer.store.rows import load_rows
 from ps_trainer.store.snapshot import read_arrays, read_chain
 from ps_trainer.table.shard import Tables
-from tests.jobs.faults import Fault, ask_to_stop
+from tests.jobs.faults import RECORD, Fault, ask_to_stop, pause_for_saves
 from tests.jobs.in_process import run_command
 
 STRATEGIES = ["async", "sync", "half_async", "geo", "collective"]
@@ -183,7 +183,8 @@ class Site:
 
     def train_until(self, target, nth, **options):
         """Trains, and stops cleanly at the `nth` call of `target`."""
-        return self.train(self.fault(target, nth, action=ask_to_stop, **options), expect=143)
+        pauses = [pause_for_saves] if target == RECORD else []
+        return self.train(self.fault(target, nth, action=ask_to_stop, **options), *pauses, expect=143)
 
     def close(self):
         for run in self.runs:
@@ -207,16 +208,16 @@ class Site:
     def passes(self, key):
         return [summary[key] for summary in self.status()["passes"]]
 
-    def state(self):
-        """All of the last checkpoint as named arrays, with each table's keys in the order of their ids."""
+    def state(self, checkpoint=None):
+        """All of a checkpoint, by default the last, as named arrays with keys in the order of their ids."""
         output = self.output
-        chain = read_chain(output, Donefile(output).last.checkpoint)
+        chain = read_chain(output, checkpoint or Donefile(output).last.checkpoint)
         dense = next(info for info in chain[-1].files if info.role == "dense")
         state = read_arrays(output, chain[-1].folder, dense)
         tables = Tables(Config.model_validate(chain[-1].config))
         load_rows(output, chain, tables)
         for group, table in zip(tables.layout.groups, tables, strict=True):
-            columns = table.columns(np.arange(len(table)))
+            columns = table.columns(table.records)
             for number in group.tables:
                 own = np.flatnonzero(columns["table"] == number)
                 own = own[np.argsort(columns["id"][own])]

@@ -10,6 +10,7 @@ from sklearn.metrics import roc_auc_score
 
 import ps_trainer
 from ps_trainer.serving import evaluation
+from tests.jobs.faults import pause_for_saves
 from tests.jobs.harness import STRATEGIES
 
 JUDGED = ("rows", "auc", "groups", "gauc", "gauc_by_rows", "ndcg", "mrr", "slices", "features", "day_metrics")
@@ -58,7 +59,7 @@ def test_a_kill_or_a_stop_within_a_pass_changes_no_figure(site, score):
     site.settings["output"] = "stopped"
     save = "passes.commit.committer:Committer.save_checkpoint"
     if score == "batch":
-        site.train(site.fault(save, 3, after=True), expect=-signal.SIGKILL)
+        site.train(site.fault(save, 3, after=True), pause_for_saves, expect=-signal.SIGKILL)
     else:
         site.train_until(save, 3)
     assert "resuming within pass" in site.train()

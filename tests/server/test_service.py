@@ -1,5 +1,5 @@
 from ps_trainer.store.output import Output
-from ps_trainer.wire.messages import Save
+from ps_trainer.wire.messages import Save, WriteSaves
 from tests.server.steps import Driver
 
 
@@ -9,4 +9,5 @@ def test_a_save_uploads_without_the_lock(tmp_path, monkeypatch):
     driver.push(0, 0, 0)
     monkeypatch.setattr(Output, "create", lambda *_: locked.append(driver.server._lock.locked()))
     driver.ask(Save("checkpoints", "checkpoints/one", full=True))
+    driver.ask(WriteSaves()).result()
     assert locked == [False]

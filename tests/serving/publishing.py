@@ -17,6 +17,7 @@ from ps_trainer.store.output import Output
 from ps_trainer.store.retention import remove_unretained
 from ps_trainer.store.rows import write_checkpoint_rows, write_dump_rows
 from ps_trainer.store.snapshot import WEIGHTS, Manifest, fresh_folder, write_arrays, write_manifest
+from ps_trainer.table.changes import Since
 from ps_trainer.table.shard import Tables
 from tests.table.driving import contents, make_config, make_keys, push
 
@@ -86,9 +87,13 @@ class Publisher:
         files = [write_arrays(output, folder, "dense.safetensors", named, role="dense")]
         for tables in self.servers:
             if kind == "checkpoints":
-                files += write_checkpoint_rows(output, folder, tables, full=not parent)
+                files += write_checkpoint_rows(
+                    output, folder, tables.capture(Since.CHECKPOINT, full=not parent)
+                )
             else:
-                files += write_dump_rows(output, folder, tables, self.config.dump, base=not parent)
+                files += write_dump_rows(
+                    output, folder, tables.capture(Since.DUMP, full=not parent), self.config.dump
+                )
         if not parent:  # without a program, which takes seconds to trace and which a built-in model can spare
             files += write_model(output, folder, ModelFiles(model_fingerprint(self.config), None, {}))
         return write_manifest(

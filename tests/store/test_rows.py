@@ -3,11 +3,13 @@
 import numpy as np
 import pytest
 
+from ps_trainer.background import in_background
 from ps_trainer.clock import Pass
 from ps_trainer.errors import UserError
 from ps_trainer.store.output import Output
 from ps_trainer.store.rows import load_rows, read_keys, write_checkpoint_rows, write_dump_rows
 from ps_trainer.store.snapshot import Manifest, fresh_folder, read_arrays
+from ps_trainer.table.changes import Since
 from ps_trainer.table.shard import Tables
 from tests.table.driving import contents, ids_in, make_config, make_keys, push
 
@@ -30,7 +32,11 @@ def cluster(config, count=1):
 
 def save(output, servers, full):
     folder = fresh_folder("checkpoints", PASS)
-    files = [info for tables in servers for info in write_checkpoint_rows(output, folder, tables, full=full)]
+    files = [
+        info
+        for tables in servers
+        for info in write_checkpoint_rows(output, folder, tables.capture(Since.CHECKPOINT, full=full))
+    ]
     return Manifest(folder, PASS, files=tuple(files), servers=len(servers))
 
 
@@ -43,7 +49,9 @@ def load(output, chain, config, count=1):
 def dump(output, tables, config, base):
     folder = fresh_folder("inference", PASS)
     return Manifest(
-        folder, PASS, files=tuple(write_dump_rows(output, folder, tables, config.dump, base=base))
+        folder,
+        PASS,
+        files=tuple(write_dump_rows(output, folder, tables.capture(Since.DUMP, full=base), config.dump)),
     )
 
 
@@ -79,6 +87,22 @@ def test_increments_across_any_resizing_restore_a_run_that_never_stopped(output,
         assert contents(*resized) == contents(*steady)
     assert evicted[0] > 0
     assert contents(*load(output, [save(output, steady, full=True)], config)) == contents(*resized)
+
+
+@pytest.mark.parametrize("full", [True, False])
+def test_a_capture_keeps_its_keys_while_pushes_change_them_and_the_table_grows(output, full):
+    config, rng = make_config(), np.random.default_rng(0)
+    tables, folder = Tables(config), fresh_folder("checkpoints", PASS)
+    push(tables, make_keys(np.arange(50_000)))
+    before, captured = contents(tables), tables.capture(Since.CHECKPOINT, full=full)
+    push(tables, make_keys(np.arange(0, 60_000, 7)))
+    writing = in_background("writer", lambda: write_checkpoint_rows(output, folder, captured))
+    while not writing.done():
+        push(tables, make_keys(np.unique(rng.integers(0, 2 * len(tables), 2000))))
+    manifest = Manifest(folder, PASS, files=tuple(writing.result()))
+    assert sum(info.count for info in manifest.files) == 50_000
+    assert contents(*load(output, [manifest], config)) == before
+    assert contents(*load(output, [manifest, save(output, [tables], full=False)], config)) == contents(tables)
 
 
 def test_nothing_counts_as_changed_after_a_save_or_a_load(output):

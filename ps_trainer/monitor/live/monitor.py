@@ -101,8 +101,10 @@ class Monitor:
             self._state.current, self._measure = place_of(pass_), progress
 
     def finished_pass(self, summary: Summary) -> None:
+        """The thread that commits a pass calls this, when the next one may be under way."""
         with self._lock:
-            self._measure = None
+            if self._state.current == {"day": summary["day"], "pass": summary["pass"]}:
+                self._measure = None
             self._console.show("")
         regression = self._state.regression
         log.info("%s", pass_line(summary, regression), extra={"fields": {"event": "pass", **summary}})
