@@ -88,7 +88,8 @@ class Worker:
             limit=task.batches_per_split,
         )
         self._step_through(map(self._client.index, chunks), computation)
-        return WorkDone(time.perf_counter() - started, self._client.bytes_sent - bytes_before)
+        seconds, sent = time.perf_counter() - started, self._client.bytes_sent - bytes_before
+        return WorkDone(seconds, sent, self._network.why_no_replay)
 
     def _replicate(self, start: Replicate) -> None:
         self._choose(start.choices)
@@ -131,7 +132,7 @@ class Worker:
                     self._network.state.load(weights.dense, weights.buffers)
                 _, chunk, indexed = exchange.pulled
                 update, report = computation.compute(chunk, indexed, weights)
-                if report.scored:
+                if report.counts:
                     counts = self._counter.count(chunk.rows, indexed.places, weights.absent)
                     report = report._replace(features=counts)
                 result = Result(exchange.pulled, update, report)

@@ -4,6 +4,8 @@ Each id of a row takes a step of its own towards the row's label, and a model ad
 that suits ten ids, three hundred overshoot thirtyfold, and the model learns the noise of each batch.
 """
 
+from functools import lru_cache
+
 import numpy as np
 
 from ps_trainer.config import Config
@@ -19,12 +21,16 @@ class RateShares:
         self._averaged = np.array([bool(each.sequence) or each.pooling == "mean" for each in features], bool)
         self._is_default = np.array([each.optimizer.lr is None for each in tables.values()], bool)
         self._whole = np.ones(len(tables), np.float32)
+        self._of_widths = lru_cache(1)(self._compute)  # most data have the same ids per row in every batch
 
     def of(self, rows: Rows) -> np.ndarray:
         """By table, the share of its rate that these rows leave. A rate that the config names stays whole."""
         if len(rows.ids) <= _FULL_STEPS * len(rows) or not self._is_default.any():
             return self._whole
-        by_feature = np.diff(rows.offsets).reshape(len(rows), -1).mean(0)
+        return self._of_widths(tuple(rows.ids_per_row().tolist()))
+
+    def _compute(self, ids_per_row: tuple[float, ...]) -> np.ndarray:
+        by_feature = np.array(ids_per_row)
         by_feature[self._averaged] = by_feature[self._averaged].clip(max=1)
         ids = np.bincount(self._table_of, by_feature, len(self._whole))
         shares = np.minimum(_fair_share(ids) / np.maximum(ids, 1e-9), 1)

@@ -4,9 +4,10 @@ from collections import deque
 from collections.abc import Sequence
 from concurrent.futures import Future
 from contextlib import suppress
-from copy import deepcopy
 from queue import Empty, SimpleQueue
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from passes.execution.cluster import Cluster
 from passes.execution.totals import TaskTotals
@@ -35,7 +36,7 @@ class _SplitWanted(NamedTuple):
     answer: Future
 
 
-_Event = Applied | _SplitWanted | Call | Failure
+_Event = _SplitWanted | Call | Failure
 
 
 class Dispatcher:
@@ -48,18 +49,15 @@ class Dispatcher:
     def __init__(self, cluster: Cluster) -> None:
         self._cluster, self._strategy = cluster, cluster.strategy
         self._events: SimpleQueue[_Event] = SimpleQueue()
+        self._applied: deque[Applied] = deque()
         self._unassigned: deque[Assignment] = deque()
 
     def handlers(self) -> Handlers:
         return {NextSplit: self._on_next_split}
 
     def on_applied(self, push: Applied) -> None:
-        # The scores are views of the worker's whole message, which a copy does not keep in memory.
-        report = push.report
-        scored, features, sums = deepcopy((report.scored, report.features, report.label_sums))
-        self._events.put(
-            push._replace(report=report._replace(scored=scored, features=features, label_sums=sums))
-        )
+        """Does not wake the pass loop, which costs more than to count a push. It looks twice a second."""
+        self._applied.append(_copied(push))
 
     def fail(self, error: Failure) -> None:
         """Ends the task that is under way, or else the next, with an error from another thread."""
@@ -88,7 +86,8 @@ class Dispatcher:
             servers: list[ServerProgress] = self._cluster.ask_servers(GetProgress())
             self._unassigned.clear()
             while not self._events.empty():
-                self._handle(self._events.get(), task, totals)
+                self._handle(self._events.get(), task)
+            self._count_pushes(task, totals)
             totals.max_lead, totals.steps = max(totals.max_lead, servers[0].max_lead), servers[0].steps
             positions = lowest(by_server := [each.positions for each in servers])
             if survived and all(each == positions for each in by_server):
@@ -107,7 +106,7 @@ class Dispatcher:
                 working[call] = worker
                 call.when_done(self._events.put)
             while working:
-                event = self._next_event()
+                event = self._next_event(task, totals)
                 if isinstance(event, Call) and event in working:
                     try:
                         totals.add_work(working.pop(event), event.answer())
@@ -119,7 +118,7 @@ class Dispatcher:
                         failure = failure or error
                         self._unassigned.clear()
                 else:
-                    self._handle(event, task, totals)
+                    self._handle(event, task)
         except TransportError as error:
             self._cluster.form(after=error)
             return False
@@ -127,21 +126,25 @@ class Dispatcher:
             raise failure
         return True
 
-    def _next_event(self) -> _Event:
+    def _next_event(self, task: Task, totals: TaskTotals) -> _Event:
         """A call to a host that has dropped off the network never fails, so the supervisor is asked too."""
         while True:
+            self._count_pushes(task, totals)
             with suppress(Empty), progress.waiting():
                 return self._events.get(timeout=_POLL_SECONDS)
             if self._cluster.supervisor.is_outdated:
                 raise TransportError("the workers have been replaced")
 
-    def _handle(self, event: _Event, task: Task, totals: TaskTotals) -> None:
-        """A task that failed may have left events behind, which must not count for this one."""
+    def _count_pushes(self, task: Task, totals: TaskTotals) -> None:
+        """A task that failed may have left some behind, which must not count for this one."""
+        for _ in range(len(self._applied)):
+            if (push := self._applied.popleft()).task == task.number:
+                totals.add_push(push)
+
+    def _handle(self, event: _Event, task: Task) -> None:
         if isinstance(event, Failure):
             raise event
-        if isinstance(event, Applied) and event.task == task.number:
-            totals.add_push(event)
-        elif isinstance(event, _SplitWanted):
+        if isinstance(event, _SplitWanted):
             has_more = event.task == task.number and self._unassigned
             event.answer.set_result(self._unassigned.popleft() if has_more else None)
 
@@ -149,6 +152,13 @@ class Dispatcher:
         wanted = _SplitWanted(request.task, Future())
         self._events.put(wanted)
         return wanted.answer
+
+
+def _copied(value: Any) -> Any:
+    """A message's arrays are views of the whole of it, which a copy of them does not keep in memory."""
+    if isinstance(value, tuple) and hasattr(value, "_make"):
+        return value._make(map(_copied, value))
+    return value.copy() if isinstance(value, np.ndarray) else value
 
 
 def unfinished(

@@ -34,9 +34,10 @@ class TaskTotals:
     staleness_max: int = 0
     max_lead: int = 0
     steps: int = 0  # of the whole job, after the last push
+    why_no_replay: str | None = None
 
     def add_push(self, push: Applied) -> None:
-        rows, left_out, bad_samples, scored, self.probe, features, label_sums = push.report
+        rows, left_out, bad_samples, counts, scored, self.probe, features, label_sums = push.report
         self.positions.update((batches.split, batches.stop) for batches in push.batches)
         self.last_splits[push.worker] = push.batches[-1].split
         self.rows += rows
@@ -49,12 +50,19 @@ class TaskTotals:
         if left_out:
             self.left_out.update(left_out)
             self.bad_samples = sorted(self.bad_samples + bad_samples)[:MOST_BAD_SAMPLES]
-        if scored:
-            self.scorecard.add(scored.labels, scored.scores, scored.weights, scored.breakdown)
+        if counts:
+            self.scorecard.add_counts(counts)
             self.scorecard.features += features
+        if scored:
+            self.scorecard.add_breakdown(scored.labels, scored.scores, scored.weights, scored.breakdown)
             if self.predictions:
                 self.predictions.add(scored)
 
     def add_work(self, worker: int, done: WorkDone) -> None:
         self.worker_seconds[worker] = self.worker_seconds.get(worker, 0) + done.seconds
         self.bytes_sent += done.bytes_sent
+        self.why_no_replay = self.why_no_replay or done.why_no_replay
+
+
+def no_replay_note(reason: str) -> str:
+    return f"the model runs step by step, which is slower, since it {reason}; train.replay: false hides this"

@@ -1,5 +1,6 @@
 """The tasks that the pass loop gives the workers: training a pass, and scoring rows."""
 
+import logging
 import math
 from collections.abc import Callable
 from contextlib import suppress
@@ -13,7 +14,7 @@ from passes.execution.bad_rows import refuse_bad_rows, save_bad_rows
 from passes.execution.dispatch import Dispatcher
 from passes.execution.predictions import Predictions, discard_predictions
 from passes.execution.rates import rates_of
-from passes.execution.totals import TaskTotals
+from passes.execution.totals import TaskTotals, no_replay_note
 from passes.inputs.plan import Plan
 from passes.state import PassProgress, TrainerState
 from ps_trainer.clock import Pass
@@ -26,6 +27,8 @@ from ps_trainer.monitor.live.monitor import Monitor
 from ps_trainer.store.output import Output
 from ps_trainer.wire.messages import DONE, Probe, Task
 
+log = logging.getLogger("ps_trainer")
+
 _SAMPLE_ROWS, _SAMPLE_SPLITS = 20_000, 16
 _LEAST_PROBE_ROWS = 16
 
@@ -37,6 +40,7 @@ class Training:
         self._config, self._dispatcher, self._output, self._monitor = config, dispatcher, output, monitor
         self._trainable = lru_cache(dense.trainable)
         self._task_numbers = count()
+        self._has_noted_replay = False
 
     def start_from(self, state: TrainerState) -> None:
         """After a restore, the splits that were trained last are no longer those of the weights."""
@@ -75,6 +79,9 @@ class Training:
         if totals.rows:
             largest = max(plan.splits, key=attrgetter("size"))
             self._trained = [largest, max([largest, *self._trained], key=attrgetter("size"))]
+        if totals.why_no_replay and not self._has_noted_replay:
+            self._has_noted_replay = True
+            log.info(no_replay_note(totals.why_no_replay))
         if done and totals.bad_samples:
             warning = save_bad_rows(self._output, plan.pass_, totals)
             refuse_bad_rows(totals, self._config.data.max_bad_rows, f"pass {plan.pass_}")

@@ -63,6 +63,12 @@ class Rows:
         """The number of sparse features per row, or 0 when there are no rows."""
         return (len(self.offsets) - 1) // max(len(self), 1)
 
+    def ids_per_row(self) -> np.ndarray:
+        """By feature, the mean number of ids in a row."""
+        ends = np.einsum("ij->j", self.offsets[1:].reshape(len(self), -1))  # much faster than `sum(0)`
+        first_starts = ends[-1] - self.offsets[-1]  # each row starts where the one before it ends
+        return (ends - np.concatenate([[first_starts], ends[:-1]])) / len(self)
+
     def slice(self, start: int, stop: int) -> "Rows":
         """Returns the rows [start, stop), as far as they exist, without copying them."""
         stop = min(stop, len(self))

@@ -15,7 +15,7 @@ from passes.commit.restore import read_stored
 from passes.execution.bad_rows import refuse_bad_rows
 from passes.execution.dispatch import unfinished
 from passes.execution.rates import check_freeze, rates_of
-from passes.execution.totals import TaskTotals
+from passes.execution.totals import TaskTotals, no_replay_note
 from passes.inputs.partitions import Partitions
 from passes.inputs.plan import cut_holdout, plan_pass
 from passes.schedule import passes_from
@@ -32,7 +32,7 @@ from ps_trainer.store.output import Output
 from ps_trainer.store.snapshot import despite_retention, read_warm_start
 from ps_trainer.table.stats import Baseline
 from ps_trainer.wire.in_process import InProcess
-from ps_trainer.wire.messages import Applied, Begin, EndPass, Restore, Task, Work
+from ps_trainer.wire.messages import Applied, Begin, EndPass, Restore, Task, Work, WorkDone
 from ps_trainer.wire.transport import Transport
 from server.policies.base import Observer
 from server.service import Server
@@ -166,7 +166,9 @@ def _train(config: Config, pass_: Pass, splits: list[Split]) -> Iterator[Line]:
     task = Task(0, pass_, rates, config.choices, baseline, learn=True, may_pause=True)
     # A worker that is told to pause still trains the batch whose weights came with that answer.
     server.ask_self(Begin(task, {}, [0], pause_after_steps=BATCHES - 1))
-    worker.do(Work(task, unfinished(splits, {}), ask_for_more=False))
+    done = worker.do(Work(task, unfinished(splits, {}), ask_for_more=False))
+    if isinstance(done, WorkDone) and done.why_no_replay:
+        yield "Speed", no_replay_note(done.why_no_replay)
 
     totals = TaskTotals(Scorecard(config))
     for push in pushes:

@@ -7,6 +7,7 @@ from ps_trainer.data import reader
 from ps_trainer.data.rows import Breakdown, Rows
 from ps_trainer.metrics.features import FeatureCounter
 from ps_trainer.metrics.scorecard import Scorecard
+from ps_trainer.metrics.tally import Tally
 from ps_trainer.models.optimizer import FlatOptimizer
 from ps_trainer.table import shard
 from ps_trainer.table.distinct import add_by_place
@@ -45,4 +46,5 @@ def warm_up(config: Config) -> None:
     scorecard.add(
         labels, labels, None, Breakdown(np.zeros(1, np.uint64), ids, {}) if config.data.group else None
     )
+    scorecard.add_counts(Tally(config.data.label).take())
     scorecard.summary()

@@ -1,4 +1,4 @@
-"""The compiled loop that adds rows to a tally."""
+"""The compiled loops that add rows to a tally, and one tally to another."""
 
 import math
 
@@ -52,3 +52,24 @@ def count(
                 bins[column, index, NEGATIVE] += weight * (1 - label)
                 bins[column, index, POSITIVE] += weight * label
                 bins[column, index, SCORES] += weight * score
+
+
+@njit(nogil=True, cache=True)
+def take_filled(bins: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The numbers of the bins that are in use, and what they held. They are left empty."""
+    numbers, found = np.empty(len(bins), np.int32), 0
+    for number in range(len(bins)):
+        numbers[found] = number
+        found += (bins[number, NEGATIVE] != 0) | (bins[number, POSITIVE] != 0)
+    taken = np.empty((found, PER_BIN))
+    for at in range(found):
+        for column in range(PER_BIN):
+            taken[at, column], bins[numbers[at], column] = bins[numbers[at], column], 0
+    return numbers[:found], taken
+
+
+@njit(nogil=True, cache=True)
+def add_filled(bins: np.ndarray, numbers: np.ndarray, added: np.ndarray) -> None:
+    for at, number in enumerate(numbers):
+        for column in range(PER_BIN):
+            bins[number, column] += added[at, column]

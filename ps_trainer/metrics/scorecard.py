@@ -18,7 +18,7 @@ from ps_trainer.metrics.groups import (
     summarize_groups,
 )
 from ps_trainer.metrics.slices import Slices
-from ps_trainer.metrics.tally import Tally
+from ps_trainer.metrics.tally import Counts, Tally
 
 Arrays = dict[str, np.ndarray]
 
@@ -50,6 +50,15 @@ class Scorecard:
         self, labels: np.ndarray, scores: np.ndarray, weights: np.ndarray | None, breakdown: Breakdown | None
     ) -> None:
         self._tally.add(labels, scores, weights)
+        self.add_breakdown(labels, scores, weights, breakdown)
+
+    def add_counts(self, counts: Counts) -> None:
+        """For rows that were tallied elsewhere. Those with groups or slices need `add_breakdown` too."""
+        self._tally.add_counts(counts)
+
+    def add_breakdown(
+        self, labels: np.ndarray, scores: np.ndarray, weights: np.ndarray | None, breakdown: Breakdown | None
+    ) -> None:
         if breakdown:
             weights = np.ones(len(labels), np.float32) if weights is None else weights
             self._pending.append((labels, scores.reshape(labels.shape), weights, breakdown))

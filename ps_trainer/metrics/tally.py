@@ -1,12 +1,22 @@
 """Counts scores against labels, in sums and a histogram that can be merged and saved."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from ps_trainer.metrics import kernels
 from ps_trainer.metrics.summary import summarize
+
+
+class Counts(NamedTuple):
+    """A tally as it travels. Its size has a bound, however many rows it stands for."""
+
+    rows: int
+    sums: np.ndarray
+    range: np.ndarray
+    filled: np.ndarray  # the numbers of the bins that are in use
+    bins: np.ndarray
 
 
 class Tally:
@@ -27,16 +37,30 @@ class Tally:
         kernels.count(labels, scores, weights, self._sums, self._range, self._bins)
         self.rows += len(labels)
 
+    def take(self) -> Counts:
+        """What has been added. The tally is left empty."""
+        bins = kernels.take_filled(self._bins.reshape(-1, kernels.PER_BIN))
+        counts = Counts(self.rows, self._sums.copy(), self._range.copy(), *bins)
+        self.rows, self._sums[:], self._range[:] = 0, 0, (np.inf, -np.inf)
+        return counts
+
+    def add_counts(self, counts: Counts) -> None:
+        self._add_sums(counts.rows, counts.sums, counts.range)
+        kernels.add_filled(self._bins.reshape(-1, kernels.PER_BIN), counts.filled, counts.bins)
+
     def emptied(self) -> "Tally":
         """A new tally of the same labels."""
         return Tally(self._labels, regression=not self._bins.shape[1])
 
     def merge(self, other: "Tally") -> None:
-        self.rows += other.rows
-        self._sums += other._sums
+        self._add_sums(other.rows, other._sums, other._range)
         self._bins += other._bins
-        self._range[:, 0] = np.minimum(self._range[:, 0], other._range[:, 0])
-        self._range[:, 1] = np.maximum(self._range[:, 1], other._range[:, 1])
+
+    def _add_sums(self, rows: int, sums: np.ndarray, extremes: np.ndarray) -> None:
+        self.rows += rows
+        self._sums += sums
+        self._range[:, 0] = np.minimum(self._range[:, 0], extremes[:, 0])
+        self._range[:, 1] = np.maximum(self._range[:, 1], extremes[:, 1])
 
     def summary(self, threshold: float = 0.5) -> dict[str, Any]:
         """The first label's metrics, None where undefined; with several labels, each one's under "labels"."""

@@ -24,7 +24,7 @@ class LabelScale(nn.Module):
 
     def forward(self, output: Tensor) -> Tensor:
         """From the net's output to the labels' own units."""
-        mean, deviation = self._mean_and_deviation()
+        mean, deviation = self.mean_and_deviation()
         return (mean + deviation * output).float()
 
     def standardize(self, labels: Tensor) -> np.ndarray:
@@ -32,10 +32,10 @@ class LabelScale(nn.Module):
         values = labels.double()
         self.batches.add_(1).clamp_(max=self.MEMORY)
         self.moments.lerp_(torch.stack([values, values * values]).mean(1), self.batches.reciprocal())
-        mean, deviation = self._mean_and_deviation()
+        mean, deviation = self.mean_and_deviation()
         return ((values - mean) / deviation).float().numpy(force=True)
 
-    def _mean_and_deviation(self) -> tuple[Tensor, Tensor]:
+    def mean_and_deviation(self) -> tuple[Tensor, Tensor]:
         mean, square = self.moments.unbind()
         variance = torch.addcmul(square, mean, mean, value=-self.SHRINK)
         return mean, variance.clamp(min=self.LEAST_VARIANCE).sqrt()

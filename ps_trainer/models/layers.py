@@ -62,8 +62,12 @@ class SecondOrder(nn.Module):
     """The sum of the dot products of all pairs of embeddings, less their first components, as [rows, 1]."""
 
     def forward(self, batch: Batch) -> Tensor:
-        factors = batch.fields[:, :, 1:]
-        return (factors.sum(1).square() - factors.square().sum(1)).sum(1, keepdim=True) / 2
+        fields = batch.fields
+        # An embedding's gradient is the sum of all the others. As a constant, it spares autograd work.
+        others = fields.detach().sum(1, keepdim=True) - fields.detach()
+        others[:, :, 0] = 0
+        twice = (fields * others).flatten(1).sum(1, keepdim=True)
+        return twice - twice.detach() / 2
 
 
 class Tower(nn.Module):

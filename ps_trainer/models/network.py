@@ -1,8 +1,6 @@
 """Runs a model on arrays: scores for serving, gradients for training."""
 
 import math
-from contextlib import nullcontext
-from itertools import compress
 from typing import NamedTuple
 
 import numpy as np
@@ -18,11 +16,12 @@ from ps_trainer.models.batch_norm import convert_batch_norms
 from ps_trainer.models.contract import Batch, Schema
 from ps_trainer.models.dense import DenseState
 from ps_trainer.models.losses import loss_slopes, sigmoid
+from ps_trainer.models.step.autograd import Autograd, Inputs, not_by_row, to_logits
+from ps_trainer.models.step.recording import Unrepeatable
+from ps_trainer.models.step.replay import Replay
 from ps_trainer.strategies import STRATEGIES
 
 CPU = torch.device("cpu")
-
-_HALF_TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
 # Loss scales, tried in turn until no float16 gradient overflows. A scale that adapted over time would have
 # to be checkpointed. The loss is a sum over rows and not a mean, so these are lower than is usual.
@@ -30,7 +29,7 @@ _FP16_SCALES = (64.0, 1.0, 1 / 64, 1 / 4096)
 
 
 class Gradients(NamedTuple):
-    """The gradients of the weighted sum of the rows' losses. No array shares memory with the model."""
+    """The gradients of the weighted sum of the rows' losses. The next batch may overwrite them."""
 
     scores: np.ndarray  # float32 [rows, labels]
     dense: Tensor  # laid out as `DenseState.weights`, and on its device; zeros where not used
@@ -47,10 +46,12 @@ class Network:
             torch.cuda.set_device(device.index or 0)
         self._batch_norms = convert_batch_norms(model) if config.train.sync_batch_norm else []
         self._model = model.to(device)
-        self._own_loss = getattr(model, "loss", None)
         self._label_scale = model.get_submodule(label_scale.NAME) if config.choices.scale_labels else None
         self._mode = ""
         self.state = DenseState(self._model)
+        self._may_replay = config.train.replay and device == CPU and not self._batch_norms
+        self._replays: dict[tuple[int, bytes], Replay | None] = {}  # by rows, and by what is trainable
+        self.why_no_replay: str | None = None
 
     def score(
         self, dense: np.ndarray, embeddings: np.ndarray, lengths: np.ndarray, stats: np.ndarray | None = None
@@ -60,7 +61,11 @@ class Network:
             return np.empty((0, len(self._schema.labels)), np.float32)
         self._enter("score")
         with torch.no_grad():
-            output = self._model(self._batch(dense, embeddings, lengths, stats))
+            # The dense values are copied, since a model may change them in place and the caller reuses them.
+            arrays = dense.copy(), embeddings, lengths, stats
+            output = self._model(
+                Batch(self._schema, *(self._tensor(each) for each in arrays if each is not None))
+            )
         return to_scores(to_logits(output, len(dense), self._schema).numpy(force=True), self._settings)
 
     def learn(
@@ -82,13 +87,13 @@ class Network:
             return Gradients(rows.labels.copy(), nothing, np.zeros_like(trainable), embeddings.copy())
         with np.errstate(all="ignore"):
             self._enter("learn" if len(rows) > 1 else "learn from one row")
-            before = self.state.buffers()
+            step, before = self._step(len(rows), trainable), self.state.buffers()
+            stats = np.zeros((len(rows), self._schema.stats_size), np.float32) if stats is None else stats
             for scale in _FP16_SCALES if self._settings.precision == "fp16" else (1.0,):
                 torch.default_generator.manual_seed(seed % 2**64)
                 if self._device.type == "cuda":
                     torch.cuda.manual_seed(seed % 2**64)
-                batch = self._batch(rows.dense, embeddings, lengths, stats)
-                gradients = self._gradients(rows, batch, trainable, scale)
+                gradients = self._gradients(step, rows, [embeddings, lengths, stats], scale)
                 # A buffer may hold infinities by design, as a mask does, but it may not gain any.
                 if gradients and np.isfinite(self.state.buffers()).sum() >= np.isfinite(before).sum():
                     return gradients
@@ -99,43 +104,64 @@ class Network:
         for layer in self._batch_norms:
             layer.is_shared = is_shared
 
-    def _gradients(self, rows: Rows, batch: Batch, trainable: np.ndarray, scale: float) -> Gradients | None:
-        leaves = [batch.embeddings.requires_grad_(), *compress(self.state.parameters, trainable)]
-        half = _HALF_TYPES.get(self._settings.precision)
-        with torch.autocast(self._device.type, half) if half else nullcontext():
-            output = self._model(batch)
-        root = to_logits(output, len(rows), self._schema)  # where the backward pass starts
-        logits = root.numpy(force=True)
-        scores, labels = to_scores(logits, self._settings), rows.labels
-        if isinstance(self._label_scale, label_scale.LabelScale):
-            scores = self._label_scale(root.detach()).numpy(force=True)
-            labels = self._label_scale.standardize(self._tensor(labels))
-        if callable(self._own_loss):
-            root = _row_losses(self._own_loss(output.float(), self._tensor(labels).view(output.shape)), rows)
-            slopes = np.ones(root.shape, np.float32)
-        else:
-            slopes = loss_slopes(self._settings.loss, logits, scores, labels)
-        found: tuple[Tensor | None, ...] = (None,) * len(leaves)
-        if root.requires_grad:
-            # The backward pass starts from a scalar: passing `grad_outputs` makes torch import sympy.
-            weighted = slopes if rows.weights is None else slopes * rows.weights[:, None]
-            total = (root * self._tensor(weighted * scale)).sum()
-            found = torch.autograd.grad(total, leaves, allow_unused=True)
+    def may_join(self, batches: int, trainable: np.ndarray) -> bool:
+        """Whether so many full batches get the same gradients in one call to `learn` as in one call each."""
+        with np.errstate(all="ignore"):
+            self._enter("learn")
+            single = self._replay(size := self._settings.batch_size, trainable)
+            return bool(single and single.keeps_rows_apart and self._replay(batches * size, trainable))
 
-        offsets, used = self.state.offsets, np.zeros(len(trainable), bool)
-        dense = torch.zeros_like(self.state.weights)
-        for index, gradient in zip(trainable.nonzero()[0].tolist(), found[1:], strict=True):
-            if gradient is not None:
-                dense[offsets[index] : offsets[index + 1]] = gradient.to_dense().ravel()
-                used[index] = True
-        sparse = (
-            (torch.zeros_like(leaves[0]) if found[0] is None else found[0]).contiguous().numpy(force=True)
-        )
+    def _step(self, rows: int, trainable: np.ndarray) -> Autograd | Replay:
+        if rows == self._settings.batch_size or (rows, trainable.tobytes()) in self._replays:
+            return self._replay(rows, trainable) or self._autograd(trainable)
+        return self._autograd(trainable)
+
+    def _autograd(self, trainable: np.ndarray) -> Autograd:
+        return Autograd(self._model, self.state.parameters, self._schema, self._settings.precision, trainable)
+
+    def _replay(self, rows: int, trainable: np.ndarray) -> Replay | None:
+        key = rows, trainable.tobytes()
+        if self._may_replay and key not in self._replays:
+            try:
+                self._replays[key] = Replay(self._autograd(trainable), rows)
+            except Unrepeatable as reason:
+                self._replays[key] = None
+                self.state.tie()
+                if rows == self._settings.batch_size:
+                    self.why_no_replay = str(reason)
+        return self._replays.get(key)
+
+    def _gradients(
+        self, step: Autograd | Replay, rows: Rows, sparse: list[np.ndarray], scale: float
+    ) -> Gradients | None:
+        labels, mean, deviation = rows.labels, None, None
+        if isinstance(self._label_scale, label_scale.LabelScale):
+            mean, deviation = self._label_scale.mean_and_deviation()
+            labels = self._label_scale.standardize(self._tensor(labels))
+        outputs = step.forward(Inputs(*map(self._tensor, (rows.dense, *sparse, labels))))
+        logits = outputs.logits.numpy(force=True)
+        if mean is None or deviation is None:
+            scores = to_scores(logits, self._settings)
+        else:
+            scores = (mean + deviation * outputs.logits).float().numpy(force=True)
+        if outputs.losses is None:
+            slopes = loss_slopes(self._settings.loss, logits, scores, labels)
+        elif outputs.losses.ndim:
+            slopes = np.ones(outputs.losses.shape, np.float32)
+        elif rows.weights is None:  # a mean, as torch's losses give by default
+            slopes = np.array(len(rows), np.float32)
+        else:
+            raise not_by_row()
+        if rows.weights is not None:
+            slopes *= rows.weights[:, None]
+        slopes *= scale
+        dense, used, by_embedding = step.backward(self._tensor(slopes))
         if scale != 1:
-            dense, sparse = dense / scale, sparse / scale
+            dense, by_embedding = dense / scale, by_embedding / scale
+        embeddings = by_embedding.numpy(force=True)
         # Squares are summed, since a gradient whose square overflows would ruin an optimizer's state too.
-        is_finite = math.isfinite(root.detach().sum() + dense @ dense + float(np.vdot(sparse, sparse)))
-        return Gradients(scores, dense, used, sparse) if is_finite else None
+        total = outputs.root.sum().item() + (dense @ dense).item() + np.vdot(embeddings, embeddings)
+        return Gradients(scores, dense, used, embeddings) if math.isfinite(total) else None
 
     def _enter(self, mode: str) -> None:
         """Puts the model into a mode. That walks all its modules, so it is done only on a change."""
@@ -147,47 +173,13 @@ class Network:
                     if isinstance(layer, nn.modules.batchnorm._BatchNorm):
                         layer.eval()
 
-    def _batch(self, dense: np.ndarray, *sparse: np.ndarray | None) -> Batch:
-        # The dense values are copied, since a model may change them in place and the caller reuses them.
-        return Batch(
-            self._schema, *(self._tensor(each) for each in (dense.copy(), *sparse) if each is not None)
-        )
-
     def _tensor(self, array: np.ndarray) -> Tensor:
         tensor = torch.from_numpy(array)
         return tensor if self._device == CPU else tensor.pin_memory().to(self._device, non_blocking=True)
 
 
-def to_logits(output: object, rows: int, schema: Schema) -> Tensor:
-    """What a model returned, as float32 [rows, labels]."""
-    shape = (rows, len(schema.labels))
-    if isinstance(output, Tensor):
-        if output.shape == shape:
-            return output.float()
-        if shape[1] == 1 and (output.shape == (rows,) or (rows == 1 and output.ndim == 0)):  # squeezed
-            return output.float().reshape(shape)
-    returned = f"shape {list(output.shape)}" if isinstance(output, Tensor) else f"a {type(output).__name__}"
-    raise UserError(
-        f"model.name: forward returned {returned} for {rows} rows. It must return a tensor of shape "
-        f"{list(shape)}: for each row, one logit for each of data.label ({', '.join(schema.labels)})"
-    )
-
-
 def to_scores(logits: np.ndarray, settings: TrainSettings) -> np.ndarray:
     return logits.copy() if settings.regression else np.ascontiguousarray(sigmoid(logits))
-
-
-def _row_losses(losses: object, rows: Rows) -> Tensor:
-    """What a model's own loss returned, as [rows, any]."""
-    if isinstance(losses, Tensor):
-        if losses.ndim == 0 and rows.weights is None:  # a mean, as torch's losses give by default
-            return losses.expand(len(rows), 1)
-        if losses.shape[:1] == (len(rows),):
-            return losses.reshape(len(rows), -1)
-    raise UserError(
-        "model.name: loss(logits, labels) must return a tensor with one loss for each row, such as "
-        'reduction="none" gives. Their mean will do only if rows are neither weighted nor sampled'
-    )
 
 
 def pick_device(settings: TrainSettings, local_worker: int) -> torch.device:

@@ -18,10 +18,11 @@ from ps_trainer.errors import DamageError
 from ps_trainer.models.build import build_model, find_class
 from ps_trainer.models.builtin import BUILT_IN
 from ps_trainer.models.contract import Schema
-from ps_trainer.models.network import to_logits, to_scores
+from ps_trainer.models.network import to_scores
 from ps_trainer.models.program import Forward, OnTensors, Program, bind, trace
 from ps_trainer.models.program_cache import cached_program
 from ps_trainer.models.source import load_source
+from ps_trainer.models.step.autograd import to_logits
 from ps_trainer.store.output import Output
 from ps_trainer.store.snapshot import FileInfo, Manifest, read_bytes, write_bytes
 

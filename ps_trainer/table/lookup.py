@@ -125,17 +125,17 @@ class Lookup:
 
     def fold_stats(self, indexed: Indexed, scores: np.ndarray, start: int, into: list[Sums]) -> None:
         """Adds what the rows from `start` on, which got these scores, mean for their keys' stats."""
+        if not self._stats_dim:
+            return
         rows, features, part = indexed.rows, len(self._table_of), slice(start, start + len(scores))
         by_row = np.ones((len(scores), PENDING), np.float32)
         by_row[:, 1] = rows.labels[part, 0]
         by_row[:, 2] = by_row[:, 1] - scores[:, 0]
         if rows.weights is not None:
             by_row *= rows.weights[part, None]
+        offsets = rows.offsets[start * features :]
         for counted, sums in zip(self._counted, into, strict=True):
-            if sums.pending is not None:
-                _spread(
-                    by_row, rows.offsets[start * features :], features, indexed.places, counted, sums.pending
-                )
+            _spread(by_row, offsets, features, indexed.places, counted, sums.pending)
 
 
 def _counted_features(config: Config) -> np.ndarray:

@@ -9,6 +9,7 @@ from ps_trainer.clock import Pass
 from ps_trainer.config.job import Choices
 from ps_trainer.data.rows import BadRow, Breakdown
 from ps_trainer.data.splits import Split
+from ps_trainer.metrics.tally import Counts
 from ps_trainer.store.record import Ref
 from ps_trainer.store.snapshot import FileInfo
 from ps_trainer.table.keys import Keys, Sums
@@ -93,7 +94,8 @@ class Report(NamedTuple):
     rows: int
     left_out: dict[str, int]
     bad_samples: list[BadRow]
-    scored: Scored | None
+    counts: Counts | None  # of the scores, if the task asks for them
+    scored: Scored | None  # the rows themselves, only for predictions, groups or slices
     probe: Probe | None = None
     features: np.ndarray | None = None  # what a FeatureCounter counted, if the task's reports carry scores
     label_sums: np.ndarray | None = None  # what the rows add to the baseline, if they were trained on
@@ -148,6 +150,7 @@ class NextSplit(NamedTuple):  # -> Assignment, or None if there are no more
 class WorkDone(NamedTuple):
     seconds: float
     bytes_sent: int  # in both directions
+    why_no_replay: str | None = None  # what the model does that keeps it from being replayed
 
 
 # Between the pass loop and the servers

@@ -142,3 +142,17 @@ def test_each_of_several_labels_has_its_own_metrics():
     tally.add(np.stack([click[0], buy[0]], 1), np.stack([click[1], buy[1]], 1))
     each = {"click": tally_of(*click[:2]).summary(), "buy": tally_of(*buy[:2]).summary()}
     assert tally.summary() == {**each["click"], "labels": each}
+
+
+@pytest.mark.parametrize("regression", [False, True])
+def test_counts_that_are_taken_piece_by_piece_add_up_to_the_tally_of_all_rows(regression):
+    random = np.random.default_rng(0)
+    scores = random.random((3000, 2))
+    labels, weights = random.random((3000, 2)) < scores, random.random(3000)
+    whole, piece, total = (Tally(["click", "buy"], regression) for _ in range(3))
+    whole.add(labels, scores, weights)
+    for part in np.split(np.arange(3000), [0, 1, 700]):
+        piece.add(labels[part], scores[part], weights[part])
+        total.add_counts(piece.take())
+    for name, array in whole.to_arrays().items():
+        np.testing.assert_allclose(total.to_arrays()[name], array, rtol=1e-12, err_msg=name)

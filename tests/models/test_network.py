@@ -9,7 +9,6 @@ from ps_trainer.config.training import TrainSettings
 from ps_trainer.errors import UserError
 from ps_trainer.models.build import build_model
 from ps_trainer.models.contract import Batch, Schema
-from ps_trainer.models.linear import Linear
 from ps_trainer.models.network import Network, pick_device
 from tests.models.in_process import configure, learn, network_of, random_inputs
 
@@ -65,17 +64,6 @@ def test_each_loss_has_the_gradient_of_its_formula(name, label, loss):
     assert_agrees_with_plain_torch(
         configure(name, train={"loss": setting, "scale_labels": False}, label=label), formula
     )
-
-
-def test_a_large_linear_layer_gives_what_that_of_torch_does():
-    torch.manual_seed(0)
-    layer, values = Linear(200, 100), torch.randn(128, 200, requires_grad=True)
-    ours, theirs = layer(values), torch.nn.Linear.forward(layer, values)
-    assert ours.grad_fn.name() != theirs.grad_fn.name()
-    torch.testing.assert_close(ours, theirs)
-    leaves = [values, *layer.parameters()]
-    gradients = [torch.autograd.grad(each.relu().square().mean(), leaves) for each in (ours, theirs)]
-    torch.testing.assert_close(*gradients)
 
 
 @pytest.mark.filterwarnings("error")

@@ -50,7 +50,7 @@ class Driver:
         one, dense = np.ones(1, np.float32), self._dense
         sparse = Sums(np.full((1, 9), gradient, np.float32), one, one)
         update = Update(1, 1, [sparse], one, dense.weights, self._task.rates.trainable, dense.buffers)
-        push = Push(ticket, [BatchRange(worker, batch, batch + 1)], update, Report(1, {}, [], None))
+        push = Push(ticket, [BatchRange(worker, batch, batch + 1)], update, Report(1, {}, [], None, None))
         return self.ask(Step(worker, push, None if pull is None else Pull(pull, KEYS)))
 
     @property

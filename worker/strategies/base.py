@@ -8,6 +8,7 @@ import torch
 
 from ps_trainer.config import Config
 from ps_trainer.data.rows import Rows
+from ps_trainer.metrics.tally import Tally
 from ps_trainer.models.network import Gradients, Network
 from ps_trainer.table.keys import Sums
 from ps_trainer.table.lookup import Indexed, Lookup
@@ -27,6 +28,7 @@ class Computation(ABC):
         self.config, self.task, self.lookup, self.network = config, task, lookup, network
         self.rate_shares = RateShares(config)
         self._inputs = InputReader(task.baseline, config.train.regression)
+        self._tally = Tally(config.data.label, config.train.regression)
 
     @abstractmethod
     def batches_per_push(self, done: int) -> int:
@@ -88,12 +90,16 @@ class Computation(ABC):
         if used < len(rows):
             left_out = {**left_out, "non_finite": len(rows) - used}
             rows = Rows.concat([rows.slice(part.start, part.stop) for part in scores] or [rows.slice(0, 0)])
-        scored, sums = None, label_sums(rows.labels, rows.weights) if self.task.learn else None
+        counts, scored, sums = None, None, label_sums(rows.labels, rows.weights) if self.task.learn else None
         if scores and self.task.scores:
-            keep = _kept_columns(rows) if self.task.predictions else None
-            breakdown = rows.breakdown and rows.breakdown.with_own_names()
-            scored = Scored(rows.labels, np.concatenate(list(scores.values())), rows.weights, keep, breakdown)
-        return Report(used, left_out, chunk.bad_samples, scored, label_sums=sums)
+            joined = np.concatenate(list(scores.values()))
+            self._tally.add(rows.labels, joined, rows.weights)
+            counts = self._tally.take()
+            if self.task.predictions or rows.breakdown:
+                keep = _kept_columns(rows) if self.task.predictions else None
+                breakdown = rows.breakdown and rows.breakdown.with_own_names()
+                scored = Scored(rows.labels, joined, rows.weights, keep, breakdown)
+        return Report(used, left_out, chunk.bad_samples, counts, scored, label_sums=sums)
 
 
 def _kept_columns(rows: Rows) -> bytes | None:

@@ -5,12 +5,13 @@ import torch
 
 from ps_trainer.table.lookup import Indexed
 from ps_trainer.wire.messages import Report, Update, Weights
-from worker.chunks import Chunk
+from worker.chunks import Chunk, Part
 from worker.strategies.base import Computation
 
 _HALF_ASYNC_MERGED = 4
 _MOST_MERGED = 6  # merging more gains no speed, and costs AUC
 _BATCHES_PER_MERGE = 32
+_MOST_JOINED, _MOST_JOINED_ROWS = 3, 2048  # more rows gain nothing, as they no longer fit the cache
 
 
 class SummedGradients(Computation):
@@ -20,21 +21,27 @@ class SummedGradients(Computation):
         return self.config.train.accumulate
 
     def compute(self, chunk: Chunk, indexed: Indexed, weights: Weights) -> tuple[Update | None, Report]:
-        sums, stats, learned = self.lookup.new_sums(indexed), self.stats_by_key(weights), {}
-        for part in chunk.parts:
-            if gradients := self.learn(part, indexed, weights.sparse, stats, sums):
-                learned[part] = gradients
-        report = self.report(chunk, {part: each.scores for part, each in learned.items()})
-        if not learned:
+        sums, stats = self.lookup.new_sums(indexed), self.stats_by_key(weights)
+        scores: dict[Part, np.ndarray] = {}
+        spans = self._spans(chunk.parts)
+        while spans:
+            parts = spans.pop(0)
+            whole = parts[0]._replace(stop=parts[-1].stop)
+            if gradients := self.learn(whole, indexed, weights.sparse, stats, sums):
+                if not scores:
+                    dense, used = gradients.dense.clone(), gradients.used
+                else:
+                    dense, used = dense.add_(gradients.dense), used | gradients.used
+                for part in parts:
+                    scores[part] = gradients.scores[part.start - whole.start : part.stop - whole.start]
+            elif len(parts) > 1:  # only the batch that is at fault is left out
+                spans[:0] = [[part] for part in parts]
+        report = self.report(chunk, scores)
+        if not scores:
             return None, report
 
-        first, *others = learned.values()
-        dense, used = first.dense, first.used
-        for each in others:
-            dense += each.dense
-            used |= each.used
         self.clip(dense, sums, report.rows)
-        steps = -(-len(learned) // self.config.train.accumulate)
+        steps = -(-len(scores) // self.config.train.accumulate)
         update = Update(report.rows, steps, sums, self.rate_shares.of(chunk.rows))
         return self.with_dense(update, dense.div_(report.rows), used, weights), report
 
@@ -45,6 +52,20 @@ class SummedGradients(Computation):
         running = self.network.state.running_stats(weights.buffers, buffers)
         dense = gradient.numpy(force=True)
         return update._replace(dense=dense, used=used, buffers=buffers, running_stats=running)
+
+    def _spans(self, parts: list[Part]) -> list[list[Part]]:
+        """The batches that go through the model together. Small ones are cheaper in twos and threes."""
+        train, spans = self.config.train, []
+        most = 1 if train.accumulate > 1 else min(_MOST_JOINED, _MOST_JOINED_ROWS // train.batch_size)
+        while parts:
+            count = min(most, len(parts))
+            while count > 1 and parts[count - 1].stop - parts[0].start < count * train.batch_size:
+                count -= 1
+            if count < 2 or not self.network.may_join(count, self.task.rates.trainable):
+                count = 1
+            spans.append(parts[:count])
+            parts = parts[count:]
+        return spans
 
 
 class MergedGradients(SummedGradients):

@@ -1,0 +1,164 @@
+"""A replayed batch gets what autograd would give it. A model that a recording would miss is not replayed."""
+
+import numpy as np
+import pytest
+
+from ps_trainer.models.builtin import BUILT_IN
+from tests.jobs import faults
+from tests.models.in_process import HISTORY, configure, learn, network_of, random_inputs, write_model_file
+
+ROWS = 24
+NET = """
+import itertools, random
+from functools import partial
+import numpy as np
+import torch.nn.functional as F
+
+CALLS = []
+
+class Net(nn.Module):
+    def __init__(self, schema):
+        super().__init__()
+        self.first, self.out = nn.Linear(schema.width, 8), nn.Linear(8, 1)
+        self.norm, self.layer_norm = nn.BatchNorm1d(8), nn.LayerNorm(8)
+        self.conv = nn.Conv1d(1, 1, 3, padding=1)
+        self.gru, self.lstm, self.table = nn.GRU(4, 4), nn.LSTM(4, 4), nn.Embedding(5, 8)
+        self.attention, self.sparse = nn.MultiheadAttention(4, 2), nn.Embedding(5, 8, sparse=True)
+        self.calls, self.plain, self.rng = 0, torch.zeros(1), np.random.default_rng(0)
+        self.count = partial(next, itertools.count())
+        self.register_buffer("seen", torch.zeros(1))
+
+    def forward(self, batch):
+        x = self.first(batch.embeddings)
+        pairs, ids = x.view(-1, 2, 4).transpose(0, 1), (batch.dense[:, 0].abs() * 9).long() % 5
+        {line}
+        return self.out(x)
+"""
+REPLAYED = {
+    "dropout": "x = F.dropout(x.relu_(), 0.5) + torch.randn_like(x)",
+    "batch norm": "x = self.norm(x)",
+    "layer norm": "x = F.gelu(self.layer_norm(x)).softmax(1)",
+    "convolution": "x = self.conv(x[:, None])[:, 0]",
+    "gru": "x = self.gru(pairs)[0].transpose(0, 1).flatten(1)",
+    "lstm": "x = self.lstm(pairs)[0].transpose(0, 1).flatten(1)",
+    "attention": "x = self.attention(pairs, pairs, pairs, need_weights=False)[0].transpose(0, 1).flatten(1)",
+    "indexing": "x = (x + self.table(ids))[:, torch.arange(8).flip(0)].sort(1)[0] * x.max(1, True)[0]",
+    "changed constants": "x = x * torch.tensor([2.0]).add_(batch.dense.mean()) + torch.zeros(8).add_(1)",
+    "changed shapes": "y = x * 2; y.unsqueeze_(0); y.squeeze_(0); y[:, :2] = batch.dense.mul_(2); x = y",
+    "a buffer": "self.seen.add_(batch.dense.sum()); x = x * self.seen.sin()",
+}
+REFUSED = {
+    "branch": ("x = x if batch.dense.sum() > 0 else -x", "branches on a tensor's values"),
+    "mask": ("x = x + x[x > 0].sum()", "a shape that follows from them"),
+    "numpy": ("x = x * float(batch.dense.numpy().max() > 2)", "reads a tensor's values in Python"),
+    "list": ("x = x * (max(ids.tolist()) > 9)", "reads a tensor's values in Python"),
+    "counter": ("self.calls += 1; x = x * (self.calls > 2)", "changes self.calls"),
+    "global": ("CALLS.append(1)", "changes CALLS"),
+    "new buffer": ("self.seen = self.seen + 1", "changes self._buffers"),
+    "plain tensor": ("self.plain.add_(batch.dense.mean()); x = x * self.plain", "changes self.plain"),
+    "random": ("x = x * (random.random() < 2)", "changes the random numbers"),
+    "own generator": ("x = x * (self.rng.random() < 2)", "changes self.rng"),
+    "hidden state": ("x = x * self.count()", "other results than its recording"),
+    "sparse": ("x = x + self.sparse(ids)", "uses sparse tensors"),
+}
+
+
+def assert_same_as_autograd(name, rows=ROWS, train=None, error=1e-5, **data):
+    """Returns the network that may replay."""
+    configs = [
+        configure(name, train={"batch_size": rows, "replay": on, **(train or {})}, **data)
+        for on in (True, False)
+    ]
+    ours, plain = map(network_of, configs)
+    for seed, count in enumerate([rows, rows, 5, rows]):
+        inputs = random_inputs(configs[0], count, seed)
+        freeze = ("out.*", "head.*") if seed == 3 else ()
+        for network in (ours, plain):
+            network.state.weights += 0.01
+        found, expected = (learn(network, inputs, seed, freeze) for network in (ours, plain))
+        for one, other in zip(found, expected, strict=True):
+            np.testing.assert_allclose(one, other, atol=error, rtol=error)
+        np.testing.assert_allclose(ours.state.buffers(), plain.state.buffers(), atol=1e-6)
+    return ours
+
+
+def is_replayed(network):
+    return bool(network._replays) and all(network._replays.values()) and network.why_no_replay is None
+
+
+@pytest.mark.parametrize("name", BUILT_IN)
+def test_a_built_in_model_is_replayed(name):
+    assert is_replayed(assert_same_as_autograd(name, sparse=["user", "item", HISTORY]))
+
+
+@pytest.mark.parametrize(
+    "train", [{"precision": "bf16"}, {"precision": "fp16"}, {"loss": "squared"}], ids=str
+)
+def test_half_precision_and_scaled_labels_are_replayed(train):
+    assert is_replayed(assert_same_as_autograd("wide_deep", train=train))
+
+
+def test_large_products_through_numpy_are_those_of_torch():
+    many = [f"id{number}" for number in range(20)]
+    network = assert_same_as_autograd("wide_deep", rows=256, error=1e-4, sparse=many)
+    replay, _ = network._replays.values()
+    assert np.matmul in [getattr(call, "func", None) for call in replay._backward_calls]
+
+
+@pytest.mark.parametrize("kind", REPLAYED)
+def test_a_users_layers_are_replayed(tmp_path, kind):
+    network = assert_same_as_autograd(write_model_file(tmp_path, NET.format(line=REPLAYED[kind])))
+    assert is_replayed(network), network.why_no_replay
+    mixes_rows = kind in ("batch norm", "changed constants", "a buffer")
+    assert network.may_join(2, network.state.trainable(())) != mixes_rows
+
+
+@pytest.mark.parametrize("reduction", ["none", "mean"])
+def test_a_models_own_loss_is_replayed(tmp_path, reduction):
+    loss = f"    def loss(self, x, y):\n        return F.mse_loss(x, y, reduction='{reduction}')"
+    assert is_replayed(assert_same_as_autograd(write_model_file(tmp_path, NET.format(line="") + loss)))
+
+
+@pytest.mark.parametrize("kind", REFUSED)
+def test_what_a_recording_would_miss_runs_step_by_step_and_the_trial_leaves_no_trace(tmp_path, kind):
+    line, reason = REFUSED[kind]
+    assert reason in assert_same_as_autograd(write_model_file(tmp_path, NET.format(line=line))).why_no_replay
+
+
+def test_the_job_and_check_say_once_why_a_model_is_not_replayed(site):
+    site.settings["model.name"] = write_model_file(site.folder, NET.format(line=REFUSED["counter"][0]))
+    site.write_days(1, 100)
+    for console in (site.command("check", site.write_config()), site.train()):
+        assert " ".join(console.split()).count("which is slower, since it changes self.calls in Python") == 1
+
+
+def test_joined_batches_learn_what_single_ones_do_and_a_bad_one_is_left_out_alone(sites, tmp_path):
+    def spoil(columns):
+        columns["price"][40] = -1
+
+    name, states, sizes = (
+        write_model_file(tmp_path, NET.format(line="x = x + (batch.dense + 1).log()")),
+        [],
+        [],
+    )
+
+    def note_sizes():
+        def around(original, network, rows, *args, **kwargs):
+            sizes.append(len(rows))
+            return original(network, rows, *args, **kwargs)
+
+        faults.wrap("ps_trainer.models.network:Network.learn", around)
+
+    for replay in (False, True):
+        site = sites()
+        site.settings |= {"model.name": name, "train.replay": replay, "cluster.workers": 1}
+        site.settings |= {"train.strategy": "half_async", "train.merge_steps": 5}
+        site.write_pass(0, 10 * 32 + 5, edit=spoil)
+        site.write_days(1)
+        sizes.clear()
+        site.train(note_sizes)
+        assert site.passes("left_out")[0] == {"non_finite": 32}
+        states.append(site.state())
+    assert sizes == [96, 32, 32, 32, 64, 96, 64, 5]
+    for key, array in states[0].items():
+        np.testing.assert_allclose(states[1][key], array, atol=1e-4, rtol=1e-4, err_msg=key)
