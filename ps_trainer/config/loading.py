@@ -103,7 +103,8 @@ def _variable(name: str, key: str) -> str:
 
 def _anchor(settings: dict[str, Any], folder: Path) -> dict[str, Any]:
     data, model = settings["data"], settings["model"]
-    for section, key in (settings, "output"), (settings, "warm_start"), (settings["holdout"], "path"):
+    paths = [(settings, "output"), (settings, "warm_start"), (settings["holdout"], "path")]
+    for section, key in *paths, (settings["cluster"], "secret_file"):
         section[key] = section[key] and _absolute(section[key], folder)
     for section in data, *settings["stages"]:
         if section["path"]:

@@ -1,6 +1,7 @@
 """The secret of `cluster.secret_file`, from which all of a job's processes derive the same keys."""
 
 import os
+import re
 import shlex
 import stat
 
@@ -30,17 +31,21 @@ def read_secret(path: str) -> Secret:
     try:
         with open(path, "rb") as file:
             content, mode = file.read(LONGEST + 1), os.fstat(file.fileno()).st_mode
+    except FileNotFoundError:
+        if re.search(rf"[A-Za-z0-9+=]{{{SHORTEST}}}$", path):  # it must not be shown
+            raise _unusable("names no file, and looks like the secret itself") from None
+        raise _unusable(f"there is no file {path}", path) from None
     except OSError as error:
-        problem = f"cannot read {path} ({error.strerror})"
-    else:
-        if len(content) > LONGEST:
-            problem = f"{path} holds more than {LONGEST:,} bytes, so it seems to be another file"
-            path = "job.secret"  # the command below must not overwrite that file
-        elif len(content := content.strip()) < SHORTEST:
-            problem = f"{path} holds {len(content)} bytes, but a secret needs {SHORTEST} random ones or more"
-        else:
-            return Secret(content, bool(mode & stat.S_IROTH))
-    raise UserError(
-        f"cluster.secret_file: {problem}. Give every host a copy of the same secret; to make one, run "
-        f"(umask 077; openssl rand -hex 32 > {shlex.quote(path)})"
+        raise _unusable(f"cannot read {path} ({error.strerror})") from None
+    if len(content) > LONGEST:
+        raise _unusable(f"{path} holds more than {LONGEST:,} bytes, so it seems to be another file")
+    if len(content := content.strip()) < SHORTEST:
+        raise _unusable(f"{path} holds {len(content)} bytes, but a secret needs {SHORTEST} random ones", path)
+    return Secret(content, bool(mode & stat.S_IROTH))
+
+
+def _unusable(problem: str, new_path: str = "job.secret") -> UserError:
+    return UserError(
+        f"cluster.secret_file: {problem}. Give every host a file with the same secret; to make one, run "
+        f"(umask 077; openssl rand -hex 32 > {shlex.quote(new_path)})"
     )

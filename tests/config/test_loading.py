@@ -157,3 +157,8 @@ def test_a_broken_file_is_explained(tmp_path, content, expected):
         load(tmp_path / "job.yaml")
     assert "job.yaml" in str(caught.value)
     assert expected in str(caught.value)
+
+
+def test_the_secret_file_is_found_beside_the_config(loaded, tmp_path):
+    config = loaded("cluster.transport=zmq", "cluster.secret_file=job.secret")
+    assert config.cluster.secret_file == str(tmp_path / "job.secret")

@@ -106,7 +106,7 @@ def test_strangers_and_noise_change_nothing_and_the_secret_shows_nowhere(site):
         ([], None),
         (["cluster.address=[::1]:29400"], "uses TCP ports and has no cluster.secret_file"),
         (["cluster.address=[::1]:29400", "cluster.secret_file=secret"], None),
-        (["cluster.secret_file=public"], "every user of this host may read public"),
+        (["cluster.secret_file=public"], "every user of this host may read /"),
         (["cluster.secret_file=secret", "train.strategy=collective"], "which no secret protects"),
     ],
 )
@@ -125,13 +125,15 @@ def test_check_says_what_stays_open(site, overrides, warning):
 @pytest.mark.parametrize(
     ("content", "override", "words"),
     [
-        (None, "seed=0", "cannot read secret (No such file or directory)"),
+        (None, "seed=0", "there is no file /"),
+        (None, f"cluster.secret_file={'hunter2' * 5}", "looks like the secret itself"),
+        (None, "cluster.secret_file=.", "(Is a directory)"),
         ("\n", "seed=0", "secret holds 0 bytes"),
         ("hunter2hunter2", "seed=0", "secret holds 14 bytes"),
         ("x" * 5000, "seed=0", "seems to be another file"),
         ("x" * 32, "cluster.transport=rpc", "set cluster.transport to zmq"),
     ],
-    ids=["missing", "empty", "short", "long", "rpc"],
+    ids=["missing", "pasted", "folder", "empty", "short", "long", "rpc"],
 )
 def test_a_secret_that_would_not_protect_the_job_is_refused(site, content, override, words):
     if content:
