@@ -14,6 +14,7 @@ import pytest
 from ps_trainer.launch.channel import Done, Termination
 from ps_trainer.launch.rendezvous.tls import TlsChannel
 from ps_trainer.wire.secret import Secret
+from tests.launch.network import ADDRESSES
 from tests.launch.stage import all_dead, free_port, listening_ports, needs_mpirun, placed, write_secret
 from tests.waiting import wait_until
 
@@ -113,6 +114,16 @@ def assert_private_until_the_end(stage, jobs):
 @needs_mpirun
 def test_under_mpirun_on_one_host_the_ranks_meet_in_a_private_folder(stage):
     assert_private_until_the_end(stage, [stage.start("mpirun", "-n", 2, *stage.actor, ZMQ)])
+
+
+@needs_mpirun
+def test_under_mpirun_on_several_hosts_they_use_ports_and_the_secret(stage, network):
+    write_secret(stage.folder / "secret")
+    job = stage.start(*network.mpirun, *stage.actor, ZMQ, "cluster.secret_file=secret")
+    roles = stage.generation(1, roles=2).values()
+    assert {(role["address"], role["folder"]) for role in roles} == {(ADDRESSES[host], None) for host in "ab"}
+    stage.cue("server-0", "finish")
+    assert stage.outcome(job) == (0, "")
 
 
 def start_as_torchrun_does(stage, port, **environment):
