@@ -57,11 +57,12 @@ class Pair:
             serve(self._other)
         else:
             self.host, make = BETWEEN_PROCESSES[kind]
-            ports, self._to_peer = os.pipe()
+            (ports, self._to_peer), (self._joined, joined) = os.pipe(), os.pipe()
             self.pid = os.fork()  # before either transport has threads
             if not self.pid:
                 os.close(self._to_peer)
-                self._follow(make(1, self.host, folder), ports)
+                self._follow(make(1, self.host, folder), ports, joined)
+            os.close(joined)
             self.transport = make(0, self.host, folder)
         self.join()
 
@@ -73,6 +74,8 @@ class Pair:
         else:
             os.write(self._to_peer, b"%d" % port)
         self.transport.join(self.generation, self.host, port, 2)
+        if not self._other:
+            assert os.read(self._joined, 1)  # rank 1 may still be joining when rank 0 has
 
     def call(self, request, timeout=None):
         return self.transport.call(1, request, timeout)
@@ -82,12 +85,13 @@ class Pair:
             with suppress(ProcessLookupError):
                 os.kill(self.pid, signal.SIGKILL)
 
-    def _follow(self, transport, ports):
+    def _follow(self, transport, ports, joined):
         try:
             serve(transport)
             while port := os.read(ports, 10):
                 self.generation += 1
                 transport.join(self.generation, self.host, int(port), 2)
+                os.write(joined, b"!")
         finally:
             os._exit(0)
 

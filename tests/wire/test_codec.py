@@ -68,7 +68,7 @@ def test_the_sender_may_change_an_array_at_once_and_the_receiver_copies_nothing(
         Choices((2.0, math.inf), False),
         Probe(1, (-math.inf, math.nan)),
         Assignment(0, Split(ODD_NAME, 0, 1, 2, mixed_with=(Split("é", 0, 1, 2),)), DONE, (1, 2)),
-        Report(1, {ODD_NAME: 2}, [BadRow(ODD_NAME, 3, "\ud83d\ude00 is not 😀")], None),
+        Report(1, {ODD_NAME: 2}, [BadRow(ODD_NAME, 3, "\ud83d\ude00 is not 😀")], None, None),
         Scored(
             np.ones(1), np.ones(1), None, b"", Breakdown(None, np.ones(1, np.uint64), {2**64 - 1: ODD_NAME})
         ),

@@ -75,7 +75,7 @@ def old_generations_leave_nothing_open(pair):
     before, waiting = held(), pair.call("answer later")
     for _ in range(10):
         pair.join()
-        pair.call("call back").answer()
+        pair.call(Hello()).answer()
     wait_until(lambda: all(np.less_equal(held(), before)), "the old sockets and threads are gone", TIMEOUT)
     with pytest.raises(TransportError):
         waiting.answer()
