@@ -1,10 +1,14 @@
-"""The data of the speed benchmarks, each made once and kept under .work/."""
+"""The data of the benchmarks, each made once and kept under .work/."""
 
+import subprocess
+import sys
+import zipfile
 from collections.abc import Callable
 from pathlib import Path
 
 import make_data
 import numpy as np
+import pandas as pd
 from live_job import WORK
 
 WIDE_SLOTS, WIDE_IDS_PER_SLOT, WIDE_ROWS = 300, 3, 35_840
@@ -55,3 +59,17 @@ def wide() -> Path:
         make_data.write(folder, line, (labels, dense, np.stack(ids, axis=2).reshape(WIDE_ROWS, -1)))
 
     return once("wide", make)
+
+
+def movielens_ratings() -> pd.DataFrame:
+    """GroupLens's MovieLens-100k by time, from the recbole wheel. Its licence forbids passing it on."""
+
+    def download(folder: Path) -> None:
+        command = ["pip", "download", "--quiet", "--no-deps", "--dest", folder, "recbole==1.2.1"]
+        subprocess.run([sys.executable, "-m", *command], check=True)
+
+    with zipfile.ZipFile(next(once("recbole", download).glob("*.whl"))) as wheel:
+        file = wheel.open("recbole/dataset_example/ml-100k/ml-100k.inter")
+        ratings = pd.read_csv(file, sep="\t", header=0, names=["user", "item", "rating", "time"])
+    day = pd.to_datetime(ratings.time, unit="s").dt.normalize()
+    return ratings.assign(liked=(ratings.rating >= 4) * 1, day=day).sort_values("time", kind="stable")

@@ -12,7 +12,6 @@ import argparse
 import subprocess
 import sys
 import tempfile
-import zipfile
 from collections.abc import Iterator
 from datetime import datetime
 from pathlib import Path
@@ -21,7 +20,7 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 import vowpalwabbit
-from datasets import once
+from datasets import movielens_ratings, once
 from live_job import COMMAND, WORK
 from sklearn.metrics import log_loss, roc_auc_score
 
@@ -69,17 +68,11 @@ def flights() -> DataSet:
 
 
 def movielens() -> DataSet:
-    """GroupLens's MovieLens-100k by the day, out of the recbole wheel. Its licence forbids passing it on."""
+    """GroupLens's MovieLens-100k by the day."""
 
     def make(folder: Path) -> None:
-        with tempfile.TemporaryDirectory() as scratch:
-            download = ["pip", "download", "--quiet", "--no-deps", "--dest", scratch, "recbole==1.2.1"]
-            subprocess.run([sys.executable, "-m", *download], check=True)
-            with zipfile.ZipFile(next(Path(scratch).glob("*.whl"))) as wheel:
-                file = wheel.open("recbole/dataset_example/ml-100k/ml-100k.inter")
-                ratings = pd.read_csv(file, sep="\t", header=0, names=["user", "item", "rating", "time"])
-        ratings = ratings.sort_values("time", kind="stable").assign(liked=lambda each: (each.rating >= 4) * 1)
-        for day, rows in ratings.groupby(pd.to_datetime(ratings.time, unit="s").dt.strftime("%Y%m%d")):
+        ratings = movielens_ratings()
+        for day, rows in ratings.groupby(ratings.day.dt.strftime("%Y%m%d")):
             (folder / day).mkdir(exist_ok=True)
             rows[["liked", "user", "item"]].to_csv(folder / day / "ratings.csv", index=False)
 

@@ -85,7 +85,7 @@ def small(repeats: int) -> Iterator[Line]:
 
 def merging(repeats: int) -> Iterator[Line]:
     yield "Model", "Held-out AUC", "With one push a batch", "Difference", "Speed over that"
-    for name in BUILT_IN:
+    for name in (name for name in BUILT_IN if name not in ("esmm", "two_tower")):  # those need other data
         settings = {"model.name": name, "passes.dump_every": 1}
         if name == "din":  # it needs a history that shares the table of another feature
             history = {"name": "history", "column": "C1", "sequence": 2, "table": "C0"}

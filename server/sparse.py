@@ -39,6 +39,9 @@ class SparseShard:
     def counts(self, found: list[Found]) -> list[np.ndarray]:
         return [table.counts(each.rows) for table, each in zip(self.tables, found, strict=True)]
 
+    def shows(self, found: list[Found]) -> list[np.ndarray]:
+        return [table.shows(each.rows) for table, each in zip(self.tables, found, strict=True)]
+
     def step(self, found: list[Found], gradients: list[Sums], rates: np.ndarray, day: int) -> None:
         for table, each, update in zip(self.tables, found, gradients, strict=True):
             table.push(*each, update, rates, day)

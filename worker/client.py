@@ -39,12 +39,18 @@ class Exchange(NamedTuple):
 
 class Client:
     def __init__(
-        self, transport: Transport, worker: int, servers: int, lookup: Lookup, dense_size: int
+        self,
+        transport: Transport,
+        worker: int,
+        servers: int,
+        lookup: Lookup,
+        dense_size: int,
+        with_shows: bool,
     ) -> None:
         self.bytes_sent = 0
         self._transport, self._worker, self._lookup = transport, worker, lookup
         self._slices = dense_slices(dense_size, servers)
-        self._tickets = count()
+        self._tickets, self._with_shows = count(), with_shows
 
     def index(self, chunk: Chunk) -> IndexedChunk:
         return IndexedChunk(next(self._tickets), chunk, self._lookup.index(chunk.rows, len(self._slices)))
@@ -53,7 +59,7 @@ class Client:
         calls = []
         for server in range(len(self._slices)):
             pushed = self._push(push, server) if push else None
-            pulled = Pull(pull.ticket, _keys(pull.indexed, server)) if pull else None
+            pulled = Pull(pull.ticket, _keys(pull.indexed, server), self._with_shows) if pull else None
             calls.append(self._transport.call(server, Step(self._worker, pushed, pulled)))
         return Exchange(pull, calls)
 
@@ -67,6 +73,7 @@ class Client:
             sparse=_joined(each.sparse for each in answers),
             counts=_joined(each.counts for each in answers),
             absent=_joined(each.absent for each in answers),
+            shows=_joined(each.shows for each in answers),
             dense=np.concatenate([each.dense for each in answers]),
         )
 

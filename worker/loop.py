@@ -109,7 +109,14 @@ class Worker:
         self._network = Network(config, build_model(config), self._device)
         self._counter = FeatureCounter(config, self._lookup.feature_groups)
         on_servers = 0 if self._strategy.all_reduces else len(self._network.state.weights)
-        self._client = Client(self._transport, self._index, config.cluster.servers, self._lookup, on_servers)
+        self._client = Client(
+            self._transport,
+            self._index,
+            config.cluster.servers,
+            self._lookup,
+            on_servers,
+            bool(self._network.in_batch),
+        )
 
     def _computation(self, config: Config, task: Task) -> Computation:
         parts = config, task, self._lookup, self._network
@@ -155,6 +162,7 @@ class Worker:
                 seed=config.seed,
                 regression=config.train.regression,
                 training=training,
+                keeps_groups=training and config.ranks_within_groups,
             )
         return self._readers[key]
 

@@ -29,7 +29,7 @@ def fit(old: Config, new: Config, stored: Arrays, initial: Arrays, *, warm: bool
             f"data: the checkpoint's model takes its columns in the order {', '.join(before)}, "
             f"but the config gives {', '.join(now)}. Keep each column in its place, or train a new output"
         )
-    if old.train.regression and old.choices.scale_labels != new.choices.scale_labels and new.train.regression:
+    if any(old.regressions) and any(new.regressions) and old.choices.scale_labels != new.choices.scale_labels:
         raise UserError(
             f"train.scale_labels: it is {str(old.choices.scale_labels).lower()} in the checkpoint, "
             f"whose weights would now give scores in other units. {_ADVICE}"
@@ -107,7 +107,7 @@ def _has_moved(old: Config, new: Config) -> bool:
 def _widths(config: Config) -> list[dict[str, int]]:
     data, tables = config.data, config.tables
     sparse = {each.name: tables[each.table_name].dim for each in data.sparse}
-    return [dict.fromkeys(data.label, 1), {each.name: each.size for each in data.dense}, sparse]
+    return [dict.fromkeys(data.label_names, 1), {each.name: each.size for each in data.dense}, sparse]
 
 
 def _inputs(config: Config) -> list[str]:
@@ -115,7 +115,7 @@ def _inputs(config: Config) -> list[str]:
     data = config.data
     dense = [f"{each.name}[{each.size}]" if each.size > 1 else each.name for each in data.dense]
     sparse = [f"{each.name}[{each.sequence}]" if each.sequence else each.name for each in data.sparse]
-    return [*data.label, *dense, *sparse]
+    return [*data.label_names, *dense, *sparse]
 
 
 def _model(config: Config) -> str:

@@ -19,7 +19,7 @@ def inherit(config: Config, output: Output, donefile: Donefile) -> Config:
         source = Config.model_validate(
             read_warm_start(config.warm_start, config.storage_options, read_manifest).config
         )
-        if source.train.regression:  # its weights give scores in its own units
+        if any(source.regressions):  # its weights give scores in its own units
             return config.choosing(config.choices._replace(scale_labels=source.choices.scale_labels))
     return config.choosing(config.choices)
 

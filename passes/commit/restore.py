@@ -138,7 +138,7 @@ def read_stored(config: Config, net: DenseNet, output: Output, ref: Ref, *, warm
             f"its model has learned up to {to_datetime(seen_until):%Y%m%d %H:%M}, and passes.days starts "
             "before that. Up to there the metrics flatter, since it has seen those rows or later ones"
         )
-    same_metrics = old.data.label == config.data.label and old.train.regression == config.train.regression
+    same_metrics = old.data.label_names == config.data.label_names and old.regressions == config.regressions
     return Stored(chain, dense, arrays["tallies"] if same_metrics else {}, notes, whole)
 
 

@@ -57,9 +57,10 @@ class Predictions:
     def _columns(self, scored: Scored) -> dict[str, Any]:
         import pyarrow as pa
 
-        columns = {"label": scored.labels[:, 0], "score": scored.scores[:, 0]}
+        labels = [pa.array(each, from_pandas=True) for each in scored.labels.T]  # an unknown one is null
+        columns = {"label": labels[0], "score": scored.scores[:, 0]}
         for number, name in enumerate(self._labels[1:], 1):
-            columns |= {f"label_{name}": scored.labels[:, number], f"score_{name}": scored.scores[:, number]}
+            columns |= {f"label_{name}": labels[number], f"score_{name}": scored.scores[:, number]}
         if scored.keep:
             kept = pa.ipc.open_stream(scored.keep).read_all()
             for name in kept.column_names:

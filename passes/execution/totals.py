@@ -37,7 +37,7 @@ class TaskTotals:
     why_no_replay: str | None = None
 
     def add_push(self, push: Applied) -> None:
-        rows, left_out, bad_samples, counts, scored, self.probe, features, label_sums = push.report
+        rows, left_out, bad_samples, counts, scored, self.probe, features, label_sums, hits = push.report
         self.positions.update((batches.split, batches.stop) for batches in push.batches)
         self.last_splits[push.worker] = push.batches[-1].split
         self.rows += rows
@@ -47,6 +47,8 @@ class TaskTotals:
         self.staleness_max = max(self.staleness_max, push.staleness)
         if label_sums is not None:
             self.label_sums += label_sums
+        if hits is not None:
+            self.scorecard.hits += hits
         if left_out:
             self.left_out.update(left_out)
             self.bad_samples = sorted(self.bad_samples + bad_samples)[:MOST_BAD_SAMPLES]

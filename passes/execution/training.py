@@ -56,9 +56,9 @@ class Training:
             task = self._task(pass_, predictions=bool(totals.predictions), may_pause=True)
             if not self._run(task, splits, totals, progress):
                 return False
-            progress.before = self._summary(totals) if guard.has_limits(config.guard) else None
+            progress.before = self._watched(totals) if guard.has_limits(config.guard) else None
         elif guard.has_limits(config.guard) and splits:
-            progress.before = self._summary(self._score_sample(plan))
+            progress.before = self._watched(self._score_sample(plan))
         return True
 
     def train(self, plan: Plan, progress: PassProgress, lr_factor: float) -> bool:
@@ -118,7 +118,9 @@ class Training:
         batches = math.ceil(max(_SAMPLE_ROWS, 2 * least) / (len(splits[::stride]) * batch_size))
         while True:
             totals = self._score(pass_, splits[::stride], batches)
-            if totals.rows >= least or (stride == 1 and batches * batch_size >= least):
+            known = self._watched(totals)["rows"]  # fewer, if the label is not known in every row
+            has_read_all = stride == 1 and totals.rows + totals.left_out.total() < batches * batch_size
+            if known >= least or has_read_all:
                 return totals
             stride, batches = math.ceil(stride / 4), 4 * batches
 
@@ -146,7 +148,12 @@ class Training:
     def _predictions(self, pass_: Pass, progress: PassProgress) -> Predictions | None:
         if not self._config.passes.save_predictions:
             return None
-        return Predictions(self._config.data.label, self._output, pass_, progress.prediction_files)
+        return Predictions(self._config.data.label_names, self._output, pass_, progress.prediction_files)
+
+    def _watched(self, totals: TaskTotals) -> dict[str, Any]:
+        """The metrics of the label that the guard judges by."""
+        summary = self._summary(totals)
+        return dict(summary.get("labels", {}).get(self._config.guard.label, summary))
 
     def _summary(self, totals: TaskTotals) -> dict[str, Any]:
         return totals.scorecard.summary(self._config.monitor.threshold)

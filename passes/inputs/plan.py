@@ -30,7 +30,8 @@ class Plan(NamedTuple):
         ignored = {"storage_options", "max_bad_rows", "on_missing", "overdue_minutes", "late_hours"}
         reading = config.data.model_dump(mode="json", exclude=ignored), config.seed, train.batch_size
         scoring = train.score, train.regression, config.passes.save_predictions
-        parts = [(pass_.start, pass_.end, pass_.minutes), files, splits, reading, scoring]
+        parts: list[object] = [(pass_.start, pass_.end, pass_.minutes), files, splits, reading, scoring]
+        parts += ["whole groups"] * config.ranks_within_groups
         return checksum(json.dumps(parts).encode())
 
 

@@ -1,10 +1,10 @@
-"""The commands that use a trained model: `predict`, `serve` and `export`."""
+"""The commands that use a trained model: `predict`, `embed`, `serve` and `export`."""
 
 import os
 import re
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -13,6 +13,9 @@ from ps_trainer.errors import UserError
 from ps_trainer.monitor.wording import plural, printable
 from ps_trainer.storage import redact
 from ps_trainer.store.output import Output
+
+if TYPE_CHECKING:
+    from ps_trainer.serving.results import ResultFile
 
 
 def predict(
@@ -25,11 +28,7 @@ def predict(
     ] = False,
 ) -> None:
     """Score files with the latest dump. Rows stay in order, and labels are optional."""
-    from ps_trainer.serving.results import ResultFile
-
-    result = ResultFile(out)
-    if os.path.realpath(out) in map(os.path.realpath, files):
-        raise UserError(f"--out {redact(out)} is one of the files to score; choose another name")
+    result = _result_beside(files, out)
 
     from ps_trainer.serving.dumps import DumpFollower
     from ps_trainer.serving.files import BadRowError, SkippedRows, predict_files
@@ -43,6 +42,23 @@ def predict(
         warning = f"warning: left out {plural(skipped.count, 'bad row')}. The first: {skipped.first}"
         typer.echo(printable(warning), err=True)
     typer.echo(f"Scored {plural(rows, 'row')} with the dump of {follower.pass_} into {redact(out)}")
+
+
+def embed(
+    output: OutputFolder,
+    files: DataFiles,
+    tower: Annotated[str, typer.Option(metavar="NAME", help="One of model.args.towers.")],
+    out: OutFile,
+) -> None:
+    """Write one tower's vectors for the rows of files, such as a catalogue, beside that tower's columns."""
+    result = _result_beside(files, out)
+
+    from ps_trainer.serving.dumps import DumpFollower
+    from ps_trainer.serving.vectors import embed_files
+
+    follower = DumpFollower(Output(output))
+    rows = embed_files(follower.model, files, tower, result)
+    typer.echo(f"Wrote {plural(rows, 'vector')} from the dump of {follower.pass_} to {redact(out)}")
 
 
 def export(
@@ -88,6 +104,15 @@ def serve(
     from ps_trainer.launch.serve import serve
 
     raise typer.Exit(serve(output, host, port, name, token, processes or fair_share(cores, [cores])))
+
+
+def _result_beside(files: list[str], out: str) -> "ResultFile":
+    from ps_trainer.serving.results import ResultFile
+
+    result = ResultFile(out)
+    if os.path.realpath(out) in map(os.path.realpath, files):
+        raise UserError(f"--out {redact(out)} is one of the files to score; choose another name")
+    return result
 
 
 def _read_token(path: Path) -> bytes:

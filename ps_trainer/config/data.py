@@ -3,13 +3,23 @@
 import re
 from collections import Counter
 from collections.abc import Iterable, Mapping
+from functools import cached_property
 from itertools import islice, pairwise
 from operator import not_
 from typing import Any, Literal, Self, TypeVar
 
-from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, field_validator, model_validator
+from pydantic import (
+    Field,
+    NonNegativeFloat,
+    PositiveFloat,
+    PositiveInt,
+    field_serializer,
+    field_validator,
+    model_validator,
+)
 
 from ps_trainer.config.embedding import TableSettings
+from ps_trainer.config.labels import Label, is_regression
 from ps_trainer.config.section import Section
 
 _RANGE = re.compile(r"(?P<prefix>.*?)(?P<first>\d+)\.\.(?P=prefix)?(?P<last>\d+)")
@@ -126,8 +136,8 @@ class DataSettings(Section):
     """A program and its arguments. Each file is piped through it, and what it prints is read."""
     columns: tuple[str, ...] | None = None
     """Names in order, for files that carry none."""
-    label: tuple[str, ...] = Field(min_length=1)
-    """The column to predict, or a list of them. The first counts as the click."""
+    label: tuple[Label, ...] = Field(min_length=1)
+    """The column to predict, or a list of names and mappings. The first counts as the click."""
     weight: str | None = None
     """A column of sample weights."""
     dense: tuple[DenseFeature, ...] = ()
@@ -156,7 +166,33 @@ class DataSettings(Section):
         """The places that a row takes in a batch even if all its cells are empty."""
         return sum(each.size for each in self.dense) + sum(each.sequence or 1 for each in self.sparse)
 
-    @field_validator("columns", "label", "keep", "slices")
+    @cached_property
+    def labels(self) -> tuple[Label, ...]:
+        """Use this and not `label`, which holds only the name of a label that has no other settings."""
+        return tuple(Label(name=each) if isinstance(each, str) else each for each in self.label)
+
+    @cached_property
+    def label_names(self) -> tuple[str, ...]:
+        return tuple(each.name for each in self.labels)
+
+    def regressions(self, default: bool) -> tuple[bool, ...]:
+        """By label, whether it is any number. `default` is for those without a loss of their own."""
+        return tuple(is_regression(each.loss) if each.loss else default for each in self.labels)
+
+    @field_validator("label")
+    @classmethod
+    def _expand_labels(cls, labels: tuple[Label, ...]) -> tuple[Label | str, ...]:
+        named = _not_too_many((each, name) for each in labels for name in _expand(each.name))
+        return tuple(
+            name if each == Label(name=each.name) else each.model_copy(update={"name": name})
+            for each, name in named
+        )
+
+    @field_serializer("label")
+    def _as_written(self, labels: tuple[Any, ...]) -> tuple[Any, ...]:
+        return labels
+
+    @field_validator("columns", "keep", "slices")
     @classmethod
     def _expand_names(cls, names: tuple[str, ...] | None) -> tuple[str, ...] | None:
         return names and _not_too_many(name for written in names for name in _expand(written))
@@ -195,12 +231,18 @@ class DataSettings(Section):
             names = Counter(getattr(item, "name", item) for item in getattr(self, key) or ())
             if twice := [name for name, count in names.items() if count > 1]:
                 raise ValueError(f'data.{key} names "{twice[0]}" twice')
+        for at, label in enumerate(self.labels):
+            if label.given is not None and label.given not in self.label_names[:at]:
+                raise ValueError(
+                    f'the label "{label.name}" is given "{label.given}", which is no label before it; '
+                    "list that one earlier in data.label"
+                )
         crosses = {feature.name for feature in self.sparse if feature.cross}
         for feature in (*self.dense, *self.sparse):
             sources = getattr(feature, "cross", ())
             if nested := crosses.intersection(sources):
                 raise ValueError(f'"{feature.name}" crosses the cross "{min(nested)}"; list all its parts')
-            if leaked := set(self.label).intersection(sources or [feature.column_name]):
+            if leaked := set(self.label_names).intersection(sources or [feature.column_name]):
                 raise ValueError(f'"{min(leaked)}" is a label, so it cannot be a feature too')
             column = feature.column_name
             is_list = feature.separator or feature.brackets or getattr(feature, "size", 1) > 1

@@ -13,6 +13,7 @@ from ps_trainer.config.cluster import ClusterSettings, MonitorSettings
 from ps_trainer.config.data import DataSettings, SparseFeature
 from ps_trainer.config.days import parse_pass
 from ps_trainer.config.embedding import HALF_LIVES, EmbeddingSettings, TableSettings
+from ps_trainer.config.labels import RANKING_LOSSES, LossTerm
 from ps_trainer.config.passes import (
     DumpSettings,
     GuardSettings,
@@ -65,7 +66,21 @@ class Config(Section):
         """What is left open has the value for a new output."""
         stats, scale = self.embedding.stats, self.train.scale_labels
         scale = ":" not in self.model.name if scale is None else scale
-        return Choices(HALF_LIVES if stats is None else stats, scale and self.train.regression)
+        return Choices(HALF_LIVES if stats is None else stats, scale and any(self.regressions))
+
+    @cached_property
+    def losses(self) -> tuple[tuple[LossTerm, ...], ...]:
+        """The terms of each label's loss."""
+        return tuple(label.loss or self.train.loss for label in self.data.labels)
+
+    @cached_property
+    def regressions(self) -> tuple[bool, ...]:
+        """By label, whether it is any number and not one of two classes."""
+        return self.data.regressions(self.train.regression)
+
+    @cached_property
+    def ranks_within_groups(self) -> bool:
+        return any(term.name in RANKING_LOSSES for terms in self.losses for term in terms)
 
     def choosing(self, choices: Choices) -> "Config":
         """Returns the settings with these values for what was left open."""
@@ -137,7 +152,7 @@ class Config(Section):
 
     @model_validator(mode="after")
     def _fits_together(self) -> Self:
-        found = [*self._conflicts_of_time(), *self._conflicts_of_training()]
+        found = [*self._conflicts_of_time(), *self._conflicts_of_training(), *self._conflicts_of_labels()]
         if self.data.split_mb < 0.0001:
             found.append(f"data.split_mb: {self.data.split_mb:g} is less than a row; write 0.0001 or more")
         if found:
@@ -180,19 +195,36 @@ class Config(Section):
             yield f"train.sync_batch_norm: needs train.strategy collective, and it is {name}; change either"
         if self.train.sync_batch_norm and self.train.precision == "fp16":
             yield "train.sync_batch_norm: would hang when fp16 repeats a batch; use train.precision bf16"
-        if not self.train.regression:
-            return
+
+    def _conflicts_of_labels(self) -> Iterator[str]:
+        names, guard = self.data.label_names, self.guard
+        is_number = dict(zip(names, self.regressions, strict=True))
+        if self.ranks_within_groups and not self.data.group:
+            yield "data.group: pairwise and softmax rank within it; set it to a column, such as the request"
+        for label in self.data.labels:
+            if label.given and is_number[label.given]:
+                yield f'data.label[{label.name}].given: "{label.given}" is a number; name a label of 0 and 1'
+        if guard.label is not None and guard.label not in names:
+            yield f'guard.label: "{guard.label}" is not in data.label; choose from {", ".join(names)}'
+        watches_number, all_numbers = is_number.get(guard.label or names[0]), all(self.regressions)
         needs_classes = {
-            "data.negative_rate": self.data.negative_rate < 1,
-            "guard.min_auc": self.guard.min_auc is not None,
-            "guard.max_auc_drop": self.guard.max_auc_drop is not None,
+            "data.negative_rate": all_numbers and self.data.negative_rate < 1,
+            "guard.min_auc": watches_number and guard.min_auc is not None,
+            "guard.max_auc_drop": watches_number and guard.max_auc_drop is not None,
         }
         for index, stage in enumerate(self.stages):
-            needs_classes[f"stages[{index}].negative_rate"] = stage.negative_rate not in (None, 1)
+            needs_classes[f"stages[{index}].negative_rate"] = all_numbers and stage.negative_rate not in (
+                None,
+                1,
+            )
         for key in filter(needs_classes.get, needs_classes):
-            yield f"{key}: needs labels of two classes, but train.loss is squared; remove it"
-        if self.holdout.metric != "rmse" and (self.holdout.keep_best or self.holdout.patience):
-            yield f"holdout.metric: {self.holdout.metric} is undefined when train.loss is squared; use rmse"
+            yield f"{key}: needs labels of two classes, but the loss is squared; remove it"
+        if (
+            self.regressions[0]
+            and self.holdout.metric != "rmse"
+            and (self.holdout.keep_best or self.holdout.patience)
+        ):
+            yield f"holdout.metric: {self.holdout.metric} is undefined when the loss is squared; use rmse"
 
 
 def _own_settings(common: dict[str, Any], feature: SparseFeature) -> dict[str, Any]:

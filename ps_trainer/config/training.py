@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, field_validator
 
 from ps_trainer.config.days import as_written
+from ps_trainer.config.labels import Loss, LossTerm, is_regression
 from ps_trainer.config.section import Section
 from ps_trainer.strategies import STRATEGIES
 
@@ -38,19 +39,6 @@ class DenseOptimizer(Section):
     """SGD: the momentum."""
 
 
-class LossTerm(Section):
-    name: Literal["logloss", "focal", "squared"] = "logloss"
-    """With `squared`, labels are any numbers and the model's output is the score itself."""
-    weight: PositiveFloat = 1.0
-    """This term's factor in a list of losses."""
-    positive_weight: PositiveFloat = 1.0
-    """Log loss and focal loss: how much more a positive row counts."""
-    smoothing: float = Field(0.0, ge=0, lt=1)
-    """Log loss: moves each label this share of the way to one half."""
-    gamma: NonNegativeFloat = 2.0
-    """Focal loss: how strongly easy rows are discounted."""
-
-
 class RateSchedule(Section):
     warmup_steps: NonNegativeInt = 0
     """All learning rates rise linearly over the job's first so many steps."""
@@ -78,7 +66,7 @@ class TrainSettings(Section):
     """Batches whose gradients make one update."""
     clip_norm: PositiveFloat | None = None
     """A worker's gradient is scaled down to this norm, taken over its mean per row."""
-    loss: tuple[LossTerm, ...] = Field((LossTerm(),), min_length=1)
+    loss: Loss = (LossTerm(),)
     """A loss, or a list of losses to add up. A model's own `loss` method takes their place."""
     scale_labels: bool | None = None
     """`squared`: the net learns standardised labels. By default true for a built-in model in a new output."""
@@ -96,14 +84,8 @@ class TrainSettings(Section):
 
     @property
     def regression(self) -> bool:
-        return self.loss[0].name == "squared"
-
-    @field_validator("loss")
-    @classmethod
-    def _is_of_one_kind(cls, terms: tuple[LossTerm, ...]) -> tuple[LossTerm, ...]:
-        if len({term.name == "squared" for term in terms}) > 1:
-            raise ValueError("squared takes the output as a number and the others as a logit; keep one kind")
-        return terms
+        """Whether the labels that have no loss of their own are any numbers, and not two classes."""
+        return is_regression(self.loss)
 
 
 class Stage(Section):

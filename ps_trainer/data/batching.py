@@ -22,6 +22,8 @@ from ps_trainer.storage import redact
 SHUFFLE_BYTES = 32 << 20
 _SHUFFLE_STEP, _MIXING_STEP = 1024, 256
 
+Regroup = Callable[[Iterable[Rows], int], Iterator[Rows]]
+
 
 class LeftOut:
     """The rows that were left out since the last batch."""
@@ -47,11 +49,11 @@ def seeded(pieces: Iterator[Rows], *seeds: int) -> tuple[Iterator[Rows], list[np
 
 
 def sample(
-    pieces: Iterable[Rows], rate: float, draws: np.random.Generator, left_out: LeftOut
+    pieces: Iterable[Rows], rate: float, classes: np.ndarray, draws: np.random.Generator, left_out: LeftOut
 ) -> Iterator[Rows]:
-    """Keeps a share of the rows that have no positive label, and weighs those up to stand for the rest."""
+    """Keeps a share of the rows in which no label of `classes` is 1, and weighs them up for the rest."""
     for rows in pieces:
-        negative = ~rows.labels.any(axis=1)
+        negative = ~(rows.labels[:, classes] == 1).any(axis=1)
         kept = np.flatnonzero(~negative | (draws.random(len(rows)) < rate))
         left_out.counts["sampled"] += len(rows) - len(kept)
         factors = np.where(negative, np.float32(1 / rate), np.float32(1))
@@ -59,7 +61,9 @@ def sample(
         yield rows.take(kept)
 
 
-def mix(parts: Sequence[Callable[[LeftOut], Iterator[Rows]]], left_out: LeftOut) -> Iterator[Rows]:
+def mix(
+    parts: Sequence[Callable[[LeftOut], Iterator[Rows]]], left_out: LeftOut, regroup: Regroup
+) -> Iterator[Rows]:
     """Takes rows from all parts in turn, at such rates that they end together.
 
     The rates need each part's count of rows. A part that does not fit in memory is read twice for that.
@@ -75,24 +79,28 @@ def mix(parts: Sequence[Callable[[LeftOut], Iterator[Rows]]], left_out: LeftOut)
             left_out.counts.update(counted.counts)
             left_out.samples += counted.samples
         # Neighbouring parts tend to be alike. Multiples of the golden ratio spread their turns out.
-        streams.append(_with_shares(held if room >= 0 else read(left_out), count, number * 0.618 % 1))
+        steps = regroup(held if room >= 0 else read(left_out), _MIXING_STEP)
+        streams.append(_with_shares(steps, count, number * 0.618 % 1))
     yield from map(itemgetter(1), heapq.merge(*streams, key=itemgetter(0)))
 
 
-def _with_shares(pieces: Iterable[Rows], count: int, within: float) -> Iterator[tuple[float, Rows]]:
+def _with_shares(steps: Iterable[Rows], count: int, within: float) -> Iterator[tuple[float, Rows]]:
     """Gives each step the share of the `count` rows that lies before a point `within` it, from 0 to 1."""
     done = 0
-    for rows in regroup(pieces, _MIXING_STEP):
+    for rows in steps:
         yield (done + len(rows) * within) / max(count, 1), rows
         done += len(rows)
 
 
-def shuffle(pieces: Iterable[Rows], draws: np.random.Generator) -> Iterator[Rows]:
-    """Shuffles rows within windows of a bounded size. An uncompressed split usually fits in one."""
+def shuffle(
+    pieces: Iterable[Rows], draws: np.random.Generator, regroup: Regroup, by_run: bool
+) -> Iterator[Rows]:
+    """Shuffles rows or runs within windows of a bounded size. An uncompressed split usually fits in one."""
     steps = regroup(pieces, _SHUFFLE_STEP)
     while window := _take_bytes(steps, SHUFFLE_BYTES):
         rows = Rows.concat(window)
-        order = np.argsort(draws.random(len(rows)), kind="stable")
+        sizes = np.diff(rows.run_starts(), append=len(rows)) if by_run else np.ones(len(rows), int)
+        order = np.argsort(draws.random(len(sizes)).repeat(sizes), kind="stable")
         for start in range(0, len(rows), _SHUFFLE_STEP):
             yield rows.take(order[start : start + _SHUFFLE_STEP])
 

@@ -15,6 +15,7 @@ from ps_trainer.data.cells.intrinsics import padded
 from ps_trainer.data.features.columns import Columns
 from ps_trainer.data.features.transforms import Features
 from ps_trainer.data.files import any_local_file
+from ps_trainer.data.grouping import regroup_runs, whole_runs
 from ps_trainer.data.rows import BadRow, Rows, SplitBatch
 from ps_trainer.data.sources.custom import find_reader, read_with_function
 from ps_trainer.data.sources.source import open_source
@@ -28,7 +29,11 @@ log = logging.getLogger("ps_trainer")
 
 
 class Reader:
-    """Reads files as a config says. With `labels_optional`, labels are NaN and weights are not read."""
+    """Reads files as a config says. With `labels_optional`, labels are NaN and weights are not read.
+
+    With `regression`, labels without a loss of their own are any numbers. With `keeps_groups`, the adjacent
+    rows of a group stay in one batch.
+    """
 
     def __init__(
         self,
@@ -39,10 +44,13 @@ class Reader:
         regression: bool = False,
         training: bool = True,
         labels_optional: bool = False,
+        keeps_groups: bool = False,
     ) -> None:
         self._data, self._batch_size, self._seed = data, batch_size, seed
         self._rate = data.negative_rate if training else 1.0
         self._shuffles = data.shuffle and training
+        self._keeps_groups, self._regroup = keeps_groups, regroup_runs if keeps_groups else batching.regroup
+        self._classes = ~np.array(data.regressions(regression))
         self._columns = Columns(data, labelled=not labels_optional, regression=regression)
         self._features = Features(self._columns)
         self._no_rows = self._features.read(_empty_block())
@@ -67,7 +75,8 @@ class Reader:
 
     def is_cut_short(self, batch: SplitBatch) -> bool:
         """Whether a batch has so many ids that it ended before it had all its rows."""
-        return not batch.last and len(batch.rows) < self._batch_size
+        is_heavy = not self._keeps_groups or 2 * len(batch.rows.ids) > batching.most_ids(self._batch_size)
+        return is_heavy and not batch.last and len(batch.rows) < self._batch_size
 
     def close(self) -> None:
         """Closes the split that `rewind` left open, and ends its `data.command`."""
@@ -76,18 +85,28 @@ class Reader:
     def _batches_from_start(self, split: Split) -> Iterator[SplitBatch]:
         left_out = batching.LeftOut()
         parts = [partial(self._rows_of, part) for part in split.parts]
-        pieces = batching.mix(parts, left_out) if split.mixed_with else self._rows_of(split, left_out)
+        pieces = (
+            batching.mix(parts, left_out, self._regroup)
+            if split.mixed_with
+            else self._rows_of(split, left_out)
+        )
         if self._rate < 1 or self._shuffles:
             pieces, (for_sampling, for_shuffling) = batching.seeded(pieces, self._seed, split.start)
             if self._rate < 1:
-                pieces = batching.sample(pieces, self._rate, for_sampling, left_out)
+                pieces = batching.sample(pieces, self._rate, self._classes, for_sampling, left_out)
             if self._shuffles:
-                pieces = batching.shuffle(pieces, for_shuffling)
-        batches = batching.regroup(pieces, self._batch_size)
+                pieces = batching.shuffle(pieces, for_shuffling, self._regroup, self._keeps_groups)
+        batches = self._regroup(pieces, self._batch_size)
         yield from batching.account(batches, self._no_rows, split.max_batches, left_out)
 
     def _rows_of(self, part: Split, left_out: batching.LeftOut) -> Iterator[Rows]:
-        return self._good_rows(self._blocks(part), redact(part.path), left_out)
+        def read(piece: Split, counted: batching.LeftOut) -> Iterator[Rows]:
+            return self._good_rows(self._blocks(piece), redact(piece.path), counted)
+
+        if not self._keeps_groups:
+            return read(part, left_out)
+        # A bad row beyond the part's end is counted by the part that it lies in.
+        return whole_runs(part, read(part, left_out), lambda piece: read(piece, batching.LeftOut()))
 
     def batches_of_table(self, table: Any) -> Iterator[SplitBatch]:
         """Reads a table or a list of dicts as it would a file, with labels and an account of bad rows."""

@@ -63,6 +63,30 @@ class Rows:
         """The number of sparse features per row, or 0 when there are no rows."""
         return (len(self.offsets) - 1) // max(len(self), 1)
 
+    def run_starts(self) -> np.ndarray:
+        """Where each run of adjacent rows of one `data.group` begins. A row in no group is its own run."""
+        groups = self.breakdown and self.breakdown.groups
+        if groups is None:
+            return np.arange(len(self))
+        return np.flatnonzero(
+            np.append(len(self) > 0, (groups[1:] != groups[:-1]) | (groups[1:] == NO_VALUE))
+        )
+
+    def first_ids(self, feature: int) -> tuple[np.ndarray, np.ndarray]:
+        """The rows in which a sparse feature has an id, and the place of their first among `ids`."""
+        starts, stops = self.offsets[feature : -1 : self.features], self.offsets[feature + 1 :: self.features]
+        filled = np.flatnonzero(starts < stops)
+        return filled, starts[filled]
+
+    def id_numbers(self, feature: int | None) -> np.ndarray:
+        """Numbers from 0, equal where a feature's first ids are. A row without one is like no other."""
+        numbers = np.arange(len(self))
+        if feature is not None:
+            filled, places = self.first_ids(feature)
+            _, firsts, inverse = np.unique(self.ids[places], return_index=True, return_inverse=True)
+            numbers[filled] = filled[firsts][inverse]
+        return np.unique(numbers, return_inverse=True)[1]
+
     def ids_per_row(self) -> np.ndarray:
         """By feature, the mean number of ids in a row."""
         ends = np.einsum("ij->j", self.offsets[1:].reshape(len(self), -1))  # much faster than `sum(0)`

@@ -71,7 +71,7 @@ class Survey:
                 )
 
     def _leak(self, name: str, values: np.ndarray, labels: np.ndarray, *, as_numbers: bool) -> str | None:
-        for label, own in zip(self._data.label, labels.T, strict=True):
+        for label, own in zip(self._data.label_names, labels.T, strict=True):
             if reason := leaks.why_it_leaks(values, own, as_numbers=as_numbers):
                 return (
                     f'feature "{name}" gives the label "{label}" away: {reason}. '

@@ -41,10 +41,10 @@ def warm_up(config: Config) -> None:
 
     absent = [np.zeros(len(keys.ids), bool) for keys in indexed.keys]
     FeatureCounter(config, lookup.feature_groups).count(rows, indexed.places, absent)
-    scorecard, labels = Scorecard(config), np.ones((1, len(config.data.label)), np.float32)
+    scorecard, labels = Scorecard(config), np.ones((1, len(config.data.label_names)), np.float32)
     ids = np.zeros((1, len(config.data.slices)), np.uint64)
     scorecard.add(
         labels, labels, None, Breakdown(np.zeros(1, np.uint64), ids, {}) if config.data.group else None
     )
-    scorecard.add_counts(Tally(config.data.label).take())
+    scorecard.add_counts(Tally(config.data.label_names).take())
     scorecard.summary()

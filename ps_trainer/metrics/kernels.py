@@ -26,8 +26,10 @@ def count(
     all_sums: np.ndarray,
     extremes: np.ndarray,
     bins: np.ndarray,
+    has_classes: np.ndarray,
+    known: np.ndarray,
 ) -> None:
-    """Adds rows to the sums, extremes and bins of each label.
+    """Adds rows to the sums, extremes and bins of each label, and counts those in which it is `known`.
 
     A score that is NaN leaves NaN in the sums. A regression has no bins, and gets no log loss.
     """
@@ -35,7 +37,10 @@ def count(
         sums = all_sums[column]
         for row in range(len(labels)):
             label, score = np.float64(labels[row, column]), np.float64(scores[row, column])
+            if math.isnan(label):
+                continue
             weight = np.float64(weights[row])
+            known[column] += 1
             sums[WEIGHT] += weight
             sums[LABEL] += weight * label
             sums[SCORE] += weight * score
@@ -44,7 +49,7 @@ def count(
             sums[ERROR_SQUARED] += weight * (score - label) * (score - label)
             extremes[column, 0] = min(extremes[column, 0], score)
             extremes[column, 1] = max(extremes[column, 1], score)
-            if bins.shape[1] and math.isfinite(score):
+            if has_classes[column] and math.isfinite(score):
                 clipped = min(max(score, _CLIP), 1 - _CLIP)
                 log_hit, log_miss = math.log(clipped), math.log(1 - clipped)
                 sums[LOGLOSS] -= weight * (label * log_hit + (1 - label) * log_miss)

@@ -17,6 +17,7 @@ from ps_trainer.metrics.groups import (
     sum_groups,
     summarize_groups,
 )
+from ps_trainer.metrics.recall import no_hits, summarize_recall
 from ps_trainer.metrics.slices import Slices
 from ps_trainer.metrics.tally import Counts, Tally
 
@@ -33,7 +34,7 @@ _OF_A_SLICE = (
 class Scorecard:
     def __init__(self, config: Config) -> None:
         self._config, data = config, config.data
-        self._tally = Tally(data.label, config.train.regression)
+        self._tally = Tally(data.label_names, config.regressions)
         self._slices = {column: Slices(self._tally) for column in data.slices}
         self._sample = GroupSample()
         # What the groups that are ranked already add up to, by column and value. All rows are under None.
@@ -41,6 +42,7 @@ class Scorecard:
         self._pending: list[tuple[np.ndarray, np.ndarray, np.ndarray, Breakdown]] = []
         self._pending_rows = 0
         self.features = no_counts(data)
+        self.hits = no_hits()  # of a retrieval model
 
     @property
     def rows(self) -> int:
@@ -73,6 +75,7 @@ class Scorecard:
         """Takes in a scorecard that gets no more rows. Its groups count apart from those here."""
         other._rank_groups()
         self._tally.merge(other._tally)
+        self.hits += other.hits
         self._sample.halvings = max(self._sample.halvings, other._sample.halvings)
         self._add_group_sums(None, other._group_sums.get(None))
         for column, own in self._slices.items():
@@ -86,7 +89,7 @@ class Scorecard:
     def summary(self, threshold: float = 0.5) -> dict[str, Any]:
         """The metrics by name. Call it after the last row, since a group is ranked only once."""
         self._rank_groups()
-        metrics = self._summarize(self._tally, None, threshold)
+        metrics = self._summarize(self._tally, None, threshold) | summarize_recall(self.hits)
         if self._config.data.group:
             metrics["group_share"] = 0.5**self._sample.halvings
         if self._slices:
@@ -112,6 +115,7 @@ class Scorecard:
             "features": feature_names(self._config.data),
         }
         arrays = self._tally.to_arrays() | {"index": to_json_array(index), "features": self.features.copy()}
+        arrays["hits"] = self.hits.copy()
         arrays["group_sums"] = np.array(list(self._group_sums.values()))
         if rows := self._sample.rows():
             arrays |= prefixed("grouped/", rows._asdict())
@@ -123,6 +127,7 @@ class Scorecard:
     def load_arrays(self, arrays: Mapping[str, np.ndarray]) -> None:
         """What was stored for another group, other slices or other features is left out."""
         self._tally.load_arrays(arrays)
+        self.hits[:] = arrays.get("hits", 0)
         if "index" not in arrays:  # the first version of the format has only the tally
             return
         index, data = json.loads(arrays["index"].tobytes()), self._config.data

@@ -13,6 +13,7 @@ class Counts(NamedTuple):
     """A tally as it travels. Its size has a bound, however many rows it stands for."""
 
     rows: int
+    known: np.ndarray
     sums: np.ndarray
     range: np.ndarray
     filled: np.ndarray  # the numbers of the bins that are in use
@@ -20,12 +21,14 @@ class Counts(NamedTuple):
 
 
 class Tally:
-    def __init__(self, labels: Sequence[str], regression: bool = False) -> None:
-        self._labels = tuple(labels)
+    def __init__(self, labels: Sequence[str], regression: bool | Sequence[bool] = False) -> None:
+        """`regression` holds for all labels, or is a list with a value for each."""
+        self._labels, self._has_classes = tuple(labels), ~np.full(len(labels), regression)
         self.rows = 0
+        self._known = np.zeros(len(labels), np.int64)  # the rows in which each label is not NaN
         self._sums = np.zeros((len(labels), kernels.SUMS))
         self._range = np.tile([np.inf, -np.inf], (len(labels), 1))  # the least and the greatest score
-        self._bins = np.zeros((len(labels), 0 if regression else kernels.BINS, kernels.PER_BIN))
+        self._bins = np.zeros((len(labels), kernels.BINS * any(self._has_classes), kernels.PER_BIN))
 
     def add(self, labels: np.ndarray, scores: np.ndarray, weights: np.ndarray | None = None) -> None:
         """Labels and scores are [rows, labels]. A label below 1 counts as that share of a positive."""
@@ -34,42 +37,46 @@ class Tally:
         scores = np.ascontiguousarray(scores, np.float32).reshape(shape)
         weights = np.ones(len(labels), np.float32) if weights is None else weights
         weights = np.ascontiguousarray(weights, np.float32).reshape(len(labels))
-        kernels.count(labels, scores, weights, self._sums, self._range, self._bins)
+        kernels.count(
+            labels, scores, weights, self._sums, self._range, self._bins, self._has_classes, self._known
+        )
         self.rows += len(labels)
 
     def take(self) -> Counts:
         """What has been added. The tally is left empty."""
         bins = kernels.take_filled(self._bins.reshape(-1, kernels.PER_BIN))
-        counts = Counts(self.rows, self._sums.copy(), self._range.copy(), *bins)
-        self.rows, self._sums[:], self._range[:] = 0, 0, (np.inf, -np.inf)
+        counts = Counts(self.rows, self._known.copy(), self._sums.copy(), self._range.copy(), *bins)
+        self.rows, self._known[:], self._sums[:], self._range[:] = 0, 0, 0, (np.inf, -np.inf)
         return counts
 
     def add_counts(self, counts: Counts) -> None:
-        self._add_sums(counts.rows, counts.sums, counts.range)
+        self._add_sums(counts.rows, counts.known, counts.sums, counts.range)
         kernels.add_filled(self._bins.reshape(-1, kernels.PER_BIN), counts.filled, counts.bins)
 
     def emptied(self) -> "Tally":
         """A new tally of the same labels."""
-        return Tally(self._labels, regression=not self._bins.shape[1])
+        return Tally(self._labels, (~self._has_classes).tolist())
 
     def merge(self, other: "Tally") -> None:
-        self._add_sums(other.rows, other._sums, other._range)
+        self._add_sums(other.rows, other._known, other._sums, other._range)
         self._bins += other._bins
 
-    def _add_sums(self, rows: int, sums: np.ndarray, extremes: np.ndarray) -> None:
+    def _add_sums(self, rows: int, known: np.ndarray, sums: np.ndarray, extremes: np.ndarray) -> None:
         self.rows += rows
+        self._known += known
         self._sums += sums
         self._range[:, 0] = np.minimum(self._range[:, 0], extremes[:, 0])
         self._range[:, 1] = np.maximum(self._range[:, 1], extremes[:, 1])
 
     def summary(self, threshold: float = 0.5) -> dict[str, Any]:
         """The first label's metrics, None where undefined; with several labels, each one's under "labels"."""
-        each = {
-            name: {"rows": self.rows, **summarize(sums, extremes, bins, threshold)}
-            for name, sums, extremes, bins in zip(
-                self._labels, self._sums, self._range, self._bins, strict=True
-            )
-        }
+        each = {}
+        for at, name in enumerate(self._labels):
+            bins = self._bins[at] if self._has_classes[at] else self._bins[at, :0]
+            each[name] = {
+                "rows": int(self._known[at]),
+                **summarize(self._sums[at], self._range[at], bins, threshold),
+            }
         first = each[self._labels[0]]
         return first if len(each) == 1 else {**first, "labels": each}
 
@@ -79,6 +86,7 @@ class Tally:
         filled = np.flatnonzero((bins[:, kernels.NEGATIVE] != 0) | (bins[:, kernels.POSITIVE] != 0))
         return {
             "rows": np.array([self.rows]),
+            "known": self._known.copy(),
             "sums": self._sums.copy(),
             "range": self._range.copy(),
             "filled": filled,
@@ -87,6 +95,7 @@ class Tally:
 
     def load_arrays(self, arrays: Mapping[str, np.ndarray]) -> None:
         self.rows = int(arrays["rows"][0])
+        self._known[:] = arrays.get("known", self.rows)
         self._sums[:] = arrays["sums"]
         self._range[:] = arrays["range"]
         self._bins[:] = 0

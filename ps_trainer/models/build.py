@@ -10,8 +10,8 @@ from ps_trainer.config import Config
 from ps_trainer.config.problems import nearest
 from ps_trainer.errors import UserError
 from ps_trainer.models import label_scale
-from ps_trainer.models.builtin import BUILT_IN
-from ps_trainer.models.contract import Batch, Schema
+from ps_trainer.models.builtin import BUILT_IN, OF_ANY_LABELS
+from ps_trainer.models.contract import Batch, Schema, Towers
 from ps_trainer.models.source import load_source
 
 
@@ -23,8 +23,7 @@ def build_model(config: Config, copy: Mapping[str, bytes] | None = None) -> nn.M
     schema, name, args = Schema.of(config), config.model.name, config.model.args
     model_class = find_class(name, copy)
     _check_arguments(model_class, config)
-    if name in BUILT_IN and name != "shared_bottom" and len(schema.labels) > 1:
-        raise UserError(f"model.name: {name} predicts one label, but data.label has more; use shared_bottom")
+    _check_labels(model_class, config)
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(config.seed % 2**64)
         try:
@@ -36,7 +35,7 @@ def build_model(config: Config, copy: Mapping[str, bytes] | None = None) -> nn.M
         if any(nn.parameter.is_lazy(tensor) for tensor in (*model.parameters(), *model.buffers())):
             model.eval()(Batch.blank(schema, rows=2))
     if config.choices.scale_labels:
-        label_scale.attach(model, len(schema.labels))
+        label_scale.attach(model, config.regressions)
     _check_state(model, name)
     return model.train()
 
@@ -70,6 +69,29 @@ def _check_arguments(model_class: type[nn.Module], config: Config) -> None:
             f"model.args: {error}. A model is built as Class(schema, **args), "
             f"and {config.model.name} takes ({', '.join(signature.parameters)})"
         ) from error
+
+
+def _check_labels(model_class: type[nn.Module], config: Config) -> None:
+    name, (first, *others) = config.model.name, config.data.labels
+    losses = {term.name for terms in config.losses for term in terms}
+    if name == "esmm":
+        is_chain = len(others) == 1 and others[0].given == first.name
+        if (
+            not is_chain
+            or losses != {"logloss"}
+            or any(each.optional or each.weight != 1 for each in config.data.labels)
+        ):
+            raise UserError(
+                "model.name: esmm has a loss of its own, for data.label: "
+                "[click, {name: purchase, given: click}] with no other settings. For those, use mmoe or ple"
+            )
+    elif issubclass(model_class, Towers):
+        if others or losses != {"logloss"}:
+            raise UserError(f"model.name: {name} has a loss of its own; give it one label, and no other loss")
+    elif others and name in BUILT_IN and name not in OF_ANY_LABELS:
+        raise UserError(
+            f"model.name: {name} predicts one label, but data.label has more; use {', '.join(OF_ANY_LABELS)}"
+        )
 
 
 def _check_state(model: nn.Module, name: str) -> None:

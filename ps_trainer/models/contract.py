@@ -1,14 +1,17 @@
 """What a model is given: a schema when it is built, and a batch at each call."""
 
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.functional import pad
 
 from ps_trainer.config import Config
 from ps_trainer.config.embedding import stats_inputs
+from ps_trainer.errors import UserError
 
 
 @dataclass(frozen=True)
@@ -21,6 +24,8 @@ class Schema:
     labels: tuple[str, ...] = ("label",)
     tables: dict[str, str] = field(default_factory=dict)  # by feature; those with one table share their ids
     stats_size: int = 0  # the columns of `Batch.stats`: equally many for each sparse feature
+    dense_sizes: dict[str, int] = field(default_factory=dict)  # by feature
+    phases: tuple[str, ...] = ()
 
     @classmethod
     def of(cls, config: Config) -> "Schema":
@@ -29,9 +34,10 @@ class Schema:
             dense_size=sum(feature.size for feature in data.dense),
             sparse_dims={feature.name: config.tables[feature.table_name].dim for feature in data.sparse},
             sequences={feature.name: feature.sequence for feature in data.sparse if feature.sequence},
-            labels=tuple(data.label),
+            labels=tuple(data.label_names),
             tables={feature.name: feature.table_name for feature in data.sparse},
             stats_size=len(data.sparse) * len(stats_inputs(config.choices.half_lives)),
+            dense_sizes={feature.name: feature.size for feature in data.dense},
         )
 
     @cached_property
@@ -52,7 +58,13 @@ class Batch:
     """A model's input. The views by feature cost nothing unless they are asked for."""
 
     def __init__(
-        self, schema: Schema, dense: Tensor, embeddings: Tensor, lengths: Tensor, stats: Tensor | None = None
+        self,
+        schema: Schema,
+        dense: Tensor,
+        embeddings: Tensor,
+        lengths: Tensor,
+        stats: Tensor | None = None,
+        phase: str | None = None,
     ) -> None:
         self.schema = schema
         self.dense = dense  # [rows, dense_size]
@@ -60,6 +72,8 @@ class Batch:
         self.lengths = lengths  # [rows, sequences]: how many ids each sequence holds
         # [rows, stats_size]: how each feature's ids have done lately. Zeros stand for ids without a past.
         self.stats = dense.new_zeros(dense.shape[0], schema.stats_size) if stats is None else stats
+        # The phase that is being trained. Otherwise it is the first, or empty if there are none.
+        self.phase = phase or next(iter(schema.phases), "")
 
     @classmethod
     def blank(cls, schema: Schema, rows: int) -> "Batch":
@@ -106,3 +120,35 @@ class Batch:
             return self.pooled.unflatten(1, (len(dims), longest))
         parts = self.pooled.split(dims, dim=1)
         return torch.stack([pad(part, (0, longest - part.shape[1])) for part in parts], dim=1)
+
+
+class Towers(nn.Module, ABC):
+    """The base of a retrieval model. `towers` names the features of the query, and then those of the item."""
+
+    def __init__(self, schema: Schema, towers: Mapping[str, Sequence[str]]) -> None:
+        super().__init__()
+        is_pair = isinstance(towers, Mapping) and len(towers) == 2
+        if not is_pair or not all(own and isinstance(own, list | tuple) for own in towers.values()):
+            raise UserError(
+                "model.args.towers: give two lists of features, the query's first, such as "
+                "{user: [user, history], item: [item, price]}"
+            )
+        self.towers = {str(name): list(map(str, own)) for name, own in towers.items()}
+        known = [*schema.sparse_dims, *schema.dense_sizes]
+        for name, own in self.towers.items():
+            if unknown := [feature for feature in own if feature not in known]:
+                raise UserError(
+                    f'model.args.towers.{name}: "{unknown[0]}" is no feature; choose from {", ".join(known)}'
+                )
+
+    @abstractmethod
+    def embed(self, batch: Batch, tower: str) -> Tensor:
+        """One tower's vectors, [rows, any], from its own features alone."""
+
+    def vectors(self, batch: Batch) -> Tensor:
+        """Those of both towers, side by side."""
+        return torch.cat([self.embed(batch, tower) for tower in self.towers], dim=1)
+
+    def forward(self, batch: Batch) -> Tensor:
+        queries, items = (self.embed(batch, tower) for tower in self.towers)
+        return (queries * items).sum(1, keepdim=True)

@@ -16,9 +16,13 @@ class LabelScale(nn.Module):
 
     moments: Tensor
     batches: Tensor
+    is_scaled: Tensor
 
-    def __init__(self, labels: int) -> None:
+    def __init__(self, regressions: tuple[bool, ...]) -> None:
+        """A label of two classes keeps the mean 0 and the deviation 1, which leave it as it is."""
         super().__init__()
+        labels = len(regressions)
+        self.register_buffer("is_scaled", torch.tensor(regressions), persistent=False)
         self.register_buffer("moments", torch.tensor([[0.0] * labels, [1.0] * labels], dtype=torch.float64))
         self.register_buffer("batches", torch.zeros((), dtype=torch.float64))
 
@@ -31,7 +35,8 @@ class LabelScale(nn.Module):
         """Takes the labels into the moments first, so that even the first batch gets a deviation of 1."""
         values = labels.double()
         self.batches.add_(1).clamp_(max=self.MEMORY)
-        self.moments.lerp_(torch.stack([values, values * values]).mean(1), self.batches.reciprocal())
+        own = torch.stack([values, values * values]).nanmean(1)  # NaN if no row's label is known
+        self.moments.lerp_(own.where(self.is_scaled & ~own.isnan(), self.moments), self.batches.reciprocal())
         mean, deviation = self.mean_and_deviation()
         return ((values - mean) / deviation).float().numpy(force=True)
 
@@ -41,9 +46,9 @@ class LabelScale(nn.Module):
         return mean, variance.clamp(min=self.LEAST_VARIANCE).sqrt()
 
 
-def attach(model: nn.Module, labels: int) -> None:
+def attach(model: nn.Module, regressions: tuple[bool, ...]) -> None:
     """From now on the model gives scores in the labels' units, except in training."""
-    model.add_module(NAME, LabelScale(labels))
+    model.add_module(NAME, LabelScale(regressions))
     model.register_forward_hook(_in_label_units)
 
 

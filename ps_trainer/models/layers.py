@@ -86,6 +86,19 @@ class Tower(nn.Module):
         return self.rest(first if shift is None else first + shift)
 
 
+class Gate(nn.Module):
+    """Mixes the outputs of some experts, by shares that it computes from its input."""
+
+    def __init__(self, size: int, experts: int) -> None:
+        super().__init__()
+        if experts < 1:
+            raise ValueError("each label needs at least one expert")
+        self.shares = Linear(size, experts)
+
+    def forward(self, input: Tensor, outputs: list[Tensor]) -> Tensor:
+        return (self.shares(input).softmax(1).unsqueeze(2) * torch.stack(outputs, dim=1)).sum(1)
+
+
 class StatsTerms(nn.Module):
     """Two linear terms of `batch.stats`: one for the logits, and a shift for a tower of `hidden` first units.
 

@@ -1,7 +1,8 @@
 """Runs a model on arrays: scores for serving, gradients for training."""
 
 import math
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -13,10 +14,11 @@ from ps_trainer.data.rows import Rows
 from ps_trainer.errors import UserError
 from ps_trainer.models import label_scale
 from ps_trainer.models.batch_norm import convert_batch_norms
-from ps_trainer.models.contract import Batch, Schema
+from ps_trainer.models.contract import Batch, Schema, Towers
 from ps_trainer.models.dense import DenseState
-from ps_trainer.models.losses import loss_slopes, sigmoid
-from ps_trainer.models.step.autograd import Autograd, Inputs, not_by_row, to_logits
+from ps_trainer.models.loss.labels import LabelLosses, to_scores
+from ps_trainer.models.loss.retrieval import InBatch
+from ps_trainer.models.step.autograd import Autograd, Inputs, to_logits
 from ps_trainer.models.step.recording import Unrepeatable
 from ps_trainer.models.step.replay import Replay
 from ps_trainer.strategies import STRATEGIES
@@ -35,12 +37,21 @@ class Gradients(NamedTuple):
     dense: Tensor  # laid out as `DenseState.weights`, and on its device; zeros where not used
     used: np.ndarray  # bool [parameters]: which are trainable and took part
     embeddings: np.ndarray  # float32 [rows, width]
+    vectors: np.ndarray | None = None  # of a retrieval model: both towers', side by side
+
+
+class Lesson(NamedTuple):
+    """What stays the same for all batches of a task."""
+
+    trainable: tuple[bool, ...]  # by parameter
+    phase: str = ""
 
 
 class Network:
     def __init__(self, config: Config, model: nn.Module, device: torch.device = CPU) -> None:
-        self._schema = Schema.of(config)
-        self._settings = config.train
+        self._config, self._settings, self._schema = config, config.train, Schema.of(config)
+        self._losses, self._has_own_loss = LabelLosses(config), callable(getattr(model, "loss", None))
+        self.in_batch = InBatch(self._schema, model.towers) if isinstance(model, Towers) else None
         self._device = device
         if device.type == "cuda":
             torch.cuda.set_device(device.index or 0)
@@ -50,7 +61,7 @@ class Network:
         self._mode = ""
         self.state = DenseState(self._model)
         self._may_replay = config.train.replay and device == CPU and not self._batch_norms
-        self._replays: dict[tuple[int, bytes], Replay | None] = {}  # by rows, and by what is trainable
+        self._replays: dict[tuple[int, Lesson], Replay | None] = {}  # by rows
         self.why_no_replay: str | None = None
 
     def score(
@@ -59,14 +70,22 @@ class Network:
         """The scores as serving computes them: float32 [rows, labels]."""
         if not len(dense):
             return np.empty((0, len(self._schema.labels)), np.float32)
+        output = self._run(self._model, dense, embeddings, lengths, stats)
+        return to_scores(to_logits(output, len(dense), self._schema).numpy(force=True), self._config)
+
+    def vectors(self, dense: np.ndarray, *sparse: np.ndarray) -> np.ndarray:
+        """For a retrieval model: both towers' vectors side by side, as serving computes them."""
+        assert isinstance(self._model, Towers)
+        return self._run(self._model.vectors, dense, *sparse).numpy(force=True)
+
+    def _run(
+        self, forward: Callable[[Batch], Tensor], dense: np.ndarray, *sparse: np.ndarray | None
+    ) -> Tensor:
         self._enter("score")
+        # The dense values are copied, since a model may change them in place and the caller reuses them.
+        tensors: list[Any] = [self._tensor(each) for each in (dense.copy(), *sparse) if each is not None]
         with torch.no_grad():
-            # The dense values are copied, since a model may change them in place and the caller reuses them.
-            arrays = dense.copy(), embeddings, lengths, stats
-            output = self._model(
-                Batch(self._schema, *(self._tensor(each) for each in arrays if each is not None))
-            )
-        return to_scores(to_logits(output, len(dense), self._schema).numpy(force=True), self._settings)
+            return forward(Batch(self._schema, *tensors))
 
     def learn(
         self,
@@ -76,7 +95,8 @@ class Network:
         stats: np.ndarray | None = None,
         *,
         seed: int,
-        trainable: np.ndarray,
+        lesson: Lesson,
+        item_shows: np.ndarray | None = None,
     ) -> Gradients | None:
         """Computes a batch's gradients, or returns None if its loss or a gradient is not finite.
 
@@ -84,16 +104,18 @@ class Network:
         """
         if not len(rows):
             nothing = torch.zeros_like(self.state.weights)
-            return Gradients(rows.labels.copy(), nothing, np.zeros_like(trainable), embeddings.copy())
+            return Gradients(
+                rows.labels.copy(), nothing, np.zeros(len(lesson.trainable), bool), embeddings.copy()
+            )
         with np.errstate(all="ignore"):
             self._enter("learn" if len(rows) > 1 else "learn from one row")
-            step, before = self._step(len(rows), trainable), self.state.buffers()
+            step, before = self._step(len(rows), lesson), self.state.buffers()
             stats = np.zeros((len(rows), self._schema.stats_size), np.float32) if stats is None else stats
             for scale in _FP16_SCALES if self._settings.precision == "fp16" else (1.0,):
                 torch.default_generator.manual_seed(seed % 2**64)
                 if self._device.type == "cuda":
                     torch.cuda.manual_seed(seed % 2**64)
-                gradients = self._gradients(step, rows, [embeddings, lengths, stats], scale)
+                gradients = self._gradients(step, rows, [embeddings, lengths, stats], item_shows, scale)
                 # A buffer may hold infinities by design, as a mask does, but it may not gain any.
                 if gradients and np.isfinite(self.state.buffers()).sum() >= np.isfinite(before).sum():
                     return gradients
@@ -104,26 +126,31 @@ class Network:
         for layer in self._batch_norms:
             layer.is_shared = is_shared
 
-    def may_join(self, batches: int, trainable: np.ndarray) -> bool:
+    def may_join(self, batches: int, lesson: Lesson) -> bool:
         """Whether so many full batches get the same gradients in one call to `learn` as in one call each."""
         with np.errstate(all="ignore"):
             self._enter("learn")
-            single = self._replay(size := self._settings.batch_size, trainable)
-            return bool(single and single.keeps_rows_apart and self._replay(batches * size, trainable))
+            single = self._replay(size := self._settings.batch_size, lesson)
+            return bool(
+                single
+                and single.keeps_rows_apart
+                and not self.in_batch
+                and self._replay(batches * size, lesson)
+            )
 
-    def _step(self, rows: int, trainable: np.ndarray) -> Autograd | Replay:
-        if rows == self._settings.batch_size or (rows, trainable.tobytes()) in self._replays:
-            return self._replay(rows, trainable) or self._autograd(trainable)
-        return self._autograd(trainable)
+    def _step(self, rows: int, lesson: Lesson) -> Autograd | Replay:
+        if rows == self._settings.batch_size or (rows, lesson) in self._replays:
+            return self._replay(rows, lesson) or self._autograd(lesson)
+        return self._autograd(lesson)
 
-    def _autograd(self, trainable: np.ndarray) -> Autograd:
-        return Autograd(self._model, self.state.parameters, self._schema, self._settings.precision, trainable)
+    def _autograd(self, lesson: Lesson) -> Autograd:
+        return Autograd(self._model, self.state.parameters, self._schema, self._settings.precision, *lesson)
 
-    def _replay(self, rows: int, trainable: np.ndarray) -> Replay | None:
-        key = rows, trainable.tobytes()
+    def _replay(self, rows: int, lesson: Lesson) -> Replay | None:
+        key = rows, lesson
         if self._may_replay and key not in self._replays:
             try:
-                self._replays[key] = Replay(self._autograd(trainable), rows)
+                self._replays[key] = Replay(self._autograd(lesson), rows)
             except Unrepeatable as reason:
                 self._replays[key] = None
                 self.state.tie()
@@ -132,36 +159,35 @@ class Network:
         return self._replays.get(key)
 
     def _gradients(
-        self, step: Autograd | Replay, rows: Rows, sparse: list[np.ndarray], scale: float
+        self,
+        step: Autograd | Replay,
+        rows: Rows,
+        sparse: list[np.ndarray],
+        item_shows: np.ndarray | None,
+        scale: float,
     ) -> Gradients | None:
-        labels, mean, deviation = rows.labels, None, None
+        targets, units = rows.labels, None
         if isinstance(self._label_scale, label_scale.LabelScale):
-            mean, deviation = self._label_scale.mean_and_deviation()
-            labels = self._label_scale.standardize(self._tensor(labels))
-        outputs = step.forward(Inputs(*map(self._tensor, (rows.dense, *sparse, labels))))
-        logits = outputs.logits.numpy(force=True)
-        if mean is None or deviation is None:
-            scores = to_scores(logits, self._settings)
+            units = self._label_scale.mean_and_deviation()
+            targets = self._label_scale.standardize(self._tensor(targets))
+        targets = np.where(np.isnan(targets), np.float32(0), targets)
+        logits, root = step.forward(Inputs(*map(self._tensor, (rows.dense, *sparse, targets))))
+        in_units = logits if units is None else (units[0] + units[1] * logits).float()
+        scores, vectors = to_scores(in_units.numpy(force=True), self._config), None
+        if self.in_batch:
+            slopes = self.in_batch.slopes(vectors := root.numpy(force=True), rows, item_shows)
+        elif self._has_own_loss:
+            slopes = self._losses.weigh_own(rows, tuple(root.shape))
         else:
-            scores = (mean + deviation * outputs.logits).float().numpy(force=True)
-        if outputs.losses is None:
-            slopes = loss_slopes(self._settings.loss, logits, scores, labels)
-        elif outputs.losses.ndim:
-            slopes = np.ones(outputs.losses.shape, np.float32)
-        elif rows.weights is None:  # a mean, as torch's losses give by default
-            slopes = np.array(len(rows), np.float32)
-        else:
-            raise not_by_row()
-        if rows.weights is not None:
-            slopes *= rows.weights[:, None]
+            slopes = self._losses.slopes(rows, logits.numpy(force=True), scores, targets)
         slopes *= scale
         dense, used, by_embedding = step.backward(self._tensor(slopes))
         if scale != 1:
             dense, by_embedding = dense / scale, by_embedding / scale
         embeddings = by_embedding.numpy(force=True)
         # Squares are summed, since a gradient whose square overflows would ruin an optimizer's state too.
-        total = outputs.root.sum().item() + (dense @ dense).item() + np.vdot(embeddings, embeddings)
-        return Gradients(scores, dense, used, embeddings) if math.isfinite(total) else None
+        total = root.sum().item() + (dense @ dense).item() + np.vdot(embeddings, embeddings)
+        return Gradients(scores, dense, used, embeddings, vectors) if math.isfinite(total) else None
 
     def _enter(self, mode: str) -> None:
         """Puts the model into a mode. That walks all its modules, so it is done only on a change."""
@@ -176,10 +202,6 @@ class Network:
     def _tensor(self, array: np.ndarray) -> Tensor:
         tensor = torch.from_numpy(array)
         return tensor if self._device == CPU else tensor.pin_memory().to(self._device, non_blocking=True)
-
-
-def to_scores(logits: np.ndarray, settings: TrainSettings) -> np.ndarray:
-    return logits.copy() if settings.regression else np.ascontiguousarray(sigmoid(logits))
 
 
 def pick_device(settings: TrainSettings, local_worker: int) -> torch.device:

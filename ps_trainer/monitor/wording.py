@@ -85,6 +85,8 @@ def outcome(summary: Summary) -> str:
 
 
 def scores(metrics: Summary, regression: bool) -> str:
+    if "recall_at_10" in metrics:
+        return "  ".join(f"recall@{k} {decimal(metrics[f'recall_at_{k}'])}" for k in (1, 10, 50))
     if regression:
         quality = f"rmse {decimal(metrics['rmse'])}  mae {decimal(metrics['mae'])}  mean"
     else:

@@ -10,7 +10,10 @@ import numpy as np
 from ps_trainer.data.rows import Rows, too_many_bad
 from ps_trainer.errors import UserError
 from ps_trainer.metrics.features import ROWS, feature_names, no_counts, summarize_features
+from ps_trainer.metrics.recall import count_hits
 from ps_trainer.metrics.scorecard import Scorecard
+from ps_trainer.models.contract import Schema
+from ps_trainer.models.loss.retrieval import InBatch
 from ps_trainer.serving.dumps import DumpFollower
 from ps_trainer.serving.files import SkippedRows, read_rows
 from ps_trainer.serving.model import ServedModel
@@ -37,6 +40,8 @@ def evaluate(
     scorecard = Scorecard(model.config)
     for batch in _labelled_rows(model, rows, skipped):
         scorecard.add(batch.labels, model.score(batch), batch.weights, batch.breakdown)
+        if model.dump.files.towers:
+            scorecard.hits += _hits(model, batch)
     dump = {"day": follower.pass_.day, "pass": follower.pass_.number}
     return scorecard.summary(model.config.monitor.threshold) | {"bad_rows": skipped.count, "dump": dump}
 
@@ -78,6 +83,16 @@ def _labelled_rows(model: ServedModel, given: Any, skipped: SkippedRows) -> Iter
     total = good + skipped.count
     if too_many_bad(skipped.count, total, model.config.data.max_bad_rows) or skipped.count == total > 0:
         raise UserError(f"{skipped.count:,} of {total:,} rows cannot be read. The first: {skipped.first}")
+
+
+def _hits(model: ServedModel, rows: Rows) -> np.ndarray:
+    """Takes the rows in batches of the job's size, so that recall is among as many items as in training."""
+    towers, size = model.dump.files.towers, model.config.train.batch_size
+    item = InBatch(Schema.of(model.config), towers).item
+    vectors, starts = np.hstack([model.embed(tower, rows) for tower in towers]), range(0, len(rows), size)
+    return np.sum(
+        [count_hits(vectors[at : at + size], rows.slice(at, at + size), item) for at in starts], axis=0
+    )
 
 
 def _sample(batches: Iterable[Rows], draws: np.random.Generator) -> Rows | None:

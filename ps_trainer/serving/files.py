@@ -72,7 +72,7 @@ def read_rows(
 
 def predict_files(model: ServedModel, paths: Paths, result: ResultFile, skipped: SkippedRows | None) -> int:
     """Writes the scores and the columns of `data.keep`, and returns the number of rows."""
-    labels = model.config.data.label
+    labels = model.config.data.label_names
     names = ["score", *(f"score_{label}" for label in labels[1:])]
 
     def to_arrow(scores: np.ndarray, keep: pa.Table | None) -> pa.Table:

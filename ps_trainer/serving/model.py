@@ -1,7 +1,7 @@
 """One dump in memory, and scoring with it. Neither ever changes: a delta makes a new one."""
 
 from collections.abc import Sequence
-from functools import lru_cache, partial
+from functools import cached_property, lru_cache, partial
 from typing import NamedTuple
 
 import numpy as np
@@ -12,7 +12,7 @@ from ps_trainer.data.rows import Rows
 from ps_trainer.metrics.features import FeatureCounter, no_counts
 from ps_trainer.models.contract import Schema
 from ps_trainer.serving.layers import Layer, look_up, stack
-from ps_trainer.store.models import ModelFiles, load_scorer, read_model_files
+from ps_trainer.store.models import ModelFiles, Scorer, load_scorer, load_towers, read_model_files
 from ps_trainer.store.output import Output
 from ps_trainer.store.rows import read_keys
 from ps_trainer.store.snapshot import Manifest, read_weights
@@ -57,12 +57,21 @@ class ServedModel:
         self._counter = FeatureCounter(config, self._lookup.feature_groups)
         self._scorer = load_scorer(dump.files, config, dump.weights)
         baseline = Baseline.from_json(dump.manifest.state.get("baseline"), config.choices.half_lives)
-        self._stats = InputReader(baseline, config.train.regression)
+        self._stats = InputReader(baseline, config.regressions[0])
 
     def score(self, rows: Rows) -> np.ndarray:
         """The rows' scores: float32 [rows, labels]."""
         indexed, values, _ = self._look_up(rows)
         return self._scorer(*self._inputs(indexed, values))
+
+    def embed(self, tower: str, rows: Rows) -> np.ndarray:
+        """For a retrieval model: one tower's vectors."""
+        indexed, values, _ = self._look_up(rows)
+        return self._towers(tower, *self._inputs(indexed, values))
+
+    @cached_property
+    def _towers(self) -> Scorer:
+        return load_towers(self.dump.files, self.config, self.dump.weights)
 
     def count_features(self, rows: Rows) -> np.ndarray:
         """What the rows' features hold, and how many of their ids the dump lacks."""

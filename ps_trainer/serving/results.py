@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 from itertools import chain, islice
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 from pyarrow import csv, parquet
@@ -37,6 +38,11 @@ class ResultFile:
                 writer.write_table(pa.concat_tables(group))
                 count += sum(map(len, group))
         return count
+
+
+def as_lists(vectors: np.ndarray) -> pa.Array:
+    offsets = np.arange(len(vectors) + 1, dtype=np.int32) * vectors.shape[1]
+    return pa.ListArray.from_arrays(offsets, vectors.ravel())
 
 
 def _flattened(table: pa.Table) -> pa.Table:

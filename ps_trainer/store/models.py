@@ -17,8 +17,8 @@ from ps_trainer.config import Config
 from ps_trainer.errors import DamageError
 from ps_trainer.models.build import build_model, find_class
 from ps_trainer.models.builtin import BUILT_IN
-from ps_trainer.models.contract import Schema
-from ps_trainer.models.network import to_scores
+from ps_trainer.models.contract import Batch, Schema, Towers
+from ps_trainer.models.loss.labels import to_scores
 from ps_trainer.models.program import Forward, OnTensors, Program, bind, trace
 from ps_trainer.models.program_cache import cached_program
 from ps_trainer.models.source import load_source
@@ -37,6 +37,7 @@ class ModelFiles(NamedTuple):
     fingerprint: str
     program: Program | None  # None if the model cannot be exported
     source: dict[str, bytes]  # a user's model file and its siblings, by path from its folder
+    towers: dict[str, list[str]]  # the features of each, if it is a retrieval model
 
 
 def model_fingerprint(config: Config) -> str:
@@ -47,29 +48,40 @@ def model_fingerprint(config: Config) -> str:
     name = config.model.name
     code = _built_in_code() if name in BUILT_IN else sorted(_source_of(name).items())
     return _digest(
-        name.rpartition(":")[2], code, config.model.args, Schema.of(config), config.choices.scale_labels
+        name.rpartition(":")[2],
+        code,
+        config.model.args,
+        Schema.of(config),
+        config.choices.scale_labels,
+        config.regressions,
     )
 
 
 def describe_model(config: Config, model: nn.Module) -> ModelFiles:
     """Traces the model and gathers its source. Tracing takes seconds, so built-in models are cached."""
     name, schema = config.model.name, Schema.of(config)
+    towers = model.towers if isinstance(model, Towers) else {}
     if name not in BUILT_IN:
-        return ModelFiles(model_fingerprint(config), _try_to_trace(model, schema, name), _source_of(name))
-    # Without sequences no built-in model reads the features' names, so such jobs share a program.
+        return ModelFiles(
+            model_fingerprint(config), _try_to_trace(model, schema, name), _source_of(name), towers
+        )
+    # Without sequences or towers no built-in model reads the features' names, so jobs share a program.
     inputs = (
         schema
-        if schema.sequences
+        if schema.sequences or towers
         else (schema.dense_size, schema.widths, len(schema.labels), schema.stats_size)
     )
-    key = _digest(name, _built_in_code(), config.model.args, inputs, config.choices.scale_labels)
+    key = _digest(
+        name, _built_in_code(), config.model.args, inputs, config.choices.scale_labels, config.regressions
+    )
     program = cached_program(key, lambda: _try_to_trace(model, schema, name))
-    return ModelFiles(model_fingerprint(config), program, {})
+    return ModelFiles(model_fingerprint(config), program, {}, towers)
 
 
 def write_model(output: Output, folder: str, files: ModelFiles) -> list[FileInfo]:
     source = {path: content.decode(errors="surrogateescape") for path, content in files.source.items()}
-    contents = {_DESCRIPTION: json.dumps({"fingerprint": files.fingerprint, "source": source}).encode()}
+    description = {"fingerprint": files.fingerprint, "source": source, "towers": files.towers}
+    contents = {_DESCRIPTION: json.dumps(description).encode()}
     if files.program:
         contents |= {_GRAPH: files.program.graph, _CONSTANTS: files.program.constants}
     return [write_bytes(output, folder, name, content, role="model") for name, content in contents.items()]
@@ -84,7 +96,7 @@ def read_model_files(output: Output, manifest: Manifest) -> ModelFiles:
     description = json.loads(contents[_DESCRIPTION])
     source = {path: text.encode(errors="surrogateescape") for path, text in description["source"].items()}
     program = Program(contents[_GRAPH], contents[_CONSTANTS]) if _GRAPH in contents else None
-    return ModelFiles(description["fingerprint"], program, source)
+    return ModelFiles(description["fingerprint"], program, source, description.get("towers", {}))
 
 
 def load_scorer(files: ModelFiles, config: Config, state_dict: Mapping[str, np.ndarray]) -> Scorer:
@@ -101,9 +113,23 @@ def load_scorer(files: ModelFiles, config: Config, state_dict: Mapping[str, np.n
         inputs = (dense, embeddings, lengths, stats) if schema.stats_size else (dense, embeddings, lengths)
         with torch.no_grad():
             output = forward(*map(torch.from_numpy, inputs))
-            return to_scores(to_logits(output, len(dense), schema).numpy(force=True), config.train)
+            return to_scores(to_logits(output, len(dense), schema).numpy(force=True), config)
 
     return score
+
+
+def load_towers(files: ModelFiles, config: Config, state_dict: Mapping[str, np.ndarray]) -> Scorer:
+    """A function from a tower's name and a batch's arrays to vectors. It runs the model's own code."""
+    model, schema = build_model(config, files.source).eval(), Schema.of(config)
+    model.load_state_dict({name: torch.tensor(array) for name, array in state_dict.items()})
+    assert isinstance(model, Towers)
+
+    def embed(tower: str, *arrays: np.ndarray) -> np.ndarray:
+        dense, embeddings, lengths, stats = map(torch.tensor, arrays)
+        with torch.no_grad():
+            return model.embed(Batch(schema, dense, embeddings, lengths, stats), tower).float().numpy()
+
+    return embed
 
 
 def _forward(files: ModelFiles, config: Config, weights: dict[str, torch.Tensor]) -> Forward:

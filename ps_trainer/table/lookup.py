@@ -108,6 +108,12 @@ class Lookup:
             _pool(stats, offsets, features, indexed.places, None, plan, values, self._stats_dim)
         return stats
 
+    def of_first_ids(self, indexed: Indexed, values: list[np.ndarray], feature: int) -> np.ndarray:
+        """For each row, the number that `values` has for the key of a feature's first id, or else 0."""
+        found, (filled, at) = np.zeros(len(indexed.rows), np.float32), indexed.rows.first_ids(feature)
+        found[filled] = values[self.feature_groups[feature]][indexed.places[at]]
+        return found
+
     def new_sums(self, indexed: Indexed) -> list[Sums]:
         sums = []
         for keys, dim in zip(indexed.keys, self._dims, strict=True):
@@ -133,6 +139,7 @@ class Lookup:
         by_row[:, 2] = by_row[:, 1] - scores[:, 0]
         if rows.weights is not None:
             by_row *= rows.weights[part, None]
+        by_row[np.isnan(by_row[:, 1])] = 0  # a row whose label is unknown
         offsets = rows.offsets[start * features :]
         for counted, sums in zip(self._counted, into, strict=True):
             _spread(by_row, offsets, features, indexed.places, counted, sums.pending)
@@ -230,7 +237,7 @@ def _fold(
     dim: tuple[int, ...],
 ) -> None:
     for row in range(len(gradient)):
-        click = min(max(labels[row, 0], np.float32(0)), np.float32(1))
+        click = min(labels[row, 0], np.float32(1)) if labels[row, 0] > 0 else np.float32(0)
         for line in plan:
             first, stop = _cell(offsets, row * features + line.feature)
             column = row * gradient.shape[1] + line.column

@@ -63,6 +63,7 @@ def label_sums(labels: np.ndarray, weights: np.ndarray | None) -> np.ndarray:
     """What some rows add to the baseline."""
     label = labels[:, 0].astype(np.float64)
     weight = np.ones(len(label)) if weights is None else weights.astype(np.float64)
+    weight, label = weight[known := ~np.isnan(label)], label[known]
     return np.array([weight.sum(), weight @ label, weight @ label**2])
 
 

@@ -66,6 +66,9 @@ class Table(RowMap):
         gather_counts(self._records["stats"], rows, counts)
         return counts
 
+    def shows(self, rows: np.ndarray) -> np.ndarray:
+        return np.where(rows == ABSENT, 0, self._records["shows"][rows]).astype(np.float32)
+
     def settle_stats(self, passes: int) -> None:
         """Lets the rows of the pass that has just ended count."""
         for rows in self.changes.rows(Since.PASS, 1 << 16):

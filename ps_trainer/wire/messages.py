@@ -59,6 +59,7 @@ class BatchRange(NamedTuple):
 class Pull(NamedTuple):
     ticket: int  # the later push for these keys sends this number in place of their ids
     keys: list[Keys]  # by group of tables
+    with_shows: bool = False
 
 
 class Update(NamedTuple):
@@ -99,6 +100,7 @@ class Report(NamedTuple):
     probe: Probe | None = None
     features: np.ndarray | None = None  # what a FeatureCounter counted, if the task's reports carry scores
     label_sums: np.ndarray | None = None  # what the rows add to the baseline, if they were trained on
+    hits: np.ndarray | None = None  # what they add to a retrieval model's recall
 
 
 class Push(NamedTuple):
@@ -123,6 +125,7 @@ class Weights(NamedTuple):
     workers: int  # how many still have data
     pause: bool  # the worker is to push for what it has pulled, and then pull no more
     absent: list[np.ndarray]  # by group of tables: bool, for each key whether the table lacks it
+    shows: list[np.ndarray]  # by group of tables; none unless the pull asks for them
 
 
 # Between the pass loop and the workers

@@ -106,5 +106,8 @@ class UpdatePolicy(ABC):
         self._pulled[worker, pull.ticket] = _Pulled(found, steps, dense.buffers)
         keys, absent = self.read_keys(found), [each.rows == ABSENT for each in found]
         counts, workers = self.shard.sparse.counts(found), len(self.pushes)
-        weights = Weights(keys, counts, dense.weights.copy(), dense.buffers, steps, workers, pause, absent)
+        shows = self.shard.sparse.shows(found) if pull.with_shows else []
+        weights = Weights(
+            keys, counts, dense.weights.copy(), dense.buffers, steps, workers, pause, absent, shows
+        )
         pending.answer.set_result(weights)

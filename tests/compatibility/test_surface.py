@@ -96,7 +96,8 @@ def models():
             yield f"attribute {type(given).__name__}.{name}{signature(member) if callable(member) else ''}"
     for name, model in BUILT_IN.items():
         yield f"model {name}"
-        yield from (f"weights {name} {key}" for key in model(schema).state_dict())
+        args = {"towers": {"a": ["history"], "b": ["item"]}} if name == "two_tower" else {}
+        yield from (f"weights {name} {key}" for key in model(schema, **args).state_dict())
 
 
 def json_keys(value, path):

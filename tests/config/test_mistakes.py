@@ -24,7 +24,7 @@ from ps_trainer.config import parse_overrides
         (["cluster.workers=yes"], "cluster.workers: must be a number"),
         (["data.label="], "data.label: is empty"),
         (["guard.rate_band=[2]"], "guard.rate_band: has too few items"),
-        (["data.label=no"], "data.label[0]: is false, but must be text; put it in quotes"),
+        (["data.label=no"], "data.label[0].name: is false, but must be text; put it in quotes"),
         (["train.strategy=asnyc"], "did you mean async?"),
         (["train.optimizer.lr=.inf"], "train.optimizer.lr: is inf, but must be a finite number"),
         (["train.optimizer.betas=[0.9, 1]"], "train.optimizer.betas[1]: is 1, but must be less than 1"),

@@ -12,6 +12,7 @@ from ps_trainer import Predictor
 from ps_trainer.models.builtin import BUILT_IN
 from tests.jobs import faults
 from tests.jobs.harness import STRATEGIES, assert_identical
+from tests.models.in_process import CHAIN
 
 ROOT = Path(__file__).parents[2]
 
@@ -53,7 +54,7 @@ def assert_serving_scores_as_the_trainer_did(site):
     return served
 
 
-@pytest.mark.parametrize("name", BUILT_IN)
+@pytest.mark.parametrize("name", [name for name in BUILT_IN if name not in ("ple", "two_tower")])
 def test_a_built_in_model_trains_resumes_and_serves(sites, name):
     def add_purchases(columns):
         columns["buy"] = [
@@ -67,8 +68,8 @@ def test_a_built_in_model_trains_resumes_and_serves(sites, name):
         if name == "din":
             history = {"name": "tags", "separator": "|", "sequence": 2, "table": "item"}
             site.settings["data.sparse"] = ["user", "item", history]
-        if name == "shared_bottom":
-            site.settings["data.label"] = ["click", "buy"]
+        if name in ("shared_bottom", "mmoe", "esmm"):
+            site.settings["data.label"] = ["click", "buy"] if name == "shared_bottom" else CHAIN
         site.write_days(1, 700, 500, edits=dict.fromkeys(range(4), add_purchases))
     whole.train()
     resumed.train_until(faults.RECORD, 2)

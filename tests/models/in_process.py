@@ -9,11 +9,15 @@ import numpy as np
 from ps_trainer.config import Config
 from ps_trainer.data.rows import Rows
 from ps_trainer.models.build import build_model
+from ps_trainer.models.builtin import BUILT_IN
 from ps_trainer.models.contract import Schema
-from ps_trainer.models.network import Gradients, Network
+from ps_trainer.models.network import Gradients, Lesson, Network
 from ps_trainer.models.optimizer import FlatOptimizer
 
 HISTORY = {"name": "history", "separator": "|", "sequence": 4, "table": "item"}
+CHAIN = ["click", {"name": "buy", "given": "click"}]
+# What the other models need is in their own tests.
+OF_ONE_LABEL = [name for name in BUILT_IN if name not in ("esmm", "two_tower")]
 
 Inputs = tuple[Rows, np.ndarray, np.ndarray]
 
@@ -44,6 +48,8 @@ def random_inputs(config: Config, count: int, seed: int = 0) -> Inputs:
     rows = rows_of(
         random.random((count, len(schema.labels))) < 0.4, random.normal(size=(count, schema.dense_size))
     )
+    rows.ids = np.arange(count * len(schema.sparse_dims), dtype=np.uint64)
+    rows.offsets = np.arange(len(rows.ids) + 1)
     embeddings = random.normal(scale=0.3, size=(count, schema.width)).astype(np.float32)
     lengths = random.integers(0, 5, (count, len(schema.sequences)), np.int32)
     return rows, embeddings, lengths
@@ -53,8 +59,12 @@ def network_of(config: Config) -> Network:
     return Network(config, build_model(config))
 
 
+def lesson_of(network: Network, freeze: tuple[str, ...] = ()) -> Lesson:
+    return Lesson(tuple(network.state.trainable(freeze).tolist()))
+
+
 def learn(network: Network, inputs: Inputs, seed: int = 0, freeze: tuple[str, ...] = ()) -> Gradients:
-    return network.learn(*inputs, seed=seed, trainable=network.state.trainable(freeze))
+    return network.learn(*inputs, seed=seed, lesson=lesson_of(network, freeze))
 
 
 class Trainer:

@@ -7,12 +7,19 @@ from sklearn.metrics import log_loss, roc_auc_score
 
 from ps_trainer.errors import UserError
 from ps_trainer.models.build import build_model
-from ps_trainer.models.builtin import BUILT_IN
 from ps_trainer.models.contract import Batch, Schema
 from ps_trainer.models.layers import Standardize
-from tests.models.in_process import HISTORY, Trainer, configure, learn, network_of, random_inputs
+from tests.models.in_process import (
+    HISTORY,
+    OF_ONE_LABEL,
+    Trainer,
+    configure,
+    learn,
+    network_of,
+    random_inputs,
+)
 
-POOLING = [name for name in BUILT_IN if name != "din"]
+POOLING = [name for name in OF_ONE_LABEL if name != "din"]
 SCHEMAS = {
     "no dense": {"dense": []},
     "no sparse": {"sparse": []},
@@ -27,7 +34,7 @@ def late_auc(labels, scores):
 
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("schema", SCHEMAS)
-@pytest.mark.parametrize("name", BUILT_IN)
+@pytest.mark.parametrize("name", OF_ONE_LABEL)
 def test_takes_any_features_and_any_number_of_rows(name, schema):
     data = SCHEMAS[schema]
     config = configure(name, **({**data, **SCHEMAS["a sequence"]} if name == "din" else data))

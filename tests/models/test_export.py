@@ -23,7 +23,7 @@ from ps_trainer.store.models import (
 )
 from ps_trainer.store.output import Output
 from ps_trainer.store.snapshot import Manifest
-from tests.models.in_process import HISTORY, configure, learn, random_inputs, write_model_file
+from tests.models.in_process import CHAIN, HISTORY, configure, learn, random_inputs, write_model_file
 from tests.models.test_own_models import EVERYTHING
 
 WITH_SIBLINGS = """
@@ -85,6 +85,9 @@ def test_a_built_in_model_scores_alike_by_its_class_and_by_its_program(tmp_path,
         "din": {"sparse": ["item", HISTORY]},
         "shared_bottom": {"label": ["click", "buy"], "dense": []},
         "fm": {"sparse": []},
+        "esmm": {"label": CHAIN},
+        "ple": {"label": ["click", {"name": "seconds", "loss": "squared"}]},
+        "two_tower": {"args": {"towers": {"user": ["user", "age"], "item": ["item"]}}},
     }
     config = configure(name, **settings.get(name, {}))
     network, files = publish(config, tmp_path)

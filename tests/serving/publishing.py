@@ -95,7 +95,7 @@ class Publisher:
                     output, folder, tables.capture(Since.DUMP, full=not parent), self.config.dump
                 )
         if not parent:  # without a program, which takes seconds to trace and which a built-in model can spare
-            files += write_model(output, folder, ModelFiles(model_fingerprint(self.config), None, {}))
+            files += write_model(output, folder, ModelFiles(model_fingerprint(self.config), None, {}, {}))
         return write_manifest(
             output, Manifest(folder, self.pass_, parent, tuple(files), 2, self.config.public())
         )

@@ -8,8 +8,9 @@ import torch
 
 from ps_trainer.config import Config
 from ps_trainer.data.rows import Rows
+from ps_trainer.metrics.recall import count_hits
 from ps_trainer.metrics.tally import Tally
-from ps_trainer.models.network import Gradients, Network
+from ps_trainer.models.network import Gradients, Lesson, Network
 from ps_trainer.table.keys import Sums
 from ps_trainer.table.lookup import Indexed, Lookup
 from ps_trainer.table.stats import InputReader, label_sums
@@ -26,9 +27,13 @@ class Computation(ABC):
 
     def __init__(self, config: Config, task: Task, lookup: Lookup, network: Network) -> None:
         self.config, self.task, self.lookup, self.network = config, task, lookup, network
+        self.lesson = Lesson(tuple(task.rates.trainable.tolist()))
+        self.hits: list[
+            np.ndarray
+        ] = []  # what a retrieval model's batches since the last report add to recall
         self.rate_shares = RateShares(config)
-        self._inputs = InputReader(task.baseline, config.train.regression)
-        self._tally = Tally(config.data.label, config.train.regression)
+        self._inputs = InputReader(task.baseline, config.regressions[0])
+        self._tally = Tally(config.data.label_names, config.regressions)
 
     @abstractmethod
     def batches_per_push(self, done: int) -> int:
@@ -54,6 +59,7 @@ class Computation(ABC):
         values: list[np.ndarray],
         stats: list[np.ndarray],
         sums: list[Sums],
+        shows: list[np.ndarray],
     ) -> Gradients | None:
         """Adds one batch to `sums` and returns its gradients, unless they or its loss are not finite."""
         rows = indexed.rows
@@ -62,10 +68,17 @@ class Computation(ABC):
         embeddings, lengths = self.lookup.pool(indexed, values, part.start, part.stop)
         pooled_stats = self.lookup.pool_stats(indexed, stats, part.start, part.stop)
         seed = hash((self.config.seed, self.task.pass_.start, part.split, part.number)) % 2**63
-        trainable = self.task.rates.trainable
-        gradients = self.network.learn(
-            rows, embeddings, lengths, pooled_stats, seed=seed, trainable=trainable
+        in_batch = self.network.in_batch
+        item_shows = (
+            None
+            if not in_batch or in_batch.item is None
+            else self.lookup.of_first_ids(indexed, shows, in_batch.item)[part.start : part.stop]
         )
+        gradients = self.network.learn(
+            rows, embeddings, lengths, pooled_stats, seed=seed, lesson=self.lesson, item_shows=item_shows
+        )
+        if gradients and in_batch and gradients.vectors is not None and self.task.scores:
+            self.hits.append(count_hits(gradients.vectors, rows, in_batch.item))
         if gradients:
             self.lookup.fold(indexed, gradients.embeddings, part.start, sums)
             self.lookup.fold_stats(indexed, gradients.scores, part.start, sums)
@@ -99,7 +112,8 @@ class Computation(ABC):
                 keep = _kept_columns(rows) if self.task.predictions else None
                 breakdown = rows.breakdown and rows.breakdown.with_own_names()
                 scored = Scored(rows.labels, joined, rows.weights, keep, breakdown)
-        return Report(used, left_out, chunk.bad_samples, counts, scored, label_sums=sums)
+        hits, self.hits = np.sum(self.hits, axis=0) if self.hits else None, []
+        return Report(used, left_out, chunk.bad_samples, counts, scored, label_sums=sums, hits=hits)
 
 
 def _kept_columns(rows: Rows) -> bytes | None:

@@ -32,7 +32,7 @@ class LocalTraining(Computation):
         table_rates = self.task.rates.tables * shares
         for part in chunk.parts:
             seen_before = [group.shows.copy() for group in sums]
-            if gradients := self.learn(part, indexed, values, stats, sums):
+            if gradients := self.learn(part, indexed, values, stats, sums, weights.shows):
                 steps, rows = weights.steps + len(scores) * weights.workers, part.stop - part.start
                 factor = rate_factor(self.config.train.schedule, steps)
                 self.clip(gradients.dense, sums, rows)

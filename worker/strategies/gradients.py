@@ -27,7 +27,7 @@ class SummedGradients(Computation):
         while spans:
             parts = spans.pop(0)
             whole = parts[0]._replace(stop=parts[-1].stop)
-            if gradients := self.learn(whole, indexed, weights.sparse, stats, sums):
+            if gradients := self.learn(whole, indexed, weights.sparse, stats, sums, weights.shows):
                 if not scores:
                     dense, used = gradients.dense.clone(), gradients.used
                 else:
@@ -56,12 +56,16 @@ class SummedGradients(Computation):
     def _spans(self, parts: list[Part]) -> list[list[Part]]:
         """The batches that go through the model together. Small ones are cheaper in twos and threes."""
         train, spans = self.config.train, []
-        most = 1 if train.accumulate > 1 else min(_MOST_JOINED, _MOST_JOINED_ROWS // train.batch_size)
+        most = (
+            1
+            if train.accumulate > 1 or self.config.ranks_within_groups
+            else min(_MOST_JOINED, _MOST_JOINED_ROWS // train.batch_size)
+        )
         while parts:
             count = min(most, len(parts))
             while count > 1 and parts[count - 1].stop - parts[0].start < count * train.batch_size:
                 count -= 1
-            if count < 2 or not self.network.may_join(count, self.task.rates.trainable):
+            if count < 2 or not self.network.may_join(count, self.lesson):
                 count = 1
             spans.append(parts[:count])
             parts = parts[count:]

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from ps_trainer.metrics.recall import count_hits
 from ps_trainer.table.lookup import Indexed
 from ps_trainer.wire.messages import Probe, Report, Update, Weights
 from worker.chunks import Chunk
@@ -17,11 +18,14 @@ class Scoring(Computation):
 
     def compute(self, chunk: Chunk, indexed: Indexed, weights: Weights) -> tuple[Update | None, Report]:
         dense, (embeddings, lengths) = chunk.rows.dense, self.lookup.pool(indexed, weights.sparse)
-        scores = self.network.score(
-            dense, embeddings, lengths, self.lookup.pool_stats(indexed, self.stats_by_key(weights))
-        )
+        inputs = dense, embeddings, lengths, self.lookup.pool_stats(indexed, self.stats_by_key(weights))
+        scores = self.network.score(*inputs)
         finite = np.isfinite(scores).all(axis=1)
         used = [part for part in chunk.parts if finite[part.start : part.stop].all()]
+        if self.network.in_batch and used:
+            self.hits.append(
+                count_hits(self.network.vectors(*inputs), chunk.rows, self.network.in_batch.item)
+            )
         report = self.report(chunk, {part: scores[part.start : part.stop] for part in used})
         if self.task.probe and any((inputs != inputs[:1]).any() for inputs in (dense, embeddings)):
             first = scores[finite, 0]

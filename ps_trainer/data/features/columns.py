@@ -33,6 +33,8 @@ COLUMN = np.dtype(
         ("shortcut", "u4"),
         ("type", "u2"),  # of its ids
         ("weight_separator", "u2"),
+        ("optional", "u4"),  # whether a label may be empty
+        ("given", "i4"),  # the place of the label that must be 1 for this one to exist
     ]
 )
 
@@ -42,7 +44,7 @@ class Columns:
 
     def __init__(self, data: DataSettings, *, labelled: bool = True, regression: bool = False) -> None:
         self.data = data
-        self.labels = data.label if labelled else ()
+        self.labels = data.label_names if labelled else ()
         self.weight = data.weight if labelled else None
         by_name = {feature.name: feature for feature in data.sparse}
         self.parts = [
@@ -51,7 +53,8 @@ class Columns:
         ]
         """For each sparse feature, the features that it crosses, or else only itself."""
         parts = [part for feature in self.parts for part in feature]
-        numbers = [(name, 1, TARGET if regression else CLASS) for name in self.labels]
+        roles = (TARGET if each else CLASS for each in data.regressions(regression))
+        numbers = [(name, 1, role) for name, role in zip(self.labels, roles, strict=False)]
         numbers += [(self.weight, 1, WEIGHT)] if self.weight else []
         numbers += [(feature.column_name, feature.size, FEATURE) for feature in data.dense]
         numbers += [(part.column_name, 1, FEATURE) for part in parts if part.buckets]
@@ -65,10 +68,13 @@ class Columns:
         self.folders: dict[str, str | None] = {}  # the columns that a file may lack, as its folder has them
 
         self.table = np.zeros(len(self.names), COLUMN)
-        self.table["place"] = self.table["field"] = UNUSED
+        self.table["place"] = self.table["field"] = self.table["given"] = UNUSED
         self.width, self.block_rows = 0, rows_per_block(data.row_width)
         for name, size, role in numbers:
             self._add_numbers(name, size, role)
+        for label in data.labels if labelled else ():
+            self[label.name]["optional"] = label.optional
+            self[label.name]["given"] = self[label.given]["place"] if label.given else UNUSED
         for field, name in enumerate(self.id_names):
             self[name]["field"] = field
         for feature in (*data.dense, *parts):
@@ -129,7 +135,7 @@ class Columns:
 
     def header_of(self, names: Sequence[str], width: int) -> tuple[str, ...]:
         """Names the fields of a file without a header. One that is only scored may lack labels and weight."""
-        for absent in self.data.label, (*self.data.label, self.data.weight):
+        for absent in self.data.label_names, (*self.data.label_names, self.data.weight):
             rest = tuple(name for name in names if name not in absent or name in self.index)
             if len(rest) == width:
                 return rest
@@ -144,6 +150,8 @@ class Columns:
             return fault.words.format(text=shown, detail=detail, slot="".join(slots[detail : detail + 1]))
         size = self.table[detail]["size"]
         reason = fault.words.format(text=shown, size=f"{size} numbers" if size > 1 else "one number")
+        if fault == Fault.EMPTY and self.names[detail] in self.labels:
+            reason += "; if this label may be unknown, give it `optional: true` or `given` in data.label"
         return f'column "{self.names[detail]}" {reason}'
 
     def _add_numbers(self, name: str, size: int, role: int) -> None:

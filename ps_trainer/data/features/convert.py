@@ -220,7 +220,7 @@ def _add_number(number: float, column: np.record, index: int, base: int, output:
 
 @inlined
 def _close_numbers(columns: np.ndarray, base: int, output: _RowBuffers) -> tuple[Fault, int]:
-    """Marks empty columns, makes labels 0 or 1, and clears `filled`. Returns the first column at fault."""
+    """Makes labels 0 or 1 and what is unknown NaN, and clears `filled`. Returns the first column at fault."""
     first_fault, at_fault, numbers = Fault.NONE, 0, output.numbers
     for index in range(len(columns)):
         column = columns[index]
@@ -228,8 +228,10 @@ def _close_numbers(columns: np.ndarray, base: int, output: _RowBuffers) -> tuple
             break  # the columns of numbers come first
         fault, place, filled = Fault.NONE, base + column.place, output.filled[index]
         output.filled[index] = 0
-        if not filled or (filled == 1 and np.isnan(numbers[place])):
-            fault = Fault.NONE if column.role == FEATURE else Fault.EMPTY
+        if column.given != UNUSED and numbers[base + column.given] != 1:
+            numbers[place] = np.nan
+        elif not filled or (filled == 1 and np.isnan(numbers[place])):
+            fault = Fault.NONE if column.role == FEATURE or column.optional else Fault.EMPTY
             for offset in range(column.size):
                 numbers[place + offset] = np.nan
         elif filled != column.size:

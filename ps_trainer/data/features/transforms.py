@@ -96,7 +96,7 @@ class Features:
         if columns.labels:
             labels = numbers[:, : len(columns.labels)].copy()
         else:
-            labels = np.full((len(numbers), len(columns.data.label)), np.nan, np.float32)
+            labels = np.full((len(numbers), len(columns.data.label_names)), np.nan, np.float32)
         weights = numbers[:, columns[columns.weight]["place"]].copy() if columns.weight else None
         dense, empty = self._read_dense(numbers)
         rows = Rows(labels, dense, values.ids, values.offsets, values.id_weights, weights)

@@ -85,7 +85,7 @@ def read(source: Source, columns: Columns) -> Iterator[Block]:
         found,
         commas,
         np.where(is_kept, np.where(is_read, _SPACES, _ALL), _NOTHING).astype(np.int8),
-        loosely(columns.data.label[0]) in map(loosely, header.names),
+        loosely(columns.data.label_names[0]) in map(loosely, header.names),
         name_table(first_fields),
         np.array([first_fields[name] for name in names], np.int64),
     )

@@ -70,7 +70,7 @@ class Libsvm:
 
     def read(self, source: Source, columns: Columns) -> Iterator[Block]:
         """An id that the config names, as in `dense: [1..13]`, is read as a column of numbers instead."""
-        features = [name for name in columns.id_names if name not in ("qid", *columns.data.label)]
+        features = [name for name in columns.id_names if name not in ("qid", *columns.data.label_names)]
         if len(features) > 1:
             raise UserError(
                 f"{source.name}: libsvm text has one sparse feature, but data.sparse reads {len(features)}"
@@ -83,7 +83,7 @@ class Libsvm:
 def _label_column(source: Source, columns: Columns) -> int:
     if len(columns.labels) > 1:
         raise UserError(f"{source.name}: this format has one label, but data.label names several")
-    return columns.index.get(columns.data.label[0], UNUSED)
+    return columns.index.get(columns.data.label_names[0], UNUSED)
 
 
 def _without_gaps(names: list[str]) -> list[str]:

@@ -10,7 +10,8 @@ import torch
 from torch import Tensor, nn
 
 from ps_trainer.errors import UserError
-from ps_trainer.models.contract import Batch, Schema
+from ps_trainer.models.contract import Batch, Schema, Towers
+from ps_trainer.models.loss.labels import not_by_row
 
 _HALF_TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
@@ -25,12 +26,9 @@ class Inputs(NamedTuple):
 
 class Outputs(NamedTuple):
     logits: Tensor  # float32 [rows, labels]
-    losses: Tensor | None  # from a model's own loss: [rows, any], or their mean
-
-    @property
-    def root(self) -> Tensor:
-        """Where the backward pass starts."""
-        return self.logits if self.losses is None else self.losses
+    # Where the backward pass starts: the logits, or both towers' vectors side by side, or what a model's own
+    # loss gives, which is [rows, any] or their mean.
+    root: Tensor
 
 
 class Derivatives(NamedTuple):
@@ -45,20 +43,26 @@ class Autograd:
     parameters: list[nn.Parameter]
     schema: Schema
     precision: str
-    trainable: np.ndarray
+    trainable: tuple[bool, ...]
+    phase: str
 
     def forward(self, inputs: Inputs) -> Outputs:
         self._embeddings = inputs.embeddings.detach().requires_grad_()
         # The dense values are copied, since a model may change them in place and the caller reuses them.
-        batch = Batch(self.schema, inputs.dense.clone(), self._embeddings, inputs.lengths, inputs.stats)
+        batch = Batch(
+            self.schema, inputs.dense.clone(), self._embeddings, inputs.lengths, inputs.stats, self.phase
+        )
         half, rows = _HALF_TYPES.get(self.precision), len(inputs.dense)
         with torch.autocast(inputs.dense.device.type, half) if half else nullcontext():
-            output = self.model(batch)
-        logits, losses = to_logits(output, rows, self.schema), None
-        if callable(own_loss := getattr(self.model, "loss", None)):
-            losses = _row_losses(own_loss(output.float(), inputs.labels.view(output.shape)), rows)
-        self._root = logits if losses is None else losses
-        return Outputs(logits.detach(), None if losses is None else losses.detach())
+            output = self.model.vectors(batch) if isinstance(self.model, Towers) else self.model(batch)
+        if isinstance(self.model, Towers):
+            self._root = output.float()
+            logits = torch.mul(*self._root.detach().chunk(2, dim=1)).sum(1, keepdim=True)
+        else:
+            self._root = logits = to_logits(output, rows, self.schema)
+            if callable(own_loss := getattr(self.model, "loss", None)):
+                self._root = _row_losses(own_loss(output.float(), inputs.labels.view(output.shape)), rows)
+        return Outputs(logits.detach(), self._root.detach())
 
     def backward(self, slopes: Tensor) -> Derivatives:
         """The derivatives of the sum of `root * slopes`, for the last `forward`."""
@@ -92,13 +96,6 @@ def to_logits(output: object, rows: int, schema: Schema) -> Tensor:
     raise UserError(
         f"model.name: forward returned {returned} for {rows} rows. It must return a tensor of shape "
         f"{list(shape)}: for each row, one logit for each of data.label ({', '.join(schema.labels)})"
-    )
-
-
-def not_by_row() -> UserError:
-    return UserError(
-        "model.name: loss(logits, labels) must return a tensor with one loss for each row, such as "
-        'reduction="none" gives. Their mean will do only if rows are neither weighted nor sampled'
     )
 
 

@@ -1,5 +1,6 @@
 """The text of the log's lines on a pass: while it runs, when it is over, and at the end of its day."""
 
+from ps_trainer.monitor.reports.trend import quality_metrics
 from ps_trainer.monitor.state import JobState
 from ps_trainer.monitor.wording import (
     Summary,
@@ -54,7 +55,8 @@ def day_line(summary: Summary, regression: bool) -> str:
 
 
 def _headline(metrics: Summary, regression: bool) -> str:
-    return f"rmse {decimal(metrics['rmse'])}" if regression else f"auc {decimal(metrics['auc'])}"
+    key = quality_metrics([metrics], regression)[0]
+    return f"{key} {decimal(metrics[key])}"
 
 
 def _rate(per_second: float) -> str:

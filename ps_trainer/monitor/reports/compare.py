@@ -87,7 +87,7 @@ def _shared_passes(outputs: Sequence[Output]) -> list[list[Summary]]:
 def _by_label(passes: list[Summary], config: Config | None) -> dict[str, list[Summary]]:
     """Only the config has the name of a run's single label."""
     views = trend.by_label(passes)
-    return {config.data.label[0]: passes} if config and "" in views else views
+    return {config.data.label_names[0]: passes} if config and "" in views else views
 
 
 def _measure(runs: list[list[Summary]]) -> list[dict[str, Any]]:

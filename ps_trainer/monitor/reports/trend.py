@@ -6,6 +6,8 @@ from ps_trainer.monitor.wording import Summary
 
 NAMES = {"auc": "AUC", "logloss": "log loss", "rmse": "RMSE", "mae": "MAE"}
 NAMES |= {"gauc": "grouped AUC", "ndcg": "NDCG", "mrr": "MRR"}
+_RECALLS = {"recall_at_10": "recall at 10", "recall_at_50": "recall at 50"}
+NAMES |= _RECALLS
 _OF_A_LABEL = (*NAMES, "pr_auc", "gauc_by_rows", "actual_rate", "predicted_rate")
 
 
@@ -16,6 +18,8 @@ def is_regression(passes: Sequence[Summary], default: bool = False) -> bool:
 
 def quality_metrics(passes: Sequence[Summary], regression: bool = False) -> list[str]:
     """The keys of the metrics that show how good a model is for one label, the main one first."""
+    if any("recall_at_10" in each for each in passes):
+        return list(_RECALLS)
     regression, grouped = is_regression(passes, regression), any("ndcg" in each for each in passes)
     overall, within_groups = (
         (["rmse", "mae"], ["ndcg"]) if regression else (["auc", "logloss"], ["gauc", "ndcg", "mrr"])

@@ -46,9 +46,11 @@ class ServerMetrics:
         # Every scorer is given every model, in the same order, so they all choose the same places.
         self._label_places: dict[tuple[str, bool], int] = {}
         self._feature_places: dict[str, int] = {}
-        self._labels: dict[str, int] = {}
+        self._labels: dict[
+            str, tuple[int, np.ndarray]
+        ] = {}  # each one's place, and the bounds of its buckets
         self._features: dict[str, int] = {}
-        self._feature_rows, self._bounds = np.empty(0, np.intp), _PROBABILITIES
+        self._feature_rows = np.empty(0, np.intp)
         self.count_as(0)
 
     def count_as(self, scorer: int) -> None:
@@ -63,9 +65,11 @@ class ServerMetrics:
 
     def make_room(self, config: Config) -> None:
         """Gives the labels and features of the model that is served from now on their counters."""
-        regression = config.train.regression
-        self._bounds = _AMOUNTS if regression else _PROBABILITIES
-        self._labels = {name: _place(self._label_places, (name, regression)) for name in config.data.label}
+        labels = zip(config.data.label_names, config.regressions, strict=True)
+        self._labels = {
+            name: (_place(self._label_places, (name, regression)), _AMOUNTS if regression else _PROBABILITIES)
+            for name, regression in labels
+        }
         self._features = {each.name: _place(self._feature_places, each.name) for each in config.data.sparse}
         self._feature_rows = np.array(list(self._features.values()), np.intp)
 
@@ -92,10 +96,8 @@ class ServerMetrics:
         sparse = counts[: len(self._features)]
         self._ids[self._feature_rows, 0] += sparse[:, FIRST_BUCKET:].sum(axis=1)
         self._ids[self._feature_rows, 1] += sparse[:, UNKNOWN]
-        for place, own in zip(self._labels.values(), scores.T, strict=True):
-            self._scores[place, :-1] += np.bincount(
-                self._bounds.searchsorted(own), minlength=len(self._bounds) + 1
-            )
+        for (place, bounds), own in zip(self._labels.values(), scores.T, strict=True):
+            self._scores[place, :-1] += np.bincount(bounds.searchsorted(own), minlength=len(bounds) + 1)
             self._scores[place, -1] += own.sum()
 
     def collect(self) -> Iterator[Metric]:
@@ -136,8 +138,8 @@ class ServerMetrics:
 
     def _of_the_data(self) -> Iterator[Metric]:
         scores = HistogramMetricFamily(_PREFIX + "score", "The scores that were given", labels=["label"])
-        for label, place in self._labels.items():
-            scores.add_metric([label], *_histogram(self._bounds, self._all["scores"][:, place]))
+        for label, (place, bounds) in self._labels.items():
+            scores.add_metric([label], *_histogram(bounds, self._all["scores"][:, place]))
         ids = CounterMetricFamily(_PREFIX + "ids", "Ids that were looked up", labels=["feature"])
         unknown = CounterMetricFamily(_PREFIX + "unknown_ids", "Ids that the dump lacked", labels=["feature"])
         share = GaugeMetricFamily(

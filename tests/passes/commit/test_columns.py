@@ -7,9 +7,8 @@ import torch
 from passes.commit.changes import fit
 from passes.commit.dense_net import DenseNet
 from ps_trainer.models.build import build_model
-from ps_trainer.models.builtin import BUILT_IN
 from ps_trainer.models.contract import Batch, Schema
-from tests.models.in_process import HISTORY, configure, write_model_file
+from tests.models.in_process import HISTORY, OF_ONE_LABEL, configure, write_model_file
 
 OWN_MODEL = """
 class Net(nn.Module):
@@ -58,7 +57,7 @@ def changed(old, new, arrays):
     return kept
 
 
-@pytest.mark.parametrize("name", [*BUILT_IN, "own"])
+@pytest.mark.parametrize("name", [*OF_ONE_LABEL, "own"])
 def test_adding_features_changes_no_score_and_removing_them_gives_the_old_weights_back(name, tmp_path):
     name = write_model_file(tmp_path, OWN_MODEL) if name == "own" else name
     old, new, known = configure(name, **OLD), configure(name, **WIDER), ["user", "item", "history"]

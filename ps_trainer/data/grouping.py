@@ -1,0 +1,75 @@
+"""Keeps the adjacent rows of one `data.group` together, for the losses that compare them.
+
+Such rows are a *run*. A row whose cell is empty is a run by itself.
+"""
+
+from collections.abc import Callable, Iterable, Iterator
+
+import numpy as np
+
+from ps_trainer.data.batching import most_ids, regroup
+from ps_trainer.data.rows import Rows
+from ps_trainer.data.splits import Split
+
+MOST_RUN_ROWS = 4096
+_FIRST_LOOK_BYTES = 1 << 15
+
+
+def regroup_runs(pieces: Iterable[Rows], size: int) -> Iterator[Rows]:
+    """Like `regroup`, but a piece ends with a run. A run that is longer than `size` is a piece by itself."""
+    held: list[Rows] = []
+    for piece in regroup(pieces, size):
+        rows = Rows.concat([*held, piece])
+        while len(rows) > size or len(rows.ids) > most_ids(size):
+            starts, longest = rows.run_starts()[1:], max(size, MOST_RUN_ROWS)
+            if len(starts):
+                stop = min(int(starts[starts <= size].max(initial=starts[0])), longest)
+            elif len(rows) > longest or len(rows.ids) > most_ids(size):
+                stop = longest
+            else:
+                break
+            yield rows.slice(0, stop)
+            rows = rows.slice(stop, len(rows))
+        held = [rows] if len(rows) else []
+    yield from held
+
+
+def whole_runs(part: Split, own: Iterable[Rows], read: Callable[[Split], Iterator[Rows]]) -> Iterator[Rows]:
+    """Moves a part's edges, which were cut by bytes, to where runs begin. `own` are its rows as it was cut.
+
+    A run belongs to the part that holds the row before it, so no part needs to look back. Each leaves its
+    first run to an earlier part, and reads on through the run that the next one leaves.
+    """
+    taking, last = part.start == 0, None
+    for rows in own:
+        starts = _starts_after(last, rows)
+        if taking or len(starts):
+            yield rows if taking else rows.slice(starts[0], len(rows))
+        taking, last = taking or bool(len(starts)), rows
+    if last is None and not taking:
+        return
+    for number, rows in enumerate(_rest_of_file(part, read)):
+        starts = _starts_after(last, rows)
+        if number == 0 and len(starts) and starts[0] == 0:  # this run follows the part's last row
+            taking, starts = True, starts[1:]
+        if taking and (ours := rows.slice(0, starts[0] if len(starts) else len(rows))):
+            yield ours
+        if len(starts) or not taking:
+            return
+        last = rows
+
+
+def _starts_after(last: Rows | None, rows: Rows) -> np.ndarray:
+    """The runs that begin in `rows`. With nothing before them, the first row is not known to begin one."""
+    if last is None:
+        return rows.run_starts()[1:]
+    return Rows.concat([last.slice(len(last) - 1, len(last)), rows]).run_starts()[1:] - 1
+
+
+def _rest_of_file(part: Split, read: Callable[[Split], Iterator[Rows]]) -> Iterator[Rows]:
+    """Reads in steps that begin small, since a run usually ends within a few rows."""
+    start, size = part.stop, _FIRST_LOOK_BYTES
+    while start < part.file_size:
+        stop = min(start + size, part.file_size)
+        yield from read(part._replace(start=start, stop=stop))
+        start, size = stop, 4 * size

@@ -1,0 +1,31 @@
+"""Recall of a retrieval model: how often a query's own item is among those that it scores highest."""
+
+import numpy as np
+
+from ps_trainer.data.rows import Rows
+
+_DEPTHS = (1, 10, 50)
+
+
+def no_hits() -> np.ndarray:
+    """The weight of the queries that had their item within each depth, and last that of all queries."""
+    return np.zeros(len(_DEPTHS) + 1)
+
+
+def count_hits(vectors: np.ndarray, rows: Rows, item_feature: int | None) -> np.ndarray:
+    """Ranks the distinct items of these rows for each row whose label is 1.
+
+    `vectors` are the queries' and the items', side by side. Half of the items that tie count as ahead.
+    """
+    queries, items = np.hsplit(vectors, 2)
+    is_query, item = rows.labels[:, 0] == 1, rows.id_numbers(item_feature)
+    scores = queries[is_query] @ items[np.unique(item, return_index=True)[1]].T
+    own = np.take_along_axis(scores, item[is_query, None], axis=1)
+    ranks = (scores > own).sum(1) + ((scores == own).sum(1) + 1) / 2
+    weights = np.ones(len(rows)) if rows.weights is None else rows.weights.astype(np.float64)
+    return (ranks <= np.array([*_DEPTHS, np.inf])[:, None]) @ weights[is_query]
+
+
+def summarize_recall(hits: np.ndarray) -> dict[str, float]:
+    *within, queries = hits.tolist()
+    return {f"recall_at_{k}": each / queries for k, each in zip(_DEPTHS, within, strict=True) if queries}

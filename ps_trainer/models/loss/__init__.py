@@ -1,0 +1,1 @@
+"""What a model learns from: each loss as its derivative by what the model gives."""

@@ -1,0 +1,40 @@
+"""The losses that compare the rows of a group with each other, each as its derivative by the logits."""
+
+import numpy as np
+from numba import njit
+
+
+def softmax_slopes(
+    logits: np.ndarray, labels: np.ndarray, weights: np.ndarray, starts: np.ndarray
+) -> np.ndarray:
+    """Each positive row loses -log of its share of its group's softmax. Groups begin at `starts`."""
+    sizes = np.diff(starts, append=len(logits))
+
+    def by_group(function: np.ufunc, values: np.ndarray) -> np.ndarray:
+        return function.reduceat(values, starts).repeat(sizes)
+
+    logits = np.where(weights > 0, logits, np.finfo(np.float32).min)
+    shares = weights * np.exp(logits - by_group(np.maximum, logits))
+    shares /= np.maximum(by_group(np.add, shares), np.finfo(np.float32).tiny)
+    return by_group(np.add, weights * labels) * shares - weights * labels
+
+
+@njit(nogil=True, cache=True, error_model="numpy")
+def pairwise_slopes(
+    logits: np.ndarray, labels: np.ndarray, weights: np.ndarray, starts: np.ndarray
+) -> np.ndarray:
+    """A positive and a negative row lose log(1 + exp(negative - positive)), over half their group's size.
+
+    That divisor gives a row about the gradient that log loss does, so the same learning rates suit both.
+    """
+    slopes = np.zeros(len(logits), np.float32)
+    for group, start in enumerate(starts):
+        stop = starts[group + 1] if group + 1 < len(starts) else len(logits)
+        size = weights[start:stop].sum()
+        for high in range(start, stop):
+            for low in range(start, stop if labels[high] and weights[high] else start):
+                if not labels[low]:
+                    slope = 2 * weights[high] * weights[low] / size / (1 + np.exp(logits[high] - logits[low]))
+                    slopes[high] -= slope
+                    slopes[low] += slope
+    return slopes
