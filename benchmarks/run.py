@@ -14,11 +14,12 @@ from functools import partial
 from itertools import pairwise
 from pathlib import Path
 from statistics import median
-from typing import Any
 
 import datasets
 import peers
 from live_job import LiveJob, Settings, slots
+from memory import storage
+from turns import Figures, Line, medians
 
 from ps_trainer.models.builtin import BUILT_IN
 
@@ -26,17 +27,6 @@ SMALL, LARGE = (64,), (400, 400, 400)
 STRATEGIES = ("async", "sync", "half_async", "geo")
 CLUSTERS = ((1, 1), (1, 2), (1, 4), (1, 8), (2, 2), (2, 8), (4, 2), (4, 8))
 NO_STATS = {"embedding.stats": []}  # the work that Paddle does
-
-Figures = dict[str, float]
-Line = tuple[Any, ...]
-
-
-def medians(repeats: int, **contestants: Callable[[], Figures]) -> dict[str, Figures]:
-    rounds = [{name: measure() for name, measure in contestants.items()} for _ in range(repeats)]
-    return {
-        name: {key: median(each[name][key] for each in rounds) for key in rounds[0][name]}
-        for name in contestants
-    }
 
 
 def one_pass(settings: Settings, rows: Path | None = None, before: Path | None = None) -> Figures:
@@ -113,31 +103,6 @@ def large(repeats: int) -> Iterator[Line]:
     yield _against("`geo`, one run", found["geo"], found["paddle"])
     share = found["ours"]["rows_per_second"] / limit
     yield f"The dense net alone; `async` reaches {share:.0%} of it", f"{limit:,.0f}", "", "", ""
-
-
-def _save_and_load() -> Figures:
-    with LiveJob(slots() | {"passes.checkpoint_every": 1}) as job:
-        job.start()
-        saved = job.train(datasets.training_rows())["save_seconds"]
-        job.kill()
-        job.start()
-        job.wait()
-        loaded = float(re.findall(r"keys in ([\d.]+) s", job.console.read_text())[0])
-    return {"save_seconds": saved, "load_seconds": loaded, **one_pass({})}
-
-
-def storage(repeats: int) -> Iterator[Line]:
-    found = medians(repeats, paddle=lambda: peers.paddle(SMALL, checkpoint=True), ours=_save_and_load)
-    yield "2.7 million keys", "Ours", "Paddle", "Share"
-    for name, key in (
-        ("Server memory per key, bytes", "server_bytes_per_key"),
-        ("Saving a full checkpoint, seconds", "save_seconds"),
-        ("Loading it, seconds", "load_seconds"),
-    ):
-        own, peer = found["ours"][key], found["paddle"][key]
-        yield name, f"{own:.3g}", f"{peer:.3g}", f"1/{peer / own:.1f}"
-    own, peer = one_pass(NO_STATS)["server_bytes_per_key"], found["paddle"]["server_bytes_per_key"]
-    yield "Server memory per key without stats, bytes", f"{own:.3g}", f"{peer:.3g}", f"1/{peer / own:.1f}"
 
 
 def scale(repeats: int) -> Iterator[Line]:

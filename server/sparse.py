@@ -5,6 +5,7 @@ from functools import partial
 from typing import NamedTuple
 
 import numpy as np
+import torch
 
 from ps_trainer.clock import Pass
 from ps_trainer.config import Config
@@ -12,26 +13,35 @@ from ps_trainer.store.output import Output
 from ps_trainer.store.record import Ref
 from ps_trainer.store.rows import load_rows, write_checkpoint_rows, write_dump_rows
 from ps_trainer.store.snapshot import FileInfo, read_chain
-from ps_trainer.table.changes import Since
 from ps_trainer.table.keys import Keys, Sums
+from ps_trainer.table.saving.changes import Since
 from ps_trainer.table.shard import Tables
 from ps_trainer.wire.messages import Save
 
 
 class Found(NamedTuple):
-    """Pulled keys of one group of tables, with their row numbers. These hold until the pass ends."""
+    """Pulled keys of one group of tables, with row numbers that hold until the pass ends or keys spill."""
 
     keys: Keys
     rows: np.ndarray
+    spills: int = 0  # `Tables.spills` when they were found, or less
 
 
 class SparseShard:
     def __init__(self, config: Config, server: int) -> None:
-        self.tables = Tables(config, server, config.cluster.servers)
+        self.tables = Tables(
+            config, server, config.cluster.servers, threads=torch.get_num_threads(), may_spill=True
+        )
+        if self.tables.budget:
+            self.tables.budget.scratch.check()
         self._dump_settings = config.dump
 
     def find(self, keys: list[Keys]) -> list[Found]:
-        return [Found(each, table.find(each)) for table, each in zip(self.tables, keys, strict=True)]
+        tables = self.tables
+        tables.make_room(len(each.ids) for each in keys)
+        return [
+            Found(each, table.fetch(each), tables.spills) for table, each in zip(tables, keys, strict=True)
+        ]
 
     def read(self, found: list[Found], with_state: bool = False) -> list[np.ndarray]:
         return [table.gather(each.rows, with_state) for table, each in zip(self.tables, found, strict=True)]
@@ -43,12 +53,19 @@ class SparseShard:
         return [table.shows(each.rows) for table, each in zip(self.tables, found, strict=True)]
 
     def step(self, found: list[Found], gradients: list[Sums], rates: np.ndarray, day: int) -> None:
-        for table, each, update in zip(self.tables, found, gradients, strict=True):
-            table.push(*each, update, rates, day)
+        for table, each, update in zip(self.tables, self._again(found), gradients, strict=True):
+            table.push(each.keys, each.rows, update, rates, day)
 
     def add(self, found: list[Found], differences: list[Sums], rates: np.ndarray, day: int) -> None:
-        for table, each, update in zip(self.tables, found, differences, strict=True):
-            table.add(*each, update, rates, day)
+        for table, each, update in zip(self.tables, self._again(found), differences, strict=True):
+            table.add(each.keys, each.rows, update, rates, day)
+
+    def _again(self, found: list[Found]) -> list[Found]:
+        """Makes room for a push, and finds its keys anew if rows have moved since its pull."""
+        self.tables.make_room(len(each.rows) for each in found)
+        if all(each.spills == self.tables.spills for each in found):
+            return found
+        return self.find([each.keys for each in found])
 
     def end_pass(self, pass_: Pass, passes: int) -> int:
         """Settles the stats, decays and evicts. Returns the number of evicted keys."""

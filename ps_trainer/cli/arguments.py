@@ -14,6 +14,12 @@ OutputFolder = Annotated[str, typer.Argument(metavar="OUTPUT", help="The job's o
 DataFiles = Annotated[list[str], typer.Argument(metavar="FILE", help="Data files, or folders of them.")]
 OutFile = Annotated[str, typer.Option("--out", metavar="FILE", help="A .parquet or .csv file to write.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
+SpillPath = Annotated[
+    Path | None,
+    typer.Option(
+        metavar="FOLDER", readable=False, help="Keep the keys in files here, if memory is too small."
+    ),
+]
 Pinned = Annotated[
     str | None, typer.Option("--at", metavar="DAY/PASS", help="Use this dump instead of the latest.")
 ]

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from ps_trainer.cli.arguments import DataFiles, OutFile, OutputFolder, Pinned
+from ps_trainer.cli.arguments import DataFiles, OutFile, OutputFolder, Pinned, SpillPath
 from ps_trainer.errors import UserError
 from ps_trainer.monitor.wording import plural, printable
 from ps_trainer.storage import redact
@@ -26,14 +26,15 @@ def predict(
     skip_bad_rows: Annotated[
         bool, typer.Option("--skip-bad-rows", help="Leave out rows that cannot be read, instead of failing.")
     ] = False,
+    spill_path: SpillPath = None,
 ) -> None:
     """Score files with the latest dump. Rows stay in order, and labels are optional."""
     result = _result_beside(files, out)
 
-    from ps_trainer.serving.dumps import DumpFollower
+    from ps_trainer.serving.dumps import DumpFollower, memory_at
     from ps_trainer.serving.files import BadRowError, SkippedRows, predict_files
 
-    follower, skipped = DumpFollower(Output(output), at), SkippedRows()
+    follower, skipped = DumpFollower(Output(output), at, memory_at(spill_path, "--spill-path")), SkippedRows()
     try:
         rows = predict_files(follower.model, files, result, skipped if skip_bad_rows else None)
     except BadRowError as error:
@@ -90,6 +91,7 @@ def serve(
     processes: Annotated[
         int | None, typer.Option(min=1, max=1024, help="How many score. By default one for each core.")
     ] = None,
+    spill_path: SpillPath = None,
 ) -> None:
     """Score over HTTP with the latest dump, and follow the donefile. Try POST /predict."""
     from ps_trainer.launch.rendezvous.cores import fair_share, keep_libraries_single_threaded, own_cores
@@ -103,7 +105,9 @@ def serve(
 
     from ps_trainer.launch.serve import serve
 
-    raise typer.Exit(serve(output, host, port, name, token, processes or fair_share(cores, [cores])))
+    raise typer.Exit(
+        serve(output, host, port, name, token, processes or fair_share(cores, [cores]), spill_path)
+    )
 
 
 def _result_beside(files: list[str], out: str) -> "ResultFile":

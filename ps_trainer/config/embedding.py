@@ -3,11 +3,20 @@
 import math
 from typing import Annotated, Literal, Self
 
-from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, field_serializer, field_validator
+from pydantic import (
+    Field,
+    NonNegativeFloat,
+    PositiveFloat,
+    PositiveInt,
+    field_serializer,
+    field_validator,
+    model_validator,
+)
 
 from ps_trainer.config.section import Section
 
 HALF_LIVES = (2.0, 24.0, math.inf)
+FLOAT16_MAX = 65504
 HalfLife = Annotated[float, Field(ge=0.1, allow_inf_nan=True)]
 
 
@@ -45,6 +54,8 @@ class TableSettings(Section):
 
     dim: int = Field(9, ge=1, le=512)
     """Weights per key."""
+    dtype: Literal["float32", "float16"] = "float32"
+    """What servers and checkpoints keep the weights as. Updates are computed in float32 either way."""
     optimizer: SparseOptimizer = SparseOptimizer()
     init_range: NonNegativeFloat = 0.01
     """A new key's weights are uniform within plus and minus this."""
@@ -61,6 +72,14 @@ class TableSettings(Section):
     min_score: NonNegativeFloat = 0.0
     """Keys that score less are deleted at the end of a day."""
 
+    @model_validator(mode="after")
+    def _bounds_fit_the_type(self) -> Self:
+        if self.dtype == "float16" and max(map(abs, self.bounds)) > FLOAT16_MAX:
+            raise ValueError(
+                f"float16 holds nothing beyond {FLOAT16_MAX}; narrow bounds, or set dtype to float32"
+            )
+        return self
+
 
 class EmbeddingSettings(TableSettings):
     stats: tuple[HalfLife, ...] | None = Field(None, max_length=8)
@@ -69,6 +88,17 @@ class EmbeddingSettings(TableSettings):
     """A cap on the keys of all tables together. The coldest are deleted between passes."""
     admission_mb: int = Field(64, gt=0, le=1 << 18)
     """Memory of all servers together for counting ids that are not admitted yet."""
+    memory_mb: int | None = Field(None, gt=0, le=1 << 24)
+    """Memory of each server for its keys. Beyond it the coldest move to a local disk, and nothing is lost."""
+    spill_path: str | None = Field(None, min_length=1)
+    """With `memory_mb`, a folder on that disk of each server's host. By default the temporary folder."""
+
+    @field_validator("spill_path")
+    @classmethod
+    def _is_local(cls, path: str | None) -> str | None:
+        if path and "://" in path:
+            raise ValueError("is a URL, but must be a folder on a local disk")
+        return path
 
     @field_validator("stats")
     @classmethod

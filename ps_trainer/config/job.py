@@ -155,6 +155,12 @@ class Config(Section):
         found = [*self._conflicts_of_time(), *self._conflicts_of_training(), *self._conflicts_of_labels()]
         if self.data.split_mb < 0.0001:
             found.append(f"data.split_mb: {self.data.split_mb:g} is less than a row; write 0.0001 or more")
+        memory, sketch = self.embedding.memory_mb, self.embedding.admission_mb / self.cluster.servers
+        if memory and sketch > memory / 4 and any(each.admit_after > 1 for each in self.tables.values()):
+            found.append(
+                f"embedding.admission_mb: takes {sketch:g} MB on each server, more than a quarter of "
+                f"embedding.memory_mb, {memory}; lower the one or raise the other"
+            )
         if found:
             raise ValueError("\n".join(found))
         return self

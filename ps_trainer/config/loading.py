@@ -106,6 +106,8 @@ def _anchor(settings: dict[str, Any], folder: Path) -> dict[str, Any]:
     paths = [(settings, "output"), (settings, "warm_start"), (settings["holdout"], "path")]
     for section, key in *paths, (settings["cluster"], "secret_file"):
         section[key] = section[key] and _absolute(section[key], folder)
+    if spill_path := settings["embedding"]["spill_path"]:
+        settings["embedding"]["spill_path"] = _absolute(spill_path, folder)
     for section in data, *settings["stages"]:
         if section["path"]:
             section["path"] = [_absolute(path, folder, template=True) for path in section["path"]]

@@ -11,22 +11,28 @@ import sys
 import threading
 from collections.abc import Callable
 from multiprocessing.connection import wait
+from pathlib import Path
 from typing import Any
 
 from ps_trainer.errors import Failure, UserError
 from ps_trainer.launch.allocator import keep_freed_memory
 from ps_trainer.launch.children import describe_exit
 from ps_trainer.launch.signals import STOP_SIGNALS
+from ps_trainer.serving.dumps import memory_at
 from ps_trainer.serving.http import open_inference
 from ps_trainer.serving.http.loader import run_loader
 from ps_trainer.serving.http.metrics import ServerMetrics
 from ps_trainer.serving.http.scorer import DRAIN_SECONDS, run_scorer
+from ps_trainer.table.system.memory import SharedPages
 
 log = logging.getLogger("ps_trainer")
 
 
-def serve(output: str, host: str, port: int, name: str, token: bytes | None, scorers: int) -> int:
+def serve(
+    output: str, host: str, port: int, name: str, token: bytes | None, scorers: int, spill_path: Path | None
+) -> int:
     """Serves until a signal, and returns the exit status. If one process dies, all stop."""
+    memory = memory_at(spill_path, "--spill-path", SharedPages)
     listeners, metrics = _listen(host, port, scorers), ServerMetrics(scorers)
     logging.basicConfig(format="%(asctime)s %(message)s", datefmt="%Y-%m-%d %H:%M:%S")
     log.setLevel(logging.INFO)
@@ -46,7 +52,9 @@ def serve(output: str, host: str, port: int, name: str, token: bytes | None, sco
         _fork(f"scorer {number}", listeners, run_scorer, number, listener, pipe[1], metrics, name, token)
         for number, (listener, pipe) in enumerate(zip(listeners, pipes, strict=True))
     ]
-    children.append(_fork("the loader", listeners, run_loader, output, [pipe[0] for pipe in pipes], metrics))
+    children.append(
+        _fork("the loader", listeners, run_loader, output, memory, [pipe[0] for pipe in pipes], metrics)
+    )
     for listener in listeners:
         listener.close()
     while (number := signal.sigwait(awaited)) == signal.SIGCHLD:

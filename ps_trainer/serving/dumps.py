@@ -1,5 +1,6 @@
 """Follows the dumps that a donefile publishes."""
 
+import os
 import threading
 from functools import partial
 
@@ -10,24 +11,33 @@ from ps_trainer.store.donefile import Donefile, Ref
 from ps_trainer.store.folders import find_retained
 from ps_trainer.store.output import Output
 from ps_trainer.store.snapshot import PUBLISHED_AGAIN, despite_retention, read_chain, read_manifest
+from ps_trainer.table.rowmap import Memory
+from ps_trainer.table.system.memory import DiskPages, Pages
+from ps_trainer.table.system.scratch import Scratch
 
 
 class NoDumpError(UserError):
     """The output holds no dump, or none yet."""
 
 
-class DumpFollower:
-    """Keeps `model` at the latest dump, or fixed at the one that `at` names as DAY/PASS.
+def memory_at(spill_path: str | os.PathLike[str] | None, setting: str, otherwise: Memory = Pages) -> Memory:
+    """With a folder, the tables lie in files there, and so may be larger than the memory."""
+    if spill_path is None:
+        return otherwise
+    scratch = Scratch(os.path.abspath(spill_path), setting)
+    scratch.check()
+    return partial(DiskPages, scratch=scratch)
 
-    With `shared`, the tables lie in memory that other processes can map.
-    """
+
+class DumpFollower:
+    """Keeps `model` at the latest dump, or fixed at the one that `at` names as DAY/PASS."""
 
     model: ServedModel
     pass_: Pass
 
-    def __init__(self, output: Output, at: str | None = None, *, shared: bool = False) -> None:
+    def __init__(self, output: Output, at: str | None = None, memory: Memory = Pages) -> None:
         self._output, self._donefile, self._pinned = output, Donefile(output), at is not None
-        self._shared, self._refreshing = shared, threading.Lock()
+        self._memory, self._refreshing = memory, threading.Lock()
         self._ref: Ref | None = None
         if self._donefile.last.dump is None:
             raise NoDumpError(
@@ -74,5 +84,5 @@ class DumpFollower:
         onto = self.model.dump if parent else None
         if onto and onto.manifest.config != unseen[-1].config:
             onto, unseen = None, read_chain(self._output, ref)
-        self.model = ServedModel(load_dump(self._output, unseen, onto, shared=self._shared))
+        self.model = ServedModel(load_dump(self._output, unseen, onto, self._memory))
         self._ref, self.pass_ = ref, ref.pass_

@@ -48,7 +48,9 @@ def _with_only(config: Config, name: str) -> Config:
 
 
 def _to_arrow(table: Table, rows: np.ndarray) -> pa.Table:
-    columns = table.columns(table.records.take(rows))
+    columns = table.records.take(rows)
     offsets = np.arange(len(rows) + 1, dtype=np.int32) * table.dim
-    embedding = pa.ListArray.from_arrays(offsets, columns["weights"].ravel())
-    return pa.table({name: columns[name] for name in ("id", "shows", "clicks")} | {"embedding": embedding})
+    embedding = pa.ListArray.from_arrays(offsets, columns["weights"].astype(np.float32).ravel())
+    return pa.table(
+        {name: columns[name].copy() for name in ("id", "shows", "clicks")} | {"embedding": embedding}
+    )

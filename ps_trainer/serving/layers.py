@@ -11,7 +11,7 @@ import numpy as np
 
 from ps_trainer.table.index import ABSENT
 from ps_trainer.table.keys import Keys
-from ps_trainer.table.rowmap import RowMap
+from ps_trainer.table.rowmap import Memory, RowMap, keys_of
 
 # Each layer costs every request a search, so one is merged into the layer below unless that is much larger.
 _RATIO = 4
@@ -24,9 +24,9 @@ Change = tuple[Keys, np.ndarray | None]  # keys with their values, or with None 
 class Layer:
     """What some changes add up to, for one group of tables. Its deletions apply before its keys."""
 
-    def __init__(self, width: int, *, is_bottom: bool, shared: bool) -> None:
-        self.rows, self.shared = RowMap(width, shared=shared), shared
-        self.deleted = None if is_bottom else RowMap(1, shared=shared)
+    def __init__(self, width: int, *, is_bottom: bool, memory: Memory) -> None:
+        self.rows, self.memory = RowMap(width, memory=memory), memory
+        self.deleted = None if is_bottom else RowMap(1, memory=memory)
 
     def __len__(self) -> int:
         return len(self.rows) + len(self.deleted or ())
@@ -44,8 +44,7 @@ class Layer:
         for source in filter(None, (self.deleted, self.rows)):
             for start in range(0, len(source), _COPIED_AT_ONCE):
                 part = source.records[start : start + _COPIED_AT_ONCE]
-                keys = Keys(part["id"].copy(), part["table"].copy())
-                yield keys, part["values"] if source is self.rows else None
+                yield keys_of(part), part["values"] if source is self.rows else None
 
 
 def stack(layers: Iterable[Layer], top: Layer) -> tuple[Layer, ...]:
@@ -56,7 +55,7 @@ def stack(layers: Iterable[Layer], top: Layer) -> tuple[Layer, ...]:
     while below and len(below[-1]) < max(_RATIO * sum(map(len, merging)), _FEW_KEYS):
         merging.insert(0, below.pop())
     if len(merging) > 1:
-        top = Layer(top.rows.dim, is_bottom=not below, shared=top.shared)
+        top = Layer(top.rows.dim, is_bottom=not below, memory=top.memory)
         top.rows.reserve(len(merging[0].rows))
         for change in chain.from_iterable(layer.changes() for layer in merging):
             top.apply(*change)

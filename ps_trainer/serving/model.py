@@ -18,6 +18,7 @@ from ps_trainer.store.rows import read_keys
 from ps_trainer.store.snapshot import Manifest, read_weights
 from ps_trainer.table.layout import Layout
 from ps_trainer.table.lookup import Indexed, Lookup
+from ps_trainer.table.rowmap import Memory
 from ps_trainer.table.stats import Baseline, InputReader, count_width
 
 
@@ -30,13 +31,13 @@ class LoadedDump(NamedTuple):
     tables: list[tuple[Layer, ...]]  # by group
 
 
-def load_dump(output: Output, chain: list[Manifest], onto: LoadedDump | None, *, shared: bool) -> LoadedDump:
+def load_dump(output: Output, chain: list[Manifest], onto: LoadedDump | None, memory: Memory) -> LoadedDump:
     """Reads a base and its deltas, or the deltas that lead on from `onto`."""
     config = Config.model_validate(chain[-1].config)
     layout, counts = Layout(config), count_width(config.choices.half_lives)
     files = onto.files if onto else read_model_files(output, chain[0])
     weights = read_weights(output, chain[-1])
-    tops = [Layer(group.settings.dim + counts, is_bottom=not onto, shared=shared) for group in layout.groups]
+    tops = [Layer(group.settings.dim + counts, is_bottom=not onto, memory=memory) for group in layout.groups]
     for manifest in chain:
         for chunk in read_keys(output, manifest, layout):
             values = [chunk.columns[name] for name in ("weights", "stats") if name in chunk.columns]

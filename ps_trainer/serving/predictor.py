@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from ps_trainer.errors import UserError
-from ps_trainer.serving.dumps import DumpFollower
+from ps_trainer.serving.dumps import DumpFollower, memory_at
 from ps_trainer.serving.files import as_paths, read_rows
 from ps_trainer.store.output import Output
 
@@ -17,6 +17,7 @@ class Predictor:
 
     `output` is the job's output folder or URL, and `storage_options` is what fsspec needs to open it.
     With `at="DAY/PASS"` the predictor loads that dump instead, and stays there.
+    With `spill_path`, a folder on a local disk, the keys lie in files there and may exceed the memory.
     """
 
     def __init__(
@@ -25,8 +26,11 @@ class Predictor:
         storage_options: Mapping[str, Any] | None = None,
         *,
         at: str | None = None,
+        spill_path: str | os.PathLike[str] | None = None,
     ) -> None:
-        self._follower = DumpFollower(Output(output, storage_options), at)
+        self._follower = DumpFollower(
+            Output(output, storage_options), at, memory_at(spill_path, "spill_path")
+        )
 
     @property
     def dump(self) -> str:

@@ -19,7 +19,7 @@ from ps_trainer.store.output import Output
 from ps_trainer.store.record import Skip
 from ps_trainer.store.rows import load_rows, write_dump_rows
 from ps_trainer.store.snapshot import Manifest
-from ps_trainer.table.changes import Since
+from ps_trainer.table.saving.changes import Since
 from ps_trainer.table.shard import Tables
 
 
@@ -60,6 +60,10 @@ def _publish(output: Output, chain: list[Manifest]) -> Ref:
     """Writes a checkpoint as a base dump, with no more than one server's keys in memory."""
     full, newest = chain[0], chain[-1]
     config, folder = Config.model_validate(newest.config), snapshot.fresh_folder("inference", newest.pass_)
+    if not os.path.isdir(config.embedding.spill_path or "."):  # this may be no server's host
+        config = config.model_copy(
+            update={"embedding": config.embedding.model_copy(update={"spill_path": None})}
+        )
     not_finite = UserError(
         f"the checkpoint of {newest.pass_} has weights that are not finite; choose an earlier one"
     )
@@ -73,9 +77,9 @@ def _publish(output: Output, chain: list[Manifest]) -> Ref:
             data = snapshot.read_bytes(output, full.folder, info)
             files.append(snapshot.write_bytes(output, folder, info.name, data, role="model"))
     for shard in range(newest.servers):
-        tables = Tables(config, shard, newest.servers)
+        tables = Tables(config, shard, newest.servers, may_spill=True)
         load_rows(output, chain, tables)
-        if not all(table.finite(np.arange(len(table), dtype=np.int32)) for table in tables):
+        if not tables.finite(since=None):
             raise not_finite
         files += write_dump_rows(output, folder, tables.capture(Since.DUMP, full=True), config.dump)
     state = {"baseline": newest.state.get("baseline")}

@@ -13,9 +13,11 @@ from ps_trainer.config.passes import DumpSettings
 from ps_trainer.errors import UserError
 from ps_trainer.store.output import Output
 from ps_trainer.store.snapshot import FileInfo, Manifest, read_arrays, write_arrays
-from ps_trainer.table.changes import Since
+from ps_trainer.table.distinct import distinct
+from ps_trainer.table.halves import to_nearest
 from ps_trainer.table.keys import Keys, held_by
 from ps_trainer.table.layout import Layout
+from ps_trainer.table.saving.changes import Since
 from ps_trainer.table.shard import Captured, Tables
 from ps_trainer.table.stats import PENDING, carry_over
 from ps_trainer.table.table import Table
@@ -27,7 +29,7 @@ _COUNTERS = ("day", "shows", "clicks")
 _CHECKPOINT_COLUMNS = ("id", "table", *_COUNTERS, "weights", "state", "stats")
 _DUMP_COLUMNS = ("id", "table", "weights")
 _DELETED_PER_FILE = 1 << 20
-_FLOAT16_MAX = 65504
+_RESTORED_AT_ONCE = 1 << 14
 
 
 class StoredKeys(NamedTuple):
@@ -38,6 +40,10 @@ class StoredKeys(NamedTuple):
     columns: Columns  # empty if the keys were deleted
     optimizer: str  # whose state the column `state` holds
     half_lives: tuple[float, ...]  # of the column `stats`, which is there only if there are any
+
+    def take(self, which: slice) -> "StoredKeys":
+        columns = {name: column[which] for name, column in self.columns.items()}
+        return self._replace(keys=self.keys.take(which), columns=columns)
 
 
 def write_checkpoint_rows(output: Output, folder: str, captured: Captured) -> list[FileInfo]:
@@ -69,7 +75,12 @@ def load_rows(output: Output, chain: list[Manifest], tables: Tables) -> int:
     """
     for manifest in chain:
         for chunk in read_keys(output, manifest, tables.layout, tables.shard, tables.servers):
-            _restore(tables[chunk.group], chunk)
+            for start in range(0, len(chunk.keys.ids), _RESTORED_AT_ONCE):
+                part = chunk.take(slice(start, start + _RESTORED_AT_ONCE))
+                tables.make_room(
+                    len(part.keys.ids) * (at == part.group) for at in range(len(tables.layout.groups))
+                )
+                _restore(tables[part.group], part)
         if tables.admission:
             for info in _files(manifest, ADMISSION, tables.shard, tables.servers):
                 arrays = read_arrays(output, manifest.folder, info)
@@ -111,6 +122,8 @@ def read_keys(
 
 
 def _restore(table: Table, chunk: StoredKeys) -> None:
+    if len(table.parts) > 1:  # an earlier snapshot's row of a key may be on the disk by now
+        table.fetch(Keys(*distinct(*chunk.keys)[:2]))
     if not chunk.columns:
         table.discard(chunk.keys)
         for deleted in table.changes.deleted.values():
@@ -121,10 +134,8 @@ def _restore(table: Table, chunk: StoredKeys) -> None:
     for name in _COUNTERS:
         records[name][rows] = chunk.columns[name]
     same_optimizer = chunk.optimizer == table.settings.optimizer.name
-    records["values"][rows, : table.dim] = chunk.columns["weights"]
-    records["values"][rows, table.dim :] = (
-        chunk.columns["state"] if same_optimizer else table.optimizer.fresh_state
-    )
+    records["weights"][rows] = _as_type(chunk.columns["weights"], table.settings.dtype)
+    records["state"][rows] = chunk.columns["state"] if same_optimizer else table.optimizer.fresh_state
     if chunk.half_lives and table.half_lives:
         stats = records["stats"][rows] = carry_over(
             chunk.columns["stats"], chunk.half_lives, table.half_lives
@@ -138,10 +149,14 @@ def _live_keys(captured: Captured) -> Iterator[tuple[Table, Columns]]:
     """The keys in chunks that each make one file."""
     # Writing holds up to five copies of a chunk, which must stay below a fifth of the tables' memory.
     chunk_bytes = min(max(captured.nbytes // 32, 1 << 20), 32 << 20)
-    for table, rows in zip(captured.tables, captured.rows, strict=True):
-        for records in rows.chunks(max(chunk_bytes // table.row_type.itemsize, 64)):
-            columns = table.columns(records)
-            yield table, {name: columns[name] for name in _CHECKPOINT_COLUMNS}
+    for table, captures in zip(captured.tables, captured.rows, strict=True):
+        limit = max(chunk_bytes // table.row_type.itemsize, 64)
+        for records in (records for capture in captures for records in capture.chunks(limit)):
+            yield table, {name: records[name] for name in _CHECKPOINT_COLUMNS}
+
+
+def _as_type(weights: np.ndarray, dtype: str) -> np.ndarray:
+    return to_nearest(weights) if dtype == "float16" else weights.astype(dtype, copy=False)
 
 
 def _published(table: Table, columns: Columns, settings: DumpSettings) -> Columns:
@@ -149,8 +164,7 @@ def _published(table: Table, columns: Columns, settings: DumpSettings) -> Column
     which = table.scores(columns) >= settings.min_score if settings.min_score else slice(None)
     published = {name: columns[name][which] for name in _DUMP_COLUMNS}
     published["stats"] = columns["stats"][which, : table.count_width]
-    if settings.dtype == "float16":
-        published["weights"] = published["weights"].clip(-_FLOAT16_MAX, _FLOAT16_MAX).astype(np.float16)
+    published["weights"] = _as_type(published["weights"], settings.dtype)
     return published
 
 

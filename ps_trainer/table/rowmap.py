@@ -1,5 +1,6 @@
 """A map from keys to rows of numbers, which lie one after another in memory that grows in place."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -8,11 +9,14 @@ from ps_trainer.errors import Failure
 from ps_trainer.table import index
 from ps_trainer.table.intrinsics import AHEAD, as_constant, kernel, prefetch
 from ps_trainer.table.keys import Keys
-from ps_trainer.table.memory import Pages, SharedPages
+from ps_trainer.table.system.memory import Pages
 
 _LEAST_ROWS = 1024
-_MOST_ROWS = 2**31 - 1
-_MOVED_AT_ONCE = 1 << 16
+MOST_ROWS = 2**31 - 1
+TOO_MANY_KEYS = "a server cannot hold 2^31 keys: raise cluster.servers, or set embedding.max_keys"
+_MOVED_AT_ONCE = 1 << 14
+
+Memory = Callable[[int], Pages]
 
 
 class RowMap:
@@ -21,10 +25,12 @@ class RowMap:
     Any number of threads may read at once, but one that changes the map must be alone.
     """
 
-    def __init__(self, dim: int, row_type: np.dtype | None = None, *, shared: bool = False) -> None:
-        """`row_type` needs the fields `table` and `id`, and first `values`, which starts with the weights.
+    def __init__(
+        self, dim: int, row_type: np.dtype | None = None, *, memory: Memory = Pages, index_growth: float = 1.5
+    ) -> None:
+        """`row_type` starts with the weights, and needs the fields `table` and `id`.
 
-        A `shared` map that changes no more can be pickled for other processes to read, without a copy.
+        In shared `memory`, a map that changes no more can be pickled for other processes, without a copy.
         """
         self.dim = dim
         self.row_type = row_type or np.dtype(
@@ -33,7 +39,7 @@ class RowMap:
         self._size = 0
         self._no_weights = np.zeros(dim, np.float32)
         self._constant_dim = as_constant(dim)
-        self._memory = SharedPages if shared else Pages
+        self._memory, self._index_growth = memory, index_growth
         self._slot_pages = self._memory(_LEAST_ROWS * 8)
         self._slots = self._slot_pages.view(np.uint64, _LEAST_ROWS)
         self._pages = self._memory(_LEAST_ROWS * self.row_type.itemsize)
@@ -64,17 +70,17 @@ class RowMap:
     def find(self, keys: Keys) -> np.ndarray:
         """Each key's row, or `ABSENT`."""
         rows = np.empty(len(keys.ids), np.int32)
-        index.find(self._slots, self._stored, keys, rows)
+        self._find(keys, rows)
         return rows
 
     def gather(self, rows: np.ndarray) -> np.ndarray:
         """A copy of the weights. An absent key has zeros."""
         weights = np.empty((len(rows), self.dim), np.float32)
-        _gather(self._cells, rows, self._no_weights, self._constant_dim, weights)
+        gather(self._cells, rows, self._no_weights, self._constant_dim, weights)
         return weights
 
     def insert(self, keys: Keys) -> np.ndarray:
-        """Each key's row. Absent keys get new ones at the end, in order, which the caller has to fill."""
+        """Each key's row. Absent keys get new ones at the end, in order, which hold zeros."""
         self.reserve(self._size + len(keys.ids))
         rows = np.empty(len(keys.ids), np.int32)
         self._size = index.insert(self._slots, self._stored, self._size, keys, rows)
@@ -87,10 +93,12 @@ class RowMap:
         survives[rows[rows >= size] - size] = False
         sources, targets = (size + np.flatnonzero(survives)).astype(np.int32), rows[rows < size]
         index.remove(self._slots, self._stored, rows)
+        lines = as_bytes(self._records)
         for start in range(0, len(sources), _MOVED_AT_ONCE):
             part = slice(start, start + _MOVED_AT_ONCE)
-            self._cells[targets[part]] = self._cells[sources[part]]
+            lines[targets[part]] = lines[sources[part]]
         index.redirect(self._slots, self._stored, sources, targets)
+        self._pages.release(size * self.row_type.itemsize, self._size * self.row_type.itemsize)
         self._size = size
         return sources, targets
 
@@ -101,17 +109,23 @@ class RowMap:
 
     def reserve(self, count: int) -> None:
         """Makes room for `count` keys in all."""
-        if count > _MOST_ROWS:
-            raise Failure("a server cannot hold 2^31 keys: raise cluster.servers, or set embedding.max_keys")
+        if count > MOST_ROWS:
+            raise Failure(TOO_MANY_KEYS)
         try:
             if count > len(self._records):
                 self._grow_rows(max(count, len(self._records) * 5 // 4))
             if count > len(self._slots) * index.MAX_LOAD:
-                self._grow_index(max(int(count / index.MAX_LOAD) + 1, len(self._slots) * 3 // 2))
+                self._grow_index(
+                    max(int(count / index.MAX_LOAD) + 1, int(len(self._slots) * self._index_growth))
+                )
         except OSError as error:
             raise Failure(
-                f"no memory for {count:,} keys ({error.strerror}): add servers, or set embedding.max_keys"
+                f"no memory for {count:,} keys ({error.strerror}): add servers, "
+                "or set embedding.memory_mb or embedding.max_keys"
             ) from error
+
+    def _find(self, keys: Keys, rows: np.ndarray) -> None:
+        index.find(self._slots, self._stored, keys, rows)
 
     def _grow_rows(self, capacity: int) -> None:
         usable = len(self._records)
@@ -130,12 +144,26 @@ class RowMap:
 
     def _view(self, capacity: int) -> None:
         self._records = self._pages.view(self.row_type, capacity)
-        self._cells = self._records.view(np.float32).reshape(capacity, -1)
+        size = self.row_type.itemsize
+        self._cells = np.ndarray((capacity, size // 4), np.float32, self._records, strides=(size, 4))
         self._stored = Keys(self._records["id"], self._records["table"])
 
 
+def keys_of(records: np.ndarray) -> Keys:
+    return Keys(records["id"].copy(), records["table"].copy())
+
+
+def as_bytes(records: np.ndarray) -> np.ndarray:
+    """A view whose items NumPy copies whole, and not field by field."""
+    return records.view(f"V{records.itemsize}")
+
+
+def joined(parts: list[np.ndarray]) -> np.ndarray:
+    return parts[0] if len(parts) == 1 else np.concatenate(list(map(as_bytes, parts))).view(parts[0].dtype)
+
+
 @kernel
-def _gather(
+def gather(
     cells: np.ndarray, rows: np.ndarray, zeros: np.ndarray, dim: tuple[int, ...], weights: np.ndarray
 ) -> None:
     for i in range(len(rows)):

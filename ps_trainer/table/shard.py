@@ -1,22 +1,25 @@
 """One server's share of all the tables of a job."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from typing import NamedTuple
 
 import numpy as np
 
 from ps_trainer.config import Config
+from ps_trainer.errors import UserError
 from ps_trainer.strategies import STRATEGIES
-from ps_trainer.table import eviction
-from ps_trainer.table.admission import Admission
-from ps_trainer.table.capture import Capture
-from ps_trainer.table.changes import Since
+from ps_trainer.table.bounds import eviction
+from ps_trainer.table.bounds.admission import Admission
 from ps_trainer.table.keys import Keys, Sums, held_by
 from ps_trainer.table.layout import Layout
+from ps_trainer.table.saving.capture import Capture
+from ps_trainer.table.saving.changes import Since
+from ps_trainer.table.spill.budget import Budget
+from ps_trainer.table.spill.table import SpillingTable
 from ps_trainer.table.stats import PENDING
+from ps_trainer.table.system.threads import Threads
 from ps_trainer.table.table import Table
-
-_CHUNK_ROWS = 1 << 14
 
 
 class Captured(NamedTuple):
@@ -24,7 +27,7 @@ class Captured(NamedTuple):
 
     tables: "Tables"
     nbytes: int  # the memory that they took
-    rows: list[Capture]  # by group
+    rows: list[list[Capture]]  # by group
     deleted: list[list[Keys]]  # by group
     admission: list[tuple[np.ndarray, np.ndarray]]  # see `Admission.blocks`
 
@@ -32,7 +35,10 @@ class Captured(NamedTuple):
 class Tables:
     """One `Table` for each group of the layout."""
 
-    def __init__(self, config: Config, shard: int = 0, servers: int = 1) -> None:
+    def __init__(
+        self, config: Config, shard: int = 0, servers: int = 1, *, threads: int = 1, may_spill: bool = False
+    ) -> None:
+        """Without `may_spill`, all keys stay in memory whatever `embedding.memory_mb` says."""
         self.layout = Layout(config)
         self.shard, self.servers = shard, servers
         self.admission = None
@@ -41,9 +47,18 @@ class Tables:
             self.admission = Admission(config.embedding.admission_mb, self.layout.salts(0), shard, servers)
         salts = self.layout.salts(config.seed)
         self.half_lives = config.choices.half_lives
-        self._tables = [
-            Table(group.settings, salts, self.admission, self.half_lives) for group in self.layout.groups
+        shared = salts, self.admission, self.half_lives, Threads(threads)
+        self.budget = budget = Budget(config.embedding) if may_spill and config.embedding.memory_mb else None
+        self._spilling = [
+            SpillingTable(budget.scratch, budget.batch, group.settings, *shared)
+            for group in self.layout.groups
+            if budget
         ]
+        self._tables: Sequence[Table] = self._spilling or [
+            Table(group.settings, *shared) for group in self.layout.groups
+        ]
+        self.spills = 0
+        """How often keys have moved to the disk. Within a pass, row numbers hold until this changes."""
         cap = config.embedding.max_keys
         self._cap = None if cap is None else len(range(shard, cap, servers))
         self._published_from = config.dump.min_score
@@ -56,22 +71,27 @@ class Tables:
 
     def __len__(self) -> int:
         """The number of keys."""
-        return sum(map(len, self._tables))
+        return sum(len(part) for table in self for part in table.parts)
 
     @property
     def nbytes(self) -> int:
         return sum(table.nbytes for table in self) + (self.admission.nbytes if self.admission else 0)
 
-    def finite(self) -> bool:
-        """Whether the keys that changed since the last checkpoint have finite weights and state."""
-        return all(
-            table.finite(rows) for table in self for rows in table.changes.rows(Since.CHECKPOINT, _CHUNK_ROWS)
-        )
+    def make_room(self, counts: Iterable[int]) -> None:
+        """Call it before so many keys, by group, are fetched or created."""
+        if self.budget:
+            coming = sum(count * table.row_type.itemsize for count, table in zip(counts, self, strict=True))
+            self.spills += self.budget.make_room(self._spilling, self.nbytes + coming)
+
+    def finite(self, since: Since | None = Since.CHECKPOINT) -> bool:
+        """Whether the keys that have changed since then, or all keys, have finite weights and state."""
+        chunks = (records for table in self for part in table.parts for _, records in part.scan(since))
+        return all(np.isfinite(records[name]).all() for records in chunks for name in ("weights", "state"))
 
     def capture(self, since: Since, *, full: bool) -> Captured:
         """Takes everything, or what happened since the last capture of that kind."""
         rows = [table.capture(since, full) for table in self]
-        deleted = [table.changes.forget(since) for table in self]
+        deleted = [[keys for part in table.parts for keys in part.changes.forget(since)] for table in self]
         blocks = []
         if self.admission and since == Since.CHECKPOINT:
             blocks = list(self.admission.blocks(full=full))
@@ -109,7 +129,7 @@ def warm_up(config: Config) -> None:
         pending = np.ones((1, PENDING), np.float32) if tables.half_lives else None
         table.push(keys, rows, Sums(table.gather(rows), shows, shows, pending), rates, 0)
         table.counts(rows)
-        list(table.capture(Since.DUMP, True).chunks(1))
+        list(table.capture(Since.DUMP, True)[0].chunks(1))
         tables.settle_stats(1)
         if STRATEGIES[config.train.strategy].pushes_differences:
             table.add(keys, rows, Sums(table.gather(rows, with_state=True), shows, shows), rates, 0)
@@ -117,3 +137,8 @@ def warm_up(config: Config) -> None:
             table.delete(table.find(keys))
         if config.cluster.servers > 1:
             held_by(keys.ids, 0, 1)
+    with suppress(UserError):  # a host without a server needs no folder, and a server reports this itself
+        for table in Tables(config, may_spill=True):
+            if isinstance(table, SpillingTable):
+                table.spill(table.insert(keys := Keys(np.zeros(1, np.uint64), np.zeros(1, np.uint16))))
+                table.fetch(keys)

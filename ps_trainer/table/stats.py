@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ps_trainer.config.embedding import stats_inputs
-from ps_trainer.table.intrinsics import AHEAD, kernel, prefetch
+from ps_trainer.table.intrinsics import kernel
 
 # A key's counts: the pass count at its last update, its residual, then its shows and clicks by half-life.
 _STAMP, _RESIDUAL, _SHOWS = range(3)
@@ -107,24 +107,6 @@ def carry_over(stored: np.ndarray, old: tuple[float, ...], new: tuple[float, ...
         source, target = _SHOWS + 2 * old.index(half_life), _SHOWS + 2 * new.index(half_life)
         carried[:, target : target + 2] = stored[:, source : source + 2]
     return carried
-
-
-@kernel
-def add_pending(stored: np.ndarray, rows: np.ndarray, sums: np.ndarray) -> None:
-    first = stored.shape[1] - PENDING
-    for i in range(len(rows)):
-        prefetch(stored, rows[min(i + AHEAD, len(rows) - 1)])
-        if rows[i] >= 0:
-            for j in range(PENDING):
-                stored[np.uint64(rows[i]), first + j] += sums[i, j]
-
-
-@kernel
-def gather_counts(stored: np.ndarray, rows: np.ndarray, counts: np.ndarray) -> None:
-    for i in range(len(rows)):
-        prefetch(stored, rows[min(i + AHEAD, len(rows) - 1)])
-        for j in range(counts.shape[1]):
-            counts[i, j] = stored[np.uint64(rows[i]), j] if rows[i] >= 0 else 0
 
 
 @kernel

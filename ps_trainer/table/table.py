@@ -1,30 +1,51 @@
 """The table that a server trains: each key's weights, optimizer state and counters, in one row."""
 
 import threading
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, Protocol
 from weakref import WeakSet
 
 import numpy as np
 
 from ps_trainer.config.embedding import TableSettings
-from ps_trainer.table.admission import Admission
-from ps_trainer.table.capture import Capture
-from ps_trainer.table.changes import CHANGED, UNSAVED, Changes, Since
+from ps_trainer.table import halves
+from ps_trainer.table.bounds.admission import Admission
 from ps_trainer.table.index import ABSENT
-from ps_trainer.table.intrinsics import AHEAD, kernel, prefetch
+from ps_trainer.table.intrinsics import AHEAD, as_constant, kernel, prefetch
 from ps_trainer.table.keys import GOLDEN, Keys, Sums, mix
 from ps_trainer.table.optimizers import Optimizer
-from ps_trainer.table.rowmap import RowMap
-from ps_trainer.table.stats import PENDING, add_pending, count_width, gather_counts, settle
+from ps_trainer.table.rowmap import RowMap, gather
+from ps_trainer.table.saving.capture import Capture, CopyOnWrite
+from ps_trainer.table.saving.changes import CHANGED, UNSAVED, Changes, Since
+from ps_trainer.table.stats import PENDING, count_width, settle
+from ps_trainer.table.system.threads import Threads
 
-# With 9 weights and AdaGrad's sum before them, a row without stats fills exactly one cache line.
+# With 9 float32 weights and AdaGrad's sum before them, a row without stats fills exactly one cache line.
 # Shows are float64 since a float32 stops counting at 16.7 million.
-_COLUMNS = [
+_COUNTERS = [
     ("clicks", np.float32),
     ("table", np.uint16),
     ("day", np.uint16),
     ("id", np.uint64),
     ("shows", np.float64),
 ]
+SCANNED_AT_ONCE = 1 << 14
+
+
+class Part(Protocol):
+    """Some of a table's keys, as decay and eviction see them: those in memory, or those on disk."""
+
+    changes: Changes
+
+    def __len__(self) -> int: ...
+
+    def scan(self, since: Since | None = None, *, changing: bool = False) -> Iterator[tuple[Any, np.ndarray]]:
+        """All rows or those that changed, a chunk at a time: their numbers and their records.
+
+        With `changing`, which is for all rows only, what the caller writes into the records is kept.
+        """
+
+    def delete(self, rows: np.ndarray) -> object: ...
 
 
 class Table(RowMap):
@@ -32,38 +53,55 @@ class Table(RowMap):
         self,
         settings: TableSettings,
         salts: np.ndarray,
-        admission: Admission | None = None,
-        half_lives: tuple[float, ...] = (),
+        admission: Admission | None,
+        half_lives: tuple[float, ...],
+        threads: Threads,
     ) -> None:
         self.settings, self.half_lives, self.count_width = settings, half_lives, count_width(half_lives)
         self.optimizer = Optimizer(settings)
         self.state_size = len(self.optimizer.fresh_state)
         self.changes = Changes()
-        self._salts = salts
-        self._captures: WeakSet[Capture] = WeakSet()
+        self._salts, self._threads, self._is_half = salts, threads, settings.dtype == "float16"
+        self._captures: WeakSet[CopyOnWrite] = WeakSet()
         self._moving = threading.Lock()
         self._first_range = np.clip([-settings.init_range, settings.init_range], *settings.bounds).tolist()
         self._admission = admission if settings.admit_after > 1 else None
-        values = ("values", np.float32, (settings.dim + self.state_size,))
+        self._no_values = np.concatenate([np.zeros(settings.dim, np.float32), self.optimizer.fresh_state])
+        self._no_counts = np.zeros(self.count_width, np.float32)
+        values = [("weights", settings.dtype, (settings.dim,)), ("state", np.float32, (self.state_size,))]
         stats = ("stats", np.float32, (self.count_width + PENDING if half_lives else 0,))
-        super().__init__(settings.dim, np.dtype([values, *_COLUMNS, stats], align=True))
+        # Who chooses 16 bits wants memory more than speed: such rows have no padding, and a tighter index.
+        row_type = np.dtype([*values, *_COUNTERS, stats], align=not self._is_half)
+        super().__init__(settings.dim, row_type, index_growth=1.2 if self._is_half else 1.5)
 
     @property
     def nbytes(self) -> int:
         return super().nbytes + self.changes.marks.nbytes
 
+    @property
+    def parts(self) -> Sequence[Part]:
+        return [self]
+
+    def find(self, keys: Keys) -> np.ndarray:
+        rows = np.empty(len(keys.ids), np.int32)
+        self._threads.share(len(rows), lambda part: self._find(keys.take(part), rows[part]))
+        return rows
+
+    def fetch(self, keys: Keys) -> np.ndarray:
+        """Like `find`, for distinct keys that may not be in memory yet."""
+        return self.find(keys)
+
     def gather(self, rows: np.ndarray, with_state: bool = False) -> np.ndarray:
         """A copy of the weights, and perhaps of the state after them. An absent key has a fresh state."""
-        if not with_state:
-            return super().gather(rows)
-        values = self._records["values"][rows]
-        values[rows == ABSENT] = np.concatenate([self._no_weights, self.optimizer.fresh_state])
+        values = np.empty((len(rows), self.dim + with_state * self.state_size), np.float32)
+        self._threads.share(len(rows), lambda part: self._read(rows[part], values[part]))
         return values
 
     def counts(self, rows: np.ndarray) -> np.ndarray:
         """A copy of the stats' counts as they were when the pass began. An absent key has zeros."""
         counts = np.empty((len(rows), self.count_width), np.float32)
-        gather_counts(self._records["stats"], rows, counts)
+        if self.count_width:
+            self._threads.share(len(rows), lambda part: self._read_counts(rows[part], counts[part]))
         return counts
 
     def shows(self, rows: np.ndarray) -> np.ndarray:
@@ -78,47 +116,59 @@ class Table(RowMap):
     def push(self, keys: Keys, rows: np.ndarray, sums: Sums, rates: np.ndarray, day: int) -> None:
         """Counts and updates unique keys, and creates those that are admitted.
 
-        `rows` is what `find` gave at any time since the last deletion. A key without shows is passed over.
+        `rows` is what `fetch` gave at any time since rows last moved. A key without shows is passed over.
         `rates` has each table's learning rate. At 0 only the counters move, and a new key starts at zeros.
         """
-        rows = self._create_and_count(keys, rows, sums, rates, day)
-        self.optimizer.step(self._cells, rows, sums.values, keys.tables, rates)
+        self._apply(self.optimizer.step, keys, rows, sums, rates, day)
 
     def add(self, keys: Keys, rows: np.ndarray, sums: Sums, rates: np.ndarray, day: int) -> None:
         """Like `push`, but takes what a worker's own steps did to the weights and the state."""
-        rows = self._create_and_count(keys, rows, sums, rates, day)
-        self.optimizer.add(self._cells, rows, sums.values, keys.tables, rates)
+        self._apply(self.optimizer.add, keys, rows, sums, rates, day)
 
     def delete(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        keys = self._stored.take(rows)
-        sources, targets = super().delete(rows)
-        self.changes.delete(keys, rows, sources, targets)
-        return sources, targets
+        self.changes.note_deleted(self._stored.take(rows))
+        return self._remove(rows)
 
-    def capture(self, since: Since, everything: bool) -> Capture:
+    def scan(self, since: Since | None = None, *, changing: bool = False) -> Iterator[tuple[Any, np.ndarray]]:
+        if since:
+            yield from (
+                (rows, self._records.take(rows)) for rows in self.changes.rows(since, SCANNED_AT_ONCE)
+            )
+            return
+        for start in range(0, len(self), SCANNED_AT_ONCE):
+            records = self.records[start : start + SCANNED_AT_ONCE]
+            yield np.arange(start, start + len(records), dtype=np.int32), records
+
+    def capture(self, since: Since, everything: bool) -> list[Capture]:
         """All rows, or those that changed, as they are now. Until they are read, only pushes may follow."""
         marks = self.changes.marks[: len(self)]
         chosen = np.ones(len(self), np.bool_) if everything else marks & since.value != 0
-        self._captures.add(capture := Capture(self, chosen, self._moving))
-        return capture
-
-    def columns(self, records: np.ndarray) -> dict[str, np.ndarray]:
-        """The records' fields by name, with `values` split into weights and state."""
-        weights, state = np.hsplit(records["values"], [self.dim])
-        named = {name: records[name] for name, _ in _COLUMNS}
-        return named | {"weights": weights, "state": state, "stats": records["stats"]}
-
-    def finite(self, rows: np.ndarray) -> bool:
-        return bool(np.isfinite(self._records["values"][rows]).all())
+        self._captures.add(capture := CopyOnWrite(self, chosen, self._moving))
+        return [capture]
 
     def scores(self, records: np.ndarray | dict[str, np.ndarray]) -> np.ndarray:
         return records["shows"] + self.settings.click_weight * records["clicks"].astype(np.float64)
 
-    def _create_and_count(
-        self, keys: Keys, rows: np.ndarray, sums: Sums, rates: np.ndarray, day: int
+    def _apply(
+        self, rule: Callable[..., None], keys: Keys, rows: np.ndarray, sums: Sums, rates: np.ndarray, day: int
+    ) -> None:
+        rows = self._create_admitted(keys, rows, sums.shows, rates)
+        for capture in self._captures:
+            capture.preserve(rows)
+
+        def apply(part: slice) -> None:
+            records, (values, shows, clicks, pending) = self._records, sums.take(part)
+            stored = records["shows"], records["clicks"], records["day"], records["stats"][:, -PENDING:]
+            _count(*stored, self.changes.marks, rows[part], shows, clicks, pending, day)
+            self._change(rule, rows[part], values, keys.tables[part], rates)
+
+        self._threads.share(len(rows), apply)
+
+    def _create_admitted(
+        self, keys: Keys, rows: np.ndarray, shows: np.ndarray, rates: np.ndarray
     ) -> np.ndarray:
-        """Creates and counts keys. Returns their rows, with `ABSENT` for those that get no update."""
-        rows, shows, clicks = rows.copy(), sums.shows, sums.clicks
+        """Returns a copy of `rows` that has the new keys' too."""
+        rows = rows.copy()
         absent = np.flatnonzero((rows == ABSENT) & (shows > 0))
         if self._admission and len(absent):
             rows[absent] = self.find(keys.take(absent))  # another push may have admitted them since
@@ -126,26 +176,46 @@ class Table(RowMap):
             admitted = self._admission.admit(keys.take(absent), shows[absent], self.settings.admit_after)
             absent = absent[admitted]
         if len(absent):
-            rows[absent] = self._create(keys.take(absent), rates)
-        for capture in self._captures:
-            capture.preserve(rows)
-        records = self._records
-        _count(
-            records["shows"], records["clicks"], records["day"], self.changes.marks, rows, shows, clicks, day
-        )
-        if sums.pending is not None:
-            add_pending(records["stats"], rows, sums.pending)
+            first = len(self)
+            rows[absent] = self.insert(keys.take(absent))
+            new = np.arange(first, len(self), dtype=np.int32)
+            self._threads.share(len(new), lambda part: self._initialise(new[part], rates))
         return rows
 
-    def _create(self, keys: Keys, rates: np.ndarray) -> np.ndarray:
-        first = len(self)
-        rows = self.insert(keys)
-        new = self._records[first : len(self)]
-        new["shows"] = new["clicks"] = new["stats"] = 0
-        new["values"][:, self.dim :] = self.optimizer.fresh_state
-        low, high = self._first_range
-        _draw_weights(self._cells, self._stored, first, len(self), self.dim, self._salts, rates, low, high)
-        return rows
+    def _initialise(self, rows: np.ndarray, rates: np.ndarray) -> None:
+        if len(rows):
+            keys = self._stored.take(slice(rows[0], rows[-1] + 1))
+            self._change(
+                _draw, rows, keys, self._no_values, self._constant_dim, self._salts, rates, *self._first_range
+            )
+
+    def _change(self, rule: Callable[..., None], rows: np.ndarray, *arguments: Any) -> None:
+        """Has `rule(values, rows, ...)` change these rows' weights and state, which it gets as float32."""
+        if not self._is_half:
+            rule(self._cells, rows, *arguments)
+            return
+        self._read(rows, values := np.empty((len(rows), len(self._no_values)), np.float32))
+        rule(values, np.where(rows == ABSENT, rows, np.arange(len(rows), dtype=np.int32)), *arguments)
+        halves.narrow(
+            *self._halves(), self._stored.ids, self._records["shows"], rows, self._constant_dim, values
+        )
+
+    def _read(self, rows: np.ndarray, values: np.ndarray) -> None:
+        if self._is_half:
+            halves.widen(*self._halves(), rows, self._no_values, self._constant_dim, values)
+        else:
+            gather(self._cells, rows, self._no_values, as_constant(values.shape[1]), values)
+
+    def _read_counts(self, rows: np.ndarray, counts: np.ndarray) -> None:
+        gather(self._records["stats"], rows, self._no_counts, as_constant(self.count_width), counts)
+
+    def _halves(self) -> tuple[np.ndarray, np.ndarray]:
+        return self._records["weights"].view(np.uint16), self._records["state"]
+
+    def _remove(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        sources, targets = super().delete(rows)
+        self.changes.move(rows, sources, targets)
+        return sources, targets
 
     def _grow_rows(self, capacity: int) -> None:
         with self._moving:
@@ -157,25 +227,27 @@ class Table(RowMap):
 
 
 @kernel
-def _draw_weights(
-    cells: np.ndarray,
-    stored: Keys,
-    start: int,
-    stop: int,
-    dim: int,
+def _draw(
+    values: np.ndarray,
+    rows: np.ndarray,
+    keys: Keys,
+    fresh: np.ndarray,
+    dim: tuple[int, ...],
     salts: np.ndarray,
     rates: np.ndarray,
     low: float,
     high: float,
 ) -> None:
-    """Uniform weights that depend on nothing but the seed, the table's name and the id."""
-    for row in range(start, stop):
-        table = stored.tables[row]
-        state = mix(stored.ids[row] ^ salts[table])
-        for j in range(dim):
+    """Uniform weights that depend on nothing but the seed, the table's name and the id, and a fresh state."""
+    for i in range(len(rows)):
+        key, table = values[np.uint64(rows[i])], keys.tables[i]
+        state = mix(keys.ids[i] ^ salts[table])
+        for j in range(len(dim)):
             state += GOLDEN
             share = np.int64(mix(state) >> np.uint64(40)) * 2.0**-24
-            cells[row, j] = low + share * (high - low) if rates[table] else 0.0
+            key[j] = low + share * (high - low) if rates[table] else 0.0
+        for j in range(len(dim), len(fresh)):
+            key[j] = fresh[j]
 
 
 @kernel
@@ -183,16 +255,21 @@ def _count(
     all_shows: np.ndarray,
     all_clicks: np.ndarray,
     days: np.ndarray,
+    all_pending: np.ndarray,
     marks: np.ndarray,
     rows: np.ndarray,
     shows: np.ndarray,
     clicks: np.ndarray,
+    pending: np.ndarray | None,
     day: int,
 ) -> None:
+    """Sets the rows of keys without shows to `ABSENT`."""
     for i in range(len(rows)):
         soon = max(rows[min(i + AHEAD, len(rows) - 1)], 0)
         prefetch(all_shows, soon)
         prefetch(marks, soon)
+        if pending is not None:
+            prefetch(all_pending, soon)
         if shows[i] <= 0:
             rows[i] = ABSENT
         if rows[i] != ABSENT:
@@ -201,3 +278,6 @@ def _count(
             all_clicks[row] += clicks[i]
             days[row] = day
             marks[row] = CHANGED
+            if pending is not None:
+                for j in range(PENDING):
+                    all_pending[row, j] += pending[i, j]

@@ -217,7 +217,7 @@ class Site:
         tables = Tables(Config.model_validate(chain[-1].config))
         load_rows(output, chain, tables)
         for group, table in zip(tables.layout.groups, tables, strict=True):
-            columns = table.columns(table.records)
+            columns = {name: table.records[name] for name in table.row_type.names}
             for number in group.tables:
                 own = np.flatnonzero(columns["table"] == number)
                 own = own[np.argsort(columns["id"][own])]

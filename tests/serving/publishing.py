@@ -17,7 +17,7 @@ from ps_trainer.store.output import Output
 from ps_trainer.store.retention import remove_unretained
 from ps_trainer.store.rows import write_checkpoint_rows, write_dump_rows
 from ps_trainer.store.snapshot import WEIGHTS, Manifest, fresh_folder, write_arrays, write_manifest
-from ps_trainer.table.changes import Since
+from ps_trainer.table.saving.changes import Since
 from ps_trainer.table.shard import Tables
 from tests.table.driving import contents, make_config, make_keys, push
 

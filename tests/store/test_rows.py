@@ -9,7 +9,7 @@ from ps_trainer.errors import UserError
 from ps_trainer.store.output import Output
 from ps_trainer.store.rows import load_rows, read_keys, write_checkpoint_rows, write_dump_rows
 from ps_trainer.store.snapshot import Manifest, fresh_folder, read_arrays
-from ps_trainer.table.changes import Since
+from ps_trainer.table.saving.changes import Since
 from ps_trainer.table.shard import Tables
 from tests.table.driving import contents, ids_in, make_config, make_keys, push
 

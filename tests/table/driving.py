@@ -34,22 +34,23 @@ def push(
     """Each key goes to its server and group, with a gradient that depends on its id alone."""
     shows, clicks = np.full(len(keys.ids), shows, np.float32), np.full(len(keys.ids), clicks, np.float32)
     for tables in servers if isinstance(servers, list) else [servers]:
+        tables.make_room(len(keys.ids) for _ in tables)
         rates = np.full(len(tables.layout.names), lr, np.float32)
         for group, table in zip(tables.layout.groups, tables, strict=True):
             ours = np.isin(keys.tables, group.tables) & held_by(keys.ids, tables.shard, tables.servers)
             own = keys.take(ours)
             gradients = np.sin(own.ids[:, None] % 1000 + np.arange(table.dim)).astype(np.float32)
-            table.push(own, table.find(own), Sums(gradients, shows[ours], clicks[ours]), rates, day)
+            pending = np.stack([shows, clicks, clicks - 0.5], 1)[ours] if tables.half_lives else None
+            table.push(own, table.fetch(own), Sums(gradients, shows[ours], clicks[ours], pending), rates, day)
 
 
 def contents(*servers: Tables) -> dict[tuple[str, int], tuple[Any, ...]]:
-    """Shows, clicks, day and values, by table name and id."""
+    """Shows, clicks, day, and weights with state and stats, by table name and id."""
     found = {}
     for tables in servers:
-        for table in tables:
-            columns = (
-                table.records[name].tolist() for name in ("table", "id", "shows", "clicks", "day", "values")
-            )
+        for _, records in (chunk for table in tables for part in table.parts for chunk in part.scan()):
+            columns = [records[name].tolist() for name in ("table", "id", "shows", "clicks", "day")]
+            columns.append(np.hstack([records[name] for name in ("weights", "state", "stats")]).tolist())
             for number, id_, *rest in zip(*columns, strict=True):
                 assert (tables.layout.names[number], id_) not in found
                 found[tables.layout.names[number], id_] = tuple(rest)

@@ -114,4 +114,4 @@ def test_no_difference_leaves_a_state_that_the_next_step_cannot_use(name):
     table.add(KEYS, rows, Sums(np.full((COUNT, 9 + table.state_size), -99, np.float32), ONES, ONES), RATES, 0)
     assert (table.gather(rows) == -10).all()
     table.push(KEYS, rows, Sums(np.ones((COUNT, 9), np.float32), ONES, ONES), RATES, 0)
-    assert table.finite(rows)
+    assert np.isfinite(table.gather(rows, with_state=True)).all()

@@ -6,10 +6,10 @@ import sys
 import numpy as np
 import pytest
 
-from ps_trainer.table.changes import Since
 from ps_trainer.table.index import ABSENT
 from ps_trainer.table.keys import Keys, Sums, held_by
 from ps_trainer.table.layout import Layout
+from ps_trainer.table.saving.changes import Since
 from ps_trainer.table.shard import Tables, warm_up
 from tests.table.driving import contents, make_config, make_keys, push
 

@@ -11,6 +11,7 @@ from ps_trainer.serving.dumps import DumpFollower, NoDumpError
 from ps_trainer.serving.http.metrics import ServerMetrics
 from ps_trainer.serving.model import ServedModel
 from ps_trainer.store.output import Output
+from ps_trainer.table.rowmap import Memory
 
 log = logging.getLogger("ps_trainer")
 
@@ -20,14 +21,14 @@ _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.1, 10.0
 _NICENESS = 10
 
 
-def run_loader(url: str, scorers: Sequence[Connection], metrics: ServerMetrics) -> None:
+def run_loader(url: str, memory: Memory, scorers: Sequence[Connection], metrics: ServerMetrics) -> None:
     """Never returns. After any failure the scorers keep the model that they have."""
     os.nice(_NICENESS)  # requests come first
     output, follower, served, last_problem = Output(url), None, None, ""
     while True:
         start = time.monotonic()
         try:
-            follower = follower or DumpFollower(output, shared=True)
+            follower = follower or DumpFollower(output, memory=memory)
             follower.refresh()
             if is_new := follower.model is not served:
                 follower.model.warm_up()

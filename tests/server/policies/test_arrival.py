@@ -28,7 +28,7 @@ def test_pushes_are_applied_once_and_in_the_order_of_their_split(seed):
     rng.shuffle(order)
     shuffled, ordered = train(order), train(range(6))
     assert shuffled["shows"] == 6
-    assert np.array_equal(shuffled["values"], ordered["values"])
+    assert np.array_equal(shuffled["weights"], ordered["weights"])
 
 
 def test_under_geo_a_worker_is_told_how_many_still_have_data():

@@ -16,7 +16,7 @@ def test_a_round_waits_for_all_workers_and_gives_the_same_bits_in_any_order():
             assert not any(answer.done() for answer in answers)
             answers.append(driver.push(worker, 0, 0, gradients[worker], pull=1))
         assert [answer.result(0).steps for answer in answers] == [1, 1, 1]
-        keys.add(driver.key["values"].tobytes())
+        keys.add(driver.key.tobytes())
     assert len(keys) == 1
 
 

@@ -6,8 +6,9 @@ from enum import IntEnum
 import numpy as np
 
 from ps_trainer.table.keys import Keys
+from ps_trainer.table.system.memory import Pages
 
-_ROWS_SCANNED_AT_ONCE = 1 << 22
+_ROWS_SCANNED_AT_ONCE = 1 << 18
 
 
 class Since(IntEnum):
@@ -29,12 +30,20 @@ class Changes:
         self.deleted: dict[Since, list[Keys]] = {since: [] for since in _SAVES}
 
     def grow(self, rows: int) -> None:
-        self.marks = np.pad(self.marks, (0, rows - len(self.marks)))
+        old = self.marks
+        self.start_over(rows)
+        self.marks[: len(old)] = old
 
-    def delete(self, keys: Keys, rows: np.ndarray, sources: np.ndarray, targets: np.ndarray) -> None:
-        """Notes that `keys` have left `rows`, and that the rows `sources` then moved to `targets`."""
+    def start_over(self, rows: int) -> None:
+        """Drops the marks, but not the deleted keys."""
+        self.marks = Pages(rows).view(np.uint8, rows)
+
+    def note_deleted(self, keys: Keys) -> None:
         for deleted in self.deleted.values():
             deleted.append(keys)
+
+    def move(self, rows: np.ndarray, sources: np.ndarray, targets: np.ndarray) -> None:
+        """Notes that `rows` have left, and that the rows `sources` then moved to `targets`."""
         self.marks[rows] = 0
         self.marks[targets], self.marks[sources] = self.marks[sources], 0
 
@@ -47,6 +56,6 @@ class Changes:
 
     def forget(self, since: Since) -> list[Keys]:
         """Returns the keys that were deleted."""
-        self.marks &= CHANGED ^ since.value
+        self.marks &= ~np.uint8(since.value)
         deleted, self.deleted[since] = self.deleted[since], []
         return deleted

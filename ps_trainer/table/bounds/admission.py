@@ -10,7 +10,7 @@ import numpy as np
 
 from ps_trainer.table.intrinsics import inlined, kernel, prefetch
 from ps_trainer.table.keys import VIRTUAL_SHARDS, Keys, mix, virtual_shard_of
-from ps_trainer.table.memory import Pages
+from ps_trainer.table.system.memory import Pages
 
 _BLOCK_BYTES = 64
 _COUNTERS = 4

@@ -8,6 +8,8 @@ from typing import Any
 
 import numpy as np
 
+from ps_trainer.table.system.scratch import Scratch
+
 _HUGE_PAGE = 2 << 20
 
 
@@ -29,6 +31,12 @@ class Pages:
             self._map.write(old)
         _ask_for_huge_pages(self._map)
 
+    def release(self, start: int, stop: int) -> None:
+        """Zeroes these bytes, after which all are zero already, and gives their pages back to the system."""
+        self.view(np.uint8, stop)[start:] = 0
+        if (first := -(-start // mmap.PAGESIZE) * mmap.PAGESIZE) < len(self._map):
+            self._map.madvise(mmap.MADV_DONTNEED, first)
+
     def _new_map(self, size: int) -> mmap.mmap:
         pages = mmap.mmap(-1, _rounded(size), flags=mmap.MAP_PRIVATE)
         _ask_for_huge_pages(pages)
@@ -48,19 +56,46 @@ class SharedPages(Pages):
         return mmap.mmap(self._file, 0)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _map_shared, (f"/proc/{os.getpid()}/fd/{self._file}",)
+        return _map_shared, (f"/proc/{os.getpid()}/fd/{self._file}", True)
+
+
+class DiskPages(SharedPages):
+    """Pages of a scratch file, which the system keeps in memory only as far as it has room."""
+
+    def __init__(self, size: int, scratch: Scratch) -> None:
+        self._scratch, self._file = scratch, scratch.open()
+        weakref.finalize(self, os.close, self._file)
+        super().__init__(size)
+
+    def grow(self, size: int) -> None:
+        self._map = self._new_map(size)
+
+    def _new_map(self, size: int) -> mmap.mmap:
+        with self._scratch.using():  # a write to a page for which the disk has no room would kill the process
+            os.posix_fallocate(self._file, 0, _rounded(size))
+        return _map_file(self._file, populate=False)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _map_shared, (f"/proc/{os.getpid()}/fd/{self._file}", False)
 
 
 _mapped: weakref.WeakValueDictionary[int, Pages] = weakref.WeakValueDictionary()  # by inode
 
 
-def _map_shared(path: str) -> Pages:
-    """Maps all pages at once, so that no later reader waits for a fault, unless they are mapped already."""
+def _map_shared(path: str, populate: bool) -> Pages:
     with open(path, "r+b") as file:
         inode = os.fstat(file.fileno()).st_ino
         if (pages := _mapped.get(inode)) is None:
             pages = _mapped[inode] = Pages.__new__(Pages)
-            pages._map = mmap.mmap(file.fileno(), 0, flags=mmap.MAP_SHARED | mmap.MAP_POPULATE)
+            pages._map = _map_file(file.fileno(), populate)
+    return pages
+
+
+def _map_file(file: int, populate: bool) -> mmap.mmap:
+    """Maps all pages at once, so that no reader waits for a fault, or else each when it is needed."""
+    pages = mmap.mmap(file, 0, flags=mmap.MAP_SHARED | mmap.MAP_POPULATE * populate)
+    if not populate:
+        pages.madvise(mmap.MADV_RANDOM)
     return pages
 
 

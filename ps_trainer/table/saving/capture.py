@@ -3,16 +3,22 @@
 import threading
 from collections import deque
 from collections.abc import Iterator
+from typing import Protocol
 
 import numpy as np
 
 from ps_trainer.table.intrinsics import kernel
-from ps_trainer.table.rowmap import RowMap
+from ps_trainer.table.rowmap import RowMap, joined
 
 _SCANNED_AT_ONCE = 1 << 22
 
 
-class Capture:
+class Capture(Protocol):
+    def chunks(self, limit: int) -> Iterator[np.ndarray]:
+        """The records of each row once, in no fixed order, and about `limit` at a time."""
+
+
+class CopyOnWrite:
     """Copies nothing at first. A row is copied when it is read, or just before it changes, if that is sooner.
 
     The table must call `preserve` before it changes rows, and hold `lock` while its memory moves.
@@ -30,7 +36,6 @@ class Capture:
                 self._copies.append(self._table.records.take(unread[:count]))
 
     def chunks(self, limit: int) -> Iterator[np.ndarray]:
-        """Each row once, in no fixed order, and about `limit` at a time."""
         for start in range(0, len(self._unread), _SCANNED_AT_ONCE):
             with self._lock:
                 rows = np.flatnonzero(self._unread[start : start + _SCANNED_AT_ONCE]).astype(np.int32) + start
@@ -46,12 +51,7 @@ class Capture:
             parts = [self._copies.popleft()]
             while self._copies and sum(map(len, parts)) + len(self._copies[0]) <= limit:
                 parts.append(self._copies.popleft())
-            yield parts[0] if len(parts) == 1 else _joined(parts)
-
-
-def _joined(parts: list[np.ndarray]) -> np.ndarray:
-    """As bytes, since NumPy would copy field by field."""
-    return np.concatenate([part.view(np.uint8) for part in parts]).view(parts[0].dtype)
+            yield joined(parts)
 
 
 @kernel

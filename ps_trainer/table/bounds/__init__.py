@@ -1,0 +1,1 @@
+"""What keeps tables bounded: who gets a key, and who loses one."""

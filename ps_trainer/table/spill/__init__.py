@@ -1,0 +1,1 @@
+"""Tables beyond `embedding.memory_mb`, whose cold keys lie on a local disk."""

@@ -1,0 +1,1 @@
+"""What the tables get from the system: memory, scratch files and threads."""
