@@ -5,20 +5,21 @@ import shlex
 from functools import partial
 from typing import NoReturn
 
+import numpy as np
+
 from passes import guard, holdout
 from passes.commit import resume
 from passes.commit.committer import Capture, Committer
 from passes.execution.cluster import Cluster
 from passes.execution.totals import TaskTotals
 from passes.execution.training import Training
-from passes.inputs.partitions import Partitions
+from passes.inputs.partitions import Arrival, Partitions
 from passes.inputs.plan import Plan, plan_pass
 from passes.outcome import Outcome
 from passes.schedule import Due, due, passes_from
 from passes.state import PassProgress, TrainerState
 from ps_trainer.clock import Pass
 from ps_trainer.config import Config
-from ps_trainer.data.files import DataFile
 from ps_trainer.errors import Failure, UserError
 from ps_trainer.metrics.scorecard import Scorecard
 from ps_trainer.monitor.live.monitor import Monitor
@@ -77,24 +78,23 @@ class PassLoop:
                 break
             skipped = resume.skip_reason(self._committer.last, pass_)
             outcome = Outcome(pass_, due(self._config.passes, pass_), skipped)
-            files = self._wait_for_data(outcome)
-            trained = self._train(outcome, files)
+            trained = self._train(outcome, self._wait_for_data(outcome))
             self._await_save(outcome)
             self._watch_features(outcome, trained.totals)
             self._guard(outcome, trained)
-            self._end_pass(outcome, trained.totals)
-            self._score_holdout(outcome, trained.totals.rows)
-            self._commit(outcome, trained.totals, self._capture(outcome))
+            self._end_pass(outcome, trained)
+            self._score_holdout(outcome, trained.rows)
+            self._commit(outcome, trained, self._capture(outcome))
 
-    def _wait_for_data(self, outcome: Outcome) -> list[DataFile]:
+    def _wait_for_data(self, outcome: Outcome) -> Arrival:
         if self._stopping.is_set():
             self._stop_between_passes()
         self._repair()
         if outcome.skipped:
             self._state.partitions = self._partitions.leave_out(outcome.pass_, self._state.partitions)
-            return []
+            return Arrival([], [], {})
         with outcome.timing("wait"):
-            data = self._config.at(outcome.pass_).data
+            data = self._config.at(outcome.pass_).awaited
             arrival = self._partitions.wait(
                 outcome.pass_,
                 data,
@@ -108,7 +108,7 @@ class PassLoop:
         outcome.missing = arrival.missing
         for partition in arrival.missing:
             self._monitor.event("skip", f"{partition} is overdue", outcome.pass_)
-        return arrival.files
+        return arrival
 
     def _note_wait(self, what: str, since: float) -> None:
         self._awaited = what, since
@@ -121,11 +121,11 @@ class PassLoop:
                 self._awaited = None
             self._repair()
 
-    def _train(self, outcome: Outcome, files: list[DataFile]) -> PassProgress:
+    def _train(self, outcome: Outcome, arrival: Arrival) -> PassProgress:
         pass_, state = outcome.pass_, self._state
         try:
             with outcome.timing("train"):
-                plan = plan_pass(self._config.at(pass_), pass_, files)
+                plan = plan_pass(self._config.at(pass_), pass_, arrival)
                 state.progress = progress = self._begin(plan)
             while True:
                 with outcome.timing("train"):
@@ -138,7 +138,7 @@ class PassLoop:
         except UserError as error:
             self._abandon(pass_, str(error))
             raise
-        state.progress, state.steps = None, max(state.steps, progress.totals.steps)
+        state.progress, state.steps = None, max(state.steps, progress.steps)
         return progress
 
     def _begin(self, plan: Plan) -> PassProgress:
@@ -172,14 +172,14 @@ class PassLoop:
             self._monitor.event("warning", text, outcome.pass_)
 
     def _guard(self, outcome: Outcome, trained: PassProgress) -> None:
-        pass_, totals, state = outcome.pass_, trained.totals, self._state
+        pass_, rows, state = outcome.pass_, trained.rows, self._state
         # A probe costs as much as a tiny pass, so a tiny pass gets one only if its weights may be saved.
         may_save = any(outcome.due) or self._holdout
-        probes = may_save or state.guard.held or totals.rows >= self._config.guard.min_rows
+        probes = may_save or state.guard.held or rows >= self._config.guard.min_rows
         evidence = guard.Evidence(
-            rows=totals.rows,
-            non_finite_rows=totals.left_out["non_finite"],
-            finite_weights=not totals.rows or all(self._cluster.ask_holders(IsFinite())),
+            rows=rows,
+            non_finite_rows=sum(phase.left_out["non_finite"] for phase in trained.phases),
+            finite_weights=not rows or all(self._cluster.ask_holders(IsFinite())),
             before=trained.before,
             after=self._training.probe(pass_) if probes else None,
         )
@@ -187,7 +187,7 @@ class PassLoop:
             self._config.guard, state.guard, evidence, state.rollbacks
         )
         if reason and action == "rollback":
-            raise GoBack(f"{reason}; its {totals.rows:,} rows are left out", leave_out=pass_)
+            raise GoBack(f"{reason}; its {trained.totals.rows:,} rows are left out", leave_out=pass_)
         if reason and action == "stop":
             self._abandon(pass_, reason)
             raise Failure(
@@ -200,12 +200,12 @@ class PassLoop:
         if healthy and all(skip.end <= pass_.start for skip in self._committer.last.skips):
             state.rollbacks = 0
 
-    def _end_pass(self, outcome: Outcome, totals: TaskTotals) -> None:
+    def _end_pass(self, outcome: Outcome, trained: PassProgress) -> None:
         """Adds the pass's labels to the baseline. The servers settle the keys' stats, decay and evict."""
         pass_, state = outcome.pass_, self._state
         state.lr_factor *= resume.rate_cut(self._committer.last, pass_)
-        state.baseline = state.baseline.after(totals.label_sums)
-        state.finish(pass_, totals.scorecard)
+        state.baseline = state.baseline.after(np.sum([phase.label_sums for phase in trained.phases], axis=0))
+        state.finish(pass_, trained.totals.scorecard)
         outcome.usage = self._cluster.ask_servers(EndPass(pass_, state.baseline.passes))
 
     def _score_holdout(self, outcome: Outcome, trained_rows: int) -> None:
@@ -247,8 +247,8 @@ class PassLoop:
         with outcome.timing("save"):
             return committer.capture(pass_, self._state, saves, outcome.best)
 
-    def _commit(self, outcome: Outcome, totals: TaskTotals, capture: Capture | None) -> None:
-        summary = outcome.summary(self._config, totals, self._state)
+    def _commit(self, outcome: Outcome, trained: PassProgress, capture: Capture | None) -> None:
+        summary = outcome.summary(self._config, trained, self._state)
         summary["published"] |= outcome.pass_.end in self._dumped_before
         self._unsaved = None if outcome.due.checkpoint else outcome.pass_
         if capture:
@@ -258,7 +258,7 @@ class PassLoop:
             self._monitor.finished_pass(summary)
 
     def _checkpoint_within(self, plan: Plan, progress: PassProgress) -> None:
-        progress.plan_digest, self._state.steps = plan.digest(), progress.totals.steps
+        progress.plan_digest, self._state.steps = plan.digest(), progress.steps
         if all(self._cluster.ask_holders(IsFinite())):  # otherwise the guard acts when the pass ends
             self._committer.save_checkpoint(plan.pass_, self._state)
             self._unsaved = None

@@ -6,9 +6,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
-from passes.execution.totals import TaskTotals
 from passes.schedule import Due, is_closing
-from passes.state import TrainerState
+from passes.state import PassProgress, TrainerState
 from ps_trainer.clock import Pass
 from ps_trainer.config import Config
 from ps_trainer.wire.messages import Usage
@@ -33,9 +32,14 @@ class Outcome:
         yield
         self.seconds[activity] += time.perf_counter() - started
 
-    def summary(self, config: Config, totals: TaskTotals, state: TrainerState) -> dict[str, Any]:
+    def summary(self, config: Config, trained: PassProgress, state: TrainerState) -> dict[str, Any]:
+        totals = trained.totals
         workers, threshold = range(totals.workers), config.monitor.threshold
         closing = is_closing(config.passes, self.pass_)
+        phases = {
+            name: {"rows": each.rows, "left_out": dict(+each.left_out)}
+            for name, each in zip(config.phases, trained.phases, strict=True)
+        }
         return {
             "day": self.pass_.day,
             "pass": self.pass_.number,
@@ -45,7 +49,8 @@ class Outcome:
             **totals.scorecard.summary(threshold),
             "rows": totals.rows,
             "bad_rows": totals.left_out["bad"],
-            "left_out": {reason: rows for reason, rows in totals.left_out.items() if rows},
+            "left_out": dict(+totals.left_out),  # + drops counts of zero
+            **({"phases": phases} if config.train.phases else {}),
             "keys": sum(server.keys for server in self.usage),
             "evicted": sum(server.evicted for server in self.usage),
             "memory_bytes": sum(server.memory_bytes for server in self.usage),

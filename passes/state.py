@@ -16,10 +16,24 @@ from ps_trainer.table.stats import Baseline
 class PassProgress:
     """A pass that is under way."""
 
-    totals: TaskTotals
+    totals: TaskTotals  # of the first phase
     plan_digest: str = ""  # set once the pass has a provisional checkpoint
     before: dict[str, Any] | None = None  # the metrics of its rows under its starting weights
     prediction_files: int = 0
+    later: dict[str, TaskTotals] = field(default_factory=dict)  # of the other phases that have begun
+
+    @property
+    def phases(self) -> list[TaskTotals]:
+        return [self.totals, *self.later.values()]
+
+    @property
+    def rows(self) -> int:
+        """Of all phases, so a row may count several times."""
+        return sum(each.rows for each in self.phases)
+
+    @property
+    def steps(self) -> int:
+        return max(each.steps for each in self.phases)
 
 
 @dataclass

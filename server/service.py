@@ -14,8 +14,10 @@ import psutil
 
 from ps_trainer import progress
 from ps_trainer.background import in_background
+from ps_trainer.clock import Pass
 from ps_trainer.config import Config
 from ps_trainer.store.output import Output
+from ps_trainer.store.rows import load_pretrained
 from ps_trainer.store.snapshot import FileInfo, locate
 from ps_trainer.strategies import STRATEGIES
 from ps_trainer.wire import messages
@@ -58,12 +60,16 @@ class Server:
         with self._lock:
             vars(self).pop("_policy", None)  # it refers to the old tables, whose memory the new ones need
             self._shard = Shard(self._config, self._index, request)
-        if request.checkpoint is None:
-            return 0
-        output = self._output
+        output, tables, minute = self._output, self._shard.sparse.tables, self._config.passes.span.start
         if request.warm and self._config.warm_start:
             output, _ = locate(self._config.warm_start, self._config.storage_options)
-        return self._shard.sparse.load(output, request.checkpoint)
+        if request.checkpoint:
+            self._shard.sparse.load(output, request.checkpoint)
+            minute = max(minute, request.checkpoint.pass_.end)
+        for feature in self._config.data.sparse:
+            if feature.name in request.pretrained:
+                load_pretrained(tables, self._config, feature, Pass(minute, minute + 1, 1).day_number)
+        return len(tables)
 
     def _begin(self, begin: messages.Begin) -> None:
         kind = self._training_policy if begin.task.learn else OnArrival

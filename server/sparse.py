@@ -16,7 +16,7 @@ from ps_trainer.store.snapshot import FileInfo, read_chain
 from ps_trainer.table.keys import Keys, Sums
 from ps_trainer.table.saving.changes import Since
 from ps_trainer.table.shard import Tables
-from ps_trainer.wire.messages import Save
+from ps_trainer.wire.messages import Save, Task
 
 
 class Found(NamedTuple):
@@ -52,13 +52,13 @@ class SparseShard:
     def shows(self, found: list[Found]) -> list[np.ndarray]:
         return [table.shows(each.rows) for table, each in zip(self.tables, found, strict=True)]
 
-    def step(self, found: list[Found], gradients: list[Sums], rates: np.ndarray, day: int) -> None:
+    def step(self, found: list[Found], gradients: list[Sums], rates: np.ndarray, task: Task) -> None:
         for table, each, update in zip(self.tables, self._again(found), gradients, strict=True):
-            table.push(each.keys, each.rows, update, rates, day)
+            table.push(each.keys, each.rows, update, rates, _day_to_count(task), task.rates.learning)
 
-    def add(self, found: list[Found], differences: list[Sums], rates: np.ndarray, day: int) -> None:
+    def add(self, found: list[Found], differences: list[Sums], rates: np.ndarray, task: Task) -> None:
         for table, each, update in zip(self.tables, self._again(found), differences, strict=True):
-            table.add(each.keys, each.rows, update, rates, day)
+            table.add(each.keys, each.rows, update, rates, _day_to_count(task), task.rates.learning)
 
     def _again(self, found: list[Found]) -> list[Found]:
         """Makes room for a push, and finds its keys anew if rows have moved since its pull."""
@@ -82,3 +82,7 @@ class SparseShard:
             return partial(write_checkpoint_rows, output, request.folder, captured)
         captured = self.tables.capture(Since.DUMP, full=request.full)
         return partial(write_dump_rows, output, request.folder, captured, self._dump_settings)
+
+
+def _day_to_count(task: Task) -> int | None:
+    return task.pass_.day_number if task.counts else None

@@ -67,7 +67,7 @@ class Worker:
 
     def do(self, request: Request) -> WorkDone | DenseSlice | bool | None:
         if isinstance(request, Work):
-            return self._work(request)
+            return self.work(request)
         if isinstance(request, Replicate):
             self._replicate(request)
             return None
@@ -75,10 +75,10 @@ class Worker:
         dense = self._replica.to_slice()
         return dense.is_finite() if isinstance(request, IsFinite) else dense
 
-    def _work(self, work: Work) -> WorkDone:
+    def work(self, work: Work) -> WorkDone:
         self._choose(work.task.choices)
         started, bytes_before = time.perf_counter(), self._client.bytes_sent
-        config, task = self._config.at(work.task.pass_), work.task
+        config, task = self._config.at(work.task.pass_).phases[work.task.phase], work.task
         computation = self._computation(config, task)
         chunks = read_chunks(
             self._reader(config, task.learn),

@@ -78,7 +78,8 @@ def _compare_tables(old: Config, new: Config) -> list[str]:
     for name, now in new.tables.items():
         was = old.tables.get(name)
         if was is None:
-            notes.append(f'table "{name}" is new and starts empty')
+            has_file = any(each.init_from and each.table_name == name for each in new.data.sparse)
+            notes.append(f'table "{name}" is new and starts {"from its init_from" if has_file else "empty"}')
         elif was.dim != now.dim:
             raise UserError(
                 f'embedding.dim: table "{name}" has dim {was.dim} in the checkpoint, '

@@ -87,7 +87,7 @@ class Restorer:
         state = read_state(self._config, stored.chain[-1].state, stored.tallies)
         if not stored.whole:  # the guard must not expect the old model's AUC from fresh weights
             state.guard = GuardState()
-        keys = self._fill_servers(ref, stored.dense, state.steps, warm=False)
+        keys = self._fill_servers(ref, stored, state.steps, warm=False)
         place = f"{'within' if state.progress else 'after'} pass {ref.pass_}"
         log.info("resuming %s: loaded %s keys in %.2f s", place, f"{keys:,}", time.perf_counter() - started)
         for note in stored.notes:
@@ -99,27 +99,29 @@ class Restorer:
         half_lives = config.choices.half_lives
         state = TrainerState(Scorecard(config), FeatureHistory(config.data), Baseline.empty(half_lives))
         if config.warm_start is None:
-            self._fill_servers(None, {}, 0, warm=False)
+            self._fill_servers(None, None, 0, warm=False)
         else:
             read_warm_start(config.warm_start, config.storage_options, partial(self._warm_start, state))
         return Restored(None, [], state)
 
     def _warm_start(self, state: TrainerState, output: Output, ref: Ref) -> None:
         stored = read_stored(self._config, self._net, output, ref, warm=True)
-        keys = self._fill_servers(ref, stored.dense, 0, warm=True)
+        keys = self._fill_servers(ref, stored, 0, warm=True)
         log.info("warm start: loaded %s keys from %s", f"{keys:,}", output.path(ref.path))
         for note in stored.notes:
             self._monitor.event("warning", f"warm start: {note}")
         state.guard, state.seen_until = GuardState(trained=stored.whole), _seen_until(stored.chain[-1])
         state.baseline = Baseline.from_json(stored.chain[-1].state.get("baseline"), state.baseline.half_lives)
 
-    def _fill_servers(self, ref: Ref | None, dense: Arrays, steps: int, *, warm: bool) -> int:
+    def _fill_servers(self, ref: Ref | None, stored: Stored | None, steps: int, *, warm: bool) -> int:
+        dense, pretrained = stored.dense if stored else {}, features_to_initialise(self._config, stored)
         choices, offsets, whole = self._config.choices, self._net.offsets, self._net.to_flat(dense)
         if self._cluster.strategy.all_reduces:
             self._cluster.replicate(choices, whole, steps)
             offsets, whole = offsets[:1], DenseSlice(*(array[..., :0] for array in whole))
         requests = [
-            Restore(ref, warm, choices, each, offsets, steps) for each in cut(whole, self._cluster.servers)
+            Restore(ref, warm, choices, each, offsets, steps, pretrained)
+            for each in cut(whole, self._cluster.servers)
         ]
         return sum(self._cluster.ask_each_server(requests))
 
@@ -140,6 +142,12 @@ def read_stored(config: Config, net: DenseNet, output: Output, ref: Ref, *, warm
         )
     same_metrics = old.data.label_names == config.data.label_names and old.regressions == config.regressions
     return Stored(chain, dense, arrays["tallies"] if same_metrics else {}, notes, whole)
+
+
+def features_to_initialise(config: Config, stored: Stored | None) -> list[str]:
+    """Those with `init_from`, unless the checkpoint has their table."""
+    loaded = Config.model_validate(stored.chain[-1].config).tables if stored else {}
+    return [each.name for each in config.data.sparse if each.init_from and each.table_name not in loaded]
 
 
 def _seen_until(manifest: Manifest) -> int:

@@ -75,15 +75,9 @@ def read_state(config: Config, stored: dict[str, Any], arrays: Arrays) -> Traine
 
 
 def _write_progress(progress: PassProgress) -> dict[str, Any]:
-    totals = progress.totals
     return {
-        "ledger": {
-            "positions": sorted(totals.positions.items()),
-            "rows": totals.rows,
-            "left_out": dict(totals.left_out),
-            "label_sums": totals.label_sums.tolist(),
-            "bad_samples": [[row.path, row.line, row.reason] for row in totals.bad_samples],
-        },
+        "ledger": _write_totals(progress.totals),
+        "later_phases": [[name, _write_totals(totals)] for name, totals in progress.later.items()],
         "pin": progress.plan_digest,
         "before": progress.before,
         "prediction_files": progress.prediction_files,
@@ -91,16 +85,30 @@ def _write_progress(progress: PassProgress) -> dict[str, Any]:
 
 
 def _read_progress(stored: dict[str, Any], scorecard: Scorecard) -> PassProgress:
-    counts = stored["ledger"]
-    totals = TaskTotals(
+    totals = _read_totals(stored["ledger"], scorecard)
+    later = {name: _read_totals(each, scorecard.emptied()) for name, each in stored.get("later_phases", ())}
+    return PassProgress(totals, stored["pin"], stored["before"], stored["prediction_files"], later)
+
+
+def _write_totals(totals: TaskTotals) -> dict[str, Any]:
+    return {
+        "positions": sorted(totals.positions.items()),
+        "rows": totals.rows,
+        "left_out": dict(totals.left_out),
+        "label_sums": totals.label_sums.tolist(),
+        "bad_samples": [[row.path, row.line, row.reason] for row in totals.bad_samples],
+    }
+
+
+def _read_totals(stored: dict[str, Any], scorecard: Scorecard) -> TaskTotals:
+    return TaskTotals(
         scorecard,
-        positions=dict(counts["positions"]),
-        rows=counts["rows"],
-        left_out=Counter(counts["left_out"]),
-        label_sums=np.array(counts.get("label_sums", [0.0] * 3)),
-        bad_samples=[BadRow(path=path, line=line, reason=why) for path, line, why in counts["bad_samples"]],
+        positions=dict(stored["positions"]),
+        rows=stored["rows"],
+        left_out=Counter(stored["left_out"]),
+        label_sums=np.array(stored.get("label_sums", [0.0] * 3)),
+        bad_samples=[BadRow(path=path, line=line, reason=why) for path, line, why in stored["bad_samples"]],
     )
-    return PassProgress(totals, stored["pin"], stored["before"], stored["prediction_files"])
 
 
 def _read_scorecard(config: Config, prefix: str, arrays: Arrays) -> Scorecard:

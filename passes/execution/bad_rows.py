@@ -7,12 +7,12 @@ from ps_trainer.errors import UserError
 from ps_trainer.store.output import Output
 
 
-def save_bad_rows(output: Output, pass_: Pass, totals: TaskTotals) -> str:
+def save_bad_rows(output: Output, pass_: Pass, phases: list[TaskTotals]) -> str:
     """Writes the sample into the output, and returns a warning that points to it."""
     name = f"bad_rows/{pass_.day}/{pass_.number:04d}.txt"
-    sample = "".join(f"{row}\n" for row in totals.bad_samples)
-    output.write(name, sample.encode(errors="replace"), durable=False)
-    count, first = totals.left_out["bad"], totals.bad_samples[0]
+    sample = [row for totals in phases for row in totals.bad_samples]
+    output.write(name, "".join(f"{row}\n" for row in sample).encode(errors="replace"), durable=False)
+    count, first = sum(totals.left_out["bad"] for totals in phases), sample[0]
     return f"bad rows left out: {count:,}, such as {first} (see {output.path(name)})"
 
 

@@ -10,16 +10,16 @@ from ps_trainer.models.dense import DenseState
 from ps_trainer.wire.messages import Rates
 
 
-def rates_of(config: Config, trainable: np.ndarray, factor: float) -> Rates:
+def rates_of(config: Config, phase: str, trainable: np.ndarray, factor: float) -> Rates:
     """`config` is that of the pass's stage, and `factor` multiplies all its rates."""
-    freeze = config.train.freeze
-    tables = [
-        0.0
-        if any(fnmatchcase(name, pattern) for pattern in freeze)
-        else (settings.optimizer.lr or 0.0) * factor
-        for name, settings in config.tables.items()
-    ]
-    return Rates(config.train.optimizer.lr * factor, np.array(tables, np.float32), trainable)
+    tables = {name: (_table_rates(each) * factor).astype(np.float32) for name, each in config.phases.items()}
+    dense = config.phases[phase].train.optimizer.lr * factor
+    return Rates(dense, tables[phase], trainable, np.any(list(tables.values()), axis=0))
+
+
+def _table_rates(config: Config) -> np.ndarray:
+    is_frozen = [any(fnmatchcase(name, each) for each in config.train.freeze) for name in config.tables]
+    return np.where(is_frozen, 0, [each.optimizer.lr or 0 for each in config.tables.values()])
 
 
 def check_freeze(config: Config, dense: DenseState) -> None:
@@ -27,6 +27,7 @@ def check_freeze(config: Config, dense: DenseState) -> None:
     names = [*config.tables, *dense.state_dict()]
     places = {"train.freeze": config.train.freeze}
     places |= {f"stages[{number}].freeze": stage.freeze or () for number, stage in enumerate(config.stages)}
+    places |= {f"train.phases[{each.name}].freeze": each.freeze or () for each in config.train.phases}
     for key, patterns in places.items():
         for pattern in patterns:
             if not any(fnmatchcase(name, pattern) for name in names):

@@ -15,7 +15,7 @@ from passes.execution.dispatch import Dispatcher
 from passes.execution.predictions import Predictions, discard_predictions
 from passes.execution.rates import rates_of
 from passes.execution.totals import TaskTotals, no_replay_note
-from passes.inputs.plan import Plan
+from passes.inputs.plan import PhasePlan, Plan
 from passes.state import PassProgress, TrainerState
 from ps_trainer.clock import Pass
 from ps_trainer.config import Config
@@ -50,7 +50,7 @@ class Training:
 
     def score_first(self, plan: Plan, progress: PassProgress) -> bool:
         """Scores the pass, or a sample for the guard, with its starting weights. False if told to stop."""
-        config, pass_, _, splits = plan
+        config, pass_, splits = plan.config, plan.pass_, plan.splits
         if config.train.score == "pass":
             totals = TaskTotals(progress.totals.scorecard, self._predictions(pass_, progress))
             task = self._task(pass_, predictions=bool(totals.predictions), may_pause=True)
@@ -63,29 +63,52 @@ class Training:
 
     def train(self, plan: Plan, progress: PassProgress, lr_factor: float) -> bool:
         """True when the pass is trained. False at a pause, for a provisional checkpoint or to stop."""
+        first, *others = plan.phases
         totals, scores = progress.totals, plan.config.train.score == "batch"
         if scores and not totals.predictions:
             totals.predictions = self._predictions(plan.pass_, progress)
+        done = self._train_phase(plan.pass_, first, totals, progress, lr_factor, scores=scores)
+        if totals.rows:
+            largest = max(plan.splits, key=attrgetter("size"))
+            self._trained = [largest, max([largest, *self._trained], key=attrgetter("size"))]
+        for phase in others:
+            if done:
+                totals = progress.later.setdefault(phase.name, TaskTotals(totals.scorecard.emptied()))
+                done = self._train_phase(plan.pass_, phase, totals, progress, lr_factor, scores=False)
+        if done:
+            counted = [each for phase, each in zip(plan.phases, progress.phases, strict=True) if phase.counts]
+            if any(each.bad_samples for each in counted):
+                warning = save_bad_rows(self._output, plan.pass_, counted)
+                for each in counted:
+                    refuse_bad_rows(each, self._config.data.max_bad_rows, f"pass {plan.pass_}")
+                self._monitor.event("warning", warning, plan.pass_)
+        return done
+
+    def _train_phase(
+        self,
+        pass_: Pass,
+        phase: PhasePlan,
+        totals: TaskTotals,
+        progress: PassProgress,
+        lr_factor: float,
+        *,
+        scores: bool,
+    ) -> bool:
         task = self._task(
-            plan.pass_,
+            pass_,
             lr_factor,
+            phase.name,
             learn=True,
+            counts=phase.counts,
             scores=scores,
             predictions=bool(totals.predictions),
             rows_done=totals.rows,
             may_pause=True,
         )
-        done = self._run(task, plan.splits, totals, progress)
-        if totals.rows:
-            largest = max(plan.splits, key=attrgetter("size"))
-            self._trained = [largest, max([largest, *self._trained], key=attrgetter("size"))]
+        done = self._run(task, phase.splits, totals, progress)
         if totals.why_no_replay and not self._has_noted_replay:
             self._has_noted_replay = True
             log.info(no_replay_note(totals.why_no_replay))
-        if done and totals.bad_samples:
-            warning = save_bad_rows(self._output, plan.pass_, totals)
-            refuse_bad_rows(totals, self._config.data.max_bad_rows, f"pass {plan.pass_}")
-            self._monitor.event("warning", warning, plan.pass_)
         return done
 
     def probe(self, pass_: Pass) -> Probe | None:
@@ -112,7 +135,7 @@ class Training:
 
     def _score_sample(self, plan: Plan) -> TaskTotals:
         """Scores the starts of some splits, and takes more of both until there are enough rows to judge."""
-        config, pass_, _, splits = plan
+        config, pass_, splits = plan.config, plan.pass_, plan.splits
         least, batch_size = config.guard.min_rows, config.train.batch_size
         stride = math.ceil(len(splits) / _SAMPLE_SPLITS)
         batches = math.ceil(max(_SAMPLE_ROWS, 2 * least) / (len(splits[::stride]) * batch_size))
@@ -132,7 +155,8 @@ class Training:
         return totals
 
     def _run(self, task: Task, splits: list[Split], totals: TaskTotals, progress: PassProgress) -> bool:
-        self._monitor.working(task.pass_, "training" if task.learn else "scoring", _gauge(splits, totals))
+        activity = f"training {task.phase}".rstrip() if task.learn else "scoring"
+        self._monitor.working(task.pass_, activity, _gauge(splits, totals))
         pause_after = self._config.passes.checkpoint_steps if task.learn else None
         done = self._dispatcher.run(task, splits, totals, pause_after)
         if totals.predictions:
@@ -140,10 +164,13 @@ class Training:
             progress.prediction_files = totals.predictions.files
         return done
 
-    def _task(self, pass_: Pass, lr_factor: float = 0.0, **options: Any) -> Task:
+    def _task(self, pass_: Pass, lr_factor: float = 0.0, phase: str | None = None, **options: Any) -> Task:
         config = self._config.at(pass_)
-        rates = rates_of(config, self._trainable(config.train.freeze), lr_factor)
-        return Task(next(self._task_numbers), pass_, rates, config.choices, self._state.baseline, **options)
+        phase = phase or next(iter(config.phases))
+        rates = rates_of(config, phase, self._trainable(config.phases[phase].train.freeze), lr_factor)
+        return Task(
+            next(self._task_numbers), pass_, rates, config.choices, self._state.baseline, phase, **options
+        )
 
     def _predictions(self, pass_: Pass, progress: PassProgress) -> Predictions | None:
         if not self._config.passes.save_predictions:

@@ -34,6 +34,7 @@ OnWait = Callable[[str, float], None]  # is told what is awaited, and since when
 class Arrival(NamedTuple):
     files: list[DataFile]
     missing: list[str]  # partitions that were overdue, and are skipped
+    sources: dict[str, str]  # by a file's path: the template that led to it
 
 
 class _Partition(NamedTuple):
@@ -51,13 +52,14 @@ class Partitions:
         self._first = config.passes.span.start
         self._now = now
         self._data, self._late = config.data, LateWarnings(config.data, on_late)
-        self._templates = [Template(path) for paths, _ in _paths_by_stage(config) for path in paths]
+        self._templates = [Template(path) for paths, _ in _paths_with_spans(config) for path in paths]
         self._minute = self._first  # the start of the pass that is awaited, or that comes next
         # What the pass under way takes from each partition, and what is known of these once it is trained.
         self._taken: dict[str, list[DataFile]] = {}
         self._trained: TrainedPartitions = {}
+        self._sources: dict[str, str] = {}
         self._found: set[str] = set()
-        for paths, span in _paths_by_stage(config):
+        for paths, span in _paths_with_spans(config):
             refuse_repeats([Template(path) for path in paths], span, config.data.partition_minutes)
 
     def wait(
@@ -90,7 +92,7 @@ class Partitions:
                 return None
             ready.append(found)
         # Listed only now, so that what landed while a later partition was awaited is trained too.
-        self._taken, self._trained, missing = {}, {}, []
+        self._taken, self._trained, self._sources, missing = {}, {}, {}, []
         for file, own in self._take_late_files(pass_.start, trained or {}):
             logger.info("%s landed after pass %s; pass %s trains it", file, own, pass_)
         for partition, found in zip(partitions, ready, strict=True):
@@ -99,9 +101,9 @@ class Partitions:
             if not found and partition.ending:
                 missing.append(redact(partition.path))
             end = partition.start + data.partition_minutes
-            self._take(partition.path, TrainedPartition(partition.start, end, pass_, {}), files)
+            self._take(partition.template, TrainedPartition(partition.start, end, pass_, {}), files)
         self._minute = pass_.end
-        return Arrival([file for files in self._taken.values() for file in files], missing)
+        return Arrival([file for files in self._taken.values() for file in files], missing, self._sources)
 
     def finish(self) -> TrainedPartitions:
         """Raises if a file has changed since `wait` listed it. Returns what the next pass needs to know.
@@ -134,8 +136,10 @@ class Partitions:
             for file, own in self._take_late_files(self._minute, trained):
                 logger.warning("%s landed after pass %s; to train it, add a day to passes.days", file, own)
 
-    def _take(self, path: str, partition: TrainedPartition, files: list[DataFile]) -> None:
+    def _take(self, template: Template, partition: TrainedPartition, files: list[DataFile]) -> None:
+        path = template.name(partition.start)
         self._taken[path] = files
+        self._sources |= {file.path: template.text for file in files}
         self._trained[redact(path)] = partition = partition.with_files(path, files)
         self._late.watch(path, partition)
 
@@ -144,18 +148,20 @@ class Partitions:
         found = []
         for shown, partition in trained.items():
             # A partition that data.path no longer leads to is let go.
-            names = (template.name(partition.start) for template in self._templates)
-            path = next((name for name in names if redact(name) == shown), None)
-            if not path or not partition.takes_late_files(minute, self._data):
+            template = next(
+                (each for each in self._templates if redact(each.name(partition.start)) == shown), None
+            )
+            if not template or not partition.takes_late_files(minute, self._data):
                 continue
+            path = template.name(partition.start)
             # One that was skipped as overdue still needs its marker.
             is_ready = partition.sizes or kind_of(_ready_path(path, self._data), self._data)
             files = self._list_if_there(path) if is_ready else []
             if partition.was_rewritten(path, files):
-                self._take(path, partition, [])
+                self._take(template, partition, [])
                 self._late.warn(path, files)
                 continue
-            self._take(path, partition, late := partition.unknown(path, files))
+            self._take(template, partition, late := partition.unknown(path, files))
             found += [(redact(file.path), partition.pass_) for file in late]
         return found
 
@@ -234,13 +240,16 @@ class Partitions:
             )
 
 
-def _paths_by_stage(config: Config) -> list[tuple[tuple[str, ...], MinuteRange]]:
+def _paths_with_spans(config: Config) -> list[tuple[tuple[str, ...], MinuteRange]]:
     first, last = config.passes.span
     stages = [stage for stage in config.stages if stage.path]
     paths = [config.data.path, *(stage.path or () for stage in stages)]
     starts = [first, *(max(first, parse_pass(stage.start, config.passes.minutes)) for stage in stages)]
     ends = [*(start if last is None else min(start, last) for start in starts[1:]), last]
-    return [(path, MinuteRange(start, end)) for path, start, end in zip(paths, starts, ends, strict=True)]
+    own = [(phase.path, config.passes.span) for phase in config.train.phases if phase.path]
+    return [
+        (path, MinuteRange(start, end)) for path, start, end in zip(paths, starts, ends, strict=True)
+    ] + own
 
 
 def _list_partition(partition: _Partition, data: DataSettings) -> list[DataFile]:

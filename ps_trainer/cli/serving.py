@@ -50,6 +50,7 @@ def embed(
     files: DataFiles,
     tower: Annotated[str, typer.Option(metavar="NAME", help="One of model.args.towers.")],
     out: OutFile,
+    at: Pinned = None,
 ) -> None:
     """Write one tower's vectors for the rows of files, such as a catalogue, beside that tower's columns."""
     result = _result_beside(files, out)
@@ -57,7 +58,7 @@ def embed(
     from ps_trainer.serving.dumps import DumpFollower
     from ps_trainer.serving.vectors import embed_files
 
-    follower = DumpFollower(Output(output))
+    follower = DumpFollower(Output(output), at)
     rows = embed_files(follower.model, files, tower, result)
     typer.echo(f"Wrote {plural(rows, 'vector')} from the dump of {follower.pass_} to {redact(out)}")
 

@@ -76,6 +76,8 @@ class SparseFeature(Feature):
     """How the embeddings of several ids become one."""
     sequence: int | None = Field(None, gt=0, le=16_384)
     """Instead of pooling, the model gets the last so many ids one by one, with a mask."""
+    init_from: str | None = Field(None, min_length=1, exclude_if=not_)
+    """A Parquet file, or a folder of them, with the columns `id` and `embedding`. A new table starts so."""
     embedding: dict[str, Any] = Field(default_factory=dict)
     """This feature's own values for keys of `embedding`. They may also stand beside `name`."""
 
@@ -231,6 +233,9 @@ class DataSettings(Section):
             names = Counter(getattr(item, "name", item) for item in getattr(self, key) or ())
             if twice := [name for name, count in names.items() if count > 1]:
                 raise ValueError(f'data.{key} names "{twice[0]}" twice')
+        for table, count in Counter(each.table_name for each in self.sparse if each.init_from).items():
+            if count > 1:
+                raise ValueError(f'the table "{table}" has init_from twice; set it on one of its features')
         for at, label in enumerate(self.labels):
             if label.given is not None and label.given not in self.label_names[:at]:
                 raise ValueError(

@@ -23,7 +23,7 @@ from ps_trainer.config.passes import (
 )
 from ps_trainer.config.problems import describe
 from ps_trainer.config.section import Section
-from ps_trainer.config.training import ModelSettings, Stage, TrainSettings
+from ps_trainer.config.training import ModelSettings, Phase, Stage, TrainSettings
 from ps_trainer.storage import redact
 from ps_trainer.strategies import STRATEGIES
 
@@ -124,6 +124,17 @@ class Config(Section):
         begun = bisect_left(starts, pass_.end)
         return configs[begun - 1] if begun else self
 
+    @cached_property
+    def phases(self) -> dict[str, "Config"]:
+        """The settings of each phase, by its name. A job without phases has one, whose name is empty."""
+        return {phase.name: self._entering(phase) for phase in self.train.phases} or {"": self}
+
+    @cached_property
+    def awaited(self) -> DataSettings:
+        """`data`, with the paths of all phases."""
+        paths = (path for phase in self.phases.values() for path in phase.data.path)
+        return _changed(self.data, path=tuple(dict.fromkeys(paths))) if self.train.phases else self.data
+
     def public(self) -> dict[str, Any]:
         """Returns the settings as JSON values without credentials, so that they can be stored and shown."""
         return _without_secrets(self.model_dump(mode="json"))
@@ -136,8 +147,8 @@ class Config(Section):
             configs.append(configs[-1]._entering(stage))
         return starts, configs[1:]
 
-    def _entering(self, stage: Stage) -> "Config":
-        data = _changed(self.data, path=stage.path, negative_rate=stage.negative_rate)
+    def _entering(self, stage: Stage | Phase) -> "Config":
+        data = _changed(self.data, path=stage.path, negative_rate=getattr(stage, "negative_rate", None))
         optimizer = _changed(self.train.optimizer, lr=stage.dense_lr)
         train = _changed(self.train, optimizer=optimizer, freeze=stage.freeze)
         embedding = self.embedding
@@ -153,6 +164,7 @@ class Config(Section):
     @model_validator(mode="after")
     def _fits_together(self) -> Self:
         found = [*self._conflicts_of_time(), *self._conflicts_of_training(), *self._conflicts_of_labels()]
+        found += self._conflicts_of_phases()
         if self.data.split_mb < 0.0001:
             found.append(f"data.split_mb: {self.data.split_mb:g} is less than a row; write 0.0001 or more")
         memory, sketch = self.embedding.memory_mb, self.embedding.admission_mb / self.cluster.servers
@@ -201,6 +213,22 @@ class Config(Section):
             yield f"train.sync_batch_norm: needs train.strategy collective, and it is {name}; change either"
         if self.train.sync_batch_norm and self.train.precision == "fp16":
             yield "train.sync_batch_norm: would hang when fp16 repeats a batch; use train.precision bf16"
+
+    def _conflicts_of_phases(self) -> Iterator[str]:
+        names = [phase.name for phase in self.train.phases]
+        if twice := [name for name in names if names.count(name) > 1]:
+            yield f'train.phases: two are named "{twice[0]}"; give each a name of its own'
+        for usual in filter(None, (self.data.path, *(stage.path for stage in self.stages))):
+            earlier: set[str] = set()
+            for phase in self.train.phases:
+                own = set(phase.path or usual)
+                if own & earlier and own - earlier:
+                    yield (
+                        f"train.phases[{phase.name}].path: mixes rows that an earlier phase has counted "
+                        "with new ones; train the new paths in a phase of their own"
+                    )
+                    return
+                earlier |= own
 
     def _conflicts_of_labels(self) -> Iterator[str]:
         names, guard = self.data.label_names, self.guard

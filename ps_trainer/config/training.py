@@ -1,5 +1,6 @@
 """Settings of the model and of how it is trained."""
 
+from operator import not_
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, field_validator
@@ -48,6 +49,21 @@ class RateSchedule(Section):
     """The share of the learning rate that is left at the bottom of the cosine."""
 
 
+class Phase(Section):
+    """One of several runs through each pass. What it leaves out is as in the rest of the config."""
+
+    name: str = Field(min_length=1)
+    """What the model sees as `batch.phase`."""
+    dense_lr: NonNegativeFloat | None = None
+    """Replaces `train.optimizer.lr`."""
+    embedding_lr: NonNegativeFloat | None = None
+    """Replaces the learning rate of every table."""
+    path: tuple[str, ...] | None = Field(None, min_length=1)
+    """Replaces `data.path`."""
+    freeze: tuple[str, ...] | None = None
+    """Replaces `train.freeze`."""
+
+
 class TrainSettings(Section):
     strategy: StrategyName = "async"
     """How workers and servers keep in step. `half-async` is accepted too."""
@@ -73,6 +89,8 @@ class TrainSettings(Section):
     schedule: RateSchedule = RateSchedule()
     freeze: tuple[str, ...] = ()
     """Patterns, such as `deep.*`, of dense parameters and tables that are not updated."""
+    phases: tuple[Phase, ...] = Field((), exclude_if=not_)
+    """Trains each pass once for each of these, in order. The first gives the metrics, and is served."""
     device: Literal["cpu", "cuda", "auto"] = "cpu"
     """Where workers run the model. Each takes one GPU, by its rank on the host."""
     precision: Literal["fp32", "bf16", "fp16"] = "fp32"

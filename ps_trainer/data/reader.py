@@ -50,7 +50,7 @@ class Reader:
         self._rate = data.negative_rate if training else 1.0
         self._shuffles = data.shuffle and training
         self._keeps_groups, self._regroup = keeps_groups, regroup_runs if keeps_groups else batching.regroup
-        self._classes = ~np.array(data.regressions(regression))
+        self._classes = ~np.array(data.regressions(regression), bool)
         self._columns = Columns(data, labelled=not labels_optional, regression=regression)
         self._features = Features(self._columns)
         self._no_rows = self._features.read(_empty_block())

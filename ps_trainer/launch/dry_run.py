@@ -11,17 +11,15 @@ from logging.handlers import BufferingHandler
 from passes.commit import resume
 from passes.commit.dense_net import DenseNet
 from passes.commit.inherit import inherit
-from passes.commit.restore import read_stored
+from passes.commit.restore import features_to_initialise, read_stored
 from passes.execution.bad_rows import refuse_bad_rows
 from passes.execution.dispatch import unfinished
 from passes.execution.rates import check_freeze, rates_of
 from passes.execution.totals import TaskTotals, no_replay_note
 from passes.inputs.partitions import Partitions
-from passes.inputs.plan import cut_holdout, plan_pass
+from passes.inputs.plan import Plan, cut_holdout, plan_pass
 from passes.schedule import passes_from
-from ps_trainer.clock import Pass
 from ps_trainer.config import Config
-from ps_trainer.data.splits import Split
 from ps_trainer.data.survey import Survey
 from ps_trainer.errors import UserError
 from ps_trainer.launch.security import prepare_transport, what_stays_open
@@ -32,7 +30,7 @@ from ps_trainer.store.output import Output
 from ps_trainer.store.snapshot import despite_retention, read_warm_start
 from ps_trainer.table.stats import Baseline
 from ps_trainer.wire.in_process import InProcess
-from ps_trainer.wire.messages import Applied, Begin, EndPass, Restore, Task, Work, WorkDone
+from ps_trainer.wire.messages import Applied, Begin, EndPass, Restore, Task, Work
 from ps_trainer.wire.transport import Transport
 from server.policies.base import Observer
 from server.service import Server
@@ -61,13 +59,16 @@ def dry_run(config: Config) -> Iterator[Line]:
         lambda: Donefile(output).last, lambda last: [*_resume_point(config, net, output, last)]
     )
     passes = _passes_with_data(config, resume.next_minute(record))
-    pass_, splits = next(passes)
+    plan = next(passes)
+    pass_, splits = plan.pass_, plan.splits
     files = len({part.path for split in splits for part in split.parts})
     size = sum(split.size for split in splits)
     yield "Data", f"pass {pass_} has {plural(files, 'file')}, {size / 1e6:,.1f} MB"
+    is_new = not (record.provisional or record.checkpoint or config.warm_start)
+    pretrained = features_to_initialise(config, None) if is_new else []
     with _logged_warnings() as logged:
-        yield from _train(config.at(pass_), pass_, splits)
-        yield from _survey(config, chain([(pass_, splits)], passes))
+        yield from _train(plan.config, plan, pretrained)
+        yield from _survey(config, chain([plan], passes))
     yield from ((WARNING, text) for text in dict.fromkeys(each.getMessage() for each in logged))
     net.try_export()
 
@@ -119,7 +120,7 @@ def _resume_point(config: Config, net: DenseNet, output: Output, record: Record)
     yield from (("Change", note) for note in notes)
 
 
-def _passes_with_data(config: Config, minute: int | None) -> Iterator[tuple[Pass, list[Split]]]:
+def _passes_with_data(config: Config, minute: int | None) -> Iterator[Plan]:
     """Yields the next passes that have rows; failing those, the first ones."""
     partitions, no_waiting, awaited = Partitions(config), threading.Event(), list[str]()
     no_waiting.set()
@@ -127,55 +128,56 @@ def _passes_with_data(config: Config, minute: int | None) -> Iterator[tuple[Pass
     for start in (minute, None):
         for pass_ in islice(passes_from(config.passes, start), _PASSES_SEARCHED):
             stage = config.at(pass_)
-            arrival = partitions.wait(pass_, stage.data, lambda what, _: awaited.append(what), no_waiting)
+            arrival = partitions.wait(pass_, stage.awaited, lambda what, _: awaited.append(what), no_waiting)
             if arrival is None:
                 break
-            if splits := plan_pass(stage, pass_, arrival.files).splits:
+            if (plan := plan_pass(stage, pass_, arrival)).splits:
                 found = True
-                yield pass_, splits
+                yield plan
         if found:
             return
     cause = f"the job would wait for {awaited[0]}" if awaited else "its partitions hold no files"
     raise UserError(f"data.path: there are no rows to try; {cause}")
 
 
-def _survey(config: Config, passes: Iterator[tuple[Pass, list[Split]]]) -> Iterator[Line]:
+def _survey(config: Config, passes: Iterator[Plan]) -> Iterator[Line]:
     """A quiet pass has too few rows to judge a feature by, so later ones are read too."""
     survey = Survey(config.data, config.train.regression)
-    for _, splits in islice(passes, _PASSES_SURVEYED):
-        survey.read(splits)
+    for plan in islice(passes, _PASSES_SURVEYED):
+        survey.read(plan.splits)
         if survey.has_enough:
             break
     yield "Sample", f"tried each feature by itself on {survey.rows:,} rows"
     yield from ((WARNING, text) for text in survey.warnings())
 
 
-def _train(config: Config, pass_: Pass, splits: list[Split]) -> Iterator[Line]:
-    """Runs one server and one worker. The tables start empty, since a checkpoint's may not fit in memory."""
+def _train(config: Config, plan: Plan, pretrained: list[str]) -> Iterator[Line]:
+    """Runs one server and one worker. They load no checkpoint, whose tables may not fit in memory."""
     train = config.train.model_copy(update={"strategy": "sync", "accumulate": 1})
     cluster = config.cluster.model_copy(update={"servers": 1})
     config = config.model_copy(update={"train": train, "cluster": cluster})
     net, peers, pushes = DenseNet(config), dict[int, Transport](), list[Applied]()
     server, worker = InProcess(0, peers), Worker(config, InProcess(1, peers), 0)
     server.serve(Server(config, 0, Observer(pushes.append, threading.Event())).handlers())
-    server.ask_self(Restore(None, False, config.choices, net.to_flat({}), net.offsets, 0))
-    rates, baseline = (
-        rates_of(config, net.state.trainable(train.freeze), 1.0),
-        Baseline.empty(config.choices.half_lives),
-    )
-    task = Task(0, pass_, rates, config.choices, baseline, learn=True, may_pause=True)
-    # A worker that is told to pause still trains the batch whose weights came with that answer.
-    server.ask_self(Begin(task, {}, [0], pause_after_steps=BATCHES - 1))
-    done = worker.do(Work(task, unfinished(splits, {}), ask_for_more=False))
-    if isinstance(done, WorkDone) and done.why_no_replay:
-        yield "Speed", no_replay_note(done.why_no_replay)
-
-    totals = TaskTotals(Scorecard(config))
-    for push in pushes:
-        totals.add_push(push)
-        rows, left_out, bad_samples = push.report[:3]
-        yield from (("Bad row", str(row)) for row in bad_samples[:3])
-        notes = "".join(f", {count:,} left out ({why})" for why, count in left_out.items() if count)
-        yield "Batch", f"trained {rows:,} rows{notes}"
-    refuse_bad_rows(totals, config.data.max_bad_rows, f"the first batches of pass {pass_}")
-    yield "Keys", f"{server.ask_self(EndPass(pass_, 1)).keys:,} so far"
+    server.ask_self(Restore(None, False, config.choices, net.to_flat({}), net.offsets, 0, pretrained))
+    totals, baseline = TaskTotals(Scorecard(config)), Baseline.empty(config.choices.half_lives)
+    for number, (name, splits, counts) in enumerate(plan.phases):
+        rates = rates_of(config, name, net.state.trainable(config.phases[name].train.freeze), 1.0)
+        task = Task(
+            number, plan.pass_, rates, config.choices, baseline, name, counts, learn=True, may_pause=True
+        )
+        # A worker that is told to pause still trains the batch whose weights came with that answer.
+        server.ask_self(Begin(task, {}, [0], pause_after_steps=BATCHES - 1))
+        totals.add_work(0, worker.work(Work(task, unfinished(splits, {}), ask_for_more=False)))
+        for push in pushes:
+            rows, left_out, bad_samples = push.report[:3]
+            if counts:
+                totals.add_push(push)
+                yield from (("Bad row", str(row)) for row in bad_samples[:3])
+            notes = "".join(f", {count:,} left out ({why})" for why, count in left_out.items() if count)
+            yield "Batch", f"trained {rows:,} rows{name and f' in phase {name}'}{notes}"
+        pushes.clear()
+    refuse_bad_rows(totals, config.data.max_bad_rows, f"the first batches of pass {plan.pass_}")
+    if totals.why_no_replay:
+        yield "Speed", no_replay_note(totals.why_no_replay)
+    yield "Keys", f"{server.ask_self(EndPass(plan.pass_, 1)).keys:,} so far"

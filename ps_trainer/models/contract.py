@@ -38,6 +38,7 @@ class Schema:
             tables={feature.name: feature.table_name for feature in data.sparse},
             stats_size=len(data.sparse) * len(stats_inputs(config.choices.half_lives)),
             dense_sizes={feature.name: feature.size for feature in data.dense},
+            phases=tuple(phase.name for phase in config.train.phases),
         )
 
     @cached_property

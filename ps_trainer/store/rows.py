@@ -9,8 +9,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ps_trainer.config import Config
+from ps_trainer.config.data import SparseFeature
 from ps_trainer.config.passes import DumpSettings
 from ps_trainer.errors import UserError
+from ps_trainer.storage import redact
 from ps_trainer.store.output import Output
 from ps_trainer.store.snapshot import FileInfo, Manifest, read_arrays, write_arrays
 from ps_trainer.table.distinct import distinct
@@ -75,18 +78,36 @@ def load_rows(output: Output, chain: list[Manifest], tables: Tables) -> int:
     """
     for manifest in chain:
         for chunk in read_keys(output, manifest, tables.layout, tables.shard, tables.servers):
-            for start in range(0, len(chunk.keys.ids), _RESTORED_AT_ONCE):
-                part = chunk.take(slice(start, start + _RESTORED_AT_ONCE))
-                tables.make_room(
-                    len(part.keys.ids) * (at == part.group) for at in range(len(tables.layout.groups))
-                )
-                _restore(tables[part.group], part)
+            _restore_in_parts(tables, chunk)
         if tables.admission:
             for info in _files(manifest, ADMISSION, tables.shard, tables.servers):
                 arrays = read_arrays(output, manifest.folder, info)
                 if arrays["depth"][0] == tables.admission.depth:  # else `admission_mb` changed: start over
                     tables.admission.restore(arrays["block"], arrays["counters"])
     return len(tables)
+
+
+def load_pretrained(tables: Tables, config: Config, feature: SparseFeature, day: int) -> None:
+    """Fills a feature's empty table with this server's share of its `init_from`, as if seen on that day."""
+    from ps_trainer.data.pretrained import read_vectors  # only such jobs need to load pyarrow
+
+    number, expected = tables.layout.names.index(feature.table_name), len(tables)
+    group = next(at for at, each in enumerate(tables.layout.groups) if number in each.tables)
+    for ids, vectors in read_vectors(feature, tables[group].dim, config.data):
+        ours = held_by(ids, tables.shard, tables.servers)
+        keys = Keys(ids[ours], np.full(count := int(ours.sum()), number, np.uint16))
+        columns = {
+            "weights": vectors[ours],
+            "day": np.full(count, day),
+            "shows": np.zeros(count),
+            "clicks": np.zeros(count),
+        }
+        _restore_in_parts(tables, StoredKeys(group, keys, columns, "", ()))
+        if len(tables) != (expected := expected + count):
+            raise UserError(
+                f"data.sparse[{feature.name}].init_from: {redact(feature.init_from or '')} has some ids "
+                "twice; keep one vector for each"
+            )
 
 
 def read_keys(
@@ -119,6 +140,13 @@ def read_keys(
                     f"{settings.dim} in the config: set it back, or give the table another name"
                 )
             yield chunk
+
+
+def _restore_in_parts(tables: Tables, chunk: StoredKeys) -> None:
+    for start in range(0, len(chunk.keys.ids), _RESTORED_AT_ONCE):
+        part = chunk.take(slice(start, start + _RESTORED_AT_ONCE))
+        tables.make_room(len(part.keys.ids) * (at == part.group) for at in range(len(tables.layout.groups)))
+        _restore(tables[part.group], part)
 
 
 def _restore(table: Table, chunk: StoredKeys) -> None:

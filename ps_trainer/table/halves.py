@@ -106,7 +106,7 @@ def narrow(
     dim: tuple[int, ...],
     values: np.ndarray,
 ) -> None:
-    """Stores weights and state. The rounding follows from a key's id and shows, which each push raises.
+    """Stores weights and state. The rounding follows from a key's id, its shows and its new first weight.
 
     So it is the same after a restart, and on any number of servers and threads.
     """
@@ -116,6 +116,7 @@ def narrow(
             continue
         row = np.uint64(rows[i])
         random = mix(mix(ids[row]) ^ np.float64(shows[row]).view(np.uint64))
+        random = mix(random ^ np.uint64(np.float32(values[i, 0]).view(np.uint32)))
         _round_key(halves[row], values[i], np.uint32(random), dim)
         for j in range(state.shape[1]):
             state[row, j] = values[i, len(dim) + j]

@@ -113,17 +113,35 @@ class Table(RowMap):
             settle(self._records["stats"], rows, self.half_lives, passes)
             self.changes.marks[rows] = UNSAVED
 
-    def push(self, keys: Keys, rows: np.ndarray, sums: Sums, rates: np.ndarray, day: int) -> None:
+    def push(
+        self,
+        keys: Keys,
+        rows: np.ndarray,
+        sums: Sums,
+        rates: np.ndarray,
+        day: int | None,
+        learning: np.ndarray | None = None,
+    ) -> None:
         """Counts and updates unique keys, and creates those that are admitted.
 
         `rows` is what `fetch` gave at any time since rows last moved. A key without shows is passed over.
-        `rates` has each table's learning rate. At 0 only the counters move, and a new key starts at zeros.
+        `rates` has each table's learning rate. At 0 only the counters move, and a new key starts at zeros,
+        unless its table is `learning` in another phase. With no `day`, the shows have been counted before,
+        and only the weights of existing keys move.
         """
-        self._apply(self.optimizer.step, keys, rows, sums, rates, day)
+        self._apply(self.optimizer.step, keys, rows, sums, rates, day, learning)
 
-    def add(self, keys: Keys, rows: np.ndarray, sums: Sums, rates: np.ndarray, day: int) -> None:
+    def add(
+        self,
+        keys: Keys,
+        rows: np.ndarray,
+        sums: Sums,
+        rates: np.ndarray,
+        day: int | None,
+        learning: np.ndarray | None = None,
+    ) -> None:
         """Like `push`, but takes what a worker's own steps did to the weights and the state."""
-        self._apply(self.optimizer.add, keys, rows, sums, rates, day)
+        self._apply(self.optimizer.add, keys, rows, sums, rates, day, learning)
 
     def delete(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         self.changes.note_deleted(self._stored.take(rows))
@@ -150,22 +168,35 @@ class Table(RowMap):
         return records["shows"] + self.settings.click_weight * records["clicks"].astype(np.float64)
 
     def _apply(
-        self, rule: Callable[..., None], keys: Keys, rows: np.ndarray, sums: Sums, rates: np.ndarray, day: int
+        self,
+        rule: Callable[..., None],
+        keys: Keys,
+        rows: np.ndarray,
+        sums: Sums,
+        rates: np.ndarray,
+        day: int | None,
+        learning: np.ndarray | None,
     ) -> None:
-        rows = self._create_admitted(keys, rows, sums.shows, rates)
+        if day is None:
+            rows = np.where(sums.shows > 0, rows, np.int32(ABSENT))
+        else:
+            rows = self._create_admitted(keys, rows, sums.shows, rates != 0 if learning is None else learning)
         for capture in self._captures:
             capture.preserve(rows)
 
         def apply(part: slice) -> None:
             records, (values, shows, clicks, pending) = self._records, sums.take(part)
             stored = records["shows"], records["clicks"], records["day"], records["stats"][:, -PENDING:]
-            _count(*stored, self.changes.marks, rows[part], shows, clicks, pending, day)
+            if day is None:
+                self.changes.marks[rows[part][rows[part] != ABSENT]] = CHANGED
+            else:
+                _count(*stored, self.changes.marks, rows[part], shows, clicks, pending, day)
             self._change(rule, rows[part], values, keys.tables[part], rates)
 
         self._threads.share(len(rows), apply)
 
     def _create_admitted(
-        self, keys: Keys, rows: np.ndarray, shows: np.ndarray, rates: np.ndarray
+        self, keys: Keys, rows: np.ndarray, shows: np.ndarray, learning: np.ndarray
     ) -> np.ndarray:
         """Returns a copy of `rows` that has the new keys' too."""
         rows = rows.copy()
@@ -179,14 +210,21 @@ class Table(RowMap):
             first = len(self)
             rows[absent] = self.insert(keys.take(absent))
             new = np.arange(first, len(self), dtype=np.int32)
-            self._threads.share(len(new), lambda part: self._initialise(new[part], rates))
+            self._threads.share(len(new), lambda part: self._initialise(new[part], learning))
         return rows
 
-    def _initialise(self, rows: np.ndarray, rates: np.ndarray) -> None:
+    def _initialise(self, rows: np.ndarray, learning: np.ndarray) -> None:
         if len(rows):
             keys = self._stored.take(slice(rows[0], rows[-1] + 1))
             self._change(
-                _draw, rows, keys, self._no_values, self._constant_dim, self._salts, rates, *self._first_range
+                _draw,
+                rows,
+                keys,
+                self._no_values,
+                self._constant_dim,
+                self._salts,
+                learning,
+                *self._first_range,
             )
 
     def _change(self, rule: Callable[..., None], rows: np.ndarray, *arguments: Any) -> None:
@@ -234,7 +272,7 @@ def _draw(
     fresh: np.ndarray,
     dim: tuple[int, ...],
     salts: np.ndarray,
-    rates: np.ndarray,
+    learning: np.ndarray,
     low: float,
     high: float,
 ) -> None:
@@ -245,7 +283,7 @@ def _draw(
         for j in range(len(dim)):
             state += GOLDEN
             share = np.int64(mix(state) >> np.uint64(40)) * 2.0**-24
-            key[j] = low + share * (high - low) if rates[table] else 0.0
+            key[j] = low + share * (high - low) if learning[table] else 0.0
         for j in range(len(dim), len(fresh)):
             key[j] = fresh[j]
 

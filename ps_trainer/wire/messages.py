@@ -26,6 +26,7 @@ class Rates(NamedTuple):
     dense: float
     tables: np.ndarray  # float32 by table number; 0 freezes a table
     trainable: np.ndarray  # bool by dense parameter
+    learning: np.ndarray  # bool by table: whether any phase trains it. If none does, new keys start at zeros
 
 
 class Task(NamedTuple):
@@ -36,6 +37,8 @@ class Task(NamedTuple):
     rates: Rates
     choices: Choices
     baseline: Baseline
+    phase: str = ""
+    counts: bool = True  # if not, an earlier phase has counted these rows, and has created their keys
     learn: bool = False  # if not, the rows are only scored
     scores: bool = True  # whether reports carry the scores
     predictions: bool = False  # whether reports also carry the columns of `data.keep`
@@ -191,6 +194,7 @@ class Restore(NamedTuple):  # -> the number of keys
     dense: DenseSlice
     offsets: np.ndarray  # where each parameter starts in the whole net's weights
     steps: int
+    pretrained: Sequence[str] = ()  # the features whose tables are to start from their `init_from`
 
 
 class Begin(NamedTuple):  # -> None

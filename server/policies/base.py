@@ -57,7 +57,7 @@ class UpdatePolicy(ABC):
         return self.shard.sparse.read(found)
 
     def change_weights(self, found: list[Found], update: Update, lr: float, table_rates: np.ndarray) -> None:
-        self.shard.sparse.step(found, update.sparse, table_rates, self.task.pass_.day_number)
+        self.shard.sparse.step(found, update.sparse, table_rates, self.task)
         self.shard.dense.step(update.dense, update.used, lr)
 
     def apply(self, worker: int, push: Push) -> None:

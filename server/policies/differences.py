@@ -14,5 +14,5 @@ class AddDifferences(OnArrival):
 
     def change_weights(self, found: list[Found], update: Update, lr: float, table_rates: np.ndarray) -> None:
         differences = [group._replace(values=widen(group.values)) for group in update.sparse]
-        self.shard.sparse.add(found, differences, table_rates, self.task.pass_.day_number)
+        self.shard.sparse.add(found, differences, table_rates, self.task)
         self.shard.dense.weights += update.dense

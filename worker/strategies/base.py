@@ -27,7 +27,7 @@ class Computation(ABC):
 
     def __init__(self, config: Config, task: Task, lookup: Lookup, network: Network) -> None:
         self.config, self.task, self.lookup, self.network = config, task, lookup, network
-        self.lesson = Lesson(tuple(task.rates.trainable.tolist()))
+        self.lesson = Lesson(tuple(task.rates.trainable.tolist()), task.phase)
         self.hits: list[
             np.ndarray
         ] = []  # what a retrieval model's batches since the last report add to recall
@@ -81,7 +81,8 @@ class Computation(ABC):
             self.hits.append(count_hits(gradients.vectors, rows, in_batch.item))
         if gradients:
             self.lookup.fold(indexed, gradients.embeddings, part.start, sums)
-            self.lookup.fold_stats(indexed, gradients.scores, part.start, sums)
+            if self.task.counts:
+                self.lookup.fold_stats(indexed, gradients.scores, part.start, sums)
         return gradients
 
     def clip(self, dense: torch.Tensor, sums: list[Sums], rows: int) -> None:
@@ -103,7 +104,11 @@ class Computation(ABC):
         if used < len(rows):
             left_out = {**left_out, "non_finite": len(rows) - used}
             rows = Rows.concat([rows.slice(part.start, part.stop) for part in scores] or [rows.slice(0, 0)])
-        counts, scored, sums = None, None, label_sums(rows.labels, rows.weights) if self.task.learn else None
+        counts, scored, sums = (
+            None,
+            None,
+            label_sums(rows.labels, rows.weights) if self.task.learn and self.task.counts else None,
+        )
         if scores and self.task.scores:
             joined = np.concatenate(list(scores.values()))
             self._tally.add(rows.labels, joined, rows.weights)

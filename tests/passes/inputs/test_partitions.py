@@ -80,7 +80,7 @@ def test_a_stop_ends_the_wait(tmp_path):
 
 def test_an_empty_partition_is_not_a_missing_one(tmp_path):
     land(tmp_path, "20240101/00")
-    assert Job(tmp_path).arrival() == ([], [])
+    assert Job(tmp_path).arrival() == ([], [], {})
 
 
 @pytest.mark.parametrize("seed", range(8))
@@ -169,7 +169,7 @@ def test_a_later_stage_reads_its_own_path_which_need_not_exist_before(tmp_path):
 def test_the_hour_that_daylight_saving_skips_is_empty(tmp_path):
     job = Job(tmp_path, "202403100200", passes={"timezone": "America/New_York"}, on_missing="fail")
     job.set_clock("2024-04-01 00:00Z")
-    assert job.arrival() == ([], [])
+    assert job.arrival() == ([], [], {})
 
 
 def test_the_hour_that_daylight_saving_repeats_is_over_after_its_second_time(tmp_path):

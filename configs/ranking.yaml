@@ -1,0 +1,15 @@
+# Orders the rows of each request. Those of one request must follow each other in the files.
+output: ../runs/ranking
+passes:
+  days: 20240101+7
+data:
+  path: ../data/%Y%m%d/%H
+  label: click
+  group: request        # metrics gain gauc, ndcg and mrr
+  shuffle: true         # mixes whole requests
+  dense: [price]
+  sparse: [user, item, {name: tags, separator: "|"}]
+train:
+  loss:
+    - softmax                       # or pairwise
+    - {name: logloss, weight: 0.3}  # keeps the scores close to click rates

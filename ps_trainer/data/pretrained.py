@@ -1,0 +1,76 @@
+"""Reads the Parquet files of `init_from`: the ids and vectors that a table starts with."""
+
+from collections.abc import Iterator
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from ps_trainer.config.data import DataSettings, SparseFeature
+from ps_trainer.data.features.columns import suggest
+from ps_trainer.data.files import DEFAULTS, list_named
+from ps_trainer.data.formats.parquet import open_parquet
+from ps_trainer.data.reader import Reader
+from ps_trainer.data.sources.source import open_source
+from ps_trainer.errors import UserError
+
+_VALUES_AT_ONCE = 1 << 20
+_LISTS = (pa.ListType, pa.LargeListType, pa.FixedSizeListType)
+
+
+def read_vectors(
+    feature: SparseFeature, dim: int, data: DataSettings
+) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """Yields ids, and their vectors as float32 [ids, dim]."""
+    own = SparseFeature(name="id", type=feature.type)
+    settings = DEFAULTS.model_copy(update={"sparse": (own,), "storage_options": data.storage_options})
+    reader = Reader(settings, batch_size=1)
+    try:
+        files = list_named(feature.init_from or "", settings)
+        for file in files:
+            with open_source(file, settings) as source:
+                if source.table_format != "parquet":
+                    raise UserError(f"{source.name}: is not Parquet; save it so, as `export` can")
+                with open_parquet(source) as parquet:
+                    present, first = parquet.schema_arrow.names, 1
+                    for name in (name for name in ("id", "embedding") if name not in present):
+                        raise UserError(
+                            f'{source.name}: there is no column "{name}"; {suggest(name, present)}'
+                        )
+                    for batch in parquet.iter_batches(
+                        -(-_VALUES_AT_ONCE // dim), columns=["id", "embedding"]
+                    ):
+                        place = f"{source.name} rows {first:,} to {first + len(batch) - 1:,}"
+                        yield _ids(batch["id"], reader, place), _vectors(batch["embedding"], dim, place)
+                        first += len(batch)
+    except UserError as error:
+        raise UserError(f"data.sparse[{feature.name}].init_from: {error}") from None
+
+
+def _ids(column: pa.Array, reader: Reader, place: str) -> np.ndarray:
+    """Unsigned 64-bit numbers are ids already, as `export` writes them. Others are read as in the data."""
+    if column.type == pa.uint64() and not column.null_count:
+        return np.array(column)
+    try:
+        rows = reader.from_columns(pa.table({"id": column}))
+    except UserError as error:
+        raise UserError(f"{place}: {error}") from None
+    if (np.diff(rows.offsets) != 1).any():
+        raise UserError(f'{place}: column "id" must hold one id in each row; remove the rows without')
+    return rows.ids
+
+
+def _vectors(column: pa.Array, dim: int, place: str) -> np.ndarray:
+    kind = column.type.value_type if isinstance(column.type, _LISTS) else pa.null()
+    if not (pa.types.is_floating(kind) or pa.types.is_integer(kind)):
+        raise UserError(f'{place}: column "embedding" holds {column.type}, but must hold lists of numbers')
+    sizes = np.unique(pc.list_value_length(column).fill_null(0)).tolist()
+    if sizes != [dim]:
+        fix = f"give the feature `dim: {sizes[0]}`" if len(sizes) == 1 else "make them equally long"
+        found = " and ".join(map(str, sizes[:3]))
+        raise UserError(f"{place}: the vectors have {found} numbers, but the table's dim is {dim}; {fix}")
+    with np.errstate(over="ignore"):
+        vectors = column.flatten().to_numpy(zero_copy_only=False).astype(np.float32).reshape(-1, dim)
+    if not np.isfinite(vectors).all():
+        raise UserError(f"{place}: a vector holds a null, a NaN or an infinity; mend or remove its row")
+    return vectors
