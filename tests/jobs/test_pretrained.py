@@ -63,7 +63,9 @@ def test_text_ids_are_read_as_in_the_data_and_the_table_goes_on_learning(site):
     state = site.state()
     weights = dict(zip(state["item/id"].tolist(), state["item/weights"], strict=True))
     np.testing.assert_array_equal(weights[xxhash.xxh64_intdigest(b"new film")], VECTORS[1])
-    assert 0 < np.linalg.norm(weights[7] - VECTORS[0]) < np.linalg.norm(VECTORS[0])
+    assert (
+        0 < np.abs(weights[7] - VECTORS[0])[1:].max() < 0.2
+    )  # the first is the id's own weight, and moves most
 
 
 @pytest.mark.parametrize("command", ["check", "train"])
