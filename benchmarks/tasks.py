@@ -30,7 +30,8 @@ from ps_trainer.serving.model import ServedModel
 from ps_trainer.store.output import Output
 
 DAY, WINDOW_DAYS, DEPTH, HISTORY = pd.Timedelta(days=1), 28, 50, 20
-SEEDS = (0, 1, 2)
+_SLOWER_KEYS, _FASTER_NET = {"embedding.optimizer.lr": 0.02}, {"train.optimizer.lr": 0.004}
+RATES = ({}, _SLOWER_KEYS, _FASTER_NET, _SLOWER_KEYS | _FASTER_NET)
 
 
 @contextmanager
@@ -67,13 +68,12 @@ def ranking(changes: Settings) -> None:
     rows = movielens_ratings().sort_values(["day", "user"], kind="stable")
     settings = {"data.label": "liked", "data.sparse": ["user", "item"], "data.group": "user"}
     for loss in ("logloss", "pairwise", "softmax"):
-        found = []
-        for seed in SEEDS:
-            with trained(rows, settings | {"train.loss": loss, "seed": seed} | changes) as output:
+        for rates in RATES:
+            with trained(rows, settings | {"train.loss": loss} | rates | changes) as output:
                 scored = _scored(rows, output)
             groups = (own for _, own in scored.groupby(["day", "user"]) if own.liked.nunique() > 1)
-            found.append(np.mean([roc_auc_score(own.liked, own.score) for own in groups]))
-        print(f"{loss}: grouped AUC {np.mean(found):.4f} ({min(found):.4f} to {max(found):.4f})", flush=True)
+            auc = np.mean([roc_auc_score(own.liked, own.score) for own in groups])
+            print(f"{loss}: grouped AUC {auc:.4f} with {rates or 'the defaults'}", flush=True)
 
 
 def retrieval(changes: Settings) -> None:
