@@ -20,11 +20,14 @@ from ps_trainer.store.output import Output
 from ps_trainer.store.rows import load_pretrained
 from ps_trainer.store.snapshot import FileInfo, locate
 from ps_trainer.strategies import STRATEGIES
+from ps_trainer.table.system.memory import trim_heap
 from ps_trainer.wire import messages
 from ps_trainer.wire.transport import Handlers
 from server.policies.arrival import OnArrival
 from server.policies.base import Observer, PendingStep, UpdatePolicy
 from server.shard import Shard
+
+_WORTH_A_TRIM = 8 << 20  # bytes of growth, so that tiny passes do not pay for one
 
 
 class Server:
@@ -35,7 +38,7 @@ class Server:
         self._config, self._index, self._observer = config, index, observer
         self._output = Output(config.output, config.storage_options)
         self._training_policy: type[UpdatePolicy] = resolve_name(STRATEGIES[config.train.strategy].policy)
-        self._process = psutil.Process()
+        self._process, self._resident = psutil.Process(), 0  # its bytes after the last trim
         self._lock = threading.Lock()
         self._captured: list[Callable[[], list[FileInfo]]] = []
         self._writing: list[Future] = []
@@ -100,4 +103,7 @@ class Server:
 
     def _end_pass(self, request: messages.EndPass) -> messages.Usage:
         evicted = self._shard.sparse.end_pass(request.pass_, request.passes)
-        return messages.Usage(len(self._shard.sparse.tables), evicted, self._process.memory_info().rss)
+        if (resident := self._process.memory_info().rss) > self._resident + _WORTH_A_TRIM:
+            trim_heap()
+            resident = self._resident = self._process.memory_info().rss
+        return messages.Usage(len(self._shard.sparse.tables), evicted, resident)

@@ -17,7 +17,6 @@ from passes.run import run
 from ps_trainer.config import Config
 from ps_trainer.config.cluster import ClusterSettings
 from ps_trainer.errors import Failure
-from ps_trainer.launch.allocator import keep_freed_memory
 from ps_trainer.launch.supervision.link import Link
 from ps_trainer.monitor.live.logs import start_logging
 from ps_trainer.monitor.live.monitor import Monitor
@@ -35,7 +34,6 @@ from worker.loop import Worker
 def play(config: Config, link: Link) -> None:
     """Returns only in server 0, when the run is over."""
     sys.setswitchinterval(0.0005)  # by default a busy Python thread keeps the others waiting for 5 ms
-    keep_freed_memory(128 if link.role == "worker" else 16)
     torch.set_num_threads(link.threads)
     torch.set_flush_denormal(True)
     # The workers' numbers have gaps where hosts are lost, and the transport's ranks must have none.

@@ -12,7 +12,7 @@ from numba import types
 
 from ps_trainer.config.embedding import FLOAT16_MAX
 from ps_trainer.table.intrinsics import AHEAD, intrinsic, kernel, prefetch
-from ps_trainer.table.keys import mix
+from ps_trainer.table.keys import GOLDEN, mix
 
 _DROPPED_BITS = 13  # of a float32's fraction
 _BIAS = (127 - 15) << 23  # the difference of the two exponents' biases, in its place in a float32
@@ -106,7 +106,7 @@ def narrow(
     dim: tuple[int, ...],
     values: np.ndarray,
 ) -> None:
-    """Stores weights and state. The rounding follows from a key's id, its shows and its new first weight.
+    """Stores weights and state. The rounding follows from a key's id, its shows and its new weights.
 
     So it is the same after a restart, and on any number of servers and threads.
     """
@@ -115,8 +115,9 @@ def narrow(
         if rows[i] < 0:
             continue
         row = np.uint64(rows[i])
-        random = mix(mix(ids[row]) ^ np.float64(shows[row]).view(np.uint64))
-        random = mix(random ^ np.uint64(np.float32(values[i, 0]).view(np.uint32)))
-        _round_key(halves[row], values[i], np.uint32(random), dim)
+        random = mix(ids[row]) ^ np.float64(shows[row]).view(np.uint64)
+        for j in range(len(dim)):  # a phase that does not count leaves the shows as they are
+            random = random * GOLDEN + np.uint64(np.float32(values[i, j]).view(np.uint32))
+        _round_key(halves[row], values[i], np.uint32(mix(random)), dim)
         for j in range(state.shape[1]):
             state[row, j] = values[i, len(dim) + j]

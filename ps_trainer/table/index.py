@@ -13,7 +13,6 @@ from ps_trainer.table.intrinsics import AHEAD, inlined, kernel, prefetch
 from ps_trainer.table.keys import GOLDEN, Keys, mix
 
 ABSENT = -1
-MAX_LOAD = 0.75
 
 _ONE = np.uint64(1)
 _USUAL_RUN = np.uint64(5)

@@ -15,6 +15,8 @@ _LEAST_ROWS = 1024
 MOST_ROWS = 2**31 - 1
 TOO_MANY_KEYS = "a server cannot hold 2^31 keys: raise cluster.servers, or set embedding.max_keys"
 _MOVED_AT_ONCE = 1 << 14
+# The share of the slots at which the index grows, and by what factor.
+_INDEX, _TIGHT_INDEX = (0.75, 1.5), (0.8, 1.2)
 
 Memory = Callable[[int], Pages]
 
@@ -26,7 +28,7 @@ class RowMap:
     """
 
     def __init__(
-        self, dim: int, row_type: np.dtype | None = None, *, memory: Memory = Pages, index_growth: float = 1.5
+        self, dim: int, row_type: np.dtype | None = None, *, memory: Memory = Pages, tight: bool = False
     ) -> None:
         """`row_type` starts with the weights, and needs the fields `table` and `id`.
 
@@ -39,7 +41,7 @@ class RowMap:
         self._size = 0
         self._no_weights = np.zeros(dim, np.float32)
         self._constant_dim = as_constant(dim)
-        self._memory, self._index_growth = memory, index_growth
+        self._memory, (self._load, self._growth) = memory, _TIGHT_INDEX if tight else _INDEX
         self._slot_pages = self._memory(_LEAST_ROWS * 8)
         self._slots = self._slot_pages.view(np.uint64, _LEAST_ROWS)
         self._pages = self._memory(_LEAST_ROWS * self.row_type.itemsize)
@@ -114,14 +116,12 @@ class RowMap:
         try:
             if count > len(self._records):
                 self._grow_rows(max(count, len(self._records) * 5 // 4))
-            if count > len(self._slots) * index.MAX_LOAD:
-                self._grow_index(
-                    max(int(count / index.MAX_LOAD) + 1, int(len(self._slots) * self._index_growth))
-                )
+            if count > len(self._slots) * self._load:
+                self._grow_index(max(int(count / self._load) + 1, int(len(self._slots) * self._growth)))
         except OSError as error:
             raise Failure(
                 f"no memory for {count:,} keys ({error.strerror}): add servers, "
-                "or set embedding.memory_mb or embedding.max_keys"
+                "or set embedding.memory_mb or embedding.max_keys. To serve them, give a spill path"
             ) from error
 
     def _find(self, keys: Keys, rows: np.ndarray) -> None:

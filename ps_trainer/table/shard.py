@@ -50,7 +50,7 @@ class Tables:
         shared = salts, self.admission, self.half_lives, Threads(threads)
         self.budget = budget = Budget(config.embedding) if may_spill and config.embedding.memory_mb else None
         self._spilling = [
-            SpillingTable(budget.scratch, budget.batch, group.settings, *shared)
+            SpillingTable(budget.scratch, budget.buffer_bytes, group.settings, *shared)
             for group in self.layout.groups
             if budget
         ]

@@ -11,7 +11,7 @@ from ps_trainer.config.embedding import TableSettings
 from ps_trainer.table import halves
 from ps_trainer.table.bounds.admission import Admission
 from ps_trainer.table.index import ABSENT
-from ps_trainer.table.intrinsics import AHEAD, as_constant, kernel, prefetch
+from ps_trainer.table.intrinsics import AHEAD, allocating_kernel, as_constant, kernel, prefetch
 from ps_trainer.table.keys import GOLDEN, Keys, Sums, mix
 from ps_trainer.table.optimizers import Optimizer
 from ps_trainer.table.rowmap import RowMap, gather
@@ -72,7 +72,7 @@ class Table(RowMap):
         stats = ("stats", np.float32, (self.count_width + PENDING if half_lives else 0,))
         # Who chooses 16 bits wants memory more than speed: such rows have no padding, and a tighter index.
         row_type = np.dtype([*values, *_COUNTERS, stats], align=not self._is_half)
-        super().__init__(settings.dim, row_type, index_growth=1.2 if self._is_half else 1.5)
+        super().__init__(settings.dim, row_type, tight=self._is_half)
 
     @property
     def nbytes(self) -> int:
@@ -200,32 +200,24 @@ class Table(RowMap):
     ) -> np.ndarray:
         """Returns a copy of `rows` that has the new keys' too."""
         rows = rows.copy()
-        absent = np.flatnonzero((rows == ABSENT) & (shows > 0))
+        absent, wanted = _absent(keys, rows, shows)
         if self._admission and len(absent):
-            rows[absent] = self.find(keys.take(absent))  # another push may have admitted them since
-            absent = absent[rows[absent] == ABSENT]
-            admitted = self._admission.admit(keys.take(absent), shows[absent], self.settings.admit_after)
-            absent = absent[admitted]
+            rows[absent] = self.find(wanted)  # another push may have admitted them since
+            absent, wanted = _absent(keys, rows, shows)
+            admitted = self._admission.admit(wanted, shows[absent], self.settings.admit_after)
+            absent, wanted = absent[admitted], wanted.take(admitted)
         if len(absent):
             first = len(self)
-            rows[absent] = self.insert(keys.take(absent))
+            rows[absent] = self.insert(wanted)
             new = np.arange(first, len(self), dtype=np.int32)
             self._threads.share(len(new), lambda part: self._initialise(new[part], learning))
         return rows
 
     def _initialise(self, rows: np.ndarray, learning: np.ndarray) -> None:
+        """The rows are consecutive."""
         if len(rows):
-            keys = self._stored.take(slice(rows[0], rows[-1] + 1))
-            self._change(
-                _draw,
-                rows,
-                keys,
-                self._no_values,
-                self._constant_dim,
-                self._salts,
-                learning,
-                *self._first_range,
-            )
+            fresh = self._no_values, self._constant_dim, self._salts, learning, *self._first_range
+            self._change(_draw, rows, self._stored, rows[0], *fresh)
 
     def _change(self, rule: Callable[..., None], rows: np.ndarray, *arguments: Any) -> None:
         """Has `rule(values, rows, ...)` change these rows' weights and state, which it gets as float32."""
@@ -264,11 +256,23 @@ class Table(RowMap):
         self.changes.grow(capacity)
 
 
+@allocating_kernel
+def _absent(keys: Keys, rows: np.ndarray, shows: np.ndarray) -> tuple[np.ndarray, Keys]:
+    """The keys that have shows but no row, and their positions."""
+    positions, count = np.empty(len(rows), np.intp), np.uint64(0)
+    for i in range(len(rows)):
+        positions[count] = i  # and is overwritten if it is none of them, which avoids a branch
+        count += np.uint64((rows[i] == ABSENT) & (shows[i] > 0))
+    found = positions[:count]
+    return found, Keys(keys.ids[found], keys.tables[found])
+
+
 @kernel
 def _draw(
     values: np.ndarray,
     rows: np.ndarray,
-    keys: Keys,
+    stored: Keys,
+    first: int,
     fresh: np.ndarray,
     dim: tuple[int, ...],
     salts: np.ndarray,
@@ -278,12 +282,13 @@ def _draw(
 ) -> None:
     """Uniform weights that depend on nothing but the seed, the table's name and the id, and a fresh state."""
     for i in range(len(rows)):
-        key, table = values[np.uint64(rows[i])], keys.tables[i]
-        state = mix(keys.ids[i] ^ salts[table])
+        key, table = values[np.uint64(rows[i])], stored.tables[first + i]
+        state = mix(stored.ids[first + i] ^ salts[table])
+        start, width = (low, high - low) if learning[table] else (0.0, 0.0)
         for j in range(len(dim)):
             state += GOLDEN
             share = np.int64(mix(state) >> np.uint64(40)) * 2.0**-24
-            key[j] = low + share * (high - low) if learning[table] else 0.0
+            key[j] = start + share * width
         for j in range(len(dim), len(fresh)):
             key[j] = fresh[j]
 

@@ -1,12 +1,15 @@
 """Layers of keys, against a dict."""
 
+import errno
 import gc
 import os
 import pickle
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
 
+from ps_trainer.errors import Failure
 from ps_trainer.serving import layers
 from ps_trainer.serving.dumps import memory_at
 from ps_trainer.serving.layers import Layer, look_up, stack
@@ -41,6 +44,13 @@ def test_every_stack_keeps_holding_what_its_changes_add_up_to(monkeypatch, tmp_p
     heights, bottoms = ([measure(stacked) for stacked, _ in history] for measure in (len, lambda s: id(s[0])))
     assert 3 <= max(heights) <= 6
     assert 2 <= len(set(bottoms)) <= 10  # most deltas leave the large layer as it is
+
+
+def test_a_disk_without_room_for_a_layer_is_an_error_before_any_page_is_written(tmp_path, monkeypatch):
+    layer = layer_of([1], 1, memory=memory_at(tmp_path, "spill_path"))
+    monkeypatch.setattr(os, "posix_fallocate", Mock(side_effect=OSError(errno.ENOSPC, "No space left")))
+    with pytest.raises(Failure, match=r"spill_path: cannot keep keys in .*: No space left"):
+        layer.apply(make_keys(range(5000)), np.ones((5000, 2), np.float32))
 
 
 def test_a_shared_layer_is_pickled_by_reference_and_leaves_no_file_open():

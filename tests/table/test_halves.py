@@ -43,11 +43,17 @@ def test_a_weight_is_rounded_to_a_neighbour_and_keeps_its_mean(weight):
     )
 
 
-def test_updates_far_below_the_last_bit_add_up():
-    table = Tables(make_config(dtype="float16", optimizer="sgd", init_range=0))[0]
+@pytest.mark.parametrize("day", [0, None], ids=["counted", "in a later phase"])
+def test_updates_far_below_the_last_bit_add_up_for_each_key(day):
+    table, rng = (
+        Tables(make_config(dtype="float16", optimizer="sgd", init_range=0))[0],
+        np.random.default_rng(0),
+    )
     keys, ones, rates = make_keys(range(200)), np.ones(200, np.float32), np.ones(2, np.float32)
-    for gradient in [-1] + [-1e-5] * 1000:  # at 1, float16 has steps of 1e-3
-        table.push(keys, table.find(keys), Sums(np.full((200, 9), gradient, "f4"), ones, ones), rates, 0)
+    table.push(keys, table.find(keys), Sums(np.full((200, 9), -1, "f4"), ones, ones), rates, 0)
+    for _ in range(1000):  # at 1, float16 has steps of 1e-3
+        table.push(keys, table.find(keys), Sums(-2e-5 * rng.random((200, 9), "f4"), ones, ones), rates, day)
+    assert table.gather(table.find(keys)).std() < 0.004
     assert table.gather(table.find(keys)).mean() == pytest.approx(1.01, abs=3e-4)
 
 

@@ -15,6 +15,7 @@ from multiprocessing.connection import wait
 from typing import Any
 
 from ps_trainer.config import Config
+from ps_trainer.launch.allocator import keep_freed_memory
 from ps_trainer.launch.channel import Channel, Message, Termination, broadcast
 from ps_trainer.launch.children import Child
 from ps_trainer.launch.plan import RankPlan, Role
@@ -211,6 +212,7 @@ class Supervisor:
             peer.close()
         if self._reception:
             self._reception.door.close()
+        keep_freed_memory(128 if role.kind == "worker" else 16)
         Link(channel, self._plan, role, start, self._config.cluster).run(partial(self._play, self._config))
 
     def _signal_roles(self, number: int) -> None:

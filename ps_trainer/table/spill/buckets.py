@@ -17,18 +17,19 @@ LIVE = 128  # the bit of a row's mark that says that it holds a key
 
 # Buckets are at most half full on average, so that fewer than one in a trillion overflows.
 _SLOTS = 128
-_CHANGED_AT_ONCE = 1024
+_CHANGED_AT_ONCE = 2048
 _HALF, _ROW_BITS = np.uint64(32), np.uint64(0xFFFFFFFF)
 
 
 class Buckets:
-    def __init__(self, scratch: Scratch, marks: np.ndarray) -> None:
+    def __init__(self, scratch: Scratch, marks: np.ndarray, buffer_bytes: int) -> None:
         """`marks` has a byte for each row that there will ever be."""
         self._marks, self._count = marks, 2 * len(marks) // _SLOTS + 1
         self._file = ScratchArray(scratch, np.dtype((np.uint64, _SLOTS)))
         # Written in long stretches, the file gets large pages in the system's cache, which map much faster.
         for first in range(0, self._count, _CHANGED_AT_ONCE):
             self._file.write(first, np.zeros((min(_CHANGED_AT_ONCE, self._count - first), _SLOTS), np.uint64))
+        self._window_bytes = max(buffer_bytes, _CHANGED_AT_ONCE * _SLOTS * 8)
         self._salt = np.uint64(secrets.randbits(64))  # so that nobody can choose ids that share a bucket
 
     def slots(self, keys: Keys, first_row: int) -> np.ndarray:
@@ -56,7 +57,7 @@ class Buckets:
         numbers = ((wanted >> _HALF) * np.uint64(self._count) >> _HALF).astype(np.int32)
         found = [
             _match(buckets, numbers[part], wanted[part], self._marks)
-            for buckets, part in self._file.windows(numbers)
+            for buckets, part in self._file.windows(numbers, self._window_bytes)
         ]
         positions, rows = np.concatenate(found).T.copy()
         return positions, rows

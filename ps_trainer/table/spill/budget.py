@@ -9,6 +9,7 @@ import numpy as np
 from ps_trainer.config.embedding import EmbeddingSettings
 from ps_trainer.table.bounds.eviction import rows_where, warmth
 from ps_trainer.table.spill.table import SpillingTable
+from ps_trainer.table.system.memory import trim_heap
 from ps_trainer.table.system.scratch import Scratch
 
 log = logging.getLogger("ps_trainer")
@@ -23,7 +24,7 @@ class Budget:
         cap = settings.memory_mb << 20
         # The rest of the cap is for the messages under way, and the buffers of saves and of moves.
         self.nbytes = max(cap * 7 // 8 - (24 << 20), cap // 2)
-        self.batch = cap // 256  # see `ColdRows`
+        self.buffer_bytes = cap // 16
         self.scratch = Scratch(settings.spill_path or tempfile.gettempdir(), "embedding.spill_path")
         self._has_warned = False
 
@@ -43,6 +44,7 @@ class Budget:
         for table in tables:
             if len(rows := rows_where(table, table, lambda owner, records: warmth(owner, records) <= limit)):
                 table.spill(rows)
+        trim_heap()
         return True
 
     def _warn_once(self, is_outgrown: bool) -> None:

@@ -40,9 +40,9 @@ class OnDisk(NamedTuple):
 
 
 class ColdRows:
-    def __init__(self, scratch: Scratch, row_type: np.dtype, batch: int) -> None:
-        """`batch` is how many new rows may wait in memory for the index, at 16 bytes each."""
-        self._scratch, self._row_type, self._batch = scratch, row_type, batch
+    def __init__(self, scratch: Scratch, row_type: np.dtype, buffer_bytes: int) -> None:
+        """`buffer_bytes` is the memory that work on the index may take."""
+        self._scratch, self._row_type, self._buffer_bytes = scratch, row_type, buffer_bytes
         self._read_rows = max(_READ_BYTES // row_type.itemsize, 1)
         self.changes = Changes()
         self._start_file(_LEAST_ROWS)
@@ -104,7 +104,7 @@ class ColdRows:
         self._live = self._end = 0
         self.changes.start_over(capacity)
         self._file = ScratchArray(self._scratch, self._row_type)
-        self._index = Buckets(self._scratch, self.changes.marks)
+        self._index = Buckets(self._scratch, self.changes.marks, self._buffer_bytes)
 
     def _append(self, chunks: Iterable[Marked]) -> None:
         waiting, indexed = [], self._end
@@ -113,7 +113,7 @@ class ColdRows:
             self.changes.marks[self._end : self._end + len(records)] = marks | LIVE
             waiting.append(self._index.slots(keys_of(records), self._end))
             self._live, self._end = self._live + len(records), self._end + len(records)
-            if self._end - indexed >= self._batch:
+            if 16 * (self._end - indexed) >= self._buffer_bytes:
                 self._index.add(np.concatenate(waiting))
                 waiting, indexed = [], self._end
         if waiting:

@@ -20,9 +20,9 @@ from ps_trainer.table.table import SCANNED_AT_ONCE, Part, Table
 class SpillingTable(Table):
     """Its length, its rows and its records are those of the keys in memory."""
 
-    def __init__(self, scratch: Scratch, batch: int, *arguments: Any) -> None:
+    def __init__(self, scratch: Scratch, buffer_bytes: int, *arguments: Any) -> None:
         super().__init__(*arguments)
-        self._scratch, self._cold = scratch, ColdRows(scratch, self.row_type, batch)
+        self._scratch, self._cold = scratch, ColdRows(scratch, self.row_type, buffer_bytes)
 
     @property
     def nbytes(self) -> int:

@@ -1,6 +1,7 @@
 """Arrays that grow, or pass to another process, without being copied."""
 
 import contextlib
+import ctypes
 import mmap
 import os
 import weakref
@@ -97,6 +98,12 @@ def _map_file(file: int, populate: bool) -> mmap.mmap:
     if not populate:
         pages.madvise(mmap.MADV_RANDOM)
     return pages
+
+
+def trim_heap() -> None:
+    """Has glibc give back the pages of freed arrays, which it otherwise keeps wherever they lie."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
 
 
 def _rounded(size: int) -> int:

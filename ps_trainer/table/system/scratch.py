@@ -23,7 +23,6 @@ from ps_trainer.table.intrinsics import kernel
 log = logging.getLogger("ps_trainer")
 
 _CACHED_SECONDS = 5e-6  # a read that takes longer has reached the disk
-_WINDOW_BYTES = 4 << 20
 _CAN_ADVISE = hasattr(os, "posix_fadvise")
 _WILL_NEED = getattr(os, "POSIX_FADV_WILLNEED", 0)
 
@@ -46,7 +45,9 @@ class Scratch(NamedTuple):
         path = Path(self.path).resolve()
         if next((kinds[each] for each in (path, *path.parents) if each in kinds), "") in ("tmpfs", "ramfs"):
             log.warning(
-                "%s: %s lies in memory, so none is saved; name a folder on a disk", self.setting, path
+                "%s: %s lies in memory, so files there free none of it; name a folder on a disk",
+                self.setting,
+                path,
             )
 
     def open(self) -> int:
@@ -81,7 +82,7 @@ class ScratchArray:
     def __init__(self, scratch: Scratch, dtype: np.dtype) -> None:
         self._scratch, self._dtype, self._file = scratch, dtype, scratch.open()
         weakref.finalize(self, os.close, self._file)
-        self._is_cached = True
+        self._is_cached = False
         with scratch.using():
             if _CAN_ADVISE:
                 os.posix_fadvise(self._file, 0, 0, os.POSIX_FADV_RANDOM)
@@ -109,16 +110,16 @@ class ScratchArray:
             items[at : at + 1] = self.read(positions[at], positions[at] + 1)
         return items
 
-    def windows(self, positions: np.ndarray) -> Iterator[tuple[np.ndarray, slice]]:
+    def windows(self, positions: np.ndarray, nbytes: int) -> Iterator[tuple[np.ndarray, slice]]:
         """The array mapped, with each slice of the sorted `positions` in turn, whose items may then be read.
 
-        That is cheaper than `take` if they lie close. Each window is unmapped before the next.
+        That is cheaper than `take` if they lie close. A window of `nbytes` is unmapped before the next.
         """
         with self._scratch.using():
             pages = mmap.mmap(self._file, 0, prot=mmap.PROT_READ)
         pages.madvise(mmap.MADV_RANDOM)
         items = np.frombuffer(pages, self._dtype)
-        window = positions // (_WINDOW_BYTES // self._dtype.itemsize)
+        window = positions // (nbytes // self._dtype.itemsize)
         with self._reading(positions):
             for start, stop in pairwise([*np.flatnonzero(np.diff(window, prepend=-1)), len(positions)]):
                 yield items, slice(start, stop)
