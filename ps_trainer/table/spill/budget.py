@@ -23,7 +23,7 @@ class Budget:
         assert settings.memory_mb
         cap = settings.memory_mb << 20
         # The rest of the cap is for the messages under way, and the buffers of saves and of moves.
-        self.nbytes = max(cap * 7 // 8 - (24 << 20), cap // 2)
+        self.nbytes = max(cap * 7 // 8 - (32 << 20), cap // 2)
         self.buffer_bytes = cap // 16
         self.scratch = Scratch(settings.spill_path or tempfile.gettempdir(), "embedding.spill_path")
         self._has_warned = False
