@@ -7,7 +7,9 @@ Ours and the peer take turns, and each figure is the median of the repeats. Padd
 """
 
 import argparse
+import inspect
 import re
+import shutil
 import time
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -17,14 +19,14 @@ from statistics import median
 
 import datasets
 import peers
-from live_job import LiveJob, Settings, slots
+from live_job import WORK, LiveJob, Settings, slots
 from memory import storage
 from turns import Figures, Line, medians
 
 from ps_trainer.models.builtin import BUILT_IN
+from ps_trainer.strategies import STRATEGIES
 
-SMALL, LARGE = (64,), (400, 400, 400)
-STRATEGIES = ("async", "sync", "half_async", "geo")
+SMALL, LARGE, HUGE = (64,), (400, 400, 400), (2048, 2304, 2048)  # the last has 10 million weights
 CLUSTERS = ((1, 1), (1, 2), (1, 4), (1, 8), (2, 2), (2, 8), (4, 2), (4, 8))
 NO_STATS = {"embedding.stats": []}  # the work that Paddle does
 
@@ -53,9 +55,8 @@ def one_pass(settings: Settings, rows: Path | None = None, before: Path | None =
         return figures
 
 
-def ours(hidden: tuple[int, ...], strategy: str = "async", *, stats: bool = True) -> Callable[[], Figures]:
-    settings = {"model.args": {"hidden": hidden}, "train.strategy": strategy, "passes.dump_every": 1}
-    return lambda: one_pass(settings if stats else settings | NO_STATS)
+def ours(hidden: tuple[int, ...], settings: Settings) -> Callable[[], Figures]:
+    return partial(one_pass, {"model.args": {"hidden": hidden}, "passes.dump_every": 1} | settings)
 
 
 def _against(name: str, own: Figures, peer: Figures) -> Line:
@@ -65,8 +66,21 @@ def _against(name: str, own: Figures, peer: Figures) -> Line:
 
 
 def small(repeats: int) -> Iterator[Line]:
-    contestants = {f"`{strategy}`": ours(SMALL, strategy) for strategy in STRATEGIES}
-    contestants["`async` without stats"] = ours(SMALL, stats=False)
+    WORK.mkdir(exist_ok=True)
+    copy = shutil.copy(inspect.getfile(BUILT_IN["wide_deep"]), WORK / "own_model.py")
+    changes = {
+        "`async`": NO_STATS,
+        "A copy of `wide_deep` as a user's file": NO_STATS
+        | {"model.name": f"{Path(copy).resolve()}:WideDeep"},
+        "`deepfm`": NO_STATS | {"model.name": "deepfm"},
+        "With stats, which is all defaults": {},
+        "One push a batch": NO_STATS | {"train.merge_steps": 1},
+        "Without replay": NO_STATS | {"train.replay": False},
+        **{f"`{name}`": NO_STATS | {"train.strategy": name} for name in STRATEGIES if name != "async"},
+    }
+    for name in ("`async`", "With stats, which is all defaults", "One push a batch", "`sync`"):
+        changes[f"{name}, on `zmq`"] = changes[name] | {"cluster.transport": "zmq"}
+    contestants = {name: ours(SMALL, settings) for name, settings in changes.items()}
     found = medians(repeats, paddle=lambda: peers.paddle(SMALL), **contestants)
     yield "Small net", "Rows a second", "Over Paddle", "Held-out AUC", "Bytes sent per row"
     yield _against(f"Paddle, {peers.best_paddle_threads(SMALL)} threads", found["paddle"], found["paddle"])
@@ -93,16 +107,52 @@ def large(repeats: int) -> Iterator[Line]:
     found = medians(
         repeats,
         paddle=lambda: peers.paddle(LARGE),
-        ours=ours(LARGE),
+        ours=ours(LARGE, NO_STATS),
+        stats=ours(LARGE, {}),
         limit=lambda: {"rows_per_second": peers.dense_rows_per_second(LARGE)},
     )
-    found["geo"], limit = ours(LARGE, "geo")(), found["limit"]["rows_per_second"]
+    limit = found["limit"]["rows_per_second"]
     yield "Large net", "Rows a second", "Over Paddle", "Held-out AUC", "Bytes sent per row"
     yield _against(f"Paddle, {peers.best_paddle_threads(LARGE)} threads", found["paddle"], found["paddle"])
     yield _against("`async`", found["ours"], found["paddle"])
-    yield _against("`geo`, one run", found["geo"], found["paddle"])
+    yield _against("With stats", found["stats"], found["paddle"])
     share = found["ours"]["rows_per_second"] / limit
     yield f"The dense net alone; `async` reaches {share:.0%} of it", f"{limit:,.0f}", "", "", ""
+
+
+def _first_files(count: int) -> Path:
+    def link(folder: Path) -> None:
+        for file in sorted(datasets.training_rows().glob("part*"))[:count]:
+            (folder / file.name).symlink_to(file.resolve())
+
+    return datasets.once(f"first-{count}-files", link)
+
+
+def collective(repeats: int) -> Iterator[Line]:
+    def run(hidden: tuple[int, ...], strategy: str) -> Callable[[], Figures]:
+        settings = {"model.args": {"hidden": hidden}, "train.strategy": strategy, "passes.max_batches": 48}
+        return partial(one_pass, settings | {"data.split_mb": 100}, _first_files(2))
+
+    found = medians(repeats, sync=run(HUGE, "sync"), huge=run(HUGE, "collective"), small=run(SMALL, "sync"))
+    yield "Strategy", "Dense weights", "Rows a second", "Bytes per row to and from the servers"
+    for key, *names in (
+        ("sync", "`sync`", "10 million"),
+        ("huge", "`collective`", "10 million"),
+        ("small", "`sync`", "28,000"),
+    ):
+        yield *names, f"{found[key]['rows_per_second']:,.0f}", f"{found[key]['bytes_per_row']:,.0f}"
+
+
+def calls(repeats: int) -> Iterator[Line]:
+    """With 4 rows in a push and next to no dense net, all that is left is what any call costs."""
+    settings = {"model.name": "lr", "train.batch_size": 4, "train.merge_steps": 1, "passes.max_batches": 6000}
+    runs = {
+        name: partial(one_pass, settings | {"cluster.transport": name}, _first_files(2))
+        for name in ("rpc", "zmq")
+    }
+    yield "Transport", "Server 0's CPU per step, ms", "The worker's"
+    for name, found in medians(repeats, **runs).items():
+        yield f"`{name}`", *(f"{found[role] * 4 / 1000:.2f}" for role in ("server", "worker"))
 
 
 def scale(repeats: int) -> Iterator[Line]:
@@ -185,7 +235,10 @@ def roles(_: int) -> Iterator[Line]:
         )
 
 
-SECTIONS = {section.__name__: section for section in (small, large, merging, storage, scale, latency, roles)}
+SECTIONS = {
+    section.__name__: section
+    for section in (small, large, merging, collective, calls, storage, scale, latency, roles)
+}
 
 
 def main() -> None:
