@@ -87,6 +87,8 @@ class Restorer:
         state = read_state(self._config, stored.chain[-1].state, stored.tallies)
         if not stored.whole:  # the guard must not expect the old model's AUC from fresh weights
             state.guard = GuardState()
+        elif stored.chain[-1].config["guard"].get("label") != self._config.guard.label:
+            state.guard = state.guard._replace(recent_aucs=())
         keys = self._fill_servers(ref, stored, state.steps, warm=False)
         place = f"{'within' if state.progress else 'after'} pass {ref.pass_}"
         log.info("resuming %s: loaded %s keys in %.2f s", place, f"{keys:,}", time.perf_counter() - started)

@@ -153,3 +153,19 @@ def test_labels_that_cannot_be_learned_are_refused(site, settings, message):
     site.settings |= settings
     site.write_days(1, 40, edits={0: add_labels})
     assert message in site.command("check", site.write_config(), expect=2)
+
+
+def test_another_label_is_not_held_to_the_recent_aucs_of_the_first(site):
+    site.settings |= {
+        "model.name": "mmoe",
+        "data.label": CHAIN,
+        "guard.max_auc_drop": 0.1,
+        "guard.min_rows": 500,
+    }
+    site.write_days(2, 3000, edits=dict.fromkeys(range(8), add_labels))
+    site.train_until(faults.RECORD, 7)
+    site.settings["guard.label"] = "buy"
+    site.train()
+    last = site.status()["passes"][-1]
+    assert last["labels"]["buy"]["auc"] < last["auc"] - 0.1
+    assert site.passes("rows") == [3000] * 8
