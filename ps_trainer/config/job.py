@@ -1,19 +1,18 @@
 """The settings of a whole job, and how stages change them from one pass to another."""
 
 from bisect import bisect_left
-from collections.abc import Iterator
 from functools import cached_property
-from itertools import pairwise
 from typing import Any, NamedTuple, Self, TypeVar
 
 from pydantic import Field, NonNegativeInt, ValidationError, model_validator
 
 from ps_trainer.clock import Pass
+from ps_trainer.config import conflicts
 from ps_trainer.config.cluster import ClusterSettings, MonitorSettings
 from ps_trainer.config.data import DataSettings, SparseFeature
 from ps_trainer.config.days import parse_pass
 from ps_trainer.config.embedding import HALF_LIVES, EmbeddingSettings, TableSettings
-from ps_trainer.config.labels import RANKING_LOSSES, LossTerm
+from ps_trainer.config.labels import LossTerm, is_ranking
 from ps_trainer.config.passes import (
     DumpSettings,
     GuardSettings,
@@ -25,7 +24,6 @@ from ps_trainer.config.problems import describe
 from ps_trainer.config.section import Section
 from ps_trainer.config.training import ModelSettings, Phase, Stage, TrainSettings
 from ps_trainer.storage import redact
-from ps_trainer.strategies import STRATEGIES
 
 _S = TypeVar("_S", bound=Section)
 
@@ -80,7 +78,7 @@ class Config(Section):
 
     @cached_property
     def ranks_within_groups(self) -> bool:
-        return any(term.name in RANKING_LOSSES for terms in self.losses for term in terms)
+        return any(map(is_ranking, self.losses))
 
     def choosing(self, choices: Choices) -> "Config":
         """Returns the settings with these values for what was left open."""
@@ -163,102 +161,17 @@ class Config(Section):
 
     @model_validator(mode="after")
     def _fits_together(self) -> Self:
-        found = [*self._conflicts_of_time(), *self._conflicts_of_training(), *self._conflicts_of_labels()]
-        found += self._conflicts_of_phases()
-        if self.data.split_mb < 0.0001:
-            found.append(f"data.split_mb: {self.data.split_mb:g} is less than a row; write 0.0001 or more")
-        memory, sketch = self.embedding.memory_mb, self.embedding.admission_mb / self.cluster.servers
-        if memory and sketch > memory / 4 and any(each.admit_after > 1 for each in self.tables.values()):
-            found.append(
-                f"embedding.admission_mb: takes {sketch:g} MB on each server, more than a quarter of "
-                f"embedding.memory_mb, {memory}; lower the one or raise the other"
-            )
+        train, data, stages = self.train, self.data, self.stages
+        found = [
+            *conflicts.of_time(self.passes, data, stages),
+            *conflicts.of_training(train, self.tables),
+            *conflicts.of_labels(train, data, stages, self.guard, self.holdout),
+            *conflicts.of_phases(train, data, stages),
+            *conflicts.of_sizes(data, self.embedding, self.tables, self.cluster.servers),
+        ]
         if found:
             raise ValueError("\n".join(found))
         return self
-
-    def _conflicts_of_time(self) -> Iterator[str]:
-        minutes, partition = self.passes.minutes, self.data.partition_minutes
-        if minutes % partition:
-            yield (
-                f"data.partition_minutes: {partition} does not divide passes.minutes, {minutes}; "
-                "a pass is a whole number of partitions, so change one of the two"
-            )
-        elif self.passes.span.start % partition:
-            yield (
-                f"passes.days: starts in the middle of a partition of {partition} minutes; "
-                "start where a partition does"
-            )
-        starts = []
-        for index, stage in enumerate(self.stages):
-            try:
-                starts.append((parse_pass(stage.start, minutes), stage.start, index))
-            except ValueError as error:
-                yield f"stages[{index}].start: {error}"
-        for (before, earlier, _), (after, later, index) in pairwise(starts):
-            if after <= before:
-                yield f"stages[{index}].start: {later} is not after {earlier}; list the stages in order"
-
-    def _conflicts_of_training(self) -> Iterator[str]:
-        name, strategy = self.train.strategy, STRATEGIES[self.train.strategy]
-        if self.train.accumulate > 1 and (instead := strategy.merges_by):
-            yield f"train.accumulate: {name} gathers several steps by itself; set {instead} instead"
-        ftrl = [table for table, settings in self.tables.items() if settings.optimizer.name == "ftrl"]
-        if strategy.pushes_differences and ftrl:
-            yield (
-                f'train.strategy: {name} cannot train the table "{ftrl[0]}" with ftrl, which would erase the '
-                "workers' differences; choose another embedding.optimizer or another strategy"
-            )
-        if self.train.sync_batch_norm and not strategy.all_reduces:
-            yield f"train.sync_batch_norm: needs train.strategy collective, and it is {name}; change either"
-        if self.train.sync_batch_norm and self.train.precision == "fp16":
-            yield "train.sync_batch_norm: would hang when fp16 repeats a batch; use train.precision bf16"
-
-    def _conflicts_of_phases(self) -> Iterator[str]:
-        names = [phase.name for phase in self.train.phases]
-        if twice := [name for name in names if names.count(name) > 1]:
-            yield f'train.phases: two are named "{twice[0]}"; give each a name of its own'
-        for usual in filter(None, (self.data.path, *(stage.path for stage in self.stages))):
-            earlier: set[str] = set()
-            for phase in self.train.phases:
-                own = set(phase.path or usual)
-                if own & earlier and own - earlier:
-                    yield (
-                        f"train.phases[{phase.name}].path: mixes rows that an earlier phase has counted "
-                        "with new ones; train the new paths in a phase of their own"
-                    )
-                    return
-                earlier |= own
-
-    def _conflicts_of_labels(self) -> Iterator[str]:
-        names, guard = self.data.label_names, self.guard
-        is_number = dict(zip(names, self.regressions, strict=True))
-        if self.ranks_within_groups and not self.data.group:
-            yield "data.group: pairwise and softmax rank within it; set it to a column, such as the request"
-        for label in self.data.labels:
-            if label.given and is_number[label.given]:
-                yield f'data.label[{label.name}].given: "{label.given}" is a number; name a label of 0 and 1'
-        if guard.label is not None and guard.label not in names:
-            yield f'guard.label: "{guard.label}" is not in data.label; choose from {", ".join(names)}'
-        watches_number, all_numbers = is_number.get(guard.label or names[0]), all(self.regressions)
-        needs_classes = {
-            "data.negative_rate": all_numbers and self.data.negative_rate < 1,
-            "guard.min_auc": watches_number and guard.min_auc is not None,
-            "guard.max_auc_drop": watches_number and guard.max_auc_drop is not None,
-        }
-        for index, stage in enumerate(self.stages):
-            needs_classes[f"stages[{index}].negative_rate"] = all_numbers and stage.negative_rate not in (
-                None,
-                1,
-            )
-        for key in filter(needs_classes.get, needs_classes):
-            yield f"{key}: needs labels of two classes, but the loss is squared; remove it"
-        if (
-            self.regressions[0]
-            and self.holdout.metric != "rmse"
-            and (self.holdout.keep_best or self.holdout.patience)
-        ):
-            yield f"holdout.metric: {self.holdout.metric} is undefined when the loss is squared; use rmse"
 
 
 def _own_settings(common: dict[str, Any], feature: SparseFeature) -> dict[str, Any]:

@@ -7,8 +7,6 @@ from pydantic import AfterValidator, Field, NonNegativeFloat, PositiveFloat
 
 from ps_trainer.config.section import Section
 
-RANKING_LOSSES = ("pairwise", "softmax")
-
 
 class LossTerm(Section):
     name: Literal["logloss", "focal", "squared", "fake_negative", "pairwise", "softmax"] = "logloss"
@@ -25,6 +23,10 @@ class LossTerm(Section):
 
 def is_regression(terms: tuple[LossTerm, ...]) -> bool:
     return terms[0].name == "squared"
+
+
+def is_ranking(terms: tuple[LossTerm, ...]) -> bool:
+    return any(term.name in ("pairwise", "softmax") for term in terms)
 
 
 def _of_one_kind(terms: tuple[LossTerm, ...]) -> tuple[LossTerm, ...]:
