@@ -34,6 +34,11 @@ def fit(old: Config, new: Config, stored: Arrays, initial: Arrays, *, warm: bool
             f"train.scale_labels: it is {str(old.choices.scale_labels).lower()} in the checkpoint, "
             f"whose weights would now give scores in other units. {_ADVICE}"
         )
+    if old.data.label_names == new.data.label_names and old.regressions != new.regressions:
+        notes.append("a label's loss has changed to or from squared, so its scores have to be learned anew")
+        stored = {
+            key: each for key, each in stored.items() if not key.startswith(f"{WEIGHTS}{label_scale.NAME}.")
+        }
     same_inputs = before == now and old.choices.half_lives == new.choices.half_lives
     if not same_inputs:
         try:
@@ -71,7 +76,7 @@ def _essential(names: set[str], config: Config) -> list[str]:
 
 
 def _compare_tables(old: Config, new: Config) -> list[str]:
-    notes = []
+    notes, pretrained = [], {each.table_name for each in old.data.sparse if each.init_from}
     if (stored := old.choices.half_lives) != (wanted := new.choices.half_lives):
         start = "; the counts of a new half-life start at zero" if set(wanted) - set(stored) else ""
         notes.append(f"embedding.stats was {list(stored)} and is now {list(wanted)}{start}")
@@ -89,6 +94,9 @@ def _compare_tables(old: Config, new: Config) -> list[str]:
             notes.append(
                 f'table "{name}" used {was.optimizer.name}; the state of {now.optimizer.name} starts fresh'
             )
+    for feature in new.data.sparse:
+        if feature.init_from and feature.table_name in old.tables and feature.table_name not in pretrained:
+            notes.append(f'table "{feature.table_name}" is in the checkpoint, so its init_from is not read')
     gone = [name for name in old.tables if name not in new.tables]
     return notes + [f'table "{name}" is no longer in the config, and its keys are dropped' for name in gone]
 

@@ -50,16 +50,19 @@ def embed(
     files: DataFiles,
     tower: Annotated[str, typer.Option(metavar="NAME", help="One of model.args.towers.")],
     out: OutFile,
+    keep: Annotated[
+        list[str] | None, typer.Option(metavar="COLUMN", help="Also copy this column. It may be repeated.")
+    ] = None,
     at: Pinned = None,
 ) -> None:
-    """Write one tower's vectors for the rows of files, such as a catalogue, beside that tower's columns."""
+    """Write one tower's vectors. They stand beside its columns of the files, such as a catalogue."""
     result = _result_beside(files, out)
 
     from ps_trainer.serving.dumps import DumpFollower
     from ps_trainer.serving.vectors import embed_files
 
     follower = DumpFollower(Output(output), at)
-    rows = embed_files(follower.model, files, tower, result)
+    rows = embed_files(follower.model, files, tower, keep or [], result)
     typer.echo(f"Wrote {plural(rows, 'vector')} from the dump of {follower.pass_} to {redact(out)}")
 
 

@@ -33,7 +33,7 @@ def read_vectors(
                     raise UserError(f"{source.name}: is not Parquet; save it so, as `export` can")
                 with open_parquet(source) as parquet:
                     present, first = parquet.schema_arrow.names, 1
-                    for name in (name for name in ("id", "embedding") if name not in present):
+                    if name := next((each for each in ("id", "embedding") if each not in present), None):
                         raise UserError(
                             f'{source.name}: there is no column "{name}"; {suggest(name, present)}'
                         )

@@ -88,6 +88,11 @@ def _check_labels(model_class: type[nn.Module], config: Config) -> None:
     elif issubclass(model_class, Towers):
         if others or losses != {"logloss"}:
             raise UserError(f"model.name: {name} has a loss of its own; give it one label, and no other loss")
+    elif callable(getattr(model_class, "loss", None)):
+        if ignored := sorted(losses.intersection(("fake_negative", "pairwise", "softmax"))):
+            raise UserError(
+                f"model.name: {name} has a method loss, which would replace {ignored[0]}; remove one"
+            )
     elif others and name in BUILT_IN and name not in OF_ANY_LABELS:
         raise UserError(
             f"model.name: {name} predicts one label, but data.label has more; use {', '.join(OF_ANY_LABELS)}"

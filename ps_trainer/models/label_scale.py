@@ -43,7 +43,9 @@ class LabelScale(nn.Module):
     def mean_and_deviation(self) -> tuple[Tensor, Tensor]:
         mean, square = self.moments.unbind()
         variance = torch.addcmul(square, mean, mean, value=-self.SHRINK)
-        return mean, variance.clamp(min=self.LEAST_VARIANCE).sqrt()
+        return mean.where(self.is_scaled, 0), variance.clamp(min=self.LEAST_VARIANCE).sqrt().where(
+            self.is_scaled, 1
+        )
 
 
 def attach(model: nn.Module, regressions: tuple[bool, ...]) -> None:

@@ -15,14 +15,14 @@ from ps_trainer.serving.model import ServedModel
 from ps_trainer.serving.results import ResultFile, as_lists
 
 
-def embed_files(model: ServedModel, paths: Paths, tower: str, result: ResultFile) -> int:
-    """Writes the tower's input columns and `embedding`, and returns the number of rows."""
+def embed_files(model: ServedModel, paths: Paths, tower: str, keep: list[str], result: ResultFile) -> int:
+    """Writes the columns `keep`, those of the tower, and `embedding`, and returns the number of rows."""
     towers, data = model.dump.files.towers, model.config.data
     if not towers:
         raise UserError(f"{model.config.model.name} has no towers; embed needs a job that trains two_tower")
     if tower not in towers:
         raise UserError(f'--tower: there is no tower "{tower}"; choose from {", ".join(towers)}')
-    own = _only(model.config, towers[tower])
+    own = _only(model.config, towers[tower], keep)
 
     def to_arrow(rows: Rows) -> pa.Table:
         assert rows.keep is not None
@@ -35,7 +35,7 @@ def embed_files(model: ServedModel, paths: Paths, tower: str, result: ResultFile
     return result.write(map(to_arrow, read_rows(own, paths, keep=True)), empty)
 
 
-def _only(config: Config, features: list[str]) -> Config:
+def _only(config: Config, features: list[str], also_kept: list[str]) -> Config:
     """A config that reads these features and what their crosses are made of, and keeps their columns."""
     data = config.data
     names = {*features, *(part for each in data.sparse if each.name in features for part in each.cross)}
@@ -43,7 +43,7 @@ def _only(config: Config, features: list[str]) -> Config:
     sparse = tuple(each for each in data.sparse if each.name in names)
     data = data.model_copy(update={"dense": dense, "sparse": sparse, "keep": ()})
     columns = Columns(data, labelled=False)
-    keep = tuple(dict.fromkeys([*columns.id_names, *columns.names]))
+    keep = tuple(dict.fromkeys([*also_kept, *columns.id_names, *columns.names]))
     return config.model_copy(update={"data": data.model_copy(update={"keep": keep})})
 
 

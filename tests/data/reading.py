@@ -60,6 +60,12 @@ class Result:
         return [row for batch in self.batches for row in as_lists(batch)]
 
 
+NO_LABEL = (
+    'column "y" is empty or absent; if this label may be unknown, '
+    "give it `optional: true` or `given` in data.label"
+)
+
+
 def settings(**keys: Any) -> DataSettings:
     return DataSettings(**{"path": "unused", "label": "y"} | keys)
 

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from tests.jobs import faults
-from tests.launch.stage import needs_mpirun
+from tests.launch.stage import BIN, needs_mpirun
 
 ODD = """
 import torch
@@ -71,7 +71,16 @@ def test_weights_buffers_and_optimizer_state_are_those_of_sync_through_a_stop(si
 def test_under_mpirun_too(sites):
     sync, collective = pair(sites, **{"cluster.workers": 2})
     sync.train()
-    command = ["mpirun", "-n", "3", sys.executable, "-m", "ps_trainer", "train", collective.write_config()]
+    command = [
+        f"{BIN}/mpirun",
+        "-n",
+        "3",
+        sys.executable,
+        "-m",
+        "ps_trainer",
+        "train",
+        collective.write_config(),
+    ]
     done = subprocess.run(command, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     assert_close(sync.state(), collective.state())
@@ -155,6 +164,7 @@ class Model(torch.nn.Module):
 """
 
 
+@pytest.mark.filterwarnings("ignore:The tensor attributes")  # torch's export says so of any GRU
 @pytest.mark.parametrize("strategy", ["sync", "geo", "collective"])
 def test_a_model_that_moves_its_weights_learns_as_one_that_does_not(sites, strategy):
     states = []

@@ -169,3 +169,20 @@ def test_another_label_is_not_held_to_the_recent_aucs_of_the_first(site):
     last = site.status()["passes"][-1]
     assert last["labels"]["buy"]["auc"] < last["auc"] - 0.1
     assert site.passes("rows") == [3000] * 8
+
+
+def test_a_label_that_turns_from_a_number_into_classes_loses_its_scale(site):
+    def as_classes(columns):
+        add_labels(columns)
+        columns["watched"] = columns["click"]
+
+    site.settings |= {
+        "model.name": "mmoe",
+        "data.label": ["click", WATCHED, {"name": "buy", "loss": "squared"}],
+    }
+    site.write_days(1, 300, edits=dict.fromkeys(range(4), add_labels))
+    site.train()
+    site.settings["data.label"][1] = "watched"
+    site.write_days(2, 1500, edits=dict.fromkeys(range(8), as_classes))
+    assert "changed to or from squared" in site.train()
+    assert site.passes("labels")[-1]["watched"]["auc"] > 0.7

@@ -32,7 +32,7 @@ def test_partitions_that_arrive_late_and_out_of_order_are_trained_in_order(site)
     wait_until(lambda: site.status()["state"] == "waiting", "status shows the wait")
     assert site.passes("rows") == [10]
     (site.partition(1) / "_SUCCESS").touch()
-    wait_until(lambda: "data/20240102/00/_SUCCESS" in run.console, "the job waits for the next day")
+    wait_until(lambda: f"waiting for {site.partition(4)}" in run.console, "the job waits for the next day")
     assert site.passes("rows") == [10, 20, 30, 40]
     run.process.terminate()
     run.wait(143)

@@ -40,7 +40,7 @@ def train_through_a_stop(sites, strategy, settings, edit, **options):
     return site
 
 
-@pytest.mark.parametrize(("strategy", "loss"), zip(STRATEGIES, ["pairwise", "softmax"] * 3, strict=False))
+@pytest.mark.parametrize(("strategy", "loss"), [*zip(STRATEGIES, ["pairwise", "softmax"] * 3, strict=False)])
 def test_a_ranking_loss_learns_the_order_within_groups(sites, strategy, loss):
     settings = {"train.loss": loss, "data.group": "request", "data.shuffle": True}
     assert train_through_a_stop(sites, strategy, settings, add_requests).passes("gauc")[-1] > 0.78
@@ -99,6 +99,10 @@ def test_embed_gives_vectors_whose_products_are_the_scores(site):
     products = (np.array(of_items["embedding"]) * of_users["embedding"]).sum(1)
     scores = Predictor(site.folder / "output").predict(items | users)
     np.testing.assert_allclose(scores, 1 / (1 + np.exp(-products)), atol=1e-6)
+    site.command("embed", "output", "items.parquet", "--tower=item", "--keep=title", "--out=titled.csv")
+    assert (
+        (site.folder / "titled.csv").read_text().startswith('"title","item","price","embedding"\n"a",3,0.5,')
+    )
     assert 'no tower "items"; choose from item, user' in embed("items.parquet", "items", expect=2)
     assert 'there is no column "price"' in embed("users.csv", "item", expect=2)
 

@@ -6,7 +6,6 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-import torch
 
 from ps_trainer.clock import Pass
 from ps_trainer.models.build import build_model
@@ -59,7 +58,7 @@ def publish(config, folder):
     files = describe_model(config, model)
     assert model.training
     network = Network(config, model)
-    network.state.weights -= 0.01 * torch.tensor(learn(network, random_inputs(config, 20)).dense)
+    network.state.weights -= 0.01 * learn(network, random_inputs(config, 20)).dense
     output = Output(str(folder / "output"))
     written = tuple(write_model(output, "dump", files))
     manifest = Manifest("dump", Pass(0, 60, 60), None, written, 1, {}, {})

@@ -113,6 +113,8 @@ def test_a_models_own_loss_must_keep_the_labels_apart_if_some_are_unknown(tmp_pa
     config = configure(write_model_file(tmp_path, code), label=CHAIN)
     with pytest.raises(UserError, match="a loss for each row and label"):
         learn(network_of(config), random_inputs(config, 5))
+    with pytest.raises(UserError, match="has a method loss, which would replace fake_negative"):
+        build_model(configure(config.model.name, train={"loss": "fake_negative"}))
 
 
 def interactions(users, items, labels):

@@ -24,6 +24,10 @@ import torch.nn.functional as F
 
 CALLS = []
 
+def hidden_counter():
+    calls = itertools.count(1)
+    return lambda: next(calls)
+
 class Net(nn.Module):
     def __init__(self, schema):
         super().__init__()
@@ -33,7 +37,8 @@ class Net(nn.Module):
         self.gru, self.lstm, self.table = nn.GRU(4, 4), nn.LSTM(4, 4), nn.Embedding(5, 8)
         self.attention, self.sparse = nn.MultiheadAttention(4, 2), nn.Embedding(5, 8, sparse=True)
         self.calls, self.plain, self.rng = 0, torch.zeros(1), np.random.default_rng(0)
-        self.count = partial(next, itertools.count())
+        self.count, self.hidden = partial(next, itertools.count()), hidden_counter()
+        self.register_buffer("unsaved", torch.zeros(1), persistent=False)
         self.register_buffer("seen", torch.zeros(1))
 
     def forward(self, batch):
@@ -61,12 +66,17 @@ REFUSED = {
     "numpy": ("x = x * float(batch.dense.numpy().max() > 2)", "reads a tensor's values in Python"),
     "list": ("x = x * (max(ids.tolist()) > 9)", "reads a tensor's values in Python"),
     "counter": ("self.calls += 1; x = x * (self.calls > 2)", "changes self.calls"),
-    "global": ("CALLS.append(1)", "changes CALLS"),
+    "global": ("CALLS.append(1)", "changes the global CALLS"),
     "new buffer": ("self.seen = self.seen + 1", "changes self._buffers"),
     "plain tensor": ("self.plain.add_(batch.dense.mean()); x = x * self.plain", "changes self.plain"),
     "random": ("x = x * (random.random() < 2)", "changes the random numbers"),
     "own generator": ("x = x * (self.rng.random() < 2)", "changes self.rng"),
-    "hidden state": ("x = x * self.count()", "other results than its recording"),
+    "callable": ("x = x * (1 - self.count() / 1e6)", "changes self.count"),
+    "unsaved buffer": ("self.unsaved.data.add_(1)", "changes self._buffers"),
+    "tensors in a list": (
+        "x = x * torch.tensor([self.seen.add_(1)[0]])",
+        "reads a tensor's values in Python",
+    ),
     "sparse": ("x = x + self.sparse(ids)", "uses sparse tensors"),
 }
 
@@ -121,6 +131,14 @@ def test_a_users_layers_are_replayed(tmp_path, kind):
     assert network.may_join(2, lesson_of(network)) != mixes_rows
 
 
+def test_a_layer_of_zeros_does_not_hide_that_rows_are_mixed(tmp_path):
+    network = network_of(configure(write_model_file(tmp_path, NET.format(line=REPLAYED["batch norm"]))))
+    network.state.weights.zero_()
+    assert not network.may_join(2, lesson_of(network))
+    assert is_replayed(network)
+    assert not network.state.weights.any()
+
+
 @pytest.mark.parametrize("reduction", ["none", "mean"])
 def test_a_models_own_loss_is_replayed(tmp_path, reduction):
     loss = f"    def loss(self, x, y):\n        return F.mse_loss(x, y, reduction='{reduction}')"
@@ -131,6 +149,13 @@ def test_a_models_own_loss_is_replayed(tmp_path, reduction):
 def test_what_a_recording_would_miss_runs_step_by_step_and_the_trial_leaves_no_trace(tmp_path, kind):
     line, reason = REFUSED[kind]
     assert reason in assert_same_as_autograd(write_model_file(tmp_path, NET.format(line=line))).why_no_replay
+
+
+def test_state_that_cannot_be_seen_shows_in_the_comparison_with_autograd(tmp_path):
+    name = write_model_file(tmp_path, NET.format(line="x = x * self.hidden()"))
+    config = configure(name, train={"batch_size": ROWS})
+    learn(network := network_of(config), random_inputs(config, ROWS))
+    assert "other results than its recording" in network.why_no_replay
 
 
 def test_the_job_and_check_say_once_why_a_model_is_not_replayed(site):

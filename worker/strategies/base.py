@@ -28,9 +28,7 @@ class Computation(ABC):
     def __init__(self, config: Config, task: Task, lookup: Lookup, network: Network) -> None:
         self.config, self.task, self.lookup, self.network = config, task, lookup, network
         self.lesson = Lesson(tuple(task.rates.trainable.tolist()), task.phase)
-        self.hits: list[
-            np.ndarray
-        ] = []  # what a retrieval model's batches since the last report add to recall
+        self.hits: list[np.ndarray] = []  # for a retrieval model's recall, since the last report
         self.rate_shares = RateShares(config)
         self._inputs = InputReader(task.baseline, config.regressions[0])
         self._tally = Tally(config.data.label_names, config.regressions)

@@ -59,10 +59,8 @@ class LabelLosses:
                 "model.name: loss(logits, labels) must return a loss for each row and label, in the shape of "
                 "the logits, since data.label has optional, given or a weight"
             )
-        if rows.weights is None:
-            return np.full(
-                shape, 1 if shape else len(rows), np.float32
-            )  # one number is a mean, as torch gives
+        if rows.weights is None:  # one number is a mean, as torch's losses give by default
+            return np.full(shape, 1 if shape else len(rows), np.float32)
         if not shape:
             raise not_by_row()
         return np.tile(rows.weights[:, None], shape[1])

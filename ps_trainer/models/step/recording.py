@@ -22,6 +22,7 @@ _LARGE_PRODUCT = 2_000_000  # multiplications
 _DEPENDS_ON_VALUES = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 _COPIES = (aten.clone.default, aten._to_copy.default)
 _LEAVES_TORCH = (Tensor.numpy, Tensor.tolist, Tensor.__array__, Tensor.__dlpack__, Tensor.__repr__)
+_TAKES_LISTS = (torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor)
 
 
 class Unrepeatable(Exception):
@@ -36,7 +37,8 @@ def record(function: Callable[[], Any]) -> tuple[Any, list[Call]]:
 
 class _StayingInTorch(TorchFunctionMode):
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if function in _LEAVES_TORCH:
+        lists = [each for each in args if isinstance(each, list | tuple)] if function in _TAKES_LISTS else []
+        if function in _LEAVES_TORCH or any(isinstance(each, Tensor) for each in tree_leaves(lists)):
             raise Unrepeatable(f"reads a tensor's values in Python ({function.__name__})")
         return function(*args, **kwargs or {})
 

@@ -1,23 +1,19 @@
 """Trains batches of one size by repeating a recording, with none of the model's Python and no autograd.
 
-The recording is made on a copy of the model and on made-up rows. So it does not depend on where a job
-resumed, and a model that cannot be replayed is left as it was.
+The recording is made on a copy of the model, and is checked with made-up rows and weights. So the verdict
+does not depend on how far a job has come, and a model that cannot be replayed is left as it was.
 """
 
 import copy
-import pickle
-import random
-import sys
-from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 
-import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from ps_trainer.models.contract import Schema
 from ps_trainer.models.step.autograd import Autograd, Derivatives, Inputs, Outputs
+from ps_trainer.models.step.python_state import python_state
 from ps_trainer.models.step.recording import Unrepeatable, record
 
 
@@ -26,37 +22,24 @@ class Replay:
 
     def __init__(self, original: Autograd, rows: int) -> None:
         """Raises Unrepeatable if the model does anything that a recording would miss."""
-        saved = list(original.model.state_dict(keep_vars=True).values())
-        values = [each.detach().clone() for each in saved]
-        restore = partial(_copy_all, [each.detach() for each in saved], values)
+        saved = {id(each): each for each in original.model.state_dict(keep_vars=True).values()}
+        self._state = [each.detach() for each in saved.values()]
+        self._sizes = [each.numel() for each in original.parameters]
+        real = [each.clone() for each in self._state]
         try:
-            twin = replace(original, model=copy.deepcopy(original.model, {id(each): each for each in saved}))
-            self._record(twin, rows, {id(each) for each in saved})
-
-            def run(step: Autograd | Replay, inputs: Inputs) -> list[Tensor]:
-                restore()
-                torch.default_generator.manual_seed(0)
-                root = step.forward(inputs).root
-                dense, _, embeddings = step.backward(torch.ones(root.shape))
-                return [
-                    each.detach().to(torch.float64, copy=True) for each in (root, dense, embeddings, *saved)
-                ]
-
-            inputs = _made_up(twin.schema, rows, seed=1)
-            expected, found = run(twin, inputs), run(self, inputs)
-            for own, other in zip(inputs, _made_up(twin.schema, rows, seed=2), strict=True):
-                own[1::2] = other[1::2]
-            among_others = run(self, inputs)[0]
+            twin = replace(
+                original, model=copy.deepcopy(original.model, dict(saved))
+            )  # it shares only `saved`
+            self._record(twin, rows, set(saved))
+            state = _made_up_state(list(saved.values()), real)
+            self._check(twin, _made_up(twin.schema, rows, seed=1), state)
+            self.keeps_rows_apart = self._keeps_rows_apart(twin, rows, state)
         except Unrepeatable:
             raise
         except Exception as error:  # if it is no fault of the made-up rows, the real ones will raise it too
             raise Unrepeatable(f"fails when it is copied and recorded ({error!r})") from error
         finally:
-            restore()
-        if not all(map(_are_close, expected, found)):
-            raise Unrepeatable("gives other results than its recording does")
-        self.keeps_rows_apart = among_others.ndim > 0 and torch.equal(among_others[::2], found[0][::2])
-        """Whether a row's result is the same whatever else is in its batch. With BatchNorm it is not."""
+            _copy_all(self._state, real)
 
     def forward(self, inputs: Inputs) -> Outputs:
         _copy_all(list(self._inputs), list(inputs))
@@ -71,15 +54,41 @@ class Replay:
         return self._derivatives
 
     def _record(self, twin: Autograd, rows: int, saved: set[int]) -> None:
-        before = _python_state(twin.model, saved)
+        before = python_state(twin.model, saved)
         self._inputs = _made_up(twin.schema, rows, seed=0)
         self._outputs, self._forward_calls = record(partial(twin.forward, self._inputs))
         self._slopes = torch.ones(self._outputs.root.shape)
         self._derivatives, self._backward_calls = record(partial(twin.backward, self._slopes))
-        if changed := [
-            name for name, now in _python_state(twin.model, saved).items() if before.get(name) != now
-        ]:
+        after = python_state(twin.model, saved)
+        if changed := [name for name in after if before.get(name) != after[name]]:
             raise Unrepeatable(f"changes {changed[0]} in Python")
+
+    def _check(self, twin: Autograd, inputs: Inputs, state: list[Tensor]) -> None:
+        """Two libraries' matrix products round differently, which may also tip a few ReLUs."""
+        expected, found = self._run(twin, inputs, state), self._run(self, inputs, state)
+        noise = 1e-6 * max(each.norm() for each in expected[: -len(state) or None])
+        if any(
+            (one - other).norm() > 0.01 * one.norm() + noise
+            for one, other in zip(expected, found, strict=True)
+        ):
+            raise Unrepeatable("gives other results than its recording does")
+
+    def _keeps_rows_apart(self, twin: Autograd, rows: int, state: list[Tensor]) -> bool:
+        """Whether a row's result is the same whatever else is in its batch. With BatchNorm it is not."""
+        inputs, others = (_made_up(twin.schema, rows, seed) for seed in (1, 2))
+        for own, other in zip(inputs, others, strict=True):
+            other[::2] = own[::2]
+        first, second = (self._run(self, each, state)[0] for each in (inputs, others))
+        return first.ndim > 0 and bool(first.any()) and torch.equal(first[::2], second[::2])
+
+    def _run(self, step: "Autograd | Replay", inputs: Inputs, state: list[Tensor]) -> list[Tensor]:
+        """Copies of the output, of each gradient, and last of the weights and buffers."""
+        _copy_all(self._state, state)
+        torch.default_generator.manual_seed(0)
+        root = step.forward(inputs).root
+        dense, _, embeddings = step.backward(torch.ones(root.shape))
+        results = root, embeddings, *dense.split(self._sizes), *self._state
+        return [each.detach().double().nan_to_num(0, 0, 0) for each in results]
 
 
 def _copy_all(targets: list[Tensor], sources: list[Tensor]) -> None:
@@ -94,32 +103,15 @@ def _made_up(schema: Schema, rows: int, seed: int) -> Inputs:
     return Inputs(draw(schema.dense_size), embeddings, lengths.int(), draw(schema.stats_size), labels)
 
 
-def _are_close(expected: Tensor, found: Tensor) -> bool:
-    """Two libraries' matrix products round differently, which may also tip a few ReLUs."""
-    expected, found = (each.nan_to_num(0, 0, 0) for each in (expected, found))
-    return bool((expected - found).norm() <= 0.01 * expected.norm())
-
-
-def _python_state(model: nn.Module, saved: set[int]) -> dict[str, object]:
-    """By name, a description of each value outside of torch that a forward pass could change."""
-
-    def describe(value: object, depth: int = 4) -> object:
-        if isinstance(value, Tensor):  # those that are saved may change in place, since a recording does too
-            return id(value), value.data_ptr(), id(value) in saved or value._version
-        if depth and isinstance(value, dict | list | tuple | set):
-            return [
-                describe(each, depth - 1) for each in (value.values() if isinstance(value, dict) else value)
-            ]
-        with suppress(Exception):  # what cannot be pickled, such as a file, is taken to be constant
-            return id(value) if callable(value) else pickle.dumps(value)
-        return id(value)
-
-    state: dict[str, object] = {
-        "the random numbers": pickle.dumps((random.getstate(), np.random.get_state()))
-    }
-    for path, module in model.named_modules(prefix="self"):
-        state |= {f"{path}.{name}": describe(value) for name, value in vars(module).items()}
-        if not (kind := type(module)).__module__.startswith("torch."):
-            shared = vars(kind) | getattr(sys.modules.get(kind.__module__), "__dict__", {})
-            state |= {name: describe(value) for name, value in shared.items() if not name.startswith("__")}
+def _made_up_state(saved: list[Tensor], values: list[Tensor]) -> list[Tensor]:
+    """Random weights, since a layer that starts at zero hides all before it; and buffers that have moved."""
+    generator, state = torch.Generator().manual_seed(0), []
+    for tensor, value in zip(saved, values, strict=True):
+        drawn = torch.rand(value.shape, generator=generator)
+        if not isinstance(tensor, torch.nn.Parameter):
+            state.append(value + drawn if value.is_floating_point() else value)
+        else:
+            state.append(
+                drawn if value.ndim < 2 else (2 * drawn - 1) * max(value.shape[1:].numel(), 1) ** -0.5
+            )
     return state

@@ -46,9 +46,7 @@ class ServerMetrics:
         # Every scorer is given every model, in the same order, so they all choose the same places.
         self._label_places: dict[tuple[str, bool], int] = {}
         self._feature_places: dict[str, int] = {}
-        self._labels: dict[
-            str, tuple[int, np.ndarray]
-        ] = {}  # each one's place, and the bounds of its buckets
+        self._labels: dict[str, tuple[int, np.ndarray]] = {}  # each one's place, and its buckets' bounds
         self._features: dict[str, int] = {}
         self._feature_rows = np.empty(0, np.intp)
         self.count_as(0)

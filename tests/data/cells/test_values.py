@@ -12,7 +12,7 @@ import pytest
 from ps_trainer.data.features.transforms import id_of
 from ps_trainer.data.reader import Reader
 from ps_trainer.errors import UserError
-from tests.data.reading import ids_of, plain_id, read_text, settings
+from tests.data.reading import NO_LABEL, ids_of, plain_id, read_text, settings
 
 
 def test_the_id_of_a_text_never_changes():
@@ -115,4 +115,4 @@ def test_what_is_no_number_is_a_bad_row(tmp_path, text):
 def test_labels_may_be_words(tmp_path):
     result = read_text(tmp_path, "y,x\ntrue,1\nFALSE,1\nYes,1\nno,1\n+1,1\n,1\nmaybe,1\n", dense="x")
     assert [row.label for row in result.rows] == [1, 0, 1, 0, 1]
-    assert result.bad[0].reason == 'column "y" is empty or absent' and len(result.bad) == 2
+    assert result.bad[0].reason == NO_LABEL and len(result.bad) == 2

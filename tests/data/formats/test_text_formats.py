@@ -8,7 +8,7 @@ import pytest
 
 from ps_trainer.data.cells.block import MAX_LINE_BYTES, MAX_ROW_IDS
 from ps_trainer.errors import UserError
-from tests.data.reading import Row, plain_id, read_text
+from tests.data.reading import NO_LABEL, Row, plain_id, read_text
 
 
 def test_json_strings_are_read_as_json_reads_them(tmp_path):
@@ -92,7 +92,7 @@ def test_libffm_weights_stay_with_their_ids(tmp_path):
         ("1 1 x 5", 'has "x" where the count of slot "a" should be'),
         ("1 1 1 5 1 6", 'goes on with "1 6" after the last slot of data.columns'),
         ("1 1 1 5\0\0\0", 'goes on with "\\x00\\x00\\x00" after the last slot of data.columns'),
-        ("0 1 5", 'column "y" is empty or absent'),
+        ("0 1 5", NO_LABEL),
     ],
 )
 def test_a_multislot_line_must_fit_its_slots(tmp_path, line, reason):

@@ -241,4 +241,4 @@ def test_the_deployment_gives_flags_that_exist_and_probes_routes_that_need_no_to
 def test_a_port_that_another_server_has_is_refused():
     other = socket.create_server(("127.0.0.1", 0), reuse_port=True)
     with other, pytest.raises(UserError, match=r"Address already in use\. Choose a free --port"):
-        serve("output", *other.getsockname(), "model", None, 1)
+        serve("output", *other.getsockname(), "model", None, 1, None)
