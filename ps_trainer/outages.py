@@ -53,7 +53,7 @@ _HDFS_IS_AWAY = ("SafeModeException", "StandbyException", "RetriableException", 
 
 
 @dataclass
-class Patience:
+class OutagePolicy:
     """How a job's process waits for a store that is away."""
 
     seconds: float
@@ -66,19 +66,19 @@ class Patience:
     """Each remote store with each kind of request that it has served."""
 
 
-_patience: Patience | None = None
+_policy: OutagePolicy | None = None
 _single_attempt = ContextVar("single_attempt", default=False)
 
 
 @contextmanager
-def riding_out(patience: Patience) -> Iterator[None]:
+def waiting_for_outages(policy: OutagePolicy) -> Iterator[None]:
     """Within the block, the requests of all threads wait out outages."""
-    global _patience
-    outer, _patience = _patience, patience
+    global _policy
+    outer, _policy = _policy, policy
     try:
         yield
     finally:
-        _patience = outer
+        _policy = outer
 
 
 @contextmanager
@@ -93,7 +93,7 @@ def single_attempt() -> Iterator[None]:
 
 def follows_commit() -> bool:
     """Whether this process replaces one of a job that has committed. A folder that it misses is then away."""
-    return bool(_patience and _patience.follows_commit)
+    return bool(_policy and _policy.follows_commit)
 
 
 def unmounted() -> OSError:
@@ -107,10 +107,10 @@ def retrying(action: Callable[[], T], place: str, access: str | None = None) -> 
     `access` names the kind of request, such as "list data". Once a remote store has served a job such a
     request, the settings are proven right, so even a refusal may pass: credentials lapse and are renewed.
     """
-    patience, began, is_reported = _patience, time.monotonic(), False
-    delays = chain(JOB_DELAYS, repeat(JOB_DELAYS[-1])) if patience else iter(RETRY_DELAYS)
-    if patience and access and (store := place.partition("://")[2].partition("/")[0]):
-        action = partial(_call_with_proof, action, (store, access), patience.served)
+    policy, began, is_reported = _policy, time.monotonic(), False
+    delays = chain(JOB_DELAYS, repeat(JOB_DELAYS[-1])) if policy else iter(RETRY_DELAYS)
+    if policy and access and (store := place.partition("://")[2].partition("/")[0]):
+        action = partial(_call_with_proof, action, (store, access), policy.served)
     try:
         while True:
             try:
@@ -120,19 +120,19 @@ def retrying(action: Callable[[], T], place: str, access: str | None = None) -> 
                 delay, waited = next(delays, None), time.monotonic() - began
                 if delay is None or _single_attempt.get() or not is_transient(error):
                     raise
-                if patience and waited >= (BLIP_SECONDS if patience.stopping.is_set() else patience.seconds):
+                if policy and waited >= (BLIP_SECONDS if policy.stopping.is_set() else policy.seconds):
                     raise
                 cause = _name_of(error)
-            if patience and waited >= BLIP_SECONDS:
+            if policy and waited >= BLIP_SECONDS:
                 is_reported = True
-                patience.report(f"{place} to answer again ({cause})")
+                policy.report(f"{place} to answer again ({cause})")
             else:
                 log.warning("a request for %s failed (%s); trying again within %g s", place, cause, delay)
             with progress.waiting():
                 time.sleep(delay * random.SystemRandom().uniform(0.5, 1))
     finally:
-        if patience and is_reported:
-            patience.report(None)
+        if policy and is_reported:
+            policy.report(None)
 
 
 def _call_with_proof(action: Callable[[], T], request: tuple[str, str], served: set[tuple[str, str]]) -> T:

@@ -15,7 +15,7 @@ from ps_trainer.config import Config
 from ps_trainer.config.job import Choices
 from ps_trainer.monitor.live.monitor import Monitor
 from ps_trainer.strategies import STRATEGIES
-from ps_trainer.wire.all_reduce import open_store
+from ps_trainer.wire.all_reduce import open_rendezvous
 from ps_trainer.wire.messages import DenseSlice, Hello, Replicate, Work
 from ps_trainer.wire.transport import Call, Transport, TransportError
 
@@ -116,7 +116,7 @@ class Cluster:
 
     def replicate(self, choices: Choices, dense: DenseSlice, steps: int) -> None:
         """Gives each worker the whole dense net."""
-        request = Replicate(choices, None, steps, self.workers, self.supervisor.address, self._store.port)
+        request = Replicate(choices, None, steps, self.workers, self.supervisor.address, self._rendezvous.port)
         requests = [request._replace(dense=dense), *[request] * (self.workers - 1)]
         calls = [self._transport.call(rank, each) for rank, each in enumerate(requests, self.servers)]
         with progress.waiting():  # a worker that has failed leaves the others waiting for it
@@ -124,9 +124,9 @@ class Cluster:
                 by_reply[reply].answer()
 
     @cached_property
-    def _store(self) -> TCPStore:
+    def _rendezvous(self) -> TCPStore:
         """Where the workers meet for the all-reduce. This process is replaced whenever they are."""
-        return open_store(self.supervisor.address)
+        return open_rendezvous(self.supervisor.address)
 
     def start_work(self, worker: int, work: Work) -> Call:
         return self._transport.call(self.servers + worker, work)

@@ -20,7 +20,7 @@ from ps_trainer.errors import Failure
 from ps_trainer.launch.supervision.link import Link
 from ps_trainer.monitor.live.logs import start_logging
 from ps_trainer.monitor.live.monitor import Monitor
-from ps_trainer.outages import Patience, riding_out
+from ps_trainer.outages import OutagePolicy, waiting_for_outages
 from ps_trainer.store.donefile import Donefile
 from ps_trainer.store.lease import Lease
 from ps_trainer.store.output import Output
@@ -40,7 +40,7 @@ def play(config: Config, link: Link) -> None:
     rank = config.cluster.servers + link.workers.index(link.index) if link.role == "worker" else link.index
     transport = _transport(config.cluster, link, rank)
     role = _work if link.role == "worker" else _serve if rank else lead
-    with _riding_out_outages(config, link, partial(_tell_server_0, transport) if rank else _log_outage):
+    with _outage_policy(config, link, partial(_tell_server_0, transport) if rank else _log_outage):
         role(config, link, transport)
 
 
@@ -55,11 +55,11 @@ def _transport(settings: ClusterSettings, link: Link, rank: int) -> Transport:
     return TorchRpc(rank, settings.timeout_seconds)
 
 
-def _riding_out_outages(
+def _outage_policy(
     config: Config, link: Link, report: Callable[[str | None], None]
 ) -> AbstractContextManager:
     seconds = 60 * config.cluster.outage_minutes
-    return riding_out(Patience(seconds, link.stopping, report, link.follows_commit))
+    return waiting_for_outages(OutagePolicy(seconds, link.stopping, report, link.follows_commit))
 
 
 def _tell_server_0(transport: Transport, awaited: str | None) -> None:
@@ -90,7 +90,7 @@ def lead(config: Config, link: Link, transport: Transport) -> None:
         transport.serve({Outage: lambda outage: monitor.outage(outage.rank, outage.awaited)})
         try:
             with (
-                _riding_out_outages(config, link, partial(monitor.outage, 0)),
+                _outage_policy(config, link, partial(monitor.outage, 0)),
                 committer.checker.running(monitor.damage),
             ):
                 ending = run(config, net, cluster, dispatcher, committer, monitor)
@@ -102,23 +102,23 @@ def lead(config: Config, link: Link, transport: Transport) -> None:
 
 def _serve(config: Config, link: Link, transport: Transport) -> NoReturn:
     transport.serve(Server(config, link.index).handlers())
-    store = link.next_store()
+    rendezvous = link.next_rendezvous()
     start_logging(config, f"server-{link.index}", console=False)  # by now server 0 holds the output's lease
     while True:
         try:
-            transport.join(*store, config.cluster.servers + len(link.workers))
+            transport.join(*rendezvous, config.cluster.servers + len(link.workers))
         except TransportError as error:
             link.lost(str(error))
-        store = link.next_store()
+        rendezvous = link.next_rendezvous()
 
 
 def _work(config: Config, link: Link, transport: Transport) -> NoReturn:
     worker = Worker(config, transport, transport.rank - config.cluster.servers, link.local_worker)
     transport.serve(worker.handlers())
-    store = link.next_store()
+    rendezvous = link.next_rendezvous()
     start_logging(config, f"worker-{link.index}", console=False)
     try:
-        transport.join(*store, config.cluster.servers + len(link.workers))
+        transport.join(*rendezvous, config.cluster.servers + len(link.workers))
         servers, timeout = range(config.cluster.servers), config.cluster.timeout_seconds
         for call in [transport.call(server, Hello(), timeout) for server in servers]:
             call.answer()
@@ -126,4 +126,4 @@ def _work(config: Config, link: Link, transport: Transport) -> NoReturn:
     except TransportError as error:
         link.lost(str(error))
     while True:  # a worker is never reused: the supervisor replaces this process
-        link.next_store()
+        link.next_rendezvous()

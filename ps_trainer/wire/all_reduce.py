@@ -16,7 +16,7 @@ from ps_trainer.wire.transport import TransportError
 _NO_TIMEOUT = timedelta(days=20)
 
 
-def open_store(host: str, timeout: timedelta = _NO_TIMEOUT) -> dist.TCPStore:
+def open_rendezvous(host: str, timeout: timedelta = _NO_TIMEOUT) -> dist.TCPStore:
     """A store at which processes meet. It listens on `host` alone, where torch would bind all addresses."""
     listener = listen_at_free_port(host)
     port = listener.getsockname()[1]

@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed import rpc
 
-from ps_trainer.wire.all_reduce import open_store
+from ps_trainer.wire.all_reduce import open_rendezvous
 from ps_trainer.wire.transport import Transport, TransportError
 
 _THREADS = 4
@@ -31,7 +31,7 @@ class TorchRpc(Transport):
         _restrict_unpickling()
 
     def listen(self, host: str) -> int:
-        self._hosted_store = open_store(host, self._timeout)
+        self._hosted_store = open_rendezvous(host, self._timeout)
         return self._hosted_store.port
 
     def _connect(self, host: str, port: int, size: int) -> None:

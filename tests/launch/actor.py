@@ -45,7 +45,7 @@ def lead(link: Link) -> None:
 
 def follow(link: Link) -> None:
     while True:
-        generation, host, port = link.next_store()
+        generation, host, port = link.next_rendezvous()
         note(link, "joined", generation=generation, host=host, port=port)
 
 

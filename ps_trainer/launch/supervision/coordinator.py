@@ -58,10 +58,10 @@ class Coordinator:
         match report:
             case protocol.Ready() | protocol.RankLost():
                 return self._change_members(report, now)
-            case protocol.StoreOpen(generation=self._generation):
+            case protocol.RendezvousOpen(generation=self._generation):
                 self._join_by = now + self._join_timeout
                 return report
-            case protocol.StoreOpen():  # server 0 now waits for workers that have been killed
+            case protocol.RendezvousOpen():  # server 0 now waits for workers that have been killed
                 return self._replace_servers_too(now)
             case protocol.Joined(generation=self._generation):
                 self._join_by, self._forming = math.inf, False

@@ -39,7 +39,7 @@ class Link:
         """Whether the job had committed before this role was forked."""
         self._channel, self._sending, self._order_arrived = channel, threading.Lock(), threading.Condition()
         self._start = start  # the newest order of each kind
-        self._store = protocol.StoreOpen(generation=0, host="", port=0)
+        self._store = protocol.RendezvousOpen(generation=0, host="", port=0)
         self._causes = [start.cause]
         self._generation = 0  # the one that this role last set out to join
         self._forked_in = start.generation
@@ -65,12 +65,12 @@ class Link:
 
     def announce(self, generation: int, port: int) -> None:
         """For server 0: tells the other roles that the generation's store is open at this port."""
-        self._send(protocol.StoreOpen(generation=generation, host=self.address, port=port))
+        self._send(protocol.RendezvousOpen(generation=generation, host=self.address, port=port))
 
     def joined(self) -> None:
         self._send(protocol.Joined(generation=self._generation))
 
-    def next_store(self) -> tuple[int, str, int]:
+    def next_rendezvous(self) -> tuple[int, str, int]:
         """For the other roles: waits for server 0 to announce a new generation, with its host and port."""
         with progress.waiting(), self._order_arrived:
             self._order_arrived.wait_for(lambda: self._store.generation > self._generation)
@@ -119,7 +119,7 @@ class Link:
             match order:
                 case protocol.Start():
                     self._start, self._causes = order, [*self._causes[-MOST_CAUSES:], order.cause]
-                case protocol.StoreOpen():
+                case protocol.RendezvousOpen():
                     self._store = order
                 case protocol.Stop():
                     self.stopping.set()

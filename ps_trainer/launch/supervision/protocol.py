@@ -3,9 +3,9 @@
 A *generation* is one attempt at running all roles together; each restart begins a new one. Reports travel
 from a role to its supervisor and on to the coordinator, whose orders go to every supervisor and its roles.
 
-    a start      Ready, from every rank -> Start -> StoreOpen -> Joined
-    a restart    RoleDied or ContactLost -> Halt -> Start -> StoreOpen -> Joined
-    a new host   Ready, or RankLost for one that is gone -> Halt -> Start -> StoreOpen -> Joined
+    a start      Ready, from every rank -> Start -> RendezvousOpen -> Joined
+    a restart    RoleDied or ContactLost -> Halt -> Start -> RendezvousOpen -> Joined
+    a new host   Ready, or RankLost for one that is gone -> Halt -> Start -> RendezvousOpen -> Joined
     a stop       Signalled -> Stop -> Finished -> Termination
     a failure    Termination, from whoever raised -> Termination, to every supervisor
 
@@ -47,7 +47,7 @@ class Start(Message):
     missing: str | None  # what the job must wait for. Server 0 then only says so, and nobody joins
 
 
-class StoreOpen(Message):
+class RendezvousOpen(Message):
     """Report of server 0, passed on as an order to all roles: join the generation at this store."""
 
     generation: int

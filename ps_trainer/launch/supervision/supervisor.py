@@ -188,7 +188,7 @@ class Supervisor:
             return
         if self._coordinator:
             broadcast(self._peers.values(), order)
-        if isinstance(order, protocol.Start | protocol.StoreOpen | protocol.Stop):
+        if isinstance(order, protocol.Start | protocol.RendezvousOpen | protocol.Stop):
             broadcast([child.channel for child in self._children.values()], order)
         match order:
             case protocol.Start():

@@ -123,7 +123,7 @@ def unmount_and_die(folder, away, supervisor):
 def test_a_refusal_is_waited_out_by_a_process_that_replaces_one_of_a_working_job():
     def ask(follows_commit):
         request = Mock(side_effect=[PermissionError("expired"), "listed"])
-        with outages.riding_out(outages.Patience(60, Event(), lambda _: None, follows_commit)):
+        with outages.waiting_for_outages(outages.OutagePolicy(60, Event(), lambda _: None, follows_commit)):
             return outages.retrying(request, "s3://bucket/data", "list data")
 
     assert ask(follows_commit=True) == "listed"

@@ -132,9 +132,9 @@ def start_as_torchrun_does(stage, port, **environment):
 
 
 def test_under_torchrun_on_one_host_too_even_if_the_temporary_folder_is_too_long(stage):
-    from ps_trainer.wire.all_reduce import open_store
+    from ps_trainer.wire.all_reduce import open_rendezvous
 
-    store = open_store("127.0.0.1")
+    store = open_rendezvous("127.0.0.1")
     (long := stage.folder / ("long" * 20)).mkdir()
     jobs = start_as_torchrun_does(stage, store.port, TORCHELASTIC_USE_AGENT_STORE="True", TMPDIR=str(long))
     assert_private_until_the_end(stage, jobs)

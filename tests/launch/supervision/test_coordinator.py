@@ -12,7 +12,7 @@ from ps_trainer.launch.supervision.protocol import (
     RoleDied,
     Signalled,
     Stop,
-    StoreOpen,
+    RendezvousOpen,
 )
 
 KEEP_SERVERS, REPLACE_ALL = Halt(servers=False), Halt(servers=True)
@@ -24,7 +24,7 @@ def died(generation, server=False):
 
 
 def store_open(generation):
-    return StoreOpen(generation=generation, host="a", port=1)
+    return RendezvousOpen(generation=generation, host="a", port=1)
 
 
 def ready(rank):
