@@ -8,22 +8,18 @@ from collections import deque
 from collections.abc import Iterable
 from contextlib import suppress
 from multiprocessing.connection import wait
-from typing import Self
+from typing import Self, Union
 
-from pydantic import BaseModel
+import msgspec
 
 from ps_trainer.errors import Failure, UserError
 
 LONGEST_LINE = 1 << 22
 SEND_SECONDS = 5.0
-_KINDS: dict[str, type["Message"]] = {}
 
 
-class Message(BaseModel):
-    """Each subclass is one kind of message. It is sent as its name and its fields, and checked on arrival."""
-
-    def __init_subclass__(cls) -> None:
-        _KINDS[cls.__name__] = cls
+class Message(msgspec.Struct, tag=True, tag_field="kind"):
+    """Each direct subclass is one kind of message. Its fields are checked against their types on arrival."""
 
 
 class Done(Message):
@@ -74,9 +70,8 @@ class Channel:
             chunk = self.socket.recv(1 << 16)
             *lines, self._partial_line = (self._partial_line + self._unwrap(chunk)).split(b"\n")
             self.closed = not chunk or len(self._partial_line) > LONGEST_LINE
-            for fields in map(json.loads, lines):
-                self.inbox.append(_KINDS[fields["kind"]].model_validate(fields))
-        except (OSError, ValueError, KeyError, TypeError, RecursionError):
+            self.inbox.extend(map(_decode, lines))
+        except (OSError, ValueError, msgspec.ValidationError, RecursionError):
             self.closed = True
 
     def receive(self, seconds: float) -> Message | None:
@@ -104,7 +99,16 @@ def between_ranks(connection: socket.socket) -> socket.socket:
 
 
 def broadcast(channels: Iterable[Channel], *messages: Message) -> None:
-    # pydantic's own JSON would refuse the surrogates by which Python spells a file name that is not UTF-8.
-    lines = "".join(json.dumps({"kind": type(each).__name__, **vars(each)}) + "\n" for each in messages)
+    lines = b"".join(map(_encode, messages))
     for channel in channels:
-        channel.write(lines.encode())
+        channel.write(lines)
+
+
+def _encode(message: Message) -> bytes:
+    # msgspec's own JSON has no infinity, and refuses the surrogates in a file name that is not UTF-8.
+    return json.dumps(msgspec.to_builtins(message)).encode() + b"\n"
+
+
+def _decode(line: bytes) -> Message:
+    any_message = Union[*Message.__subclasses__()]  # type: ignore[valid-type]
+    return msgspec.convert(json.loads(line), any_message, str_keys=True)

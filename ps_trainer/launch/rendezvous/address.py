@@ -10,6 +10,8 @@ from datetime import timedelta
 from functools import partial
 from typing import Any
 
+import msgspec
+
 from ps_trainer.config.cluster import ClusterSettings, split_address
 from ps_trainer.errors import Failure, UserError
 from ps_trainer.launch.children import in_child
@@ -129,8 +131,8 @@ def _ask_torchrun(placement: Placement, choose: _Choose) -> RendezvousAddress:
     store = TCPStore(host, int(os.environ["MASTER_PORT"]), timeout=timedelta(days=1))
     key = "ps-trainer/address"  # the same in all attempts, since each host counts torchrun's restarts itself
     if placement.rank == 0:
-        store.set(key, choose(host, bool(placement.one_host)).model_dump_json())
-    return RendezvousAddress.model_validate_json(store.get(key))
+        store.set(key, msgspec.json.encode(choose(host, bool(placement.one_host))).decode())
+    return msgspec.json.decode(store.get(key), type=RendezvousAddress)
 
 
 def _choose_address(

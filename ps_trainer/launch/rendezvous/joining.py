@@ -60,7 +60,8 @@ def rejoin(config: Config, placement: Placement, loss: str) -> Answer:
 def _ask(config: Config, placement: Placement, deadline: float, *, returning: bool) -> tuple[Any, Channel]:
     address, rank_0 = _connect(config, placement, deadline)
     with preflight.introducing(config, placement, address.token, rank_0.socket) as request:
-        rank_0.send(request.model_copy(update={"returning": returning}))
+        request.returning = returning
+        rank_0.send(request)
         seconds = placement.join_seconds + preflight.CHECK_SECONDS
         answer = preflight.hear(rank_0, 0, config.cluster.timeout_seconds if returning else seconds)
         if not isinstance(answer, Welcome):

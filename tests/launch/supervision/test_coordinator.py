@@ -9,10 +9,10 @@ from ps_trainer.launch.supervision.protocol import (
     Joined,
     RankLost,
     Ready,
+    RendezvousOpen,
     RoleDied,
     Signalled,
     Stop,
-    RendezvousOpen,
 )
 
 KEEP_SERVERS, REPLACE_ALL = Halt(servers=False), Halt(servers=True)
