@@ -3,21 +3,18 @@
 import gc
 import logging
 import multiprocessing
-import os
 import resource
 import signal
 import socket
-import sys
-import threading
-from collections.abc import Callable
-from multiprocessing.connection import wait
+import time
+from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
-from typing import Any
 
 from ps_trainer.errors import Failure, UserError
 from ps_trainer.launch.allocator import keep_freed_memory
-from ps_trainer.launch.children import describe_exit
-from ps_trainer.launch.signals import STOP_SIGNALS
+from ps_trainer.launch.channel import Channel, Termination
+from ps_trainer.launch.children import Children
 from ps_trainer.serving.dumps import memory_at
 from ps_trainer.serving.http import open_inference
 from ps_trainer.serving.http.loader import run_loader
@@ -31,7 +28,7 @@ log = logging.getLogger("ps_trainer")
 def serve(
     output: str, host: str, port: int, name: str, token: bytes | None, scorers: int, spill_path: Path | None
 ) -> int:
-    """Serves until a signal, and returns the exit status. If one process dies, all stop."""
+    """Serves until a signal, and returns the exit status. Raises if one of the processes dies."""
     memory = memory_at(spill_path, "--spill-path", SharedPages)
     listeners, metrics = _listen(host, port, scorers), ServerMetrics(scorers)
     logging.basicConfig(format="%(asctime)s %(message)s", datefmt="%Y-%m-%d %H:%M:%S")
@@ -42,38 +39,29 @@ def serve(
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     keep_freed_memory(32)
     open_inference.warm_up()
-    gc.freeze()  # or collections would pause requests, and copy the pages that the processes share
+    gc.freeze()  # otherwise garbage collection would pause requests, and copy the shared pages
 
-    # Only this thread takes signals, and only when it asks for them, so none is lost while it forks.
-    awaited = {*STOP_SIGNALS, signal.SIGCHLD}
-    signal.pthread_sigmask(signal.SIG_BLOCK, awaited)
     pipes = [multiprocessing.Pipe() for _ in listeners]
-    children = [
-        _fork(f"scorer {number}", listeners, run_scorer, number, listener, pipe[1], metrics, name, token)
-        for number, (listener, pipe) in enumerate(zip(listeners, pipes, strict=True))
-    ]
-    children.append(
-        _fork("the loader", listeners, run_loader, output, memory, [pipe[0] for pipe in pipes], metrics)
-    )
-    for listener in listeners:
-        listener.close()
-    while (number := signal.sigwait(awaited)) == signal.SIGCHLD:
-        if ended := [child for child in children if not child.is_alive()]:
-            break
-    log.info("stopping")
-    _stop(children)
-    if number != signal.SIGCHLD:
-        return 128 + number
-    if ended[0].exitcode == UserError.exit_status:  # it has printed the cause
-        return UserError.exit_status
-    raise Failure(f"{ended[0].name} {describe_exit(ended[0].exitcode or 0)}")
+    with Children[str]() as children:
+        for number, (listener, (_, loader)) in enumerate(zip(listeners, pipes, strict=True)):
+            scorer = partial(run_scorer, number, listener, loader, metrics, name, token)
+            _start(children, f"scorer {number}", scorer, unused=listeners[number + 1 :])
+            listener.close()
+        _start(
+            children, "the loader", partial(run_loader, output, memory, [end for end, _ in pipes], metrics)
+        )
+        try:
+            return 128 + _wait_for_stop_signal(children)
+        finally:
+            log.info("stopping")
+            _drain(children)
 
 
 def _listen(host: str, port: int, count: int) -> list[socket.socket]:
     """A socket for each scorer, over which the kernel spreads the connections."""
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     try:
-        # Without the trial, a second server would share the port with the first unnoticed.
+        # A first bind without SO_REUSEPORT fails if another server has the port, instead of sharing it.
         with socket.create_server((host, port), family=family) as trial:
             address = trial.getsockname()
         return [socket.create_server(address, family=family, reuse_port=True) for _ in range(count)]
@@ -84,35 +72,35 @@ def _listen(host: str, port: int, count: int) -> list[socket.socket]:
         ) from None
 
 
-def _fork(name: str, listeners: list[socket.socket], run: Callable[..., None], *arguments: Any) -> Any:
-    def main() -> None:
-        for listener in listeners:
-            if listener not in arguments:  # or it would go on taking connections after its scorer closed it
-                listener.close()
-        signal.signal(signal.SIGINT, signal.SIG_DFL)
-        signal.pthread_sigmask(signal.SIG_SETMASK, ())
-        threading.Thread(target=_end_with_parent, daemon=True).start()
+def _start(
+    children: Children[str], name: str, run: Callable[[], None], unused: Sequence[socket.socket] = ()
+) -> None:
+    def main(parent: Channel) -> None:
+        for listener in unused:  # an inherited copy would keep accepting after its scorer has closed it
+            listener.close()
         try:
-            run(*arguments)
-        except Failure as failure:
-            print(f"error: {failure}", file=sys.stderr)
-            sys.exit(failure.exit_status)
+            run()
+        except Exception as error:
+            parent.send(Termination.of(error, name))
 
-    child = multiprocessing.get_context("fork").Process(target=main, name=name)
-    child.start()
-    return child
+    children.start(name, main, ignores_sigterm=False)
 
 
-def _end_with_parent() -> None:
-    parent = multiprocessing.parent_process()
-    assert parent
-    wait([parent.sentinel])
-    os.kill(os.getpid(), signal.SIGTERM)
+def _wait_for_stop_signal(children: Children[str]) -> int:
+    """Returns the signal's number, or raises the failure of the first child that ends."""
+    while not (stop_signals := children.wait(1.0)[1]):
+        for name, child in children.items():
+            if child.has_ended():
+                if isinstance(ending := child.channel.receive(0), Termination):
+                    raise ending.exception()
+                raise Failure(f"{name} {children.pop(name).end()}")
+    return stop_signals[0]
 
 
-def _stop(children: list[Any]) -> None:
-    for child in children:
-        child.terminate()
-    for child in children:
-        child.join(DRAIN_SECONDS + 5)
-        child.kill()
+def _drain(children: Children[str]) -> None:
+    """Gives the scorers time to answer the requests in flight."""
+    children.signal(signal.SIGTERM)
+    deadline = time.monotonic() + DRAIN_SECONDS + 5
+    for child in children.values():
+        while child.channel.receive(deadline - time.monotonic()):  # None once the child has exited
+            pass

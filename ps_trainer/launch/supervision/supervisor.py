@@ -7,21 +7,18 @@ safe only while this process has one thread and never touches RPC, CUDA, OpenMP 
 import gc
 import os
 import signal
-import socket
 import time
 from collections.abc import Callable
 from functools import partial
-from multiprocessing.connection import wait
-from typing import Any
 
 from ps_trainer.config import Config
 from ps_trainer.launch.allocator import keep_freed_memory
 from ps_trainer.launch.channel import Channel, Message, Termination, broadcast
-from ps_trainer.launch.children import Child
+from ps_trainer.launch.children import Children
 from ps_trainer.launch.plan import RankPlan, Role
 from ps_trainer.launch.private_folder import remove_folder
 from ps_trainer.launch.rendezvous.reception import Reception
-from ps_trainer.launch.signals import STOP_SIGNALS, handling, signal_socket
+from ps_trainer.launch.signals import STOP_SIGNALS, handling
 from ps_trainer.launch.supervision import protocol
 from ps_trainer.launch.supervision.coordinator import Coordinator
 from ps_trainer.launch.supervision.link import Link, beat_seconds
@@ -45,13 +42,14 @@ class Supervisor:
         self._coordinator = None if plan.rank else Coordinator(config.cluster, plan.hosts, survives)
         self._timeout = config.cluster.timeout_seconds
         self._interval = beat_seconds(self._timeout)
-        self._children: dict[Role, Child] = {}
+        self._children = Children[Role]()
         self._interrupted = False
         self._stop_status = 0
         self._generation = 0
         self._ending: Termination | None = None
         self._now = self._next_beat = 0.0
-        self._silent_at = dict.fromkeys(peers.values(), LOADING_SECONDS)  # for each peer and each role
+        self._silent_at: dict[Role | int, float] = dict.fromkeys(peers, LOADING_SECONDS)
+        """For each role and each peer's rank: the time by which it must next be heard from."""
 
     def run(self, load: Load) -> Termination:
         """Runs the job until it ends. No role is left alive."""
@@ -65,18 +63,15 @@ class Supervisor:
             if self._plan.is_late:  # the job goes on without this rank
                 return first_report
         gc.freeze()  # or each fork's collector would copy every page of what is loaded
-        try:
-            with signal_socket() as signals:
-                self._report(first_report)
-                while self._ending is None:
-                    self._wait(signals)
-                    self._check_roles()
-                    self._check_peers()
-                    if self._coordinator:
-                        self._obey(self._coordinator.tick(self._now))
-                return self._ending
-        finally:
-            self._halt(servers=True)
+        with self._children:
+            self._report(first_report)
+            while self._ending is None:
+                self._wait()
+                self._check_roles()
+                self._check_peers()
+                if self._coordinator:
+                    self._obey(self._coordinator.tick(self._now))
+            return self._ending
 
     def _exit_at_once(self, number: int) -> None:
         if self._plan.folder and self._coordinator:
@@ -90,7 +85,7 @@ class Supervisor:
         )
         return protocol.Ready(rank=rank, name=self._name(rank), servers=servers, workers=workers)
 
-    def _wait(self, signals: socket.socket) -> None:
+    def _wait(self) -> None:
         """Sleeps until something arrives or is due, and reads what has arrived."""
         if self._now >= self._next_beat:
             self._next_beat = self._now + self._interval
@@ -98,22 +93,20 @@ class Supervisor:
         due = min(self._next_beat, self._coordinator.next_deadline if self._coordinator else self._next_beat)
         # A rank that comes late checks the output by what server 0 writes there, so it waits for the start.
         reception = self._reception if self._generation else None
-        sources: list[Any] = [signals, *self._silent_at, *(reception.door.sources if reception else ())]
+        sources = [*self._peers.values(), *(reception.door.sources if reception else ())]
         began = time.monotonic()
-        ready: list[Any] = wait(sources, due - self._now)
+        ready, stop_signals = self._children.wait(due - self._now, sources)
         # The clock advances by one interval at most, so a supervisor that was frozen itself does not take
         # that time for the silence of others.
         self._now += min(time.monotonic() - began, self._interval)
-        for channel in ready:
-            if channel in self._silent_at:
-                channel.read()
-                self._silent_at[channel] = self._now + self._timeout
+        heard = [role for role, child in self._children.items() if child.channel in ready]
+        for sender in (*heard, *(rank for rank, peer in self._peers.items() if peer in ready)):
+            self._silent_at[sender] = self._now + self._timeout
         for arrival in reception.admit(ready) if reception else ():
             self._plan.hosts[arrival.rank] = arrival.host_name
-            self._silent_at[self._peers[arrival.rank]] = self._now + LOADING_SECONDS
-        if signals in ready:
-            for number in signals.recv(64):
-                self._on_signal(number)
+            self._silent_at[arrival.rank] = self._now + LOADING_SECONDS
+        for number in stop_signals:
+            self._on_stop_signal(number)
 
     def _check_roles(self) -> None:
         for role, child in list(self._children.items()):
@@ -129,13 +122,13 @@ class Supervisor:
                     self._report(message)
             if role not in self._children:  # a report above led to a Halt, which killed this role
                 continue
-            if self._now > self._silent_at[channel]:
+            if self._now > self._silent_at[role]:
                 self._replace(role, f"was silent for {self._timeout:g} seconds")
-            elif channel.closed or child.has_ended():
+            elif child.has_ended():
                 self._replace(role)
 
     def _replace(self, role: Role, why: str | None = None) -> None:
-        pid, how = self._children[role].pid, self._end_role(role)
+        pid, how = self._children[role].pid, self._children.pop(role).end()
         cause = f"{role} (pid {pid} on {self._plan.hosts[self._plan.rank]}) {why or how}"
         self._report(
             protocol.RoleDied(generation=self._generation, cause=cause, was_server=role.kind == "server")
@@ -145,7 +138,7 @@ class Supervisor:
         for rank, peer in list(self._peers.items()):
             while peer.inbox:
                 (self._report if self._coordinator else self._obey)(peer.inbox.popleft())
-            if peer.closed or self._now > self._silent_at[peer]:
+            if peer.closed or self._now > self._silent_at[rank]:
                 self._lose(
                     rank, f"{self._name(rank)} {'is gone' if peer.closed else 'has stopped answering'}"
                 )
@@ -155,26 +148,19 @@ class Supervisor:
             error = f"{cause}, so the job ends; launch it again to resume"
             self._obey(Termination(status=1, error=error, lost_rank=rank))
         elif rank:
-            peer = self._peers.pop(rank)
-            del self._silent_at[peer]
-            peer.close()
+            self._peers.pop(rank).close()
             self._report(protocol.RankLost(rank=rank, cause=cause))
         elif self._stop_status:
             self._obey(Termination(status=self._stop_status))
         else:
             self._obey(Termination(status=1, error=cause, lost_rank=0))
 
-    def _on_signal(self, number: int) -> None:
-        if number == signal.SIGTSTP:  # Ctrl-Z does not reach the roles' own process groups
-            self._signal_roles(signal.SIGSTOP)
-            os.kill(os.getpid(), signal.SIGSTOP)
-            self._signal_roles(signal.SIGCONT)
-        elif number in STOP_SIGNALS:
-            # Each rank counts its own Ctrl-Cs, since a launcher passes a single one on to every rank.
-            again = self._interrupted and number == signal.SIGINT
-            self._interrupted |= number == signal.SIGINT
-            self._stop_status = 128 + number
-            self._report(protocol.Signalled(number=number, again=again))
+    def _on_stop_signal(self, number: int) -> None:
+        # Each rank counts its own Ctrl-Cs, since a launcher passes a single one on to every rank.
+        again = self._interrupted and number == signal.SIGINT
+        self._interrupted |= number == signal.SIGINT
+        self._stop_status = 128 + number
+        self._report(protocol.Signalled(number=number, again=again))
 
     def _report(self, report: Message) -> None:
         if self._coordinator:
@@ -196,40 +182,22 @@ class Supervisor:
                 for role in self._plan.roles:
                     numbers = order.servers if role.kind == "server" else order.workers
                     if role.number in numbers and role not in self._children:
-                        child = self._children[role] = Child(partial(self._run_role, role, order))
-                        self._silent_at[child.channel] = self._now + self._timeout
+                        self._children.start(role, partial(self._run_role, role, order))
+                        self._silent_at[role] = self._now + self._timeout
             case protocol.Halt():
-                self._halt(servers=order.servers)
+                self._children.end(role for role in self._children if order.servers or role.kind == "worker")
             case Termination():
                 self._ending = order
-                self._halt(servers=True)
+                self._children.end(self._children)
 
     def _run_role(self, role: Role, start: protocol.Start, channel: Channel) -> None:
         """Runs in the fork, and never returns."""
-        for sibling in self._children.values():
-            sibling.close_descriptors()
         for peer in self._peers.values():
             peer.close()
         if self._reception:
             self._reception.door.close()
         keep_freed_memory(128 if role.kind == "worker" else 16)
         Link(channel, self._plan, role, start, self._config.cluster).run(partial(self._play, self._config))
-
-    def _signal_roles(self, number: int) -> None:
-        for child in self._children.values():
-            child.signal(number)
-
-    def _halt(self, *, servers: bool) -> None:
-        roles = [role for role in self._children if servers or role.kind == "worker"]
-        for role in roles:  # all are killed before any is waited for, so none reports losing another
-            self._children[role].signal(signal.SIGKILL)
-        for role in roles:
-            self._end_role(role)
-
-    def _end_role(self, role: Role) -> str:
-        child = self._children.pop(role)
-        del self._silent_at[child.channel]
-        return child.end()
 
     def _name(self, rank: int) -> str:
         return f"rank {rank} on {self._plan.hosts[rank]}"
