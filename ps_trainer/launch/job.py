@@ -20,7 +20,7 @@ from ps_trainer.launch.rendezvous.cores import keep_libraries_single_threaded
 from ps_trainer.launch.rendezvous.joining import join, rejoin
 from ps_trainer.launch.rendezvous.messages import Welcome
 from ps_trainer.launch.rendezvous.placement import Placement, find_placement
-from ps_trainer.launch.rendezvous.reception import Reception
+from ps_trainer.launch.rendezvous.server import RendezvousServer
 from ps_trainer.launch.security import prepare_transport, what_stays_open
 from ps_trainer.launch.signals import STOP_SIGNALS, handling
 from ps_trainer.launch.supervision.supervisor import Load, Play, Supervisor
@@ -76,13 +76,13 @@ def _run_alone(config: Config, secret: Secret | None, load: Load) -> Termination
 def _run_rank_0(config: Config, placement: Placement, load: Load) -> Termination:
     with ExitStack() as stack:
         with _exiting_on_signals():
-            reception = Reception(config, placement, stack)
-            outcome = reception.start()
+            rendezvous = RendezvousServer(config, placement, stack)
+            outcome = rendezvous.start()
         if isinstance(outcome, Welcome):
             plan = rank_plan(config.cluster, outcome, 0, placement.secret)
-            outcome = _supervise(config, plan, reception.peers, load, reception)
+            outcome = _supervise(config, plan, rendezvous.peers, load, rendezvous)
     # Launchers kill all ranks once one exits with an error, so rank 0, which prints it, must exit first.
-    for peer in reception.peers.values():
+    for peer in rendezvous.peers.values():
         peer.socket.detach()  # the connection now closes only when this process exits
     return outcome
 
@@ -110,7 +110,11 @@ def _exiting_on_signals() -> AbstractContextManager[None]:
 
 
 def _supervise(
-    config: Config, plan: RankPlan, peers: dict[int, Channel], load: Load, reception: Reception | None = None
+    config: Config,
+    plan: RankPlan,
+    peers: dict[int, Channel],
+    load: Load,
+    rendezvous: RendezvousServer | None = None,
 ) -> Termination:
     if plan.rank == 0:
         for warning in what_stays_open(config, plan.secret, over_tcp=not plan.folder):
@@ -118,7 +122,7 @@ def _supervise(
     interface = network.interface_of(plan.address) or "lo"
     os.environ.update(TP_SOCKET_IFNAME=interface, GLOO_SOCKET_IFNAME=interface)
     os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={interface}")
-    ending = Supervisor(config, plan, peers, reception).run(load)
+    ending = Supervisor(config, plan, peers, rendezvous).run(load)
     if plan.rank == 0 and ending.error is not None:
         from ps_trainer.monitor.live.monitor import record_failure
 

@@ -155,9 +155,9 @@ class Lease:
         if claim.has_ended:
             return True
         # The holder's clock may be off, so even a claim that looks old is watched for a few renewals.
-        patience = min(max(claim.renewed + STALE_SECONDS - time.time(), 3 * RENEW_SECONDS), STALE_SECONDS)
-        log.warning("pid %d on %s holds the output; waiting up to %.0f s", claim.pid, claim.host, patience)
-        deadline = time.monotonic() + patience
+        max_wait = min(max(claim.renewed + STALE_SECONDS - time.time(), 3 * RENEW_SECONDS), STALE_SECONDS)
+        log.warning("pid %d on %s holds the output; waiting up to %.0f s", claim.pid, claim.host, max_wait)
+        deadline = time.monotonic() + max_wait
         while time.monotonic() < deadline:
             time.sleep(RENEW_SECONDS / 8)
             latest_number, latest = _highest_claim(self._output)

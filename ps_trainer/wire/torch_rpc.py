@@ -31,8 +31,8 @@ class TorchRpc(Transport):
         _restrict_unpickling()
 
     def listen(self, host: str) -> int:
-        self._hosted_store = open_rendezvous(host, self._timeout)
-        return self._hosted_store.port
+        self._rendezvous = open_rendezvous(host, self._timeout)
+        return self._rendezvous.port
 
     def _connect(self, host: str, port: int, size: int) -> None:
         if rpc.api._is_current_rpc_agent_set():
@@ -42,8 +42,8 @@ class TorchRpc(Transport):
             num_worker_threads=_THREADS, _transports=["uv"], _channels=["basic"]
         )
         try:
-            store = dist.TCPStore(host, port, timeout=self._timeout)
-            agent = rpc.TensorPipeAgent(store, f"rank{self.rank}", self.rank, size, options, {}, [])
+            rendezvous = dist.TCPStore(host, port, timeout=self._timeout)
+            agent = rpc.TensorPipeAgent(rendezvous, f"rank{self.rank}", self.rank, size, options, {}, [])
             rpc.api._init_rpc_states(agent)
         except RuntimeError as error:
             raise _lost(error) from None

@@ -1,4 +1,4 @@
-"""Finds the address at which rank 0 waits for the other ranks. MPI and torchrun's store only pass it on."""
+"""Finds the address at which rank 0 waits for the other ranks. MPI and torchrun only pass it on."""
 
 import os
 import secrets
@@ -39,7 +39,7 @@ def open_address(
         address = find_address(settings, placement, listeners)
         if address.folder:
             stack.enter_context(private_folder(address.folder))
-            listeners[socket.AF_UNIX].bind(address.door_path)
+            listeners[socket.AF_UNIX].bind(address.socket_path)
             listeners[socket.AF_UNIX].listen(socket.SOMAXCONN)
         chosen = (
             each for each in listeners.values() if each.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN)
@@ -128,11 +128,11 @@ def _ask_torchrun(placement: Placement, choose: _Choose) -> RendezvousAddress:
     from torch.distributed import TCPStore
 
     host = os.environ["MASTER_ADDR"]
-    store = TCPStore(host, int(os.environ["MASTER_PORT"]), timeout=timedelta(days=1))
+    agent = TCPStore(host, int(os.environ["MASTER_PORT"]), timeout=timedelta(days=1))
     key = "ps-trainer/address"  # the same in all attempts, since each host counts torchrun's restarts itself
     if placement.rank == 0:
-        store.set(key, msgspec.json.encode(choose(host, bool(placement.one_host))).decode())
-    return msgspec.json.decode(store.get(key), type=RendezvousAddress)
+        agent.set(key, msgspec.json.encode(choose(host, bool(placement.one_host))).decode())
+    return msgspec.json.decode(agent.get(key), type=RendezvousAddress)
 
 
 def _choose_address(

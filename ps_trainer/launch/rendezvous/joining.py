@@ -21,11 +21,11 @@ log = logging.getLogger("ps_trainer")
 RETRY_SECONDS = 0.1
 CONNECT_SECONDS = 5.0
 
-Answer = tuple[Welcome | Termination, Channel]
+JoinReply = tuple[Welcome | Termination, Channel]
 """What rank 0 said, and the connection to it."""
 
 
-def join(config: Config, placement: Placement) -> Answer:
+def join(config: Config, placement: Placement) -> JoinReply:
     deadline, warned = time.monotonic() + placement.join_seconds, False
     while True:
         answer, rank_0 = _ask(config, placement, deadline, returning=False)
@@ -42,7 +42,7 @@ def join(config: Config, placement: Placement) -> Answer:
         time.sleep(RETRY_SECONDS)
 
 
-def rejoin(config: Config, placement: Placement, loss: str) -> Answer:
+def rejoin(config: Config, placement: Placement, loss: str) -> JoinReply:
     """Waits for rank 0 or its replacement. Only a refusal that no further try can mend ends that early."""
     minutes = config.cluster.outage_minutes
     log.warning("%s; waiting up to %g minutes for it or its replacement", loss, minutes)
@@ -84,7 +84,7 @@ def _ask(config: Config, placement: Placement, deadline: float, *, returning: bo
 def _connect(config: Config, placement: Placement, deadline: float) -> tuple[RendezvousAddress, Channel]:
     address = None
     while True:
-        # torchrun's store outlives a restart, and holds the old address until the new rank 0 replaces it.
+        # torchrun keeps the old address across a restart, until the new rank 0 replaces it.
         if address is None or placement.launcher == "torchrun":
             address = find_address(config.cluster, placement, {})
         try:
@@ -101,7 +101,7 @@ def _dial(config: Config, placement: Placement, address: RendezvousAddress) -> s
     if address.folder:
         check_private(address.folder)
         with socket.socket(socket.AF_UNIX) as connection:
-            connection.connect(address.door_path)
+            connection.connect(address.socket_path)
             return connection.dup()
     host = network.look_up(address.host)
     if network.is_loopback(host):  # rank 0 is on this host, but may listen on another interface

@@ -17,11 +17,11 @@ class RendezvousAddress(Message):
     """If it is set, the whole job has Unix sockets in it, and no port."""
 
     @property
-    def door_path(self) -> str:
-        return f"{self.folder}/door"
+    def socket_path(self) -> str:
+        return f"{self.folder}/join"
 
     def __str__(self) -> str:
-        return self.door_path if self.folder else with_port(self.host, self.port)
+        return self.socket_path if self.folder else with_port(self.host, self.port)
 
 
 class Location(NamedTuple):

@@ -125,8 +125,8 @@ class Coordinator:
         if missing and self._stop_status:
             return Termination(status=self._stop_status)
         self._start_at, self._running, self._forming = math.inf, True, not missing
-        patience = 60 * self._settings.outage_minutes
-        self._give_up_at = min(self._give_up_at, now + patience) if missing else math.inf
+        max_wait = 60 * self._settings.outage_minutes
+        self._give_up_at = min(self._give_up_at, now + max_wait) if missing else math.inf
         return protocol.Start(
             generation=self._generation,
             cause=self._cause,

@@ -39,15 +39,15 @@ class Link:
         """Whether the job had committed before this role was forked."""
         self._channel, self._sending, self._order_arrived = channel, threading.Lock(), threading.Condition()
         self._start = start  # the newest order of each kind
-        self._store = protocol.RendezvousOpen(generation=0, host="", port=0)
+        self._rendezvous = protocol.RendezvousOpen(generation=0, host="", port=0)
         self._causes = [start.cause]
         self._generation = 0  # the one that this role last set out to join
         self._forked_in = start.generation
         if start.stopping:
             self.stopping.set()
         # The other ranks give up a supervisor that freezes. Its roles must then die, to free the output.
-        patience = math.inf if plan.is_alone else settings.timeout_seconds
-        arguments = beat_seconds(settings.timeout_seconds), patience, settings.stall_seconds
+        max_silence = math.inf if plan.is_alone else settings.timeout_seconds
+        arguments = beat_seconds(settings.timeout_seconds), max_silence, settings.stall_seconds
         threading.Thread(target=self._listen, args=arguments, name="link", daemon=True).start()
 
     @property
@@ -64,7 +64,7 @@ class Link:
             return self._generation, list(filter(None, causes)), self._start.missing
 
     def announce(self, generation: int, port: int) -> None:
-        """For server 0: tells the other roles that the generation's store is open at this port."""
+        """For server 0: tells the other roles that the generation's rendezvous is open at this port."""
         self._send(protocol.RendezvousOpen(generation=generation, host=self.address, port=port))
 
     def joined(self) -> None:
@@ -73,9 +73,9 @@ class Link:
     def next_rendezvous(self) -> tuple[int, str, int]:
         """For the other roles: waits for server 0 to announce a new generation, with its host and port."""
         with progress.waiting(), self._order_arrived:
-            self._order_arrived.wait_for(lambda: self._store.generation > self._generation)
-            self._generation, self.workers = self._store.generation, self._start.workers
-            return self._generation, self._store.host, self._store.port
+            self._order_arrived.wait_for(lambda: self._rendezvous.generation > self._generation)
+            self._generation, self.workers = self._rendezvous.generation, self._start.workers
+            return self._generation, self._rendezvous.host, self._rendezvous.port
 
     def lost(self, reason: str) -> None:
         """Reports a transport error. That ends this role's generation, if nothing else has ended it."""
@@ -101,10 +101,10 @@ class Link:
         with self._sending:
             self._channel.send(report)
 
-    def _listen(self, interval: float, patience: float, stall_seconds: float) -> None:
+    def _listen(self, interval: float, max_silence: float, stall_seconds: float) -> None:
         """Kills this role and all that it started once the supervisor is gone, or silent for too long."""
         unanswered = 0  # counted in beats, so that the time that this process spends frozen does not count
-        while not self._channel.closed and unanswered * interval <= patience:
+        while not self._channel.closed and unanswered * interval <= max_silence:
             stack = progress.find_stall(interval, stall_seconds + interval)
             self._send(protocol.Stalled(stack=stack) if stack else protocol.Heartbeat())
             unanswered += 1
@@ -120,7 +120,7 @@ class Link:
                 case protocol.Start():
                     self._start, self._causes = order, [*self._causes[-MOST_CAUSES:], order.cause]
                 case protocol.RendezvousOpen():
-                    self._store = order
+                    self._rendezvous = order
                 case protocol.Stop():
                     self.stopping.set()
             self._order_arrived.notify_all()

@@ -48,7 +48,7 @@ class Start(Message):
 
 
 class RendezvousOpen(Message):
-    """Report of server 0, passed on as an order to all roles: join the generation at this store."""
+    """Report of server 0, passed on as an order to all roles: the generation's rendezvous is here."""
 
     generation: int
     host: str

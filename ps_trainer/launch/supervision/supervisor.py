@@ -17,7 +17,7 @@ from ps_trainer.launch.channel import Channel, Message, Termination, broadcast
 from ps_trainer.launch.children import Children
 from ps_trainer.launch.plan import RankPlan, Role
 from ps_trainer.launch.private_folder import remove_folder
-from ps_trainer.launch.rendezvous.reception import Reception
+from ps_trainer.launch.rendezvous.server import RendezvousServer
 from ps_trainer.launch.signals import STOP_SIGNALS, handling
 from ps_trainer.launch.supervision import protocol
 from ps_trainer.launch.supervision.coordinator import Coordinator
@@ -34,10 +34,10 @@ Load = Callable[[Config], Play]
 
 class Supervisor:
     def __init__(
-        self, config: Config, plan: RankPlan, peers: dict[int, Channel], reception: Reception | None
+        self, config: Config, plan: RankPlan, peers: dict[int, Channel], rendezvous: RendezvousServer | None
     ) -> None:
         """Rank 0 has the coordinator, and every other rank as a peer. The others have only rank 0 as one."""
-        self._config, self._plan, self._peers, self._reception = config, plan, peers, reception
+        self._config, self._plan, self._peers, self._rendezvous = config, plan, peers, rendezvous
         survives = STRATEGIES[config.train.strategy].survives_worker_loss
         self._coordinator = None if plan.rank else Coordinator(config.cluster, plan.hosts, survives)
         self._timeout = config.cluster.timeout_seconds
@@ -92,8 +92,8 @@ class Supervisor:
             broadcast(self._peers.values(), protocol.Heartbeat())
         due = min(self._next_beat, self._coordinator.next_deadline if self._coordinator else self._next_beat)
         # A rank that comes late checks the output by what server 0 writes there, so it waits for the start.
-        reception = self._reception if self._generation else None
-        sources = [*self._peers.values(), *(reception.door.sources if reception else ())]
+        rendezvous = self._rendezvous if self._generation else None
+        sources = [*self._peers.values(), *(rendezvous.acceptor.sources if rendezvous else ())]
         began = time.monotonic()
         ready, stop_signals = self._children.wait(due - self._now, sources)
         # The clock advances by one interval at most, so a supervisor that was frozen itself does not take
@@ -102,7 +102,7 @@ class Supervisor:
         heard = [role for role, child in self._children.items() if child.channel in ready]
         for sender in (*heard, *(rank for rank, peer in self._peers.items() if peer in ready)):
             self._silent_at[sender] = self._now + self._timeout
-        for arrival in reception.admit(ready) if reception else ():
+        for arrival in rendezvous.admit(ready) if rendezvous else ():
             self._plan.hosts[arrival.rank] = arrival.host_name
             self._silent_at[arrival.rank] = self._now + LOADING_SECONDS
         for number in stop_signals:
@@ -194,8 +194,8 @@ class Supervisor:
         """Runs in the fork, and never returns."""
         for peer in self._peers.values():
             peer.close()
-        if self._reception:
-            self._reception.door.close()
+        if self._rendezvous:
+            self._rendezvous.acceptor.close()
         keep_freed_memory(128 if role.kind == "worker" else 16)
         Link(channel, self._plan, role, start, self._config.cluster).run(partial(self._play, self._config))
 

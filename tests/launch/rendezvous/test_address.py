@@ -9,9 +9,9 @@ def test_ranks_meet_after_a_restart_by_torchrun_although_their_hosts_count_resta
 
     with socket.create_server(("127.0.0.1", 0)) as server:
         port = server.getsockname()[1]
-        store = TCPStore("127.0.0.1", port, is_master=True, master_listen_fd=server.detach())
+        agent = TCPStore("127.0.0.1", port, is_master=True, master_listen_fd=server.detach())
     # The last attempt has left its address, at which nobody listens any more.
-    store.set("ps-trainer/address", f'{{"host": "127.0.0.1", "port": {free_port()}, "token": "old"}}')
+    agent.set("ps-trainer/address", f'{{"host": "127.0.0.1", "port": {free_port()}, "token": "old"}}')
     torchrun = {"WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": "2", "TORCHELASTIC_USE_AGENT_STORE": "True"}
     torchrun |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port)}
     stage.cue("server-0", "finish")

@@ -73,30 +73,30 @@ def test_a_rank_returns_to_a_new_rank_0_only_if_that_has_the_same_secret(stage, 
 
 def test_rank_0_hears_nothing_from_a_caller_that_trusts_it_but_lacks_the_secret():
     near, far = socket.socketpair()
-    door, careless = TlsChannel(near, Secret(b"a" * 32), accepted=True), ssl.create_default_context()
+    rank_0, careless = TlsChannel(near, Secret(b"a" * 32), accepted=True), ssl.create_default_context()
     careless.check_hostname, careless.verify_mode = False, ssl.CERT_NONE
     far.setblocking(False)
     with near, careless.wrap_socket(far, do_handshake_on_connect=False) as caller:
         with pytest.raises(ssl.SSLWantReadError):
             caller.do_handshake()
-        door.read()
+        rank_0.read()
         caller.do_handshake()
         caller.sendall(b'{"kind": "Done"}\n')
-        assert (door.receive(60), door.closed) == (None, True)
+        assert (rank_0.receive(60), rank_0.closed) == (None, True)
 
 
 def test_messages_of_any_size_pass_encrypted_even_if_they_were_sent_before_the_handshake():
     near, far = socket.socketpair()
     with near, far:
         secret, sent = Secret(b"a" * 32), [Termination(status=1, error="private" * 10_000), Done()]
-        door, caller = TlsChannel(near, secret, accepted=True), TlsChannel(far, secret, accepted=False)
+        rank_0, caller = TlsChannel(near, secret, accepted=True), TlsChannel(far, secret, accepted=False)
         for message in sent:
             caller.send(message)
-        door.read()
+        rank_0.read()
         caller.read()
         passing = near.recv(1 << 20, socket.MSG_PEEK)
         assert len(passing) > 70_000 and b"private" not in passing
-        assert [door.receive(60), door.receive(60)] == sent
+        assert [rank_0.receive(60), rank_0.receive(60)] == sent
 
 
 def assert_private_until_the_end(stage, jobs):
@@ -134,9 +134,9 @@ def start_as_torchrun_does(stage, port, **environment):
 def test_under_torchrun_on_one_host_too_even_if_the_temporary_folder_is_too_long(stage):
     from ps_trainer.wire.all_reduce import open_rendezvous
 
-    store = open_rendezvous("127.0.0.1")
+    agent = open_rendezvous("127.0.0.1")
     (long := stage.folder / ("long" * 20)).mkdir()
-    jobs = start_as_torchrun_does(stage, store.port, TORCHELASTIC_USE_AGENT_STORE="True", TMPDIR=str(long))
+    jobs = start_as_torchrun_does(stage, agent.port, TORCHELASTIC_USE_AGENT_STORE="True", TMPDIR=str(long))
     assert_private_until_the_end(stage, jobs)
 
 

@@ -23,7 +23,7 @@ def died(generation, server=False):
     return RoleDied(generation=generation, cause="a death", was_server=server)
 
 
-def store_open(generation):
+def rendezvous_open(generation):
     return RendezvousOpen(generation=generation, host="a", port=1)
 
 
@@ -54,7 +54,7 @@ def test_servers_are_kept_only_if_they_can_survive_and_just_a_worker_died(
 ):
     coordinator = running(survives_worker_loss)
     if joining:
-        assert coordinator.hear(store_open(1), 1) == store_open(1)
+        assert coordinator.hear(rendezvous_open(1), 1) == rendezvous_open(1)
     kept = (survives_worker_loss, server, joining) == (True, False, False)
     assert coordinator.hear(died(1, server), 2) == (KEEP_SERVERS if kept else REPLACE_ALL)
 
@@ -95,7 +95,7 @@ def test_news_from_a_past_generation_starts_no_other():
     assert coordinator.tick(20) is None
 
 
-@pytest.mark.parametrize("report", [died(1, server=True), store_open(1)], ids=["died", "joins the past"])
+@pytest.mark.parametrize("report", [died(1, server=True), rendezvous_open(1)], ids=["died", "joins the past"])
 def test_a_kept_server_that_proves_useless_is_replaced_at_no_further_cost(report):
     coordinator = running(max_restarts=2)
     assert coordinator.hear(died(1), 1) == KEEP_SERVERS
@@ -106,7 +106,7 @@ def test_a_kept_server_that_proves_useless_is_replaced_at_no_further_cost(report
 
 def test_a_join_that_never_ends_restarts_everything():
     coordinator = running(timeout_seconds=20)
-    coordinator.hear(store_open(1), 1)
+    coordinator.hear(rendezvous_open(1), 1)
     assert coordinator.tick(40) is None
     assert coordinator.tick(41) == REPLACE_ALL
     assert "did not all join within 40 seconds" in coordinator.tick(41).cause
@@ -135,11 +135,11 @@ def test_workers_come_and_go_without_spending_restarts(survives_worker_loss, hal
         assert coordinator.hear(Joined(generation=start.generation), 1) is None
 
 
-@pytest.mark.parametrize("store_is_open", [False, True])
-def test_a_host_that_arrives_during_a_join_waits_for_its_end_so_that_the_servers_are_kept(store_is_open):
+@pytest.mark.parametrize("rendezvous_is_open", [False, True])
+def test_a_host_that_arrives_during_a_join_waits_for_its_end_so_that_the_servers_are_kept(rendezvous_is_open):
     coordinator = running(**ELASTIC)
-    if store_is_open:
-        coordinator.hear(store_open(1), 1)
+    if rendezvous_is_open:
+        coordinator.hear(rendezvous_open(1), 1)
     assert coordinator.hear(ready(7), 1) is None
     assert coordinator.hear(Joined(generation=1), 2) == KEEP_SERVERS
     start = coordinator.tick(2)

@@ -12,8 +12,8 @@ from ps_trainer.config import Config
 from ps_trainer.errors import Failure, UserError
 from ps_trainer.launch.channel import Channel, Done, Termination, broadcast
 from ps_trainer.launch.rendezvous import network, preflight
+from ps_trainer.launch.rendezvous.acceptor import Acceptor
 from ps_trainer.launch.rendezvous.address import open_address, too_late
-from ps_trainer.launch.rendezvous.door import Door
 from ps_trainer.launch.rendezvous.messages import JoinRequest, Location, RankTaken, Welcome
 from ps_trainer.launch.rendezvous.placement import Placement
 
@@ -23,14 +23,14 @@ RETURN_SECONDS = 0.5
 """How long a rank 0 that replaces another waits for more ranks, once the first of them has returned."""
 
 
-class Reception:
+class RendezvousServer:
     def __init__(self, config: Config, placement: Placement, stack: ExitStack) -> None:
         """What must last for the whole job goes on `stack`."""
         self._config, self._placement, self._job = config, placement, secrets.token_hex(8)
         self.peers: dict[int, Channel] = {}
         """By rank. The supervisor removes those that it loses."""
         self._address, self._listener = open_address(config.cluster, placement, stack)
-        self.door = Door(self._listener, self._address.token, placement.secret, placement.size)
+        self.acceptor = Acceptor(self._listener, self._address.token, placement.secret, placement.size)
         self._requests: dict[int, JoinRequest] = {}
         self._on_loopback = False
 
@@ -50,13 +50,13 @@ class Reception:
             return ending
         finally:
             if not config.cluster.is_elastic:
-                self.door.close()
+                self.acceptor.close()
         broadcast(self.peers.values(), Done())
         return self._welcome(is_running=False)
 
     def admit(self, ready: list[Any]) -> Iterator[Location]:
         """Answers those who ask to join the running job, and yields the ones that are now among `peers`."""
-        for request, channel in self.door.arrivals(ready):
+        for request, channel in self.acceptor.arrivals(ready):
             rank = request.location.rank
             try:
                 preflight.check_fit(request, self._requests[0], self._on_loopback)
@@ -85,7 +85,7 @@ class Reception:
                     raise too_late(who_failed, self._address, self._placement)
                 log.warning("%s arrive in time, and may join later", who_failed)
                 return
-            for request, channel in self.door.arrivals(wait(self.door.sources, left)):
+            for request, channel in self.acceptor.arrivals(wait(self.acceptor.sources, left)):
                 self._enter(request, channel)
                 if request.returning and not replaces:
                     deadline, replaces = time.monotonic() + RETURN_SECONDS, True

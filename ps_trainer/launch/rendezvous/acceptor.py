@@ -13,7 +13,7 @@ from ps_trainer.wire.secret import Secret
 MOST_UNKNOWN_CONNECTIONS = 256
 
 
-class Door:
+class Acceptor:
     """Anything may connect to the port, so a connection that stays silent must not hold up the others."""
 
     def __init__(self, listener: socket.socket, token: str, secret: Secret | None, size: int) -> None:
