@@ -9,23 +9,26 @@ from pathlib import Path
 import psutil
 import pytest
 import yaml
+from prometheus_client.openmetrics import parser as openmetrics
 from prometheus_client.parser import text_string_to_metric_families
 
 from ps_trainer.errors import UserError
 from ps_trainer.monitor.live.monitor import Monitor
 from ps_trainer.monitor.state import EVENT_KINDS
 from tests.monitor.jobs import FEATURES, METRICS, NO_METRICS, commit, configure, hour, summary
+from tests.servers import TOOLS
 
 ALERTS = Path(__file__).parents[3] / "deploy" / "alerts.yaml"
+PROMTOOL = shutil.which("promtool") or shutil.which("promtool", path=TOOLS)
 
 
 def listening():
     return {each.laddr for each in psutil.Process().net_connections() if each.status == psutil.CONN_LISTEN}
 
 
-def get(port, path):
+def get(port, path, headers=None):
     connection = HTTPConnection("127.0.0.1", port, timeout=30)
-    connection.request("GET", path)
+    connection.request("GET", path, headers=headers or {})
     with connection.getresponse() as response:
         return response.status, response.read().decode()
 
@@ -64,6 +67,11 @@ def test_health_is_served_on_loopback_until_the_job_ends(monitor, port):
     assert get(port, "/other")[0] == 404
     monitor.close("finished")
     assert port not in [address.port for address in listening()]
+
+
+def test_a_scraper_gets_the_format_that_it_asks_for(monitor, port):
+    _, text = get(port, "/metrics", {"Accept": "application/openmetrics-text; version=1.0.0"})
+    assert "ps_trainer_passes" in {family.name for family in openmetrics.text_string_to_metric_families(text)}
 
 
 def test_a_busy_port_is_an_error_that_names_the_key(output):
@@ -126,11 +134,11 @@ def test_every_alert_rule_names_metrics_that_are_exported(monitor, port):
             assert set(kinds.split("|")) <= set(EVENT_KINDS), rule["alert"]
 
 
-@pytest.mark.skipif(not shutil.which("promtool"), reason="needs Prometheus's promtool")
+@pytest.mark.skipif(not PROMTOOL, reason="promtool is not on PATH or under .tools/; run .ci/install-promtool")
 def test_prometheus_accepts_the_rules_and_the_metrics(monitor, port):
     monitor.finished_pass(summary(hour(0)))
-    subprocess.run(["promtool", "check", "rules", ALERTS], check=True)
-    subprocess.run(["promtool", "check", "metrics"], input=get(port, "/metrics")[1], text=True, check=True)
+    subprocess.run([PROMTOOL, "check", "rules", ALERTS, ALERTS.with_name("serve-alerts.yaml")], check=True)
+    subprocess.run([PROMTOOL, "check", "metrics"], input=get(port, "/metrics")[1], text=True, check=True)
 
 
 @pytest.mark.parametrize("where", ["output", "remote"])
