@@ -6,26 +6,26 @@ import socket
 import socketserver
 import threading
 from http import HTTPStatus
-from http.server import BaseHTTPRequestHandler
 from typing import Any
 
-from prometheus_client import generate_latest
+from prometheus_client import CollectorRegistry, MetricsHandler
 
 from ps_trainer.errors import UserError
 from ps_trainer.monitor.live.prometheus import PrometheusMetrics
 
 
 class Endpoint(socketserver.ThreadingTCPServer):
-    """`http.server.HTTPServer` would look up this host's name, which stalls when DNS is broken."""
+    """The server of `prometheus_client` has no `/healthz`, and stalls at its start when DNS is broken."""
 
     allow_reuse_address = True  # a replacement of server 0 takes the port at once
     daemon_threads = True
 
     def __init__(self, host: str, port: int, metrics: PrometheusMetrics) -> None:
         self.address_family = socket.AF_INET6 if ":" in host else socket.AF_INET
-        self.metrics = metrics
+        self.metrics, self.registry = metrics, CollectorRegistry()
+        self.registry.register(metrics)
         try:
-            super().__init__((host, port), _ProbeHandler)
+            super().__init__((host, port), _Handler)
         except OSError as error:
             raise UserError(
                 f"monitor.port: cannot listen on {host} port {port}: {error.strerror}. "
@@ -43,7 +43,7 @@ class Endpoint(socketserver.ThreadingTCPServer):
         self.server_close()
 
 
-class _ProbeHandler(BaseHTTPRequestHandler):
+class _Handler(MetricsHandler):
     server: Endpoint
     timeout = 10  # a client that says nothing must not hold a thread for ever
 
@@ -52,21 +52,14 @@ class _ProbeHandler(BaseHTTPRequestHandler):
             super().handle()
 
     def do_GET(self) -> None:
-        metrics = self.server.metrics
         match self.path.partition("?")[0]:
             case "/metrics":
-                self._reply("text/plain; version=0.0.4; charset=utf-8", generate_latest(metrics))
+                self.registry = self.server.registry
+                super().do_GET()
             case "/healthz":
-                self._reply("application/json", json.dumps({"state": metrics.state.state}).encode())
+                self.send_response(HTTPStatus.OK)
+                self.send_header("Content-Type", "application/json")
+                self.end_headers()
+                self.wfile.write(json.dumps({"state": self.server.metrics.state.state}).encode())
             case _:
                 self.send_error(HTTPStatus.NOT_FOUND, "Try /metrics or /healthz")
-
-    def _reply(self, content_type: str, body: bytes) -> None:
-        self.send_response(HTTPStatus.OK)
-        self.send_header("Content-Type", content_type)
-        self.send_header("Content-Length", str(len(body)))
-        self.end_headers()
-        self.wfile.write(body)
-
-    def log_message(self, format: str, *args: Any) -> None:
-        """A scrape every few seconds does not belong in the log."""
