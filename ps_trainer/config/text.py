@@ -1,6 +1,5 @@
 """Reads YAML as its writer meant it: `1e-3` is a number, `007` is text, and a repeated key is an error."""
 
-import codecs
 import re
 from pathlib import Path
 from typing import Any
@@ -13,7 +12,7 @@ MOST_LEVELS, _MOST_VALUES, _MOST_BYTES = 32, 100_000, 1 << 20
 _TAG = "tag:yaml.org,2002:"
 _INTEGER = r"[-+]?(0|[1-9][0-9]*|[1-9][0-9]{0,2}(_[0-9]{3})+)"
 _FLOAT = r"[-+]?(([0-9]+\.[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+)?|[0-9]+[eE][-+]?[0-9]{1,2}|\.inf)"
-_LAYOUT = re.compile(r"^[ \xa0-]*(\w+:[ \xa0]*)?", re.MULTILINE)
+_LAYOUT = re.compile(r"^[\ufeff \xa0-]*(\w+:[ \xa0]*)?", re.MULTILINE)
 _IPV6_AND_PORT = re.compile(r"\[[0-9a-fA-F.]*:[0-9a-fA-F:.]*\]:")
 _HINTS = {
     "'\\t'": "indent with spaces, not tabs",
@@ -26,7 +25,7 @@ _HINTS = {
 
 
 class _Loader(yaml.SafeLoader):
-    def __init__(self, text: str) -> None:
+    def __init__(self, text: str | bytes) -> None:
         super().__init__(text)
         self._depth = self._values = 0  # the values so far, counting all that an alias stands for
         self._sizes: dict[yaml.Node | None, int] = {}  # the values in each node that is complete
@@ -79,6 +78,13 @@ _Loader.add_implicit_resolver(_TAG + "int", re.compile(_INTEGER + "$"), list("-+
 _Loader.add_implicit_resolver(_TAG + "float", re.compile(_FLOAT + "$"), list("-+.0123456789"))
 
 
+class _FileLoader(_Loader):
+    def __init__(self, content: bytes) -> None:
+        super().__init__(content)
+        # Text copied from a web page has no-break spaces where YAML needs plain ones. Values keep theirs.
+        self.buffer = _LAYOUT.sub(lambda match: match[0].replace("\xa0", " "), self.buffer)
+
+
 def read_file(path: Path) -> dict[str, Any]:
     try:
         with path.open("rb") as file:
@@ -88,8 +94,11 @@ def read_file(path: Path) -> dict[str, Any]:
     if len(content) > _MOST_BYTES:
         raise UserError(f"{path}: is larger than the limit of 1 MiB for a config; name a YAML file")
     try:
-        document = yaml.load(_decode(content, path), _Loader)
+        document = yaml.load(content, _FileLoader)
     except yaml.YAMLError as error:
+        if isinstance(error, yaml.reader.ReaderError) and error.encoding == "utf-8":
+            line = content.count(b"\n", 0, error.position) + 1
+            raise UserError(f"{path} line {line}: is not UTF-8 text; save the config as UTF-8") from None
         mark = getattr(error, "problem_mark", None)
         raise UserError(f"{path}{f' line {mark.line + 1}' if mark else ''}: {_explain(error)}") from None
     if not isinstance(document, dict):
@@ -107,17 +116,6 @@ def read_value(text: str, key: str) -> Any:
         return yaml.load(text, _Loader)
     except yaml.YAMLError as error:
         raise UserError(f"{key}: the value is not YAML: {_explain(error)}") from None
-
-
-def _decode(content: bytes, path: Path) -> str:
-    wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    try:
-        text = content.decode("utf-16" if wide else "utf-8-sig")
-    except UnicodeDecodeError as error:
-        line = content.count(b"\n", 0, error.start) + 1
-        raise UserError(f"{path} line {line}: is not UTF-8 text; save the config as UTF-8") from None
-    # Text copied from a web page has no-break spaces where YAML needs plain ones.
-    return _LAYOUT.sub(lambda match: match[0].replace("\xa0", " "), text)
 
 
 def _explain(error: yaml.YAMLError) -> str:
