@@ -1,4 +1,4 @@
-"""Runs a function in a thread of its own, under the watch for stalls."""
+"""Runs a function in a background thread that is watched for stalls."""
 
 import threading
 from collections.abc import Callable

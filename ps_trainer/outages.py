@@ -1,4 +1,4 @@
-"""Tells a store's passing failures from its lasting ones, and tries a request again while they may pass."""
+"""Classifies the errors of stores as transient or permanent, and retries requests after transient ones."""
 
 import errno
 import logging
@@ -21,11 +21,11 @@ log = logging.getLogger("ps_trainer")
 T = TypeVar("T")
 
 RETRY_DELAYS: tuple[float, ...] = (0.2, 0.5, 1, 2, 4, 8, 15)
-"""The longest pause, in seconds, before each further attempt of a command that is no job."""
+"""The longest delay, in seconds, before each retry in a command other than training."""
 JOB_DELAYS = (0.2, 0.5, 1, 2, 3, 5)
-"""The same for a job, which repeats the last one."""
+"""The longest delay before each retry in a job. The last one repeats until the outage ends."""
 BLIP_SECONDS = 1.0
-"""A failure that is over so soon is not reported as an outage, and is sat out even by a job that stops."""
+"""Failures shorter than this are not reported as outages, and are retried even while the job stops."""
 
 NO_ROOM = {errno.ENOSPC, errno.EDQUOT, errno.EFBIG}
 _LASTING_ERRORS = (FileNotFoundError, FileExistsError, IsADirectoryError, NotADirectoryError)
@@ -39,7 +39,7 @@ UNSUPPORTED = {
     errno.EXDEV,
 }
 _LASTING_ERRNOS = NO_ROOM | UNSUPPORTED | {errno.ELOOP, errno.ENAMETOOLONG, errno.EROFS}
-# The stores' clients are optional, and many of their errors are no OSErrors, so these go by name.
+# The stores' clients are optional and raise more than OSError, so the types are matched by name.
 _NETWORK_ERRORS = {
     *("ConnectionError", "HTTPClientError"),  # botocore
     *("ClientConnectionError", "ClientPayloadError", "FSTimeoutError"),  # aiohttp and fsspec
@@ -47,23 +47,24 @@ _NETWORK_ERRORS = {
     *("TransportError", "ChecksumError"),  # google-auth and gcsfs
 }
 _LOGIN_ERRORS = {"PermissionError", "NoCredentialsError", "ClientAuthenticationError", "RefreshError"}
-# gcsfs and HDFS's clients say only in their text what went wrong.
+# These failures have no type or code of their own. gcsfs raises a bare OSError for HTTP 403, and
+# hdfs-native a RuntimeError that quotes the name node's Java exception.
 _LOGIN_TEXTS = ("Forbidden: ", "AccessControlException")
 _HDFS_IS_AWAY = ("SafeModeException", "StandbyException", "RetriableException", "could only be replicated")
 
 
 @dataclass
 class OutagePolicy:
-    """How a job's process waits for a store that is away."""
+    """How a job's process waits for a store that is unavailable."""
 
     seconds: float
     stopping: threading.Event
     report: Callable[[str | None], None]
-    """Is told what is awaited before each pause, and None when the wait is over."""
+    """Called before each retry with what the process waits for, and with None when the wait is over."""
     follows_commit: bool = False
     """Whether the job committed before this process began, which proves its paths and credentials right."""
     served: set[tuple[str, str]] = field(default_factory=set)
-    """Each remote store with each kind of request that it has served."""
+    """The pairs of a remote store and a kind of request that have succeeded at least once."""
 
 
 _policy: OutagePolicy | None = None
@@ -83,7 +84,7 @@ def waiting_for_outages(policy: OutagePolicy) -> Iterator[None]:
 
 @contextmanager
 def single_attempt() -> Iterator[None]:
-    """This thread's requests fail at once. It is for work that comes round again by itself, such as a log."""
+    """Turns off retries in this thread, for periodic work such as uploading a log."""
     token = _single_attempt.set(True)
     try:
         yield
@@ -92,20 +93,21 @@ def single_attempt() -> Iterator[None]:
 
 
 def follows_commit() -> bool:
-    """Whether this process replaces one of a job that has committed. A folder that it misses is then away."""
+    """Whether the job committed before this process began. If so, a missing folder means an outage."""
     return bool(_policy and _policy.follows_commit)
 
 
 def unmounted() -> OSError:
-    """The error for a folder that the job has used, and that has vanished, as with its volume."""
+    """The error for a folder that the job has used and that has vanished, as when a volume is unmounted."""
     return OSError(errno.ENODEV, "its folder was there, and does not exist now")
 
 
 def retrying(action: Callable[[], T], place: str, access: str | None = None) -> T:
-    """Calls `action` again and again while it fails in a way that may pass. `place` must be safe to show.
+    """Retries `action` while it fails with transient errors. `place` is logged, so it must hold no secret.
 
     `access` names the kind of request, such as "list data". Once a remote store has served a job such a
-    request, the settings are proven right, so even a refusal may pass: credentials lapse and are renewed.
+    request, the settings are known to be right. From then on even denied access is retried, since
+    credentials expire and are renewed.
     """
     policy, began, is_reported = _policy, time.monotonic(), False
     delays = chain(JOB_DELAYS, repeat(JOB_DELAYS[-1])) if policy else iter(RETRY_DELAYS)
@@ -150,7 +152,7 @@ def _call_with_proof(action: Callable[[], T], request: tuple[str, str], served: 
 
 
 def _name_of(error: Exception) -> str:
-    """The error's own text may quote credentials."""
+    """A short name for the error, used in place of its text, which may quote credentials."""
     if (code := getattr(error, "errno", 0)) in errno.errorcode:
         return os.strerror(code)
     return f"HTTP status {status}" if (status := _http_status(error)) else type(error).__name__
@@ -171,7 +173,7 @@ def is_transient(error: BaseException) -> bool:
 
 
 def is_refusal(error: BaseException) -> bool:
-    """Whether the credentials are wrong, or may not do this."""
+    """Whether the credentials are wrong, or lack the permission."""
     error = _unwrapped(error)
     has_text = any(text in str(error) for text in _LOGIN_TEXTS)
     return has_text or _has_type(error, _LOGIN_ERRORS) or _http_status(error) in (401, 403)
@@ -187,6 +189,6 @@ def _has_type(error: BaseException, names: set[str]) -> bool:
 
 
 def _http_status(error: BaseException) -> int | None:
-    """aiohttp, Azure and gcsfs each have their own name for it."""
+    """The error's HTTP status, which aiohttp, Azure and gcsfs each keep in a different attribute."""
     values = (getattr(error, name, None) for name in ("status", "status_code", "code"))
     return next((value for value in values if isinstance(value, int) and value >= 400), None)

@@ -1,4 +1,4 @@
-"""Tells work that has stalled from waiting, for `cluster.stall_seconds`.
+"""Distinguishes stalled work from legitimate waiting, for `cluster.stall_seconds`.
 
 A thread marks what it does with `working` and `waiting`, which may nest. Entering or leaving either counts as
 progress. Only a thread whose innermost mark is `working` can stall.
@@ -39,7 +39,7 @@ def _marked(is_work: bool) -> Iterator[None]:
 
 
 def find_stall(elapsed: float, limit: float) -> str | None:
-    """Lets `elapsed` seconds pass, and returns the stack of a thread that has gone beyond the limit.
+    """Adds `elapsed` seconds to each working thread's timer, and returns the stack of one beyond the limit.
 
     The caller keeps the time, so that it can leave out the time for which the whole process was frozen.
     """

@@ -1,4 +1,4 @@
-"""Opening any fsspec URL: fresh and whole listings, and no secret in a message."""
+"""Opens fsspec URLs with uncached listings, and keeps credentials out of error messages."""
 
 import re
 from collections.abc import Callable, Iterator, Mapping
@@ -10,16 +10,15 @@ from ps_trainer.errors import OutageError, UserError
 from ps_trainer.outages import is_transient, retrying
 
 _EXTRAS = {"s3fs": "s3", "adlfs": "azure", "gcsfs": "gcs", "libhdfs": "hdfs", "libjvm": "hdfs"}
-"""The extra that is missing, by a word in the error."""
+"""The extra to install, by the name of the missing library in fsspec's error."""
 
 # A password may hold "/" and "@". A user name with no password is no secret, as in abfs://container@account,
 # except over HTTP, where it may be a token.
 _LOGIN = re.compile(r"(?<=://)[^/:@\s]*:(?!\d+/)(?P<password>[^@\s]*(?:@[^/@\s]*)*)@")
 _HTTP_TOKEN = re.compile(r"(https?://)[^/@\s]+@")
 _QUERY = re.compile(r"(://[^?\s]*)\?[^\s'\"]*=[^\s'\"]*")
-_SERVER_DETAILS = re.compile(
-    r"\n\tat |\nRequestId:|\nErrorCode:"
-)  # the trace of HDFS, and Azure's whole reply
+# Where HDFS's Java stack trace, or Azure's full response, begins in an error's text.
+_SERVER_DETAILS = re.compile(r"\n\tat |\nRequestId:|\nErrorCode:")
 _PUBLIC_OPTION = re.compile(r"endpoint|region|host")
 
 
@@ -52,7 +51,7 @@ def open_url(url: str, options: Mapping[str, Any] | None = None) -> tuple[Any, s
         if is_transient(error):
             raise outage(problem) from None
         raise UserError(f"{problem}; check the URL and storage_options") from None
-    # A cached listing hides what other processes write. Some filesystems refuse this as an argument.
+    # A cached listing hides what other processes write. Not all filesystems take this as an option.
     fs.dircache.use_listings_cache = False
     fs.dircache.clear()
     if type(fs).__module__.startswith("s3fs"):
@@ -70,7 +69,7 @@ def _with_defaults(url: str, options: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def walk(fs: Any, folder: str, wanted: Callable[[str], bool] = bool) -> Iterator[dict[str, Any]]:
-    """The details of all that lies below a folder and has a wanted name. A folder follows its contents.
+    """The details of each entry below a folder whose name is `wanted`. A folder comes after its contents.
 
     fsspec's own `walk` and `find` take a folder that they cannot list for an empty one.
     """

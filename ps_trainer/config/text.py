@@ -27,8 +27,8 @@ _HINTS = {
 class _Loader(yaml.SafeLoader):
     def __init__(self, text: str | bytes) -> None:
         super().__init__(text)
-        self._depth = self._values = 0  # the values so far, counting all that an alias stands for
-        self._sizes: dict[yaml.Node | None, int] = {}  # the values in each node that is complete
+        self._depth = self._values = 0  # `_values` counts the values read so far, with aliases expanded
+        self._sizes: dict[yaml.Node | None, int] = {}  # the number of values in each finished node
 
     def compose_node(self, parent: Any, index: Any) -> Any:
         event, before = self.peek_event(), self._values

@@ -15,7 +15,7 @@ def main(descriptor: int) -> int:
     request = caller.receive(60)
     if not isinstance(request, JobRequest):
         return 1
-    # A model may live in a module that only the caller can import. Its folders come last, to shadow nothing.
+    # A model may live in a module that only the caller can import. Its paths go last, to shadow nothing.
     sys.path += [entry for entry in request.sys_path if entry not in sys.path]
     try:
         return run(Config.model_validate(request.config))

@@ -23,7 +23,7 @@ class Message(msgspec.Struct, tag=True, tag_field="kind"):
 
 
 class Done(Message):
-    """A step succeeded, and has no result."""
+    """The reply to a step that succeeded and has no result."""
 
 
 class Termination(Message):
@@ -86,12 +86,12 @@ class Channel:
         self.socket.close()
 
     def _unwrap(self, chunk: bytes) -> bytes:
-        """The part of the lines that these bytes from the socket carry."""
+        """The plaintext in these bytes from the socket. A subclass decrypts them here."""
         return chunk
 
 
 def between_ranks(connection: socket.socket) -> socket.socket:
-    """Sets a connection up to send at once, and not to wait for ever for a rank that does not read."""
+    """Turns off Nagle's algorithm, and sets a timeout so that a frozen peer cannot block a send."""
     if connection.family != socket.AF_UNIX:
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     connection.settimeout(SEND_SECONDS)

@@ -48,7 +48,7 @@ def _start(connection: socket.socket) -> subprocess.Popen[bytes]:
     if os.environ.get("PMI_FD", "").isdigit():  # the socket through which MPICH's mpirun talks to a rank
         inherited.append(int(os.environ["PMI_FD"]))
     flush_console()
-    # The job gets a session of its own, or one Ctrl-C would reach it twice: from the terminal and from here.
+    # Without a session of its own, the job would get each Ctrl-C twice: from the terminal and from here.
     command = [sys.executable, "-P", "-m", "ps_trainer.launch", str(connection.fileno())]
     return subprocess.Popen(command, stdin=subprocess.DEVNULL, pass_fds=inherited, start_new_session=True)
 

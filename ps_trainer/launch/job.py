@@ -33,7 +33,7 @@ EXIT_SECONDS = 5.0
 
 
 def _load_roles(config: Config) -> Play:
-    # Users have files named server.py and worker.py too, and their folder may come first on the path.
+    # A user's own server.py or worker.py may come earlier on the path than our packages of those names.
     sys.path.insert(0, str(Path(__file__).parents[2]))
     try:
         for package in ("server", "worker", "passes"):
@@ -50,7 +50,7 @@ def run(config: Config, load: Load = _load_roles) -> int:
     """Returns 0, or 130 or 143 after a signal, and raises Failure if the job fails.
 
     A rank that shares its console with rank 0 returns the failure's status instead, so it is printed once.
-    Call it in the main thread of a process that has done no work with torch: it forks.
+    This function forks, so call it in the main thread of a process that has done no work with torch.
     """
     keep_libraries_single_threaded()
     # torch warns of every closed connection and failed name look-up; the supervisor names the real cause.
@@ -126,6 +126,6 @@ def _supervise(
     if plan.rank == 0 and ending.error is not None:
         from ps_trainer.monitor.live.monitor import record_failure
 
-        with suppress(Failure):  # the output may be the very thing that failed
+        with suppress(Failure):  # the failure may be that the output cannot be written
             in_child(partial(record_failure, config, plan.job, ending.error), EXIT_SECONDS, "the last record")
     return ending

@@ -1,4 +1,4 @@
-"""What one rank has to run, which follows from where all the ranks are."""
+"""Works out one rank's roles, threads and address from the locations of all ranks."""
 
 import secrets
 import socket
@@ -23,13 +23,13 @@ class Role(NamedTuple):
 class RankPlan(NamedTuple):
     job: str  # an id that is unique to this launch, and the same on all ranks
     rank: int
-    hosts: dict[int, str]  # by rank: its host's name
+    hosts: dict[int, str]  # the host name of each rank
     roles: list[Role]
     threads: int
     address: str = network.LOOPBACK
     is_alone: bool = True  # whether the job is a local cluster
     is_late: bool = False  # whether the job was running before this rank came
-    folder: str | None = None  # where the roles have Unix sockets, in place of ports at `address`
+    folder: str | None = None  # if set, the roles use Unix sockets in it, and no ports
     secret: Secret | None = None
 
 

@@ -1,4 +1,4 @@
-"""The folder that only its user can enter, in which a job on one host keeps its Unix sockets."""
+"""The folder for the Unix sockets of a job on one host. Only the job's user can enter it."""
 
 import fcntl
 import hashlib
@@ -20,7 +20,7 @@ _ADVICE = "set TMPDIR to a local folder of your own"
 
 
 def folder_path(agreed_on: str | None = None) -> str:
-    """A new path, or the one that all of this user's processes get for `agreed_on`."""
+    """A random path. With `agreed_on`, all of this user's processes derive the same path from that text."""
     parent = tempfile.gettempdir()
     name = f"{os.geteuid()} {agreed_on}".encode() if agreed_on else secrets.token_bytes()
     return os.path.join(
@@ -34,7 +34,7 @@ def private_folder(path: str) -> Iterator[str]:
     """Makes the folder, and removes it afterwards. First it removes those that killed jobs have left."""
     for other in Path(path).parent.glob(f"{_PREFIX}*"):
         with suppress(OSError, UserError):
-            if (other / _MARK).exists():  # if not, its job is just about to lock it
+            if (other / _MARK).exists():  # a folder without the mark is new, and not locked yet
                 with _locked(str(other)):
                     remove_folder(str(other))
     with ExitStack() as stack:
@@ -51,7 +51,7 @@ def private_folder(path: str) -> Iterator[str]:
 
 
 def check_private(path: str) -> None:
-    """Another user may have been quicker to make a folder whose name can be foreseen."""
+    """Refuses a folder that others can enter. Another user may have made it, if its name is predictable."""
     found = os.lstat(path)
     if not stat.S_ISDIR(found.st_mode) or found.st_uid != os.geteuid() or found.st_mode & 0o077:
         raise UserError(f"{path} is to hold the job's sockets, but other users can enter it; {_ADVICE}")
@@ -63,7 +63,7 @@ def remove_folder(path: str) -> None:
 
 @contextmanager
 def _locked(path: str) -> Iterator[None]:
-    """The lock ends with the job, however that ends. systemd's clean-up of /tmp heeds it too."""
+    """Holds an flock on the folder, which a crash releases. systemd's clean-up skips locked folders."""
     check_private(path)
     descriptor = os.open(path, os.O_RDONLY)
     try:

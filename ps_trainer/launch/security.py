@@ -1,4 +1,4 @@
-"""Before a job starts: reads its secret, and says what stays open although the transport could close it."""
+"""Reads a job's secret before it starts, and warns of ports and files that are left unprotected."""
 
 from collections.abc import Iterator
 from importlib import import_module
@@ -26,7 +26,7 @@ def prepare_transport(settings: ClusterSettings) -> Secret | None:
 
 
 def what_stays_open(config: Config, secret: Secret | None, *, over_tcp: bool) -> Iterator[str]:
-    """Warnings. Under torch RPC there are none, since nothing about it suggests that the job is closed."""
+    """Yields the warnings for a job on ZeroMQ. torch RPC gets none, since it promises no protection."""
     cluster, strategy = config.cluster, config.train.strategy
     if cluster.transport != "zmq":
         return

@@ -32,8 +32,6 @@ RENEW_SECONDS = 2.0
 STALE_SECONDS = 20.0
 
 _FOLDER = "lease"
-_STORED_KEYS = ("job", "token", "host", "machine", "pid", "writer_pid", "renewed", "released")
-"""A claim's fields, in their order, as its file names them."""
 
 
 class LeaseLost(Failure):
@@ -41,17 +39,20 @@ class LeaseLost(Failure):
 
 
 class Claim(NamedTuple):
-    """What a claim file says. The defaults stand for an unreadable file, whose holder may be alive."""
+    """The contents of a claim file, whose keys are the names of these fields.
+
+    The defaults stand for an unreadable file, whose holder may be alive.
+    """
 
     job: str | None = None
     token: str = ""
     host: str = "an unknown host"
     machine: str | None = None
-    """Where the pids below are valid. They can be looked up only on the same machine."""
+    """The boot and pid namespace in which the pids below are valid."""
     pid: int = 0
-    """The job's supervisor."""
+    """The pid of the job's supervisor."""
     writer_pid: int = 0
-    """The process that commits."""
+    """The pid of the process that commits."""
     renewed: float = 0.0
     released: bool = False
 
@@ -75,7 +76,7 @@ def is_held(output: Output) -> bool:
 
 
 def cut_off_since(output: Output) -> float | None:
-    """When the lease was last renewed, if its holder is seen to run on this host although it is not."""
+    """The time of the last renewal, if the holder still runs on this host. Call it for a stale lease."""
     _, claim = _highest_claim(output)
     if claim.has_ended or claim.machine is None or claim.machine != _this_machine():
         return None
@@ -105,7 +106,7 @@ class Lease:
         Donefile(self._output)  # Raises for a foreign or damaged donefile before anything is written.
         previous = self._take()
         if not self._output.can_append:
-            with suppress(FileExistsError):  # The lease relies on this refusal.
+            with suppress(FileExistsError):  # Tests that the store refuses to create an object twice.
                 self._output.create(_claim_name(self._number), self._encode() + b"\n")
                 log.warning("%s ignores conditional writes; take care to run one job only", self._output.url)
         self._renewer.start()
@@ -151,7 +152,7 @@ class Lease:
                 return previous
 
     def _wait_for_end(self, number: int, claim: Claim) -> bool:
-        """Waits until another job's claim ends or goes stale. False means: read the claims again."""
+        """Waits until another job's claim ends or goes stale. Returns False if the claims have changed."""
         if claim.has_ended:
             return True
         # The holder's clock may be off, so even a claim that looks old is watched for a few renewals.
@@ -215,7 +216,7 @@ class Lease:
 
     def _encode(self, released: bool = False) -> bytes:
         claim = self._claim._replace(writer_pid=os.getpid(), renewed=time.time(), released=released)
-        return json.dumps({"version": VERSION, **dict(zip(_STORED_KEYS, claim, strict=True))}).encode()
+        return json.dumps({"version": VERSION, **claim._asdict()}).encode()
 
 
 def _claim_name(number: int) -> str:
@@ -229,7 +230,7 @@ def _highest_claim(output: Output) -> tuple[int, Claim]:
     try:
         stored = json.loads(output.read(_claim_name(number)))
         refuse_newer(output.path(_claim_name(number)), stored["version"], VERSION)
-        return number, Claim(*(stored[key] for key in _STORED_KEYS))
+        return number, Claim(*(stored[key] for key in Claim._fields))
     except (FileNotFoundError, ValueError, KeyError, TypeError):
         return number, Claim()
 

@@ -1,4 +1,4 @@
-"""Floats at half their size on the wire. bfloat16 keeps the range of a float32, which tiny changes need."""
+"""Sends floats as bfloat16, at half the size. Unlike float16, it does not round tiny updates to zero."""
 
 import numpy as np
 import torch

@@ -27,19 +27,19 @@ _DTYPE_NUMBERS = {dtype: number for number, dtype in enumerate(_DTYPES)}
 _RECORDS = [each for each in vars(messages).values() if isinstance(each, type) and issubclass(each, tuple)]
 _SINGLE: list[Any] = [type(None), bool, int, float, str, bytes, np.ndarray, *_RECORDS]
 TYPES: list[Any] = [*_SINGLE, *(list[each] for each in _SINGLE)]  # type: ignore[valid-type]
-"""What a message may be."""
+"""The types that a message may have. The header holds an index into this list."""
 _TYPE_NUMBERS = {each: number for number, each in enumerate(TYPES)}
 
 
 class MalformedPacket(Failure):
-    """The bytes are no message."""
+    """A packet cannot be decoded."""
 
 
 def encode(message: object, generation: int = 0) -> np.ndarray:
     """Copies every array, so the sender may change them at once."""
     try:
         return _encode(message, generation, escaped=False)
-    except UnicodeEncodeError:  # MessagePack has no surrogates, by which Python spells some file names
+    except UnicodeEncodeError:  # MessagePack refuses the surrogates in a file name that is not UTF-8
         return _encode(_with_strings(message, _escape), generation, escaped=True)
 
 
@@ -73,7 +73,7 @@ def _encode(message: Any, generation: int, *, escaped: bool) -> np.ndarray:
 
 
 def decode(packet: np.ndarray) -> tuple[Any, int]:
-    """The message and its generation. Its arrays are writable and aligned, and views of `packet` if it is."""
+    """The message and its generation. Its arrays are views of `packet` if that is writable and aligned."""
     end = _HEADER.size
 
     def view(_: type, description: Any) -> np.ndarray:

@@ -8,17 +8,17 @@ import stat
 from ps_trainer.errors import UserError
 
 SHORTEST, LONGEST = 32, 4096
-"""In bytes. Whoever reaches a port can try guesses at leisure, so a password will not do."""
+"""The limits on a secret's length in bytes. Guesses are not rate-limited, so a password is too weak."""
 
 
 class Secret:
-    """Shows nothing of itself in a log or a traceback."""
+    """Wraps the secret's bytes, so that no log or traceback shows them."""
 
     def __init__(self, content: bytes, is_world_readable: bool = False) -> None:
         self._content, self.is_world_readable = content, is_world_readable
 
     def key(self, purpose: str) -> bytes:
-        """32 bytes, which tell nothing of the secret or of the key for another purpose."""
+        """Derives a key of 32 bytes by HKDF. Keys for different purposes are independent."""
         from cryptography.hazmat.primitives.hashes import SHA256
         from cryptography.hazmat.primitives.kdf.hkdf import HKDF
 
@@ -32,7 +32,7 @@ def read_secret(path: str) -> Secret:
         with open(path, "rb") as file:
             content, mode = file.read(LONGEST + 1), os.fstat(file.fileno()).st_mode
     except FileNotFoundError:
-        if re.search(rf"[A-Za-z0-9+=]{{{SHORTEST}}}$", path):  # it must not be shown
+        if re.search(rf"[A-Za-z0-9+=]{{{SHORTEST}}}$", path):  # so the message must not quote it
             raise _unusable("names no file, and looks like the secret itself") from None
         raise _unusable(f"there is no file {path}", path) from None
     except OSError as error:

@@ -57,7 +57,7 @@ class Transport(ABC):
 
     @abstractmethod
     def listen(self, host: str) -> int:
-        """On rank 0: opens a port at which the next generation meets, and returns its number."""
+        """On rank 0: opens the next generation's rendezvous, and returns its port."""
 
     @abstractmethod
     def _connect(self, host: str, port: int, size: int) -> None:
@@ -111,7 +111,7 @@ class Transport(ABC):
 def _packet_of(answer: object) -> np.ndarray:
     try:
         return encode(answer)
-    except Exception as error:  # or the caller would wait for ever
+    except Exception as error:  # without a reply, the caller would wait for ever
         return encode(_refusal(error))
 
 

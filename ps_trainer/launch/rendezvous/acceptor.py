@@ -1,4 +1,4 @@
-"""The socket at which rank 0 receives the other ranks."""
+"""Accepts connections on rank 0's listening socket, and reads each one's request to join."""
 
 import socket
 from collections.abc import Iterator
@@ -14,13 +14,13 @@ MOST_UNKNOWN_CONNECTIONS = 256
 
 
 class Acceptor:
-    """Anything may connect to the port, so a connection that stays silent must not hold up the others."""
+    """Never blocks: anything may connect to the port, and a silent client must not hold up the ranks."""
 
     def __init__(self, listener: socket.socket, token: str, secret: Secret | None, size: int) -> None:
         listener.setblocking(False)
         self._token, self._secret, self._most_sources = token, secret, size + MOST_UNKNOWN_CONNECTIONS
         self.sources: list[Any] = [listener]
-        """Then those who have not said who they are: a socket until its first byte, and then a Channel."""
+        """The listener, then each unidentified connection: a socket until its first byte, then a Channel."""
 
     def arrivals(self, ready: list[Any]) -> Iterator[tuple[JoinRequest, Channel]]:
         """Reads those of `sources` that are ready, and yields the ranks of this job that ask to join."""
@@ -46,7 +46,7 @@ class Acceptor:
         self.sources.clear()
 
     def _channel_for(self, connection: socket.socket) -> Channel:
-        """It speaks as the caller does, so that a rank which is set up otherwise can be told so."""
+        """Uses TLS only if the client does, so that a rank that lacks the secret can read its refusal."""
         with suppress(OSError):
             if connection.recv(1, socket.MSG_PEEK) == tls.FIRST_BYTE:
                 if self._secret:

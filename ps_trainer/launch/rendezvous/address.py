@@ -22,9 +22,10 @@ from ps_trainer.launch.rendezvous.placement import Placement
 from ps_trainer.wire.addresses import family_of, with_port
 
 Listeners = Mapping[socket.AddressFamily, socket.socket]
-"""Rank 0's sockets, one for each kind of address that it may turn out to have. Other ranks have none."""
+"""Rank 0's unbound sockets, one for each address family that it may need. Other ranks have none."""
 
-_Choose = Callable[[str, bool], RendezvousAddress]  # by rank 0's host name, and whether it is the only host
+_Choose = Callable[[str, bool], RendezvousAddress]
+"""Takes rank 0's host name, and whether that is the only host."""
 
 
 def open_address(
@@ -48,7 +49,7 @@ def open_address(
 
 
 def find_address(settings: ClusterSettings, placement: Placement, listeners: Listeners) -> RendezvousAddress:
-    """On rank 0, this also makes one of `listeners` listen at the address, unless that is a folder."""
+    """The address of rank 0. On rank 0, a TCP address is also bound to one of `listeners`."""
     if settings.address:
         host, port = split_address(settings.address)
     elif placement.port:
@@ -57,7 +58,7 @@ def find_address(settings: ClusterSettings, placement: Placement, listeners: Lis
             folder = folder_path(agreed_on=f"{network.host_id()} {port}")
             return RendezvousAddress(host=host, port=0, token=placement.token, folder=folder)
     else:
-        # A fork asks, since both launchers' libraries start threads. It shares `listeners`.
+        # MPI and torch start threads, so a fork makes the exchange. It inherits `listeners`.
         uses_mpi = placement.launcher == "mpirun"
         if not uses_mpi:
             import torch.distributed  # noqa: F401  (before the fork, so that it is loaded only once)
@@ -129,7 +130,7 @@ def _ask_torchrun(placement: Placement, choose: _Choose) -> RendezvousAddress:
 
     host = os.environ["MASTER_ADDR"]
     agent = TCPStore(host, int(os.environ["MASTER_PORT"]), timeout=timedelta(days=1))
-    key = "ps-trainer/address"  # the same in all attempts, since each host counts torchrun's restarts itself
+    key = "ps-trainer/address"  # has no restart count in it, since torchrun's hosts may disagree on that
     if placement.rank == 0:
         agent.set(key, msgspec.json.encode(choose(host, bool(placement.one_host))).decode())
     return msgspec.json.decode(agent.get(key), type=RendezvousAddress)
@@ -146,7 +147,7 @@ def _choose_address(
 
 def _listen(listeners: Listeners, address: str, port: int) -> int:
     try:
-        listener = listeners.get(family_of(address)) or socket.socket(family_of(address))  # raises why not
+        listener = listeners.get(family_of(address)) or socket.socket(family_of(address))  # raises the cause
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         listener.bind((address, port))
         listener.listen(socket.SOMAXCONN)

@@ -33,7 +33,7 @@ def fair_share(own: Cores, machine: Sequence[Cores]) -> int:
 
 
 def keep_libraries_single_threaded() -> None:
-    """Call it before numpy and torch load, since a thread pool would not survive the fork of a role."""
+    """Must run before numpy and torch are imported, since their thread pools would not survive a fork."""
     for library in ("OMP", "MKL", "OPENBLAS"):
         os.environ[f"{library}_NUM_THREADS"] = "1"
 

@@ -22,7 +22,7 @@ RETRY_SECONDS = 0.1
 CONNECT_SECONDS = 5.0
 
 JoinReply = tuple[Welcome | Termination, Channel]
-"""What rank 0 said, and the connection to it."""
+"""Rank 0's reply to a request to join, and the connection to rank 0."""
 
 
 def join(config: Config, placement: Placement) -> JoinReply:
@@ -43,7 +43,7 @@ def join(config: Config, placement: Placement) -> JoinReply:
 
 
 def rejoin(config: Config, placement: Placement, loss: str) -> JoinReply:
-    """Waits for rank 0 or its replacement. Only a refusal that no further try can mend ends that early."""
+    """Waits for rank 0 or its replacement. A permanent refusal, such as a wrong secret, ends the wait."""
     minutes = config.cluster.outage_minutes
     log.warning("%s; waiting up to %g minutes for it or its replacement", loss, minutes)
     deadline = time.monotonic() + 60 * minutes
@@ -90,7 +90,7 @@ def _connect(config: Config, placement: Placement, deadline: float) -> tuple[Ren
         try:
             connection, secret = between_ranks(_dial(config, placement, address)), placement.secret
             return address, TlsChannel(connection, secret, accepted=False) if secret else Channel(connection)
-        except OSError as error:  # rank 0 may not be up yet, nor its name known
+        except OSError as error:  # rank 0 may not be listening yet, or not be in DNS
             if time.monotonic() > deadline:
                 who_failed = f"rank {placement.rank} on {socket.gethostname()} could not"
                 raise too_late(who_failed, address, placement, f" ({error.strerror or error})") from error

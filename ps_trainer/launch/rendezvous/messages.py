@@ -1,4 +1,4 @@
-"""What ranks tell each other before any role starts, in the order in which they do."""
+"""The messages between ranks before any role starts, in the order in which they are sent."""
 
 from typing import NamedTuple
 
@@ -8,13 +8,13 @@ from ps_trainer.wire.addresses import with_port
 
 
 class RendezvousAddress(Message):
-    """Where rank 0 listens. The token tells this job's ranks from those of another job."""
+    """Where rank 0 listens. The token distinguishes this job's ranks from those of another job."""
 
     host: str
     port: int
     token: str
     folder: str | None = None
-    """If it is set, the whole job has Unix sockets in it, and no port."""
+    """If set, the whole job uses Unix sockets in this folder, and no ports."""
 
     @property
     def socket_path(self) -> str:
@@ -25,7 +25,7 @@ class RendezvousAddress(Message):
 
 
 class Location(NamedTuple):
-    """Where a rank runs. Ranks with one `host_id` share loopback, and those with one `machine_id` cores."""
+    """Where a rank runs. Equal `host_id`s mean a shared loopback, and equal `machine_id`s shared cores."""
 
     rank: int
     host_name: str
@@ -33,9 +33,9 @@ class Location(NamedTuple):
     machine_id: str
     cores: Cores
     interfaces: list[str]
-    interface: str  # the one that its role uses in a job of several hosts
-    address: str  # on that interface
-    port: int  # open at that address, for the other hosts to try
+    interface: str  # the interface that its role uses in a job of several hosts
+    address: str  # its IP address on that interface
+    port: int  # a temporary port at that address, with which other hosts test the connection
 
     def __str__(self) -> str:
         return f"rank {self.rank} on {self.host_name}"
@@ -53,16 +53,16 @@ class JoinRequest(Message):
 
 
 class RankTaken(Message):
-    """Rank 0's answer if the running job has a process of that rank."""
+    """Rank 0's reply if the running job already has a process with the requested rank."""
 
     host_name: str
 
 
 class Welcome(Message):
-    """Rank 0's answer. `job` is an id that is unique to this launch."""
+    """Rank 0's reply to a rank that it accepts. `job` is an id that is unique to this launch."""
 
     job: str
     locations: dict[int, Location]  # by rank
-    on_loopback: bool  # whether the roles listen there, and not at their locations' addresses
-    folder: str | None  # where they have Unix sockets instead
+    on_loopback: bool  # whether the roles listen on loopback, and not at their locations' addresses
+    folder: str | None  # if set, the roles use Unix sockets in it, and no ports
     is_running: bool  # whether the job has started without this rank

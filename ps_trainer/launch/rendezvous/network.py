@@ -35,7 +35,7 @@ def is_loopback(address: str) -> bool:
 
 
 def interfaces() -> dict[str, list[str]]:
-    """The addresses of each interface that has any, IPv4 first. Those of IPv6 for one link do not count."""
+    """The addresses of each interface that has any, IPv4 first. Link-local IPv6 addresses are left out."""
     found = {
         name: [each.address for each in entries if each.family == socket.AF_INET]
         + [each.address for each in entries if each.family == socket.AF_INET6 and "%" not in each.address]
@@ -45,7 +45,7 @@ def interfaces() -> dict[str, list[str]]:
 
 
 def address_of(connection: socket.socket) -> str:
-    """That of its own end. A Unix socket reaches no further than loopback."""
+    """The local IP address of a socket. A Unix socket counts as loopback."""
     return LOOPBACK if connection.family == socket.AF_UNIX else connection.getsockname()[0]
 
 
@@ -125,6 +125,7 @@ def outward_address(name: str, interface: str | None) -> str:
 
 
 def _default_route() -> str | None:
+    """The interface of the default route. Neither the standard library nor psutil reads routes."""
     with suppress(OSError):
         for line in Path("/proc/net/route").read_text().splitlines()[1:]:
             interface, destination, *_ = line.split()

@@ -13,17 +13,17 @@ class Placement(NamedTuple):
     launcher: Literal["explicit", "mpirun", "torchrun", "srun"]
     rank: int
     size: int
-    host: str = ""  # rank 0's, if the launcher names it
+    host: str = ""  # rank 0's host, if the launcher names it
     port: int = 0  # where rank 0 listens; 0 if it takes a free port and tells the others through the launcher
     one_host: bool | None = None  # whether all ranks are on one host; None if the launcher does not say
-    token: str = ""  # tells this job's ranks from those of another job that connect to the same port
+    token: str = ""  # distinguishes this job's ranks from those of another job that uses the same port
     quiet: bool = False  # this rank shares its console with rank 0, so it need not repeat rank 0's errors
     join_seconds: float = 25  # how long the ranks wait for each other at the start
-    secret: Secret | None = None  # which each rank must prove to know
+    secret: Secret | None = None  # each rank must prove that it knows this
 
 
 def find_placement(settings: ClusterSettings, environment: Mapping[str, str]) -> Placement | None:
-    """None for a local cluster."""
+    """Returns None if neither the settings nor a launcher give a rank: the job is then a local cluster."""
     if settings.rank is not None and settings.world_size is not None:
         return Placement(
             "explicit", settings.rank, settings.world_size, join_seconds=settings.join_seconds or 120

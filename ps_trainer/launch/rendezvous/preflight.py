@@ -26,13 +26,13 @@ OWN_SETTINGS = {
     f"cluster.{key}"
     for key in "rank world_size workers address interface threads join_seconds secret_file".split()  # noqa: SIM905
 }
-"""These may differ from rank to rank. The ranks that start a job compare their `world_size` on arrival."""
+"""The settings that may differ between ranks. `world_size` is compared separately, at the job's start."""
 
 CONNECT_SECONDS = 5.0
 VISIBLE_SECONDS = 5.0
 STORE_SECONDS = 20.0
 CHECK_SECONDS = 30.0
-"""For all of `try_out`."""
+"""The time limit for the whole of `try_out`."""
 
 _MARK = "logs/.preflight-"
 
@@ -41,11 +41,11 @@ _MARK = "logs/.preflight-"
 def introducing(
     config: Config, placement: Placement, token: str, to_others: socket.socket
 ) -> Iterator[JoinRequest]:
-    """Describes this rank. Meanwhile a port is open where its role will listen, for other hosts to try."""
+    """Yields this rank's request to join, and keeps a port open with which other hosts test the route."""
     interfaces, own_address = network.interfaces(), network.address_of(to_others)
     interface = config.cluster.interface or network.interface_of(own_address) or own_address
     addresses = interfaces.get(interface, [network.LOOPBACK])
-    # torch takes an interface's first address, whichever one leads to rank 0.
+    # torch always binds an interface's first address, even if another one leads to rank 0.
     address = own_address if config.cluster.transport == "zmq" and own_address in addresses else addresses[0]
     host = socket.gethostname(), network.host_id(), network.machine_id(), own_cores()
     with nullcontext() if to_others.family == socket.AF_UNIX else listen_at_free_port(address) as trial:
@@ -121,7 +121,7 @@ def try_out(config: Config, welcome: Welcome, rank: int) -> None:
     """On every rank: checks that it reaches each other host, and sees what rank 0 wrote to the output."""
     here = welcome.locations[rank]
     others = {each.host_id: each for each in welcome.locations.values() if each.host_id != here.host_id}
-    # In a running job the ports for this trial are closed, and a refusal shows that the host was reached.
+    # A running job has closed its test ports, but a refused connection shows that the host is reachable.
     harmless = [ConnectionRefusedError] if welcome.is_running else []
     for other in others.values():
         try:

@@ -25,17 +25,17 @@ RETURN_SECONDS = 0.5
 
 class RendezvousServer:
     def __init__(self, config: Config, placement: Placement, stack: ExitStack) -> None:
-        """What must last for the whole job goes on `stack`."""
+        """Opens rank 0's address. `stack` must last for the whole job, since it owns the sockets' folder."""
         self._config, self._placement, self._job = config, placement, secrets.token_hex(8)
         self.peers: dict[int, Channel] = {}
-        """By rank. The supervisor removes those that it loses."""
+        """The connection to each other rank. The supervisor removes the ranks that it loses."""
         self._address, self._listener = open_address(config.cluster, placement, stack)
         self.acceptor = Acceptor(self._listener, self._address.token, placement.secret, placement.size)
         self._requests: dict[int, JoinRequest] = {}
         self._on_loopback = False
 
     def start(self) -> Welcome | Termination:
-        """Returns what all ranks have been sent. The port stays open only if ranks may come later."""
+        """Gathers and checks the ranks, and sends all the outcome. Only an elastic job keeps listening."""
         config = self._config
         try:
             with preflight.introducing(config, self._placement, self._address.token, self._listener) as own:
@@ -55,7 +55,7 @@ class RendezvousServer:
         return self._welcome(is_running=False)
 
     def admit(self, ready: list[Any]) -> Iterator[Location]:
-        """Answers those who ask to join the running job, and yields the ones that are now among `peers`."""
+        """Answers requests to join the running job, and yields the ranks that it has added to `peers`."""
         for request, channel in self.acceptor.arrivals(ready):
             rank = request.location.rank
             try:
@@ -73,7 +73,7 @@ class RendezvousServer:
             yield request.location
 
     def _gather(self) -> None:
-        """Waits for all ranks. Where more may come later, enough of them will do when the time is up."""
+        """Waits for all ranks. At the deadline, an elastic job starts if it has the ranks that it needs."""
         cluster, size = self._config.cluster, self._placement.size
         deadline, replaces = time.monotonic() + self._placement.join_seconds, False
         while missing := [rank for rank in range(1, size) if rank not in self.peers]:
@@ -107,7 +107,7 @@ class RendezvousServer:
 
     def _check_fit(self) -> None:
         cluster, own = self._config.cluster, self._requests[0]
-        # A job that may take in other hosts later stays on the interface at which they can find it.
+        # An elastic job on one host keeps its outward address, since other hosts may join later.
         is_private = any(map(network.is_loopback, (network.address_of(self._listener), own.location.address)))
         one_host = len({each.location.host_id for each in self._requests.values()}) == 1
         self._on_loopback = one_host and (is_private or not cluster.is_elastic)

@@ -16,11 +16,11 @@ from ps_trainer.launch.channel import Channel, Termination
 from ps_trainer.wire.secret import Secret
 
 FIRST_BYTE = b"\x16"
-"""Of every TLS connection."""
+"""The first byte of every TLS connection."""
 
 
 def refusal(reason: str) -> Termination:
-    """Rank 0 prints nothing of it, so to the rank that is refused it is as good as lost."""
+    """Rank 0 does not print a refusal. `lost_rank=0` makes the refused rank print it, and exit at once."""
     error = f"this rank cannot join: {reason}; give all ranks the same secret in cluster.secret_file"
     return Termination(status=UserError.exit_status, error=error, lost_rank=0)
 
@@ -31,9 +31,9 @@ SECRETS_DIFFER = refusal("its secret is not that of rank 0")
 
 
 class TlsChannel(Channel):
-    """The handshake goes on with each read, so it holds nothing up. What is sent meanwhile waits for it.
+    """Each read advances the handshake without blocking. Messages are queued until the handshake ends.
 
-    TLS works on buffers and not on the socket, which therefore is readable whenever there is more to read.
+    TLS runs on memory buffers that each read drains, so waiting on the socket never misses a message.
     """
 
     def __init__(self, connection: socket.socket, secret: Secret, *, accepted: bool) -> None:

@@ -27,8 +27,8 @@ class Coordinator:
         self._generation = 1
         self._servers_since = 1  # the generation in which the present servers were, or will be, started
         self._running = False  # whether the present generation has been started
-        self._forming = False  # whether it has been started with all that it needs, and has not joined yet
-        self._newcomer: str | None = None  # the cause of a restart that waits for that join
+        self._forming = False  # whether all its roles have been started, and have not yet joined
+        self._newcomer: str | None = None  # the cause of a restart that is put off until they have joined
         self._cause: str | None = None
         self._restarts = 0  # since the last commit
         self._has_committed = False
@@ -100,19 +100,19 @@ class Coordinator:
             self._loading.discard(report.rank)
             self._start_at = math.inf if self._loading else now
         elif isinstance(report, protocol.Ready) and self._forming and self._survives_worker_loss:
-            self._newcomer = cause  # to break off the join would cost the servers their memory
+            self._newcomer = cause  # interrupting the join would restart the servers, and lose their state
         elif lost or isinstance(report, protocol.Ready):
             return self._next_generation(cause, now, server_died=bool(lost and lost.servers))
         return None
 
     def _numbers(self) -> tuple[list[int], list[int]]:
-        """Those of the servers and of the workers that the ranks can run."""
+        """The numbers of the servers, and of the workers, that the present ranks can run."""
         members = self._members.values()
         servers = sorted(number for each in members for number in each.servers)
         return servers, sorted(number for each in members for number in each.workers)
 
     def _missing(self) -> str | None:
-        """What the job cannot train without."""
+        """Describes the absent servers or workers without which the job cannot train, if there are any."""
         (servers, workers), least = self._numbers(), self._settings.min_workers
         if absent := [str(rank) for rank in range(self._settings.servers) if rank not in servers]:
             return f"the server of rank {', '.join(absent)}"
@@ -148,7 +148,7 @@ class Coordinator:
 
     def _next_generation(self, cause: str, start_at: float, *, server_died: bool) -> Message:
         self._cause = cause
-        joining = self._join_by < math.inf  # a server that waits in a join cannot be called back from it
+        joining = self._join_by < math.inf  # a server that is blocked in a join cannot be interrupted
         keep_servers = self._survives_worker_loss and not server_died and not joining
         return self._halt(servers=not keep_servers, start_at=start_at)
 
@@ -157,7 +157,7 @@ class Coordinator:
         return self._halt(servers=True, start_at=now if self._running else self._start_at)
 
     def _halt(self, *, servers: bool, start_at: float) -> Message:
-        if servers and self._stop_status:  # the weights that the stop was to commit go with the servers
+        if servers and self._stop_status:  # without the servers' weights, the stop has nothing left to commit
             return Termination(status=self._stop_status)
         self._generation += 1
         if servers:

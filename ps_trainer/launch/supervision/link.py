@@ -15,7 +15,7 @@ from ps_trainer.launch.plan import RankPlan, Role
 from ps_trainer.launch.supervision import protocol
 
 MOST_CAUSES = 20
-"""Of restarts that server 0 has not yet logged, because it was waiting for data."""
+"""How many causes of restarts are kept for server 0, which cannot log them while it waits for data."""
 
 
 def beat_seconds(timeout_seconds: float) -> float:
@@ -34,18 +34,18 @@ class Link:
         self.supervisor_pid = os.getppid()
         self.stopping = threading.Event()
         self.workers = start.workers
-        """The numbers of the workers in the generation that this role last set out to join."""
+        """The numbers of the workers in the generation that this role last began to join."""
         self.follows_commit = start.has_committed
         """Whether the job had committed before this role was forked."""
         self._channel, self._sending, self._order_arrived = channel, threading.Lock(), threading.Condition()
         self._start = start  # the newest order of each kind
         self._rendezvous = protocol.RendezvousOpen(generation=0, host="", port=0)
         self._causes = [start.cause]
-        self._generation = 0  # the one that this role last set out to join
+        self._generation = 0  # the generation that this role last began to join
         self._forked_in = start.generation
         if start.stopping:
             self.stopping.set()
-        # The other ranks give up a supervisor that freezes. Its roles must then die, to free the output.
+        # The other ranks drop a frozen supervisor. Its roles must then die, to release the output's lease.
         max_silence = math.inf if plan.is_alone else settings.timeout_seconds
         arguments = beat_seconds(settings.timeout_seconds), max_silence, settings.stall_seconds
         threading.Thread(target=self._listen, args=arguments, name="link", daemon=True).start()
@@ -56,7 +56,10 @@ class Link:
         return self._start.generation > self._generation
 
     def next_generation(self) -> tuple[int, list[str], str | None]:
-        """For server 0: waits for a new generation. Returns it, why those before ended, and what it lacks."""
+        """For server 0: waits for a new generation.
+
+        Returns its number, the causes of the restarts since the last call, and any roles that it lacks.
+        """
         with progress.waiting(), self._order_arrived:
             self._order_arrived.wait_for(lambda: self.is_outdated)
             self._generation, self.workers = self._start.generation, self._start.workers
@@ -86,7 +89,7 @@ class Link:
         self._send(protocol.Committed())
 
     def run(self, play: Callable[["Link"], None]) -> None:
-        """Plays the role, and reports how that ended. An exception ends the job on every rank."""
+        """Runs the role, and reports how that ended. An exception ends the job on every rank."""
         try:
             with progress.working():
                 play(self)

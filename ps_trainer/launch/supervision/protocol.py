@@ -29,7 +29,7 @@ class Ready(Message):
 
 
 class RankLost(Message):
-    """Report of rank 0's supervisor, where ranks may come and go: another supervisor is gone or silent."""
+    """Report of rank 0's supervisor in an elastic job: another supervisor is gone or silent."""
 
     rank: int
     cause: str
@@ -41,10 +41,10 @@ class Start(Message):
     generation: int
     cause: str | None  # why the generation before this one ended; further lines hold a stack
     stopping: bool
-    has_committed: bool  # since the job was launched
+    has_committed: bool  # whether the job has committed since it was launched
     servers: list[int]
     workers: list[int]
-    missing: str | None  # what the job must wait for. Server 0 then only says so, and nobody joins
+    missing: str | None  # the absent roles that the job needs. If set, server 0 logs it, and no role joins
 
 
 class RendezvousOpen(Message):

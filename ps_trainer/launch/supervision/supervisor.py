@@ -54,7 +54,7 @@ class Supervisor:
     def run(self, load: Load) -> Termination:
         """Runs the job until it ends. No role is left alive."""
         try:
-            # Nothing needs saving yet, and an exception in the middle of an import may be swallowed.
+            # A signal exits at once: nothing needs saving yet, and an import might swallow an exception.
             with handling(STOP_SIGNALS, self._exit_at_once):
                 self._play = load(self._config)
             first_report: Message = self._ready()
@@ -62,7 +62,7 @@ class Supervisor:
             first_report = Termination.of(error, self._name(self._plan.rank))
             if self._plan.is_late:  # the job goes on without this rank
                 return first_report
-        gc.freeze()  # or each fork's collector would copy every page of what is loaded
+        gc.freeze()  # otherwise garbage collection in each fork would copy the shared pages
         with self._children:
             self._report(first_report)
             while self._ending is None:
@@ -91,7 +91,7 @@ class Supervisor:
             self._next_beat = self._now + self._interval
             broadcast(self._peers.values(), protocol.Heartbeat())
         due = min(self._next_beat, self._coordinator.next_deadline if self._coordinator else self._next_beat)
-        # A rank that comes late checks the output by what server 0 writes there, so it waits for the start.
+        # Late ranks are admitted only after the start, since they look for server 0's lease in the output.
         rendezvous = self._rendezvous if self._generation else None
         sources = [*self._peers.values(), *(rendezvous.acceptor.sources if rendezvous else ())]
         began = time.monotonic()

@@ -1,4 +1,4 @@
-"""The text of the log's lines on a pass: while it runs, when it is over, and at the end of its day."""
+"""Formats the log lines for a pass in progress, a finished pass and a finished day."""
 
 from ps_trainer.monitor.reports.trend import quality_metrics
 from ps_trainer.monitor.state import JobState

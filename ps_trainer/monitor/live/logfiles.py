@@ -21,7 +21,7 @@ class _WarnOnceHandler(logging.Handler):
     def handleError(self, record: logging.LogRecord | None) -> None:
         if not self._complained:
             self._complained = True
-            problem = str(sys.exception()).partition("; ")[0]  # the advice after it is for a job that ends
+            problem = str(sys.exception()).partition("; ")[0]  # drops the advice, which assumes a failed job
             text = f"The log file cannot be written, and the job goes on without it: {problem}"
             notice = logging.makeLogRecord({"msg": text, "levelno": logging.WARNING, "levelname": "WARNING"})
             with contextlib.suppress(OSError, ValueError):

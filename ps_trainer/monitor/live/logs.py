@@ -1,4 +1,4 @@
-"""Sends a process's log to its own file in the output and, if asked, to the console. No secret gets in."""
+"""Sends a process's log to its own file in the output and, if asked, to the console. Secrets are masked."""
 
 import json
 import logging

@@ -30,7 +30,7 @@ Measure = Callable[[], tuple[int, float]]
 
 
 class Monitor:
-    """Runs in server 0 while that holds the lease. Calls update the state; a thread shows and saves it."""
+    """Runs in server 0 while it holds the lease. Calls update the state; a thread shows and saves it."""
 
     def __init__(self, config: Config, output: Output, job: str) -> None:
         self._config, self._output = config, output
@@ -46,7 +46,7 @@ class Monitor:
         self._saving = threading.Lock()
         self._saved, self._failing = b"", False
         self._progress_logged_at = 0.0
-        self._awaited: dict[int, str] = {}  # the stores that are away, by the rank that waits for them
+        self._awaited: dict[int, str] = {}  # for each rank in an outage: the store that it waits for
         self._outage_since = 0.0
         self._closing = threading.Event()
         self._save()
@@ -64,7 +64,7 @@ class Monitor:
 
     @contextlib.contextmanager
     def interrupted(self, what: str) -> Iterator[None]:
-        """The job waits for `what` in the middle of its activity, which is shown again afterwards."""
+        """Shows the job as waiting for `what` during the block, and then restores its previous activity."""
         with self._lock:
             before = self._state.state, self._state.activity, self._state.since
             self._state.state, self._state.activity, self._state.since = "waiting", what, time.time()
@@ -75,7 +75,7 @@ class Monitor:
             self._state.state, self._state.activity, self._state.since = before
 
     def outage(self, rank: int, awaited: str | None) -> None:
-        """A process waits for a store, or with None no longer does. Any thread may call this."""
+        """Records that a rank waits for a store; None ends the wait. Any thread may call this."""
         with self._lock:
             was_away = bool(self._awaited)
             if awaited:
@@ -101,7 +101,7 @@ class Monitor:
             self._state.current, self._measure = place_of(pass_), progress
 
     def finished_pass(self, summary: Summary) -> None:
-        """The thread that commits a pass calls this, when the next one may be under way."""
+        """Called by the thread that commits a pass, so the next pass may already be running."""
         with self._lock:
             if self._state.current == {"day": summary["day"], "pass": summary["pass"]}:
                 self._measure = None
@@ -132,7 +132,7 @@ class Monitor:
         flush_logs()
 
     def _start_exporters(self) -> list[Any]:
-        """An exporter has `add` and `close`. It is imported here, since its library is slow to load."""
+        """Each exporter has `add` and `close`. They are imported here, since their libraries load slowly."""
         settings, exporters = self._config.monitor, list[Any]()
         if settings.tensorboard:
             from ps_trainer.monitor.live.tensorboard import TensorBoard
@@ -197,7 +197,7 @@ class Monitor:
 @single_attempt()
 def record_failure(config: Config, job: str, message: str) -> None:
     """Stores why the job failed, unless the state is another job's. Call it once server 0 is dead."""
-    with contextlib.suppress(Exception):  # the store itself may have failed, and that message must get out
+    with contextlib.suppress(Exception):  # an error here must not hide the job's own failure
         output = Output(config.output, config.storage_options)
         state = JobState.read(output)
         if state.job == job:

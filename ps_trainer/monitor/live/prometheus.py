@@ -1,4 +1,4 @@
-"""The metrics that Prometheus scrapes. They are worked out when asked for, so a pass pays nothing."""
+"""The metrics that Prometheus scrapes. They are computed for each scrape, so they cost a pass nothing."""
 
 import time
 from collections import Counter
@@ -30,7 +30,7 @@ class PrometheusMetrics:
     """A collector in the sense of `prometheus_client`."""
 
     def __init__(self, state: JobState, record: Record, earlier: Iterable[Summary]) -> None:
-        """`earlier` gives the passes from before this start, newest first."""
+        """`earlier` holds the summaries of the passes before this process started, newest first."""
         self.state = state
         self._totals: Counter[str] = Counter()
         self._last: Summary = {}

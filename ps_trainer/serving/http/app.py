@@ -1,4 +1,4 @@
-"""The server's routes, as an ASGI application. A framework above it would cost more than scoring a row."""
+"""The server's routes, as an ASGI application. A web framework would cost more than scoring a row."""
 
 import asyncio
 import hmac
@@ -22,7 +22,7 @@ from ps_trainer.serving.model import ServedModel
 
 log = logging.getLogger("ps_trainer")
 
-MAX_HELD_BYTES = 64 << 20  # of all the bodies that one process is receiving or has yet to answer
+MAX_HELD_BYTES = 64 << 20  # the total size of the bodies that one scorer is receiving or answering
 BODY_SECONDS = 30.0
 
 _MODEL_PATH = re.compile(
@@ -105,7 +105,7 @@ class App:
     async def _with_body(
         self, method: str, headers: Headers, receive: Receive, answer: Callable[[bytes], Awaitable[HttpReply]]
     ) -> HttpReply:
-        """Receives the body and answers it. Until then its bytes count towards what the process holds."""
+        """Receives the body and answers it. Its bytes count towards MAX_HELD_BYTES until then."""
         if method != "POST":
             return _json({"error": "send this with POST"}, 405)._replace(headers=(_JSON, (b"allow", b"POST")))
         if headers.get(b"content-encoding", b"identity") != b"identity":

@@ -1,4 +1,4 @@
-"""What one request may hold, and how a request is refused."""
+"""The limits on the size of a request, and the error that rejects one."""
 
 import numpy as np
 
@@ -15,7 +15,7 @@ _QUOTE, _BACKSLASH, _COMMA, _OPEN, _CLOSE, _OPEN_LIST, _CLOSE_LIST = b'"\\,{}[]'
 
 
 class Rejection(UserError):
-    """A request gets this status. Any other `UserError` gets 400."""
+    """An error with its own HTTP status. Any other `UserError` gets 400."""
 
     def __init__(self, status: int, message: str) -> None:
         super().__init__(message)

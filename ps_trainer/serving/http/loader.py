@@ -15,15 +15,15 @@ from ps_trainer.table.rowmap import Memory
 
 log = logging.getLogger("ps_trainer")
 
-# A look that brings nothing new is followed by a pause of 20 times its length, within these bounds. So a
-# local folder is watched closely, and neither a distant store nor a damaged dump is read all the time.
+# After a poll that finds nothing new, the loader sleeps 20 times as long as the poll took, within these
+# bounds. So it polls a local folder often, and a slow store or a damaged dump seldom.
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.1, 10.0
 _NICENESS = 10
 
 
 def run_loader(url: str, memory: Memory, scorers: Sequence[Connection], metrics: ServerMetrics) -> None:
     """Never returns. After any failure the scorers keep the model that they have."""
-    os.nice(_NICENESS)  # requests come first
+    os.nice(_NICENESS)  # the scorers get the CPU first
     output, follower, served, last_problem = Output(url), None, None, ""
     while True:
         start = time.monotonic()
@@ -47,7 +47,7 @@ def run_loader(url: str, memory: Memory, scorers: Sequence[Connection], metrics:
 
 
 def _hand_over(model: ServedModel, scorers: Sequence[Connection], metrics: ServerMetrics) -> None:
-    """Returns once every scorer serves the model, and so has let go of the one before."""
+    """Returns once every scorer serves the model, and so has released the previous one."""
     for scorer in scorers:
         scorer.send(model.dump)
     for scorer in scorers:

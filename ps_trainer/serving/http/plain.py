@@ -13,7 +13,7 @@ _EXAMPLE = '{"context": {"user": 7}, "rows": [{"item": "a1"}, {"item": "a2"}]}'
 
 
 class _PlainBody(msgspec.Struct, forbid_unknown_fields=True):
-    """Values stay as they were written, so that they are read by the code that reads files."""
+    """Values stay raw JSON, so that the parser of training files reads them."""
 
     rows: list[dict[str, msgspec.Raw]]
     context: dict[str, msgspec.Raw] | None = None
@@ -25,7 +25,7 @@ _decode = msgspec.json.Decoder(_PlainBody).decode
 def read_request(body: bytes, reader: RequestReader) -> Request:
     check_json(body)
     try:
-        # A line feed inside a list would end the row's line. To JSON a carriage return means the same.
+        # Rows are later parsed as JSON Lines, so raw values must hold no line feed. Both are white space.
         given = _decode(body.replace(b"\n", b"\r"))
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
         row = re.search(r"`\$\.rows\[(\d+)\]`$", str(error))

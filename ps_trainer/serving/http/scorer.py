@@ -23,7 +23,7 @@ _KEEP_ALIVE_SECONDS = 620  # longer than proxies keep an idle connection, so the
 
 
 class _BoundedHttp(HttpToolsProtocol):
-    """uvicorn's fast parser would keep a request's headers however long they get."""
+    """Limits the size of a request's headers, which uvicorn's httptools parser does not."""
 
     _bytes_outside_bodies = 0
 
@@ -51,7 +51,7 @@ def run_scorer(
     token: bytes | None,
 ) -> None:
     """Serves until SIGTERM or SIGINT, and then finishes the requests in flight."""
-    sys.setswitchinterval(0.0002)  # the longest that a request waits for the thread that takes up a dump
+    sys.setswitchinterval(0.0002)  # the longest that a request waits for the thread that loads a dump
     metrics.count_as(number)
     batcher = Batcher(metrics)
     threading.Thread(target=_take_up_dumps, args=(loader, batcher), daemon=True).start()

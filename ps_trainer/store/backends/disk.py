@@ -38,12 +38,12 @@ class Disk:
         return False
 
     def require_root(self) -> None:
-        """A writer must neither take a root that has vanished for an empty one, nor make it again."""
+        """Raises if the root has vanished under a writer, which must not treat it as empty or recreate it."""
         if (self._has_written or follows_commit()) and not os.path.isdir(self.root):
             raise unmounted()
 
     def can_append(self) -> bool:
-        """Tries to append to a file, and to rename it."""
+        """Whether the filesystem supports appending and renaming, found by trying both."""
         first, second = _temporary(""), _temporary("")
         try:
             self.create(first, b"1", durable=False)
@@ -81,11 +81,11 @@ class Disk:
             with self.open_write(name, durable) as file:
                 file.write(data)
         except OSError as error:
-            # On a full disk, the lease and the job's state can still be renewed within their blocks.
+            # On a full disk, the lease and the state file can still be rewritten in their existing blocks.
             if durable or error.errno not in NO_ROOM or not self._fits_in_place(name, len(data)):
                 raise
             with open(self.path(name), "r+b") as file:
-                # Both are JSON, which stays valid for a reader if it is padded before it is cut.
+                # Both files are JSON, so padding with spaces keeps them valid until the truncation.
                 file.write(data.ljust(os.fstat(file.fileno()).st_size))
                 file.truncate(len(data))
 

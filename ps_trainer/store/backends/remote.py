@@ -1,4 +1,4 @@
-"""An output behind fsspec, taken as an object store: whole objects, and no appending."""
+"""An output at an fsspec URL, treated as an object store: objects are written whole, never appended to."""
 
 import base64
 import hashlib

@@ -18,7 +18,7 @@ NO_COMMIT_YET = "lease/no-commit-yet"
 
 
 def uses_objects(output: Output) -> bool:
-    """Whether each record is an object. An output with such records keeps to them wherever it is moved."""
+    """Whether each record is an object. An output keeps that layout even if it is moved to a disk."""
     return not output.disk or output.exists(RECORDS)
 
 
@@ -36,7 +36,7 @@ class Donefile:
 
     @property
     def flaw(self) -> str | None:
-        """Damage that was found, and does not keep a job from going on."""
+        """A description of any damage that was found but does not stop a job."""
         return self._lines.flaw
 
     @property
@@ -61,7 +61,7 @@ class Donefile:
         return self._lines.records.find(path)
 
     def refresh(self) -> bool:
-        """Reads what was appended since the last look, and returns whether the last record changed."""
+        """Reads what was appended since the last read, and returns whether the last record changed."""
         before = self._lines.records.last_line
         if isinstance(self._lines, AppendedFile) and uses_objects(self._output):
             self._lines = RecordObjects(self._output)
@@ -80,7 +80,7 @@ class Donefile:
         return record
 
     def mend(self) -> None:
-        """Clears up what a crash left of an object store's records. This needs the lease."""
+        """Repairs an object store's records after a crash. This needs the lease."""
         if isinstance(self._lines, RecordObjects):
             self._lines.mend()
 

@@ -9,12 +9,12 @@ FORGET_EVERY = 256  # records
 
 class RecordCache:
     def __init__(self, lines: list[bytes], reread: Callable[[int], list[bytes]], before: int = 0) -> None:
-        """`lines` are the records after number `before`. `reread(n)` reads some that end with number n."""
+        """`lines` are the records after number `before`. `reread(n)` returns older lines, up to number n."""
         self.lines, self._reread = lines, reread
-        self._forgotten = before  # lines before the first of `lines`
+        self._forgotten = before  # the number of records before the first of `lines`
         self._parsed: dict[int, Record] = {}
         self._refs: dict[str, Ref] = {}
-        # The number of records at the last `_forget`; the oldest record read and the paths looked up since.
+        # `_since` is the number of records at the last `_forget`. The other two track the reads since then.
         self._since, self._oldest_read, self._asked = len(self), len(self), set[str]()
 
     def __len__(self) -> int:

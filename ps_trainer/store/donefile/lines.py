@@ -1,4 +1,4 @@
-"""Checks the lines of a donefile, and tells what a crash leaves behind from damage."""
+"""Checks the lines of a donefile, and distinguishes a write torn by a crash from damage."""
 
 import logging
 from typing import Protocol
@@ -14,14 +14,14 @@ DONEFILE = "donefile.txt"
 
 
 class WritePermit(Protocol):
-    """What appending needs of the lease."""
+    """The methods of the lease that appending a record needs."""
 
     def check(self) -> None: ...
     def note_commit(self) -> None: ...
 
 
 class Lines:
-    """What the two ways of storing records share."""
+    """The base of `AppendedFile` and `RecordObjects`, the two ways of storing records."""
 
     def __init__(self, output: Output) -> None:
         self.output, self.path = output, output.path(DONEFILE)

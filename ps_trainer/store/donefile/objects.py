@@ -1,4 +1,4 @@
-"""Records where nothing can be appended to: each is an object, which is created only if it is absent.
+"""Records in a store that cannot append: each is an object, which is created only if it is absent.
 
 So that reading takes few requests, donefile.txt mirrors the latest records, and the older ones are also kept
 in volumes. Neither a commit nor opening then costs more as the job gets older.
@@ -57,7 +57,7 @@ class RecordObjects(Lines):
         self._write_mirror()
 
     def mend(self) -> None:
-        """Clears up after a crash. This needs the lease."""
+        """Removes a record torn by a crash, and updates the mirror. This needs the lease."""
         due = len(self.records) + 1
         if self.output.exists(_name(RECORDS, due)) and not self._object(due):
             self.output.remove(_name(RECORDS, due))

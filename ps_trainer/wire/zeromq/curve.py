@@ -24,7 +24,7 @@ class Curve:
         socket.curve_server, socket.curve_secretkey = True, self._server
 
     def prepare_to_connect(self, socket: zmq.Socket) -> None:
-        """A port that the socket has opened keeps the options that it had then."""
+        """Call it after `bind`. A bound port keeps the options that the socket had when it was bound."""
         socket.curve_serverkey = zmq.curve_public(self._server)
         socket.curve_publickey, socket.curve_secretkey = zmq.curve_public(self._client), self._client
 

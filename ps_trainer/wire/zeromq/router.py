@@ -1,6 +1,6 @@
 """One ROUTER socket, on which any thread may send, and from which a few threads receive.
 
-A ZeroMQ socket bears one thread at a time, so a lock guards it, and nothing waits under that lock. A packet
+A ZeroMQ socket is not thread-safe, so a lock guards it, and nothing waits under that lock. A packet
 is sent by the thread that has it and handled by the thread that reads it, so no packet changes threads.
 """
 
@@ -17,7 +17,7 @@ from zmq.utils.monitor import recv_monitor_message
 from ps_trainer.wire.zeromq.curve import Curve
 
 _THREADS = 4
-_COPIED_BYTES = 256 << 10  # below this a copy costs less than the thread that releases a buffer that was lent
+_COPIED_BYTES = 256 << 10  # smaller packets are copied, which is cheaper than zero-copy's bookkeeping
 _EVENTS, _READABLE, _MORE = int(zmq.EVENTS), int(zmq.POLLIN), int(zmq.SNDMORE)  # enums are slow
 
 
@@ -30,9 +30,9 @@ class Router:
         socket = self._socket = context.socket(zmq.ROUTER, copy_threshold=_COPIED_BYTES)
         socket.sndhwm = socket.rcvhwm = 0  # a full queue would drop packets, and callers bound it anyway
         socket.linger, socket.backlog = 0, 4096
-        socket.reconnect_ivl = -1  # what was under way on a broken connection is lost, so it stays broken
+        socket.reconnect_ivl = -1  # never reconnect: a broken connection has lost calls
         socket.ipv6 = "[" in endpoint
-        socket.zap_domain = b"ps-trainer"  # also turns off ZMTP 1.0, for which almost any bytes would pass
+        socket.zap_domain = b"ps-trainer"  # also turns off ZMTP 1.0, which accepts almost any bytes
         self._monitor = socket.get_monitor_socket(
             zmq.EVENT_DISCONNECTED | zmq.EVENT_CLOSED | zmq.EVENT_MONITOR_STOPPED,
             f"inproc://monitor-{os.urandom(8).hex()}",
@@ -43,7 +43,7 @@ class Router:
         self.endpoint = socket.get_string(zmq.LAST_ENDPOINT)
         if curve:
             curve.prepare_to_connect(socket)
-        # An edge wakes only one of the threads that wait.
+        # Edge-triggered polling wakes only one of the waiting threads.
         self._alarm, self._epoll = os.eventfd(0), select.epoll()
         weakref.finalize(self, os.close, self._alarm).atexit = False
         for descriptor in (socket.fileno(), self._alarm):
@@ -92,7 +92,7 @@ class Router:
             self._epoll.poll()
             with self._lock:
                 if socket.closed:
-                    return os.eventfd_write(self._alarm, 1)  # the next thread is to end too
+                    return os.eventfd_write(self._alarm, 1)  # wakes the next thread, so that it ends too
                 if not self._is_readable():
                     continue
                 peer, frame = socket.recv(), socket.recv(copy=False)
@@ -100,7 +100,7 @@ class Router:
                     frame = socket.recv(copy=False)
                 self._wake_if_readable()
             on_packet(peer, np.frombuffer(frame, np.uint8))
-            del frame  # it may be large, and the next one far off
+            del frame  # frees a possibly large buffer before the next wait
 
     def _watch(self, on_loss: Callable[[bytes], None]) -> None:
         with self._monitor:

@@ -27,7 +27,7 @@ class ZeroMq(Transport):
     def __init__(
         self, rank: int, timeout: float, address: str, folder: str | None = None, secret: Secret | None = None
     ) -> None:
-        """With a `folder`, the ranks have Unix sockets in it, and addresses and ports mean nothing."""
+        """With a `folder`, the ranks use Unix sockets in it, and ignore addresses and ports."""
         super().__init__(rank)
         self._timeout, self._address, self._folder = timeout, address, folder
         self._context = zmq.Context()
