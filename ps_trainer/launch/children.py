@@ -123,7 +123,8 @@ class Children(dict[Name, Child]):
 
         Returns the sources that were ready, and the stop signals that arrived.
         """
-        ready: list[Any] = wait([self._signals, *(each.channel for each in self.values()), *others], seconds)
+        sources: list[Any] = [self._signals, *(each.channel for each in self.values()), *others]
+        ready: list[Any] = wait(sources, seconds)
         for source in ready:
             if isinstance(source, Channel):
                 source.read()

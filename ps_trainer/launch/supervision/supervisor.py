@@ -99,9 +99,9 @@ class Supervisor:
         # The clock advances by one interval at most, so a supervisor that was frozen itself does not take
         # that time for the silence of others.
         self._now += min(time.monotonic() - began, self._interval)
-        heard = [role for role, child in self._children.items() if child.channel in ready]
-        for sender in (*heard, *(rank for rank, peer in self._peers.items() if peer in ready)):
-            self._silent_at[sender] = self._now + self._timeout
+        heard: list[Role | int] = [role for role, child in self._children.items() if child.channel in ready]
+        heard += [rank for rank, peer in self._peers.items() if peer in ready]
+        self._silent_at.update(dict.fromkeys(heard, self._now + self._timeout))
         for arrival in rendezvous.admit(ready) if rendezvous else ():
             self._plan.hosts[arrival.rank] = arrival.host_name
             self._silent_at[arrival.rank] = self._now + LOADING_SECONDS
