@@ -113,7 +113,7 @@ def test_an_awkward_model_beside_a_server_py_and_a_worker_py(site, strategy):
 
 
 def test_the_page_on_models_leads_to_a_running_job(site):
-    page = (ROOT / "docs/models.md").read_text()
+    page = (ROOT / "docs/guides/custom-model.md").read_text()
     model, config = (re.search(f"```{kind}\n(.*?)```", page, re.DOTALL)[1] for kind in ("python", "yaml"))
     (site.folder / "model.py").write_text(model)
     run_an_example(site, config, site.folder / "job.yaml")
