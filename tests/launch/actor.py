@@ -5,6 +5,8 @@ Without arguments this is a fork server, which starts such jobs without the cost
 """
 
 import ctypes
+import gc
+import importlib
 import json
 import os
 import socket
@@ -17,6 +19,7 @@ from pathlib import Path
 
 from ps_trainer.config import Config, load, parse_overrides
 from ps_trainer.errors import Failure, UserError
+from ps_trainer.launch.children import flush_console
 from ps_trainer.launch.job import run
 from ps_trainer.launch.rendezvous import preflight
 from ps_trainer.launch.supervision.link import Link
@@ -110,11 +113,24 @@ def serve() -> None:
         if "poll" in request:
             ended, status = os.waitpid(request["poll"], os.WNOHANG)
             print(json.dumps(os.waitstatus_to_exitcode(status) if ended else None), flush=True)
-        elif pid := os.fork():
-            print(pid, flush=True)
-        else:
+            continue
+        preload(request["arguments"], request["environment"])
+        if not (pid := os.fork()):
             return become_job(**request)
+        print(pid, flush=True)
     sys.exit()
+
+
+def preload(arguments, environment) -> None:
+    """Imports the slow modules that a job will need, once for all later jobs."""
+    modules = ["fsspec.implementations.local"]
+    if "cluster.transport=zmq" in arguments:
+        modules += ["ps_trainer.wire.zeromq.transport", "cryptography.x509"]
+    if "TORCHELASTIC_USE_AGENT_STORE" in environment:
+        modules.append("torch.distributed")
+    for module in modules:
+        importlib.import_module(module)
+    gc.freeze()
 
 
 def become_job(arguments, console, environment, host_pid) -> None:
@@ -137,7 +153,9 @@ if __name__ == "__main__":
         serve()
     os.chdir(Path(sys.argv[1]).parent)
     try:
-        sys.exit(run(load(sys.argv[1], parse_overrides(sys.argv[2:])), load_roles))
+        status = run(load(sys.argv[1], parse_overrides(sys.argv[2:])), load_roles)
     except Failure as failure:
         print(failure, file=sys.stderr)
-        sys.exit(failure.exit_status)
+        status = failure.exit_status
+    flush_console()
+    os._exit(status)  # tearing down the preloaded modules would take longer than most jobs

@@ -92,7 +92,6 @@ class Stage:
         self.config = folder / "job.yaml"
         self.config.write_text(CONFIG)
         self.actor = [*ACTOR, str(self.config)]
-        self.trainer = [sys.executable, "-P", "-m", "ps_trainer", "train", str(self.config)]
         self._consoles: dict[subprocess.Popen | ForkedJob, Path] = {}
 
     def write_data(self, hours: Sequence[str] = ("00", "12")) -> None:

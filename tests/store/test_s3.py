@@ -79,18 +79,36 @@ def test_no_cached_listing_hides_what_another_client_wrote(output, elsewhere):
     assert (output.list("folder"), output.read("folder/a")) == (["a", "b"], b"longer")
 
 
-def test_more_records_than_a_page_are_listed_whole_and_opened_in_a_few_requests(bucket, monkeypatch):
-    output, records = Output(bucket.url, bucket.options), lines(1010)
+@pytest.fixture
+def small_pages(bucket):
+    """The server lists 10 objects in a response, where it would list 1,000. Yields the requests for pages."""
+    fs, pages = open_url(*bucket)[0], []
+
+    def shorten(params, **_):
+        params["MaxKeys"] = 10
+        pages.append(params)
+
+    event = "provide-client-params.s3.ListObjectsV2"
+    fs.s3.meta.events.register(event, shorten)
+    yield pages
+    fs.s3.meta.events.unregister(event, shorten)
+
+
+def test_more_records_than_a_page_are_listed_whole_and_opened_in_a_few_requests(
+    bucket, small_pages, monkeypatch
+):
+    output, records = Output(bucket.url, bucket.options), lines(35)
     fs, root = open_url(*bucket)
     fs.pipe({f"{root}/records/{n:010}.txt": line for n, line in enumerate(records, 1)}, batch_size=16)
     output.write("donefile.txt", b"".join(records))
-    assert len(output.list("records")) == 1010
+    assert len(output.list("records")) == 35
+    assert any("ContinuationToken" in page for page in small_pages)
 
     requests, call = [], fs._call_s3
     monkeypatch.setattr(
         fs, "_call_s3", lambda *args, **kwargs: requests.append(args) or call(*args, **kwargs)
     )
-    assert Donefile(output).last.sequence == 1010
+    assert Donefile(output).last.sequence == 35
     assert 0 < len(requests) < 10
 
 

@@ -1,4 +1,4 @@
-"""What every transport does, whatever moves its packets. Each rule is tried on each kind."""
+"""What every transport does, whatever moves its packets."""
 
 import os
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -101,31 +101,22 @@ def ports_are_open_only_at_the_given_address(pair):
         assert addresses == {pair.host} - {None}
 
 
-@pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.parametrize(
-    "rule",
-    [
-        calls_go_both_ways,
-        each_of_many_calls_from_several_threads_gets_its_own_answer,
-        more_handlers_than_threads_may_answer_later,
-        a_handler_that_blocks_holds_up_no_other,
-        an_error_for_users_keeps_its_type_and_a_bug_its_traceback,
-        a_packet_that_is_no_message_is_refused,
-        a_new_generation_keeps_the_handlers_and_refuses_a_request_of_the_old,
-    ],
-)
+ONE_OF_EACH_CLASS = ["in process", "rpc", "zmq"]
+"""For the rules that no kind of socket, and no encryption, has a bearing on."""
+RULES = {
+    calls_go_both_ways: KINDS,
+    each_of_many_calls_from_several_threads_gets_its_own_answer: KINDS,
+    a_new_generation_keeps_the_handlers_and_refuses_a_request_of_the_old: KINDS,
+    more_handlers_than_threads_may_answer_later: ONE_OF_EACH_CLASS,
+    a_handler_that_blocks_holds_up_no_other: ONE_OF_EACH_CLASS,
+    an_error_for_users_keeps_its_type_and_a_bug_its_traceback: ONE_OF_EACH_CLASS,
+    a_packet_that_is_no_message_is_refused: ONE_OF_EACH_CLASS,
+    a_call_may_time_out: ["rpc", "zmq"],
+    a_dead_peer_fails_the_calls_under_way_and_later_ones: BETWEEN_PROCESSES,
+    ports_are_open_only_at_the_given_address: BETWEEN_PROCESSES,
+}
+
+
+@pytest.mark.parametrize(("rule", "kind"), [(rule, kind) for rule, kinds in RULES.items() for kind in kinds])
 def test_every_transport(rule, kind, tmp_path):
-    with_pair(rule, kind, tmp_path)
-
-
-@pytest.mark.parametrize("kind", BETWEEN_PROCESSES)
-@pytest.mark.parametrize(
-    "rule",
-    [
-        a_dead_peer_fails_the_calls_under_way_and_later_ones,
-        a_call_may_time_out,
-        ports_are_open_only_at_the_given_address,
-    ],
-)
-def test_every_transport_between_processes(rule, kind, tmp_path):
     with_pair(rule, kind, tmp_path)

@@ -5,10 +5,9 @@ import shlex
 import signal
 from functools import partial
 
-import psutil
 import pytest
 
-from tests.launch.network import ADDRESSES, RANK_0, enter
+from tests.launch.network import ADDRESSES, RANK_0, SWITCH, enter
 from tests.launch.stage import SHORT_TIMEOUT, all_dead, needs_mpirun, placed, write_secret
 from tests.waiting import wait_until
 
@@ -20,27 +19,36 @@ def start_ranks(stage, network, *extra, hosts="abc", address=RANK_0):
     ]
 
 
-@needs_mpirun
-def test_mpirun_trains_across_hosts_on_their_own_addresses_and_heals(stage, network):
-    stage.write_data(["00"])
-    job = stage.start(*network.mpirun, *stage.trainer)
-    stage.first_commit(job)
-    processes = wait_until(lambda: stage.status()["processes"])
-    assert sorted(process["host"] for process in processes) == ["a", "b"]
-    for process in processes:
-        assert network.listening(process["host"], process["pid"]) == {ADDRESSES[process["host"]]}
-        assert network.listening(process["host"], psutil.Process(process["pid"]).ppid()) == set()
-    os.kill(next(process["pid"] for process in processes if process["host"] == "b"), signal.SIGKILL)
-    stage.write_data(["12"])
-    assert stage.outcome(job)[0] == 0
-    assert [each["rows"] for each in stage.status()["passes"]] == [200, 200]
-    assert len(list((stage.folder / "output/logs").glob("*.log"))) == 2
+def start_real_ranks(site, network, hosts, address):
+    start = partial(site.launch, "train", site.write_config())
+    moves = [partial(enter, network.pids[host], ("net", "uts", "mnt")) for host in hosts]
+    return [start(*placed(rank, len(hosts), address), patches=[move]) for rank, move in enumerate(moves)]
+
+
+def test_hosts_train_on_their_own_addresses_and_replace_a_dead_role(site, network):
+    site.settings |= {"model.name": "lr", "passes.minutes": 720, "data.partition_minutes": 720}
+    site.write_pass(0, 100, 100)
+    ranks = start_real_ranks(site, network, "ab", RANK_0)
+    wait_until(lambda: site.records or ranks[0].process.exitcode)
+    processes = {process["host"]: process["pid"] for process in site.status()["processes"]}
+    assert sorted(processes) == ["a", "b"]
+    for host, pid in processes.items():
+        assert network.listening(host, pid) == {ADDRESSES[host]}
+    os.kill(processes["b"], signal.SIGKILL)
+    site.write_pass(2, 100, 100)
+    assert "was killed by SIGKILL" in "".join(rank.wait() for rank in ranks)
+    assert site.passes("rows") == [200, 200]
+    site.assert_each_row_trained_once()
+    assert len(list((site.folder / "output/logs").glob("*.log"))) == 2
 
 
 @needs_mpirun
 def test_a_rank_that_fails_for_good_ends_mpirun_on_every_host(stage, network):
     job = stage.start(*network.mpirun, *stage.actor)
     roles = stage.generation(1, roles=2)
+    for role in roles.values():
+        assert role["address"] == ADDRESSES[role["host"]]
+        assert network.listening(role["host"], role["supervisor"]) == set()
     stage.cue("worker-0", "raise")
     status, console = stage.outcome(job)
     assert status == 1
@@ -49,6 +57,8 @@ def test_a_rank_that_fails_for_good_ends_mpirun_on_every_host(stage, network):
 
 
 def test_ranks_find_rank_0_by_a_name_that_is_loopback_on_its_own_host(stage, network):
+    network.run("a", "ip link add name docker0 up type bridge; ip address add 10.78.0.1/24 dev docker0")
+    network.run("a", f"ip route add default via {SWITCH}")  # which decides between the two interfaces
     start_ranks(stage, network, hosts="aabb", address="a:29400")
     roles = stage.generation(1, roles=4)
     assert {
@@ -73,10 +83,7 @@ def test_hosts_that_have_only_ipv6_train_together(site, network, address, settin
     write_secret(site.folder / "secret")
     site.settings |= settings | {"model.name": "lr", "train.strategy": "collective"}
     site.write_days(1, 100, 100)
-    start = partial(site.launch, "train", site.write_config())
-    moves = [partial(enter, network.pids[host], ("net", "uts", "mnt")) for host in "abc"]
-    ranks = [start(*placed(rank, 3, address), patches=[move]) for rank, move in enumerate(moves)]
-    console = "".join(rank.wait() for rank in ranks)
+    console = "".join(rank.wait() for rank in start_real_ranks(site, network, "abc", address))
     assert console.count("which no secret protects") == ("cluster.secret_file" in settings)
     site.assert_each_row_trained_once()
 

@@ -1,15 +1,14 @@
-"""Runs `ps-trainer serve` as a user does, and talks to it."""
+"""Runs `ps-trainer serve` in processes of its own, and talks to it."""
 
 import http.client
 import json
 import re
-import subprocess
-import sys
 from contextlib import closing, suppress
 
 import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
+from tests.jobs.harness import Run
 from tests.waiting import wait_until
 
 
@@ -25,15 +24,14 @@ def read_metrics(text):
 class RunningServer:
     def __init__(self, output, log, *flags, headers=None):
         self.log, self._headers = log, headers or {}
-        command = [sys.executable, "-m", "ps_trainer", "serve", output, "--port=0", "--processes=2", *flags]
-        with log.open("w") as file:
-            self.process = subprocess.Popen(command, stdout=file, stderr=file)
+        arguments = ["serve", output, "--port=0", "--processes=2", *flags]
+        self.process = Run(list(map(str, arguments)), log.parent, log, patches=()).process
         self.host, port = self.wait_for_log(r"listening on http://(.*):(\d+)").groups()
         self.port = int(port)
 
     def wait_for_log(self, pattern):
         def found():
-            assert self.process.poll() is None, self.log.read_text()
+            assert self.process.is_alive(), self.log.read_text()
             return re.search(pattern, self.log.read_text())
 
         return wait_until(found, f"the log has {pattern}", 280)
@@ -59,9 +57,13 @@ class RunningServer:
         """The scorers, and last the loader."""
         return sorted(psutil.Process(self.process.pid).children(), key=lambda child: child.pid)
 
+    def wait(self):
+        self.process.join(60)
+        return self.process.exitcode
+
     def close(self):
         with suppress(psutil.NoSuchProcess):
             for child in self.children():
                 child.kill()
         self.process.kill()
-        self.process.wait()
+        self.process.join()

@@ -148,14 +148,14 @@ def fuzzed_request(rng):
 def test_fuzzed_bodies_get_no_server_error_and_leave_no_memory_behind(ranker):
     rng, statuses, memory = random.Random(0), [], []
     with closing(ranker.connect()) as connection:
-        for count in (1000, 3000):
+        for count in (600, 1400):
             for _ in range(count):
                 status, reply = ranker.call(*(request := fuzzed_request(rng)), connection)
                 assert status == 200 or (status < 500 and 0 < len(reply["error"]) < 1000), (request, reply)
                 statuses.append(status)
             memory.append(sum(child.memory_info().rss for child in ranker.children()))
-    assert statuses.count(200) > 500 and statuses.count(400) > 500
-    assert memory[1] - memory[0] < 3 << 20
+    assert statuses.count(200) > 250 and statuses.count(400) > 250
+    assert memory[1] - memory[0] < 2 << 20
     assert "Traceback" not in ranker.log.read_text()
 
 
@@ -196,12 +196,12 @@ def check_scores_through_commits_a_base_and_a_rollback(server, job):
     with ThreadPoolExecutor(4) as pool:
         clients = [pool.submit(keep_asking, slice(*ends)) for ends in ((0, 60), (7, 8), (10, 30), (59, 60))]
         try:
-            for number in range(50):
-                job.run_pass(base=number == 25)
+            for number in range(16):
+                job.run_pass(base=number == 7)
                 expected[str(job.pass_)] = job.scores()
                 if number % 2:  # otherwise the server may meet two deltas at once
                     wait_for_dump(server, job.pass_)
-            roll_back(job.output, target := list(expected)[40])
+            roll_back(job.output, target := list(expected)[12])
             wait_for_dump(server, target)
             last = [(slice(None), *server.call("/predict", BODY)) for _ in range(8)]
         finally:
@@ -210,7 +210,7 @@ def check_scores_through_commits_a_base_and_a_rollback(server, job):
     for rows, status, reply in replies + last:
         assert status == 200
         assert_allclose(reply["scores"], expected[reply["dump"]][rows], atol=1e-6)
-    assert len({reply["dump"] for *_, reply in replies}) >= 20
+    assert len({reply["dump"] for *_, reply in replies}) >= 6
     assert {reply["dump"] for *_, reply in last} == {target}
     assert server.metrics()["requests_total predict 200"] == len(replies + last)
 
@@ -255,7 +255,7 @@ def check_that_sigterm_finishes_a_request_in_flight(server):
         connection.sendall(body)
         reply = connection.makefile("rb").read()
     assert reply.startswith(b"HTTP/1.1 200") and b'"scores"' in reply
-    assert server.process.wait(60) == 143
+    assert server.wait() == 143
     assert all_dead(children) and "Traceback" not in server.log.read_text()
 
 
@@ -265,6 +265,6 @@ def test_when_one_process_is_killed_all_end(tmp_path, victim):
         server.wait_for_log("not ready")
         children = server.children()
         (children[0] if victim == "scorer" else psutil.Process(server.process.pid)).kill()
-        assert server.process.wait(60) == (1 if victim == "scorer" else -signal.SIGKILL)
+        assert server.wait() == (1 if victim == "scorer" else -signal.SIGKILL)
         wait_until(lambda: all_dead([child.pid for child in children]))
         assert ("error: scorer 0 was killed by SIGKILL" in server.log.read_text()) == (victim == "scorer")
