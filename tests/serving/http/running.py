@@ -2,8 +2,11 @@
 
 import http.client
 import json
+import os
 import re
+import sys
 from contextlib import closing, suppress
+from functools import partial
 
 import psutil
 from prometheus_client.parser import text_string_to_metric_families
@@ -22,10 +25,12 @@ def read_metrics(text):
 
 
 class RunningServer:
-    def __init__(self, output, log, *flags, headers=None):
+    def __init__(self, output, log, *flags, headers=None, fresh=False):
+        """It starts from the harness's fork server, or with `fresh` in a new interpreter."""
         self.log, self._headers = log, headers or {}
-        arguments = ["serve", output, "--port=0", "--processes=2", *flags]
-        self.process = Run(list(map(str, arguments)), log.parent, log, patches=()).process
+        arguments = ["serve", str(output), "--port=0", "--processes=2", *map(str, flags)]
+        start_afresh = partial(os.execv, sys.executable, [sys.executable, "-m", "ps_trainer", *arguments])
+        self.process = Run(arguments, log.parent, log, [start_afresh] if fresh else []).process
         self.host, port = self.wait_for_log(r"listening on http://(.*):(\d+)").groups()
         self.port = int(port)
 

@@ -43,7 +43,7 @@ TENSORS = [
 def ranker(tmp_path_factory):
     folder = tmp_path_factory.mktemp("ranker")
     publish_ranker(folder)
-    with closing(RunningServer(folder, folder / "log", "--name", "ranker")) as server:
+    with closing(RunningServer(folder, folder / "log", "--name", "ranker", fresh=True)) as server:
         server.wait_for_log("serving the dump")
         server.folder = folder
         yield server
