@@ -113,7 +113,77 @@ def two_labels(site):
     site.train(site.fault(faults.RECORD, 6, after=True), expect=-9)
 
 
-JOBS = {"built-in": built_in, "own-model": own_model, "rolled-back": rolled_back, "two-labels": two_labels}
+def sixteen_bits(site):
+    """Is killed within its last pass, and leaves 16-bit tables with stats, and a chain of deltas."""
+    site.settings |= {
+        "model.args": {"hidden": [4]},
+        "embedding.dtype": "float16",
+        "passes.checkpoint_steps": 1,
+    }
+    site.settings |= {"embedding.stats": [1, 8], "data.group": "user", "data.slices": ["item"]}
+    site.settings["data.sparse"] = [
+        "user",
+        {"name": "item", "dim": 3, "optimizer": "adagrad_elementwise"},
+        {"name": "tags", "separator": "|", "pooling": "mean", "missing": "none"},
+        {"name": "band", "column": "price", "buckets": [0.3, 0.6]},
+        {"name": "band_item", "cross": ["band", "item"]},
+    ]
+    write_day(site)
+    site.train(site.fault(faults.APPLY, 12), expect=-9)
+
+
+def phases(site):
+    """Is killed in the second phase of its third pass."""
+    site.settings |= {"model.args": {"hidden": [4]}, "passes.checkpoint_steps": 1}
+    site.settings["train.phases"] = [{"name": "join", "freeze": ["user"]}, {"name": "update", "dense_lr": 0}]
+    write_day(site)
+    site.train(site.fault(faults.APPLY, 18), expect=-9)
+
+
+def write_day_with_more_labels(site):
+    def edit(columns):
+        text_items(columns)
+        columns["buy"] = [click * (row % 2) for row, click in enumerate(columns["click"])]
+        columns["watched"] = [round(100 + 50 * price) if price > 0.2 else "" for price in columns["price"]]
+
+    site.write_days(1, 70, edits=dict.fromkeys(range(4), edit), users=60)
+
+
+def several_labels(site):
+    """A click, a conversion given it, and an optional number that the net learns in standard units."""
+    watched = {"name": "watched", "optional": True, "loss": "squared", "weight": 0.5}
+    site.settings["data.label"] = ["click", {"name": "buy", "given": "click"}, watched]
+    site.settings["model"] = {"name": "mmoe", "args": {"hidden": [4], "experts": 2, "expert": [2]}}
+    write_day_with_more_labels(site)
+    site.train_until(faults.RECORD, 3, after=True)
+
+
+def own_regression(site):
+    """A model file that predicts a number, and learns it in the label's own units."""
+    site.settings |= {"model.name": "model.py:Model", "train.loss": "squared"}
+    site.settings["data.label"] = [{"name": "watched", "optional": True}]
+    (site.folder / "model.py").write_text(MODEL)
+    write_day_with_more_labels(site)
+    site.train_until(faults.RECORD, 3, after=True)
+
+
+def two_towers(site):
+    towers = {"query": ["user", "tags"], "result": ["item", "price"]}
+    site.settings["model"] = {"name": "two_tower", "args": {"towers": towers, "hidden": [4], "dim": 2}}
+    write_day(site)
+    site.train_until(faults.RECORD, 3, after=True)
+
+
+def collective(site):
+    site.settings |= {"model.args": {"hidden": [4]}, "train.strategy": "collective", "cluster.servers": 2}
+    site.write_days(1, 40, 30, edits=dict.fromkeys(range(4), text_items), users=60)
+    site.train_until(faults.RECORD, 3, after=True)
+
+
+JOBS = [
+    *(built_in, own_model, rolled_back, two_labels, sixteen_bits),
+    *(phases, several_labels, own_regression, two_towers, collective),
+]
 
 
 def warm_start(site):
@@ -134,6 +204,16 @@ def make(job, folder, target):
     )
     site.command("export", "output", "--feature", "item", "--out", target / "expected-items.csv")
     expected = {"scores": Predictor(folder / "output").predict(site.partition(3)).tolist()}
+    if job is two_towers:
+        site.command(
+            "embed",
+            "output",
+            site.partition(3),
+            "--tower",
+            "result",
+            "--out",
+            target / "expected-vectors.csv",
+        )
     expected["scores_after_a_warm_start"] = warm_start(site).tolist()
     site.train()
     expected["scores_after_resuming"] = Predictor(folder / "output").predict(site.partition(3)).tolist()
@@ -145,6 +225,6 @@ def make(job, folder, target):
 
 
 if __name__ == "__main__":
-    for name, job in JOBS.items():
-        if not (target := Path(sys.argv[2], name).absolute()).exists():
+    for job in JOBS:
+        if not (target := Path(sys.argv[2], job.__name__.replace("_", "-")).absolute()).exists():
             make(job, Path(sys.argv[1]), target)
