@@ -24,6 +24,7 @@ from ps_trainer.config.data import DataSettings
 from ps_trainer.data.files import list_files
 from ps_trainer.data.reader import Reader
 from ps_trainer.data.splits import cut
+from ps_trainer.spec import Dataset
 
 ROWS, ROUNDS, BATCH = 25_000, 7, 512
 NAMES = [str(number) for number in range(40)]  # 0 is the label, 1 to 13 are floats, and the rest ids
@@ -63,16 +64,16 @@ def write(table: pa.Table, case: str, small: Path, large: Path) -> None:
     large.write_bytes(small.read_bytes() * 10)
 
 
-def settings(case: str) -> DataSettings:
+def settings(case: str) -> Dataset:
     keys = {"dense": "1..13", "sparse": "14..39", "columns": NAMES}
     if case == "multislot":
         keys |= {"dense": {"name": "floats", "size": 13}, "columns": ["0", "floats", "14..39"]}
     if case == "libsvm":
         keys["sparse"] = "ids"
-    return DataSettings(path="unused", label="0", **keys)
+    return DataSettings(path="unused", label="0", **keys).to_dataset()
 
 
-def reading(path: Path, data: DataSettings) -> Callable[[], int]:
+def reading(path: Path, data: Dataset) -> Callable[[], int]:
     """A function that lists, cuts and reads the file, as a pass does."""
     reader = Reader(data, batch_size=BATCH)
     return lambda: sum(
@@ -136,7 +137,9 @@ def compare_shapes(folder: Path) -> None:
         )
         names = f"1..{slots}"
         readers.append(
-            reading(path, DataSettings(path="unused", label="0", sparse=names, columns=["0", names]))
+            reading(
+                path, DataSettings(path="unused", label="0", sparse=names, columns=["0", names]).to_dataset()
+            )
         )
         ids_per_row.append(sizes.sum() / len(sizes))
     narrow, wide = np.array(seconds_per_row(*readers)) / ids_per_row * 1e9
@@ -144,7 +147,7 @@ def compare_shapes(folder: Path) -> None:
 
     (tiny := folder / "hour").mkdir()
     (tiny / "part.csv").write_text("y,a,b,c,d,e,f,g\n" + "0,UA,UA1545,N14228,EWR,IAH,5,Tue\n" * 37)
-    read = reading(tiny, DataSettings(path="unused", label="y", sparse=list("abcdefg")))
+    read = reading(tiny, DataSettings(path="unused", label="y", sparse=list("abcdefg")).to_dataset())
     (seconds,) = seconds_per_row(lambda: sum(read() for _ in range(200)))
     print(f"A CSV file of 37 rows, listed, cut and read: {seconds * 37e3:.2f} ms.")
 

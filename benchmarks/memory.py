@@ -12,10 +12,9 @@ import xxhash
 from live_job import WORK, LiveJob, Settings, slots
 from turns import Figures, Line, medians
 
-from ps_trainer.config import Config
 from ps_trainer.store.donefile import Donefile
 from ps_trainer.store.output import Output
-from ps_trainer.store.rows import load_rows
+from ps_trainer.store.rows import load_rows, tables_for
 from ps_trainer.store.snapshot import read_chain, read_weights
 from ps_trainer.table.shard import Tables
 
@@ -127,7 +126,7 @@ def weights_digest(settings: Settings) -> str:
 def _load(job: LiveJob) -> tuple[Tables, dict[str, np.ndarray]]:
     output = Output(job.output)
     chain = read_chain(output, Donefile(output).last.checkpoint)
-    tables = Tables(Config.model_validate(chain[-1].config))
+    tables = tables_for(chain[-1].spec, chain[-1].spec.tables)
     load_rows(output, chain, tables)
     return tables, read_weights(output, chain[-1])
 

@@ -111,12 +111,12 @@ def retrieval(changes: Settings) -> None:
 
 
 def _vectors(model: ServedModel, tower: str, rows: pd.DataFrame) -> np.ndarray:
-    return np.vstack([model.embed(tower, batch) for batch in read_rows(model.config, rows)])
+    return np.vstack([model.embed(tower, batch) for batch in read_rows(model.spec.data, rows)])
 
 
 def _scored(rows: pd.DataFrame, output: Path) -> pd.DataFrame:
     def scores(own: pd.DataFrame, model: ServedModel) -> np.ndarray:
-        return np.concatenate([model.score(batch)[:, 0] for batch in read_rows(model.config, own)])
+        return np.concatenate([model.score(batch)[:, 0] for batch in read_rows(model.spec.data, own)])
 
     return pd.concat(own.assign(score=scores(own, model)) for own, model in later_days(rows, output))
 

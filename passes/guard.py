@@ -3,14 +3,17 @@
 from statistics import median
 from typing import Any, Literal, NamedTuple
 
+from msgspec import Struct
+from msgspec.structs import replace
+
 from ps_trainer.config.passes import GuardSettings
 from ps_trainer.wire.messages import Probe
 
 RECENT_PASSES = 24
 
 
-class GuardState(NamedTuple):
-    """What the guard carries from pass to pass. It is checkpointed with the weights."""
+class GuardState(Struct, frozen=True):
+    """What the guard carries from pass to pass. Checkpoints store it under these field names."""
 
     recent_aucs: tuple[float, ...] = ()
     judged: int = 0
@@ -50,19 +53,19 @@ def judge(settings: GuardSettings, state: GuardState, evidence: Evidence, rollba
 
     before = evidence.before if evidence.before and evidence.before["rows"] >= settings.min_rows else None
     reason = _broken_model(settings, evidence) or (_missed_limit(settings, state, before) if before else None)
-    state = state._replace(trained=state.trained or evidence.rows > 0)
+    state = replace(state, trained=state.trained or evidence.rows > 0)
     if before:
         aucs = state.recent_aucs + (() if before["auc"] is None else (before["auc"],))
-        state = state._replace(recent_aucs=aucs[-RECENT_PASSES:], judged=state.judged + 1)
+        state = replace(state, recent_aucs=aucs[-RECENT_PASSES:], judged=state.judged + 1)
     if reason is None:
         cleared = before is not None if has_limits(settings) else evidence.rows > 0
         if state.held and evidence.after is None:  # without a probe, the scores may still be broken
             cleared = False
-        return Verdict("go on", None, state._replace(held=None) if cleared else state, cleared)
+        return Verdict("go on", None, replace(state, held=None) if cleared else state, cleared)
     if settings.action == "rollback" and not may_roll_back:
         reason += f"; after {rollbacks} rollbacks in a row this is taken for real drift"
-        return Verdict("hold", reason, state._replace(held=reason))
-    return Verdict(settings.action, reason, state._replace(held=reason))
+        return Verdict("hold", reason, replace(state, held=reason))
+    return Verdict(settings.action, reason, replace(state, held=reason))
 
 
 def _broken_model(settings: GuardSettings, evidence: Evidence) -> str | None:

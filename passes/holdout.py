@@ -19,7 +19,7 @@ class HoldoutFiles:
 
     def __init__(self, config: Config) -> None:
         self._config, self._files = config, list_holdout(config)
-        self._splits: list[Split] | None = cut(self._files, config.data)
+        self._splits: list[Split] | None = cut(self._files, config.dataset)
 
     def __bool__(self) -> bool:
         return bool(self._files)
@@ -29,7 +29,7 @@ class HoldoutFiles:
         self._have_changed(state)
         while True:
             try:
-                self._splits = self._splits or cut(self._files, self._config.data)
+                self._splits = self._splits or cut(self._files, self._config.dataset)
                 metrics = scorer(self._splits)
             except UserError:
                 if not self._have_changed(state):

@@ -8,8 +8,8 @@ from typing import NoReturn
 import numpy as np
 
 from passes import guard, holdout
-from passes.commit import resume
-from passes.commit.committer import Capture, Committer
+from passes.commit import resume, saves
+from passes.commit.committer import Committer
 from passes.execution.cluster import Cluster
 from passes.execution.totals import TaskTotals
 from passes.execution.training import Training
@@ -56,10 +56,6 @@ class PassLoop:
         self._committer, self._cluster, self._monitor = committer, cluster, monitor
         self._stopping = cluster.supervisor.stopping
         self._holdout = holdout.HoldoutFiles(config)
-        self._start = resume.next_minute(committer.last)
-        self._dumped_before = set(resume.dumped_passes(committer.donefile.newest_first(), self._start))
-        self._unsaved: Pass | None = None  # the last whole pass, while no checkpoint holds it
-        self._broken: Pass | None = None  # a pass whose weights were found unfit to save
         self._awaited: tuple[str, float] | None = None  # data and since when, until that is announced
 
     def run(self) -> None:
@@ -67,12 +63,12 @@ class PassLoop:
             self._run_passes()
         finally:  # whatever went wrong in a pass, the one before is still committed
             self._committer.finish()
-        # The weights are about to go, and with them the last chance to save them again.
+        # Verify the saved files while the servers can still rewrite them.
         self._committer.checker.check_all()
         self._repair()
 
     def _run_passes(self) -> None:
-        for pass_ in passes_from(self._config.passes, self._start):
+        for pass_ in passes_from(self._config.passes, resume.next_minute(self._committer.last)):
             if holdout.is_out_of_patience(self._config.holdout, self._state):
                 log.info("stopping early: holdout.patience passes in a row were not the best")
                 break
@@ -84,7 +80,7 @@ class PassLoop:
             self._guard(outcome, trained)
             self._end_pass(outcome, trained)
             self._score_holdout(outcome, trained.rows)
-            self._commit(outcome, trained, self._capture(outcome))
+            self._commit(outcome, trained)
 
     def _wait_for_data(self, outcome: Outcome) -> Arrival:
         if self._stopping.is_set():
@@ -149,7 +145,7 @@ class PassLoop:
                     f"the files or the settings of pass {plan.pass_} have changed since it was begun"
                 )
             return progress
-        progress = PassProgress(TaskTotals(Scorecard(self._config)))
+        progress = PassProgress(TaskTotals(Scorecard(self._config.dataset)))
         if not self._training.score_first(plan, progress):
             self._stop_between_passes()
         return progress
@@ -197,7 +193,7 @@ class PassLoop:
         if reason:
             self._monitor.event("hold", reason, pass_)
         # Only a healthy pass after the one that was left out shows that the trouble is over.
-        if healthy and all(skip.end <= pass_.start for skip in self._committer.last.skips):
+        if healthy and resume.is_past_skips(self._committer.last, pass_):
             state.rollbacks = 0
 
     def _end_pass(self, outcome: Outcome, trained: PassProgress) -> None:
@@ -220,67 +216,38 @@ class PassLoop:
             outcome.due = Due(outcome.due.checkpoint or outcome.best or ends, outcome.due.dump or ends)
 
     def _repair(self) -> None:
-        """Between two passes, saves again what was found damaged."""
-        state, damaged, last = self._state, self._committer.damaged(), self._committer.last
-        pass_ = state.finished or (last.checkpoint and last.checkpoint.pass_)
-        if not any(damaged) or not pass_ or state.progress or pass_ == self._broken:
-            return
-        # After a crash serving may be ahead of the weights, which then have to catch up first.
-        may_publish = state.guard.may_publish and last.dump is not None and last.dump.pass_.end <= pass_.end
-        if not any(saves := damaged._replace(dump=damaged.dump and may_publish)):
-            return
-        if self._unsaved and guard.broken_scores(self._training.probe(self._unsaved)):
-            self._broken = pass_
-            return
-        self._committer.save_again(pass_, state, saves)
-        self._unsaved = None if saves.checkpoint else self._unsaved
-        saved = ["a full checkpoint"] * saves.checkpoint + ["a base dump"] * saves.dump
-        log.info("wrote %s of pass %s in place of the damaged one", " and ".join(saved), pass_)
+        self._committer.repair(self._state, self._training.is_broken)
 
-    def _capture(self, outcome: Outcome) -> Capture | None:
-        pass_, committer = outcome.pass_, self._committer
-        withheld = not self._state.guard.may_publish or resume.is_published(committer.last, pass_)
-        outcome.published = outcome.due.dump and not withheld
-        if not any(saves := outcome.due._replace(dump=outcome.published)):
-            return None
-        self._monitor.working(pass_, "saving")
-        with outcome.timing("save"):
-            return committer.capture(pass_, self._state, saves, outcome.best)
-
-    def _commit(self, outcome: Outcome, trained: PassProgress, capture: Capture | None) -> None:
-        summary = outcome.summary(self._config, trained, self._state)
-        summary["published"] |= outcome.pass_.end in self._dumped_before
-        self._unsaved = None if outcome.due.checkpoint else outcome.pass_
-        if capture:
-            self._committer.commit(capture, summary, partial(self._monitor.finished_pass, summary))
+    def _commit(self, outcome: Outcome, trained: PassProgress) -> None:
+        pass_, state, committer, pending = outcome.pass_, self._state, self._committer, None
+        due = saves.after_pass(outcome.due, pass_, committer.last, state.guard.may_publish)
+        outcome.published = due.dump or resume.has_own_dump(committer.donefile.newest_first(), pass_)
+        if any(due):
+            self._monitor.working(pass_, "saving")
+            with outcome.timing("save"):
+                pending = committer.capture(pass_, state, due, outcome.best)
+        summary = outcome.summary(self._config, trained, state)
+        if pending:
+            committer.commit(pending, summary, partial(self._monitor.finished_pass, summary))
         else:
-            self._committer.history.append(summary)
+            committer.history.append(summary)
             self._monitor.finished_pass(summary)
 
     def _checkpoint_within(self, plan: Plan, progress: PassProgress) -> None:
         progress.plan_digest, self._state.steps = plan.digest(), progress.steps
         if all(self._cluster.ask_holders(IsFinite())):  # otherwise the guard acts when the pass ends
             self._committer.save_checkpoint(plan.pass_, self._state)
-            self._unsaved = None
         if self._stopping.is_set():
             raise Stopped
 
     def _stop_between_passes(self) -> NoReturn:
         self._repair()
-        # Broken weights are not saved. Their passes are trained again, and the guard acts then.
-        if (
-            self._unsaved
-            and self._unsaved != self._broken
-            and not guard.broken_scores(self._training.probe(self._unsaved))
-        ):
-            self._committer.save_checkpoint(self._unsaved, self._state)
+        self._committer.save_the_rest(self._state, self._training.is_broken)
         raise Stopped
 
     def _abandon(self, pass_: Pass, reason: str) -> None:
         """Leaves nothing of a failed pass in the output."""
-        self._committer.finish()
-        if self._committer.last.provisional:
-            self._committer.go_back(self._committer.last.checkpoint, reason)
+        self._committer.abandon_pass(reason)
         self._training.discard_predictions(pass_)
 
     def _how_to_skip(self, pass_: Pass) -> str:

@@ -81,14 +81,9 @@ def _restore(
     committer.start_from(restored)
     if go_back and go_back.leave_out:
         committer.roll_back(restored, go_back.leave_out, go_back.reason)
-    elif restored.checkpoint != (committer.last.provisional or committer.last.checkpoint):
-        committer.go_back(restored.checkpoint, go_back.reason if go_back else "a later checkpoint is damaged")
-    through = committer.last.through
+    committer.note_restore(restored.checkpoint, go_back.reason if go_back else None)
     if not committer.last.provisional and (gap := resume.gap(config.passes, committer.last)):
         monitor.event("skip", gap)
-        committer.go_back(restored.checkpoint, gap)
-        through = restored.chain[-1].pass_  # passes that were only published after it fall into the gap
-    committer.history.rewind(through.end if through else 0)
     if not next(passes_from(config.passes, resume.next_minute(committer.last)), None):
         log.info("all of passes.days is trained already; make it longer to go on")
     restored.state.rollbacks = committer.last.rollbacks

@@ -9,6 +9,7 @@ from passes.inputs.late import TrainedPartitions
 from ps_trainer.clock import Pass
 from ps_trainer.metrics.drift import FeatureHistory
 from ps_trainer.metrics.scorecard import Scorecard
+from ps_trainer.spec import ModelSpec
 from ps_trainer.table.stats import Baseline
 
 
@@ -53,6 +54,10 @@ class TrainerState:
     # A checkpoint stores the fields above, and the donefile's record the two below.
     finished: Pass | None = None  # the last whole pass, if there was one since the restore
     rollbacks: int = 0  # since the last healthy pass
+
+    @classmethod
+    def new(cls, spec: ModelSpec) -> "TrainerState":
+        return cls(Scorecard(spec.data), FeatureHistory(spec.data), Baseline.empty(spec.half_lives))
 
     def finish(self, pass_: Pass, scorecard: Scorecard) -> None:
         if self.day != pass_.day:

@@ -71,7 +71,8 @@ class Server:
             minute = max(minute, request.checkpoint.pass_.end)
         for feature in self._config.data.sparse:
             if feature.name in request.pretrained:
-                load_pretrained(tables, self._config, feature, Pass(minute, minute + 1, 1).day_number)
+                day = Pass(minute, minute + 1, 1).day_number
+                load_pretrained(tables, feature, self._config.data.storage_options, day)
         return len(tables)
 
     def _begin(self, begin: messages.Begin) -> None:

@@ -11,7 +11,7 @@ class Shard:
     def __init__(self, config: Config, server: int, start: Restore) -> None:
         own = dense_slices(int(start.offsets[-1]), config.cluster.servers)[server]
         self.dense = DenseShard(config.train.optimizer, start.dense, start.offsets, own)
-        self.sparse = SparseShard(config.choosing(start.choices), server)
+        self.sparse = SparseShard(config, server)
         self.steps = start.steps  # the updates since the job began
 
     def is_finite(self) -> bool:

@@ -29,7 +29,7 @@ class Found(NamedTuple):
 
 class SparseShard:
     def __init__(self, config: Config, server: int) -> None:
-        self.tables = Tables(
+        self.tables = Tables.of(
             config, server, config.cluster.servers, threads=torch.get_num_threads(), may_spill=True
         )
         if self.tables.budget:

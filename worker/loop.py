@@ -11,12 +11,12 @@ from typing import NoReturn, get_args
 
 from ps_trainer import progress
 from ps_trainer.config import Config
-from ps_trainer.config.job import Choices
 from ps_trainer.data.reader import Reader
 from ps_trainer.metrics.features import FeatureCounter
 from ps_trainer.models.build import build_model
 from ps_trainer.models.network import Network, pick_device
 from ps_trainer.strategies import STRATEGIES
+from ps_trainer.table.layout import Layout
 from ps_trainer.table.lookup import Lookup
 from ps_trainer.wire.all_reduce import WorkerGroup
 from ps_trainer.wire.messages import (
@@ -45,7 +45,14 @@ class Worker:
         self._transport, self._index = transport, index
         self._device = pick_device(config.train, index_on_host)
         self._strategy = STRATEGIES[config.train.strategy]
-        self._set_up(config)
+        self._config, self._lookup = config, Lookup(config.spec, Layout(config.tables))
+        model = build_model(config.spec, scale_labels=config.train.scale_labels)
+        self._network = Network(config, model, self._device)
+        self._counter = FeatureCounter(config.dataset, self._lookup.feature_groups)
+        on_servers = 0 if self._strategy.all_reduces else len(self._network.state.weights)
+        self._client = Client(
+            transport, index, config.cluster.servers, self._lookup, on_servers, bool(self._network.in_batch)
+        )
         self._inbox: SimpleQueue[tuple[Request, Future]] = SimpleQueue()
         self._readers: dict[tuple[bool, float], Reader] = {}
         self._replica: Replica | None = None
@@ -76,7 +83,6 @@ class Worker:
         return dense.is_finite() if isinstance(request, IsFinite) else dense
 
     def work(self, work: Work) -> WorkDone:
-        self._choose(work.task.choices)
         started, bytes_before = time.perf_counter(), self._client.bytes_sent
         config, task = self._config.at(work.task.pass_).phases[work.task.phase], work.task
         computation = self._computation(config, task)
@@ -92,31 +98,11 @@ class Worker:
         return WorkDone(seconds, sent, self._network.why_no_replay)
 
     def _replicate(self, start: Replicate) -> None:
-        self._choose(start.choices)
         if self._replica:
             group = self._replica.group
         else:
             group = WorkerGroup(start.host, start.port, self._index, start.workers, self._device)
         self._replica = Replica(self._config.train, self._network.state, group, start)
-
-    def _choose(self, choices: Choices) -> None:
-        """Only server 0 reads the settings that the output was started with, so its requests carry them."""
-        if choices != self._config.choices:
-            self._set_up(self._config.choosing(choices))
-
-    def _set_up(self, config: Config) -> None:
-        self._config, self._lookup = config, Lookup(config)
-        self._network = Network(config, build_model(config), self._device)
-        self._counter = FeatureCounter(config, self._lookup.feature_groups)
-        on_servers = 0 if self._strategy.all_reduces else len(self._network.state.weights)
-        self._client = Client(
-            self._transport,
-            self._index,
-            config.cluster.servers,
-            self._lookup,
-            on_servers,
-            bool(self._network.in_batch),
-        )
 
     def _computation(self, config: Config, task: Task) -> Computation:
         parts = config, task, self._lookup, self._network
@@ -157,10 +143,9 @@ class Worker:
         key = training, config.data.negative_rate  # a stage can change no other setting of a reader
         if key not in self._readers:
             self._readers[key] = Reader(
-                config.data,
+                config.dataset,
                 batch_size=config.train.batch_size,
                 seed=config.seed,
-                regression=config.train.regression,
                 training=training,
                 keeps_groups=training and config.ranks_within_groups,
             )

@@ -5,13 +5,15 @@ from typing import NamedTuple
 
 from passes.commit.columns import carry_columns
 from passes.commit.dense_net import STATE, STEPS, Arrays
-from ps_trainer.config import Config
 from ps_trainer.errors import UserError
 from ps_trainer.models import label_scale
 from ps_trainer.models.builtin import BUILT_IN
+from ps_trainer.spec import ModelSpec
 from ps_trainer.store.snapshot import WEIGHTS
 
 _ADVICE = "Put the old value back, or train into a new output"
+_LABEL_SCALE = f"{label_scale.NAME}."
+_IS_SCALED = f"{_LABEL_SCALE}is_scaled"
 
 
 class Fit(NamedTuple):
@@ -20,7 +22,7 @@ class Fit(NamedTuple):
     whole: bool  # no dense weight starts fresh
 
 
-def fit(old: Config, new: Config, stored: Arrays, initial: Arrays, *, warm: bool) -> Fit:
+def fit(old: ModelSpec, new: ModelSpec, stored: Arrays, initial: Arrays, *, warm: bool) -> Fit:
     """Raises UserError for a change that cannot be honoured. `initial` is the new model's state dict."""
     notes = _compare_tables(old, new)
     before, now = _inputs(old), _inputs(new)
@@ -29,17 +31,13 @@ def fit(old: Config, new: Config, stored: Arrays, initial: Arrays, *, warm: bool
             f"data: the checkpoint's model takes its columns in the order {', '.join(before)}, "
             f"but the config gives {', '.join(now)}. Keep each column in its place, or train a new output"
         )
-    if any(old.regressions) and any(new.regressions) and old.choices.scale_labels != new.choices.scale_labels:
-        raise UserError(
-            f"train.scale_labels: it is {str(old.choices.scale_labels).lower()} in the checkpoint, "
-            f"whose weights would now give scores in other units. {_ADVICE}"
-        )
-    if old.data.label_names == new.data.label_names and old.regressions != new.regressions:
+    if old.data.label_names == new.data.label_names and old.data.regressions != new.data.regressions:
         notes.append("a label's loss has changed to or from squared, so its scores have to be learned anew")
-        stored = {
-            key: each for key, each in stored.items() if not key.startswith(f"{WEIGHTS}{label_scale.NAME}.")
-        }
-    same_inputs = before == now and old.choices.half_lives == new.choices.half_lives
+        stored = {key: each for key, each in stored.items() if not key.startswith(WEIGHTS + _LABEL_SCALE)}
+    was_scaled, is_scaled = stored.get(WEIGHTS + _IS_SCALED), initial.get(_IS_SCALED)
+    if was_scaled is not None and is_scaled is not None and was_scaled.any() != is_scaled.any():
+        notes.append("train.scale_labels is for a new model; this one keeps the units that it has learned")
+    same_inputs = before == now and old.half_lives == new.half_lives
     if not same_inputs:
         try:
             stored = carry_columns(old, new, stored, initial)
@@ -61,47 +59,42 @@ def fit(old: Config, new: Config, stored: Arrays, initial: Arrays, *, warm: bool
     if fresh := _essential(initial.keys() - kept, new):
         notes.append(f"these dense weights start fresh: {', '.join(fresh)}")
 
-    prefixes: tuple[str, ...] = (WEIGHTS, STATE, STEPS)
-    if (was := old.train.optimizer.name) != new.train.optimizer.name:
-        notes.append(f"train.optimizer was {was}, so the state of {new.train.optimizer.name} starts fresh")
-        prefixes = (WEIGHTS,)
-    keys = {prefix + name for prefix in prefixes for name in kept}
+    keys = {prefix + name for prefix in (WEIGHTS, STATE, STEPS) for name in kept}
     return Fit({key: array for key, array in stored.items() if key in keys}, notes, not fresh)
 
 
-def _essential(names: set[str], config: Config) -> list[str]:
+def _essential(names: set[str], spec: ModelSpec) -> list[str]:
     """Leaves out the weights of a built-in model's stats, which change no score while they are at zero."""
-    optional = ("stats.", f"{label_scale.NAME}.") if config.model.name in BUILT_IN else ()
+    optional = ("stats.", _LABEL_SCALE) if spec.name in BUILT_IN else (_LABEL_SCALE,)
     return sorted(name for name in names if not name.startswith(optional))
 
 
-def _compare_tables(old: Config, new: Config) -> list[str]:
-    notes, pretrained = [], {each.table_name for each in old.data.sparse if each.init_from}
-    if (stored := old.choices.half_lives) != (wanted := new.choices.half_lives):
+def _compare_tables(old: ModelSpec, new: ModelSpec) -> list[str]:
+    notes = []
+    if (stored := old.half_lives) != (wanted := new.half_lives):
         start = "; the counts of a new half-life start at zero" if set(wanted) - set(stored) else ""
         notes.append(f"embedding.stats was {list(stored)} and is now {list(wanted)}{start}")
     for name, now in new.tables.items():
         was = old.tables.get(name)
         if was is None:
-            has_file = any(each.init_from and each.table_name == name for each in new.data.sparse)
-            notes.append(f'table "{name}" is new and starts {"from its init_from" if has_file else "empty"}')
-        elif was.dim != now.dim:
+            notes.append(
+                f'table "{name}" is new and starts {"from its init_from" if now.pretrained else "empty"}'
+            )
+            continue
+        if was.dim != now.dim:
             raise UserError(
                 f'embedding.dim: table "{name}" has dim {was.dim} in the checkpoint, '
                 f"but {now.dim} in the config. {_ADVICE}"
             )
-        elif was.optimizer.name != now.optimizer.name:
-            notes.append(
-                f'table "{name}" used {was.optimizer.name}; the state of {now.optimizer.name} starts fresh'
-            )
-    for feature in new.data.sparse:
-        if feature.init_from and feature.table_name in old.tables and feature.table_name not in pretrained:
-            notes.append(f'table "{feature.table_name}" is in the checkpoint, so its init_from is not read')
+        if was.optimizer != now.optimizer:
+            notes.append(f'table "{name}" used {was.optimizer}; the state of {now.optimizer} starts fresh')
+        if now.pretrained and not was.pretrained:
+            notes.append(f'table "{name}" is in the checkpoint, so its init_from is not read')
     gone = [name for name in old.tables if name not in new.tables]
     return notes + [f'table "{name}" is no longer in the config, and its keys are dropped' for name in gone]
 
 
-def _has_moved(old: Config, new: Config) -> bool:
+def _has_moved(old: ModelSpec, new: ModelSpec) -> bool:
     """Whether a column changed its place while the total width stayed, and so could get others' weights."""
     for before, now in zip(_widths(old), _widths(new), strict=True):
         starts = [
@@ -113,19 +106,19 @@ def _has_moved(old: Config, new: Config) -> bool:
     return False
 
 
-def _widths(config: Config) -> list[dict[str, int]]:
-    data, tables = config.data, config.tables
+def _widths(spec: ModelSpec) -> list[dict[str, int]]:
+    data, tables = spec.data, spec.tables
     sparse = {each.name: tables[each.table_name].dim for each in data.sparse}
     return [dict.fromkeys(data.label_names, 1), {each.name: each.size for each in data.dense}, sparse]
 
 
-def _inputs(config: Config) -> list[str]:
+def _inputs(spec: ModelSpec) -> list[str]:
     """Everything about the data that decides the shape and the meaning of dense weights."""
-    data = config.data
+    data = spec.data
     dense = [f"{each.name}[{each.size}]" if each.size > 1 else each.name for each in data.dense]
     sparse = [f"{each.name}[{each.sequence}]" if each.sequence else each.name for each in data.sparse]
     return [*data.label_names, *dense, *sparse]
 
 
-def _model(config: Config) -> str:
-    return f"{config.model.name} {config.model.args}" if config.model.args else config.model.name
+def _model(spec: ModelSpec) -> str:
+    return f"{spec.name} {spec.args}" if spec.args else spec.name

@@ -11,14 +11,14 @@ from typing import NamedTuple
 import numpy as np
 import torch
 import xxhash
+from msgspec.structs import replace
 from torch import Tensor, nn
 
 from passes.commit.dense_net import STATE, Arrays
-from ps_trainer.config import Config
-from ps_trainer.config.embedding import stats_inputs
 from ps_trainer.models.build import build_model
 from ps_trainer.models.contract import Batch, Schema
 from ps_trainer.models.layers import Standardize
+from ps_trainer.spec import ModelSpec
 from ps_trainer.store.snapshot import WEIGHTS
 
 _ROWS = 6
@@ -34,9 +34,9 @@ class ColumnMap(NamedTuple):
     targets: np.ndarray
 
 
-def carry_columns(old: Config, new: Config, stored: Arrays, initial: Arrays) -> Arrays:
+def carry_columns(old: ModelSpec, new: ModelSpec, stored: Arrays, initial: Arrays) -> Arrays:
     """The stored arrays, with each layer's columns in their new places. A new column's weights are zero."""
-    before = build_model(new.model_copy(update={"data": old.data, "embedding": old.embedding}))
+    before = build_model(replace(new, data=old.data, tables=old.tables, stats=old.stats))
     after = build_model(new)
     _make_alike(before, after)
     seen_before, seen_after = _layer_inputs(before, old, new), _layer_inputs(after, new, old)
@@ -85,7 +85,7 @@ def _make_alike(before: nn.Module, after: nn.Module) -> None:
                 nn.init.zeros_(layer.bias)  # as wide as its input, so it may change with the features
 
 
-def _layer_inputs(model: nn.Module, config: Config, other: Config) -> dict[str, np.ndarray]:
+def _layer_inputs(model: nn.Module, spec: ModelSpec, other: ModelSpec) -> dict[str, np.ndarray]:
     """What each layer is given for the random rows, as [any, columns]."""
     inputs: dict[str, np.ndarray] = {}
     names = {module: name for name, module in model.named_modules()}
@@ -96,18 +96,18 @@ def _layer_inputs(model: nn.Module, config: Config, other: Config) -> dict[str, 
 
     for module in names:
         module.register_forward_pre_hook(note)
-    schema = Schema.of(config)
-    dense, embeddings, stats = map(_random_columns, _column_names(config), _column_names(other))
+    schema = Schema.of(spec)
+    dense, embeddings, stats = map(_random_columns, _column_names(spec), _column_names(other))
     lengths = torch.tensor([list(schema.sequences.values())] * _ROWS, dtype=torch.int32)
     with torch.no_grad():
         model.eval()(Batch(schema, dense, embeddings, lengths, stats))
     return inputs
 
 
-def _column_names(config: Config) -> list[list[str]]:
+def _column_names(spec: ModelSpec) -> list[list[str]]:
     """For each column of a batch's dense values, embeddings and stats."""
-    data, widths = config.data, Schema.of(config).widths
-    stats = stats_inputs(config.choices.half_lives)
+    data, widths = spec.data, Schema.of(spec).widths
+    stats = spec.stats_inputs
     return [
         [f"dense {each.name} {at}" for each in data.dense for at in range(each.size)],
         [

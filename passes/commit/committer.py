@@ -8,24 +8,26 @@ leaves only files that nobody refers to, which the retention removes after the n
 """
 
 import json
+import logging
 import time
 from collections.abc import Callable
 from concurrent.futures import Future, wait
 from dataclasses import replace
-from functools import cached_property
 from typing import Any, Literal, NamedTuple
 
-from passes.commit import records
+from msgspec import structs
+
+from passes.commit import records, resume, saves
 from passes.commit.checker import Checker
 from passes.commit.dense_net import Arrays, DenseNet
 from passes.commit.restore import Restored
-from passes.commit.stored_state import write_state
+from passes.commit.stored_state import StoredSetup, read_setup, write_state
 from passes.execution.cluster import Cluster
 from passes.schedule import Due
 from passes.state import TrainerState
 from ps_trainer import progress
 from ps_trainer.background import in_background
-from ps_trainer.clock import MINUTES_PER_DAY, Pass
+from ps_trainer.clock import Pass
 from ps_trainer.config import Config
 from ps_trainer.errors import Failure
 from ps_trainer.store.donefile import Donefile
@@ -35,32 +37,27 @@ from ps_trainer.store.models import ModelFiles, model_fingerprint, write_model
 from ps_trainer.store.output import Output
 from ps_trainer.store.record import Record, Ref, checksum
 from ps_trainer.store.retention import remove_unretained, with_ancestors
-from ps_trainer.store.snapshot import Manifest, fresh_folder, write_arrays, write_manifest
+from ps_trainer.store.snapshot import Manifest, StoredBaseline, fresh_folder, write_arrays, write_manifest
+from ps_trainer.table.stats import Baseline
 from ps_trainer.wire.messages import GetDense, Save, Saved, WriteSaves
+
+log = logging.getLogger("ps_trainer")
 
 
 class Snapshot(NamedTuple):
     """A checkpoint or a dump that is yet to be written. Its keys stay on the servers until then."""
 
-    folder: str
-    pass_: Pass
-    parent: Ref | None  # the snapshot that it holds the changes to; None if it holds everything
+    manifest: Manifest  # without the list of its files
     model: ModelFiles | None  # if it has no parent
     arrays: dict[str, Arrays]  # by the role of their file
-    state: dict[str, Any]
 
 
-class Capture(NamedTuple):
+class PendingSave(NamedTuple):
     dump: Snapshot | None
     checkpoint: Snapshot | None
     state: TrainerState
     best: bool  # whether the checkpoint is the best so far on held-out data
     await_keys: Callable[[], list[list[Saved]]]  # gives the files by server, the dump's first
-
-
-class Written(NamedTuple):
-    dump: Ref | None
-    checkpoint: Ref | None
 
 
 class Committer:
@@ -78,11 +75,11 @@ class Committer:
         self.history = History(output)
         self._config, self.output, self._lease, self.donefile = config, output, lease, donefile
         self._cluster, self._net, self._on_failure = cluster, net, on_failure
-        # What the servers' lists of changed keys are relative to: the latest checkpoint with the number of
-        # keys in each link of its chain, and the latest dump.
+        self._spec, self._settings, self._setup = config.public_spec(), config.public(), _setup(config)
+        # The parents of the next incremental checkpoint and delta.
         self._checkpoint: Ref | None = None
-        self._chain_keys: list[int] = []
         self._dump: Ref | None = None
+        self._chain_keys: list[int] = []  # the number of keys in each link of that checkpoint's chain
         self.checker = Checker(output)
         self.last = donefile.last
         """The last record. Until `finish` returns, a save may be about to replace it."""
@@ -102,64 +99,45 @@ class Committer:
 
     def start_from(self, restored: Restored) -> None:
         """The first dump after a restore is a base, since serving may hold other weights than the servers."""
-        extendable = restored.chain and restored.chain[-1].state["layout"] == self._layout
+        extendable = restored.chain and read_setup(restored.chain[-1]).layout == self._setup.layout
         self._checkpoint, self._dump = restored.checkpoint if extendable else None, None
         self._chain_keys = [_count_keys(manifest) for manifest in restored.chain]
         self._saving = None
         self._watch()
 
-    def damaged(self) -> Due:
-        """Whether the latest checkpoint and the latest dump are known to be damaged."""
-        if not self.checker.has_damage:
-            return Due(checkpoint=False, dump=False)
-        self.finish()
-        return Due(
-            self._is_damaged(self.last.provisional or self.last.checkpoint), self._is_damaged(self.last.dump)
-        )
-
-    def save_again(self, pass_: Pass, state: TrainerState, due: Due) -> None:
-        """Replaces damaged snapshots by the weights as they are after this pass."""
-        written, last = self._write(self.capture(pass_, state, due)), self.last
-        record = replace(
-            records.after_passes(last, state, self._config), kind="pass", reason="damage was repaired"
-        )
-        if written.dump:
-            record = records.with_dump(record, written.dump, time.time())
-        if written.checkpoint:
-            is_best = last.best is not None and last.best.pass_ == pass_
-            record = records.with_checkpoint(record, written.checkpoint, is_best)
-        self._append(record)
-
-    def capture(self, pass_: Pass, state: TrainerState, due: Due, best: bool = False) -> Capture:
+    def capture(self, pass_: Pass, state: TrainerState, due: Due, best: bool = False) -> PendingSave:
         """Takes the model and the state as they are now, and has the servers begin to write their keys."""
         self.finish()
         dump = checkpoint = None
         weights, optimizer = self._net.to_arrays(self._cluster.ask_holders(GetDense()))
         if due.dump:
-            for_serving = {"baseline": state.baseline.to_json()}
-            dump = self._snapshot(
-                "inference", pass_, self._dump_parent(pass_), {"dense": weights}, for_serving
-            )
+            parent = saves.dump_parent(self._dump, pass_)
+            dump = self._snapshot("inference", pass_, parent, state.baseline, {"dense": weights})
         if due.checkpoint:
-            stored, tallies = write_state(state)
+            full_every = self._config.passes.full_checkpoint_every
+            parent = saves.checkpoint_parent(self._checkpoint, self._chain_keys, full_every)
+            stored, tallies = write_state(state, self._setup)
             arrays = {"dense": weights | optimizer, "tallies": tallies}
-            stored["layout"] = self._layout
-            checkpoint = self._snapshot("checkpoints", pass_, self._checkpoint_parent(), arrays, stored)
-        return Capture(dump, checkpoint, replace(state), best, self._cluster.start_on_servers(WriteSaves()))
+            checkpoint = self._snapshot(
+                "checkpoints", pass_, parent, state.baseline, arrays, state=stored, settings=self._settings
+            )
+        return PendingSave(
+            dump, checkpoint, replace(state), best, self._cluster.start_on_servers(WriteSaves())
+        )
 
     def commit(
-        self, capture: Capture, summary: Summary | None = None, then: Callable[[], None] = lambda: None
+        self, pending: PendingSave, summary: Summary | None = None, then: Callable[[], None] = lambda: None
     ) -> None:
-        """Has a thread write the capture, append the summary and the record, and call `then`."""
+        """Has a thread write the snapshots, append the summary and the record, and call `then`."""
 
         def save() -> None:
             try:
                 began = time.perf_counter()
-                written = self._write(capture)
+                record = self._write(pending)
                 if summary:
                     summary.update(write_seconds=time.perf_counter() - began, finished_at=time.time())
                     self.history.append(summary)
-                self._append(self._record_of(capture, written))
+                self._append(record)
                 then()
             except Failure as error:
                 self._on_failure(error)
@@ -170,20 +148,45 @@ class Committer:
     def save_checkpoint(self, pass_: Pass, state: TrainerState) -> None:
         self.commit(self.capture(pass_, state, Due(checkpoint=True, dump=False)))
 
-    def go_back(self, checkpoint: Ref | None, reason: str) -> None:
-        """Gives up all that was trained after that checkpoint. What was published stays."""
-        self._append(records.going_back(self.last, checkpoint, reason))
+    def save_the_rest(self, state: TrainerState, is_broken: Callable[[Pass], bool]) -> None:
+        """Before a stop, checkpoints the passes that no checkpoint holds, unless their weights are broken."""
+        self.finish()
+        if (unsaved := saves.unsaved_pass(state.finished, self.last)) and not is_broken(unsaved):
+            self.save_checkpoint(unsaved, state)
+
+    def repair(self, state: TrainerState, is_broken: Callable[[Pass], bool]) -> None:
+        """Between two passes, replaces the snapshots that the checker has found damaged."""
+        if not self.checker.has_damage:
+            return
+        self.finish()
+        last = self.last
+        damaged = Due(self._is_damaged(last.provisional or last.checkpoint), self._is_damaged(last.dump))
+        pass_, due = saves.repairs(damaged, state, last)
+        if not pass_ or not any(due) or (saves.unsaved_pass(state.finished, last) and is_broken(pass_)):
+            return
+        is_best = last.best is not None and last.best.pass_ == pass_
+        record = self._write(self.capture(pass_, state, due, is_best))
+        self._append(replace(record, kind="pass", reason="damage was repaired"))
+        saved = ["a full checkpoint"] * due.checkpoint + ["a base dump"] * due.dump
+        log.info("wrote %s of pass %s in place of the damaged one", " and ".join(saved), pass_)
+
+    def abandon_pass(self, reason: str) -> None:
+        """Gives up the provisional checkpoints of the pass under way."""
+        self.finish()
+        if self.last.provisional:
+            self._append(records.going_back(self.last, self.last.checkpoint, reason))
+
+    def note_restore(self, loaded: Ref | None, reason: str | None) -> None:
+        """Commits where the servers stand, if that is elsewhere than the last record says."""
+        for record in records.after_restore(self.last, loaded, self._config.passes, reason):
+            self._append(record)
+        self.history.rewind(resume.covered_until(self._config.passes, self.last))
 
     def roll_back(self, restored: Restored, bad: Pass, reason: str) -> None:
         """Leaves a pass out. If serving is ahead of the restored weights, they are published in its place."""
-        record, checkpoint = self.last, restored.checkpoint
-        ahead = checkpoint and record.dump and record.dump.pass_.end > checkpoint.pass_.end
-        if checkpoint and ahead and restored.state.guard.may_publish:
-            written = self._write(
-                self.capture(checkpoint.pass_, restored.state, Due(checkpoint=False, dump=True))
-            )
-            assert written.dump
-            record = records.with_dump(record, written.dump, time.time())
+        record, checkpoint, state = self.last, restored.checkpoint, restored.state
+        if checkpoint and saves.republishes(checkpoint, record, state.guard.may_publish):
+            record = self._write(self.capture(checkpoint.pass_, state, Due(checkpoint=False, dump=True)))
         self._append(records.leaving_out(record, checkpoint, bad, reason, self._config.guard.lr_factor))
 
     def _snapshot(
@@ -191,34 +194,31 @@ class Committer:
         kind: Literal["checkpoints", "inference"],
         pass_: Pass,
         parent: Ref | None,
+        baseline: Baseline,
         arrays: dict[str, Arrays],
-        state: dict[str, Any],
+        **contents: Any,
     ) -> Snapshot:
-        folder = fresh_folder(kind, pass_)
+        """`contents` are further fields of the manifest. A damaged parent is not built on."""
+        folder, parent = fresh_folder(kind, pass_), None if self._is_damaged(parent) else parent
         self._cluster.ask_servers(Save(kind, folder, full=not parent))
-        return Snapshot(folder, pass_, parent, None if parent else self._net.files, arrays, state)
+        servers, stored = self._cluster.servers, StoredBaseline.of(baseline)
+        manifest = Manifest(folder, pass_, self._spec, parent, (), servers, stored, **contents)
+        return Snapshot(manifest, None if parent else self._net.files, arrays)
 
-    def _write(self, capture: Capture) -> Written:
+    def _write(self, pending: PendingSave) -> Record:
+        """Completes the snapshots, and returns the record that would commit them."""
         dump = checkpoint = None
-        shares = capture.await_keys()
-        if capture.dump:
-            dump, _ = self._write_snapshot(capture.dump, [each[0] for each in shares])
+        shares = pending.await_keys()
+        if pending.dump:
+            dump, _ = self._write_snapshot(pending.dump, [each[0] for each in shares])
             self._dump = dump
-        if capture.checkpoint:
-            checkpoint, keys = self._write_snapshot(capture.checkpoint, [each[-1] for each in shares])
+        if pending.checkpoint:
+            checkpoint, keys = self._write_snapshot(pending.checkpoint, [each[-1] for each in shares])
             self._checkpoint = checkpoint
             self._chain_keys = [*self._chain_keys, keys] if checkpoint.parent else [keys]
-        return Written(dump, checkpoint)
-
-    def _record_of(self, capture: Capture, written: Written) -> Record:
-        record = records.after_passes(self.last, capture.state, self._config)
-        if written.dump:
-            record = records.with_dump(record, written.dump, time.time())
-        if written.checkpoint and capture.state.progress:
-            return records.with_provisional(record, written.checkpoint)
-        if written.checkpoint:
-            return records.with_checkpoint(record, written.checkpoint, capture.best)
-        return record
+        return records.after_save(
+            self.last, pending.state, self._config, dump, checkpoint, best=pending.best, now=time.time()
+        )
 
     def _append(self, record: Record) -> None:
         self.history.sync()  # so that every pass that the record covers has its summary
@@ -239,41 +239,23 @@ class Committer:
         damaged = self.checker.damaged
         return bool(ref and damaged and damaged & with_ancestors(self.output, self.donefile, [ref]).keys())
 
-    def _dump_parent(self, pass_: Pass) -> Ref | None:
-        """The first dump at or after the end of a day is a base."""
-        same_day = self._dump and self._dump.pass_.end // MINUTES_PER_DAY == pass_.end // MINUTES_PER_DAY
-        return self._dump if same_day and not self._is_damaged(self._dump) else None
-
-    def _checkpoint_parent(self) -> Ref | None:
-        """A full checkpoint is due when a restore would have too much to read, or would fail."""
-        full, *increments = self._chain_keys or [0]
-        too_long = len(self._chain_keys) >= self._config.passes.full_checkpoint_every
-        is_due = too_long or sum(increments) > 2 * full or self._is_damaged(self._checkpoint)
-        return None if is_due else self._checkpoint
-
     def _write_snapshot(self, snapshot: Snapshot, shares: list[Saved]) -> tuple[Ref, int]:
         """Completes the servers' files. Returns the manifest's reference, and the number of keys."""
-        output, (folder, pass_, parent, model, arrays, state) = self.output, snapshot
+        output, folder = self.output, snapshot.manifest.folder
         files = [info for share in shares for info in share.files]
-        for role, named in arrays.items():
+        for role, named in snapshot.arrays.items():
             files.append(write_arrays(output, folder, f"{role}.safetensors", named, role=role))
-        if model:
-            files += write_model(output, folder, model)
-        manifest = Manifest(folder, pass_, parent, tuple(files), len(shares), self._public_config, state)
+        if snapshot.model:
+            files += write_model(output, folder, snapshot.model)
+        manifest = structs.replace(snapshot.manifest, files=tuple(files))
         return write_manifest(output, manifest), _count_keys(manifest)
 
-    @cached_property
-    def _public_config(self) -> dict[str, Any]:
-        return self._config.public()
 
-    @cached_property
-    def _layout(self) -> str:
-        """A digest of the settings that an increment must share with its parent."""
-        config = self._config
-        tables = {name: settings.model_dump() for name, settings in config.tables.items()}
-        parts = [tables, config.embedding.admission_mb, config.cluster.servers, model_fingerprint(config)]
-        parts.append(config.choices)
-        return checksum(json.dumps(parts).encode())
+def _setup(config: Config) -> StoredSetup:
+    tables = {name: settings.model_dump() for name, settings in config.tables.items()}
+    parts = [tables, config.spec.stats, config.embedding.admission_mb, config.cluster.servers]
+    layout = checksum(json.dumps([*parts, model_fingerprint(config.spec)]).encode())
+    return StoredSetup(layout, config.train.optimizer.name, config.guard.label)
 
 
 def _count_keys(manifest: Manifest) -> int:

@@ -22,7 +22,7 @@ STATE, STEPS = "optimizer/state/", "optimizer/steps/"
 
 class DenseNet:
     def __init__(self, config: Config) -> None:
-        self._config, self._model = config, build_model(config)
+        self._config, self._model = config, build_model(config.spec, scale_labels=config.train.scale_labels)
         self.state = DenseState(self._model)
         self.offsets = self.state.offsets
         self.initial = self.state.state_dict()
@@ -31,7 +31,7 @@ class DenseNet:
     @cached_property
     def files(self) -> ModelFiles:
         """What serving needs of the model besides its weights. Tracing it takes seconds."""
-        return describe_model(self._config, self._model)
+        return describe_model(self._config.spec, self._model)
 
     def try_export(self) -> None:
         """Warns at the start if a user's model cannot be exported. A built-in one is traced when saved."""

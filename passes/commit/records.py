@@ -2,9 +2,11 @@
 
 from dataclasses import replace
 
+from passes.commit import resume
 from passes.state import TrainerState
 from ps_trainer.clock import MINUTES_PER_DAY, Pass
 from ps_trainer.config import Config
+from ps_trainer.config.passes import PassSettings
 from ps_trainer.store.record import Record, Ref, Skip
 
 
@@ -28,12 +30,41 @@ def with_dump(record: Record, dump: Ref, now: float) -> Record:
     return replace(record, dump=dump, base_key=record.base_key if dump.parent else record.next_base_key(now))
 
 
-def with_checkpoint(record: Record, checkpoint: Ref, best: bool) -> Record:
-    return replace(record, checkpoint=checkpoint, provisional=None, best=checkpoint if best else record.best)
+def after_save(
+    record: Record,
+    state: TrainerState,
+    config: Config,
+    dump: Ref | None,
+    checkpoint: Ref | None,
+    *,
+    best: bool,
+    now: float,
+) -> Record:
+    """Names the snapshots that were written. A checkpoint from within a pass is provisional."""
+    record = after_passes(record, state, config)
+    if dump:
+        record = with_dump(record, dump, now)
+    if checkpoint and state.progress:
+        return replace(
+            record, kind="provisional", day=checkpoint.pass_.day, provisional=checkpoint, reason=None
+        )
+    if checkpoint:
+        return replace(
+            record, checkpoint=checkpoint, provisional=None, best=checkpoint if best else record.best
+        )
+    return record
 
 
-def with_provisional(record: Record, checkpoint: Ref) -> Record:
-    return replace(record, kind="provisional", day=checkpoint.pass_.day, provisional=checkpoint, reason=None)
+def after_restore(
+    record: Record, loaded: Ref | None, passes: PassSettings, reason: str | None
+) -> list[Record]:
+    """The records that say where the servers stand, once they have loaded that checkpoint."""
+    needed = []
+    if loaded != (record.provisional or record.checkpoint):
+        needed.append(record := going_back(record, loaded, reason or "a later checkpoint is damaged"))
+    if not record.provisional and (gap := resume.gap(passes, record)):
+        needed.append(going_back(record, loaded, gap))
+    return needed
 
 
 def going_back(record: Record, checkpoint: Ref | None, reason: str) -> Record:

@@ -2,27 +2,26 @@
 
 import logging
 import time
-from collections.abc import Iterator
 from functools import partial
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
+from passes.commit import resume
 from passes.commit.changes import fit
 from passes.commit.dense_net import Arrays, DenseNet, cut
-from passes.commit.stored_state import read_state
+from passes.commit.stored_state import read_setup, read_state
 from passes.execution.cluster import Cluster
 from passes.guard import GuardState
 from passes.state import TrainerState
 from ps_trainer.clock import to_datetime
 from ps_trainer.config import Config
 from ps_trainer.errors import DamageError
-from ps_trainer.metrics.drift import FeatureHistory
-from ps_trainer.metrics.scorecard import Scorecard
 from ps_trainer.monitor.live.monitor import Monitor
 from ps_trainer.store.donefile import Donefile
 from ps_trainer.store.output import Output
 from ps_trainer.store.record import Ref
-from ps_trainer.store.snapshot import Manifest, read_arrays, read_chain, read_warm_start
-from ps_trainer.table.stats import Baseline
+from ps_trainer.store.snapshot import WEIGHTS, Manifest, read_arrays, read_chain, read_warm_start
 from ps_trainer.wire.messages import DenseSlice, Restore
 
 log = logging.getLogger("ps_trainer")
@@ -59,36 +58,28 @@ class Restorer:
 
     def restore(self, *, provisional: bool) -> Restored:
         """With `provisional`, a checkpoint from within a pass may be used."""
-        damage = None
-        for ref in self._candidates(provisional):
+        damage, last = None, self._donefile.last
+        for ref in resume.candidates(last, self._donefile.checkpoints(), self._output.exists, provisional):
             if damage:
                 self._monitor.event("fallback", f"{damage}; going back to the checkpoint of {ref.pass_}")
             try:
                 return self._resume(ref)
             except DamageError as error:
                 damage = error
-        if damage and self._donefile.last.checkpoint:  # starting over would throw away all that was learned
+        if damage and last.checkpoint:  # starting over would throw away all that was learned
             raise DamageError(f"{damage}, and no earlier checkpoint is whole. Restore the output from a copy")
         if damage:
             self._monitor.event("fallback", f"{damage}; going back to the start of the first pass")
         return self._start()
 
-    def _candidates(self, provisional: bool) -> Iterator[Ref]:
-        last = self._donefile.last
-        if provisional and last.provisional:
-            yield last.provisional
-        for ref in self._donefile.checkpoints():
-            if ref == last.checkpoint or self._output.exists(ref.path):  # retention removes older ones
-                yield ref
-
     def _resume(self, ref: Ref) -> Restored:
         started = time.perf_counter()
         stored = read_stored(self._config, self._net, self._output, ref, warm=False)
-        state = read_state(self._config, stored.chain[-1].state, stored.tallies)
+        state = read_state(self._config.spec, stored.chain[-1], stored.tallies)
         if not stored.whole:  # the guard must not expect the old model's AUC from fresh weights
             state.guard = GuardState()
-        elif stored.chain[-1].config["guard"].get("label") != self._config.guard.label:
-            state.guard = state.guard._replace(recent_aucs=())
+        elif read_setup(stored.chain[-1]).guard_label != self._config.guard.label:
+            state.guard = replace(state.guard, recent_aucs=())
         keys = self._fill_servers(ref, stored, state.steps, warm=False)
         place = f"{'within' if state.progress else 'after'} pass {ref.pass_}"
         log.info("resuming %s: loaded %s keys in %.2f s", place, f"{keys:,}", time.perf_counter() - started)
@@ -97,9 +88,7 @@ class Restorer:
         return Restored(ref, stored.chain, state)
 
     def _start(self) -> Restored:
-        config = self._config
-        half_lives = config.choices.half_lives
-        state = TrainerState(Scorecard(config), FeatureHistory(config.data), Baseline.empty(half_lives))
+        config, state = self._config, TrainerState.new(self._config.spec)
         if config.warm_start is None:
             self._fill_servers(None, None, 0, warm=False)
         else:
@@ -113,45 +102,50 @@ class Restorer:
         for note in stored.notes:
             self._monitor.event("warning", f"warm start: {note}")
         state.guard, state.seen_until = GuardState(trained=stored.whole), _seen_until(stored.chain[-1])
-        state.baseline = Baseline.from_json(stored.chain[-1].state.get("baseline"), state.baseline.half_lives)
+        state.baseline = stored.chain[-1].read_baseline().carried_to(self._config.spec.half_lives)
 
     def _fill_servers(self, ref: Ref | None, stored: Stored | None, steps: int, *, warm: bool) -> int:
         dense, pretrained = stored.dense if stored else {}, features_to_initialise(self._config, stored)
-        choices, offsets, whole = self._config.choices, self._net.offsets, self._net.to_flat(dense)
+        offsets, whole = self._net.offsets, self._net.to_flat(dense)
         if self._cluster.strategy.all_reduces:
-            self._cluster.replicate(choices, whole, steps)
+            self._cluster.replicate(whole, steps)
             offsets, whole = offsets[:1], DenseSlice(*(array[..., :0] for array in whole))
         requests = [
-            Restore(ref, warm, choices, each, offsets, steps, pretrained)
-            for each in cut(whole, self._cluster.servers)
+            Restore(ref, warm, each, offsets, steps, pretrained) for each in cut(whole, self._cluster.servers)
         ]
         return sum(self._cluster.ask_each_server(requests))
 
 
 def read_stored(config: Config, net: DenseNet, output: Output, ref: Ref, *, warm: bool) -> Stored:
     chain = read_chain(output, ref)
-    manifest, old = chain[-1], Config.model_validate(chain[-1].config)
+    manifest, old, new = chain[-1], chain[-1].spec, config.spec
     arrays = {
-        info.role: read_arrays(output, ref.path, info)
+        info.role: read_arrays(output, manifest, info)
         for info in manifest.files
         if info.role in ("dense", "tallies")
     }
-    dense, notes, whole = fit(old, config, arrays["dense"], net.initial, warm=warm)
+    dense, notes, whole = fit(old, new, arrays["dense"], net.initial, warm=warm)
+    if (was := read_setup(manifest).optimizer) != (now := config.train.optimizer.name):
+        notes.append(f"train.optimizer was {was}, so the state of {now} starts fresh")
+        dense = {name: array for name, array in dense.items() if name.startswith(WEIGHTS)}
     if warm and config.passes.span.start < (seen_until := _seen_until(manifest)):
         notes.append(
             f"its model has learned up to {to_datetime(seen_until):%Y%m%d %H:%M}, and passes.days starts "
             "before that. Up to there the metrics flatter, since it has seen those rows or later ones"
         )
-    same_metrics = old.data.label_names == config.data.label_names and old.regressions == config.regressions
+    same_metrics = (old.data.label_names, old.data.regressions) == (
+        new.data.label_names,
+        new.data.regressions,
+    )
     return Stored(chain, dense, arrays["tallies"] if same_metrics else {}, notes, whole)
 
 
 def features_to_initialise(config: Config, stored: Stored | None) -> list[str]:
     """Those with `init_from`, unless the checkpoint has their table."""
-    loaded = Config.model_validate(stored.chain[-1].config).tables if stored else {}
+    loaded = stored.chain[-1].spec.tables if stored else {}
     return [each.name for each in config.data.sparse if each.init_from and each.table_name not in loaded]
 
 
 def _seen_until(manifest: Manifest) -> int:
     """The minute up to which a checkpoint's model has learned, in its own job or before its warm start."""
-    return max(manifest.pass_.end, manifest.state.get("seen_until", 0))
+    return max(manifest.pass_.end, manifest.state["seen_until"])

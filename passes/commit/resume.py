@@ -1,11 +1,12 @@
 """Where a job goes on from, according to the donefile. These are pure functions."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from itertools import takewhile
 
 from ps_trainer.clock import Pass, to_datetime
 from ps_trainer.config.passes import PassSettings
-from ps_trainer.store.record import Record
+from ps_trainer.store.record import Record, Ref
 
 
 def next_minute(record: Record) -> int | None:
@@ -20,12 +21,26 @@ def is_published(record: Record, pass_: Pass) -> bool:
     return record.dump is not None and pass_.end <= record.dump.pass_.end
 
 
-def dumped_passes(newest_first: Iterable[Record], minute: int | None) -> Iterator[int]:
-    """The ends of the passes from that minute on that have a dump."""
-    for record in newest_first:
-        if record.dump is None or (minute is not None and record.dump.pass_.end <= minute):
-            return
-        yield record.dump.pass_.end
+def has_own_dump(newest_first: Iterable[Record], pass_: Pass) -> bool:
+    """Whether this very pass was published, before a crash made the job train it again."""
+    dumps = takewhile(lambda dump: dump and dump.pass_.end >= pass_.end, (each.dump for each in newest_first))
+    return any(dump and dump.pass_.end == pass_.end for dump in dumps)
+
+
+def candidates(
+    last: Record, checkpoints: Iterable[Ref], exists: Callable[[str], bool], provisional: bool
+) -> Iterator[Ref]:
+    """The checkpoints to try, newest first. Retention has removed some, but never that of the last record."""
+    if provisional and last.provisional:
+        yield last.provisional
+    yield from (ref for ref in checkpoints if ref == last.checkpoint or exists(ref.path))
+
+
+def covered_until(settings: PassSettings, record: Record) -> int:
+    """The minute up to which the history of passes stands. Passes that fall into a gap are forgotten."""
+    if not record.provisional and gap(settings, record):
+        return next_minute(record) or 0
+    return record.through.end if record.through else 0
 
 
 def gap(settings: PassSettings, record: Record) -> str | None:
@@ -42,6 +57,11 @@ def gap(settings: PassSettings, record: Record) -> str | None:
 def skip_reason(record: Record, pass_: Pass) -> str | None:
     overlapping = (skip for skip in record.skips if skip.start < pass_.end and pass_.start < skip.end)
     return next((skip.reason for skip in overlapping), None)
+
+
+def is_past_skips(record: Record, pass_: Pass) -> bool:
+    """Whether the pass comes after all that rollbacks have left out."""
+    return all(skip.end <= pass_.start for skip in record.skips)
 
 
 def rate_cut(record: Record, pass_: Pass) -> float:

@@ -1,118 +1,99 @@
 """How a checkpoint stores the `TrainerState`: as JSON in its manifest, and the tallies as arrays.
 
-The keys here are the format, so they stay as they are when a field gets another name.
+The field names of these structs are the format. Each is filled from the attribute of the same name.
 """
 
 from collections import Counter
 from typing import Any
 
-import numpy as np
+import msgspec
+from msgspec import Struct
+from msgspec.structs import asdict
 
 from passes.commit.dense_net import Arrays
 from passes.execution.totals import TaskTotals
 from passes.guard import GuardState
 from passes.inputs.late import TrainedPartition
 from passes.state import PassProgress, TrainerState
-from ps_trainer.clock import Pass
-from ps_trainer.config import Config
 from ps_trainer.data.rows import BadRow
 from ps_trainer.metrics.drift import FeatureHistory
 from ps_trainer.metrics.scorecard import Scorecard, prefixed, under
-from ps_trainer.table.stats import Baseline
+from ps_trainer.spec import ModelSpec
+from ps_trainer.store.snapshot import Manifest
 
 
-def write_state(state: TrainerState) -> tuple[dict[str, Any], Arrays]:
-    guard, progress = state.guard, state.progress
-    stored = {
-        "day": state.day,
-        "steps": state.steps,
-        "lr_factor": state.lr_factor,
-        "guard": {
-            "recent_aucs": guard.recent_aucs,
-            "judged": guard.judged,
-            "held": guard.held,
-            "trained": guard.trained,
-        },
-        "best_holdout": state.best_holdout,
-        "passes_since_best": state.passes_since_best,
-        "seen_until": state.seen_until,
-        "baseline": state.baseline.to_json(),
-        "unfinished": progress and _write_progress(progress),
-        "partitions": {
-            path: {"start": each.start, "end": each.end, "pass": each.pass_, "sizes": each.sizes}
-            for path, each in state.partitions.items()
-        },
-    }
+class StoredTotals(Struct):
+    positions: dict[int, int]
+    rows: int
+    left_out: dict[str, int]
+    label_sums: list[float]
+    bad_samples: list[BadRow]
+
+    def load(self, scorecard: Scorecard) -> TaskTotals:
+        fields: dict[str, Any] = asdict(self) | {"left_out": Counter(self.left_out)}
+        return TaskTotals(scorecard, **fields)
+
+
+class StoredProgress(Struct):
+    totals: StoredTotals
+    plan_digest: str
+    before: dict[str, Any] | None
+    prediction_files: int
+    later: dict[str, StoredTotals]
+
+    def load(self, scorecard: Scorecard) -> PassProgress:
+        later = {name: each.load(scorecard.emptied()) for name, each in self.later.items()}
+        return PassProgress(
+            self.totals.load(scorecard), self.plan_digest, self.before, self.prediction_files, later
+        )
+
+
+class StoredState(Struct):
+    day: str
+    steps: int
+    lr_factor: float
+    guard: GuardState
+    best_holdout: dict[str, Any] | None
+    passes_since_best: int
+    seen_until: int
+    partitions: dict[str, TrainedPartition]
+    progress: StoredProgress | None
+
+
+class StoredSetup(Struct):
+    """What the job that wrote a checkpoint was set to, as far as the next one has to know."""
+
+    layout: str  # a digest of the settings that an incremental checkpoint must share with its parent
+    optimizer: str  # the dense one, whose state the checkpoint holds
+    guard_label: str | None
+
+
+def write_state(state: TrainerState, setup: StoredSetup) -> tuple[dict[str, Any], Arrays]:
+    stored = msgspec.to_builtins(msgspec.convert(state, StoredState, from_attributes=True))
     arrays = prefixed("day/", state.day_scorecard.to_arrays()) | prefixed(
         "features/", state.features.to_arrays()
     )
-    return stored, arrays | prefixed("pass/", progress.totals.scorecard.to_arrays() if progress else {})
+    if state.progress:
+        arrays |= prefixed("pass/", state.progress.totals.scorecard.to_arrays())
+    return stored | asdict(setup), arrays
 
 
-def read_state(config: Config, stored: dict[str, Any], arrays: Arrays) -> TrainerState:
+def read_setup(checkpoint: Manifest) -> StoredSetup:
+    return msgspec.convert(checkpoint.state, StoredSetup)
+
+
+def read_state(spec: ModelSpec, checkpoint: Manifest, arrays: Arrays) -> TrainerState:
     """With no `arrays`, the tallies start empty."""
-    guard, progress = stored["guard"], stored["unfinished"]
-    features = FeatureHistory(config.data)
-    if own := under("features/", arrays):
-        features.load_arrays(own)
-    return TrainerState(
-        features=features,
-        baseline=Baseline.from_json(stored.get("baseline"), config.choices.half_lives),
-        day_scorecard=_read_scorecard(config, "day/", arrays),
-        day=stored["day"],
-        steps=stored["steps"],
-        lr_factor=stored["lr_factor"],
-        guard=GuardState(tuple(guard["recent_aucs"]), guard["judged"], guard["held"], guard["trained"]),
-        best_holdout=stored["best_holdout"],
-        passes_since_best=stored["passes_since_best"],
-        seen_until=stored.get("seen_until", 0),
-        progress=progress and _read_progress(progress, _read_scorecard(config, "pass/", arrays)),
-        partitions={
-            path: TrainedPartition(each["start"], each["end"], Pass(*each["pass"]), each["sizes"])
-            for path, each in stored.get("partitions", {}).items()
-        },
-    )
-
-
-def _write_progress(progress: PassProgress) -> dict[str, Any]:
-    return {
-        "ledger": _write_totals(progress.totals),
-        "later_phases": [[name, _write_totals(totals)] for name, totals in progress.later.items()],
-        "pin": progress.plan_digest,
-        "before": progress.before,
-        "prediction_files": progress.prediction_files,
+    stored = msgspec.convert(checkpoint.state, StoredState, str_keys=True)
+    state, of_pass = TrainerState.new(spec), Scorecard(spec.data)
+    tallies: dict[str, Scorecard | FeatureHistory] = {
+        "day/": state.day_scorecard,
+        "features/": state.features,
+        "pass/": of_pass,
     }
-
-
-def _read_progress(stored: dict[str, Any], scorecard: Scorecard) -> PassProgress:
-    totals = _read_totals(stored["ledger"], scorecard)
-    later = {name: _read_totals(each, scorecard.emptied()) for name, each in stored.get("later_phases", ())}
-    return PassProgress(totals, stored["pin"], stored["before"], stored["prediction_files"], later)
-
-
-def _write_totals(totals: TaskTotals) -> dict[str, Any]:
-    return {
-        "positions": sorted(totals.positions.items()),
-        "rows": totals.rows,
-        "left_out": dict(totals.left_out),
-        "label_sums": totals.label_sums.tolist(),
-        "bad_samples": [[row.path, row.line, row.reason] for row in totals.bad_samples],
-    }
-
-
-def _read_totals(stored: dict[str, Any], scorecard: Scorecard) -> TaskTotals:
-    return TaskTotals(
-        scorecard,
-        positions=dict(stored["positions"]),
-        rows=stored["rows"],
-        left_out=Counter(stored["left_out"]),
-        label_sums=np.array(stored.get("label_sums", [0.0] * 3)),
-        bad_samples=[BadRow(path=path, line=line, reason=why) for path, line, why in stored["bad_samples"]],
-    )
-
-
-def _read_scorecard(config: Config, prefix: str, arrays: Arrays) -> Scorecard:
-    scorecard = Scorecard(config)
-    if own := under(prefix, arrays):
-        scorecard.load_arrays(own)
-    return scorecard
+    for prefix, tally in tallies.items():
+        if own := under(prefix, arrays):
+            tally.load_arrays(own)
+    vars(state).update(asdict(stored), progress=stored.progress and stored.progress.load(of_pass))
+    state.baseline = checkpoint.read_baseline().carried_to(spec.half_lives)
+    return state

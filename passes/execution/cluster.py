@@ -12,7 +12,6 @@ from torch.distributed import TCPStore
 
 from ps_trainer import progress
 from ps_trainer.config import Config
-from ps_trainer.config.job import Choices
 from ps_trainer.monitor.live.monitor import Monitor
 from ps_trainer.strategies import STRATEGIES
 from ps_trainer.wire.all_reduce import open_rendezvous
@@ -114,9 +113,9 @@ class Cluster:
         from_servers = self.ask_servers(request)
         return [*(call.answer() for call in calls), *from_servers]
 
-    def replicate(self, choices: Choices, dense: DenseSlice, steps: int) -> None:
+    def replicate(self, dense: DenseSlice, steps: int) -> None:
         """Gives each worker the whole dense net."""
-        request = Replicate(choices, None, steps, self.workers, self.supervisor.address, self._rendezvous.port)
+        request = Replicate(None, steps, self.workers, self.supervisor.address, self._rendezvous.port)
         requests = [request._replace(dense=dense), *[request] * (self.workers - 1)]
         calls = [self._transport.call(rank, each) for rank, each in enumerate(requests, self.servers)]
         with progress.waiting():  # a worker that has failed leaves the others waiting for it

@@ -26,8 +26,7 @@ def check_freeze(config: Config, dense: DenseState) -> None:
     """Refuses a pattern that matches nothing, since a typo would train what was meant to be frozen."""
     names = [*config.tables, *dense.state_dict()]
     places = {"train.freeze": config.train.freeze}
-    places |= {f"stages[{number}].freeze": stage.freeze or () for number, stage in enumerate(config.stages)}
-    places |= {f"train.phases[{each.name}].freeze": each.freeze or () for each in config.train.phases}
+    places |= {f"{place}.freeze": each.freeze or () for place, each in config.overrides.items()}
     for key, patterns in places.items():
         for pattern in patterns:
             if not any(fnmatchcase(name, pattern) for name in names):

@@ -3,8 +3,6 @@
 from collections import Counter
 from dataclasses import dataclass, field
 
-import numpy as np
-
 from passes.execution.predictions import Predictions
 from ps_trainer.data.rows import BadRow
 from ps_trainer.metrics.scorecard import Scorecard
@@ -22,7 +20,7 @@ class TaskTotals:
     left_out: Counter[str] = field(default_factory=Counter)
     bad_samples: list[BadRow] = field(default_factory=list)
     probe: Probe | None = None
-    label_sums: np.ndarray = field(default_factory=lambda: np.zeros(3))  # what the rows add to the baseline
+    label_sums: list[float] = field(default_factory=lambda: [0.0] * 3)  # what the rows add to the baseline
     # The rest describes how the work went, and is not kept in a checkpoint.
     last_splits: dict[int, int] = field(default_factory=dict)  # by worker: the split of its latest push
     workers: int = 1  # the most that the job had at any time
@@ -46,7 +44,7 @@ class TaskTotals:
         self.staleness_sum += push.staleness
         self.staleness_max = max(self.staleness_max, push.staleness)
         if label_sums is not None:
-            self.label_sums += label_sums
+            self.label_sums = (label_sums + self.label_sums).tolist()
         if hits is not None:
             self.scorecard.hits += hits
         if left_out:

@@ -47,6 +47,7 @@ class Training:
         self._state = state
         self._trained: list[Split] = []  # the largest split of the last pass, and the largest since the probe
         self._probed: list[Split] = []  # the split that the last conclusive probe read
+        self._probe: Probe | None = None  # of the weights as they are now
 
     def score_first(self, plan: Plan, progress: PassProgress) -> bool:
         """Scores the pass, or a sample for the guard, with its starting weights. False if told to stop."""
@@ -69,7 +70,7 @@ class Training:
             totals.predictions = self._predictions(plan.pass_, progress)
         done = self._train_phase(plan.pass_, first, totals, progress, lr_factor, scores=scores)
         if totals.rows:
-            largest = max(plan.splits, key=attrgetter("size"))
+            self._probe, largest = None, max(plan.splits, key=attrgetter("size"))
             self._trained = [largest, max([largest, *self._trained], key=attrgetter("size"))]
         for phase in others:
             if done:
@@ -119,9 +120,13 @@ class Training:
             with suppress(UserError, OutageError):  # the file of an earlier pass may be gone by now
                 probe = self._score(pass_, [split], batches, probe=True).probe
                 if probe and probe.rows >= _LEAST_PROBE_ROWS:
-                    self._probed = [split]
+                    self._probed, self._probe = [split], probe
                     return probe
         return None
+
+    def is_broken(self, pass_: Pass) -> bool:
+        """Whether the weights, as they are now, give scores that are constant or not finite."""
+        return bool(guard.broken_scores(self.probe(pass_) or self._probe))
 
     def score_holdout(self, pass_: Pass, splits: list[Split]) -> dict[str, Any]:
         self._monitor.working(pass_, "scoring held-out data", None)
@@ -150,7 +155,7 @@ class Training:
     def _score(
         self, pass_: Pass, splits: list[Split], batches: int | None, probe: bool = False
     ) -> TaskTotals:
-        totals = TaskTotals(Scorecard(self._config))
+        totals = TaskTotals(Scorecard(self._config.dataset))
         self._dispatcher.run(self._task(pass_, batches_per_split=batches, probe=probe), splits, totals)
         return totals
 
@@ -168,14 +173,12 @@ class Training:
         config = self._config.at(pass_)
         phase = phase or next(iter(config.phases))
         rates = rates_of(config, phase, self._trainable(config.phases[phase].train.freeze), lr_factor)
-        return Task(
-            next(self._task_numbers), pass_, rates, config.choices, self._state.baseline, phase, **options
-        )
+        return Task(next(self._task_numbers), pass_, rates, self._state.baseline, phase, **options)
 
     def _predictions(self, pass_: Pass, progress: PassProgress) -> Predictions | None:
         if not self._config.passes.save_predictions:
             return None
-        return Predictions(self._config.data.label_names, self._output, pass_, progress.prediction_files)
+        return Predictions(self._config.dataset.label_names, self._output, pass_, progress.prediction_files)
 
     def _watched(self, totals: TaskTotals) -> dict[str, Any]:
         """The metrics of the label that the guard judges by."""

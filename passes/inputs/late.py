@@ -4,7 +4,9 @@ import logging
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from typing import NamedTuple
+
+from msgspec import Struct
+from msgspec.structs import replace
 
 from ps_trainer.clock import Pass
 from ps_trainer.config.data import DataSettings
@@ -22,14 +24,16 @@ SHARE_OF_TIME = 0.004
 OnLate = Callable[[str, Pass], None]  # is told of files that will not be trained, and of their pass
 
 
-class TrainedPartition(NamedTuple):
+class TrainedPartition(Struct, frozen=True, rename={"pass_": "pass"}):
+    """Checkpoints store it under these field names."""
+
     start: int
     end: int
     pass_: Pass
     sizes: dict[str, int]  # of the files that were trained, by their paths within the partition
 
     def with_files(self, path: str, files: list[DataFile]) -> "TrainedPartition":
-        return self._replace(sizes=self.sizes | _sizes(path, files))
+        return replace(self, sizes=self.sizes | _sizes(path, files))
 
     def unknown(self, path: str, files: list[DataFile]) -> list[DataFile]:
         """Those of the files that are new, or have another size by now."""
@@ -57,7 +61,7 @@ class LateWarnings:
 
     def watch(self, path: str, partition: TrainedPartition) -> None:
         known = self._watched.get(path, partition).sizes
-        self._watched[path] = partition._replace(sizes=partition.sizes | known)
+        self._watched[path] = replace(partition, sizes=partition.sizes | known)
 
     def forget(self, path: str) -> None:
         """For a partition that is about to be trained again, with all the files that it holds by now."""

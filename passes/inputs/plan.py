@@ -4,6 +4,8 @@ import json
 from contextlib import suppress
 from typing import NamedTuple
 
+import msgspec
+
 from passes.inputs.partitions import Arrival
 from ps_trainer.clock import Pass
 from ps_trainer.config import Config
@@ -31,20 +33,15 @@ class Plan(NamedTuple):
         return self.phases[0].splits
 
     def digest(self) -> str:
-        """Covers all that decides which rows a position stands for, and which rows have been scored.
-
-        Provisional checkpoints store it, so the same plan must give the same digest in every release.
-        """
-        config, train, pass_ = self.config, self.config.train, self.pass_
-        files = [(file.path, file.size, file.modified) for file in self.files]
-        pieces = [part for phase in self.phases for split in phase.splits for part in split.parts]
-        splits = [(s.path, s.start, s.stop, s.file_size, s.modified, s.max_batches) for s in pieces]
-        ignored = {"storage_options", "max_bad_rows", "on_missing", "overdue_minutes", "late_hours"}
-        reading = config.data.model_dump(mode="json", exclude=ignored), config.seed, train.batch_size
-        scoring = train.score, train.regression, config.passes.save_predictions
-        parts: list[object] = [(pass_.start, pass_.end, pass_.minutes), files, splits, reading, scoring]
-        parts += ["whole groups"] * config.ranks_within_groups
-        parts += [(phase.name, len(phase.splits), phase.counts) for phase in self.phases if phase.name]
+        """Covers all that decides which rows a position stands for, and which rows have been scored."""
+        config = self.config
+        reading = (
+            config.dataset.replace(storage_options={}, max_bad_rows=0.0),
+            config.seed,
+            config.train.batch_size,
+        )
+        scoring = config.train.score, config.passes.save_predictions
+        parts = msgspec.to_builtins([self.pass_, self.files, self.phases, reading, scoring])
         return checksum(json.dumps(parts).encode())
 
 
@@ -56,7 +53,7 @@ def plan_pass(config: Config, pass_: Pass, arrival: Arrival) -> Plan:
         if own.data.path == config.data.path:  # it also takes late files from the paths of earlier stages
             paths |= set(arrival.sources.values()).difference(awaited)
         files = [file for file in arrival.files if arrival.sources[file.path] in paths]
-        splits = cut(files, config.data, seed=seed, max_batches=config.passes.max_batches)
+        splits = cut(files, config.dataset, seed=seed, max_batches=config.passes.max_batches)
         phases.append(PhasePlan(name, splits, counts=counted.isdisjoint(paths)))
         counted |= paths
     return Plan(config, pass_, arrival.files, phases)
@@ -72,4 +69,4 @@ def list_holdout(config: Config) -> list[DataFile]:
 
 
 def cut_holdout(config: Config) -> list[Split]:
-    return cut(list_holdout(config), config.data)
+    return cut(list_holdout(config), config.dataset)

@@ -109,7 +109,7 @@ def _summary(folder: Path, config: "Config") -> list[str]:
     lines = [f"Trained on {rows:,} flights in {len(passes):,} passes. The model has {keys:,} keys."]
     days = [each for each in passes if each["day_metrics"] and each["day_metrics"]["rows"]]
     for day in days[:1] + days[1:][-1:]:
-        lines.append(f"  {day['day']}  {scores(day['day_metrics'], config.regressions[0])}")
+        lines.append(f"  {day['day']}  {scores(day['day_metrics'], config.dataset.regressions[0])}")
     if not find_spec("matplotlib"):
         return [*lines, "For a page of plots, install the extra `report` and run the demo again."]
     write_report(output, folder / "report.html")

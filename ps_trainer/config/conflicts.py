@@ -6,9 +6,9 @@ from itertools import pairwise
 from ps_trainer.config.data import DataSettings
 from ps_trainer.config.days import parse_pass
 from ps_trainer.config.embedding import EmbeddingSettings, TableSettings
-from ps_trainer.config.labels import is_ranking
 from ps_trainer.config.passes import GuardSettings, HoldoutSettings, PassSettings
 from ps_trainer.config.training import Stage, TrainSettings
+from ps_trainer.spec import Dataset
 from ps_trainer.strategies import STRATEGIES
 
 
@@ -69,15 +69,15 @@ def of_phases(train: TrainSettings, data: DataSettings, stages: Sequence[Stage])
 
 
 def of_labels(
-    train: TrainSettings,
-    data: DataSettings,
+    data: Dataset,
+    ranks_within_groups: bool,
     stages: Sequence[Stage],
     guard: GuardSettings,
     holdout: HoldoutSettings,
 ) -> Iterator[str]:
-    names, regressions = data.label_names, data.regressions(train.regression)
+    names, regressions = data.label_names, data.regressions
     is_number = dict(zip(names, regressions, strict=True))
-    if any(is_ranking(label.loss or train.loss) for label in data.labels) and not data.group:
+    if ranks_within_groups and not data.group:
         yield "data.group: pairwise and softmax rank within it; set it to a column, such as the request"
     for label in data.labels:
         if label.given and is_number[label.given]:

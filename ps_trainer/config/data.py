@@ -3,24 +3,23 @@
 import re
 from collections import Counter
 from collections.abc import Iterable, Mapping
-from functools import cached_property
 from itertools import islice, pairwise
-from operator import not_
 from typing import Any, Literal, Self, TypeVar
 
+import msgspec
 from pydantic import (
     Field,
     NonNegativeFloat,
     PositiveFloat,
     PositiveInt,
-    field_serializer,
     field_validator,
     model_validator,
 )
 
 from ps_trainer.config.embedding import TableSettings
-from ps_trainer.config.labels import Label, is_regression
+from ps_trainer.config.labels import Label, LossTerm
 from ps_trainer.config.section import Section
+from ps_trainer.spec import Dataset
 
 _RANGE = re.compile(r"(?P<prefix>.*?)(?P<first>\d+)\.\.(?P=prefix)?(?P<last>\d+)")
 _LONGEST_RANGE, _MOST_NAMES, _WIDEST_ROW = 10_000, 20_000, 100_000
@@ -34,13 +33,8 @@ class Feature(Section):
     """The column that it is read from. By default the one of its own name."""
     separator: str | None = Field(None, min_length=1)
     """What stands between several values in one cell."""
-    # A key with `exclude_if` is not stored until it is set, so it changes no digest that a checkpoint holds.
-    brackets: bool = Field(False, exclude_if=not_)
+    brackets: bool = False
     """A cell such as `[3, 7]`, `[3 7]` or `['a', 'b']` is a list of values."""
-
-    @property
-    def column_name(self) -> str:
-        return self.column or self.name
 
     @field_validator("separator")
     @classmethod
@@ -60,9 +54,9 @@ class DenseFeature(Feature):
 
 
 class SparseFeature(Feature):
-    type: Literal["text", "number", "boolean", "time"] | None = Field(None, exclude_if=not_)
+    type: Literal["text", "number", "boolean", "time"] | None = None
     """What the values are. A `number`, `boolean` or `time` has one id however it is spelt."""
-    weight_separator: str | None = Field(None, pattern=r"^[!-~]$", exclude_if=not_)
+    weight_separator: str | None = Field(None, pattern=r"^[!-~]$")
     """The character between an id and its weight, as the colon in `sports:0.5`."""
     missing: str | None = Field(None, min_length=1)
     """The id of an empty cell. By default it has none, and its embedding is zeros."""
@@ -76,7 +70,7 @@ class SparseFeature(Feature):
     """How the embeddings of several ids become one."""
     sequence: int | None = Field(None, gt=0, le=16_384)
     """Instead of pooling, the model gets the last so many ids one by one, with a mask."""
-    init_from: str | None = Field(None, min_length=1, exclude_if=not_)
+    init_from: str | None = Field(None, min_length=1)
     """A Parquet file, or a folder of them, with the columns `id` and `embedding`. A new table starts so."""
     embedding: dict[str, Any] = Field(default_factory=dict)
     """This feature's own values for keys of `embedding`. They may also stand beside `name`."""
@@ -126,9 +120,9 @@ class DataSettings(Section):
         "auto"
     )
     """The format of text files. `csv` covers other delimiters too."""
-    delimiter: str | None = Field(None, pattern=r"^[\x01-\t -!#-~]$", exclude_if=not_)
-    """One more character that may stand between the cells of a CSV row, such as a space."""
-    escape: Literal["backslash"] | None = Field(None, exclude_if=not_)
+    delimiter: str | None = Field(None, pattern=r"^[\x01-\t -!#-~]$")
+    """The character between the cells of a CSV row. By default the file's first line shows it."""
+    escape: Literal["backslash"] | None = None
     """`backslash` reads a quote in a quoted cell as Spark writes it, with a backslash before it."""
     encoding: str | None = None
     """The encoding of text files, such as `cp1252`. UTF-8 and UTF-16 need no mention."""
@@ -148,9 +142,9 @@ class DataSettings(Section):
     """Features that are ids: names, ranges of names, or mappings."""
     keep: tuple[str, ...] = ()
     """Columns copied into predictions, such as a row id."""
-    group: str | None = Field(None, min_length=1, exclude_if=not_)
+    group: str | None = Field(None, min_length=1)
     """A column such as the request or the user. Metrics gain AUC, NDCG and MRR within its values."""
-    slices: tuple[str, ...] = Field((), exclude_if=not_)
+    slices: tuple[str, ...] = ()
     """Columns whose values each get metrics of their own, such as the country."""
     missing_words: tuple[str, ...] = ()
     """Texts that count as an empty cell, such as `NULL`."""
@@ -163,45 +157,19 @@ class DataSettings(Section):
     split_mb: PositiveFloat = 8
     """Files are cut into splits of about this size, which workers take one at a time."""
 
-    @property
-    def row_width(self) -> int:
-        """The places that a row takes in a batch even if all its cells are empty."""
-        return sum(each.size for each in self.dense) + sum(each.sequence or 1 for each in self.sparse)
-
-    @cached_property
-    def labels(self) -> tuple[Label, ...]:
-        """Use this and not `label`, which holds only the name of a label that has no other settings."""
-        return tuple(Label(name=each) if isinstance(each, str) else each for each in self.label)
-
-    @cached_property
-    def label_names(self) -> tuple[str, ...]:
-        return tuple(each.name for each in self.labels)
-
-    def regressions(self, default: bool) -> tuple[bool, ...]:
-        """By label, whether it is any number. `default` is for those without a loss of their own."""
-        return tuple(is_regression(each.loss) if each.loss else default for each in self.labels)
-
-    @field_validator("label")
-    @classmethod
-    def _expand_labels(cls, labels: tuple[Label, ...]) -> tuple[Label | str, ...]:
-        named = _not_too_many((each, name) for each in labels for name in _expand(each.name))
-        return tuple(
-            name if each == Label(name=each.name) else each.model_copy(update={"name": name})
-            for each, name in named
-        )
-
-    @field_serializer("label")
-    def _as_written(self, labels: tuple[Any, ...]) -> tuple[Any, ...]:
-        return labels
+    def to_dataset(self, loss: tuple[LossTerm, ...] = (LossTerm(),)) -> Dataset:
+        """`loss` is that of the labels that have none of their own."""
+        labels = [vars(each) | {"losses": [term.name for term in each.loss or loss]} for each in self.label]
+        return msgspec.convert(vars(self) | {"labels": labels}, Dataset, from_attributes=True)
 
     @field_validator("columns", "keep", "slices")
     @classmethod
     def _expand_names(cls, names: tuple[str, ...] | None) -> tuple[str, ...] | None:
         return names and _not_too_many(name for written in names for name in _expand(written))
 
-    @field_validator("dense", "sparse")
+    @field_validator("label", "dense", "sparse")
     @classmethod
-    def _expand_features(cls, features: tuple[Feature, ...]) -> tuple[Feature, ...]:
+    def _expand_ranges(cls, features: tuple[Feature | Label, ...]) -> tuple[Feature | Label, ...]:
         named = _not_too_many((each, name) for each in features for name in _expand(each.name))
         return tuple(each.model_copy(update={"name": name}) for each, name in named)
 
@@ -225,7 +193,8 @@ class DataSettings(Section):
     def _check_names(self) -> Self:
         if not self.dense and not self.sparse:
             raise ValueError("name at least one feature in data.dense or data.sparse")
-        if self.row_width > _WIDEST_ROW:
+        data = self.to_dataset()
+        if data.row_width > _WIDEST_ROW:
             raise ValueError(f"the sizes and sequences of all features add up to over {_WIDEST_ROW:,}")
         if self.reader and self.command:
             raise ValueError("set data.reader or data.command, not both")
@@ -236,32 +205,27 @@ class DataSettings(Section):
         for table, count in Counter(each.table_name for each in self.sparse if each.init_from).items():
             if count > 1:
                 raise ValueError(f'the table "{table}" has init_from twice; set it on one of its features')
-        for at, label in enumerate(self.labels):
-            if label.given is not None and label.given not in self.label_names[:at]:
+        for at, label in enumerate(self.label):
+            if label.given is not None and label.given not in data.label_names[:at]:
                 raise ValueError(
                     f'the label "{label.name}" is given "{label.given}", which is no label before it; '
                     "list that one earlier in data.label"
                 )
         crosses = {feature.name for feature in self.sparse if feature.cross}
-        for feature in (*self.dense, *self.sparse):
+        for feature in (*data.dense, *data.sparse):
             sources = getattr(feature, "cross", ())
             if nested := crosses.intersection(sources):
                 raise ValueError(f'"{feature.name}" crosses the cross "{min(nested)}"; list all its parts')
-            if leaked := set(self.label_names).intersection(sources or [feature.column_name]):
+            if leaked := set(data.label_names).intersection(sources or [feature.column_name]):
                 raise ValueError(f'"{min(leaked)}" is a label, so it cannot be a feature too')
             column = feature.column_name
             is_list = feature.separator or feature.brackets or getattr(feature, "size", 1) > 1
-            if column in self.breakdown and is_list:
+            if column in data.breakdown and is_list:
                 key = "group" if column == self.group else "slices"
                 raise ValueError(
                     f'data.{key}: "{column}" holds several values in a row; name a column with one'
                 )
         return self
-
-    @property
-    def breakdown(self) -> tuple[str, ...]:
-        """The columns that metrics are broken down by."""
-        return (self.group, *self.slices) if self.group else self.slices
 
 
 def _not_too_many(items: Iterable[_T]) -> tuple[_T, ...]:

@@ -1,7 +1,8 @@
 """Settings of the embedding tables."""
 
 import math
-from typing import Annotated, Literal, Self
+from collections.abc import Callable
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
     Field,
@@ -15,24 +16,17 @@ from pydantic import (
 
 from ps_trainer.config.section import Section
 
-HALF_LIVES = (2.0, 24.0, math.inf)
 FLOAT16_MAX = 65504
 HalfLife = Annotated[float, Field(ge=0.1, allow_inf_nan=True)]
-
-
-def stats_inputs(half_lives: tuple[float, ...]) -> list[str]:
-    """What a model gets of each feature's stats, in order."""
-    by_half_life = [f"{kind} {each}" for kind in ("shows", "rate") for each in half_lives]
-    return by_half_life + [f"residual {each}" for each in half_lives[:1]]
 
 
 class SparseOptimizer(Section):
     name: Literal["adagrad", "adagrad_elementwise", "sgd", "adam", "ftrl"] = "adagrad"
     """`adagrad` keeps one sum of squares for a key, `adagrad_elementwise` one for each weight."""
     lr: NonNegativeFloat | None = None
-    """For a batch's summed gradients. By default 0.15, or 0.07 for AdaGrad with stats; less on wide rows."""
+    """For a batch's summed gradients. By default 0.07 for `adagrad`, otherwise 0.15; less on wide rows."""
     initial_sum: NonNegativeFloat | None = None
-    """AdaGrad and FTRL: where the sum of squared gradients starts. By default 0.3, or 0.03 at that 0.07."""
+    """Where AdaGrad's and FTRL's sum of squares starts. By default 0.03 for `adagrad`, otherwise 0.3."""
     betas: tuple[float, float] = (0.9, 0.999)
     """Adam: the decay of its two moments."""
     eps: PositiveFloat = 1e-8
@@ -42,10 +36,10 @@ class SparseOptimizer(Section):
     l2: NonNegativeFloat = 0.0
     """FTRL: the L2 penalty."""
 
-    def with_defaults(self, stats: bool) -> Self:
-        """Where stats follow what changes from hour to hour, the weights do better with smaller steps."""
-        slow = stats and self.lr is None and self.name == "adagrad"
-        defaults = {"lr": 0.07, "initial_sum": 0.03} if slow else {"lr": 0.15, "initial_sum": 0.3}
+    def with_defaults(self) -> Self:
+        defaults = (
+            {"lr": 0.07, "initial_sum": 0.03} if self.name == "adagrad" else {"lr": 0.15, "initial_sum": 0.3}
+        )
         return self.model_copy(update={key: v for key, v in defaults.items() if getattr(self, key) is None})
 
 
@@ -82,8 +76,8 @@ class TableSettings(Section):
 
 
 class EmbeddingSettings(TableSettings):
-    stats: tuple[HalfLife, ...] | None = Field(None, max_length=8)
-    """Half-lives in passes of each key's counts, or `[]` for none. A new output gets `[2, 24, .inf]`."""
+    stats: tuple[HalfLife, ...] = Field((2.0, 24.0, math.inf), max_length=8)
+    """Half-lives in passes of each key's counts, or `[]` for none."""
     max_keys: PositiveInt | None = None
     """A cap on the keys of all tables together. The coldest are deleted between passes."""
     admission_mb: int = Field(64, gt=0, le=1 << 18)
@@ -100,11 +94,16 @@ class EmbeddingSettings(TableSettings):
             raise ValueError("is a URL, but must be a folder on a local disk")
         return path
 
+    @field_validator("stats", mode="wrap")
+    @classmethod
+    def _null_is_the_default(cls, value: Any, validate: Callable[[Any], Any]) -> Any:
+        return validate(cls.model_fields["stats"].default if value is None else value)
+
     @field_validator("stats")
     @classmethod
-    def _shortest_first(cls, half_lives: tuple[float, ...] | None) -> tuple[float, ...] | None:
-        return half_lives and tuple(sorted(set(half_lives)))
+    def _shortest_first(cls, half_lives: tuple[float, ...]) -> tuple[float, ...]:
+        return tuple(sorted(set(half_lives)))
 
-    @field_serializer("stats", when_used="json-unless-none")
+    @field_serializer("stats", when_used="json")
     def _without_infinity(self, half_lives: tuple[float, ...]) -> list[float | str]:
         return ["inf" if math.isinf(each) else each for each in half_lives]  # JSON has no such number

@@ -2,8 +2,9 @@
 
 from bisect import bisect_left
 from functools import cached_property
-from typing import Any, NamedTuple, Self, TypeVar
+from typing import Any, Self, TypeVar
 
+import msgspec
 from pydantic import Field, NonNegativeInt, ValidationError, model_validator
 
 from ps_trainer.clock import Pass
@@ -11,7 +12,7 @@ from ps_trainer.config import conflicts
 from ps_trainer.config.cluster import ClusterSettings, MonitorSettings
 from ps_trainer.config.data import DataSettings, SparseFeature
 from ps_trainer.config.days import parse_pass
-from ps_trainer.config.embedding import HALF_LIVES, EmbeddingSettings, TableSettings
+from ps_trainer.config.embedding import EmbeddingSettings, TableSettings
 from ps_trainer.config.labels import LossTerm, is_ranking
 from ps_trainer.config.passes import (
     DumpSettings,
@@ -22,17 +23,11 @@ from ps_trainer.config.passes import (
 )
 from ps_trainer.config.problems import describe
 from ps_trainer.config.section import Section
-from ps_trainer.config.training import ModelSettings, Phase, Stage, TrainSettings
+from ps_trainer.config.training import ModelSettings, Override, Stage, TrainSettings
+from ps_trainer.spec import Dataset, DataSpec, ModelSpec, TableSpec
 from ps_trainer.storage import redact
 
 _S = TypeVar("_S", bound=Section)
-
-
-class Choices(NamedTuple):
-    """The settings that an output keeps as it was started with them, unless a config names others."""
-
-    half_lives: tuple[float, ...]
-    scale_labels: bool
 
 
 class Config(Section):
@@ -60,41 +55,43 @@ class Config(Section):
     monitor: MonitorSettings = MonitorSettings()
 
     @cached_property
-    def choices(self) -> Choices:
-        """What is left open has the value for a new output."""
-        stats, scale = self.embedding.stats, self.train.scale_labels
-        scale = ":" not in self.model.name if scale is None else scale
-        return Choices(HALF_LIVES if stats is None else stats, scale and any(self.regressions))
+    def spec(self) -> ModelSpec:
+        pretrained = {each.table_name for each in self.data.sparse if each.init_from}
+        tables = {
+            name: TableSpec(each.dim, each.dtype, each.optimizer.name, each.click_weight, name in pretrained)
+            for name, each in self.tables.items()
+        }
+        return ModelSpec(
+            data=msgspec.convert(msgspec.structs.asdict(self.dataset), DataSpec),
+            tables=tables,
+            stats=tuple(self.embedding.model_dump(mode="json", include={"stats"})["stats"]),
+            name=self.model.name,
+            args=self.model.args,
+            phases=tuple(phase.name for phase in self.train.phases),
+            seed=self.seed,
+            timezone=self.passes.timezone,
+            threshold=self.monitor.threshold,
+            batch_size=self.train.batch_size,
+        )
+
+    @cached_property
+    def dataset(self) -> Dataset:
+        return self.data.to_dataset(self.train.loss)
 
     @cached_property
     def losses(self) -> tuple[tuple[LossTerm, ...], ...]:
         """The terms of each label's loss."""
-        return tuple(label.loss or self.train.loss for label in self.data.labels)
-
-    @cached_property
-    def regressions(self) -> tuple[bool, ...]:
-        """By label, whether it is any number and not one of two classes."""
-        return self.data.regressions(self.train.regression)
+        return tuple(label.loss or self.train.loss for label in self.data.label)
 
     @cached_property
     def ranks_within_groups(self) -> bool:
         return any(map(is_ranking, self.losses))
 
-    def choosing(self, choices: Choices) -> "Config":
-        """Returns the settings with these values for what was left open."""
-        embedding, train = self.embedding, self.train
-        if embedding.stats is None:
-            embedding = _changed(embedding, stats=choices.half_lives)
-        if train.scale_labels is None:
-            train = _changed(train, scale_labels=choices.scale_labels)
-        return _changed(self, embedding=embedding, train=train)
-
     @cached_property
     def tables(self) -> dict[str, TableSettings]:
         """The settings of each table by its name, in the order in which features first use them."""
-        stats = bool(self.choices.half_lives)
         return {
-            name: _changed(each, optimizer=each.optimizer.with_defaults(stats))
+            name: _changed(each, optimizer=each.optimizer.with_defaults())
             for name, each in self.tables_as_given.items()
         }
 
@@ -125,7 +122,7 @@ class Config(Section):
     @cached_property
     def phases(self) -> dict[str, "Config"]:
         """The settings of each phase, by its name. A job without phases has one, whose name is empty."""
-        return {phase.name: self._entering(phase) for phase in self.train.phases} or {"": self}
+        return {phase.name: self._with(phase) for phase in self.train.phases} or {"": self}
 
     @cached_property
     def awaited(self) -> DataSettings:
@@ -133,24 +130,36 @@ class Config(Section):
         paths = (path for phase in self.phases.values() for path in phase.data.path)
         return _changed(self.data, path=tuple(dict.fromkeys(paths))) if self.train.phases else self.data
 
+    @property
+    def overrides(self) -> dict[str, Override]:
+        """The stages and the phases, by their places in the config."""
+        stages = {f"stages[{number}]": stage for number, stage in enumerate(self.stages)}
+        return stages | {f"train.phases[{phase.name}]": phase for phase in self.train.phases}
+
     def public(self) -> dict[str, Any]:
         """Returns the settings as JSON values without credentials, so that they can be stored and shown."""
         return _without_secrets(self.model_dump(mode="json"))
+
+    def public_spec(self) -> ModelSpec:
+        """Returns the spec as it is stored: the model's arguments are JSON values, and no credentials."""
+        spec = msgspec.structs.replace(self.spec, args=self.model.model_dump(mode="json")["args"])
+        return msgspec.convert(_without_secrets(msgspec.to_builtins(spec)), ModelSpec)
 
     @cached_property
     def _staged(self) -> tuple[list[int], list["Config"]]:
         starts = [parse_pass(stage.start, self.passes.minutes) for stage in self.stages]
         configs = [self]
         for stage in self.stages:
-            configs.append(configs[-1]._entering(stage))
+            config = configs[-1]._with(stage)
+            configs.append(_changed(config, data=_changed(config.data, negative_rate=stage.negative_rate)))
         return starts, configs[1:]
 
-    def _entering(self, stage: Stage | Phase) -> "Config":
-        data = _changed(self.data, path=stage.path, negative_rate=getattr(stage, "negative_rate", None))
-        optimizer = _changed(self.train.optimizer, lr=stage.dense_lr)
-        train = _changed(self.train, optimizer=optimizer, freeze=stage.freeze)
+    def _with(self, override: Override) -> "Config":
+        data = _changed(self.data, path=override.path)
+        optimizer = _changed(self.train.optimizer, lr=override.dense_lr)
+        train = _changed(self.train, optimizer=optimizer, freeze=override.freeze)
         embedding = self.embedding
-        if (lr := stage.embedding_lr) is not None:
+        if (lr := override.embedding_lr) is not None:
             embedding = _changed(embedding, optimizer=_changed(embedding.optimizer, lr=lr))
             sparse = []
             for feature in data.sparse:
@@ -165,7 +174,7 @@ class Config(Section):
         found = [
             *conflicts.of_time(self.passes, data, stages),
             *conflicts.of_training(train, self.tables),
-            *conflicts.of_labels(train, data, stages, self.guard, self.holdout),
+            *conflicts.of_labels(self.dataset, self.ranks_within_groups, stages, self.guard, self.holdout),
             *conflicts.of_phases(train, data, stages),
             *conflicts.of_sizes(data, self.embedding, self.tables, self.cluster.servers),
         ]
@@ -200,6 +209,6 @@ def _changed(section: _S, **values: Any) -> _S:
 def _without_secrets(value: Any) -> Any:
     if isinstance(value, dict):
         return {key: _without_secrets(item) for key, item in value.items() if key != "storage_options"}
-    if isinstance(value, list):
+    if isinstance(value, list | tuple):
         return [_without_secrets(item) for item in value]
     return redact(value) if isinstance(value, str) else value

@@ -1,6 +1,5 @@
 """Settings of the labels, and of the losses that they are learned by."""
 
-from operator import not_
 from typing import Annotated, Literal
 
 from pydantic import AfterValidator, Field, NonNegativeFloat, PositiveFloat
@@ -19,10 +18,6 @@ class LossTerm(Section):
     """Log loss: moves each label this share of the way to one half."""
     gamma: NonNegativeFloat = 2.0
     """Focal loss: how strongly easy rows are discounted."""
-
-
-def is_regression(terms: tuple[LossTerm, ...]) -> bool:
-    return terms[0].name == "squared"
 
 
 def is_ranking(terms: tuple[LossTerm, ...]) -> bool:
@@ -45,7 +40,7 @@ class Label(Section):
     """An empty cell is an unknown label. Such a row adds nothing to this label's loss and metrics."""
     given: str | None = None
     """An earlier label. This one is learned and judged only in the rows where that one is 1."""
-    loss: Annotated[tuple[LossTerm, ...], AfterValidator(_of_one_kind)] = Field((), exclude_if=not_)
+    loss: Annotated[tuple[LossTerm, ...], AfterValidator(_of_one_kind)] = ()
     """Takes the place of `train.loss` for this label."""
     weight: PositiveFloat = 1.0
     """The factor on this label's loss."""

@@ -108,11 +108,11 @@ def _anchor(settings: dict[str, Any], folder: Path) -> dict[str, Any]:
         section[key] = section[key] and _absolute(section[key], folder)
     if spill_path := settings["embedding"]["spill_path"]:
         settings["embedding"]["spill_path"] = _absolute(spill_path, folder)
-    for section in data, *settings["stages"], *settings["train"].get("phases", ()):
+    for section in data, *settings["stages"], *settings["train"]["phases"]:
         if section["path"]:
             section["path"] = [_absolute(path, folder, template=True) for path in section["path"]]
     for feature in data["sparse"]:
-        if "init_from" in feature:
+        if feature["init_from"]:
             feature["init_from"] = _absolute(feature["init_from"], folder)
     model["name"] = _absolute_source(model["name"], folder)
     if data["reader"]:

@@ -1,7 +1,6 @@
 """Settings of the passes: when they run, how they are judged, and what is kept and published after them."""
 
 from functools import cached_property
-from operator import not_
 from typing import Any, Literal, Self
 from zoneinfo import ZoneInfo, available_timezones
 
@@ -90,7 +89,7 @@ class RetentionSettings(Section):
 
 
 class GuardSettings(Section):
-    label: str | None = Field(None, exclude_if=not_)
+    label: str | None = None
     """The label that the three limits below are about. By default the first."""
     min_auc: float | None = Field(None, ge=0, le=1)
     """The least AUC of a healthy pass."""

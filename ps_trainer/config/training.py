@@ -1,12 +1,11 @@
 """Settings of the model and of how it is trained."""
 
-from operator import not_
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, field_validator
 
 from ps_trainer.config.days import as_written
-from ps_trainer.config.labels import Loss, LossTerm, is_regression
+from ps_trainer.config.labels import Loss, LossTerm
 from ps_trainer.config.section import Section
 from ps_trainer.strategies import STRATEGIES
 
@@ -49,11 +48,9 @@ class RateSchedule(Section):
     """The share of the learning rate that is left at the bottom of the cosine."""
 
 
-class Phase(Section):
-    """One of several runs through each pass. What it leaves out is as in the rest of the config."""
+class Override(Section):
+    """Settings that take the place of others, for a stage or a phase. What is left out stays as it is."""
 
-    name: str = Field(min_length=1)
-    """What the model sees as `batch.phase`."""
     dense_lr: NonNegativeFloat | None = None
     """Replaces `train.optimizer.lr`."""
     embedding_lr: NonNegativeFloat | None = None
@@ -62,6 +59,24 @@ class Phase(Section):
     """Replaces `data.path`."""
     freeze: tuple[str, ...] | None = None
     """Replaces `train.freeze`."""
+
+
+class Phase(Override):
+    """One of several runs through each pass. What it leaves out is as in the rest of the config."""
+
+    name: str = Field(min_length=1)
+    """What the model sees as `batch.phase`."""
+
+
+class Stage(Override):
+    """Other values from a given pass on. What a stage leaves out stays as it was before it."""
+
+    start: str
+    """The first pass of the stage: `DAY` or `DAY/PASS`."""
+    negative_rate: float | None = Field(None, gt=0, le=1)
+    """Replaces `data.negative_rate`."""
+
+    _start_as_text = field_validator("start", mode="before")(as_written)
 
 
 class TrainSettings(Section):
@@ -85,11 +100,11 @@ class TrainSettings(Section):
     loss: Loss = (LossTerm(),)
     """A loss, or a list of losses to add up. A model's own `loss` method takes their place."""
     scale_labels: bool | None = None
-    """`squared`: the net learns standardised labels. By default true for a built-in model in a new output."""
+    """`squared`: a new net learns standardised labels. By default true, unless it has its own `loss`."""
     schedule: RateSchedule = RateSchedule()
     freeze: tuple[str, ...] = ()
     """Patterns, such as `deep.*`, of dense parameters and tables that are not updated."""
-    phases: tuple[Phase, ...] = Field((), exclude_if=not_)
+    phases: tuple[Phase, ...] = ()
     """Trains each pass once for each of these, in order. The first gives the metrics, and is served."""
     device: Literal["cpu", "cuda", "auto"] = "cpu"
     """Where workers run the model. Each takes one GPU, by its rank on the host."""
@@ -99,27 +114,3 @@ class TrainSettings(Section):
     """On a CPU, full batches repeat a recording of the model's operators, and do not run its Python."""
     sync_batch_norm: bool = False
     """`collective` on GPUs: BatchNorm takes its mean and variance over the batches of all workers."""
-
-    @property
-    def regression(self) -> bool:
-        """Whether the labels that have no loss of their own are any numbers, and not two classes."""
-        return is_regression(self.loss)
-
-
-class Stage(Section):
-    """Other values from a given pass on. What a stage leaves out stays as it was before it."""
-
-    start: str
-    """The first pass of the stage: `DAY` or `DAY/PASS`."""
-    dense_lr: NonNegativeFloat | None = None
-    """Replaces `train.optimizer.lr`."""
-    embedding_lr: NonNegativeFloat | None = None
-    """Replaces the learning rate of every table."""
-    negative_rate: float | None = Field(None, gt=0, le=1)
-    """Replaces `data.negative_rate`."""
-    path: tuple[str, ...] | None = Field(None, min_length=1)
-    """Replaces `data.path`."""
-    freeze: tuple[str, ...] | None = None
-    """Replaces `train.freeze`."""
-
-    _start_as_text = field_validator("start", mode="before")(as_written)

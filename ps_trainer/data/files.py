@@ -7,20 +7,29 @@ import stat
 from collections.abc import Iterator
 from datetime import datetime
 from itertools import islice
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
-from ps_trainer.config.data import DataSettings
 from ps_trainer.errors import Failure, UserError
 from ps_trainer.outages import is_transient, retrying
+from ps_trainer.spec import Dataset
 from ps_trainer.storage import describe, is_url, open_url, outage, redact, walk
 
 MARKER = "_SUCCESS"  # the default of data.ready_marker
-DEFAULTS = DataSettings.model_construct(path=(), label=())  # for commands that have no config
+DEFAULTS = Dataset()  # for commands that have no config
 _NOT_DATA = re.compile(
     r"[._#].*|~\$.*|.*(~|_\$folder\$|\._COPYING_)|(thumbs\.db|desktop\.ini|success|done|donefile(\.txt)?)"
     r"|.*\.(tmp|temp|swp|bak|crc|md5|sha256|done|lock|partial|filepart|crdownload|inprogress)",
     re.IGNORECASE,
 )
+
+
+class Listable(Protocol):
+    """The settings that listing a folder needs."""
+
+    @property
+    def storage_options(self) -> dict[str, Any]: ...
+    @property
+    def ready_marker(self) -> str | None: ...
 
 
 class DataFile(NamedTuple):
@@ -29,7 +38,7 @@ class DataFile(NamedTuple):
     modified: float
 
 
-def list_files(path: str, data: DataSettings) -> list[DataFile]:
+def list_files(path: str, data: Listable) -> list[DataFile]:
     """Lists one file, or the data files anywhere below a folder, sorted. May raise FileNotFoundError."""
     lister = _list_remote if is_url(path) else _list_local
     try:
@@ -41,7 +50,7 @@ def list_files(path: str, data: DataSettings) -> list[DataFile]:
         raise outage(problem) if is_transient(error) else UserError(problem) from None
 
 
-def list_named(path: str, data: DataSettings = DEFAULTS) -> list[DataFile]:
+def list_named(path: str, data: Listable = DEFAULTS) -> list[DataFile]:
     """Lists the files of a path that a user typed. It is an error if there are none."""
     try:
         files = list_files(path, data)
@@ -52,7 +61,7 @@ def list_named(path: str, data: DataSettings = DEFAULTS) -> list[DataFile]:
     return files
 
 
-def any_local_file(data: DataSettings) -> DataFile | None:
+def any_local_file(data: Dataset) -> DataFile | None:
     """Finds one data file of any local partition, without listing them all."""
     for template in data.path:
         pattern = re.sub(r"%-?.", lambda field: "%" if field[0] == "%%" else "*", glob.escape(template))
@@ -63,12 +72,12 @@ def any_local_file(data: DataSettings) -> DataFile | None:
     return None
 
 
-def _is_data(name: str, data: DataSettings) -> bool:
+def _is_data(name: str, data: Listable) -> bool:
     """Ready markers, hidden files and temporary files are not data."""
     return name != data.ready_marker and not _NOT_DATA.fullmatch(name)
 
 
-def _list_local(path: str, data: DataSettings) -> Iterator[DataFile]:
+def _list_local(path: str, data: Listable) -> Iterator[DataFile]:
     status = os.stat(path)  # `isdir` would swallow an error
     if not stat.S_ISDIR(status.st_mode):
         if not stat.S_ISREG(status.st_mode):
@@ -84,7 +93,7 @@ def _list_local(path: str, data: DataSettings) -> Iterator[DataFile]:
                     raise UserError(f"{link}: is a link to nothing; mend or remove it") from None
 
 
-def _list_remote(url: str, data: DataSettings) -> Iterator[DataFile]:
+def _list_remote(url: str, data: Listable) -> Iterator[DataFile]:
     system, path = open_url(url, data.storage_options)
     system.invalidate_cache()
     top = system.info(path := path.rstrip("/"))

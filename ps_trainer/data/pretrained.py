@@ -1,29 +1,30 @@
 """Reads the Parquet files of `init_from`: the ids and vectors that a table starts with."""
 
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from ps_trainer.config.data import DataSettings, SparseFeature
+from ps_trainer.config.data import SparseFeature
 from ps_trainer.data.features.columns import suggest
-from ps_trainer.data.files import DEFAULTS, list_named
+from ps_trainer.data.files import list_named
 from ps_trainer.data.formats.parquet import open_parquet
 from ps_trainer.data.reader import Reader
 from ps_trainer.data.sources.source import open_source
 from ps_trainer.errors import UserError
+from ps_trainer.spec import Dataset, SparseSpec
 
 _VALUES_AT_ONCE = 1 << 20
 _LISTS = (pa.ListType, pa.LargeListType, pa.FixedSizeListType)
 
 
 def read_vectors(
-    feature: SparseFeature, dim: int, data: DataSettings
+    feature: SparseFeature, dim: int, storage_options: dict[str, Any]
 ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
     """Yields ids, and their vectors as float32 [ids, dim]."""
-    own = SparseFeature(name="id", type=feature.type)
-    settings = DEFAULTS.model_copy(update={"sparse": (own,), "storage_options": data.storage_options})
+    settings = Dataset(sparse=(SparseSpec("id", type=feature.type),), storage_options=storage_options)
     reader = Reader(settings, batch_size=1)
     try:
         files = list_named(feature.init_from or "", settings)

@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 
-from ps_trainer.config.data import DataSettings
 from ps_trainer.data import batching, formats
 from ps_trainer.data.cells.block import CELL, ROW, Block, Fault
 from ps_trainer.data.cells.intrinsics import padded
@@ -22,6 +21,7 @@ from ps_trainer.data.sources.source import open_source
 from ps_trainer.data.splits import Split
 from ps_trainer.data.waste import Waste
 from ps_trainer.errors import Failure, UserError
+from ps_trainer.spec import Dataset
 from ps_trainer.storage import redact
 
 SAMPLES_PER_SPLIT = 20
@@ -29,19 +29,17 @@ log = logging.getLogger("ps_trainer")
 
 
 class Reader:
-    """Reads files as a config says. With `labels_optional`, labels are NaN and weights are not read.
+    """Reads files as a `Dataset` says. With `labels_optional`, labels are NaN and weights are not read.
 
-    With `regression`, labels without a loss of their own are any numbers. With `keeps_groups`, the adjacent
-    rows of a group stay in one batch.
+    With `keeps_groups`, the adjacent rows of a group stay in one batch.
     """
 
     def __init__(
         self,
-        data: DataSettings,
+        data: Dataset,
         *,
         batch_size: int,
         seed: int = 0,
-        regression: bool = False,
         training: bool = True,
         labels_optional: bool = False,
         keeps_groups: bool = False,
@@ -50,8 +48,8 @@ class Reader:
         self._rate = data.negative_rate if training else 1.0
         self._shuffles = data.shuffle and training
         self._keeps_groups, self._regroup = keeps_groups, regroup_runs if keeps_groups else batching.regroup
-        self._classes = ~np.array(data.regressions(regression), bool)
-        self._columns = Columns(data, labelled=not labels_optional, regression=regression)
+        self._classes = ~np.array(data.regressions, bool)
+        self._columns = Columns(data, labelled=not labels_optional)
         self._features = Features(self._columns)
         self._no_rows = self._features.read(_empty_block())
         self._has_looked_for_empty_columns = False
@@ -133,7 +131,7 @@ class Reader:
 
     @cached_property
     def features_only(self) -> tuple[Columns, Features]:
-        columns = Columns(self._data.model_copy(update={"keep": ()}), labelled=False)
+        columns = Columns(self._data.replace(keep=()), labelled=False)
         return columns, Features(columns)
 
     def _good_rows(self, blocks: Iterator[Block], place: str, left_out: batching.LeftOut) -> Iterator[Rows]:
@@ -184,7 +182,7 @@ class Reader:
             )
 
 
-def warm_up(data: DataSettings) -> None:
+def warm_up(data: Dataset) -> None:
     """Loads or compiles the kernels, so that forked processes have them. It starts no thread."""
     reader = Reader(data, batch_size=1)
     if data.reader:

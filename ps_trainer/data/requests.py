@@ -13,12 +13,12 @@ import msgspec
 import numpy as np
 import pyarrow as pa
 
-from ps_trainer.config.data import DataSettings
 from ps_trainer.data.cells.block import MAX_LINE_BYTES, UNUSED, Block
 from ps_trainer.data.formats import arrow, jsonl, tokens
 from ps_trainer.data.reader import Reader
 from ps_trainer.data.rows import Rows
 from ps_trainer.errors import UserError
+from ps_trainer.spec import Dataset, DataSpec
 
 Row = dict[str, Any]
 
@@ -44,8 +44,8 @@ class Request(NamedTuple):
 class RequestReader:
     """Threads may share one. Whatever cannot be read raises a `UserError` that names the row."""
 
-    def __init__(self, data: DataSettings) -> None:
-        self._reader = Reader(data, batch_size=1, training=False, labels_optional=True)
+    def __init__(self, data: DataSpec) -> None:
+        self._reader = Reader(Dataset.of(data), batch_size=1, training=False, labels_optional=True)
         columns, self._features = self._reader.features_only
         self.columns, self._names = columns, frozenset(columns.names)
         self._name_table = tokens.name_table(columns.index)

@@ -6,10 +6,10 @@ from collections.abc import Iterable
 from itertools import accumulate, pairwise
 from typing import NamedTuple
 
-from ps_trainer.config.data import DataSettings
 from ps_trainer.data.files import DataFile
 from ps_trainer.data.sources.source import open_source
 from ps_trainer.errors import UserError
+from ps_trainer.spec import Dataset
 
 _MOST_SPLITS = 100_000  # of one file
 # The parts that a shuffled split aims for and may have, since a worker keeps them all open.
@@ -42,7 +42,7 @@ class Split(NamedTuple):
 
 
 def cut(
-    files: Iterable[DataFile], data: DataSettings, *, seed: int | None = None, max_batches: int | None = None
+    files: Iterable[DataFile], data: Dataset, *, seed: int | None = None, max_batches: int | None = None
 ) -> list[Split]:
     """Cuts files into splits of about `data.split_mb`. `data.shuffle` applies only if there is a seed."""
     files, target = [file for file in files if file.size], max(data.split_mb * 2**20, 1)
@@ -53,7 +53,7 @@ def cut(
     return splits if max_batches is None else _share_out(splits, max_batches)
 
 
-def _mix(files: list[DataFile], data: DataSettings, count: int, seed: int) -> list[Split]:
+def _mix(files: list[DataFile], data: Dataset, count: int, seed: int) -> list[Split]:
     """Makes about `count` splits, each of parts from all over the files."""
 
     def cut_for(count: int) -> list[list[Split]]:
@@ -78,12 +78,12 @@ def _mix(files: list[DataFile], data: DataSettings, count: int, seed: int) -> li
     return [part._replace(mixed_with=tuple(others)) for part, *others in hands]
 
 
-def _cut_file(file: DataFile, data: DataSettings, target: float) -> list[Split]:
+def _cut_file(file: DataFile, data: Dataset, target: float) -> list[Split]:
     ranges = pairwise(_boundaries(file, data, max(target, 1)))
     return [Split(file.path, start, stop, file.size, file.modified) for start, stop in ranges]
 
 
-def _boundaries(file: DataFile, data: DataSettings, target: float) -> list[int]:
+def _boundaries(file: DataFile, data: Dataset, target: float) -> list[int]:
     """Opens the file only if it is larger than `target` bytes."""
     count = round(file.size / target)
     if count <= 1 or data.reader or data.command:

@@ -6,11 +6,11 @@ from itertools import islice
 
 import numpy as np
 
-from ps_trainer.config.data import DataSettings
 from ps_trainer.data.features import leaks
 from ps_trainer.data.reader import Reader
 from ps_trainer.data.rows import BadRow, Rows
 from ps_trainer.data.splits import Split
+from ps_trainer.spec import Dataset
 
 _ROWS, _BYTES, _SPLITS = 20_000, 64 << 20, 8  # the most that are read, and of how many splits of a pass
 _ENOUGH_ROWS = 5000
@@ -19,9 +19,9 @@ _LEAST_RUNS = 50
 
 
 class Survey:
-    def __init__(self, data: DataSettings, regression: bool) -> None:
+    def __init__(self, data: Dataset) -> None:
         self._data = data
-        self._reader = Reader(data, batch_size=500, regression=regression, training=False)
+        self._reader = Reader(data, batch_size=500, training=False)
         self._parts: list[Rows] = []
         self._first_bad: BadRow | None = None
         self.rows = self._bad = self._bytes = 0

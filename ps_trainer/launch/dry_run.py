@@ -10,7 +10,6 @@ from logging.handlers import BufferingHandler
 
 from passes.commit import resume
 from passes.commit.dense_net import DenseNet
-from passes.commit.inherit import inherit
 from passes.commit.restore import features_to_initialise, read_stored
 from passes.execution.bad_rows import refuse_bad_rows
 from passes.execution.dispatch import unfinished
@@ -48,7 +47,6 @@ def dry_run(config: Config) -> Iterator[Line]:
     secret = prepare_transport(config.cluster)
     output = Output(config.output, config.storage_options)
     donefile = Donefile(output)
-    config = inherit(config, output, donefile)
     net, record = DenseNet(config), donefile.last
     check_freeze(config, net.state)
     cut_holdout(config)
@@ -142,7 +140,7 @@ def _passes_with_data(config: Config, minute: int | None) -> Iterator[Plan]:
 
 def _survey(config: Config, passes: Iterator[Plan]) -> Iterator[Line]:
     """A quiet pass has too few rows to judge a feature by, so later ones are read too."""
-    survey = Survey(config.data, config.train.regression)
+    survey = Survey(config.dataset)
     for plan in islice(passes, _PASSES_SURVEYED):
         survey.read(plan.splits)
         if survey.has_enough:
@@ -159,13 +157,11 @@ def _train(config: Config, plan: Plan, pretrained: list[str]) -> Iterator[Line]:
     net, peers, pushes = DenseNet(config), dict[int, Transport](), list[Applied]()
     server, worker = InProcess(0, peers), Worker(config, InProcess(1, peers), 0)
     server.serve(Server(config, 0, Observer(pushes.append, threading.Event())).handlers())
-    server.ask_self(Restore(None, False, config.choices, net.to_flat({}), net.offsets, 0, pretrained))
-    totals, baseline = TaskTotals(Scorecard(config)), Baseline.empty(config.choices.half_lives)
+    server.ask_self(Restore(None, False, net.to_flat({}), net.offsets, 0, pretrained))
+    totals, baseline = TaskTotals(Scorecard(config.dataset)), Baseline.empty(config.spec.half_lives)
     for number, (name, splits, counts) in enumerate(plan.phases):
         rates = rates_of(config, name, net.state.trainable(config.phases[name].train.freeze), 1.0)
-        task = Task(
-            number, plan.pass_, rates, config.choices, baseline, name, counts, learn=True, may_pause=True
-        )
+        task = Task(number, plan.pass_, rates, baseline, name, counts, learn=True, may_pause=True)
         # A worker that is told to pause still trains the batch whose weights came with that answer.
         server.ask_self(Begin(task, {}, [0], pause_after_steps=BATCHES - 1))
         totals.add_work(0, worker.work(Work(task, unfinished(splits, {}), ask_for_more=False)))

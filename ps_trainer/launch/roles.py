@@ -10,7 +10,6 @@ import torch
 
 from passes.commit.committer import Committer
 from passes.commit.dense_net import DenseNet
-from passes.commit.inherit import inherit
 from passes.execution.cluster import Cluster
 from passes.execution.dispatch import Dispatcher
 from passes.run import run
@@ -78,7 +77,6 @@ def lead(config: Config, link: Link, transport: Transport) -> None:
     output = Output(config.output, config.storage_options)
     with Lease(output, link.job, link.supervisor_pid) as lease:
         donefile = Donefile(output)
-        config = inherit(config, output, donefile)
         net = DenseNet(config)
         start_logging(config, "server-0", console=True)
         monitor = Monitor(config, output, link.job)

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from ps_trainer.config.data import DataSettings
 from ps_trainer.metrics.features import EMPTY, ROWS, feature_names, no_counts, share, summarize_features
 from ps_trainer.metrics.scorecard import Arrays, to_json_array
+from ps_trainer.spec import DataSpec
 
 _DECAY = 0.5 ** (1 / 24)  # a pass weighs half as much 24 passes later
 
@@ -18,7 +18,7 @@ _EMPTY_BELOW, _LEAST_EXPECTED = 0.01, 20
 
 
 class FeatureHistory:
-    def __init__(self, data: DataSettings) -> None:
+    def __init__(self, data: DataSpec) -> None:
         self._data, self._names = data, feature_names(data)
         self._usual = no_counts(data).astype(np.float64)  # the decayed counts of earlier passes
         self._missed = np.zeros(len(self._names))  # the values promised since a pass last had its share

@@ -5,10 +5,9 @@ from typing import Any
 import numpy as np
 from numba import njit
 
-from ps_trainer.config import Config
-from ps_trainer.config.data import DataSettings
 from ps_trainer.data.features.transforms import id_of
 from ps_trainer.data.rows import NO_VALUE, Rows
+from ps_trainer.spec import DataSpec
 
 # A feature's counts. From EMPTY on they are a histogram: the rows without a value, and then values by hash.
 _BUCKET_BITS = 6
@@ -19,20 +18,19 @@ _SPREAD = np.uint64(0x9E3779B97F4A7C15)
 _FINE_BITS = np.uint32(20)  # without these bits of a float32, numbers within about 9% of each other are equal
 
 
-def feature_names(data: DataSettings) -> list[str]:
+def feature_names(data: DataSpec) -> list[str]:
     """The sparse features, and then the dense ones. One of each kind may have the same name."""
     sparse = [feature.name for feature in data.sparse]
     return sparse + [f"{each.name} (dense)" if each.name in sparse else each.name for each in data.dense]
 
 
-def no_counts(data: DataSettings) -> np.ndarray:
+def no_counts(data: DataSpec) -> np.ndarray:
     return np.zeros((len(data.sparse) + len(data.dense), COUNTS), np.int64)
 
 
 class FeatureCounter:
-    def __init__(self, config: Config, groups: np.ndarray) -> None:
+    def __init__(self, data: DataSpec, groups: np.ndarray) -> None:
         """`groups` holds the number of each sparse feature's group of tables."""
-        data = config.data
         self._groups, self._features = groups, len(data.sparse) + len(data.dense)
         stand_ins = [id_of(feature.missing) if feature.missing else NO_VALUE for feature in data.sparse]
         self._stand_ins = np.array(stand_ins, np.uint64)
@@ -53,7 +51,7 @@ class FeatureCounter:
         return counts
 
 
-def summarize_features(data: DataSettings, counts: np.ndarray) -> dict[str, dict[str, Any]]:
+def summarize_features(data: DataSpec, counts: np.ndarray) -> dict[str, dict[str, Any]]:
     """Each feature's `coverage` and share of `unknown` ids, None where undefined."""
     rows, unknown, empty = counts[:, :FIRST_BUCKET].T.tolist()
     ids = counts[: len(data.sparse), FIRST_BUCKET:].sum(axis=1).tolist() + [0] * len(data.dense)

@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 
-from ps_trainer.config import Config
 from ps_trainer.data.rows import Breakdown
 from ps_trainer.metrics.features import feature_names, no_counts
 from ps_trainer.metrics.groups import (
@@ -20,6 +19,7 @@ from ps_trainer.metrics.groups import (
 from ps_trainer.metrics.recall import no_hits, summarize_recall
 from ps_trainer.metrics.slices import Slices
 from ps_trainer.metrics.tally import Counts, Tally
+from ps_trainer.spec import DataSpec
 
 Arrays = dict[str, np.ndarray]
 
@@ -32,9 +32,9 @@ _OF_A_SLICE = (
 
 
 class Scorecard:
-    def __init__(self, config: Config) -> None:
-        self._config, data = config, config.data
-        self._tally = Tally(data.label_names, config.regressions)
+    def __init__(self, data: DataSpec) -> None:
+        self._data = data
+        self._tally = Tally(data.label_names, data.regressions)
         self._slices = {column: Slices(self._tally) for column in data.slices}
         self._sample = GroupSample()
         # What the groups that are ranked already add up to, by column and value. All rows are under None.
@@ -69,7 +69,7 @@ class Scorecard:
                 self._sort_pending()
 
     def emptied(self) -> "Scorecard":
-        return Scorecard(self._config)
+        return Scorecard(self._data)
 
     def merge(self, other: "Scorecard") -> None:
         """Takes in a scorecard that gets no more rows. Its groups count apart from those here."""
@@ -90,7 +90,7 @@ class Scorecard:
         """The metrics by name. Call it after the last row, since a group is ranked only once."""
         self._rank_groups()
         metrics = self._summarize(self._tally, None, threshold) | summarize_recall(self.hits)
-        if self._config.data.group:
+        if self._data.group:
             metrics["group_share"] = 0.5**self._sample.halvings
         if self._slices:
             metrics["slices"] = {
@@ -106,13 +106,13 @@ class Scorecard:
         """A copy for a checkpoint. `index` is JSON, and says what the other arrays are about."""
         self._sort_pending()
         index = {
-            "group": self._config.data.group,
+            "group": self._data.group,
             "halvings": self._sample.halvings,
             "ranked": list(self._group_sums),
             "slices": {
                 column: [list(own.numbers), list(own.by_id.items())] for column, own in self._slices.items()
             },
-            "features": feature_names(self._config.data),
+            "features": feature_names(self._data),
         }
         arrays = self._tally.to_arrays() | {"index": to_json_array(index), "features": self.features.copy()}
         arrays["hits"] = self.hits.copy()
@@ -127,10 +127,8 @@ class Scorecard:
     def load_arrays(self, arrays: Mapping[str, np.ndarray]) -> None:
         """What was stored for another group, other slices or other features is left out."""
         self._tally.load_arrays(arrays)
-        self.hits[:] = arrays.get("hits", 0)
-        if "index" not in arrays:  # the first version of the format has only the tally
-            return
-        index, data = json.loads(arrays["index"].tobytes()), self._config.data
+        self.hits[:] = arrays["hits"]
+        index, data = json.loads(arrays["index"].tobytes()), self._data
         if index["features"] == feature_names(data):
             self.features[:] = arrays["features"]
         for place, (column, (names, by_id)) in enumerate(index["slices"].items()):
@@ -175,7 +173,7 @@ class Scorecard:
 
     def _summarize(self, tally: Tally, key: tuple[str, str] | None, threshold: float) -> dict[str, Any]:
         metrics = tally.summary(threshold)
-        if self._config.data.group:
+        if self._data.group:
             labels = list(metrics.get("labels", {"": metrics}).values())
             sums = self._group_sums.get(key, np.zeros((len(labels), GROUP_SUMS)))
             for own, total in [(metrics, sums[0]), *zip(labels, sums, strict=True)]:

@@ -95,7 +95,7 @@ class Tally:
 
     def load_arrays(self, arrays: Mapping[str, np.ndarray]) -> None:
         self.rows = int(arrays["rows"][0])
-        self._known[:] = arrays.get("known", self.rows)
+        self._known[:] = arrays["known"]
         self._sums[:] = arrays["sums"]
         self._range[:] = arrays["range"]
         self._bins[:] = 0

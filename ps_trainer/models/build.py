@@ -6,26 +6,29 @@ from collections.abc import Mapping
 import torch
 from torch import nn
 
-from ps_trainer.config import Config
 from ps_trainer.config.problems import nearest
 from ps_trainer.errors import UserError
 from ps_trainer.models import label_scale
 from ps_trainer.models.builtin import BUILT_IN, OF_ANY_LABELS
 from ps_trainer.models.contract import Batch, Schema, Towers
 from ps_trainer.models.source import load_source
+from ps_trainer.spec import ModelSpec
 
 
-def build_model(config: Config, copy: Mapping[str, bytes] | None = None) -> nn.Module:
+def build_model(
+    spec: ModelSpec, copy: Mapping[str, bytes] | None = None, *, scale_labels: bool | None = None
+) -> nn.Module:
     """Builds the model, with initial weights that depend only on the seed.
 
     `copy` is a snapshot's copy of the model's files, to use instead of those that `model.name` points to.
+    `scale_labels` is the setting of that name. It is an initial weight too, which a checkpoint's replaces.
     """
-    schema, name, args = Schema.of(config), config.model.name, config.model.args
+    schema, name, args = Schema.of(spec), spec.name, spec.args
     model_class = find_class(name, copy)
-    _check_arguments(model_class, config)
-    _check_labels(model_class, config)
+    _check_arguments(model_class, spec)
+    _check_labels(model_class, spec)
     with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(config.seed % 2**64)
+        torch.default_generator.manual_seed(spec.seed % 2**64)
         try:
             model = model_class(schema, **args)
         except (TypeError, ValueError, RuntimeError) as error:
@@ -34,8 +37,10 @@ def build_model(config: Config, copy: Mapping[str, bytes] | None = None) -> nn.M
             raise UserError(f"model.args: {name} cannot be built with {args}: {error}") from error
         if any(nn.parameter.is_lazy(tensor) for tensor in (*model.parameters(), *model.buffers())):
             model.eval()(Batch.blank(schema, rows=2))
-    if config.choices.scale_labels:
-        label_scale.attach(model, config.regressions)
+    if any(regressions := spec.data.regressions):
+        if scale_labels is None:  # a loss such as Poisson's needs the labels as they are
+            scale_labels = not callable(getattr(model, "loss", None))
+        label_scale.attach(model, [scale_labels and each for each in regressions])
     _check_state(model, name)
     return model.train()
 
@@ -60,26 +65,26 @@ def _is_model(value: object) -> bool:
     return isinstance(value, type) and issubclass(value, nn.Module)
 
 
-def _check_arguments(model_class: type[nn.Module], config: Config) -> None:
+def _check_arguments(model_class: type[nn.Module], spec: ModelSpec) -> None:
     signature = inspect.signature(model_class)
     try:
-        signature.bind("schema", **config.model.args)
+        signature.bind("schema", **spec.args)
     except TypeError as error:
         raise UserError(
             f"model.args: {error}. A model is built as Class(schema, **args), "
-            f"and {config.model.name} takes ({', '.join(signature.parameters)})"
+            f"and {spec.name} takes ({', '.join(signature.parameters)})"
         ) from error
 
 
-def _check_labels(model_class: type[nn.Module], config: Config) -> None:
-    name, (first, *others) = config.model.name, config.data.labels
-    losses = {term.name for terms in config.losses for term in terms}
+def _check_labels(model_class: type[nn.Module], spec: ModelSpec) -> None:
+    name, (first, *others) = spec.name, spec.data.labels
+    losses = {name for label in spec.data.labels for name in label.losses}
     if name == "esmm":
         is_chain = len(others) == 1 and others[0].given == first.name
         if (
             not is_chain
             or losses != {"logloss"}
-            or any(each.optional or each.weight != 1 for each in config.data.labels)
+            or any(each.optional or each.weight != 1 for each in spec.data.labels)
         ):
             raise UserError(
                 "model.name: esmm has a loss of its own, for data.label: "

@@ -9,9 +9,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import pad
 
-from ps_trainer.config import Config
-from ps_trainer.config.embedding import stats_inputs
 from ps_trainer.errors import UserError
+from ps_trainer.spec import ModelSpec
 
 
 @dataclass(frozen=True)
@@ -28,17 +27,17 @@ class Schema:
     phases: tuple[str, ...] = ()
 
     @classmethod
-    def of(cls, config: Config) -> "Schema":
-        data = config.data
+    def of(cls, spec: ModelSpec) -> "Schema":
+        data = spec.data
         return cls(
             dense_size=sum(feature.size for feature in data.dense),
-            sparse_dims={feature.name: config.tables[feature.table_name].dim for feature in data.sparse},
+            sparse_dims={feature.name: spec.tables[feature.table_name].dim for feature in data.sparse},
             sequences={feature.name: feature.sequence for feature in data.sparse if feature.sequence},
-            labels=tuple(data.label_names),
+            labels=data.label_names,
             tables={feature.name: feature.table_name for feature in data.sparse},
-            stats_size=len(data.sparse) * len(stats_inputs(config.choices.half_lives)),
+            stats_size=len(data.sparse) * len(spec.stats_inputs),
             dense_sizes={feature.name: feature.size for feature in data.dense},
-            phases=tuple(phase.name for phase in config.train.phases),
+            phases=spec.phases,
         )
 
     @cached_property

@@ -18,11 +18,11 @@ class LabelScale(nn.Module):
     batches: Tensor
     is_scaled: Tensor
 
-    def __init__(self, regressions: tuple[bool, ...]) -> None:
-        """A label of two classes keeps the mean 0 and the deviation 1, which leave it as it is."""
+    def __init__(self, is_scaled: list[bool]) -> None:
+        """A label that is not scaled keeps the mean 0 and the deviation 1, which leave it as it is."""
         super().__init__()
-        labels = len(regressions)
-        self.register_buffer("is_scaled", torch.tensor(regressions), persistent=False)
+        labels = len(is_scaled)
+        self.register_buffer("is_scaled", torch.tensor(is_scaled))
         self.register_buffer("moments", torch.tensor([[0.0] * labels, [1.0] * labels], dtype=torch.float64))
         self.register_buffer("batches", torch.zeros((), dtype=torch.float64))
 
@@ -48,9 +48,9 @@ class LabelScale(nn.Module):
         )
 
 
-def attach(model: nn.Module, regressions: tuple[bool, ...]) -> None:
+def attach(model: nn.Module, is_scaled: list[bool]) -> None:
     """From now on the model gives scores in the labels' units, except in training."""
-    model.add_module(NAME, LabelScale(regressions))
+    model.add_module(NAME, LabelScale(is_scaled))
     model.register_forward_hook(_in_label_units)
 
 

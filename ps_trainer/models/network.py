@@ -49,7 +49,8 @@ class Lesson(NamedTuple):
 
 class Network:
     def __init__(self, config: Config, model: nn.Module, device: torch.device = CPU) -> None:
-        self._config, self._settings, self._schema = config, config.train, Schema.of(config)
+        self._settings, self._schema = config.train, Schema.of(config.spec)
+        self._regressions = config.spec.data.regressions
         self._losses, self._has_own_loss = LabelLosses(config), callable(getattr(model, "loss", None))
         self.in_batch = InBatch(self._schema, model.towers) if isinstance(model, Towers) else None
         self._device = device
@@ -57,7 +58,7 @@ class Network:
             torch.cuda.set_device(device.index or 0)
         self._batch_norms = convert_batch_norms(model) if config.train.sync_batch_norm else []
         self._model = model.to(device)
-        self._label_scale = model.get_submodule(label_scale.NAME) if config.choices.scale_labels else None
+        self._label_scale = model.get_submodule(label_scale.NAME) if any(self._regressions) else None
         self._mode = ""
         self.state = DenseState(self._model)
         self._may_replay = config.train.replay and device == CPU and not self._batch_norms
@@ -71,7 +72,7 @@ class Network:
         if not len(dense):
             return np.empty((0, len(self._schema.labels)), np.float32)
         output = self._run(self._model, dense, embeddings, lengths, stats)
-        return to_scores(to_logits(output, len(dense), self._schema).numpy(force=True), self._config)
+        return to_scores(to_logits(output, len(dense), self._schema).numpy(force=True), self._regressions)
 
     def vectors(self, dense: np.ndarray, *sparse: np.ndarray) -> np.ndarray:
         """For a retrieval model: both towers' vectors side by side, as serving computes them."""
@@ -173,7 +174,7 @@ class Network:
         targets = np.where(np.isnan(targets), np.float32(0), targets)
         logits, root = step.forward(Inputs(*map(self._tensor, (rows.dense, *sparse, targets))))
         in_units = logits if units is None else (units[0] + units[1] * logits).float()
-        scores, vectors = to_scores(in_units.numpy(force=True), self._config), None
+        scores, vectors = to_scores(in_units.numpy(force=True), self._regressions), None
         if self.in_batch:
             slopes = self.in_batch.slopes(vectors := root.numpy(force=True), rows, item_shows)
         elif self._has_own_loss:

@@ -82,7 +82,7 @@ class DumpFollower:
         while (parent := unseen[0].parent) and parent != self._ref:
             unseen.insert(0, read_manifest(self._output, parent))
         onto = self.model.dump if parent else None
-        if onto and onto.manifest.config != unseen[-1].config:
+        if onto and onto.manifest.spec != unseen[-1].spec:
             onto, unseen = None, read_chain(self._output, ref)
         self.model = ServedModel(load_dump(self._output, unseen, onto, self._memory))
         self._ref, self.pass_ = ref, ref.pass_

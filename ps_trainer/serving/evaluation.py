@@ -37,19 +37,19 @@ def evaluate(
     """
     follower = DumpFollower(Output(output, storage_options), at)
     model, skipped = follower.model, SkippedRows()
-    scorecard = Scorecard(model.config)
+    scorecard = Scorecard(model.spec.data)
     for batch in _labelled_rows(model, rows, skipped):
         scorecard.add(batch.labels, model.score(batch), batch.weights, batch.breakdown)
         if model.dump.files.towers:
             scorecard.hits += _hits(model, batch)
     dump = {"day": follower.pass_.day, "pass": follower.pass_.number}
-    return scorecard.summary(model.config.monitor.threshold) | {"bad_rows": skipped.count, "dump": dump}
+    return scorecard.summary(model.spec.threshold) | {"bad_rows": skipped.count, "dump": dump}
 
 
 def measure_features(output: Output, files: list[str]) -> dict[str, Any]:
     """Each feature's coverage and unknown ids in the files, and what the latest dump loses without it."""
     follower = DumpFollower(output)
-    model, data, draws = follower.model, follower.model.config.data, np.random.default_rng(0)
+    model, data, draws = follower.model, follower.model.spec.data, np.random.default_rng(0)
     counts = no_counts(data)
 
     def counted() -> Iterator[Rows]:
@@ -77,18 +77,18 @@ def measure_features(output: Output, files: list[str]) -> dict[str, Any]:
 def _labelled_rows(model: ServedModel, given: Any, skipped: SkippedRows) -> Iterator[Rows]:
     """Tolerates as many bad rows as training does."""
     good = 0
-    for rows in read_rows(model.config, given, labelled=True, skipped=skipped):
+    for rows in read_rows(model.spec.data, given, labelled=True, skipped=skipped):
         good += len(rows)
         yield rows
     total = good + skipped.count
-    if too_many_bad(skipped.count, total, model.config.data.max_bad_rows) or skipped.count == total > 0:
+    if too_many_bad(skipped.count, total, model.spec.data.max_bad_rows) or skipped.count == total > 0:
         raise UserError(f"{skipped.count:,} of {total:,} rows cannot be read. The first: {skipped.first}")
 
 
 def _hits(model: ServedModel, rows: Rows) -> np.ndarray:
     """Takes the rows in batches of the job's size, so that recall is among as many items as in training."""
-    towers, size = model.dump.files.towers, model.config.train.batch_size
-    item = InBatch(Schema.of(model.config), towers).item
+    towers, size = model.dump.files.towers, model.spec.batch_size
+    item = InBatch(Schema.of(model.spec), towers).item
     vectors, starts = np.hstack([model.embed(tower, rows) for tower in towers]), range(0, len(rows), size)
     return np.sum(
         [count_hits(vectors[at : at + size], rows.slice(at, at + size), item) for at in starts], axis=0
@@ -123,7 +123,7 @@ def _shuffle_ids(rows: Rows, feature: int, order: np.ndarray) -> Rows:
 
 
 def _label_metrics(model: ServedModel, rows: Rows) -> dict[str, dict[str, Any]]:
-    scorecard = Scorecard(model.config)
+    scorecard = Scorecard(model.spec.data)
     for start in range(0, len(rows), PART_ROWS):
         part = rows.slice(start, start + PART_ROWS)
         scorecard.add(part.labels, model.score(part), part.weights, None)

@@ -3,13 +3,13 @@
 import numpy as np
 import pyarrow as pa
 
-from ps_trainer.config import Config
 from ps_trainer.config.problems import nearest
 from ps_trainer.errors import UserError
 from ps_trainer.serving.results import PART_ROWS, ResultFile
+from ps_trainer.spec import ModelSpec
 from ps_trainer.store.donefile import Donefile, Ref
 from ps_trainer.store.output import Output
-from ps_trainer.store.rows import load_rows
+from ps_trainer.store.rows import load_rows, tables_for
 from ps_trainer.store.snapshot import despite_retention, read_chain
 from ps_trainer.table.shard import Tables
 from ps_trainer.table.table import Table
@@ -26,7 +26,7 @@ def export_feature(output: Output, feature: str, result: ResultFile) -> int:
 
     def load(checkpoint: Ref) -> Tables:
         chain = read_chain(output, checkpoint)
-        tables = Tables(_with_only(Config.model_validate(chain[-1].config), feature))
+        tables = tables_for(chain[-1].spec, [_table_of(chain[-1].spec, feature)])
         load_rows(output, chain, tables)
         return tables
 
@@ -36,15 +36,14 @@ def export_feature(output: Output, feature: str, result: ResultFile) -> int:
     return result.write(parts, _to_arrow(table, order[:0]))
 
 
-def _with_only(config: Config, name: str) -> Config:
-    """The config with only the table of this feature (or table) name, so that no other is loaded."""
-    tables = {table: table for table in config.tables} | {f.name: f.table_name for f in config.data.sparse}
+def _table_of(spec: ModelSpec, name: str) -> str:
+    """`name` is that of a feature or of a table."""
+    tables = {table: table for table in spec.tables} | {f.name: f.table_name for f in spec.data.sparse}
     if name not in tables:
         meant = nearest(name, tables)
         fix = f'did you mean "{meant}"?' if meant else f"there are: {', '.join(tables) or 'none'}"
         raise UserError(f'--feature: "{name}" is not a sparse feature of this job; {fix}')
-    sparse = tuple(feature for feature in config.data.sparse if feature.table_name == tables[name])
-    return config.model_copy(update={"data": config.data.model_copy(update={"sparse": sparse})})
+    return tables[name]
 
 
 def _to_arrow(table: Table, rows: np.ndarray) -> pa.Table:

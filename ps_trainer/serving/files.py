@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from ps_trainer.config import Config
 from ps_trainer.data.files import list_named
 from ps_trainer.data.reader import Reader
 from ps_trainer.data.rows import Rows, SplitBatch
@@ -16,6 +15,7 @@ from ps_trainer.data.splits import cut
 from ps_trainer.errors import UserError
 from ps_trainer.serving.model import ServedModel
 from ps_trainer.serving.results import PART_ROWS, ResultFile
+from ps_trainer.spec import Dataset, DataSpec
 from ps_trainer.storage import redact
 
 Paths = Sequence[str | os.PathLike[str]]
@@ -40,7 +40,7 @@ def as_paths(given: Any) -> Paths:
 
 
 def read_rows(
-    config: Config,
+    spec: DataSpec,
     given: Any,
     *,
     labelled: bool = False,
@@ -48,11 +48,8 @@ def read_rows(
     skipped: SkippedRows | None = None,
 ) -> Iterator[Rows]:
     """Reads files or a table in batches. A bad row raises, unless `skipped` is there to count it."""
-    data = config.data.model_copy(update={"keep": config.data.keep if keep else ()})
-    regression = config.train.regression
-    reader = Reader(
-        data, batch_size=PART_ROWS, regression=regression, training=False, labels_optional=not labelled
-    )
+    data = Dataset.of(spec).replace(keep=spec.keep if keep else ())
+    reader = Reader(data, batch_size=PART_ROWS, training=False, labels_optional=not labelled)
     sources: list[tuple[str, Iterator[SplitBatch]]]
     if paths := as_paths(given):
         splits = cut([file for path in paths for file in list_named(os.fspath(path), data)], data)
@@ -72,7 +69,7 @@ def read_rows(
 
 def predict_files(model: ServedModel, paths: Paths, result: ResultFile, skipped: SkippedRows | None) -> int:
     """Writes the scores and the columns of `data.keep`, and returns the number of rows."""
-    labels = model.config.data.label_names
+    labels = model.spec.data.label_names
     names = ["score", *(f"score_{label}" for label in labels[1:])]
 
     def to_arrow(scores: np.ndarray, keep: pa.Table | None) -> pa.Table:
@@ -81,7 +78,7 @@ def predict_files(model: ServedModel, paths: Paths, result: ResultFile, skipped:
             columns |= {f"kept_{name}" if name in names else name: keep[name] for name in keep.column_names}
         return pa.table(columns)
 
-    batches = read_rows(model.config, paths, keep=True, skipped=skipped)
-    no_keep = pa.table({name: pa.array([], pa.string()) for name in model.config.data.keep})
+    batches = read_rows(model.spec.data, paths, keep=True, skipped=skipped)
+    no_keep = pa.table({name: pa.array([], pa.string()) for name in model.spec.data.keep})
     empty = to_arrow(np.empty((0, len(labels)), np.float32), no_keep)
     return result.write((to_arrow(model.score(rows), rows.keep) for rows in batches), empty)

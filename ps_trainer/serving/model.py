@@ -6,7 +6,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ps_trainer.config import Config
 from ps_trainer.data.requests import Request, RequestReader
 from ps_trainer.data.rows import Rows
 from ps_trainer.metrics.features import FeatureCounter, no_counts
@@ -19,7 +18,7 @@ from ps_trainer.store.snapshot import Manifest, read_weights
 from ps_trainer.table.layout import Layout
 from ps_trainer.table.lookup import Indexed, Lookup
 from ps_trainer.table.rowmap import Memory
-from ps_trainer.table.stats import Baseline, InputReader, count_width
+from ps_trainer.table.stats import InputReader, count_width
 
 
 class LoadedDump(NamedTuple):
@@ -33,8 +32,8 @@ class LoadedDump(NamedTuple):
 
 def load_dump(output: Output, chain: list[Manifest], onto: LoadedDump | None, memory: Memory) -> LoadedDump:
     """Reads a base and its deltas, or the deltas that lead on from `onto`."""
-    config = Config.model_validate(chain[-1].config)
-    layout, counts = Layout(config), count_width(config.choices.half_lives)
+    spec = chain[-1].spec
+    layout, counts = Layout(spec.tables), count_width(spec.half_lives)
     files = onto.files if onto else read_model_files(output, chain[0])
     weights = read_weights(output, chain[-1])
     tops = [Layer(group.settings.dim + counts, is_bottom=not onto, memory=memory) for group in layout.groups]
@@ -51,14 +50,13 @@ class ServedModel:
 
     def __init__(self, dump: LoadedDump) -> None:
         self.dump, self.name = dump, str(dump.manifest.pass_)
-        self.config = config = Config.model_validate(dump.manifest.config)
-        self.requests = RequestReader(config.data)
-        self._shared_columns = lru_cache(64)(partial(_find_shared_columns, self.requests, Schema.of(config)))
-        self._lookup = Lookup(config)
-        self._counter = FeatureCounter(config, self._lookup.feature_groups)
-        self._scorer = load_scorer(dump.files, config, dump.weights)
-        baseline = Baseline.from_json(dump.manifest.state.get("baseline"), config.choices.half_lives)
-        self._stats = InputReader(baseline, config.regressions[0])
+        self.spec = spec = dump.manifest.spec
+        self.requests = RequestReader(spec.data)
+        self._shared_columns = lru_cache(64)(partial(_find_shared_columns, self.requests, Schema.of(spec)))
+        self._lookup = Lookup(spec, Layout(spec.tables))
+        self._counter = FeatureCounter(spec.data, self._lookup.feature_groups)
+        self._scorer = load_scorer(dump.files, spec, dump.weights)
+        self._stats = InputReader(dump.manifest.read_baseline(), spec.data.regressions[0])
 
     def score(self, rows: Rows) -> np.ndarray:
         """The rows' scores: float32 [rows, labels]."""
@@ -72,7 +70,7 @@ class ServedModel:
 
     @cached_property
     def _towers(self) -> Scorer:
-        return load_towers(self.dump.files, self.config, self.dump.weights)
+        return load_towers(self.dump.files, self.spec, self.dump.weights)
 
     def count_features(self, rows: Rows) -> np.ndarray:
         """What the rows' features hold, and how many of their ids the dump lacks."""
@@ -92,7 +90,7 @@ class ServedModel:
 
     def warm_up(self) -> None:
         """Loads or compiles the kernels that requests need, so that no request waits for that."""
-        self.score_requests(self.requests.samples(), no_counts(self.config.data))
+        self.score_requests(self.requests.samples(), no_counts(self.spec.data))
 
     def _look_up(self, rows: Rows) -> tuple[Indexed, list[np.ndarray], list[np.ndarray]]:
         """The rows' keys, and by group the keys' values and which of them are absent."""

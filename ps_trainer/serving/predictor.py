@@ -57,6 +57,6 @@ class Predictor:
         elif context:
             raise UserError("context: files must hold all their columns; or read them into a table first")
         else:
-            nothing = np.empty((0, len(model.config.data.label_names)), np.float32)
-            scores = np.concatenate([nothing, *map(model.score, read_rows(model.config, paths))])
+            nothing = np.empty((0, len(model.spec.data.label_names)), np.float32)
+            scores = np.concatenate([nothing, *map(model.score, read_rows(model.spec.data, paths))])
         return scores[:, 0] if scores.shape[1] == 1 else scores

@@ -8,6 +8,7 @@ from itertools import chain, islice, repeat
 from typing import Any
 
 from ps_trainer.clock import to_datetime
+from ps_trainer.store import upgrade
 from ps_trainer.store.output import Output
 from ps_trainer.store.record import VERSION, refuse_newer
 
@@ -89,8 +90,8 @@ class History:
         for line in self._output.read_or_empty(name).splitlines():
             with suppress(ValueError, KeyError, TypeError, AttributeError):  # A torn line.
                 summary = json.loads(line)
-                refuse_newer(self._output.path(name), summary.pop("version"), VERSION)
-                by_start[int(summary["start"])] = summary
+                refuse_newer(self._output.path(name), version := summary.pop("version"), VERSION)
+                by_start[int(summary["start"])] = upgrade.summary(version, summary)
         return [by_start[start] for start in sorted(by_start)]
 
 

@@ -13,7 +13,6 @@ import xxhash
 from torch import nn
 
 import ps_trainer.models
-from ps_trainer.config import Config
 from ps_trainer.errors import DamageError
 from ps_trainer.models.build import build_model, find_class
 from ps_trainer.models.builtin import BUILT_IN
@@ -23,6 +22,8 @@ from ps_trainer.models.program import Forward, OnTensors, Program, bind, trace
 from ps_trainer.models.program_cache import cached_program
 from ps_trainer.models.source import load_source
 from ps_trainer.models.step.autograd import to_logits
+from ps_trainer.spec import ModelSpec
+from ps_trainer.store import upgrade
 from ps_trainer.store.output import Output
 from ps_trainer.store.snapshot import FileInfo, Manifest, read_bytes, write_bytes
 
@@ -40,30 +41,29 @@ class ModelFiles(NamedTuple):
     towers: dict[str, list[str]]  # the features of each, if it is a retrieval model
 
 
-def model_fingerprint(config: Config) -> str:
+def model_fingerprint(spec: ModelSpec) -> str:
     """A digest of the model's code, arguments and inputs, which ignores where its file lies.
 
     Fingerprints are only compared. One that differs costs a full checkpoint, or loading by the program.
     """
-    name = config.model.name
+    name = spec.name
     code = _built_in_code() if name in BUILT_IN else sorted(_source_of(name).items())
     return _digest(
         name.rpartition(":")[2],
         code,
-        config.model.args,
-        Schema.of(config),
-        config.choices.scale_labels,
-        config.regressions,
+        spec.args,
+        Schema.of(spec),
+        spec.data.regressions,
     )
 
 
-def describe_model(config: Config, model: nn.Module) -> ModelFiles:
+def describe_model(spec: ModelSpec, model: nn.Module) -> ModelFiles:
     """Traces the model and gathers its source. Tracing takes seconds, so built-in models are cached."""
-    name, schema = config.model.name, Schema.of(config)
+    name, schema = spec.name, Schema.of(spec)
     towers = model.towers if isinstance(model, Towers) else {}
     if name not in BUILT_IN:
         return ModelFiles(
-            model_fingerprint(config), _try_to_trace(model, schema, name), _source_of(name), towers
+            model_fingerprint(spec), _try_to_trace(model, schema, name), _source_of(name), towers
         )
     # Without sequences or towers no built-in model reads the features' names, so jobs share a program.
     inputs = (
@@ -71,11 +71,9 @@ def describe_model(config: Config, model: nn.Module) -> ModelFiles:
         if schema.sequences or towers
         else (schema.dense_size, schema.widths, len(schema.labels), schema.stats_size)
     )
-    key = _digest(
-        name, _built_in_code(), config.model.args, inputs, config.choices.scale_labels, config.regressions
-    )
+    key = _digest(name, _built_in_code(), spec.args, inputs, spec.data.regressions)
     program = cached_program(key, lambda: _try_to_trace(model, schema, name))
-    return ModelFiles(model_fingerprint(config), program, {}, towers)
+    return ModelFiles(model_fingerprint(spec), program, {}, towers)
 
 
 def write_model(output: Output, folder: str, files: ModelFiles) -> list[FileInfo]:
@@ -93,17 +91,17 @@ def read_model_files(output: Output, manifest: Manifest) -> ModelFiles:
     contents = {info.name: read_bytes(output, manifest.folder, info) for info in ours}
     if _DESCRIPTION not in contents:
         raise DamageError(f"{manifest.folder}: its manifest lists no {_DESCRIPTION}")
-    description = json.loads(contents[_DESCRIPTION])
+    description = upgrade.model_description(manifest.version, json.loads(contents[_DESCRIPTION]))
     source = {path: text.encode(errors="surrogateescape") for path, text in description["source"].items()}
     program = Program(contents[_GRAPH], contents[_CONSTANTS]) if _GRAPH in contents else None
-    return ModelFiles(description["fingerprint"], program, source, description.get("towers", {}))
+    return ModelFiles(description["fingerprint"], program, source, description["towers"])
 
 
-def load_scorer(files: ModelFiles, config: Config, state_dict: Mapping[str, np.ndarray]) -> Scorer:
+def load_scorer(files: ModelFiles, spec: ModelSpec, state_dict: Mapping[str, np.ndarray]) -> Scorer:
     """A function that scores as `Network.score` does, on a copy of the weights. It is thread-safe."""
-    schema = Schema.of(config)
+    schema = Schema.of(spec)
     weights = {name: torch.tensor(array) for name, array in state_dict.items()}
-    forward = _forward(files, config, weights)
+    forward = _forward(files, spec, weights)
 
     def score(
         dense: np.ndarray, embeddings: np.ndarray, lengths: np.ndarray, stats: np.ndarray
@@ -113,14 +111,14 @@ def load_scorer(files: ModelFiles, config: Config, state_dict: Mapping[str, np.n
         inputs = (dense, embeddings, lengths, stats) if schema.stats_size else (dense, embeddings, lengths)
         with torch.no_grad():
             output = forward(*map(torch.from_numpy, inputs))
-            return to_scores(to_logits(output, len(dense), schema).numpy(force=True), config)
+            return to_scores(to_logits(output, len(dense), schema).numpy(force=True), spec.data.regressions)
 
     return score
 
 
-def load_towers(files: ModelFiles, config: Config, state_dict: Mapping[str, np.ndarray]) -> Scorer:
+def load_towers(files: ModelFiles, spec: ModelSpec, state_dict: Mapping[str, np.ndarray]) -> Scorer:
     """A function from a tower's name and a batch's arrays to vectors. It runs the model's own code."""
-    model, schema = build_model(config, files.source).eval(), Schema.of(config)
+    model, schema = build_model(spec, files.source).eval(), Schema.of(spec)
     model.load_state_dict({name: torch.tensor(array) for name, array in state_dict.items()})
     assert isinstance(model, Towers)
 
@@ -132,19 +130,17 @@ def load_towers(files: ModelFiles, config: Config, state_dict: Mapping[str, np.n
     return embed
 
 
-def _forward(files: ModelFiles, config: Config, weights: dict[str, torch.Tensor]) -> Forward:
+def _forward(files: ModelFiles, spec: ModelSpec, weights: dict[str, torch.Tensor]) -> Forward:
     # An installed class that is the same code loads seconds sooner than a program.
-    if files.program and (
-        config.model.name not in BUILT_IN or model_fingerprint(config) != files.fingerprint
-    ):
+    if files.program and (spec.name not in BUILT_IN or model_fingerprint(spec) != files.fingerprint):
         try:
             return bind(files.program, weights)
         except Exception as error:  # torch has no one type for a program that it cannot read
             version, cause = torch.__version__, _first_line(error)
             log.warning("torch %s cannot load the model's program (%s); using its source", version, cause)
-    model = build_model(config, files.source)
+    model = build_model(spec, files.source)
     model.load_state_dict(weights)
-    return OnTensors(model, Schema.of(config)).eval()
+    return OnTensors(model, Schema.of(spec)).eval()
 
 
 def _try_to_trace(model: nn.Module, schema: Schema, name: str) -> Program | None:

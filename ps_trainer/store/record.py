@@ -1,17 +1,21 @@
-"""A commit, and the line of the donefile that holds it. A pass or a skip is the list of its fields."""
+"""A commit, and the line of the donefile that holds it.
+
+The field names of a `Record` and a `Ref` are the keys of the line's JSON. A pass or a skip is a list there.
+"""
 
 import json
 import os
 import re
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
+import msgspec
 import xxhash
 
 from ps_trainer.clock import Pass
 from ps_trainer.errors import UserError
 
-VERSION = 2
+VERSION = 3
 """The version of the format of all that an output stores."""
 
 _HEAD = re.compile(rb'\t\{"version":(\d+),(?:"sequence":(\d+),)?')
@@ -20,7 +24,7 @@ _START = re.compile(rb'\d{0,8}|\d{8}\t\d*(\t(?P<path>[^\t]*)(?P<rest>(\t\d*){0,2
 _SEPARATORS = str.maketrans({"\t": "%09", "\n": "%0A", "\r": "%0D"})
 
 
-class Ref(NamedTuple):
+class Ref(msgspec.Struct, frozen=True, rename={"pass_": "pass"}):
     """A checkpoint or a dump, as a record names it."""
 
     path: str
@@ -93,14 +97,6 @@ def refuse_newer(path: str, version: int, known: int) -> None:
         )
 
 
-def ref_to_json(ref: Ref | None) -> dict[str, Any] | None:
-    return ref and {"path": ref.path, "digest": ref.digest, "pass": ref.pass_, "parent": ref.parent}
-
-
-def ref_from_json(stored: dict[str, Any] | None) -> Ref | None:
-    return Ref(stored["path"], stored["digest"], Pass(*stored["pass"]), stored["parent"]) if stored else None
-
-
 def format_line(record: Record, output_url: str) -> bytes:
     """A record's seven fields, without a newline.
 
@@ -110,20 +106,8 @@ def format_line(record: Record, output_url: str) -> bytes:
     def number_in_day(pass_: Pass | None) -> int:
         return pass_.number if pass_ and pass_.day == record.day else 0
 
-    details = {
-        "version": VERSION,
-        "sequence": record.sequence,
-        "kind": record.kind,
-        "through": record.through,
-        "checkpoint": ref_to_json(record.checkpoint),
-        "provisional": ref_to_json(record.provisional),
-        "dump": ref_to_json(record.dump),
-        "best": ref_to_json(record.best),
-        "skips": record.skips,
-        "lr_factor": record.lr_factor,
-        "rollbacks": record.rollbacks,
-        "reason": record.reason,
-    }
+    details = {"version": VERSION} | msgspec.to_builtins(record)
+    del details["day"], details["base_key"]  # these have fields of their own
     checkpoint = record.checkpoint
     fields = (
         record.day,
@@ -150,22 +134,7 @@ def sequence_of(line: bytes, path: str) -> int | None:
 def parse_line(line: bytes) -> Record:
     """Reads a line that `sequence_of` has found intact."""
     day, base_key, _, _, _, text, _ = line.split(b"\t")
-    details = json.loads(text)
-    return Record(
-        sequence=details["sequence"],
-        kind=details["kind"],
-        day=day.decode(),
-        through=details["through"] and Pass(*details["through"]),
-        base_key=int(base_key),
-        checkpoint=ref_from_json(details["checkpoint"]),
-        provisional=ref_from_json(details["provisional"]),
-        dump=ref_from_json(details["dump"]),
-        best=ref_from_json(details["best"]),
-        skips=tuple(Skip(*skip) for skip in details["skips"]),
-        lr_factor=details["lr_factor"],
-        rollbacks=details["rollbacks"],
-        reason=details["reason"],
-    )
+    return msgspec.convert(json.loads(text) | {"day": day.decode(), "base_key": int(base_key)}, Record)
 
 
 def is_torn(line: bytes) -> bool:

@@ -8,7 +8,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from ps_trainer.config import Config
+from ps_trainer.config.passes import DumpSettings
 from ps_trainer.errors import UserError
 from ps_trainer.store import snapshot
 from ps_trainer.store.donefile import Donefile, Record, Ref
@@ -17,10 +17,9 @@ from ps_trainer.store.history import History
 from ps_trainer.store.lease import Lease
 from ps_trainer.store.output import Output
 from ps_trainer.store.record import Skip
-from ps_trainer.store.rows import load_rows, write_dump_rows
+from ps_trainer.store.rows import load_rows, tables_for, write_dump_rows
 from ps_trainer.store.snapshot import Manifest
 from ps_trainer.table.saving.changes import Since
-from ps_trainer.table.shard import Tables
 
 
 def roll_back(output: Output, to: str, skip: Sequence[str] = ()) -> Record:
@@ -59,11 +58,15 @@ def roll_back(output: Output, to: str, skip: Sequence[str] = ()) -> Record:
 def _publish(output: Output, chain: list[Manifest]) -> Ref:
     """Writes a checkpoint as a base dump, with no more than one server's keys in memory."""
     full, newest = chain[0], chain[-1]
-    config, folder = Config.model_validate(newest.config), snapshot.fresh_folder("inference", newest.pass_)
-    if not os.path.isdir(config.embedding.spill_path or "."):  # this may be no server's host
-        config = config.model_copy(
-            update={"embedding": config.embedding.model_copy(update={"spill_path": None})}
-        )
+    folder, spec, embedding = (
+        snapshot.fresh_folder("inference", newest.pass_),
+        newest.spec,
+        newest.settings["embedding"],
+    )
+    memory = {key: embedding.get(key) for key in ("memory_mb", "spill_path")}
+    if not os.path.isdir(memory["spill_path"] or "."):  # this host may be no server's
+        memory["spill_path"] = None
+    dump_settings = DumpSettings.model_validate(newest.settings["dump"], extra="ignore")
     not_finite = UserError(
         f"the checkpoint of {newest.pass_} has weights that are not finite; choose an earlier one"
     )
@@ -77,12 +80,10 @@ def _publish(output: Output, chain: list[Manifest]) -> Ref:
             data = snapshot.read_bytes(output, full.folder, info)
             files.append(snapshot.write_bytes(output, folder, info.name, data, role="model"))
     for shard in range(newest.servers):
-        tables = Tables(config, shard, newest.servers, may_spill=True)
+        tables = tables_for(spec, spec.tables, shard, newest.servers, **memory)
         load_rows(output, chain, tables)
         if not tables.finite(since=None):
             raise not_finite
-        files += write_dump_rows(output, folder, tables.capture(Since.DUMP, full=True), config.dump)
-    state = {"baseline": newest.state.get("baseline")}
-    return snapshot.write_manifest(
-        output, Manifest(folder, newest.pass_, None, tuple(files), newest.servers, newest.config, state)
-    )
+        files += write_dump_rows(output, folder, tables.capture(Since.DUMP, full=True), dump_settings)
+    manifest = Manifest(folder, newest.pass_, spec, None, tuple(files), newest.servers, newest.baseline)
+    return snapshot.write_manifest(output, manifest)

@@ -5,14 +5,15 @@ A snapshot's deletions apply before its keys, since a key may have been deleted 
 
 import json
 from collections.abc import Iterable, Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from ps_trainer.config import Config
 from ps_trainer.config.data import SparseFeature
+from ps_trainer.config.embedding import EmbeddingSettings, SparseOptimizer, TableSettings
 from ps_trainer.config.passes import DumpSettings
 from ps_trainer.errors import UserError
+from ps_trainer.spec import ModelSpec
 from ps_trainer.storage import redact
 from ps_trainer.store.output import Output
 from ps_trainer.store.snapshot import FileInfo, Manifest, read_arrays, write_arrays
@@ -25,7 +26,7 @@ from ps_trainer.table.shard import Captured, Tables
 from ps_trainer.table.stats import PENDING, carry_over
 from ps_trainer.table.table import Table
 
-Columns = dict[str, np.ndarray]
+KeyColumns = dict[str, np.ndarray]
 
 KEYS, DELETED, ADMISSION = "keys", "deleted", "admission"  # the roles of the files
 _COUNTERS = ("day", "shows", "clicks")
@@ -40,7 +41,7 @@ class StoredKeys(NamedTuple):
 
     group: int
     keys: Keys
-    columns: Columns  # empty if the keys were deleted
+    columns: KeyColumns  # empty if the keys were deleted
     optimizer: str  # whose state the column `state` holds
     half_lives: tuple[float, ...]  # of the column `stats`, which is there only if there are any
 
@@ -70,6 +71,22 @@ def write_dump_rows(
     return files + _write(output, folder, captured.tables, DELETED, _deleted_keys(captured))
 
 
+def tables_for(spec: ModelSpec, names: Iterable[str], *share: int, **memory: Any) -> Tables:
+    """Empty tables that a checkpoint can be loaded into outside a job, to be read and not trained.
+
+    `share` is a server's number and the number of servers. `memory` holds `memory_mb` and `spill_path`.
+    """
+    tables = {}
+    for name in names:
+        stored = spec.tables[name]
+        optimizer = SparseOptimizer.model_validate({"name": stored.optimizer}).with_defaults()
+        tables[name] = TableSettings.model_construct(
+            dim=stored.dim, dtype=stored.dtype, optimizer=optimizer, click_weight=stored.click_weight
+        )
+    embedding = EmbeddingSettings.model_construct(stats=spec.half_lives, **memory)
+    return Tables(tables, embedding, *share, may_spill=True)
+
+
 def load_rows(output: Output, chain: list[Manifest], tables: Tables) -> int:
     """Fills empty tables with their share of a checkpoint, and returns how many keys they then hold.
 
@@ -81,19 +98,21 @@ def load_rows(output: Output, chain: list[Manifest], tables: Tables) -> int:
             _restore_in_parts(tables, chunk)
         if tables.admission:
             for info in _files(manifest, ADMISSION, tables.shard, tables.servers):
-                arrays = read_arrays(output, manifest.folder, info)
+                arrays = read_arrays(output, manifest, info)
                 if arrays["depth"][0] == tables.admission.depth:  # else `admission_mb` changed: start over
                     tables.admission.restore(arrays["block"], arrays["counters"])
     return len(tables)
 
 
-def load_pretrained(tables: Tables, config: Config, feature: SparseFeature, day: int) -> None:
+def load_pretrained(
+    tables: Tables, feature: SparseFeature, storage_options: dict[str, Any], day: int
+) -> None:
     """Fills a feature's empty table with this server's share of its `init_from`, as if seen on that day."""
     from ps_trainer.data.pretrained import read_vectors  # only such jobs need to load pyarrow
 
     number, expected = tables.layout.names.index(feature.table_name), len(tables)
     group = next(at for at, each in enumerate(tables.layout.groups) if number in each.tables)
-    for ids, vectors in read_vectors(feature, tables[group].dim, config.data):
+    for ids, vectors in read_vectors(feature, tables[group].dim, storage_options):
         ours = held_by(ids, tables.shard, tables.servers)
         keys = Keys(ids[ours], np.full(count := int(ours.sum()), number, np.uint16))
         columns = {
@@ -117,9 +136,9 @@ def read_keys(
     numbers = {name: number for number, name in enumerate(layout.names)}
     group_of = {layout.names[table]: at for at, group in enumerate(layout.groups) for table in group.tables}
     for info in _files(manifest, DELETED, shard, servers) + _files(manifest, KEYS, shard, servers):
-        columns = read_arrays(output, manifest.folder, info)
+        columns = read_arrays(output, manifest, info)
         about = json.loads(columns.pop("about").tobytes())
-        half_lives = tuple(map(float, about.get("half_lives", ())))
+        half_lives = tuple(map(float, about["half_lives"]))
         ids, stored_tables = columns.pop("id"), columns.pop("table")
         keys = Keys(
             ids, np.array([numbers.get(name, 0) for name in about["tables"]], np.uint16)[stored_tables]
@@ -173,7 +192,7 @@ def _restore(table: Table, chunk: StoredKeys) -> None:
         records["stats"][rows] = 0
 
 
-def _live_keys(captured: Captured) -> Iterator[tuple[Table, Columns]]:
+def _live_keys(captured: Captured) -> Iterator[tuple[Table, KeyColumns]]:
     """The keys in chunks that each make one file."""
     # Writing holds up to five copies of a chunk, which must stay below a fifth of the tables' memory.
     chunk_bytes = min(max(captured.nbytes // 32, 1 << 20), 32 << 20)
@@ -187,7 +206,7 @@ def _as_type(weights: np.ndarray, dtype: str) -> np.ndarray:
     return to_nearest(weights) if dtype == "float16" else weights.astype(dtype, copy=False)
 
 
-def _published(table: Table, columns: Columns, settings: DumpSettings) -> Columns:
+def _published(table: Table, columns: KeyColumns, settings: DumpSettings) -> KeyColumns:
     """What a dump holds of these keys: the weights and counts of those that reach `dump.min_score`."""
     which = table.scores(columns) >= settings.min_score if settings.min_score else slice(None)
     published = {name: columns[name][which] for name in _DUMP_COLUMNS}
@@ -196,7 +215,7 @@ def _published(table: Table, columns: Columns, settings: DumpSettings) -> Column
     return published
 
 
-def _deleted_keys(captured: Captured) -> Iterator[tuple[Table, Columns]]:
+def _deleted_keys(captured: Captured) -> Iterator[tuple[Table, KeyColumns]]:
     for table, deleted in zip(captured.tables, captured.deleted, strict=True):
         if deleted:
             keys = Keys(*map(np.concatenate, zip(*deleted, strict=True)))
@@ -206,7 +225,7 @@ def _deleted_keys(captured: Captured) -> Iterator[tuple[Table, Columns]]:
 
 
 def _write(
-    output: Output, folder: str, tables: Tables, role: str, chunks: Iterable[tuple[Table, Columns]]
+    output: Output, folder: str, tables: Tables, role: str, chunks: Iterable[tuple[Table, KeyColumns]]
 ) -> list[FileInfo]:
     files: list[FileInfo] = []
     for table, columns in chunks:

@@ -5,19 +5,22 @@ import re
 import secrets
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple, TypeVar
+from typing import Any, Literal, TypeVar
 
+import msgspec
 import numpy as np
 import safetensors.numpy
+from msgspec import Struct
 
 from ps_trainer.clock import Pass
 from ps_trainer.errors import DamageError, UserError
-from ps_trainer.store import record
+from ps_trainer.spec import ModelSpec
+from ps_trainer.store import record, upgrade
 from ps_trainer.store.donefile import Donefile
 from ps_trainer.store.folders import FOLDER_NAME, MANIFEST
 from ps_trainer.store.output import Output
 from ps_trainer.store.record import VERSION, Ref, checksum
+from ps_trainer.table.stats import Baseline
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -28,11 +31,8 @@ PUBLISHED_AGAIN = (
 WEIGHTS = "model/"
 """What the names of the dense net's weights start with, in the file whose role is "dense"."""
 
-_FILE_KEYS = ("name", "size", "checksum", "role", "shard", "count")
-"""The fields of a `FileInfo`, in their order, as a manifest names them."""
 
-
-class FileInfo(NamedTuple):
+class FileInfo(Struct, frozen=True):
     name: str
     size: int
     checksum: str
@@ -40,23 +40,42 @@ class FileInfo(NamedTuple):
     """What it holds, such as "dense"."""
     shard: int = 0
     """The server that wrote it."""
-    count: int = 0  # type: ignore[assignment]
+    count: int = 0
     """How many keys it holds."""
 
 
-@dataclass(frozen=True)
-class Manifest:
+class StoredBaseline(Struct, frozen=True):
+    """A `Baseline`, whose half-lives are those of the spec."""
+
+    passes: int = 0
+    sums: list[tuple[float, float, float]] = []
+
+    @classmethod
+    def of(cls, baseline: Baseline) -> "StoredBaseline":
+        return cls(baseline.passes, list(map(tuple, baseline.sums.tolist())))
+
+
+class Manifest(Struct, frozen=True, rename={"pass_": "pass"}):
+    """The field names are the keys of the file, which leaves out only its own folder."""
+
     folder: str
     pass_: Pass
+    spec: ModelSpec
     parent: Ref | None = None
     """The snapshot that this one holds the changes to. A full checkpoint and a base dump have none."""
     files: tuple[FileInfo, ...] = ()
     servers: int = 1
-    config: dict[str, Any] = field(default_factory=dict)
-    """The job's settings, without secrets."""
-    state: dict[str, Any] = field(default_factory=dict)
-    """What the pass loop needs in order to go on from here."""
+    baseline: StoredBaseline = StoredBaseline()
+    state: dict[str, Any] = {}
+    """Of a checkpoint: what the pass loop needs in order to go on from here."""
+    settings: dict[str, Any] = {}
+    """Of a checkpoint: the job's config without secrets. Its keys change between releases, so no model's
+    meaning may depend on it, and nothing parses it whole."""
     version: int = VERSION
+
+    def read_baseline(self) -> Baseline:
+        sums = np.array(self.baseline.sums).reshape(-1, 3)
+        return Baseline(self.spec.half_lives, self.baseline.passes, sums)
 
 
 def fresh_folder(kind: Literal["checkpoints", "inference"], pass_: Pass) -> str:
@@ -84,8 +103,9 @@ def read_bytes(output: Output, folder: str, info: FileInfo) -> bytes:
     return _read_checked(output, f"{folder}/{info.name}", info.checksum, info.size)
 
 
-def read_arrays(output: Output, folder: str, info: FileInfo) -> dict[str, np.ndarray]:
-    return safetensors.numpy.load(read_bytes(output, folder, info))
+def read_arrays(output: Output, manifest: Manifest, info: FileInfo) -> dict[str, np.ndarray]:
+    arrays = safetensors.numpy.load(read_bytes(output, manifest.folder, info))
+    return upgrade.arrays(manifest.version, info.role, arrays, manifest.spec)
 
 
 def read_weights(output: Output, manifest: Manifest) -> dict[str, np.ndarray]:
@@ -93,21 +113,15 @@ def read_weights(output: Output, manifest: Manifest) -> dict[str, np.ndarray]:
     info = next((info for info in manifest.files if info.role == "dense"), None)
     if info is None:
         raise DamageError(f"{output.path(manifest.folder)}: its manifest lists no dense weights")
-    arrays = read_arrays(output, manifest.folder, info)
+    arrays = read_arrays(output, manifest, info)
     return {name.removeprefix(WEIGHTS): array for name, array in arrays.items() if name.startswith(WEIGHTS)}
 
 
 def write_manifest(output: Output, manifest: Manifest) -> Ref:
     """Completes a folder. Once this returns all of it is durable, and a record may name it."""
-    stored = {
-        "version": manifest.version,
-        "pass": manifest.pass_,
-        "parent": record.ref_to_json(manifest.parent),
-        "servers": manifest.servers,
-        "files": [dict(zip(_FILE_KEYS, info, strict=True)) for info in manifest.files],
-        "config": manifest.config,
-        "state": manifest.state,
-    }
+    stored = msgspec.to_builtins(manifest)
+    del stored["folder"]
+    # msgspec's own JSON refuses the surrogates by which Python spells a file name that is not UTF-8.
     data = json.dumps(stored).encode()
     output.create(f"{manifest.folder}/{MANIFEST}", data)
     output.sync(manifest.folder)
@@ -177,25 +191,9 @@ def _parse_manifest(output: Output, folder: str, data: bytes) -> Manifest:
     try:
         stored = json.loads(data)
         record.refuse_newer(path, stored["version"], VERSION)
-        return Manifest(
-            folder=folder,
-            pass_=Pass(*stored["pass"]),
-            parent=record.ref_from_json(stored["parent"]),
-            files=tuple(FileInfo(*(info[key] for key in _FILE_KEYS)) for info in stored["files"]),
-            servers=stored["servers"],
-            config=stored["config"] if stored["version"] > 1 else _with_choices(stored["config"]),
-            state=stored["state"],
-            version=stored["version"],
-        )
+        return msgspec.convert(upgrade.manifest(stored) | {"folder": folder}, Manifest, str_keys=True)
     except (ValueError, KeyError, TypeError):
         raise DamageError(f"{path} is damaged: it is not a manifest") from None
-
-
-def _with_choices(config: dict[str, Any]) -> dict[str, Any]:
-    """A job of format 1 had no stats and did not scale its labels, and its config does not say so."""
-    for section, key, value in (("embedding", "stats", []), ("train", "scale_labels", False)):
-        config.get(section, {}).setdefault(key, value)
-    return config
 
 
 def _read_checked(output: Output, name: str, expected: str, size: int | None = None) -> bytes:

@@ -53,11 +53,10 @@ def _expected(output: Output, donefile: Donefile) -> dict[str, Ref]:
     An older snapshot with no file left is not among them: it was removed under other settings, or on purpose.
     """
     current, settings = donefile.last.refs, RetentionSettings()
-    for ref in sorted(current, key=lambda ref: ref.pass_.end, reverse=True):
+    for ref in filter(None, (donefile.last.provisional, donefile.last.checkpoint)):
         with suppress(DamageError):
-            settings = RetentionSettings.model_validate(
-                read_manifest(output, ref).config.get("retention", {})
-            )
+            stored = read_manifest(output, ref).settings["retention"]
+            settings = RetentionSettings.model_validate(stored, extra="ignore")
             break
     older = [
         ref for ref in retained(output, donefile, settings, list_folders(output)) if output.list(ref.path)

@@ -4,9 +4,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ps_trainer.config import Config
-from ps_trainer.config.embedding import stats_inputs
 from ps_trainer.data.rows import Rows
+from ps_trainer.spec import ModelSpec, SparseSpec
 from ps_trainer.table.distinct import distinct
 from ps_trainer.table.intrinsics import (
     AHEAD,
@@ -39,8 +38,8 @@ class Indexed(NamedTuple):
 
 
 class Lookup:
-    def __init__(self, config: Config) -> None:
-        layout, features = Layout(config), config.data.sparse
+    def __init__(self, spec: ModelSpec, layout: Layout) -> None:
+        features = spec.data.sparse
         numbers = {name: number for number, name in enumerate(layout.names)}
         self.groups = layout.groups
         self._table_of = np.array([numbers[feature.table_name] for feature in features], np.uint16)
@@ -52,7 +51,7 @@ class Lookup:
         plans: list[list[tuple[int, ...]]] = [[] for _ in layout.groups]
         self._width = 0
         for number, feature in enumerate(features):
-            dim, length = config.tables[feature.table_name].dim, feature.sequence
+            dim, length = spec.tables[feature.table_name].dim, feature.sequence
             how = (False, length, dim) if length else (feature.pooling == "mean", _ALL, 0)
             plans[self._group_of[self._table_of[number]]].append((number, self._width, *how))
             self._width += dim * (length or 1)
@@ -60,12 +59,12 @@ class Lookup:
         self._dims = [as_constant(group.settings.dim) for group in layout.groups]
         self._sequences = [(n, each.sequence) for n, each in enumerate(features) if each.sequence]
 
-        self._stats_dim = as_constant(len(stats_inputs(config.choices.half_lives)))
+        self._stats_dim = as_constant(len(spec.stats_inputs))
         self._stats_plans = [plan.copy() for plan in self._plans]
         for plan in self._stats_plans:
             plan["column"] = plan["feature"] * len(self._stats_dim)
             plan["mean"], plan["most"], plan["stride"] = True, _ALL, 0
-        counted = _counted_features(config)
+        counted = _counted_features(features)
         self._counted = [plan["feature"][counted[plan["feature"]]] for plan in self._plans]
 
     def index(self, rows: Rows, servers: int = 1) -> Indexed:
@@ -145,12 +144,11 @@ class Lookup:
             _spread(by_row, offsets, features, indexed.places, counted, sums.pending)
 
 
-def _counted_features(config: Config) -> np.ndarray:
+def _counted_features(features: tuple[SparseSpec, ...]) -> np.ndarray:
     """By feature: whether its rows count in its keys' stats.
 
     A history of items that shares the item's table would blur each item's rate with the rates of others.
     """
-    features = config.data.sparse
     is_list = [bool(each.sequence or each.separator) for each in features]
     of_single_ids = {each.table_name for each, many in zip(features, is_list, strict=True) if not many}
     return np.array(

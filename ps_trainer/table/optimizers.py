@@ -92,7 +92,7 @@ def _ftrl(values: np.ndarray, gradient: np.ndarray, dim: int, lr: np.float32, c:
 
 class Optimizer:
     def __init__(self, settings: TableSettings) -> None:
-        dim, chosen = settings.dim, settings.optimizer.with_defaults(stats=False)
+        dim, chosen = settings.dim, settings.optimizer.with_defaults()
         # Each value of a key's state is described by a pair: its initial value, and its lower bound.
         signed, positive, sum_of_squares = (0.0, -np.inf), (0.0, 0.0), (chosen.initial_sum or 0.0, 0.0)
         self._rule, state = {

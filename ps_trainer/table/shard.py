@@ -1,12 +1,13 @@
 """One server's share of all the tables of a job."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from ps_trainer.config import Config
+from ps_trainer.config.embedding import EmbeddingSettings, TableSettings
 from ps_trainer.errors import UserError
 from ps_trainer.strategies import STRATEGIES
 from ps_trainer.table.bounds import eviction
@@ -36,19 +37,30 @@ class Tables:
     """One `Table` for each group of the layout."""
 
     def __init__(
-        self, config: Config, shard: int = 0, servers: int = 1, *, threads: int = 1, may_spill: bool = False
+        self,
+        tables: Mapping[str, TableSettings],
+        embedding: EmbeddingSettings,
+        shard: int = 0,
+        servers: int = 1,
+        *,
+        seed: int = 0,
+        published_from: float = 0.0,
+        threads: int = 1,
+        may_spill: bool = False,
     ) -> None:
-        """Without `may_spill`, all keys stay in memory whatever `embedding.memory_mb` says."""
-        self.layout = Layout(config)
+        """Without `may_spill`, all keys stay in memory whatever `embedding.memory_mb` says.
+
+        `published_from` is `dump.min_score`: a key whose score decays below it is deleted from the dumps.
+        """
+        self.layout = Layout(tables)
         self.shard, self.servers = shard, servers
         self.admission = None
         if any(group.settings.admit_after > 1 for group in self.layout.groups):
             # The salts ignore the job's seed, so that stored counts stay valid if the seed changes.
-            self.admission = Admission(config.embedding.admission_mb, self.layout.salts(0), shard, servers)
-        salts = self.layout.salts(config.seed)
-        self.half_lives = config.choices.half_lives
-        shared = salts, self.admission, self.half_lives, Threads(threads)
-        self.budget = budget = Budget(config.embedding) if may_spill and config.embedding.memory_mb else None
+            self.admission = Admission(embedding.admission_mb, self.layout.salts(0), shard, servers)
+        self.half_lives = embedding.stats
+        shared = self.layout.salts(seed), self.admission, self.half_lives, Threads(threads)
+        self.budget = budget = Budget(embedding) if may_spill and embedding.memory_mb else None
         self._spilling = [
             SpillingTable(budget.scratch, budget.buffer_bytes, group.settings, *shared)
             for group in self.layout.groups
@@ -59,9 +71,15 @@ class Tables:
         ]
         self.spills = 0
         """How often keys have moved to the disk. Within a pass, row numbers hold until this changes."""
-        cap = config.embedding.max_keys
+        cap = embedding.max_keys
         self._cap = None if cap is None else len(range(shard, cap, servers))
-        self._published_from = config.dump.min_score
+        self._published_from = published_from
+
+    @classmethod
+    def of(cls, config: Config, *share: int, **options: Any) -> "Tables":
+        """A job's tables. `share` is the server's number and the number of servers."""
+        seed, least = config.seed, config.dump.min_score
+        return cls(config.tables, config.embedding, *share, seed=seed, published_from=least, **options)
 
     def __getitem__(self, group: int) -> Table:
         return self._tables[group]
@@ -119,7 +137,7 @@ class Tables:
 
 def warm_up(config: Config) -> None:
     """Compiles or loads the kernels that this job's servers need, so that forked processes share them."""
-    tables = Tables(config)
+    tables = Tables.of(config)
     rates = np.ones(len(tables.layout.names), np.float32)
     for group, table in zip(tables.layout.groups, tables, strict=True):
         keys = Keys(np.zeros(1, np.uint64), np.array(group.tables[:1], np.uint16))
@@ -138,7 +156,7 @@ def warm_up(config: Config) -> None:
         if config.cluster.servers > 1:
             held_by(keys.ids, 0, 1)
     with suppress(UserError):  # a host without a server needs no folder, and a server reports this itself
-        for table in Tables(config, may_spill=True):
+        for table in Tables.of(config, may_spill=True):
             if isinstance(table, SpillingTable):
                 table.spill(table.insert(keys := Keys(np.zeros(1, np.uint64), np.zeros(1, np.uint16))))
                 table.fetch(keys)

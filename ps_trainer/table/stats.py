@@ -6,11 +6,11 @@ they are read, so a key that a pass does not touch is not written.
 """
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from ps_trainer.config.embedding import stats_inputs
+from ps_trainer.spec import stats_inputs
 from ps_trainer.table.intrinsics import kernel
 
 # A key's counts: the pass count at its last update, its residual, then its shows and clicks by half-life.
@@ -40,19 +40,11 @@ class Baseline(NamedTuple):
         kept = 0.5 ** (1 / np.array(self.half_lives))
         return self._replace(passes=self.passes + 1, sums=self.sums * kept[:, None] + sums)
 
-    def to_json(self) -> dict[str, Any]:
-        return {
-            "passes": self.passes,
-            "sums": dict(zip(map(str, self.half_lives), self.sums.tolist(), strict=True)),
-        }
-
-    @staticmethod
-    def from_json(stored: dict[str, Any] | None, half_lives: tuple[float, ...]) -> "Baseline":
-        """The sums of a half-life that was not stored start at zero. Format 1 stores none."""
-        if stored is None:
-            return Baseline.empty(half_lives)
-        sums = [stored["sums"].get(str(each), [0.0] * 3) for each in half_lives]
-        return Baseline(half_lives, stored["passes"], np.array(sums).reshape(-1, 3))
+    def carried_to(self, half_lives: tuple[float, ...]) -> "Baseline":
+        """The baseline for other half-lives. The sums of a new one start at zero."""
+        known = dict(zip(self.half_lives, self.sums, strict=True))
+        sums = [known.get(each, np.zeros(3)) for each in half_lives]
+        return Baseline(half_lives, self.passes, np.array(sums).reshape(-1, 3))
 
 
 def count_width(half_lives: tuple[float, ...]) -> int:

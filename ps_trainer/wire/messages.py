@@ -6,7 +6,6 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from ps_trainer.clock import Pass
-from ps_trainer.config.job import Choices
 from ps_trainer.data.rows import BadRow, Breakdown
 from ps_trainer.data.splits import Split
 from ps_trainer.metrics.tally import Counts
@@ -35,7 +34,6 @@ class Task(NamedTuple):
     number: int
     pass_: Pass
     rates: Rates
-    choices: Choices
     baseline: Baseline
     phase: str = ""
     counts: bool = True  # if not, an earlier phase has counted these rows, and has created their keys
@@ -179,7 +177,6 @@ class DenseSlice(NamedTuple):
 class Replicate(NamedTuple):  # -> None
     """To each worker, where the workers hold the dense net. They then answer GetDense and IsFinite."""
 
-    choices: Choices
     dense: DenseSlice | None  # all of the net, for the first worker
     steps: int
     workers: int
@@ -190,7 +187,6 @@ class Replicate(NamedTuple):  # -> None
 class Restore(NamedTuple):  # -> the number of keys
     checkpoint: Ref | None
     warm: bool  # whether the checkpoint is in the output of `warm_start`
-    choices: Choices
     dense: DenseSlice
     offsets: np.ndarray  # where each parameter starts in the whole net's weights
     steps: int

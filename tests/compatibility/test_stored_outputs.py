@@ -1,6 +1,8 @@
 """Outputs that earlier versions wrote, beside what those versions made of them. They are never rewritten."""
 
+import csv
 import json
+import re
 import shutil
 from functools import partial
 from pathlib import Path
@@ -8,19 +10,23 @@ from pathlib import Path
 import numpy as np
 import pytest
 import safetensors.numpy
+from pydantic import ValidationError
 
-from ps_trainer import Predictor
-from ps_trainer.store import record, snapshot
+from ps_trainer import Config, Predictor
+from ps_trainer.store import record, upgrade
 from ps_trainer.store.donefile import Donefile
 from ps_trainer.store.output import Output
 from tests.compatibility.make_fixture import warm_start
-from tests.jobs import faults
 
 FORMATS = sorted(Path(__file__).parent.glob("format-*"))
 FIXTURES = [fixture for folder in FORMATS for fixture in sorted(folder.iterdir())]
 
 
-@pytest.fixture(params=FIXTURES, ids=lambda path: f"{path.parent.name}-{path.name}")
+def name_of(fixture):
+    return f"{fixture.parent.name}-{fixture.name}"
+
+
+@pytest.fixture(params=FIXTURES, ids=name_of)
 def expected(request, site):
     """Copies a fixture into the site."""
     shutil.copytree(request.param, site.folder, dirs_exist_ok=True)
@@ -35,27 +41,48 @@ def test_a_stored_output_verifies_predicts_and_exports(site, expected):
     assert (site.folder / "items.csv").read_text() == (site.folder / "expected-items.csv").read_text()
 
 
-def pin_the_plan(pin):
-    """A provisional checkpoint pins its pass's files by path and time, both of which a copy changes."""
-    faults.wrap("passes.inputs.plan:Plan.digest", lambda *_: pin)
+def test_a_stored_retrieval_model_gives_the_vectors_that_it_gave(site):
+    shutil.copytree(FORMATS[1] / "two-towers", site.folder, dirs_exist_ok=True)
+    site.command("embed", "output", site.partition(3), "--tower", "result", "--out", "vectors.csv")
+    found, expected = (
+        [
+            np.array(row["embedding"].split(), float)
+            for row in csv.DictReader((site.folder / name).read_text().splitlines())
+        ]
+        for name in ("vectors.csv", "expected-vectors.csv")
+    )
+    np.testing.assert_allclose(found, expected, atol=1e-5)
 
 
-def test_a_stored_output_resumes(site, expected):
-    predictor, before = Predictor(site.folder / "output"), site.records
-    place, patches = "after", []
-    if provisional := before[-1].provisional:
-        pin = snapshot.read_manifest(site.output, provisional).state["unfinished"]["pin"]
-        place, patches = "within", [partial(pin_the_plan, pin)]
-    assert f"resuming {place} pass" in site.launch("train", "config.yaml", patches=patches).wait()
-    assert {each.kind for each in site.records[len(before) :]} <= {"pass", "provisional"}  # none given up
+def old_defaults(site):
+    """The changelog's steps for a job that is to go on exactly as it did."""
+    if b'"version":1' not in (site.folder / "output/donefile.txt").read_bytes():
+        return []
+    return ["embedding.stats=[]", "embedding.optimizer.lr=0.15", "embedding.optimizer.initial_sum=0.3"]
+
+
+def resume(site, expected, *overrides):
+    """Returns the scores of a predictor that has followed the output from before."""
+    predictor = Predictor(site.folder / "output")
+    console = site.command("train", "config.yaml", *overrides)
+    assert "resuming" in console and "start fresh" not in console
     assert site.passes("rows") == expected.get("rows_after_resuming", [70] * 4)
-    assert site.passes("lr_factor") == expected.get("lr_factors_after_resuming", [1] * 4)
     assert site.state()["item/shows"].tolist() == expected["shows_after_resuming"]
     assert predictor.refresh()
+    return predictor.predict(site.partition(3))
+
+
+def test_a_stored_output_resumes_as_it_would_have(site, expected):
+    scores = resume(site, expected, *old_defaults(site))
+    assert site.passes("lr_factor") == expected.get("lr_factors_after_resuming", [1] * 4)
     # Another CPU rounds otherwise, and Adam's first steps magnify that.
-    np.testing.assert_allclose(
-        predictor.predict(site.partition(3)), expected["scores_after_resuming"], atol=5e-3
-    )
+    np.testing.assert_allclose(scores, expected["scores_after_resuming"], atol=5e-3, rtol=1e-3)
+
+
+@pytest.mark.parametrize("expected", sorted(FORMATS[0].iterdir()), ids=lambda path: path.name, indirect=True)
+def test_an_output_from_before_stats_takes_them_up_with_its_config_unchanged(site, expected):
+    np.testing.assert_allclose(resume(site, expected), expected["scores_after_resuming"], atol=0.1)
+    assert site.state()["item/stats"].any()
 
 
 def test_a_warm_start_from_a_stored_output_takes_over_all_weights(site, expected):
@@ -63,6 +90,39 @@ def test_a_warm_start_from_a_stored_output_takes_over_all_weights(site, expected
     np.testing.assert_allclose(
         warm_start(site), expected.get("scores_after_a_warm_start", expected["scores"]), atol=1e-5
     )
+
+
+def with_removed_key(settings):
+    """The settings as a release would have stored them that had one more key in every section."""
+    if isinstance(settings, list):
+        return list(map(with_removed_key, settings))
+    if not isinstance(settings, dict):
+        return settings
+    own = {key: value if key == "args" else with_removed_key(value) for key, value in settings.items()}
+    return own | {"removed_key": 1}
+
+
+@pytest.mark.parametrize("expected", [each / "rolled-back" for each in FORMATS], ids=name_of, indirect=True)
+def test_a_config_key_can_be_removed_with_no_effect_on_stored_outputs(site, expected, monkeypatch):
+    upgrade_manifest, versions = upgrade.manifest, set()
+
+    def as_if_written_with_the_key(stored):
+        key = "config" if "config" in stored else "settings"
+        if stored[key]:
+            stored[key] = with_removed_key(stored[key])
+            versions.add(stored["version"])
+            with pytest.raises(ValidationError, match="removed_key"):
+                Config.model_validate(stored[key])
+        return upgrade_manifest(stored)
+
+    monkeypatch.setattr(upgrade, "manifest", as_if_written_with_the_key)
+    test_a_stored_output_verifies_predicts_and_exports(site, expected)
+    resume(site, expected)
+    site.command("rollback", "output", "--to", "20240101/4")
+    assert "is intact" in site.command("verify", "output")
+    site.command("compare", "output", "output")
+    warm_start(site)
+    assert len(versions) == 2
 
 
 def traits(output):
@@ -92,21 +152,37 @@ def traits(output):
         "two labels": len(config["data"]["label"]) == 2,
         "a model file with a program": has_model_file and "program.json" in base_files,
         "a model file that is served from its source": has_model_file and "program.json" not in base_files,
-    }
+    } | (
+        {}
+        if last["version"] == 1
+        else {
+            "stats": "stats" in keys,
+            "16-bit tables": config["embedding"].get("dtype") == "float16",
+            "a checkpoint in a later phase": (checkpoints[-1]["state"]["unfinished"] or {}).get(
+                "later_phases"
+            ),
+            "labels of several kinds": any(
+                isinstance(label, dict) and label["given"] for label in config["data"]["label"]
+            ),
+            "two towers": config["model"]["name"] == "two_tower",
+            "collective": config["train"]["strategy"] == "collective",
+            "a chain of deltas": len(dumps) > 2,
+        }
+    )
 
 
 @pytest.mark.parametrize("folder", FORMATS, ids=lambda path: path.name)
 def test_the_fixtures_of_a_format_cover_each_kind_of_stored_thing_and_are_small(folder):
     found = [traits(fixture / "output") for fixture in folder.iterdir()]
     assert [trait for trait in found[0] if not any(each[trait] for each in found)] == []
-    assert sum(path.stat().st_size for path in folder.rglob("*") if path.is_file()) < 2_000_000
+    assert sum(path.stat().st_size for path in folder.rglob("*") if path.is_file()) < 3_000_000
 
 
-def test_records_and_manifests_are_written_byte_for_byte_as_in_the_present_formats_fixtures(tmp_path):
-    for fixture in Path(__file__).with_name(f"format-{record.VERSION}").iterdir():
-        stored, copy = Output(fixture / "output"), Output(tmp_path / fixture.name)
-        records = list(Donefile(stored).newest_first())[::-1]
-        lines = [record.format_line(each, "/srv/ctr/output") for each in records]
-        assert lines == stored.read("donefile.txt").splitlines()
-        for ref in set(records[-1].refs):
-            assert snapshot.write_manifest(copy, snapshot.read_manifest(stored, ref)) == ref  # same digest
+@pytest.mark.parametrize("fixture", FIXTURES, ids=name_of)
+def test_records_are_written_as_they_always_were(fixture):
+    """Other programs read the donefile. Only its version, and so its checksum, may differ."""
+    stored = Output(fixture / "output")
+    records = list(Donefile(stored).newest_first())[::-1]
+    written = [record.format_line(each, "/srv/ctr/output") for each in records]
+    plain = partial(re.sub, rb'"version":\d+|\w+$', b"")
+    assert list(map(plain, written)) == list(map(plain, stored.read("donefile.txt").splitlines()))

@@ -20,7 +20,7 @@ def test_a_feature_sets_its_own_table_over_the_common_settings(loaded):
 
 def test_another_optimizer_does_not_inherit_the_common_rate(loaded):
     own = loaded("embedding.optimizer.lr=7", "data.sparse.0.optimizer=adam").tables["user"]
-    assert own.optimizer == loaded("embedding.optimizer=adam").embedding.optimizer.with_defaults(stats=True)
+    assert own.optimizer == loaded("embedding.optimizer=adam").embedding.optimizer.with_defaults()
 
 
 def test_stages_begin_at_their_pass_and_build_on_each_other(loaded):

@@ -21,6 +21,7 @@ from ps_trainer.data.files import list_files
 from ps_trainer.data.reader import Reader
 from ps_trainer.data.rows import BadRow, Rows
 from ps_trainer.data.splits import Split, cut
+from ps_trainer.spec import Dataset
 
 
 class Row(NamedTuple):
@@ -66,8 +67,8 @@ NO_LABEL = (
 )
 
 
-def settings(**keys: Any) -> DataSettings:
-    return DataSettings(**{"path": "unused", "label": "y"} | keys)
+def settings(**keys: Any) -> Dataset:
+    return DataSettings(**{"path": "unused", "label": "y"} | keys).to_dataset()
 
 
 def read_splits(reader: Reader, splits: list[Split]) -> Result:
@@ -82,7 +83,7 @@ def read_splits(reader: Reader, splits: list[Split]) -> Result:
     return result
 
 
-def read(path: Path | str, data: DataSettings, batch_size: int = 512, **options: Any) -> Result:
+def read(path: Path | str, data: Dataset, batch_size: int = 512, **options: Any) -> Result:
     reader = Reader(data, batch_size=batch_size, **options)
     return read_splits(reader, cut(list_files(str(path), data), data))
 
@@ -198,7 +199,7 @@ def rows_for(kind: str, seed: int, count: int) -> list[Row]:
     return [row._replace(ids=[[id_ for id_ in row.ids[0] if id_ not in (1, 2)]]) for row in rows]
 
 
-def settings_for(kind: str, **keys: Any) -> DataSettings:
+def settings_for(kind: str, **keys: Any) -> Dataset:
     names = ["3"] if kind == "libsvm" else ["3", "4"]
     sparse = [{"name": name, "separator": "|" if kind == "csv" else None} for name in names]
     columns = ["y", "1..4"] if kind == "multislot" else None

@@ -15,13 +15,11 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import yaml
 
-from ps_trainer.config import Config
 from ps_trainer.monitor.reports.status import read_status
 from ps_trainer.store.donefile import Donefile
 from ps_trainer.store.output import Output
-from ps_trainer.store.rows import load_rows
+from ps_trainer.store.rows import load_rows, tables_for
 from ps_trainer.store.snapshot import read_arrays, read_chain
-from ps_trainer.table.shard import Tables
 from tests.jobs.faults import RECORD, Fault, ask_to_stop, pause_for_saves
 from tests.jobs.in_process import run_command
 
@@ -213,8 +211,8 @@ class Site:
         output = self.output
         chain = read_chain(output, checkpoint or Donefile(output).last.checkpoint)
         dense = next(info for info in chain[-1].files if info.role == "dense")
-        state = read_arrays(output, chain[-1].folder, dense)
-        tables = Tables(Config.model_validate(chain[-1].config))
+        state = read_arrays(output, chain[-1], dense)
+        tables = tables_for(chain[-1].spec, chain[-1].spec.tables)
         load_rows(output, chain, tables)
         for group, table in zip(tables.layout.groups, tables, strict=True):
             columns = {name: table.records[name] for name in table.row_type.names}

@@ -24,7 +24,7 @@ def only(site, days=1, **data):
 
 
 def stats_of(site):
-    return read_manifest(site.output, site.records[-1].checkpoint).config["embedding"]["stats"]
+    return read_manifest(site.output, site.records[-1].checkpoint).spec.stats
 
 
 def test_stats_follow_ids_whose_rates_keep_changing(sites):
@@ -80,7 +80,7 @@ def test_a_dump_scores_as_the_next_pass_does_whether_it_is_a_base_or_deltas(site
     np.testing.assert_allclose(Predictor(site.output.url).predict(site.partition(7)), scores[7], atol=1e-6)
 
 
-def test_an_output_keeps_its_stats_until_the_config_names_others(site):
+def test_the_counts_of_a_half_life_survive_a_change_of_the_others(site):
     def train_a_day(**settings):
         site.settings = plain | settings
         site.write_days(len(site.records) // 4 + 1, 50)
@@ -88,13 +88,11 @@ def test_an_output_keeps_its_stats_until_the_config_names_others(site):
 
     plain = site.settings
     train_a_day(**{"embedding.stats": []})
-    train_a_day()
-    assert stats_of(site) == []
+    assert stats_of(site) == ()
     assert "dense weights start fresh" not in train_a_day(**{"embedding.stats": [float("inf"), 3]})
-    train_a_day()
-    assert stats_of(site) == [3, "inf"]
+    assert stats_of(site) == (3, "inf")
     for_ever = site.state()["item/stats"][:, 4].sum()
-    assert for_ever == 8 * 50
+    assert for_ever == 4 * 50
     assert "the counts of a new half-life start at zero" in train_a_day(**{"embedding.stats": [1, 9, "inf"]})
     assert site.state()["item/stats"][:, 6].sum() == for_ever + 4 * 50
 
@@ -119,7 +117,11 @@ def test_a_regression_learns_labels_of_any_scale(site, mean, scale):
     assert site.passes("rmse")[-1] < 0.3 * label.std()
     assert (Predictor(site.output.url).predict(site.partition(3)) - label).std() < 0.3 * label.std()
     site.settings["train.scale_labels"] = False
-    assert "train.scale_labels: it is true in the checkpoint" in site.train(expect=2)
+    site.settings["passes.days"] = "20240101+2"
+    for index in range(4, 8):
+        write(site, index, {"item": item[:64], "price": price[:64], "click": label[:64]})
+    assert "keeps the units that it has learned" in site.train()
+    assert site.passes("rmse")[-1] < 0.3 * label.std()
 
 
 def test_three_hundred_features_with_random_labels_do_not_blow_up(site):

@@ -90,7 +90,7 @@ class PlainTable:
     def __init__(self, config, number):
         self.weights, self.sums = {}, {}
         self.settings, self.number = config.tables[FEATURES[number]].optimizer, number
-        self.source = Tables(config)[0]
+        self.source = Tables.of(config)[0]
 
     def first_values(self, id_):
         keys, one = Keys(np.array([id_], np.uint64), np.array([self.number], np.uint16)), np.ones(1, "f4")
@@ -152,12 +152,12 @@ class PlainStats:
 
 
 def train_plainly(config, passes, rows_per_step):
-    model, schema = build_model(config), Schema.of(config)
+    model, schema = build_model(config.spec), Schema.of(config.spec)
     tables = [PlainTable(config, number) for number in range(3)]
     optimizer = torch.optim.Adam(model.parameters(), lr=0.001)
     warmup, clip_norm = config.train.schedule.warmup_steps, config.train.clip_norm
     schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: min(1, (step + 1) / (warmup or 1)))
-    stats = PlainStats(config.choices.half_lives)
+    stats = PlainStats(config.spec.half_lives)
     for files in passes:
         stats.begin_pass()
         for start in range(0, max(len(file["row"]) for file in files), rows_per_step):

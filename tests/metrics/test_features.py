@@ -7,6 +7,7 @@ from ps_trainer.config import Config
 from ps_trainer.data.reader import Reader
 from ps_trainer.metrics.drift import FeatureHistory
 from ps_trainer.metrics.features import FeatureCounter, summarize_features
+from ps_trainer.table.layout import Layout
 from ps_trainer.table.lookup import Lookup
 
 
@@ -16,10 +17,13 @@ def configure(**features):
 
 
 def count(config, columns, known_below=0):
-    rows, lookup = Reader(config.data, batch_size=1).from_columns(columns), Lookup(config)
+    rows, lookup = (
+        Reader(config.dataset, batch_size=1).from_columns(columns),
+        Lookup(config.spec, Layout(config.tables)),
+    )
     indexed = lookup.index(rows, servers=2)
     absent = [keys.ids >= known_below for keys in indexed.keys]
-    return FeatureCounter(config, lookup.feature_groups).count(rows, indexed.places, absent)
+    return FeatureCounter(config.dataset, lookup.feature_groups).count(rows, indexed.places, absent)
 
 
 def test_coverage_counts_rows_with_a_value_and_unknown_counts_ids():
@@ -47,7 +51,7 @@ def test_coverage_counts_rows_with_a_value_and_unknown_counts_ids():
 @pytest.mark.parametrize(("rows", "tolerance"), [(200, 0.15), (20_000, 0.03)])
 def test_drift_is_the_share_of_values_that_moved_and_not_chance(rows, tolerance):
     config, rng = configure(sparse=["steady", "city"], dense=["price"]), np.random.default_rng(0)
-    history = FeatureHistory(config.data)
+    history = FeatureHistory(config.dataset)
 
     def drifts(moved=0.0, factor=1):
         columns = {"steady": rng.integers(0, 10**6, rows), "price": rng.uniform(1, 2, rows) * factor}
@@ -62,13 +66,13 @@ def test_drift_is_the_share_of_values_that_moved_and_not_chance(rows, tolerance)
 
 def test_a_feature_is_empty_from_a_pass_that_should_have_had_values_until_it_has_them_again():
     config = configure(sparse=["city", "rare", "never"])
-    history = FeatureHistory(config.data)
+    history = FeatureHistory(config.dataset)
 
     def observe(rows, city):
         nonlocal history
         columns = {"city": [city] * rows, "rare": [city] + [None] * (rows - 1), "never": [None] * rows}
         figures, gone = history.observe(count(config, columns))
-        stored, history = history.to_arrays(), FeatureHistory(config.data)
+        stored, history = history.to_arrays(), FeatureHistory(config.dataset)
         history.load_arrays(stored)
         return [name for name, own in figures.items() if own["empty"]], list(gone)
 
@@ -81,7 +85,7 @@ def test_a_feature_is_empty_from_a_pass_that_should_have_had_values_until_it_has
 
 def test_small_passes_add_up_to_an_alarm_but_a_rare_feature_raises_none():
     config, rng = configure(sparse=["city", "rare"]), np.random.default_rng(0)
-    history, alarms = FeatureHistory(config.data), {}
+    history, alarms = FeatureHistory(config.dataset), {}
     for number in range(300):
         rare = [1 if draw < 0.01 else None for draw in rng.random(8)]
         _, gone = history.observe(count(config, {"city": [1 if number < 200 else None] * 8, "rare": rare}))

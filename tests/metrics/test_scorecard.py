@@ -45,7 +45,7 @@ def fill(card, rows, batch=64, sliced=False):
 
 
 def measure(rows, **settings):
-    return fill(Scorecard(configure(**settings)), rows, sliced="slices" in settings).summary()
+    return fill(Scorecard(configure(**settings).dataset), rows, sliced="slices" in settings).summary()
 
 
 def by_scikit_learn(rows):
@@ -121,7 +121,7 @@ def test_each_label_is_ranked_by_its_own_scores():
 def test_past_the_bound_whole_groups_are_sampled_whatever_the_order(monkeypatch):
     monkeypatch.setattr(groups, "MOST_ROWS", 300)
     rows = draw()
-    card = fill(Scorecard(configure()), rows)
+    card = fill(Scorecard(configure().dataset), rows)
     assert len(card.to_arrays()["grouped/hashes"]) <= 300
     metrics = card.summary()
     assert metrics["group_share"] == 0.25
@@ -153,7 +153,7 @@ def test_values_past_the_limit_share_a_slice_and_the_others_stay_whole():
 
 
 def test_a_value_that_is_called_other_leaves_the_later_ones_their_slices():
-    card, half = Scorecard(configure(slices=["country"])), np.full((3, 1), 0.5, np.float32)
+    card, half = Scorecard(configure(slices=["country"]).dataset), np.full((3, 1), 0.5, np.float32)
     ids = np.arange(3, dtype=np.uint64)
     card.add(half, half, None, Breakdown(ids, ids[:, None], {0: "(other)", 1: "de", 2: "fr"}))
     assert [own["rows"] for own in card.summary()["slices"]["country"].values()] == [1, 1, 1]
@@ -162,16 +162,16 @@ def test_a_value_that_is_called_other_leaves_the_later_ones_their_slices():
 def test_saving_and_loading_midway_changes_nothing(monkeypatch):
     monkeypatch.setattr(groups, "MOST_ROWS", 300)
     rows, config = draw(), configure(slices=["country"])
-    resumed = Scorecard(config)
-    resumed.load_arrays(fill(Scorecard(config), only(rows, slice(448)), sliced=True).to_arrays())
+    resumed = Scorecard(config.dataset)
+    resumed.load_arrays(fill(Scorecard(config.dataset), only(rows, slice(448)), sliced=True).to_arrays())
     assert fill(resumed, only(rows, slice(448, None)), sliced=True).summary() == measure(
         rows, slices=["country"]
     )
 
 
 def test_what_was_saved_for_other_columns_is_left_out():
-    saved = fill(Scorecard(configure(slices=["country"])), draw(), sliced=True).to_arrays()
-    changed = Scorecard(configure(group="session", slices=["device"], sparse=["user", "item"]))
+    saved = fill(Scorecard(configure(slices=["country"]).dataset), draw(), sliced=True).to_arrays()
+    changed = Scorecard(configure(group="session", slices=["device"], sparse=["user", "item"]).dataset)
     changed.load_arrays(saved)
     metrics = changed.summary()
     assert (metrics["rows"], metrics["gauc"], metrics["slices"]) == (900, None, {"device": {}})
@@ -179,10 +179,10 @@ def test_what_was_saved_for_other_columns_is_left_out():
 
 def test_a_day_pools_slices_and_counts_a_group_once_for_each_pass():
     config, passes = configure(slices=["country"]), [draw(), draw(seed=1, values=4)]
-    day = Scorecard(config)
+    day = Scorecard(config.dataset)
     for rows in passes:
-        day.merge(fill(Scorecard(config), rows, sliced=True))
-        stored, day = day.to_arrays(), Scorecard(config)
+        day.merge(fill(Scorecard(config.dataset), rows, sliced=True))
+        stored, day = day.to_arrays(), Scorecard(config.dataset)
         day.load_arrays(stored)
     passes[1]["groups"] += 1000
     pooled, metrics = (

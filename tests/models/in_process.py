@@ -44,7 +44,7 @@ def rows_of(labels: np.ndarray, dense: np.ndarray, weights: np.ndarray | None = 
 
 
 def random_inputs(config: Config, count: int, seed: int = 0) -> Inputs:
-    schema, random = Schema.of(config), np.random.default_rng(seed)
+    schema, random = Schema.of(config.spec), np.random.default_rng(seed)
     rows = rows_of(
         random.random((count, len(schema.labels))) < 0.4, random.normal(size=(count, schema.dense_size))
     )
@@ -56,7 +56,7 @@ def random_inputs(config: Config, count: int, seed: int = 0) -> Inputs:
 
 
 def network_of(config: Config) -> Network:
-    return Network(config, build_model(config))
+    return Network(config, build_model(config.spec, scale_labels=config.train.scale_labels))
 
 
 def lesson_of(network: Network, freeze: tuple[str, ...] = ()) -> Lesson:
@@ -71,7 +71,7 @@ class Trainer:
     """Default settings, over one table of small whole-number ids. An id is zeros until its first update."""
 
     def __init__(self, config: Config, ids: int = 1) -> None:
-        self._config, self._sparse = config, config.embedding.optimizer.with_defaults(stats=False)
+        self._config, self._sparse = config, config.embedding.optimizer.with_defaults()
         self.network = network_of(config)
         state = self.network.state
         self._optimizer = FlatOptimizer(config.train.optimizer, state.offsets, 0, len(state.weights))
@@ -81,7 +81,7 @@ class Trainer:
 
     def train(self, labels: np.ndarray, dense: np.ndarray, ids: np.ndarray, batch_size: int) -> np.ndarray:
         """Gives each row's scores from before it was trained on. Sequences are full."""
-        full = np.array(list(Schema.of(self._config).sequences.values()), np.int32)
+        full = np.array(list(Schema.of(self._config.spec).sequences.values()), np.int32)
         scores = []
         for start in range(0, len(labels), batch_size):
             part = slice(start, start + batch_size)

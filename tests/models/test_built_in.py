@@ -84,7 +84,7 @@ def test_din_learns_whether_the_target_is_in_the_history():
 
 def test_din_says_what_it_needs():
     with pytest.raises(UserError, match="a sequence that shares the table of its target"):
-        build_model(configure("din"))
+        build_model(configure("din").spec)
 
 
 def test_shared_bottom_learns_each_label():
@@ -98,7 +98,7 @@ def test_shared_bottom_learns_each_label():
 
 def test_a_model_of_one_label_points_to_the_one_for_several():
     with pytest.raises(UserError, match="use shared_bottom"):
-        build_model(configure(label=["click", "purchase"]))
+        build_model(configure(label=["click", "purchase"]).spec)
 
 
 RAW = {

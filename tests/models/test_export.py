@@ -54,22 +54,22 @@ def with_siblings(folder, output="logits", factor=3):
 
 def publish(config, folder):
     """Traces a new model, trains it, and gives it with its files as they are read back."""
-    model = build_model(config)
-    files = describe_model(config, model)
+    model = build_model(config.spec)
+    files = describe_model(config.spec, model)
     assert model.training
     network = Network(config, model)
     network.state.weights -= 0.01 * learn(network, random_inputs(config, 20)).dense
     output = Output(str(folder / "output"))
     written = tuple(write_model(output, "dump", files))
-    manifest = Manifest("dump", Pass(0, 60, 60), None, written, 1, {}, {})
+    manifest = Manifest("dump", Pass(0, 60, 60), config.spec, None, written)
     assert read_model_files(output, manifest) == files
     return network, files
 
 
 def assert_scores_alike(config, network, files):
-    score = load_scorer(files, config, network.state.state_dict())
+    score = load_scorer(files, config.spec, network.state.state_dict())
     requests = [random_inputs(config, count, seed=count) for count in (0, 1, 2, 300)]
-    stats = np.random.default_rng(0).random((300, Schema.of(config).stats_size), np.float32)
+    stats = np.random.default_rng(0).random((300, Schema.of(config.spec).stats_size), np.float32)
     requests = [
         (rows.dense, embeddings, lengths, stats[: len(rows)]) for rows, embeddings, lengths in requests
     ]
@@ -136,19 +136,19 @@ def test_the_source_stands_in_for_a_program_that_this_torch_cannot_load(tmp_path
 
 def test_the_fingerprint_follows_code_arguments_and_inputs_but_not_the_folder(tmp_path):
     original = with_siblings(tmp_path / "a")
-    assert model_fingerprint(with_siblings(tmp_path / "b")) == model_fingerprint(original)
+    assert model_fingerprint(with_siblings(tmp_path / "b").spec) == model_fingerprint(original.spec)
     others = [with_siblings(tmp_path / "c", factor=4), with_siblings(tmp_path / "d", "-logits")]
     others += [configure(), configure("deepfm"), configure(args={"hidden": [8]}), configure(sparse=["user"])]
-    assert len({model_fingerprint(config) for config in [original, *others]}) == 7
+    assert len({model_fingerprint(config.spec) for config in [original, *others]}) == 7
 
 
 def test_a_built_in_model_is_traced_again_only_if_the_cache_fails(cache, monkeypatch):
     config = configure("lr")
-    program, traces = describe_model(config, build_model(config)).program, []
+    program, traces = describe_model(config.spec, build_model(config.spec)).program, []
     monkeypatch.setattr(models, "trace", lambda *_: traces.append(1) or program)
 
     def traces_after_describing(config):
-        assert describe_model(config, build_model(config)).program == program
+        assert describe_model(config.spec, build_model(config.spec)).program == program
         return len(traces)
 
     assert traces_after_describing(configure("lr", sparse=["other", "names"])) == 0

@@ -93,7 +93,9 @@ def test_esmm_has_the_loss_of_the_click_and_of_both_over_all_rows():
     logits, rows = torch.randn(ROWS, 2, generator=torch.Generator().manual_seed(0)), some_rows(2)
     rows.labels[rows.labels[:, 0] == 0, 1], rows.weights = np.nan, None
     labels = torch.tensor(rows.labels).nan_to_num()
-    found = build_model(config).loss(logits, labels).numpy() * LabelLosses(config).weigh_own(rows, (ROWS, 2))
+    found = build_model(config.spec).loss(logits, labels).numpy() * LabelLosses(config).weigh_own(
+        rows, (ROWS, 2)
+    )
     expected = torch.nn.functional.binary_cross_entropy(logits.sigmoid().cumprod(1), labels, reduction="none")
     np.testing.assert_allclose(found.sum(1), expected.sum(1), rtol=1e-5)
 
@@ -114,7 +116,7 @@ def test_a_models_own_loss_must_keep_the_labels_apart_if_some_are_unknown(tmp_pa
     with pytest.raises(UserError, match="a loss for each row and label"):
         learn(network_of(config), random_inputs(config, 5))
     with pytest.raises(UserError, match="has a method loss, which would replace fake_negative"):
-        build_model(configure(config.model.name, train={"loss": "fake_negative"}))
+        build_model(configure(config.model.name, train={"loss": "fake_negative"}).spec)
 
 
 def interactions(users, items, labels):
@@ -132,7 +134,7 @@ def test_the_negatives_are_the_other_items_corrected_for_their_frequency():
     vectors = torch.randn(5, 6, generator=torch.Generator().manual_seed(0), requires_grad=True)
     logits = vectors[:, :3] @ vectors[:, 3:].T - torch.tensor([7.0, 1, 7, 91, 3]).log()
     loss = -logits.log_softmax(1).diagonal()[:3].sum()
-    in_batch = InBatch(Schema.of(configure()), {"query": ["age", "user"], "item": ["item"]})
+    in_batch = InBatch(Schema.of(configure().spec), {"query": ["age", "user"], "item": ["item"]})
     found = in_batch.slopes(vectors.detach().numpy(), rows, shows)
     np.testing.assert_allclose(found, torch.autograd.grad(loss, vectors)[0], atol=1e-5)
 

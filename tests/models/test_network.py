@@ -38,7 +38,7 @@ LOSSES = {
 
 
 def assert_agrees_with_plain_torch(config, loss, count=50):
-    network, model = network_of(config), build_model(config)
+    network, model = network_of(config), build_model(config.spec)
     for seed in range(3):  # the later batches are scaled by the moments of the earlier ones
         rows, embeddings, lengths = inputs = random_inputs(config, count, seed)
         rows.dense *= 1000
@@ -46,7 +46,7 @@ def assert_agrees_with_plain_torch(config, loss, count=50):
         gradients = learn(network, inputs)
 
         leaf = torch.tensor(embeddings, requires_grad=True)
-        logits = model(Batch(Schema.of(config), torch.tensor(rows.dense), leaf, torch.tensor(lengths)))
+        logits = model(Batch(Schema.of(config.spec), torch.tensor(rows.dense), leaf, torch.tensor(lengths)))
         total = (loss(logits, torch.tensor(rows.labels)).sum(1) * torch.tensor(rows.weights)).sum()
         sparse, *dense = torch.autograd.grad(total, [leaf, *model.parameters()])
         scores = logits if config.train.regression else logits.sigmoid()
@@ -138,7 +138,10 @@ def test_the_workers_of_a_host_take_its_gpus_in_turn(monkeypatch):
 @pytest.mark.parametrize(("precision", "error"), [("fp32", 1e-4), ("bf16", 0.1), ("fp16", 0.1)])
 def test_a_gpu_gives_the_gradients_of_the_cpu(precision, error):
     config = configure(train={"precision": precision})
-    on_cpu, on_gpu = network_of(configure()), Network(config, build_model(config), torch.device("cuda", 0))
+    on_cpu, on_gpu = (
+        network_of(configure()),
+        Network(config, build_model(config.spec), torch.device("cuda", 0)),
+    )
     learn(on_cpu, random_inputs(config, 64, seed=1))
     on_gpu.state.load(on_cpu.state.weights.numpy(), on_cpu.state.buffers())
     expected, found = (learn(each, random_inputs(config, 64)).dense.cpu() for each in (on_cpu, on_gpu))

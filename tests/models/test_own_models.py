@@ -78,7 +78,7 @@ def test_the_flat_vectors_and_the_state_dict_each_carry_the_whole_model(tmp_path
     np.testing.assert_equal(state, trained.state.state_dict())
     np.testing.assert_array_equal(state["user.weight"], state["item.weight"])
     np.testing.assert_array_equal(*(each.score(rows.dense, embeddings, lengths) for each in (trained, copy)))
-    build_model(config).load_state_dict({name: torch.tensor(array) for name, array in state.items()})
+    build_model(config.spec).load_state_dict({name: torch.tensor(array) for name, array in state.items()})
 
 
 def test_batch_norm_survives_a_batch_of_one_row(tmp_path):
@@ -162,7 +162,7 @@ def test_a_model_imports_its_own_server_and_worker_and_ours_stay(tmp_path):
 
 def test_an_installed_class_is_found_by_its_module():
     assert (
-        type(build_model(configure("ps_trainer.models.builtin.fm:FactorizationMachine"))).__name__
+        type(build_model(configure("ps_trainer.models.builtin.fm:FactorizationMachine").spec)).__name__
         == "FactorizationMachine"
     )
 
@@ -184,7 +184,7 @@ def test_an_installed_class_is_found_by_its_module():
 )
 def test_a_wrong_name_or_argument_is_explained(name, args, message):
     with pytest.raises(UserError, match=message):
-        build_model(configure(name, args))
+        build_model(configure(name, args).spec)
 
 
 @pytest.mark.parametrize(
@@ -200,4 +200,4 @@ def test_a_wrong_name_or_argument_is_explained(name, args, message):
 )
 def test_a_fault_in_the_file_is_explained(tmp_path, code, message):
     with pytest.raises(UserError, match=message):
-        build_model(configure(write_model_file(tmp_path, code)))
+        build_model(configure(write_model_file(tmp_path, code)).spec)

@@ -34,9 +34,9 @@ class Driver:
         net, self.applied = DenseNet(config), []
         self.server = Server(config, 0, Observer(self.applied.append, threading.Event()))
         self._dense, self._handlers = net.to_flat({}), self.server.handlers()
-        rates, choices = rates_of(config, "", net.state.trainable(()), 1), config.choices
-        self._task = Task(0, Pass(0, 60, 60), rates, choices, Baseline.empty(choices.half_lives), learn=True)
-        self.ask(Restore(None, False, choices, self._dense, net.offsets, 0))
+        rates = rates_of(config, "", net.state.trainable(()), 1)
+        self._task = Task(0, Pass(0, 60, 60), rates, Baseline.empty(config.spec.half_lives), learn=True)
+        self.ask(Restore(None, False, self._dense, net.offsets, 0))
         self.ask(Begin(self._task, {}, list(workers), None))
 
     def ask(self, request):

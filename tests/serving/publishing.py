@@ -16,9 +16,17 @@ from ps_trainer.store.models import ModelFiles, model_fingerprint, write_model
 from ps_trainer.store.output import Output
 from ps_trainer.store.retention import remove_unretained
 from ps_trainer.store.rows import write_checkpoint_rows, write_dump_rows
-from ps_trainer.store.snapshot import WEIGHTS, Manifest, fresh_folder, write_arrays, write_manifest
+from ps_trainer.store.snapshot import (
+    WEIGHTS,
+    Manifest,
+    StoredBaseline,
+    fresh_folder,
+    write_arrays,
+    write_manifest,
+)
 from ps_trainer.table.saving.changes import Since
 from ps_trainer.table.shard import Tables
+from ps_trainer.table.stats import Baseline
 from tests.table.driving import contents, make_config, make_keys, push
 
 IDS = 60
@@ -36,9 +44,9 @@ class Publisher:
 
     def __init__(self, url, config=None, seed=0):
         self.output, self.config = Output(url), config or job_config()
-        self.servers = [Tables(self.config, shard, 2) for shard in range(2)]
+        self.servers = [Tables.of(self.config, shard, 2) for shard in range(2)]
         self.rng = np.random.default_rng(seed)
-        self.network = Network(self.config, build_model(self.config))
+        self.network = Network(self.config, build_model(self.config.spec))
         self.pass_ = Pass(19723 * 1440 - 360, 19723 * 1440, 360)
 
     def lease(self):
@@ -95,7 +103,20 @@ class Publisher:
                     output, folder, tables.capture(Since.DUMP, full=not parent), self.config.dump
                 )
         if not parent:  # without a program, which takes seconds to trace and which a built-in model can spare
-            files += write_model(output, folder, ModelFiles(model_fingerprint(self.config), None, {}, {}))
+            files += write_model(
+                output, folder, ModelFiles(model_fingerprint(self.config.spec), None, {}, {})
+            )
+        baseline = StoredBaseline.of(Baseline.empty(self.config.spec.half_lives))
         return write_manifest(
-            output, Manifest(folder, self.pass_, parent, tuple(files), 2, self.config.public())
+            output,
+            Manifest(
+                folder,
+                self.pass_,
+                self.config.spec,
+                parent,
+                tuple(files),
+                2,
+                baseline,
+                settings=self.config.public(),
+            ),
         )

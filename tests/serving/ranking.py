@@ -4,6 +4,7 @@ import json
 
 from ps_trainer import Predictor
 from ps_trainer.data.reader import Reader
+from ps_trainer.table.layout import Layout
 from ps_trainer.table.lookup import Lookup
 from tests.serving.publishing import Publisher, job_config
 from tests.table.driving import push
@@ -34,10 +35,10 @@ ROWS = [CONTEXT | row for row in CANDIDATES]
 def publish_ranker(url, rows=ROWS):
     """The model knows every id of the rows, so a wrong id changes a score."""
     job = Publisher(url, job_config(DATA, {"model": {"name": "shared_bottom"}}))
-    reader = Reader(job.config.data, batch_size=1)
+    reader = Reader(job.config.dataset, batch_size=1)
     for row in rows:
         read = reader.from_columns({name: [value] for name, value in row.items()})
-        for keys in Lookup(job.config).index(read).keys:
+        for keys in Lookup(job.config.spec, Layout(job.config.tables)).index(read).keys:
             push(job.servers, keys)
     job.run_pass()
     return job

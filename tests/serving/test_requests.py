@@ -121,7 +121,7 @@ VALUES += [[], [1, 2], (1, None), ["a", ""], [True], [0.5], [[1], [2]], np.array
     ],
 )
 def test_the_shortcut_for_few_rows_reads_every_value_as_arrow_does(feature):
-    data = DataSettings(path="data", label="click", **feature)
+    data = DataSettings(path="data", label="click", **feature).to_dataset()
     requests, reader = RequestReader(data), Reader(data, batch_size=1)
 
     def outcome(read):

@@ -9,6 +9,7 @@ from typing import Any, Literal
 import numpy as np
 
 from ps_trainer.clock import Pass, to_minute
+from ps_trainer.config import Config
 from ps_trainer.config.passes import RetentionSettings
 from ps_trainer.store.donefile import Donefile, Record, Ref
 from ps_trainer.store.lease import Lease
@@ -16,6 +17,10 @@ from ps_trainer.store.output import Output
 from ps_trainer.store.record import format_line
 from ps_trainer.store.retention import remove_unretained
 from ps_trainer.store.snapshot import Manifest, fresh_folder, write_arrays, write_manifest
+
+SPEC = Config(
+    output="out", passes={"days": "20240101+"}, data={"path": "%Y%m%d%H", "label": "y", "sparse": "a"}
+).spec
 
 
 def hour(number: int) -> Pass:
@@ -39,7 +44,7 @@ def snapshot(
 ) -> Ref:
     folder = fresh_folder(kind, hour(number))
     info = write_arrays(output, folder, "dense.safetensors", {"w": np.full(size, number)}, role="dense")
-    return write_manifest(output, Manifest(folder, hour(number), parent, (info,)))
+    return write_manifest(output, Manifest(folder, hour(number), SPEC, parent, (info,)))
 
 
 class Writer:

@@ -11,6 +11,7 @@ from ps_trainer.store.rows import load_rows, read_keys, write_checkpoint_rows, w
 from ps_trainer.store.snapshot import Manifest, fresh_folder, read_arrays
 from ps_trainer.table.saving.changes import Since
 from ps_trainer.table.shard import Tables
+from tests.store.commits import SPEC
 from tests.table.driving import contents, ids_in, make_config, make_keys, push
 
 PASS = Pass(0, 60, 60)
@@ -27,7 +28,7 @@ def output(tmp_path):
 
 
 def cluster(config, count=1):
-    return [Tables(config, shard, count) for shard in range(count)]
+    return [Tables.of(config, shard, count) for shard in range(count)]
 
 
 def save(output, servers, full):
@@ -37,7 +38,7 @@ def save(output, servers, full):
         for tables in servers
         for info in write_checkpoint_rows(output, folder, tables.capture(Since.CHECKPOINT, full=full))
     ]
-    return Manifest(folder, PASS, files=tuple(files), servers=len(servers))
+    return Manifest(folder, PASS, SPEC, files=tuple(files), servers=len(servers))
 
 
 def load(output, chain, config, count=1):
@@ -51,6 +52,7 @@ def dump(output, tables, config, base):
     return Manifest(
         folder,
         PASS,
+        SPEC,
         files=tuple(write_dump_rows(output, folder, tables.capture(Since.DUMP, full=base), config.dump)),
     )
 
@@ -92,14 +94,14 @@ def test_increments_across_any_resizing_restore_a_run_that_never_stopped(output,
 @pytest.mark.parametrize("full", [True, False])
 def test_a_capture_keeps_its_keys_while_pushes_change_them_and_the_table_grows(output, full):
     config, rng = make_config(), np.random.default_rng(0)
-    tables, folder = Tables(config), fresh_folder("checkpoints", PASS)
+    tables, folder = Tables.of(config), fresh_folder("checkpoints", PASS)
     push(tables, make_keys(np.arange(50_000)))
     before, captured = contents(tables), tables.capture(Since.CHECKPOINT, full=full)
     push(tables, make_keys(np.arange(0, 60_000, 7)))
     writing = in_background("writer", lambda: write_checkpoint_rows(output, folder, captured))
     while not writing.done():
         push(tables, make_keys(np.unique(rng.integers(0, 2 * len(tables), 2000))))
-    manifest = Manifest(folder, PASS, files=tuple(writing.result()))
+    manifest = Manifest(folder, PASS, SPEC, files=tuple(writing.result()))
     assert sum(info.count for info in manifest.files) == 50_000
     assert contents(*load(output, [manifest], config)) == before
     assert contents(*load(output, [manifest, save(output, [tables], full=False)], config)) == contents(tables)
@@ -156,7 +158,7 @@ def test_admission_counts_outlast_new_features_but_not_a_new_size(output, megaby
 @pytest.mark.parametrize("min_score", [0, 3])
 def test_a_base_and_its_deltas_equal_a_new_base(output, min_score):
     config = make_config(MIXED, {"dump": {"min_score": min_score}}, decay=0.5, expire_days=3, max_keys=1000)
-    rng, tables, chain = np.random.default_rng(0), Tables(config), []
+    rng, tables, chain = np.random.default_rng(0), Tables.of(config), []
     for day in range(6):
         train(tables, rng, day)
         tables.end_day(day)
@@ -173,10 +175,10 @@ def test_a_base_and_its_deltas_equal_a_new_base(output, min_score):
 
 def test_a_float16_dump_holds_only_weights_and_they_stay_finite(output):
     config = make_config(["a"], {"dump": {"dtype": "float16"}}, optimizer={"name": "sgd"}, bounds=(-1e9, 1e9))
-    tables = Tables(config)
+    tables = Tables.of(config)
     push(tables, make_keys([1]), lr=1e6)
     manifest = dump(output, tables, config, base=True)
-    arrays = read_arrays(output, manifest.folder, manifest.files[0])
+    arrays = read_arrays(output, manifest, manifest.files[0])
     assert set(arrays) == {"about", "id", "table", "weights"}
     assert arrays["weights"].dtype == np.float16
     assert np.abs(arrays["weights"]).max() == 65504

@@ -17,7 +17,7 @@ from ps_trainer.store.snapshot import (
     write_arrays,
     write_manifest,
 )
-from tests.store.commits import Writer, hour, snapshot
+from tests.store.commits import SPEC, Writer, hour, snapshot
 
 
 def test_arrays_and_manifest_read_back_exactly(either):
@@ -31,9 +31,18 @@ def test_arrays_and_manifest_read_back_exactly(either):
     }
     folder = fresh_folder("checkpoints", hour(3))
     info = write_arrays(either, folder, "a.safetensors", arrays, role="keys", shard=1, count=np.int64(3))
-    manifest = Manifest(folder, hour(3), snapshot(either, 2), (info,), 2, {"seed": 1}, {"steps": 5})
+    manifest = Manifest(
+        folder,
+        hour(3),
+        SPEC,
+        snapshot(either, 2),
+        (info,),
+        2,
+        state={"file": "\udcff.csv"},
+        settings={"seed": 1},
+    )
     assert read_manifest(either, write_manifest(either, manifest)) == manifest
-    loaded = read_arrays(either, folder, info)
+    loaded = read_arrays(either, manifest, info)
     for name, array in arrays.items():
         np.testing.assert_array_equal(loaded[name], array, strict=True)
         assert loaded[name].flags.writeable
@@ -49,8 +58,8 @@ def test_a_chain_is_read_full_one_first_and_its_parents_are_checked(local):
 
 
 def test_a_newer_manifest_is_refused(local):
-    ref = write_manifest(local, Manifest(fresh_folder("inference", hour(1)), hour(1), version=3))
-    with pytest.raises(UserError, match=r"manifest.json has format version 3.*upgrade"):
+    ref = write_manifest(local, Manifest(fresh_folder("inference", hour(1)), hour(1), SPEC, version=99))
+    with pytest.raises(UserError, match=r"manifest.json has format version 99.*upgrade"):
         read_manifest(local, ref)
 
 

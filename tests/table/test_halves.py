@@ -46,7 +46,7 @@ def test_a_weight_is_rounded_to_a_neighbour_and_keeps_its_mean(weight):
 @pytest.mark.parametrize("day", [0, None], ids=["counted", "in a later phase"])
 def test_updates_far_below_the_last_bit_add_up_for_each_key(day):
     table, rng = (
-        Tables(make_config(dtype="float16", optimizer="sgd", init_range=0))[0],
+        Tables.of(make_config(dtype="float16", optimizer="sgd", init_range=0))[0],
         np.random.default_rng(0),
     )
     keys, ones, rates = make_keys(range(200)), np.ones(200, np.float32), np.ones(2, np.float32)
@@ -60,10 +60,10 @@ def test_updates_far_below_the_last_bit_add_up_for_each_key(day):
 @pytest.mark.parametrize("optimizer", ["adagrad", "adagrad_elementwise", "sgd", "adam", "ftrl"])
 def test_each_optimizer_stays_close_to_float32_and_gives_the_same_bits_on_any_servers(optimizer):
     exact, config = (
-        Tables(make_config(optimizer=optimizer)),
+        Tables.of(make_config(optimizer=optimizer)),
         make_config(optimizer=optimizer, dtype="float16"),
     )
-    one, three = Tables(config), [Tables(config, shard, 3) for shard in range(3)]
+    one, three = Tables.of(config), [Tables.of(config, shard, 3) for shard in range(3)]
     for step in range(5):
         push([exact, one], make_keys(range(step, 300)))
         push(three, make_keys(range(step, 300)[::-1]))
@@ -73,4 +73,4 @@ def test_each_optimizer_stays_close_to_float32_and_gives_the_same_bits_on_any_se
 
 
 def test_a_row_of_nine_weights_takes_46_bytes():
-    assert Tables(make_config(dtype="float16"))[0].row_type.itemsize == 46
+    assert Tables.of(make_config(dtype="float16"))[0].row_type.itemsize == 46

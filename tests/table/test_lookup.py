@@ -8,6 +8,7 @@ from ps_trainer.config import Config
 from ps_trainer.data.rows import Rows
 from ps_trainer.table.distinct import distinct
 from ps_trainer.table.keys import held_by
+from ps_trainer.table.layout import Layout
 from ps_trainer.table.lookup import Lookup
 
 CONFIG = Config(
@@ -45,7 +46,7 @@ def test_pool_and_fold_agree_with_autograd(seed):
     weights = rng.random(offsets[-1], np.float32) if seed % 2 else None
     labels = rng.integers(0, 2, (count, 1)).astype(np.float32)
     rows = Rows(labels, np.empty((count, 0), np.float32), rng.choice(IDS, offsets[-1]), offsets, weights)
-    lookup = Lookup(CONFIG)
+    lookup = Lookup(CONFIG.spec, Layout(CONFIG.tables))
     indexed = lookup.index(rows, servers)
     values = [
         rng.random((len(keys.ids), dim), np.float32) for keys, dim in zip(indexed.keys, (9, 4), strict=True)

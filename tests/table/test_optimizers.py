@@ -57,7 +57,7 @@ every_optimizer = pytest.mark.parametrize("name", get_args(SparseOptimizer.model
 
 def make_table(name, **settings):
     optimizer = {"name": name, "initial_sum": START, "eps": EPS, "betas": BETAS, "l1": L1, "l2": L2}
-    table = Tables(make_config(optimizer=optimizer, init_range=0.1, **settings))[0]
+    table = Tables.of(make_config(optimizer=optimizer, init_range=0.1, **settings))[0]
     table.add(
         KEYS,
         table.find(KEYS),

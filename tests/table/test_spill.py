@@ -16,6 +16,7 @@ from ps_trainer.table.saving.changes import Since
 from ps_trainer.table.shard import Tables
 from ps_trainer.table.spill import buckets
 from ps_trainer.table.system.scratch import Scratch, ScratchArray
+from tests.store.commits import SPEC
 from tests.store.test_rows import PASS, dump, replay, save
 from tests.table.driving import contents, make_config, make_keys, push
 
@@ -40,7 +41,7 @@ def on_disk(tables):
 
 def test_a_spilled_table_trains_evicts_and_saves_as_one_in_memory_does(tmp_path):
     config, rng = capped(tmp_path, decay=0.8, expire_days=3, max_keys=30_000), np.random.default_rng(0)
-    output, plain, spilled = Output(tmp_path / "output"), Tables(config), Tables(config, may_spill=True)
+    output, plain, spilled = Output(tmp_path / "output"), Tables.of(config), Tables.of(config, may_spill=True)
     checkpoints, dumps = [], {plain: [], spilled: []}
     for day in range(5):
         train([plain, spilled], rng, day)
@@ -54,7 +55,7 @@ def test_a_spilled_table_trains_evicts_and_saves_as_one_in_memory_does(tmp_path)
         assert spilled.nbytes < 3 << 20
     assert len(spilled) == 30_000 > on_disk(spilled) > 10_000
     assert replay(output, dumps[spilled], spilled) == replay(output, dumps[plain], plain)
-    resized = [Tables(config, shard, 2, may_spill=True) for shard in range(2)]
+    resized = [Tables.of(config, shard, 2, may_spill=True) for shard in range(2)]
     for tables in resized:
         load_rows(output, checkpoints, tables)
         assert on_disk(tables)
@@ -64,21 +65,21 @@ def test_a_spilled_table_trains_evicts_and_saves_as_one_in_memory_does(tmp_path)
 
 def test_a_capture_holds_while_its_keys_move_and_their_file_is_replaced(tmp_path):
     config, rng, output = capped(tmp_path), np.random.default_rng(0), Output(tmp_path / "output")
-    tables, loaded = Tables(config, may_spill=True), Tables(config)
+    tables, loaded = Tables.of(config, may_spill=True), Tables.of(config)
     train(tables, rng, 0)
     before, captured = contents(tables), tables.capture(Since.CHECKPOINT, full=True)
     train(tables, rng, 0, steps=25)
     assert tables[0].parts[-1]._file is not captured.rows[0][-1].file
     folder = fresh_folder("checkpoints", PASS)
     files = write_checkpoint_rows(output, folder, captured)
-    load_rows(output, [Manifest(folder, PASS, files=tuple(files))], loaded)
+    load_rows(output, [Manifest(folder, PASS, SPEC, files=tuple(files))], loaded)
     assert contents(loaded) == before
 
 
 def test_keys_on_disk_stay_apart_where_their_hashes_collide(tmp_path, monkeypatch):
     monkeypatch.setattr(buckets, "_hashes", lambda keys, _: keys.ids // np.uint64(50) << np.uint64(28))
     table, keys = (
-        Tables(capped(tmp_path), may_spill=True)[0],
+        Tables.of(capped(tmp_path), may_spill=True)[0],
         make_keys(np.arange(800) // 2 * 2, np.arange(800) % 2),
     )
     for _ in range(3):
@@ -91,7 +92,7 @@ def test_keys_on_disk_stay_apart_where_their_hashes_collide(tmp_path, monkeypatc
 
 
 def test_weights_on_disk_that_are_not_finite_are_found(tmp_path):
-    tables = Tables(capped(tmp_path), may_spill=True)
+    tables = Tables.of(capped(tmp_path), may_spill=True)
     push(tables, make_keys([1, 2]))
     tables[0].records["weights"][1] = np.nan
     tables[0].spill(np.arange(2, dtype=np.int32))
@@ -102,12 +103,12 @@ def test_a_full_disk_and_a_missing_folder_name_the_setting(tmp_path, monkeypatch
     with pytest.raises(
         UserError, match=r"embedding.spill_path: cannot make a file in .*absent: No such file"
     ):
-        Tables(capped(tmp_path / "absent"), may_spill=True)
+        Tables.of(capped(tmp_path / "absent"), may_spill=True)
 
     def full(*_):
         raise OSError(errno.ENOSPC, "No space left on device")
 
-    tables = Tables(capped(tmp_path), may_spill=True)
+    tables = Tables.of(capped(tmp_path), may_spill=True)
     monkeypatch.setattr(os, "pwrite", full)
     with pytest.raises(
         Failure, match=r"embedding.spill_path: cannot keep keys in .*No space left.*Make room"
@@ -127,7 +128,7 @@ def test_a_read_that_fails_is_an_error_whether_or_not_it_was_asked_for_first(tmp
 def test_any_number_of_threads_gives_the_same_bits(tmp_path, monkeypatch):
     count, used = table_module._count, set()
     monkeypatch.setattr(table_module, "_count", lambda *args: (used.add(threading.get_ident()), count(*args)))
-    servers = [Tables(capped(tmp_path), threads=threads) for threads in (1, 2, 5)]
+    servers = [Tables.of(capped(tmp_path), threads=threads) for threads in (1, 2, 5)]
     train(servers, np.random.default_rng(0), 0, steps=3, size=90_000)
     assert len(used) > 2
     keys, read = make_keys(range(60_000), 1), set()

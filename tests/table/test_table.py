@@ -23,7 +23,7 @@ def pairs(keys: Keys) -> list[tuple[int, int]]:
 @pytest.mark.parametrize(("seed", "universe"), [(0, 900), (1, 1300), (2, 20_000)])
 def test_any_mix_of_pushes_and_deletions_agrees_with_a_dict(seed, universe):
     rng = np.random.default_rng(seed)
-    table = Tables(make_config(optimizer={"name": "sgd"}, init_range=0, bounds=(-1e6, 1e6)))[0]
+    table = Tables.of(make_config(optimizer={"name": "sgd"}, init_range=0, bounds=(-1e6, 1e6)))[0]
     everyone = make_keys(
         np.repeat(rng.integers(0, 2**64, universe // 2, np.uint64), 2), np.arange(universe) % 2
     )
@@ -58,7 +58,7 @@ def test_any_mix_of_pushes_and_deletions_agrees_with_a_dict(seed, universe):
 
 def test_keys_stay_apart_where_their_hashes_collide():
     """Among 400,000 keys, about 18 pairs share all 32 bits that the index holds."""
-    table, keys = Tables(make_config())[0], make_keys(np.arange(400_000))
+    table, keys = Tables.of(make_config())[0], make_keys(np.arange(400_000))
     rows = table.insert(keys)
     hashes = table._slots[table._slots > 0] >> 32
     assert len(np.unique(hashes)) < len(hashes)
@@ -71,7 +71,7 @@ def test_keys_stay_apart_where_their_hashes_collide():
 
 def test_ids_are_exact_over_all_64_bits():
     ids = [0, 2**53, 2**53 + 1, 2**63, 2**64 - 1]
-    tables = Tables(make_config())
+    tables = Tables.of(make_config())
     push(tables, make_keys(ids), shows=[1, 2, 3, 4, 5])
     assert {id_: row[0] for (_, id_), row in contents(tables).items()} == dict(
         zip(ids, range(1, 6), strict=True)
@@ -79,7 +79,7 @@ def test_ids_are_exact_over_all_64_bits():
 
 
 def test_a_lookup_creates_nothing_and_gives_zeros_and_a_fresh_state():
-    table = Tables(make_config())[0]
+    table = Tables.of(make_config())[0]
     rows = table.find(make_keys([7]))
     assert len(table) == 0
     assert table.gather(rows).tolist() == [[0] * 9]
@@ -88,7 +88,7 @@ def test_a_lookup_creates_nothing_and_gives_zeros_and_a_fresh_state():
 
 @pytest.mark.parametrize("admit_after", [1, 2])
 def test_two_pushes_that_both_found_a_key_absent_share_one_row(admit_after):
-    table, keys = Tables(make_config(admit_after=admit_after, admission_mb=1))[0], make_keys([7])
+    table, keys = Tables.of(make_config(admit_after=admit_after, admission_mb=1))[0], make_keys([7])
     rows = table.find(keys)
     for shows in np.array([[2], [1]], np.float32):
         table.push(keys, rows, Sums(np.zeros((1, 9), np.float32), shows, shows), RATES, 0)
@@ -96,7 +96,7 @@ def test_two_pushes_that_both_found_a_key_absent_share_one_row(admit_after):
 
 
 def test_shows_keep_counting_past_what_float32_can():
-    tables = Tables(make_config())
+    tables = Tables.of(make_config())
     push(tables, make_keys([7]), shows=2**24)
     push(tables, make_keys([7]))
     assert contents(tables)["a", 7][0] == 2**24 + 1
@@ -104,7 +104,7 @@ def test_shows_keep_counting_past_what_float32_can():
 
 def test_initial_weights_depend_only_on_seed_table_name_and_id():
     def initial(sparse, ids, seed=0):
-        tables = Tables(make_config(sparse, {"seed": seed}, init_range=0.5))
+        tables = Tables.of(make_config(sparse, {"seed": seed}, init_range=0.5))
         push(tables, make_keys(ids, sparse.index("a")), lr=1e-30)
         return np.array([row[3][:9] for _, row in sorted(contents(tables).items())])
 
@@ -117,7 +117,7 @@ def test_initial_weights_depend_only_on_seed_table_name_and_id():
 
 
 def test_a_frozen_table_counts_but_does_not_learn():
-    tables = Tables(make_config())
+    tables = Tables.of(make_config())
     push(tables, make_keys([1]))
     learned = contents(tables)["a", 1][3]
     push(tables, make_keys([1, 2]), clicks=1, day=5, lr=0)
@@ -126,7 +126,11 @@ def test_a_frozen_table_counts_but_does_not_learn():
 
 
 def test_a_nan_gradient_is_not_hidden_by_the_bounds():
-    tables, keys, one = Tables(make_config(optimizer={"name": "sgd"})), make_keys([1]), np.ones(1, np.float32)
+    tables, keys, one = (
+        Tables.of(make_config(optimizer={"name": "sgd"})),
+        make_keys([1]),
+        np.ones(1, np.float32),
+    )
     push(tables, make_keys([1, 2]))
     assert tables.finite()
     tables[0].push(keys, tables[0].find(keys), Sums(np.full((1, 9), np.nan, np.float32), one, one), RATES, 0)
@@ -134,7 +138,7 @@ def test_a_nan_gradient_is_not_hidden_by_the_bounds():
 
 
 def test_growing_keeps_the_rows_even_while_a_view_of_them_is_held():
-    tables = Tables(make_config())
+    tables = Tables.of(make_config())
     push(tables, make_keys(range(10)))
     before, view = contents(tables), tables[0].records
     push(tables, make_keys(range(10, 5000)))
@@ -143,7 +147,7 @@ def test_growing_keeps_the_rows_even_while_a_view_of_them_is_held():
 
 
 def test_tables_with_equal_settings_share_a_group():
-    layout = Layout(make_config(["a", {"name": "b", "dim": 4}, "c", {"name": "d", "table": "a"}]))
+    layout = Layout(make_config(["a", {"name": "b", "dim": 4}, "c", {"name": "d", "table": "a"}]).tables)
     assert layout.names == ("a", "b", "c")
     assert [(group.settings.dim, group.tables) for group in layout.groups] == [(9, (0, 2)), (4, (1,))]
 
@@ -159,7 +163,7 @@ import numpy as np, psutil
 from ps_trainer.table.shard import Tables, warm_up
 from tests.table.driving import make_config, make_keys, push
 warm_up(make_config())
-tables = Tables(make_config())
+tables = Tables.of(make_config())
 push(tables, make_keys(range(10_000)))
 before = psutil.Process().memory_info().rss
 for start in range(10_000, 2_000_000, 10_000):
@@ -172,6 +176,6 @@ print((peak * 1024 - before) / len(tables))
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux can grow memory in place")
 def test_a_key_costs_under_90_bytes_even_at_the_peak_of_growing(pytestconfig):
     warm_up(make_config())  # compiling takes memory too, so the child is to find the kernels cached
-    push(Tables(make_config()), make_keys([1]))
+    push(Tables.of(make_config()), make_keys([1]))
     printed = subprocess.check_output([sys.executable, "-c", GROW], cwd=pytestconfig.rootpath)
     assert 64 < float(printed) < 90

@@ -7,13 +7,12 @@ import numpy as np
 import pytest
 
 from ps_trainer.clock import Pass
-from ps_trainer.config.job import Choices
 from ps_trainer.data.rows import BadRow, Breakdown
 from ps_trainer.data.splits import Split
 from ps_trainer.store.snapshot import FileInfo
 from ps_trainer.table.keys import Keys
 from ps_trainer.wire.codec import TYPES, MalformedPacket, decode, encode
-from ps_trainer.wire.messages import DONE, Assignment, EndPass, Probe, Pull, Report, Scored, Step
+from ps_trainer.wire.messages import DONE, Assignment, EndPass, Probe, Pull, Report, Saved, Scored, Step
 
 ODD_NAME = "données/part-\udcff\udc80.csv"
 
@@ -63,9 +62,8 @@ def test_the_sender_may_change_an_array_at_once_and_the_receiver_copies_nothing(
         -(2**63),
         b"\xff",
         [],
-        [FileInfo("a", 1, "b", "dense")],
+        [Saved([FileInfo("a", 1, "b", "dense")])],
         EndPass(Pass(0, 60, 60), 1),
-        Choices((2.0, math.inf), False),
         Probe(1, (-math.inf, math.nan)),
         Assignment(0, Split(ODD_NAME, 0, 1, 2, mixed_with=(Split("é", 0, 1, 2),)), DONE, (1, 2)),
         Report(1, {ODD_NAME: 2}, [BadRow(ODD_NAME, 3, "\ud83d\ude00 is not 😀")], None, None),

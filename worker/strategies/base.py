@@ -30,8 +30,8 @@ class Computation(ABC):
         self.lesson = Lesson(tuple(task.rates.trainable.tolist()), task.phase)
         self.hits: list[np.ndarray] = []  # for a retrieval model's recall, since the last report
         self.rate_shares = RateShares(config)
-        self._inputs = InputReader(task.baseline, config.regressions[0])
-        self._tally = Tally(config.data.label_names, config.regressions)
+        self._inputs = InputReader(task.baseline, config.dataset.regressions[0])
+        self._tally = Tally(config.dataset.label_names, config.dataset.regressions)
 
     @abstractmethod
     def batches_per_push(self, done: int) -> int:

@@ -8,12 +8,11 @@ from urllib.parse import unquote
 import numpy as np
 import xxhash
 
-from ps_trainer.config.data import DataSettings, SparseFeature
 from ps_trainer.config.problems import nearest
 from ps_trainer.data.cells.block import UNUSED, Block, Fault, rows_per_block
 from ps_trainer.data.cells.ids import AS_TEXT, TYPES, UNTYPED
-from ps_trainer.data.files import DEFAULTS
 from ps_trainer.errors import UserError
+from ps_trainer.spec import DataSpec, LabelSpec, SparseSpec
 
 # What a column of numbers must hold.
 FEATURE, CLASS, TARGET, WEIGHT = range(4)
@@ -42,18 +41,18 @@ COLUMN = np.dtype(
 class Columns:
     """A column may be read as numbers, as ids, as text to keep, or as several of these."""
 
-    def __init__(self, data: DataSettings, *, labelled: bool = True, regression: bool = False) -> None:
+    def __init__(self, data: DataSpec, *, labelled: bool = True) -> None:
         self.data = data
         self.labels = data.label_names if labelled else ()
         self.weight = data.weight if labelled else None
         by_name = {feature.name: feature for feature in data.sparse}
         self.parts = [
-            [by_name.get(name) or SparseFeature(name=name) for name in feature.cross] or [feature]
+            [by_name.get(name) or SparseSpec(name=name) for name in feature.cross] or [feature]
             for feature in data.sparse
         ]
         """For each sparse feature, the features that it crosses, or else only itself."""
         parts = [part for feature in self.parts for part in feature]
-        roles = (TARGET if each else CLASS for each in data.regressions(regression))
+        roles = (TARGET if each else CLASS for each in data.regressions)
         numbers = [(name, 1, role) for name, role in zip(self.labels, roles, strict=False)]
         numbers += [(self.weight, 1, WEIGHT)] if self.weight else []
         numbers += [(feature.column_name, feature.size, FEATURE) for feature in data.dense]
@@ -96,8 +95,7 @@ class Columns:
     @classmethod
     def as_ids(cls, names: Sequence[str], **keys: Any) -> "Columns":
         """Reads every named column as ids, when there is no config. The first is the label."""
-        sparse = tuple(SparseFeature.model_construct(name=name) for name in names)
-        data = DEFAULTS.model_copy(update={"label": names[:1], "sparse": sparse, **keys})
+        data = DataSpec(tuple(map(LabelSpec, names[:1])), sparse=tuple(map(SparseSpec, names)), **keys)
         return cls(data, labelled=False)
 
     def for_file(self, path: str) -> "Columns":
@@ -165,7 +163,7 @@ class Columns:
                 f'data: column "{name}" is read as {column["size"]} numbers and as {size}; pick one'
             )
 
-    def _add_id_rules(self, parts: list[SparseFeature]) -> None:
+    def _add_id_rules(self, parts: list[SparseSpec]) -> None:
         """Features that read ids from one column all get the rules that any of them sets."""
         self.table["type"] = AS_TEXT  # so that only the columns of features are warned of
         for part in parts:

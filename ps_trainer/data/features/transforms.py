@@ -5,7 +5,6 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from ps_trainer.config.data import SparseFeature
 from ps_trainer.data.cells import spellings
 from ps_trainer.data.cells.block import MAX_ROW_IDS, TEXT, Block, Fault
 from ps_trainer.data.cells.ids import UNTYPED, read_typed_id, xxh64
@@ -15,6 +14,7 @@ from ps_trainer.data.features.columns import Columns
 from ps_trainer.data.features.convert import Values, convert
 from ps_trainer.data.rows import BATCH_IDS, Rows
 from ps_trainer.errors import UserError
+from ps_trainer.spec import SparseSpec
 
 _MOST_CROSSED = 8 * BATCH_IDS  # of rows that have to be read in one piece
 _DOUBTS = {
@@ -118,7 +118,7 @@ class Features:
                     *_DOUBTS[found[column]],
                 )
 
-    def _missing_id(self, part: SparseFeature) -> int:
+    def _missing_id(self, part: SparseSpec) -> int:
         type_ = UNTYPED if part.buckets else int(self._columns[part.column_name]["type"])
         return id_of(part.missing, type_) if part.missing else 0
 

@@ -20,6 +20,7 @@ from ps_trainer.data.rows import too_many_bad
 from ps_trainer.data.sources.source import open_source
 from ps_trainer.data.waste import MOST_LINES
 from ps_trainer.errors import UserError
+from ps_trainer.spec import Dataset
 
 REJECTED = "_rejected"
 HELD_BYTES = 64 << 20
@@ -55,7 +56,7 @@ class Partitioner:
                 Columns.as_ids([self.time_column], columns=self.columns, escape=self.escape),
             )
             for number, file in enumerate(files):
-                with open_source(file, columns.data) as source:
+                with open_source(file, Dataset.of(columns.data)) as source:
                     if not source.is_blank:
                         log = (TableLog if source.table_format else TextLog)(source, columns)
                         self._spread(log, staging, f"part-{number:05}")

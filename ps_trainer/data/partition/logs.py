@@ -33,7 +33,7 @@ class TextLog:
     def times(self) -> Iterator[pa.Array]:
         """Yields the time column, a block at a time. A row that cannot be read has a null."""
         # A tokenizer rewrites what it reads, so the rows' own text comes from a second stream.
-        with open_source(self._source.file, self._columns.data) as twin:
+        with open_source(self._source.file, self._source.data) as twin:
             twin.stream.read(twin.text_start)
             waste = Waste(self._source.name)
             for block in formats.TEXT_FORMATS[self._kind].read(self._source, self._columns):

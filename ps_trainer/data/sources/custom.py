@@ -14,16 +14,16 @@ from contextlib import contextmanager
 from functools import cache
 from typing import IO, Any, BinaryIO, cast
 
-from ps_trainer.config.data import DataSettings
 from ps_trainer.data.files import DataFile
 from ps_trainer.data.sources.opening import local_copy
 from ps_trainer.data.sources.streams import from_pieces, pieces_of
 from ps_trainer.errors import UserError
+from ps_trainer.spec import Dataset
 from ps_trainer.storage import describe, redact
 
 
 @contextmanager
-def piped(file: DataFile, data: DataSettings) -> Iterator[BinaryIO]:
+def piped(file: DataFile, data: Dataset) -> Iterator[BinaryIO]:
     """Streams what `data.command` prints. If the command fails, the stream raises in place of ending."""
     command = data.command or ()
     with local_copy(file, data) as path, open(path, "rb") as content, tempfile.TemporaryFile() as errors:
@@ -54,7 +54,7 @@ def _end_of_stderr(errors: IO[bytes]) -> str:
     return f", saying:\n{text}" if text else ""
 
 
-def read_with_function(file: DataFile, data: DataSettings) -> Iterator[Any]:
+def read_with_function(file: DataFile, data: Dataset) -> Iterator[Any]:
     """Yields the batches that `data.reader` yields, or the one table that it returns."""
     function = find_reader(data.reader or "")
     with local_copy(file, data) as path:

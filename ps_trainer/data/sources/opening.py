@@ -8,23 +8,23 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, BinaryIO
 
-from ps_trainer.config.data import DataSettings
 from ps_trainer.data.files import DataFile
 from ps_trainer.errors import Failure, UserError
 from ps_trainer.outages import is_transient, retrying, unmounted
+from ps_trainer.spec import Dataset
 from ps_trainer.storage import describe, is_url, open_url, outage, redact
 
 _LOCAL_READ_BYTES, _REMOTE_READ_BYTES = 1 << 16, 1 << 20
 
 
-def open_file(file: DataFile, data: DataSettings) -> BinaryIO:
+def open_file(file: DataFile, data: Dataset) -> BinaryIO:
     if is_url(file.path):
         return io.BufferedReader(_RemoteFile(file, data), _REMOTE_READ_BYTES)
     return io.BufferedReader(_LocalFile(file, data), _LOCAL_READ_BYTES)
 
 
 @contextmanager
-def local_copy(file: DataFile, data: DataSettings) -> Iterator[str]:
+def local_copy(file: DataFile, data: Dataset) -> Iterator[str]:
     """Gives a path that a user's code can open. A remote file is downloaded, and deleted afterwards."""
     with open_file(file, data) as stream:
         if not is_url(file.path):
@@ -57,7 +57,7 @@ def changed(file: DataFile) -> UserError:
 class _OpenFile(io.RawIOBase):
     """A file on which each read is a request of its own, so that a failed read can be made again."""
 
-    def __init__(self, file: DataFile, data: DataSettings) -> None:
+    def __init__(self, file: DataFile, data: Dataset) -> None:
         self._file, self._options, self._position = file, data.storage_options, 0
         self._name, self._templates = redact(file.path), data.path
 
@@ -132,7 +132,7 @@ class _LocalFile(_OpenFile):
 
 
 class _RemoteFile(_OpenFile):
-    def __init__(self, file: DataFile, data: DataSettings) -> None:
+    def __init__(self, file: DataFile, data: Dataset) -> None:
         super().__init__(file, data)
         self._system, self._path = open_url(file.path, data.storage_options)
         # Unless it is told, fsspec opens pyarrow's HDFS files as streams to read from 0, and then seeks.

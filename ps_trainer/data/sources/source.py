@@ -9,7 +9,6 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import BinaryIO
 
-from ps_trainer.config.data import DataSettings
 from ps_trainer.data.files import DataFile
 from ps_trainer.data.sources.custom import piped
 from ps_trainer.data.sources.opening import open_file, unreadable
@@ -17,13 +16,14 @@ from ps_trainer.data.sources.signatures import table_format, unread_format
 from ps_trainer.data.sources.streams import HEAD_BYTES, decode
 from ps_trainer.errors import UserError
 from ps_trainer.outages import is_transient
+from ps_trainer.spec import Dataset
 from ps_trainer.storage import describe, redact
 
 
 @dataclass
 class Source:
     file: DataFile
-    data: DataSettings
+    data: Dataset
     start: int  # the split is the bytes [start, stop) of the file
     stop: int
     head: bytes  # the first bytes of the file, whichever split this is
@@ -86,9 +86,7 @@ def _line_counts(file: DataFile) -> dict[int, int]:
 
 
 @contextmanager
-def open_source(
-    file: DataFile, data: DataSettings, start: int = 0, stop: int | None = None
-) -> Iterator[Source]:
+def open_source(file: DataFile, data: Dataset, start: int = 0, stop: int | None = None) -> Iterator[Source]:
     with _naming_the_file(file.path), (piped if data.command else open_file)(file, data) as raw:
         source = Source(file, data, start, file.size if stop is None else stop, *decode(raw, data.encoding))
         if what := unread_format(source.head):

@@ -44,7 +44,7 @@ def read_sample(file: DataFile, label: str | None) -> Sample:
         sample = _of_table(source, kind) if source.table_format else _of_text(source, kind, {})
         others = list(_other_readings(source, kind))
     for keys in others:
-        with suppress(UserError), open_source(file, DEFAULTS.model_copy(update=keys)) as source:
+        with suppress(UserError), open_source(file, DEFAULTS.replace(**keys)) as source:
             sample = max(sample, _of_text(source, "csv", keys), key=lambda x: (len(x.columns) > 1, x.rows))
     if not sample.rows:
         raise UserError(

@@ -21,10 +21,10 @@ def sigmoid(logits: np.ndarray) -> np.ndarray:
     return 1 / (1 + np.exp(-logits))
 
 
-def to_scores(logits: np.ndarray, config: Config) -> np.ndarray:
+def to_scores(logits: np.ndarray, regressions: tuple[bool, ...]) -> np.ndarray:
     """A regression's output is its score."""
-    if any(config.regressions):
-        return np.ascontiguousarray(np.where(config.regressions, logits, sigmoid(logits)))
+    if any(regressions):
+        return np.ascontiguousarray(np.where(regressions, logits, sigmoid(logits)))
     return np.ascontiguousarray(sigmoid(logits))
 
 
@@ -32,7 +32,7 @@ class LabelLosses:
     """Several labels' losses add up. Where a label is unknown, it has none."""
 
     def __init__(self, config: Config) -> None:
-        labels, self._terms = config.data.labels, config.losses
+        labels, self._terms = config.data.label, config.losses
         self._weights = np.array([label.weight for label in labels], np.float32)
         self._are_alike = all(each.weight == 1 and not each.optional and not each.given for each in labels)
 

@@ -35,7 +35,7 @@ class Monitor:
     def __init__(self, config: Config, output: Output, job: str) -> None:
         self._config, self._output = config, output
         self._state = JobState(job, "running", since=time.time(), activity="starting")
-        self._state.timezone, self._state.regression = config.passes.timezone, config.regressions[0]
+        self._state.timezone, self._state.regression = config.passes.timezone, config.dataset.regressions[0]
         with contextlib.suppress(Failure):  # the job starts even if the events of earlier runs are unreadable
             earlier = JobState.read(output)
             self._state.events, self._state.event_counts = earlier.events, earlier.event_counts

@@ -118,7 +118,7 @@ def _rollback(status: Status) -> str | None:
 
 
 def _empty_features(passes: list[Summary]) -> str | None:
-    latest: Summary = next((each["features"] for each in reversed(passes) if each.get("features")), {})
+    latest: Summary = next((each["features"] for each in reversed(passes) if each["features"]), {})
     names = [name for name, own in latest.items() if own["empty"]]
     return f"gone empty: {', '.join(names)}" if names else None
 

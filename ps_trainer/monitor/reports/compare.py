@@ -2,12 +2,10 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from operator import attrgetter
 from typing import Any
 
 import numpy as np
 
-from ps_trainer.config import Config
 from ps_trainer.errors import DamageError, UserError
 from ps_trainer.monitor.reports import trend
 from ps_trainer.monitor.reports.screen import aligned
@@ -15,20 +13,20 @@ from ps_trainer.monitor.reports.status import read_status
 from ps_trainer.monitor.wording import Summary, decimal, pass_name, plural, printable
 from ps_trainer.store.donefile import Donefile
 from ps_trainer.store.output import Output
-from ps_trainer.store.snapshot import read_manifest
+from ps_trainer.store.snapshot import Manifest, read_manifest
 
 _HIGHER_IS_BETTER = ("auc", "pr_auc", "gauc", "gauc_by_rows", "ndcg", "mrr")
 _OF_CLASSES = ("auc", "logloss", "pr_auc", "gauc", "gauc_by_rows", "ndcg", "mrr")
 _OF_A_REGRESSION = ("rmse", "mae", "ndcg")
 # Student's t for a two-sided interval of 95%, by the number of blocks of passes.
 _T = dict(enumerate((12.706, 4.303, 3.182, 2.776, 2.571, 2.447, 2.365, 2.306, 2.262), start=2))
-_MUST_AGREE = ("data.group", "data.weight", "train.score")
+_MUST_AGREE = (("data", "group"), ("data", "weight"), ("train", "score"))
 
 
 def compare(outputs: Sequence[Output]) -> dict[str, Any]:
     """The JSON object of `compare --json`."""
-    runs, configs = _shared_passes(outputs), [_config(output) for output in outputs]
-    views = [_by_label(passes, config) for passes, config in zip(runs, configs, strict=True)]
+    runs, manifests = _shared_passes(outputs), [_last_manifest(output) for output in outputs]
+    views = [_by_label(passes, manifest) for passes, manifest in zip(runs, manifests, strict=True)]
     labels = [name for name in views[0] if all(name in view for view in views)]
     by_label = {name: _measure([view[name] for view in views]) for name in labels}
     main = by_label[labels[0]] if labels else _measure(runs)  # each run's first label, if they share none
@@ -39,7 +37,7 @@ def compare(outputs: Sequence[Output]) -> dict[str, Any]:
             run["labels"] = {name: each[number] for name, each in by_label.items()}
         described.append(run)
     first, last = ({key: each[key] for key in ("day", "pass")} for each in (runs[0][0], runs[0][-1]))
-    warnings = list(_warnings(runs, configs))
+    warnings = list(_warnings(runs, manifests))
     if not labels:
         firsts = ", ".join(next(iter(view)) or "unknown" for view in views)
         warnings.append(f"the runs share no label, so the first of each is compared: {firsts}")
@@ -84,10 +82,10 @@ def _shared_passes(outputs: Sequence[Output]) -> list[list[Summary]]:
     return [[each for each in passes if (each["start"], each["end"]) in shared] for passes in histories]
 
 
-def _by_label(passes: list[Summary], config: Config | None) -> dict[str, list[Summary]]:
-    """Only the config has the name of a run's single label."""
+def _by_label(passes: list[Summary], manifest: Manifest | None) -> dict[str, list[Summary]]:
+    """Only the spec has the name of a run's single label."""
     views = trend.by_label(passes)
-    return {config.data.label_names[0]: passes} if config and "" in views else views
+    return {manifest.spec.data.label_names[0]: passes} if manifest and "" in views else views
 
 
 def _measure(runs: list[list[Summary]]) -> list[dict[str, Any]]:
@@ -116,22 +114,24 @@ def judge_difference(by_pass: np.ndarray, rows: np.ndarray, higher_is_better: bo
     return {"difference": difference, "noise": noise, "significant": significant, "verdict": verdict}
 
 
-def _warnings(runs: list[list[Summary]], configs: list[Config | None]) -> Iterator[str]:
+def _warnings(runs: list[list[Summary]], manifests: list[Manifest | None]) -> Iterator[str]:
     """What makes the metrics of a run mean something else than those of the first."""
-    for number, (passes, config) in enumerate(zip(runs[1:], configs[1:], strict=True), 2):
+    for number, (passes, manifest) in enumerate(zip(runs[1:], manifests[1:], strict=True), 2):
         if unequal := sum(one["rows"] != other["rows"] for one, other in zip(runs[0], passes, strict=True)):
             yield f"run {number} scored other rows than run 1 in {plural(unequal, 'pass', 'passes')}"
-        for key in _MUST_AGREE if config and configs[0] else ():
-            own, first = (attrgetter(key)(each) or "not set" for each in (config, configs[0]))
+        if not manifest or not manifests[0]:
+            continue
+        for section, key in _MUST_AGREE:
+            own, first = (each.settings[section].get(key) or "not set" for each in (manifest, manifests[0]))
             if own != first:
-                yield f"{key} is {own} in run {number}, but {first} in run 1"
+                yield f"{section}.{key} is {own} in run {number}, but {first} in run 1"
     for number, passes in enumerate(runs, 1):
-        if seen := sum(each.get("seen_before", False) for each in passes):
+        if seen := sum(each["seen_before"] for each in passes):
             yield f"run {number} had a warm start that flatters {seen:,} of these passes"
 
 
-def _config(output: Output) -> Config | None:
+def _last_manifest(output: Output) -> Manifest | None:
     with suppress(DamageError):  # a running job may remove the checkpoint at any time
         if checkpoint := Donefile(output).last.checkpoint:
-            return Config.model_validate(read_manifest(output, checkpoint).config)
+            return read_manifest(output, checkpoint)
     return None

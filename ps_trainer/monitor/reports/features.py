@@ -13,7 +13,7 @@ _PASSES = 6
 
 def read_features(output: Output) -> dict[str, Any]:
     """The JSON object of `features --json`, as far as it comes from the last 1,000 passes."""
-    recorded = [each for each in read_status(output)["passes"] if each.get("features")]
+    recorded = [each for each in read_status(output)["passes"] if each["features"]]
     passes = [{key: each[key] for key in ("day", "pass", "rows", "features")} for each in recorded]
     return {"features": passes[-1]["features"] if passes else {}, "passes": passes, "files": None}
 

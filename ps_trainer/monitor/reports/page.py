@@ -99,7 +99,7 @@ def _slices(passes: Sequence[Summary]) -> Iterator[str]:
 
 
 def _features(passes: Sequence[Summary]) -> Iterator[str]:
-    if recorded := [each for each in passes if each.get("features")][-_PASSES:]:
+    if recorded := [each for each in passes if each["features"]][-_PASSES:]:
         rows = []
         for name, latest in recorded[-1]["features"].items():
             own = [each["features"].get(name, {}) | {"rows": each["rows"]} for each in recorded]

@@ -45,7 +45,7 @@ def read_status(output: Output, limit: int | None = 1000, *, brief: bool = False
     return {
         **{key: getattr(state, key) for key in SHOWN},
         "lag_minutes": _lag_minutes(state, trained_until),
-        "dump_lag_minutes": _lag_minutes(state, record.dump and record.dump.pass_.end),
+        "dump_lag_minutes": _lag_minutes(state, record.dump.pass_.end if record.dump else None),
         **{kind: _snapshot(getattr(record, kind)) for kind in ("checkpoint", "dump", "best")},
         "lr_factor": record.lr_factor,
         "last_rollback": _last_rollback(donefile),

@@ -45,7 +45,7 @@ class Batcher:
     def switch_to(self, model: ServedModel) -> None:
         """Called from another thread, which then also spends the time to unmap the old model's memory."""
         with self._scoring:
-            self._metrics.make_room(model.config)
+            self._metrics.make_room(model.spec.data)
             _old, self.model = self.model, model
 
     def score(self, read: Read) -> asyncio.Future[Answer]:
@@ -83,7 +83,7 @@ class Batcher:
 
     def _answer(self, model: ServedModel, batch: list[tuple[Request, asyncio.Future[Answer]]]) -> None:
         try:
-            counts = no_counts(model.config.data)
+            counts = no_counts(model.spec.data)
             scores = model.score_requests([request for request, _ in batch], counts)
             for row in np.flatnonzero(~np.isfinite(scores).all(axis=1))[:1]:
                 raise Rejection(422, f"row {row + 1}: the model gives it no finite score; check its numbers")

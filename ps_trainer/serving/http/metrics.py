@@ -10,9 +10,9 @@ import numpy as np
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 
 from ps_trainer.clock import end_timestamp
-from ps_trainer.config import Config
 from ps_trainer.metrics.features import FIRST_BUCKET, UNKNOWN
 from ps_trainer.serving.model import ServedModel
+from ps_trainer.spec import DataSpec
 
 _PREFIX = "ps_trainer_serve_"
 _ROUTES = {"predict": 0, "infer": 1, "other": 2}
@@ -61,18 +61,18 @@ class ServerMetrics:
         """Whether every scorer has a model."""
         return bool(self._loader["loads"])
 
-    def make_room(self, config: Config) -> None:
+    def make_room(self, data: DataSpec) -> None:
         """Gives the labels and features of the model that is served from now on their counters."""
-        labels = zip(config.data.label_names, config.regressions, strict=True)
+        labels = zip(data.label_names, data.regressions, strict=True)
         self._labels = {
             name: (_place(self._label_places, (name, regression)), _AMOUNTS if regression else _PROBABILITIES)
             for name, regression in labels
         }
-        self._features = {each.name: _place(self._feature_places, each.name) for each in config.data.sparse}
+        self._features = {each.name: _place(self._feature_places, each.name) for each in data.sparse}
         self._feature_rows = np.array(list(self._features.values()), np.intp)
 
     def count_load(self, model: ServedModel) -> None:
-        self._loader["pass_end"] = end_timestamp(model.dump.manifest.pass_.end, model.config.passes.timezone)
+        self._loader["pass_end"] = end_timestamp(model.dump.manifest.pass_.end, model.spec.timezone)
         self._loader["dump"], self._loader["loaded_at"] = model.name, time.time()
         self._loader["loads"] += 1
 

@@ -121,7 +121,7 @@ class Inference:
 
 def describe(name: str, model: ServedModel) -> dict[str, Any]:
     """The model's metadata. An input may come in another datatype than the one that is named here."""
-    columns, labels = model.requests.columns, model.config.data.label_names
+    columns, labels = model.requests.columns, model.spec.data.label_names
     inputs = [
         _metadata(column, "BYTES" if column in columns.id_names else "FP32", int(columns[column]["size"]))
         for column in columns.names

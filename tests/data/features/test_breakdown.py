@@ -25,7 +25,7 @@ FRAME = pd.DataFrame(
 
 
 def settings(**more):
-    return DataSettings(**{"path": "%Y%m%d%H", "label": "click", "sparse": ["user"]} | more)
+    return DataSettings(**{"path": "%Y%m%d%H", "label": "click", "sparse": ["user"]} | more).to_dataset()
 
 
 def read(path, data):

@@ -121,8 +121,12 @@ def test_a_cross_multiplies_weights_and_has_a_limit(tmp_path):
 
 
 def test_shorthands_survive_a_round_trip():
-    data = settings(
-        dense="I8..10", sparse=[3, "s08..s10", {"name": "C1..C2", "dim": 4}], columns=["y", "1..2"]
+    data = DataSettings(
+        path="unused",
+        label="y",
+        dense="I8..10",
+        sparse=[3, "s08..s10", {"name": "C1..C2", "dim": 4}],
+        columns=["y", "1..2"],
     )
     assert [feature.name for feature in data.dense] == ["I8", "I9", "I10"]
     assert [feature.name for feature in data.sparse] == ["3", "s08", "s09", "s10", "C1", "C2"]

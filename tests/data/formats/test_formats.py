@@ -172,7 +172,9 @@ def test_labels_are_zero_or_one(tmp_path, kind):
     result = read(path, settings_for(kind))
     assert [row.label for row in result.rows] == [1, 0, 0]
     assert all('column "y" holds' in bad.reason for bad in result.bad) and len(result.bad) == 2
-    assert [row.label for row in read(path, settings_for(kind), regression=True).rows] == [1, 0, -1, 2, 0.5]
+    assert [
+        row.label for row in read(path, settings_for(kind, label={"name": "y", "loss": "squared"})).rows
+    ] == [1, 0, -1, 2, 0.5]
     assert len(read(path, settings_for(kind), labels_optional=True).rows) == 5
 
 

@@ -36,14 +36,13 @@ def test_a_waiting_job_replaces_a_damaged_checkpoint_and_dump_while_it_holds_the
 
     def stop_once_repaired(original, *args):
         original(*args)
-        if not verify(site.output).damage or not (
-            site.records[-1].checkpoint.parent or site.records[-1].dump.parent
-        ):
+        last = site.records[-1] if site.records else None
+        if last and last.reason and not (last.checkpoint.parent or last.dump.parent):
             faults.stopping.set()
 
     console = site.train(
         Meanwhile(WAIT, 3, damage),
-        lambda: faults.wrap("passes.commit.committer:Committer.save_again", stop_once_repaired),
+        lambda: faults.wrap("passes.commit.committer:Committer.repair", stop_once_repaired),
         expect=143,
     )
     assert console.count("is damaged: its checksum") == 2

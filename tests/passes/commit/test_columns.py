@@ -42,7 +42,7 @@ def logits(config, arrays, known):
         shown = [each * (kind == 0 or name in known) for name, each in zip(names, drawn, strict=True)]
         return torch.tensor(np.hstack(shown), dtype=torch.float32)
 
-    schema, model = Schema.of(config), build_model(config).eval()
+    schema, model = Schema.of(config.spec), build_model(config.spec).eval()
     model.load_state_dict({name: torch.tensor(arrays[f"model/{name}"]) for name in model.state_dict()})
     dense, sparse = [each.name for each in config.data.dense], list(schema.sparse_dims)
     inputs = columns(dense, [1] * len(dense), 0), columns(sparse, schema.widths, 1)
@@ -52,7 +52,7 @@ def logits(config, arrays, known):
 
 
 def changed(old, new, arrays):
-    kept, _, whole = fit(old, new, arrays, DenseNet(new).initial, warm=False)
+    kept, _, whole = fit(old.spec, new.spec, arrays, DenseNet(new).initial, warm=False)
     assert whole
     return kept
 
@@ -83,6 +83,6 @@ def test_a_model_that_needs_the_new_feature_starts_that_layer_fresh_and_says_why
     old = configure(write_model_file(tmp_path, OWN_MODEL), **OLD)
     needy = OWN_MODEL.replace("return ", 'return batch.sparse["shop"][:, :1] + ')
     new = configure(write_model_file(tmp_path, needy, "needy.py"), **WIDER)
-    _, notes, whole = fit(old, new, trained(old), DenseNet(new).initial, warm=False)
+    _, notes, whole = fit(old.spec, new.spec, trained(old), DenseNet(new).initial, warm=False)
     assert not whole
     assert "cannot run on the old features (KeyError('shop'))" in "\n".join(notes)

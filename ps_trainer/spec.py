@@ -1,0 +1,151 @@
+"""What a stored model means: its features, labels, tables and net. Serving needs nothing else.
+
+Every manifest stores a `ModelSpec`, so the field names here are part of the format. The config only fills
+one in, and its keys may change freely. A default here means "nothing is done", and never changes.
+docs/config.md describes the fields under the config keys of the same names.
+"""
+
+from functools import cached_property
+from typing import Any, Literal, Self
+
+from msgspec import Struct, structs
+
+
+class FeatureSpec(Struct, frozen=True):
+    name: str
+    column: str | None = None
+    separator: str | None = None
+    brackets: bool = False
+
+    @property
+    def column_name(self) -> str:
+        return self.column or self.name
+
+
+class DenseSpec(FeatureSpec, frozen=True):
+    size: int = 1
+    missing: float = 0.0
+    log: bool = False
+
+
+class SparseSpec(FeatureSpec, frozen=True):
+    type: Literal["text", "number", "boolean", "time"] | None = None
+    weight_separator: str | None = None
+    missing: str | None = None
+    buckets: tuple[float, ...] = ()
+    cross: tuple[str, ...] = ()
+    table: str | None = None
+    pooling: Literal["sum", "mean"] = "sum"
+    sequence: int | None = None
+
+    @property
+    def table_name(self) -> str:
+        return self.table or self.name
+
+
+class LabelSpec(Struct, frozen=True):
+    name: str
+    optional: bool = False
+    given: str | None = None
+    weight: float = 1.0
+    losses: tuple[str, ...] = ("logloss",)  # the names of the terms of its loss
+
+    @property
+    def is_regression(self) -> bool:
+        """Whether the label is any number, and not one of two classes."""
+        return self.losses[0] == "squared"
+
+
+class DataSpec(Struct, frozen=True, dict=True):
+    """How the rows of a file or a request become labels and features."""
+
+    labels: tuple[LabelSpec, ...] = ()
+    dense: tuple[DenseSpec, ...] = ()
+    sparse: tuple[SparseSpec, ...] = ()
+    weight: str | None = None
+    keep: tuple[str, ...] = ()
+    group: str | None = None
+    slices: tuple[str, ...] = ()
+    missing_words: tuple[str, ...] = ()
+    format: str = "auto"
+    delimiter: str | None = None
+    escape: str | None = None
+    encoding: str | None = None
+    reader: str | None = None
+    command: tuple[str, ...] | None = None
+    columns: tuple[str, ...] | None = None
+    max_bad_rows: float = 0.01
+
+    @cached_property
+    def label_names(self) -> tuple[str, ...]:
+        return tuple(label.name for label in self.labels)
+
+    @cached_property
+    def regressions(self) -> tuple[bool, ...]:
+        return tuple(label.is_regression for label in self.labels)
+
+    @property
+    def breakdown(self) -> tuple[str, ...]:
+        """The columns that metrics are broken down by."""
+        return (self.group, *self.slices) if self.group else self.slices
+
+    @property
+    def row_width(self) -> int:
+        """The places that a row takes in a batch even if all its cells are empty."""
+        return sum(each.size for each in self.dense) + sum(each.sequence or 1 for each in self.sparse)
+
+    def replace(self, **changes: Any) -> Self:
+        return structs.replace(self, **changes)
+
+
+class Dataset(DataSpec, frozen=True):
+    """A `DataSpec`, and where its files lie and how they are sampled. These further fields are not stored."""
+
+    path: tuple[str, ...] = ()
+    storage_options: dict[str, Any] = {}
+    ready_marker: str | None = "_SUCCESS"
+    shuffle: bool = False
+    negative_rate: float = 1.0
+    split_mb: float = 8.0
+
+    @classmethod
+    def of(cls, data: DataSpec) -> Self:
+        """For files that a user names, outside a job."""
+        return cls(**structs.asdict(data))
+
+
+class TableSpec(Struct, frozen=True):
+    dim: int
+    dtype: Literal["float32", "float16"]
+    optimizer: str  # the name of the one whose state a checkpoint holds
+    click_weight: float
+    pretrained: bool  # whether a feature names an `init_from` for it
+
+
+class ModelSpec(Struct, frozen=True, dict=True):
+    data: DataSpec
+    tables: dict[str, TableSpec]  # by name, in the order in which features first use them
+    stats: tuple[float | Literal["inf"], ...]  # the half-lives; JSON has no number for infinity
+    name: str  # a built-in model, `file.py:Class` or `package.module:Class`
+    args: dict[str, Any]
+    phases: tuple[str, ...]
+    seed: int  # a model may draw constants when it is built
+    # These three make figures about the model mean the same outside the job as within it.
+    timezone: str  # of the names of its passes
+    threshold: float  # of precision and recall
+    batch_size: int  # a retrieval model's recall is among so many items
+
+    @cached_property
+    def half_lives(self) -> tuple[float, ...]:
+        """In passes, shortest first. A model without stats has none."""
+        return tuple(map(float, self.stats))
+
+    @property
+    def stats_inputs(self) -> list[str]:
+        return stats_inputs(self.half_lives)
+
+
+def stats_inputs(half_lives: tuple[float, ...]) -> list[str]:
+    """What a model gets of each feature's stats, in order."""
+    by_half_life = [f"{kind} {each}" for kind in ("shows", "rate") for each in half_lives]
+    return by_half_life + [f"residual {each}" for each in half_lives[:1]]

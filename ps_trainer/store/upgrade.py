@@ -1,0 +1,131 @@
+"""Turns what formats 1 and 2 stored into what the present format holds. No other module knows them.
+
+Each function takes one kind of stored thing as plain values, just after it is parsed. Nothing is rewritten
+on the disk. The defaults here are those of the release that wrote the data, so they must never follow the
+config's.
+"""
+
+import json
+from typing import Any
+
+import numpy as np
+
+from ps_trainer.metrics.recall import no_hits
+from ps_trainer.metrics.scorecard import to_json_array
+from ps_trainer.spec import ModelSpec
+
+Json = dict[str, Any]
+Arrays = dict[str, np.ndarray]
+
+
+def manifest(stored: Json) -> Json:
+    """Formats 1 and 2 stored the job's whole config, in dumps too, and the baseline within the state."""
+    if stored["version"] >= 3:
+        return stored
+    config, state = stored["config"], stored["state"]
+    spec = _spec(config)
+    baseline = state.get("baseline") or {"passes": 0, "sums": {}}
+    sums = [baseline["sums"].get(str(float(each)), [0.0] * 3) for each in spec["stats"]]
+    is_checkpoint = "steps" in state
+    return stored | {
+        "spec": spec,
+        "baseline": {"passes": baseline["passes"], "sums": sums},
+        "settings": config if is_checkpoint else {},
+        "state": _state(state, config) if is_checkpoint else {},
+    }
+
+
+def arrays(version: int, role: str, stored: Arrays, spec: ModelSpec) -> Arrays:
+    if version >= 3:
+        return stored
+    if role == "dense":
+        return _label_scale(stored, spec.data.regressions) | stored
+    if role == "tallies":
+        return _scorecard(stored, "day/") | _scorecard(stored, "pass/") | stored
+    if "about" in stored:  # a file of keys; those of format 1 have no stats
+        return stored | {"about": to_json_array({"half_lives": []} | json.loads(stored["about"].tobytes()))}
+    return stored
+
+
+def model_description(version: int, stored: Json) -> Json:
+    return stored if version >= 3 else {"towers": {}} | stored
+
+
+def summary(version: int, stored: Json) -> Json:
+    """The summary of one pass, from the history."""
+    return stored if version >= 3 else {"features": {}, "seen_before": False, "write_seconds": 0.0} | stored
+
+
+def _spec(config: Json) -> Json:
+    """A key that these formats left out while it was unset has that same default in the spec."""
+    data, train = config["data"], config["train"]
+    labels: list[Json] = [{"name": each} if isinstance(each, str) else each for each in data["label"]]
+    for label in labels:
+        label["losses"] = [term["name"] for term in label.get("loss") or train["loss"]]
+    return {
+        "data": data | {"labels": labels},
+        "tables": _tables(config),
+        "stats": config["embedding"].get("stats", []),
+        "name": config["model"]["name"],
+        "args": config["model"]["args"],
+        "phases": [phase["name"] for phase in train.get("phases", ())],
+        "seed": config["seed"],
+        "timezone": config["passes"]["timezone"],
+        "threshold": config["monitor"]["threshold"],
+        "batch_size": train["batch_size"],
+    }
+
+
+def _tables(config: Json) -> Json:
+    """A feature's own settings for its table were stored as the user wrote them, such as "Adam" or "8"."""
+    tables: dict[str, Json] = {}
+    for feature in config["data"]["sparse"]:
+        common = {"dtype": "float32", "pretrained": False} | config["embedding"]
+        table = tables.setdefault(feature["table"] or feature["name"], common)
+        table |= feature["embedding"] | ({"pretrained": True} if feature.get("init_from") else {})
+    for table in tables.values():
+        optimizer = table["optimizer"]
+        if isinstance(optimizer, dict):
+            optimizer = optimizer.get("name") or config["embedding"]["optimizer"]["name"]
+        table["optimizer"] = (optimizer or "adagrad").lower().replace("-", "_")
+        table["dim"], table["click_weight"] = int(float(table["dim"])), float(table["click_weight"])
+        table["dtype"] = table["dtype"].lower()
+    return tables
+
+
+def _state(state: Json, config: Json) -> Json:
+    if progress := state["unfinished"]:
+        progress = progress | {
+            "totals": _totals(progress["ledger"]),
+            "later": {name: _totals(each) for name, each in progress.get("later_phases", ())},
+            "plan_digest": progress["pin"],
+        }
+    known = {"optimizer": config["train"]["optimizer"]["name"], "guard_label": config["guard"].get("label")}
+    return {"seen_until": 0, "partitions": {}} | state | known | {"progress": progress}
+
+
+def _totals(totals: Json) -> Json:
+    positions = {str(split): position for split, position in totals["positions"]}
+    return {"label_sums": [0.0] * 3} | totals | {"positions": positions}
+
+
+def _label_scale(dense: Arrays, regressions: tuple[bool, ...]) -> Arrays:
+    """A net that learned its labels in their own units had no such layer. It gets one that does nothing."""
+    if not any(regressions):
+        return {}
+    return {
+        "model/label_scale.is_scaled": np.array(regressions) & ("model/label_scale.moments" in dense),
+        "model/label_scale.moments": np.array([[0.0], [1.0]]).repeat(len(regressions), axis=1),
+        "model/label_scale.batches": np.zeros(()),
+    }
+
+
+def _scorecard(tallies: Arrays, prefix: str) -> Arrays:
+    """What a scorecard and the tallies of its slices lack. Format 1 stored only the tally of all rows."""
+    if f"{prefix}rows" not in tallies:
+        return {}
+    index: Json = {"group": None, "halvings": 0, "ranked": [], "slices": {}, "features": []}
+    lacking = {"index": to_json_array(index), "group_sums": np.empty(0), "hits": no_hits()}
+    own = (name for name in tallies if name.startswith(prefix) and name.endswith("/rows"))
+    known = {name.removesuffix("rows") + "known": tallies[name] for name in own}
+    return {prefix + name: array for name, array in lacking.items()} | known
