@@ -56,7 +56,7 @@ class PassLoop:
         self._committer, self._cluster, self._monitor = committer, cluster, monitor
         self._stopping = cluster.supervisor.stopping
         self._holdout = holdout.HoldoutFiles(config)
-        self._awaited: tuple[str, float] | None = None  # data and since when, until that is announced
+        self._awaited: tuple[str, float] | None = None  # a wait for data that is not reported yet
 
     def run(self) -> None:
         try:
@@ -110,7 +110,7 @@ class PassLoop:
         self._awaited = what, since
 
     def _while_waiting(self) -> None:
-        """The job counts as waiting only once its save is committed."""
+        """Reports the wait once the last save is committed, and repairs damage meanwhile."""
         if self._committer.finish(_POLL_SECONDS):
             if self._awaited:
                 self._monitor.waiting(*self._awaited)
@@ -138,7 +138,7 @@ class PassLoop:
         return progress
 
     def _begin(self, plan: Plan) -> PassProgress:
-        """Takes up the pass of a provisional checkpoint, or begins a new one."""
+        """Continues the pass of a provisional checkpoint, or begins a new one."""
         if progress := self._state.progress:
             if progress.plan_digest != plan.digest():
                 raise GoBack(
@@ -151,7 +151,7 @@ class PassLoop:
         return progress
 
     def _await_save(self, outcome: Outcome) -> None:
-        """A save may overlap the training of the next pass, but not its end, which moves and deletes keys."""
+        """Waits for the previous pass's save, since ending this pass changes the keys that it writes."""
         if not self._committer.finish(0):
             self._monitor.working(outcome.pass_, "saving")
             with outcome.timing("save"):

@@ -55,7 +55,7 @@ class Outcome:
             "evicted": sum(server.evicted for server in self.usage),
             "memory_bytes": sum(server.memory_bytes for server in self.usage),
             **{f"{activity}_seconds": seconds for activity, seconds in self.seconds.items()},
-            "write_seconds": 0.0,  # beside training, and so known only later
+            "write_seconds": 0.0,  # filled in when the background write ends
             "published": self.published,
             "checkpointed": self.due.checkpoint,
             "skipped": self.skipped,

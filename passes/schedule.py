@@ -20,7 +20,7 @@ class Ending(NamedTuple):
 
 
 def passes_from(settings: PassSettings, minute: int | None) -> Iterator[Pass]:
-    """The passes from a minute on. From a minute between two passes, the first is the rest of that one."""
+    """The passes from a minute on. If the minute lies within a pass, the first is the rest of that pass."""
     first, last = settings.span
     start = first if minute is None else max(minute, first)
     while last is None or start < last:
@@ -45,7 +45,7 @@ def due(settings: PassSettings, pass_: Pass) -> Due:
 
 
 def ending(start: int, end: int, zone: ZoneInfo) -> Ending | None:
-    """When the clock has left the minutes [start, end) for good. None if daylight saving skips them all."""
+    """The real time at which the wall-clock minutes [start, end) end. None if daylight saving skips them."""
     for minute in reversed(range(start, end)):
         wall = to_datetime(minute)
         first, second = _unix_time(wall, zone, fold=0), _unix_time(wall, zone, fold=1)

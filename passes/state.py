@@ -48,9 +48,9 @@ class TrainerState:
     guard: GuardState = field(default_factory=GuardState)
     best_holdout: dict[str, Any] | None = None
     passes_since_best: int = 0
-    seen_until: int = 0  # the minute up to which the model of a warm start had learned
+    seen_until: int = 0  # the minute up to which the warm start's source was trained
     progress: PassProgress | None = None
-    partitions: TrainedPartitions = field(default_factory=dict)  # those that still take late files
+    partitions: TrainedPartitions = field(default_factory=dict)  # those whose late files are still trained
     # A checkpoint stores the fields above, and the donefile's record the two below.
     finished: Pass | None = None  # the last whole pass, if there was one since the restore
     rollbacks: int = 0  # since the last healthy pass

@@ -95,7 +95,7 @@ def _compare_tables(old: ModelSpec, new: ModelSpec) -> list[str]:
 
 
 def _has_moved(old: ModelSpec, new: ModelSpec) -> bool:
-    """Whether a column changed its place while the total width stayed, and so could get others' weights."""
+    """Whether columns were reordered at the same total width, which would give them each other's weights."""
     for before, now in zip(_widths(old), _widths(new), strict=True):
         starts = [
             dict(zip(each, accumulate(each.values(), initial=0), strict=False)) for each in (before, now)

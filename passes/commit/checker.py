@@ -1,6 +1,6 @@
 """Reads back, in the background, the snapshots that the job builds on and that serving loads.
 
-Damage that is found while the servers still hold the weights costs nothing, since they can be saved again.
+A damaged snapshot can be written again as long as the servers still hold the weights.
 """
 
 import threading
@@ -20,7 +20,7 @@ from ps_trainer.store.snapshot import read_bytes, read_manifest
 T = TypeVar("T")
 
 SHARE_OF_TIME = 0.05
-# Each commit starts a round. Without one, the pause between two rounds grows with what they read.
+# Each commit starts a round of checks. In an idle job, the pause between rounds grows with their bytes.
 IDLE_SECONDS, IDLE_BYTES_PER_SECOND = 10.0, 1e6
 READ_PAUSES = (0, 1, 4)  # in seconds, before each attempt, so that a store that throttles can recover
 
@@ -40,7 +40,7 @@ class Checker:
         return not self.damaged.isdisjoint(self._in_use)
 
     def watch(self, in_use: dict[str, Ref]) -> None:
-        """Sets the snapshots to check. Call it before any is removed, or that would pass for damage."""
+        """Sets the snapshots to check. Call it before retention runs, or a removed one would look damaged."""
         self._in_use = in_use
         self._changed.set()
 
@@ -88,7 +88,7 @@ class Checker:
                     self._on_damage(str(error))
 
     def _read(self, folder: str, read: Callable[[], T]) -> T:
-        """A bad sector or a lost block looks like an outage, except that the store answers other requests."""
+        """A read that keeps failing while the store answers others is damage, such as a bad sector."""
         for pause in READ_PAUSES:
             time.sleep(pause)
             with suppress(OutageError):

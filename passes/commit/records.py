@@ -11,7 +11,7 @@ from ps_trainer.store.record import Record, Ref, Skip
 
 
 def after_passes(record: Record, state: TrainerState, config: Config) -> Record:
-    """Covers the passes that were finished since the record."""
+    """The record, extended over the passes that have finished since."""
     if not (pass_ := state.finished):
         return record
     return replace(
@@ -95,7 +95,7 @@ def leaving_out(record: Record, checkpoint: Ref | None, bad: Pass, reason: str, 
 
 def _reachable_skips(record: Record, pass_: Pass, config: Config) -> tuple[Skip, ...]:
     """A skip can be forgotten once no checkpoint from before it is retained."""
-    # Checkpoints are at most a day apart, and the chain of a retained one stays, as does the chain before.
+    # Checkpoints are at most a day apart. Retention keeps a checkpoint's chain, and the chain before it.
     oldest = pass_.end - max(config.retention.days, config.retention.checkpoints) * MINUTES_PER_DAY
     if record.best:
         oldest = min(oldest, record.best.pass_.end)

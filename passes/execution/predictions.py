@@ -18,7 +18,7 @@ def discard_predictions(output: Output, pass_: Pass, keep: int = 0) -> None:
 
 
 def _place(pass_: Pass) -> tuple[str, str]:
-    """A folder and a prefix. After a change of `passes.minutes`, two passes can have the same number."""
+    """The folder of a pass's files, and a prefix that tells apart passes of different lengths in it."""
     return f"predictions/{pass_.day}/{pass_.number:04d}", f"{to_datetime(pass_.start):%H%M}-"
 
 

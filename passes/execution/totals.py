@@ -21,9 +21,9 @@ class TaskTotals:
     bad_samples: list[BadRow] = field(default_factory=list)
     probe: Probe | None = None
     label_sums: list[float] = field(default_factory=lambda: [0.0] * 3)  # what the rows add to the baseline
-    # The rest describes how the work went, and is not kept in a checkpoint.
+    # The remaining fields measure throughput and staleness. Checkpoints do not store them.
     last_splits: dict[int, int] = field(default_factory=dict)  # by worker: the split of its latest push
-    workers: int = 1  # the most that the job had at any time
+    workers: int = 1  # the largest number of workers during the task
     worker_rows: Counter[int] = field(default_factory=Counter)
     worker_seconds: dict[int, float] = field(default_factory=dict)
     bytes_sent: int = 0

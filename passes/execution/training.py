@@ -43,7 +43,7 @@ class Training:
         self._has_noted_replay = False
 
     def start_from(self, state: TrainerState) -> None:
-        """After a restore, the splits that were trained last are no longer those of the weights."""
+        """Forgets the recently trained splits, which the restored weights may not have seen."""
         self._state = state
         self._trained: list[Split] = []  # the largest split of the last pass, and the largest since the probe
         self._probed: list[Split] = []  # the split that the last conclusive probe read
@@ -139,7 +139,7 @@ class Training:
             discard_predictions(self._output, pass_)
 
     def _score_sample(self, plan: Plan) -> TaskTotals:
-        """Scores the starts of some splits, and takes more of both until there are enough rows to judge."""
+        """Scores the first batches of some splits, and takes more until there are enough rows to judge."""
         config, pass_, splits = plan.config, plan.pass_, plan.splits
         least, batch_size = config.guard.min_rows, config.train.batch_size
         stride = math.ceil(len(splits) / _SAMPLE_SPLITS)

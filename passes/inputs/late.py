@@ -21,7 +21,7 @@ WATCHED_PARTITIONS = 24
 LEAST_PAUSE_SECONDS, MOST_PAUSE_SECONDS = 2.0, 300.0
 SHARE_OF_TIME = 0.004
 
-OnLate = Callable[[str, Pass], None]  # is told of files that will not be trained, and of their pass
+OnLate = Callable[[str, Pass], None]  # called with a warning about untrained files, and their pass
 
 
 class TrainedPartition(Struct, frozen=True, rename={"pass_": "pass"}):
@@ -72,7 +72,7 @@ class LateWarnings:
             self.look(minute)
 
     def look(self, minute: int) -> None:
-        """`minute` is the start of the next pass, which lists by itself the partitions that it takes from."""
+        """Checks the partitions that are too old to give late files to the pass that starts at `minute`."""
         began = time.monotonic()
         closed = [
             path for path, each in self._watched.items() if not each.takes_late_files(minute, self._data)
@@ -80,7 +80,7 @@ class LateWarnings:
         for path in closed[:-WATCHED_PARTITIONS]:
             del self._watched[path]
         for path in closed[-WATCHED_PARTITIONS:]:
-            # Old data may be cleared away, and a warning is not worth a failure.
+            # Users delete old data, and a failed listing must not fail the job just for a warning.
             with suppress(OSError, Failure), single_attempt():
                 self.warn(path, list_files(path, self._data))
         # Remote listings cost more, so they are taken less often.

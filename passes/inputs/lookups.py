@@ -1,4 +1,4 @@
-"""Asks the data's store what is there. Unlike fsspec's `exists`, nothing here takes an error for absence."""
+"""Looks up paths in the data's store. Unlike fsspec's `exists`, an error never counts as a missing file."""
 
 from collections.abc import Callable
 from typing import Any
@@ -19,7 +19,7 @@ def require_root(template: Template, data: DataSettings) -> None:
 
 
 def await_root(template: Template, data: DataSettings) -> None:
-    """A root that has vanished is a volume that was unmounted, and must not pass for an empty hour."""
+    """Waits for a root folder that has vanished: its volume was unmounted, and the hour is not empty."""
 
     def find(fs: Any, path: str) -> None:
         try:
@@ -36,7 +36,7 @@ def kind_of(url: str, data: DataSettings) -> str | None:
 
 
 def first_stored(urls: set[str], data: DataSettings) -> str | None:
-    """One listing for each parent folder, instead of one request for each name."""
+    """The first of the URLs that exists. Each parent folder is listed once, to save requests."""
     urls = {url.rstrip("/") for url in urls}
     for parent in sorted({url.rpartition("/")[0] for url in urls}):
         names = _ask_store(parent, data, lambda fs, path: fs.ls(path, detail=False)) or ()

@@ -28,7 +28,7 @@ logger = logging.getLogger("ps_trainer")
 LOCAL_POLL_SECONDS = 0.25
 REMOTE_POLL_SECONDS = 2.0
 
-OnWait = Callable[[str, float], None]  # is told what is awaited, and since when
+OnWait = Callable[[str, float], None]  # called with what is awaited, and since when
 
 
 class Arrival(NamedTuple):
@@ -54,7 +54,7 @@ class Partitions:
         self._data, self._late = config.data, LateWarnings(config.data, on_late)
         self._templates = [Template(path) for paths, _ in _paths_with_spans(config) for path in paths]
         self._minute = self._first  # the start of the pass that is awaited, or that comes next
-        # What the pass under way takes from each partition, and what is known of these once it is trained.
+        # The files that the current pass reads from each partition, and the record of those trained so far.
         self._taken: dict[str, list[DataFile]] = {}
         self._trained: TrainedPartitions = {}
         self._sources: dict[str, str] = {}
@@ -91,7 +91,7 @@ class Partitions:
             if found is None:
                 return None
             ready.append(found)
-        # Listed only now, so that what landed while a later partition was awaited is trained too.
+        # Files are listed after all the waiting, so that those that landed meanwhile are trained too.
         self._taken, self._trained, self._sources, missing = {}, {}, {}, []
         for file, own in self._take_late_files(pass_.start, trained or {}):
             logger.info("%s landed after pass %s; pass %s trains it", file, own, pass_)
@@ -123,7 +123,7 @@ class Partitions:
         }
 
     def leave_out(self, pass_: Pass, trained: TrainedPartitions) -> TrainedPartitions:
-        """Replaces `wait` and `finish` for a pass that is left out. Its late files may have spoiled it."""
+        """Replaces `wait` and `finish` for a pass that is left out. Its late files are left out too."""
         self._taken, self._trained, self._minute = {}, {}, pass_.end
         for file, own in self._take_late_files(pass_.start, trained):
             logger.warning("%s landed after pass %s, and is left out with pass %s", file, own, pass_)
@@ -144,17 +144,17 @@ class Partitions:
         self._late.watch(path, partition)
 
     def _take_late_files(self, minute: int, trained: TrainedPartitions) -> list[tuple[str, Pass]]:
-        """Takes them for the pass that starts at this minute. Returns their names, and their own passes."""
+        """Adds late files to the pass that starts at this minute. Returns their names and own passes."""
         found = []
         for shown, partition in trained.items():
-            # A partition that data.path no longer leads to is let go.
+            # A partition that no template in data.path matches any more is forgotten.
             template = next(
                 (each for each in self._templates if redact(each.name(partition.start)) == shown), None
             )
             if not template or not partition.takes_late_files(minute, self._data):
                 continue
             path = template.name(partition.start)
-            # One that was skipped as overdue still needs its marker.
+            # A partition that was skipped as overdue is not read until it has its marker.
             is_ready = partition.sizes or kind_of(_ready_path(path, self._data), self._data)
             files = self._list_if_there(path) if is_ready else []
             if partition.was_rewritten(path, files):
@@ -166,7 +166,7 @@ class Partitions:
         return found
 
     def _list_if_there(self, path: str) -> list[DataFile]:
-        """Old data may be cleared away."""
+        """A partition that is gone has no files, since users delete old data."""
         with suppress(FileNotFoundError):
             return list_files(path, self._data)
         return []
@@ -207,7 +207,7 @@ class Partitions:
         deadline = partition.ending.time + data.overdue_minutes * 60
         announced = overdue = False
         while True:
-            # The time is read first: only what is absent after the deadline is overdue.
+            # The clock is read before the store, so a partition is overdue only if absent after its deadline.
             is_late = self._now() >= deadline
             if is_late and not overdue:
                 await_root(partition.template, data)

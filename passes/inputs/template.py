@@ -1,4 +1,4 @@
-"""A strftime template of partition names, and the ways in which one would repeat or lose rows."""
+"""A strftime template of partition names, with checks against templates that would repeat or lose rows."""
 
 import re
 from collections.abc import Sequence
@@ -50,7 +50,7 @@ class Template:
 
 
 def refuse_repeats(templates: Sequence[Template], span: MinuteRange, minutes: int) -> None:
-    """No two partitions of the span may have one name, for its rows would be trained twice."""
+    """Refuses a template that gives two partitions one name, since their rows would be trained twice."""
     seen: dict[str, tuple[Template, int]] = {}
     # Each partition of one day is tried, then one a day for a year. If any name repeats, one of these does.
     second_day, second_year = span.start + MINUTES_PER_DAY, span.start + 367 * MINUTES_PER_DAY

@@ -39,7 +39,7 @@ class ClusterSettings(Section):
     max_restarts: NonNegativeInt = 5
     """The job fails after so many restarts without a commit in between."""
     stall_seconds: PositiveFloat = 900
-    """A role is restarted if a model, a reader or a store takes so long over a call. Waiting is no stall."""
+    """A process is restarted if one call to a model, a reader or a store takes longer than this."""
     outage_minutes: NonNegativeFloat = 60
     """How long the job waits for a store that is away, or for a host that it cannot do without."""
     min_workers: PositiveInt = 1
@@ -57,7 +57,7 @@ class ClusterSettings(Section):
     transport: Literal["rpc", "zmq"] = "rpc"
     """What carries the calls: torch RPC, or ZeroMQ, which can keep others out and needs the extra `zmq`."""
     secret_file: str | None = Field(None, min_length=1)
-    """With `zmq`, a file of 32 random bytes or more. Only who has them can connect, or read the traffic."""
+    """With `zmq`, a file of 32 random bytes or more. Only its holders can connect or read the traffic."""
 
     @property
     def is_elastic(self) -> bool:

@@ -109,7 +109,7 @@ class DataSettings(Section):
     partition_minutes: PositiveInt = 60
     """Data per partition. It divides `passes.minutes`."""
     ready_marker: str | None = "_SUCCESS"
-    """The file that says a partition is whole. With null, it is once it exists and its interval is over."""
+    """The file that marks a partition as ready. With null, it is ready once it exists and its time is over."""
     on_missing: Literal["wait", "skip", "fail"] = "wait"
     """What to do about a partition that is overdue."""
     overdue_minutes: NonNegativeFloat = 60
@@ -153,7 +153,7 @@ class DataSettings(Section):
     shuffle: bool = False
     """Mixes the rows of all of a pass's files, by `seed`."""
     negative_rate: float = Field(1.0, gt=0, le=1)
-    """The share of negative rows to train on. Each that is kept weighs as much as those it stands for."""
+    """The share of negative rows to train on. Those kept are weighted to make up for the rest."""
     split_mb: PositiveFloat = 8
     """Files are cut into splits of about this size, which workers take one at a time."""
 

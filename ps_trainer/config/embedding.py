@@ -9,6 +9,7 @@ from pydantic import (
     NonNegativeFloat,
     PositiveFloat,
     PositiveInt,
+    WithJsonSchema,
     field_serializer,
     field_validator,
     model_validator,
@@ -17,7 +18,7 @@ from pydantic import (
 from ps_trainer.config.section import Section
 
 FLOAT16_MAX = 65504
-HalfLife = Annotated[float, Field(ge=0.1, allow_inf_nan=True)]
+HalfLife = Annotated[float, Field(ge=0.1, allow_inf_nan=True), WithJsonSchema({"type": ["number", "string"]})]
 
 
 class SparseOptimizer(Section):

@@ -120,7 +120,7 @@ class HoldoutSettings(Section):
     path: str | None = None
     """A file or folder of labelled rows, scored after each pass and never trained on."""
     metric: Literal["auc", "logloss", "rmse"] = "logloss"
-    """What `keep_best` and `patience` go by."""
+    """The metric that `keep_best` and `patience` compare."""
     keep_best: bool = False
     """Checkpoints each best pass so far, and keeps that checkpoint."""
     patience: PositiveInt | None = None

@@ -5,9 +5,7 @@ from datetime import datetime
 from typing import Any
 
 from ps_trainer.clock import Pass
-
-Summary = dict[str, Any]
-"""What the pass loop records of one pass, as `status --json` lists it."""
+from ps_trainer.store.history import Summary
 
 PHASES = {"wait": "waiting for data", "train": "reading and training", "save": "saving"}
 """Where a pass's time goes. A summary has each phase's time as `<phase>_seconds`."""
@@ -25,7 +23,7 @@ def decimal(value: float | None, places: int = 4) -> str:
 
 
 def percent(share: float | None) -> str:
-    """Only none is 0%, since a rare feature must not look empty."""
+    """Only an exact zero is shown as 0%, since a rare feature must not look empty."""
     return "-" if share is None else "<0.1%" if 0 < share < 0.001 else f"{share:.1%}"
 
 

@@ -96,7 +96,7 @@ def _hits(model: ServedModel, rows: Rows) -> np.ndarray:
 
 
 def _sample(batches: Iterable[Rows], draws: np.random.Generator) -> Rows | None:
-    """Rows from all over the files, which may be sorted. Each draws a number, and the lowest ones stay."""
+    """A uniform sample, since files may be sorted: each row draws a number, and the lowest are kept."""
     parts, lots, highest = list[Rows](), np.empty(0), 1.0
 
     def excess() -> float:

@@ -22,7 +22,7 @@ Change = tuple[Keys, np.ndarray | None]  # keys with their values, or with None 
 
 
 class Layer:
-    """What some changes add up to, for one group of tables. Its deletions apply before its keys."""
+    """The net effect of one or more snapshots on a group of tables. Deletions apply before keys."""
 
     def __init__(self, width: int, *, is_bottom: bool, memory: Memory) -> None:
         self.rows, self.memory = RowMap(width, memory=memory), memory

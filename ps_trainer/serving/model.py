@@ -22,7 +22,7 @@ from ps_trainer.table.stats import InputReader, count_width
 
 
 class LoadedDump(NamedTuple):
-    """If its tables are shared, pickling it hands them to another process without a copy."""
+    """A dump's contents. If its tables lie in shared memory, pickling it does not copy them."""
 
     manifest: Manifest
     files: ModelFiles

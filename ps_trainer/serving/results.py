@@ -80,7 +80,7 @@ def _conformed(table: pa.Table, schema: pa.Schema) -> pa.Table:
 def _cast_exactly(values: pa.ChunkedArray, column: pa.Field) -> pa.ChunkedArray:
     with suppress(pa.ArrowException):
         cast = values.cast(column.type)
-        if cast.cast(values.type).equals(values):  # or the text 007 would become 7
+        if cast.cast(values.type).equals(values):  # a lossy cast would turn the text 007 into 7
             return cast
     raise UserError(
         f'column "{column.name}" holds {column.type} in one file and {values.type} in another; '

@@ -16,7 +16,7 @@ _LISTED = 12
 
 
 def list_folders(output: Output) -> list[str]:
-    """The snapshot folders. A folder that is not named as ours are is a user's, and is left out."""
+    """The snapshot folders. Folders with other names belong to the user, and are left out."""
     return [f"{kind}/{name}" for kind in KINDS for name in output.list(kind) if FOLDER_NAME.fullmatch(name)]
 
 

@@ -16,6 +16,7 @@ _FOLDER = "metrics"
 _UPLOAD_SECONDS = 2.0
 
 Summary = dict[str, Any]
+"""What the pass loop records of one pass, as `status --json` lists it."""
 
 
 class History:

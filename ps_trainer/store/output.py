@@ -34,7 +34,7 @@ class Output:
 
     @cached_property
     def can_append(self) -> bool:
-        """False for a store, even one mounted as a folder. Only a writer may ask, since it is tried."""
+        """False for an object store, even a mounted one. Only a writer may ask, since finding out writes."""
         return self.disk is not None and self.request("write", "", self.disk.can_append)
 
     def path(self, name: str) -> str:
@@ -96,7 +96,7 @@ class Output:
         self.request("write", name, lambda: self._backend.sync(name))
 
     def request(self, verb: str, name: str, action: Callable[[], T], *expected: type[OSError]) -> T:
-        """Calls `action`, again if need be. Errors but the expected ones become a Failure without secrets."""
+        """Calls `action` with retries. An unexpected error becomes a Failure that quotes no secret."""
 
         def attempt() -> T:
             try:

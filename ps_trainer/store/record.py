@@ -148,7 +148,7 @@ def is_fused(line: bytes) -> bool:
 
 
 def may_be_ours(line: bytes, output_url: str) -> bool:
-    """Whether a bad line could be, or be the start of, one that this trainer wrote into that output."""
+    """Whether a bad line may be a whole or partial record that this trainer wrote into that output."""
     if _HEAD.search(line):
         return True
     start = _START.fullmatch(line.rstrip(b"\0"))

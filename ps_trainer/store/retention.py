@@ -40,7 +40,7 @@ def remove_unretained(
 
     whole = filter(is_whole, retained(output, donefile, settings, folders, is_whole))
     kept = with_ancestors(output, donefile, [*donefile.last.refs, *whole])
-    for folder in reversed(folders):  # Newest first, so that none is left without what it builds on.
+    for folder in reversed(folders):  # Newest first, so that no snapshot outlives its parent.
         if folder not in kept:
             try:
                 with single_attempt():
@@ -56,7 +56,7 @@ def retained(
     folders: list[str],
     is_whole: Callable[[Ref], bool] = bool,
 ) -> list[Ref]:
-    """The snapshots that the settings keep, without those that these build on."""
+    """The snapshots that the settings keep, not counting their parents."""
     dumps = (dump for dump, _ in groupby(record.dump for record in donefile.newest_first()) if dump)
     independent = filter(is_whole, _earlier_chains(output, donefile, folders))
     return [

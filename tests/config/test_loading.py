@@ -9,7 +9,11 @@ from ps_trainer.config import load
 
 def test_only_five_keys_are_required(loaded):
     config = loaded()
-    assert (config.passes.minutes, config.data.label, config.train.strategy) == (60, ("click",), "async")
+    assert (config.passes.minutes, config.dataset.label_names, config.train.strategy) == (
+        60,
+        ("click",),
+        "async",
+    )
 
 
 def test_overrides_are_read_as_yaml_and_the_later_counts(loaded):
@@ -82,7 +86,7 @@ def test_the_environment_is_read_as_text_and_reaches_no_shell(loaded, monkeypatc
         "output=runs/${RUN}", "cluster.workers=${COUNT}", "model.args.n=${COUNT}", "data.label=$${X}"
     )
     assert config.output == f"{tmp_path}/runs/a: [b] $(touch x) ${{RUN}}"
-    assert (config.cluster.workers, config.model.args, config.data.label) == (5, {"n": 5}, ("${X}",))
+    assert (config.cluster.workers, config.model.args, config.dataset.label_names) == (5, {"n": 5}, ("${X}",))
     assert load(config) == config
 
 

@@ -26,7 +26,7 @@ VERSION_1 = {
 
 def test_a_state_file_of_version_1_is_read_and_written_with_the_same_keys(output):
     output.write("logs/state.json", json.dumps(VERSION_1).encode())
-    assert json.loads(JobState.read(output).encode()) == VERSION_1 | {"version": 2}
+    assert json.loads(JobState.read(output).encode()) == VERSION_1 | {"version": 3}
 
 
 @pytest.mark.parametrize(

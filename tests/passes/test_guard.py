@@ -1,4 +1,5 @@
 import pytest
+from msgspec import structs
 
 from passes.guard import Evidence, GuardState, judge
 from ps_trainer.config.passes import GuardSettings
@@ -52,6 +53,6 @@ def test_a_pass_that_drops_most_of_its_rows_is_unhealthy():
 
 
 def test_a_hold_ends_only_once_the_scores_were_seen_to_vary():
-    held = SEASONED._replace(held="the scores have collapsed")
+    held = structs.replace(SEASONED, held="the scores have collapsed")
     assert judge(GuardSettings(), held, evidence(), 0).state.held
     assert not judge(GuardSettings(), held, evidence(after=Probe(32, (0.1, 0.2))), 0).state.held

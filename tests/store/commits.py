@@ -44,7 +44,9 @@ def snapshot(
 ) -> Ref:
     folder = fresh_folder(kind, hour(number))
     info = write_arrays(output, folder, "dense.safetensors", {"w": np.full(size, number)}, role="dense")
-    return write_manifest(output, Manifest(folder, hour(number), SPEC, parent, (info,)))
+    return write_manifest(
+        output, Manifest(folder, hour(number), SPEC, parent, (info,), settings={"retention": {}})
+    )
 
 
 class Writer:

@@ -64,7 +64,7 @@ def test_the_first_five_fields_serve_a_paddlerec_script(local):
     assert fields[:5] == ["20240101", "1700000000", f"{local.url}/{checkpoint.path}", "2", "5"]
     assert Path(fields[2], "manifest.json").is_file()
     details = json.loads(fields[5])
-    assert (details["version"], details["sequence"], details["kind"]) == (2, 2, "pass")
+    assert (details["version"], details["sequence"], details["kind"]) == (3, 2, "pass")
     assert details["checkpoint"]["path"] == checkpoint.path
     assert (len(fields), stated) == (7, xxhash.xxh3_64_hexdigest("\t".join(body).encode()))
 
@@ -188,8 +188,8 @@ def test_another_trainers_donefile_is_refused_and_nothing_is_written(either, dat
 
 
 def test_a_newer_format_is_refused_even_as_the_last_line(either):
-    either.write("donefile.txt", ONE + b'20240101\t0\t\t0\t2\t{"version":3,"new":1}\tother checksum\n')
-    with pytest.raises(UserError, match=r"format version 3.*upgrade"):
+    either.write("donefile.txt", ONE + b'20240101\t0\t\t0\t2\t{"version":99,"new":1}\tother checksum\n')
+    with pytest.raises(UserError, match=r"format version 99.*upgrade"):
         Donefile(either)
 
 

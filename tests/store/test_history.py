@@ -46,6 +46,6 @@ def test_a_torn_line_spoils_no_other(either):
 
 
 def test_a_newer_format_is_refused(local):
-    local.write("metrics/20240101.jsonl", b'{"version": 3}\n')
-    with pytest.raises(UserError, match="format version 3"):
+    local.write("metrics/20240101.jsonl", b'{"version": 99}\n')
+    with pytest.raises(UserError, match="format version 99"):
         History(local).read(None)

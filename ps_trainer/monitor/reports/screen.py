@@ -50,7 +50,7 @@ def evaluation_screen(metrics: Summary) -> str:
 
 
 def pass_table(passes: Sequence[Summary], regression: bool) -> list[list[str]]:
-    """A header, and then one row for each pass and label. What is about the pass stands in its first row."""
+    """A header, and then one row for each pass and label. The pass's own figures stand in its first row."""
     labels = trend.by_label(passes)
     keys = list(
         dict.fromkeys(key for own in labels.values() for key in trend.quality_metrics(own, regression))

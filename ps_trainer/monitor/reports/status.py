@@ -56,7 +56,7 @@ def read_status(output: Output, limit: int | None = 1000, *, brief: bool = False
 
 
 def _true_state(output: Output) -> JobState:
-    """A killed job leaves a state file that says it runs, so the lease decides whether it is alive."""
+    """The job's state. The lease decides whether it is alive, since a killed job's file still says so."""
     state = JobState.read(output)
     if state.claims_to_run and not is_held(output):
         state = JobState.read(output)  # the job may have ended properly since the first read
