@@ -109,7 +109,7 @@ class DataSettings(Section):
     partition_minutes: PositiveInt = 60
     """Data per partition. It divides `passes.minutes`."""
     ready_marker: str | None = "_SUCCESS"
-    """The file that marks a partition as ready. With null, it is ready once it exists and its time is over."""
+    """The file that marks a partition as ready. With null, it is ready once its time is over."""
     on_missing: Literal["wait", "skip", "fail"] = "wait"
     """What to do about a partition that is overdue."""
     overdue_minutes: NonNegativeFloat = 60

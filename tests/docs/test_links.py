@@ -8,8 +8,6 @@ import pytest
 ROOT = Path(__file__).parents[2]
 MANUAL = sorted(ROOT.glob("docs/**/*.md"))
 PAGES = [*sorted(ROOT.glob("*.md")), *MANUAL]
-STALE = {"docs/architecture.md"}  # pages whose links still name the manual's former pages
-TO_COME = {ROOT.resolve() / "CHANGELOG.md"}  # linked already, and not written yet
 
 
 def prose(page):
@@ -31,16 +29,14 @@ def links(page):
 
 
 def broken_links(page):
-    return [link for link, file, anchor in links(page) if file not in TO_COME and not resolves(file, anchor)]
+    return [link for link, file, anchor in links(page) if not resolves(file, anchor)]
 
 
 def resolves(file, anchor):
     return file.exists() and (not anchor or anchor in anchors(file))
 
 
-@pytest.mark.parametrize(
-    "name", [name for page in PAGES if (name := str(page.relative_to(ROOT))) not in STALE]
-)
+@pytest.mark.parametrize("name", [str(page.relative_to(ROOT)) for page in PAGES])
 def test_the_links_of_a_page_resolve(name):
     assert not broken_links(ROOT / name)
 

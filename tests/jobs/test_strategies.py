@@ -114,7 +114,7 @@ class PlainTable:
 
 
 class PlainStats:
-    """The stats as docs/tables.md defines them, from a list of all rows by pass."""
+    """The stats as docs/reference/tables.md defines them, from a list of all rows by pass."""
 
     def __init__(self, half_lives):
         self.half_lives, self.passes = half_lives, []
