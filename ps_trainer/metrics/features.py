@@ -3,10 +3,10 @@
 from typing import Any
 
 import numpy as np
-from numba import njit
 
 from ps_trainer.data.features.transforms import id_of
 from ps_trainer.data.rows import NO_VALUE, Rows
+from ps_trainer.kernels import inlined, kernel
 from ps_trainer.spec import DataSpec
 
 # A feature's counts. From EMPTY on they are a histogram: the rows without a value, and then values by hash.
@@ -66,12 +66,12 @@ def share(part: float, whole: float = 1) -> float | None:
     return float(f"{part / whole:.6g}") if whole else None
 
 
-@njit(inline="always")
+@inlined
 def _bucket(value: np.uint64) -> np.uint64:
     return np.uint64(FIRST_BUCKET) + ((value * _SPREAD) >> np.uint64(64 - _BUCKET_BITS))
 
 
-@njit(nogil=True, cache=True)
+@kernel
 def _count_ids(
     ids: np.ndarray,
     offsets: np.ndarray,
@@ -96,7 +96,7 @@ def _count_ids(
         feature = feature + one if feature + one < features else np.uint64(0)
 
 
-@njit(nogil=True, cache=True)
+@kernel
 def _count_numbers(bits: np.ndarray, empty: np.ndarray, features: np.ndarray, counts: np.ndarray) -> None:
     """`features` says whose each column is. The numbers of a vector are all empty, or none."""
     for row in range(len(bits)):

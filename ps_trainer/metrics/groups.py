@@ -4,9 +4,9 @@ import math
 from typing import Any, NamedTuple
 
 import numpy as np
-from numba import njit
 
 from ps_trainer.data.rows import NO_VALUE
+from ps_trainer.kernels import allocating_kernel
 
 MOST_ROWS = 2_000_000
 
@@ -109,7 +109,7 @@ def _falling(scores: np.ndarray) -> np.ndarray:
     return np.where(scores < 0, bits, 0x7FFFFFFF - bits).astype(np.int64)
 
 
-@njit(nogil=True, cache=True, error_model="numpy")
+@allocating_kernel
 def _rank(
     groups: np.ndarray,
     slices: np.ndarray,
@@ -129,7 +129,7 @@ def _rank(
             start = stop
 
 
-@njit(nogil=True, cache=True, error_model="numpy")
+@allocating_kernel
 def _add_group(labels: np.ndarray, scores: np.ndarray, weights: np.ndarray, sums: np.ndarray) -> None:
     """Rows of equal score count as the mean over all their orders."""
     positives = negatives = area = gain = reciprocal_rank = 0.0

@@ -3,7 +3,8 @@
 import math
 
 import numpy as np
-from numba import njit
+
+from ps_trainer.kernels import allocating_kernel, kernel
 
 # The sums of one label, each weighted by row.
 WEIGHT, LABEL, SCORE, SCORE_SQUARED, LOGLOSS, ERROR, ERROR_SQUARED = range(SUMS := 7)
@@ -18,7 +19,7 @@ BINS = 2 * LOGIT_LIMIT * BINS_PER_LOGIT
 _CLIP = float(np.finfo(np.float32).eps)  # log loss keeps scores this far from 0 and 1, as scikit-learn does
 
 
-@njit(nogil=True, cache=True, error_model="numpy")
+@kernel
 def count(
     labels: np.ndarray,
     scores: np.ndarray,
@@ -59,7 +60,7 @@ def count(
                 bins[column, index, SCORES] += weight * score
 
 
-@njit(nogil=True, cache=True)
+@allocating_kernel
 def take_filled(bins: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The numbers of the bins that are in use, and what they held. They are left empty."""
     numbers, found = np.empty(len(bins), np.int32), 0
@@ -73,7 +74,7 @@ def take_filled(bins: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return numbers[:found], taken
 
 
-@njit(nogil=True, cache=True)
+@kernel
 def add_filled(bins: np.ndarray, numbers: np.ndarray, added: np.ndarray) -> None:
     for at, number in enumerate(numbers):
         for column in range(PER_BIN):

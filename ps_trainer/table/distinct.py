@@ -2,7 +2,8 @@
 
 import numpy as np
 
-from ps_trainer.table.intrinsics import AHEAD, add_scaled, allocating_kernel, kernel, prefetch
+from ps_trainer.kernels import allocating_kernel, kernel
+from ps_trainer.table.intrinsics import AHEAD, add_scaled, prefetch
 
 _SPREAD = np.uint64(0x9E3779B97F4A7C15)
 

@@ -11,7 +11,8 @@ from llvmlite import ir
 from numba import types
 
 from ps_trainer.config.embedding import FLOAT16_MAX
-from ps_trainer.table.intrinsics import AHEAD, intrinsic, kernel, prefetch
+from ps_trainer.kernels import intrinsic, kernel
+from ps_trainer.table.intrinsics import AHEAD, prefetch
 from ps_trainer.table.keys import GOLDEN, mix
 
 _DROPPED_BITS = 13  # of a float32's fraction

@@ -9,7 +9,8 @@ In every kernel, `stored` is the key columns of the table's rows.
 
 import numpy as np
 
-from ps_trainer.table.intrinsics import AHEAD, inlined, kernel, prefetch
+from ps_trainer.kernels import called, inlined, kernel
+from ps_trainer.table.intrinsics import AHEAD, prefetch
 from ps_trainer.table.keys import GOLDEN, Keys, mix
 
 ABSENT = -1
@@ -60,7 +61,7 @@ def _holds(stored: Keys, row: int, keys: Keys, i: int) -> bool:
     return (stored.ids[at] == keys.ids[i]) & (stored.tables[at] == keys.tables[i])
 
 
-@kernel
+@called
 def _place_of(slots: np.ndarray, stored: Keys, keys: Keys, i: int) -> np.uint64:
     """The slot of key `i`, or else the empty one where it belongs."""
     hash_ = _hash(keys, i)

@@ -1,25 +1,15 @@
-"""How the tables' kernels are compiled, and the few machine operations that Numba lacks."""
+"""The machine operations that the tables' kernels need and Numba lacks."""
 
 from typing import Any
 
 from llvmlite import ir
-from numba import extending, njit, types
+from numba import types
 from numba.core import cgutils
 
-intrinsic: Any = extending.intrinsic  # to a type checker, an intrinsic has one parameter too many
+from ps_trainer.kernels import intrinsic
 
 # How many keys ahead a kernel asks for memory, so that it has arrived when it is needed.
 AHEAD = 24
-
-# Never rename or move a class that a cached kernel takes, such as `Keys`. Numba's cache refers to it by name,
-# and a cache that an earlier version left behind would then fail to load.
-#
-# Most kernels allocate nothing, so they can do without reference counts, which would cost more than
-# the work on a key. There is no `fastmath`: a NaN has to stay one, for the guard to see it.
-_OPTIONS: dict[str, Any] = {"error_model": "numpy", "_nrt": False}
-kernel: Any = njit(nogil=True, cache=True, **_OPTIONS)
-inlined: Any = njit(inline="always", **_OPTIONS)
-allocating_kernel: Any = njit(nogil=True, cache=True)
 
 
 def as_constant(number: int) -> tuple[int, ...]:

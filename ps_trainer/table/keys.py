@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ps_trainer.table.intrinsics import allocating_kernel, inlined
+from ps_trainer.kernels import allocating_kernel, inlined
 
 # Stored checkpoints depend on this number and on `mix`, so neither may change.
 VIRTUAL_SHARDS = 1024

@@ -5,17 +5,10 @@ from typing import NamedTuple
 import numpy as np
 
 from ps_trainer.data.rows import Rows
+from ps_trainer.kernels import allocating_kernel, inlined, kernel
 from ps_trainer.spec import ModelSpec, SparseSpec
 from ps_trainer.table.distinct import distinct
-from ps_trainer.table.intrinsics import (
-    AHEAD,
-    add_scaled,
-    allocating_kernel,
-    as_constant,
-    inlined,
-    kernel,
-    prefetch,
-)
+from ps_trainer.table.intrinsics import AHEAD, add_scaled, as_constant, prefetch
 from ps_trainer.table.keys import Keys, Sums, server_of
 from ps_trainer.table.layout import Layout
 from ps_trainer.table.stats import PENDING
@@ -185,7 +178,8 @@ def _sort(
     for key in range(len(ids)):
         buckets[key] = np.int64(group_of[tables[key]]) * servers + np.int64(server_of(ids[key], servers))
         starts[buckets[key] + 1] += 1
-    starts = np.cumsum(starts)
+    for bucket in range(groups * servers):
+        starts[bucket + 1] += starts[bucket]
     free, moved = starts.copy(), np.empty(len(ids), np.uint32)
     sorted_ids, sorted_tables = np.empty_like(ids), np.empty_like(tables)
     for key in range(len(ids)):
@@ -284,7 +278,7 @@ def _soon(places: np.ndarray, at: int) -> np.int64:
     return _place(places, min(at + AHEAD, len(places) - 1))
 
 
-@kernel
+@inlined
 def _scale(id_weights: np.ndarray | None, at: int, divisor: int) -> np.float32:
     scale = np.float32(1) if id_weights is None else id_weights[np.uint64(at)]
     return scale / np.float32(divisor) if divisor > 1 else scale

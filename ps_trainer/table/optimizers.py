@@ -8,7 +8,8 @@ from typing import NamedTuple
 import numpy as np
 
 from ps_trainer.config.embedding import TableSettings
-from ps_trainer.table.intrinsics import AHEAD, add_scaled, as_constant, clip, inlined, kernel, prefetch
+from ps_trainer.kernels import inlined, kernel
+from ps_trainer.table.intrinsics import AHEAD, add_scaled, as_constant, clip, prefetch
 
 _ZERO, _ONE = np.float32(0), np.float32(1)
 _SGD, _ADAGRAD, _ADAGRAD_ELEMENTWISE, _ADAM, _FTRL = range(5)

@@ -6,8 +6,9 @@ from typing import Any
 import numpy as np
 
 from ps_trainer.errors import Failure
+from ps_trainer.kernels import kernel
 from ps_trainer.table import index
-from ps_trainer.table.intrinsics import AHEAD, as_constant, kernel, prefetch
+from ps_trainer.table.intrinsics import AHEAD, as_constant, prefetch
 from ps_trainer.table.keys import Keys
 from ps_trainer.table.system.memory import Pages
 

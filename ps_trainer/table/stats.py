@@ -10,8 +10,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ps_trainer.kernels import kernel
 from ps_trainer.spec import stats_inputs
-from ps_trainer.table.intrinsics import kernel
 
 # A key's counts: the pass count at its last update, its residual, then its shows and clicks by half-life.
 _STAMP, _RESIDUAL, _SHOWS = range(3)

@@ -8,10 +8,11 @@ from weakref import WeakSet
 import numpy as np
 
 from ps_trainer.config.embedding import TableSettings
+from ps_trainer.kernels import allocating_kernel, kernel
 from ps_trainer.table import halves
 from ps_trainer.table.bounds.admission import Admission
 from ps_trainer.table.index import ABSENT
-from ps_trainer.table.intrinsics import AHEAD, allocating_kernel, as_constant, kernel, prefetch
+from ps_trainer.table.intrinsics import AHEAD, as_constant, prefetch
 from ps_trainer.table.keys import GOLDEN, Keys, Sums, mix
 from ps_trainer.table.optimizers import Optimizer
 from ps_trainer.table.rowmap import RowMap, gather
@@ -263,8 +264,10 @@ def _absent(keys: Keys, rows: np.ndarray, shows: np.ndarray) -> tuple[np.ndarray
     for i in range(len(rows)):
         positions[count] = i  # and is overwritten if it is none of them, which avoids a branch
         count += np.uint64((rows[i] == ABSENT) & (shows[i] > 0))
-    found = positions[:count]
-    return found, Keys(keys.ids[found], keys.tables[found])
+    ids, tables = np.empty(count, np.uint64), np.empty(count, np.uint16)
+    for i in range(len(ids)):  # a loop compiles much faster than indexing by an array
+        ids[i], tables[i] = keys.ids[positions[i]], keys.tables[positions[i]]
+    return positions[:count], Keys(ids, tables)
 
 
 @kernel

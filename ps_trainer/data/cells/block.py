@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from ps_trainer.data.cells.intrinsics import inlined, padded
+from ps_trainer.data.cells.intrinsics import padded
+from ps_trainer.kernels import inlined
 
 if TYPE_CHECKING:
     import pyarrow as pa

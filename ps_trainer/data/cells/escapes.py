@@ -2,7 +2,8 @@
 
 import numpy as np
 
-from ps_trainer.data.cells.intrinsics import byte, inlined
+from ps_trainer.data.cells.intrinsics import byte
+from ps_trainer.kernels import inlined
 
 BACKSLASH = ord("\\")
 _ESCAPES = np.zeros(256, np.int64)

@@ -3,7 +3,7 @@
 import numpy as np
 
 from ps_trainer.data.cells.block import FLOAT, ROUNDED, SIGNED, TEXT, UNSIGNED, WEIGHTED, Fault
-from ps_trainer.data.cells.intrinsics import byte, called, inlined, int64, out_of_line, uint64, word
+from ps_trainer.data.cells.intrinsics import byte, int64, out_of_line, uint64, word
 from ps_trainer.data.cells.numbers import (
     DOT,
     MINUS,
@@ -15,6 +15,7 @@ from ps_trainer.data.cells.numbers import (
     which_word,
 )
 from ps_trainer.data.cells.spellings import PLAIN, parse_time, spelling_of
+from ps_trainer.kernels import called, inlined
 
 # A feature's `type`. Without one, ids are those of the type `text`, but a doubtful spelling is pointed out.
 TYPES = (None, "text", "number", "boolean", "time")

@@ -1,52 +1,31 @@
-"""How the reading kernels are compiled, and the few machine operations that Numba lacks.
+"""The machine operations that the parsers need and Numba lacks.
 
 Loads are up to PADDING bytes wide, so every text has that many spare bytes before it and after it.
 """
 
-import zlib
-from collections.abc import Callable
 from functools import reduce
-from pathlib import Path
 from typing import Any
 
 import numba
 import numpy as np
 from llvmlite import ir
-from numba import extending, types
+from numba import types
 from numba.core import cgutils
 
-# To a type checker, Numba's integers are not ints, and an intrinsic has one parameter too many.
+from ps_trainer.kernels import intrinsic
+
+# To a type checker, Numba's integers are not ints.
 int64: Any = numba.int64
 uint64: Any = numba.uint64
-intrinsic: Any = extending.intrinsic
-njit: Any = numba.njit
 
 PADDING = 32
 _BYTE, _WORD = ir.IntType(8), ir.IntType(64)
 _BYTES, _MASK = ir.VectorType(_BYTE, PADDING), ir.IntType(PADDING)
 
-# Numba notices an edit only in a cached kernel's own file, but these files are compiled into other kernels.
-_SHARED = [*sorted(Path(__file__).parent.glob("*.py")), Path(__file__).parents[1] / "formats/tokens.py"]
-_VERSION = zlib.crc32(b"".join(path.read_bytes() for path in _SHARED))
-
-# Kernels allocate nothing, so they do without reference counts, which cost more than a number does to parse.
-_OPTIONS: dict[str, Any] = {"nogil": True, "error_model": "numpy", "_nrt": False}
-_INNER = _OPTIONS | {"no_cpython_wrapper": True, "no_cfunc_wrapper": True}
-inlined: Callable[[Callable], Any] = njit(forceinline=True, **_INNER)
-"""Decorates the parts of a kernel that run for every value."""
-called: Callable[[Callable], Any] = njit(forceinline=False, **_INNER)
-"""Decorates the other parts of a kernel."""
-
 
 def padded(content: bytes) -> np.ndarray:
     """Copies bytes into a text that a kernel can read. The content starts at PADDING."""
     return np.frombuffer(bytearray(bytes(PADDING) + content + bytes(PADDING)), np.uint8)
-
-
-def kernel(function: Callable) -> Any:
-    """Compiles and caches a function that Python calls."""
-    function.__qualname__ += f"_{_VERSION:x}"
-    return njit(cache=True, no_cfunc_wrapper=True, **_OPTIONS)(function)
 
 
 @intrinsic

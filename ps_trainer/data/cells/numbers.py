@@ -8,16 +8,15 @@ from ps_trainer.data.cells.block import SIGNED, UNSIGNED, WEIGHTED, Fault
 from ps_trainer.data.cells.intrinsics import (
     PADDING,
     byte,
-    called,
     digit_groups,
     distance,
     fma,
-    inlined,
     int64,
     out_of_line,
     uint64,
     word,
 )
+from ps_trainer.kernels import called, inlined
 
 ZERO, DOT, MINUS, PLUS, COLON = b"0.-+:"
 _FLOAT32_END = 2.0**128 - 2.0**103  # from here on, a float32 rounds to infinity

@@ -3,7 +3,7 @@
 import numpy as np
 
 from ps_trainer.data.cells.block import TEXT
-from ps_trainer.data.cells.intrinsics import byte, called, distance, inlined
+from ps_trainer.data.cells.intrinsics import byte, distance
 from ps_trainer.data.cells.numbers import (
     COLON,
     DOT,
@@ -16,6 +16,7 @@ from ps_trainer.data.cells.numbers import (
     read_digits,
     which_word,
 )
+from ps_trainer.kernels import called, inlined
 
 PLAIN, BOOLEAN, EXPONENT, TIME, LIST, NAN, NARROW_FLOAT = range(7)
 _BOOLEANS, _UTC = as_words(b"false", b"true"), as_words(b"z", b" utc")

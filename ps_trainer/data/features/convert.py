@@ -6,11 +6,12 @@ import numpy as np
 
 from ps_trainer.data.cells.block import MAX_ROW_IDS, ROUNDED, SIGNED, TEXT, UNUSED, WEIGHTED, Block, Fault
 from ps_trainer.data.cells.ids import AS_TEXT, read_id, read_typed_id, trim, xxh64
-from ps_trainer.data.cells.intrinsics import byte, called, inlined, int64, kernel, out_of_line, word
+from ps_trainer.data.cells.intrinsics import byte, int64, out_of_line, word
 from ps_trainer.data.cells.numbers import first_bytes, is_nan, read_number
 from ps_trainer.data.cells.spellings import NARROW_FLOAT, spelling_of
 from ps_trainer.data.features.columns import CLASS, FEATURE, ONE_ID, ONE_NUMBER, WEIGHT, Columns
 from ps_trainer.data.features.lists import split_lists
+from ps_trainer.kernels import called, inlined, kernel
 
 _BETWEEN_NUMBERS = np.isin(np.arange(256), list(b" \t\r\n,;|[]"))
 

@@ -9,8 +9,9 @@ import numpy as np
 from ps_trainer.data.cells.block import CELL, NUMERIC, TEXT, Block, Fault, add_cell
 from ps_trainer.data.cells.escapes import BACKSLASH, put_utf8, read_escape, read_hex
 from ps_trainer.data.cells.ids import is_space, trim
-from ps_trainer.data.cells.intrinsics import byte, called, distance, inlined, int64, kernel
+from ps_trainer.data.cells.intrinsics import byte, distance, int64
 from ps_trainer.data.cells.numbers import COLON, DOT, as_words, is_nan, parse_number, put_nan, which_word
+from ps_trainer.kernels import called, inlined, kernel
 
 _COMMA, _ROUND = b",("
 _DEPTH = np.isin(np.arange(256), list(b"[({")).astype(np.int64) - np.isin(np.arange(256), list(b"])}"))

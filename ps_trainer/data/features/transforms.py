@@ -8,12 +8,13 @@ import numpy as np
 from ps_trainer.data.cells import spellings
 from ps_trainer.data.cells.block import MAX_ROW_IDS, TEXT, Block, Fault
 from ps_trainer.data.cells.ids import UNTYPED, read_typed_id, xxh64
-from ps_trainer.data.cells.intrinsics import PADDING, int64, kernel, padded
+from ps_trainer.data.cells.intrinsics import PADDING, int64, padded
 from ps_trainer.data.features.breakdown import BreakdownReader, only_first_fields
 from ps_trainer.data.features.columns import Columns
 from ps_trainer.data.features.convert import Values, convert
 from ps_trainer.data.rows import BATCH_IDS, Rows
 from ps_trainer.errors import UserError
+from ps_trainer.kernels import kernel
 from ps_trainer.spec import SparseSpec
 
 _MOST_CROSSED = 8 * BATCH_IDS  # of rows that have to be read in one piece

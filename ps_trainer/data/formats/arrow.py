@@ -22,10 +22,11 @@ from ps_trainer.data.cells.block import (
     Fault,
     bad_row,
 )
-from ps_trainer.data.cells.intrinsics import PADDING, kernel
+from ps_trainer.data.cells.intrinsics import PADDING
 from ps_trainer.data.features.columns import Columns
 from ps_trainer.data.formats.sizes import is_list, running_total, steps
 from ps_trainer.errors import UserError
+from ps_trainer.kernels import kernel
 
 _ARRAYS, _NOT_COLUMNS = (pa.Array, pa.ChunkedArray), (str, bytes, dict)
 _MARGIN = np.zeros(PADDING, np.uint8)

@@ -10,17 +10,7 @@ import numpy as np
 from ps_trainer.data.cells.block import CELL, MAX_QUOTED_BYTES, TEXT, UNUSED, Block, Fault, add_cell, end_row
 from ps_trainer.data.cells.escapes import BACKSLASH
 from ps_trainer.data.cells.ids import trim
-from ps_trainer.data.cells.intrinsics import (
-    PADDING,
-    byte,
-    called,
-    distance,
-    inlined,
-    int64,
-    kernel,
-    padded,
-    word,
-)
+from ps_trainer.data.cells.intrinsics import PADDING, byte, distance, int64, padded, word
 from ps_trainer.data.cells.numbers import DOT, MINUS, ZERO, as_words, first_bytes, parse_number
 from ps_trainer.data.features.columns import Columns, loosely
 from ps_trainer.data.formats.header import Header, find_header, has_decimal_commas
@@ -39,6 +29,7 @@ from ps_trainer.data.formats.tokens import (
 )
 from ps_trainer.data.sources.source import Source
 from ps_trainer.errors import UserError
+from ps_trainer.kernels import called, inlined, kernel
 
 _COMMA = ord(",")
 _PLAIN, _IN_NUMBER, _IN_ID = range(3)  # a comma is just text, or the decimal mark of a number or an id

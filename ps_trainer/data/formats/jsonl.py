@@ -12,7 +12,7 @@ import numpy as np
 
 from ps_trainer.data.cells.block import CELL, NUMERIC, ROW, TEXT, UNUSED, Block, Fault, add_cell, end_row
 from ps_trainer.data.cells.escapes import BACKSLASH, put_utf8, read_escape
-from ps_trainer.data.cells.intrinsics import PADDING, byte, called, inlined, int64, kernel, padded, word
+from ps_trainer.data.cells.intrinsics import PADDING, byte, int64, padded, word
 from ps_trainer.data.cells.numbers import as_words, first_bytes, put_nan, read_digits
 from ps_trainer.data.features.columns import Columns
 from ps_trainer.data.formats import tokens
@@ -20,6 +20,7 @@ from ps_trainer.data.formats.lines import scan
 from ps_trainer.data.formats.tokens import COLON, NEWLINE, QUOTE, RETURN, SPACE, TAB, find, skip_spaces
 from ps_trainer.data.sources.source import Source
 from ps_trainer.errors import UserError
+from ps_trainer.kernels import called, inlined, kernel
 
 _OPEN, _CLOSE, _OPEN_LIST, _CLOSE_LIST, _COMMA = b"{}[],"
 _NULL, _NAN, _TRUE, _FALSE = as_words(b"null", b"NaN", b"true", b"false")

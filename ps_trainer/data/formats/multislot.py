@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterator
 import numpy as np
 
 from ps_trainer.data.cells.block import NUMERIC, Block, Fault, add_cell, end_row
-from ps_trainer.data.cells.intrinsics import byte, inlined, int64, kernel
+from ps_trainer.data.cells.intrinsics import byte, int64
 from ps_trainer.data.cells.numbers import ZERO, read_digits
 from ps_trainer.data.features.columns import Columns
 from ps_trainer.data.formats.lines import scan
@@ -14,6 +14,7 @@ from ps_trainer.data.formats.tokens import NEWLINE, SPACE, line_end, skip_bom, s
 from ps_trainer.data.sources.source import Source
 from ps_trainer.data.sources.streams import HEAD_BYTES
 from ps_trainer.errors import UserError
+from ps_trainer.kernels import inlined, kernel
 
 _LINE = re.compile(r"\d+(?: +[-+.\deE]+)+")
 

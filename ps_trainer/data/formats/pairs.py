@@ -7,13 +7,14 @@ from typing import NamedTuple
 import numpy as np
 
 from ps_trainer.data.cells.block import NUMERIC, TEXT, UNUSED, WEIGHTED, Block, Fault, add_cell, end_row
-from ps_trainer.data.cells.intrinsics import byte, inlined, int64, kernel, word
+from ps_trainer.data.cells.intrinsics import byte, int64, word
 from ps_trainer.data.features.columns import Columns
 from ps_trainer.data.formats import tokens
 from ps_trainer.data.formats.lines import scan
 from ps_trainer.data.formats.tokens import COLON, NEWLINE, SPACE, TAB, column_named, skip_spaces, token_end
 from ps_trainer.data.sources.source import Source
 from ps_trainer.errors import UserError
+from ps_trainer.kernels import inlined, kernel
 
 _SLOT, _FEASIGN, _LIBSVM, _LIBFFM = range(4)  # the last two have a label first, and may have comments
 _QUERY = np.uint32(int.from_bytes(b"qid:", "little"))

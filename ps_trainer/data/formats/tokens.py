@@ -11,11 +11,12 @@ import xxhash
 
 from ps_trainer.data.cells.block import UNUSED
 from ps_trainer.data.cells.ids import xxh64
-from ps_trainer.data.cells.intrinsics import PADDING, byte, distance, distance_to_blank, inlined, uint64, word
+from ps_trainer.data.cells.intrinsics import PADDING, byte, distance, distance_to_blank, uint64, word
 from ps_trainer.data.cells.numbers import as_words, first_bytes
 from ps_trainer.data.features.columns import Columns, loosely, suggest
 from ps_trainer.data.sources.source import Source
 from ps_trainer.errors import UserError
+from ps_trainer.kernels import inlined
 
 NEWLINE, RETURN, SPACE, TAB, COLON, QUOTE = b'\n\r \t:"'
 _NAME = np.dtype([("key", "u8"), ("column", "i8")])

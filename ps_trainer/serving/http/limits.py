@@ -3,7 +3,7 @@
 import numpy as np
 
 from ps_trainer.errors import UserError
-from ps_trainer.table.intrinsics import kernel
+from ps_trainer.kernels import kernel
 
 MAX_HEADER_BYTES = 64 << 10
 MAX_BODY_BYTES = 8 << 20

@@ -10,9 +10,9 @@ from pydantic_core import from_json
 
 from ps_trainer.data.requests import Request, RequestReader
 from ps_trainer.errors import UserError
+from ps_trainer.kernels import kernel
 from ps_trainer.serving.http.limits import MAX_ROWS, MAX_VALUES, check_json, check_size
 from ps_trainer.serving.model import ServedModel
-from ps_trainer.table.intrinsics import kernel
 
 JSON_LENGTH = b"inference-header-content-length"  # binary tensors follow so many bytes of JSON
 VERSION = "1"  # the only version; a reply's parameters name the dump

@@ -8,7 +8,8 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from ps_trainer.table.intrinsics import inlined, kernel, prefetch
+from ps_trainer.kernels import inlined, kernel
+from ps_trainer.table.intrinsics import prefetch
 from ps_trainer.table.keys import VIRTUAL_SHARDS, Keys, mix, virtual_shard_of
 from ps_trainer.table.system.memory import Pages
 

@@ -7,7 +7,7 @@ from typing import Protocol
 
 import numpy as np
 
-from ps_trainer.table.intrinsics import kernel
+from ps_trainer.kernels import kernel
 from ps_trainer.table.rowmap import RowMap, joined
 
 _SCANNED_AT_ONCE = 1 << 22

@@ -9,7 +9,8 @@ import secrets
 import numpy as np
 
 from ps_trainer.errors import Failure
-from ps_trainer.table.intrinsics import allocating_kernel, inlined, kernel, prefetch
+from ps_trainer.kernels import allocating_kernel, inlined, kernel
+from ps_trainer.table.intrinsics import prefetch
 from ps_trainer.table.keys import GOLDEN, Keys, mix
 from ps_trainer.table.system.scratch import Scratch, ScratchArray
 

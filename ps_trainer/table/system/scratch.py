@@ -18,7 +18,7 @@ from numba import types
 
 from ps_trainer import progress
 from ps_trainer.errors import Failure, UserError
-from ps_trainer.table.intrinsics import kernel
+from ps_trainer.kernels import kernel
 
 log = logging.getLogger("ps_trainer")
 
