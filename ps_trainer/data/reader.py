@@ -7,6 +7,7 @@ from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
+import xxhash
 
 from ps_trainer.data import batching, formats
 from ps_trainer.data.cells.block import CELL, ROW, Block, Fault
@@ -14,10 +15,11 @@ from ps_trainer.data.cells.intrinsics import padded
 from ps_trainer.data.features.columns import Columns
 from ps_trainer.data.features.transforms import Features
 from ps_trainer.data.files import any_local_file
+from ps_trainer.data.formats.lines import Parser
 from ps_trainer.data.grouping import regroup_runs, whole_runs
 from ps_trainer.data.rows import BadRow, Rows, SplitBatch
 from ps_trainer.data.sources.custom import find_reader, read_with_function
-from ps_trainer.data.sources.source import open_source
+from ps_trainer.data.sources.source import Source, open_source
 from ps_trainer.data.splits import Split
 from ps_trainer.data.waste import Waste
 from ps_trainer.errors import Failure, UserError
@@ -25,6 +27,7 @@ from ps_trainer.spec import Dataset
 from ps_trainer.storage import redact
 
 SAMPLES_PER_SPLIT = 20
+_MOST_PARSERS = 128
 log = logging.getLogger("ps_trainer")
 
 
@@ -54,6 +57,7 @@ class Reader:
         self._no_rows = self._features.read(_empty_block())
         self._has_looked_for_empty_columns = False
         self._paused: batching.OpenSplit | None = None
+        self._parsers: dict[tuple[str, int], Parser] = {}  # by a file's path and the hash of its first bytes
 
     def batches(
         self, split: Split, position: int = 0, *, rewind: int = 0
@@ -157,16 +161,24 @@ class Reader:
                 yield block, rows
 
     def _blocks(self, split: Split) -> Iterator[Block]:
-        columns = self._columns.for_file(split.path)
         if self._data.reader:
             from ps_trainer.data.formats import arrow
 
             tables = read_with_function(split.file, self._data)
-            yield from arrow.blocks(tables, columns, redact(split.path))
+            yield from arrow.blocks(tables, self._columns.for_file(split.path), redact(split.path))
             return
         with open_source(split.file, self._data, split.start, split.stop) as source:
             if not source.is_blank:
-                yield from formats.read(source, columns)
+                yield from self._parser(source)(source)
+
+    def _parser(self, source: Source) -> Parser:
+        """Returns the one parser that all splits of a file share. A file that is rewritten gets a new one."""
+        key = source.file.path, xxhash.xxh3_64_intdigest(source.head)
+        if not (parser := self._parsers.get(key)):
+            if len(self._parsers) >= _MOST_PARSERS:
+                self._parsers.clear()
+            parser = self._parsers[key] = formats.parser(source, self._columns.for_file(source.file.path))
+        return parser
 
     def _warn_of_empty_columns(self, place: str, block: Block) -> None:
         """Where each row names its columns, a misspelt name would otherwise pass for a rare feature."""

@@ -1,12 +1,13 @@
 """The file formats. Each one reads an open source into blocks of cells."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
+from functools import partial
 from typing import Protocol
 
-from ps_trainer.data.cells.block import Block
 from ps_trainer.data.features.columns import Columns, loosely
 from ps_trainer.data.features.folders import with_constants
 from ps_trainer.data.formats import csv, jsonl, multislot, pairs
+from ps_trainer.data.formats.lines import Parser
 from ps_trainer.data.sources.source import Source
 
 _SAMPLE_LINES, _SAMPLE_BYTES = 12, 600
@@ -19,8 +20,8 @@ class TextFormat(Protocol):
     def names(self, source: Source) -> list[str]:
         """Lists the columns in the file's first rows, with made-up names if the file has none."""
 
-    def read(self, source: Source, columns: Columns) -> Iterator[Block]:
-        """Reads the rows in the source's range of bytes."""
+    def parser(self, source: Source, columns: Columns) -> Parser:
+        """Looks at the start of the file, and returns a function that reads any of its splits."""
 
 
 # When two formats score the same for a file, the earlier one wins.
@@ -49,22 +50,23 @@ def detect(source: Source, wanted: Collection[str] = (), setting: str = "auto") 
     return max(TEXT_FORMATS, key=lambda name: sum(TEXT_FORMATS[name].likeness(x, wanted) for x in lines))
 
 
-def read(source: Source, columns: Columns) -> Iterator[Block]:
+def parser(source: Source, columns: Columns) -> Parser:
+    """Decides how a file is read: its format and, for CSV, its header, delimiter and decimal mark."""
     if source.table_format:
         from ps_trainer.data.formats import tables  # a job that reads only text never loads pyarrow
 
-        return tables.read(source, columns)
+        return partial(tables.read, columns=columns)
     text_format = TEXT_FORMATS[detect(source, columns.index, columns.data.format)]
-    blocks = text_format.read(source, columns)
+    parse = text_format.parser(source, columns)
     if not columns.folders:
-        return blocks
+        return parse
     own = set(map(loosely, columns.data.columns or text_format.names(source)))
     values = {
         columns.index[name]: text
         for name, text in columns.folders.items()
         if text and loosely(name) not in own
     }
-    return (with_constants(block, values) for block in blocks) if values else blocks
+    return (lambda split: (with_constants(block, values) for block in parse(split))) if values else parse
 
 
 def _start_of(line: bytes) -> str:

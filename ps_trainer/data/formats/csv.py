@@ -14,7 +14,7 @@ from ps_trainer.data.cells.intrinsics import PADDING, byte, distance, int64, pad
 from ps_trainer.data.cells.numbers import DOT, MINUS, ZERO, as_words, first_bytes, parse_number
 from ps_trainer.data.features.columns import Columns, loosely
 from ps_trainer.data.formats.header import Header, find_header, has_decimal_commas
-from ps_trainer.data.formats.lines import next_line, scan
+from ps_trainer.data.formats.lines import Parser, next_line, scan
 from ps_trainer.data.formats.tokens import (
     NEWLINE,
     QUOTE,
@@ -61,7 +61,7 @@ def names(source: Source) -> list[str]:
     return list(find_header(source).names)
 
 
-def read(source: Source, columns: Columns) -> Iterator[Block]:
+def parser(source: Source, columns: Columns) -> Parser:
     header = find_header(source, columns)
     found = columns.find(header.names, source.name)
     commas = _commas(source, header, found, columns)
@@ -80,7 +80,11 @@ def read(source: Source, columns: Columns) -> Iterator[Block]:
         name_table(first_fields),
         np.array([first_fields[name] for name in names], np.int64),
     )
-    for block in scan(source, _tokenize, tuple(layout), header.first_row, partial(_next_row, layout)):
+    return partial(_read, layout, header.first_row)
+
+
+def _read(layout: _CsvDialect, first_row: int, source: Source) -> Iterator[Block]:
+    for block in scan(_tokenize, tuple(layout), source, first_row, partial(_next_row, layout)):
         for row in np.flatnonzero(block.rows["fault"] == Fault.OTHER_HEADER)[:1]:
             raise UserError(f"{source.name} line {block.line_of(row)}: {Fault.OTHER_HEADER.words}")
         yield block

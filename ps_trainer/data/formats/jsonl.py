@@ -5,8 +5,9 @@ pyarrow's reader would round ids past 2^63, and give up a whole block for one ba
 
 import json
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 from contextlib import suppress
+from functools import partial
 
 import numpy as np
 
@@ -16,7 +17,7 @@ from ps_trainer.data.cells.intrinsics import PADDING, byte, int64, padded, word
 from ps_trainer.data.cells.numbers import as_words, first_bytes, put_nan, read_digits
 from ps_trainer.data.features.columns import Columns
 from ps_trainer.data.formats import tokens
-from ps_trainer.data.formats.lines import scan
+from ps_trainer.data.formats.lines import Parser, scan
 from ps_trainer.data.formats.tokens import COLON, NEWLINE, QUOTE, RETURN, SPACE, TAB, find, skip_spaces
 from ps_trainer.data.sources.source import Source
 from ps_trainer.errors import UserError
@@ -36,8 +37,8 @@ def names(source: Source) -> list[str]:
     return _keys(source, None)
 
 
-def read(source: Source, columns: Columns) -> Iterator[Block]:
-    return scan(source, _tokenize, tokens.name_table_as_spelt(source, columns, _keys(source, 5)))
+def parser(source: Source, columns: Columns) -> Parser:
+    return partial(scan, _tokenize, tokens.name_table_as_spelt(source, columns, _keys(source, 5)))
 
 
 def block_of(lines: bytes, count: int, table: np.ndarray) -> Block:

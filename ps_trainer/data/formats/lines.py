@@ -26,6 +26,9 @@ It returns where it stopped and how many rows it filled. `text[at:stop]` is whol
 further line feed before `known`, which matters to a row of several lines.
 """
 
+Parser = Callable[[Source], Iterator[Block]]
+"""Reads any split of one file. It holds all that was decided from the start of the file."""
+
 
 def next_line(source: Source, position: int, limit: int = _NOTHING_MORE) -> int:
     """Finds the first start of a line at or after a position. The search may give up at `limit`."""
@@ -47,9 +50,9 @@ def _endless_line(source: Source) -> UserError:
 
 
 def scan(
-    source: Source,
     tokenize: Tokenizer,
     layout: Any,
+    source: Source,
     first_row: int | None = None,
     next_row: Callable[[Source, int], int] = next_line,
 ) -> Iterator[Block]:

@@ -1,15 +1,16 @@
 """PaddlePaddle's MultiSlot text: for each slot a count and that many values, with no names."""
 
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
+from functools import partial
 
 import numpy as np
 
-from ps_trainer.data.cells.block import NUMERIC, Block, Fault, add_cell, end_row
+from ps_trainer.data.cells.block import NUMERIC, Fault, add_cell, end_row
 from ps_trainer.data.cells.intrinsics import byte, int64
 from ps_trainer.data.cells.numbers import ZERO, read_digits
 from ps_trainer.data.features.columns import Columns
-from ps_trainer.data.formats.lines import scan
+from ps_trainer.data.formats.lines import Parser, scan
 from ps_trainer.data.formats.tokens import NEWLINE, SPACE, line_end, skip_bom, skip_spaces, token_end
 from ps_trainer.data.sources.source import Source
 from ps_trainer.data.sources.streams import HEAD_BYTES
@@ -31,14 +32,14 @@ def names(source: Source) -> list[str]:
     return [f"slot{number}" for number in range(slots)]
 
 
-def read(source: Source, columns: Columns) -> Iterator[Block]:
+def parser(source: Source, columns: Columns) -> Parser:
     if not columns.data.columns:
         raise UserError(
             f"{source.name}: MultiSlot text has no names; list its slots in order in data.columns"
         )
     is_whole = source.head.find(b"\n") >= 0 or len(source.head) < HEAD_BYTES  # whether the first line is
     slots = columns.header_of(columns.data.columns, len(names(source)) if is_whole else 0)
-    return scan(source, _tokenize, columns.find(slots, "data.columns"))
+    return partial(scan, _tokenize, columns.find(slots, "data.columns"))
 
 
 @kernel

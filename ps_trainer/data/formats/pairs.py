@@ -1,16 +1,17 @@
 """The four formats whose rows are pairs such as `name:value`, set apart by spaces. They share one kernel."""
 
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
-from ps_trainer.data.cells.block import NUMERIC, TEXT, UNUSED, WEIGHTED, Block, Fault, add_cell, end_row
+from ps_trainer.data.cells.block import NUMERIC, TEXT, UNUSED, WEIGHTED, Fault, add_cell, end_row
 from ps_trainer.data.cells.intrinsics import byte, int64, word
 from ps_trainer.data.features.columns import Columns
 from ps_trainer.data.formats import tokens
-from ps_trainer.data.formats.lines import scan
+from ps_trainer.data.formats.lines import Parser, scan
 from ps_trainer.data.formats.tokens import COLON, NEWLINE, SPACE, TAB, column_named, skip_spaces, token_end
 from ps_trainer.data.sources.source import Source
 from ps_trainer.errors import UserError
@@ -38,12 +39,12 @@ class _NamedPairs(NamedTuple):
         names, label = self._names_in_head(source, None), ["label"] if self.dialect == _LIBFFM else []
         return names if self.dialect == _SLOT else label + _without_gaps(names)
 
-    def read(self, source: Source, columns: Columns) -> Iterator[Block]:
+    def parser(self, source: Source, columns: Columns) -> Parser:
         is_libffm = self.dialect == _LIBFFM
         present = self._names_in_head(source, 20 if is_libffm else 5)
         table = tokens.name_table_as_spelt(source, columns, present)
         leading = _label_column(source, columns) if is_libffm else columns.index.get("row_id", UNUSED)
-        return scan(source, _tokenize, (self.dialect, table, leading, UNUSED))
+        return partial(scan, _tokenize, (self.dialect, table, leading, UNUSED))
 
     def _names_in_head(self, source: Source, lines: int | None) -> list[str]:
         text = b"".join(line for _, line in source.head_lines(lines)).decode(errors="replace")
@@ -69,7 +70,7 @@ class Libsvm:
     def names(self, source: Source) -> list[str]:
         return ["label", "features"]
 
-    def read(self, source: Source, columns: Columns) -> Iterator[Block]:
+    def parser(self, source: Source, columns: Columns) -> Parser:
         """An id that the config names, as in `dense: [1..13]`, is read as a column of numbers instead."""
         features = [name for name in columns.id_names if name not in ("qid", *columns.data.label_names)]
         if len(features) > 1:
@@ -78,7 +79,7 @@ class Libsvm:
             )
         table = tokens.name_table({name: at for name, at in columns.index.items() if name not in features})
         ids = columns.index[features[0]] if features else UNUSED
-        return scan(source, _tokenize, (_LIBSVM, table, _label_column(source, columns), ids))
+        return partial(scan, _tokenize, (_LIBSVM, table, _label_column(source, columns), ids))
 
 
 def _label_column(source: Source, columns: Columns) -> int:

@@ -36,7 +36,7 @@ class TextLog:
         with open_source(self._source.file, self._source.data) as twin:
             twin.stream.read(twin.text_start)
             waste = Waste(self._source.name)
-            for block in formats.TEXT_FORMATS[self._kind].read(self._source, self._columns):
+            for block in formats.TEXT_FORMATS[self._kind].parser(self._source, self._columns)(self._source):
                 self._block, rows = block, block.rows
                 if rows["fault"][0] == Fault.LONG_LINE:  # it could be copied only by holding all of it
                     place = f"{self._source.name} line {block.first_line()}"

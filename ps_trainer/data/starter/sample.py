@@ -88,7 +88,7 @@ def _of_text(source: Source, kind: str, keys: dict[str, str]) -> Sample:
         names[0] = names[0].removeprefix("# ")
     has_names = kind != "multislot" and (kind != "csv" or find_header(source).is_in_file)
     columns = Columns.as_ids([name for name in names if name], columns=None if has_names else names)
-    rows = list(_good_rows(formats.TEXT_FORMATS[kind].read(source, columns)))
+    rows = list(_good_rows(formats.TEXT_FORMATS[kind].parser(source, columns)(source)))
     cells = {name: [row.get(index, []) for row in rows] for name, index in columns.index.items()}
     return Sample(kind, cells, keys, has_names)
 

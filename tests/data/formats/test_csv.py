@@ -6,6 +6,7 @@ import random
 
 import pytest
 
+from ps_trainer.data import formats
 from ps_trainer.data.cells.block import MAX_QUOTED_BYTES
 from ps_trainer.data.formats import lines
 from ps_trainer.data.reader import Reader
@@ -71,6 +72,16 @@ def test_criteos_own_file_needs_no_names(tmp_path):
 def test_what_cannot_be_read_says_why(tmp_path, content, keys, message):
     with pytest.raises(UserError, match=message):
         read_text(tmp_path, content, **KEYS, **keys)
+
+
+def test_a_file_is_examined_once_for_all_its_splits_and_again_when_rewritten(tmp_path, monkeypatch):
+    calls, detect, path = [], formats.detect, tmp_path / "part"
+    monkeypatch.setattr(formats, "detect", lambda *arguments: calls.append(1) or detect(*arguments))
+    reader = Reader(settings(**KEYS), batch_size=8)
+    for count, (header, row) in enumerate([("click;price", "1;1,5;7"), ("price,click", "1.5,1,7")], 1):
+        path.write_text(f"{header}{header[5]}user_id\n" + f"{row}\n" * 30)
+        assert read_splits(reader, cut_at(path, 60, 120, 180)).rows == ROWS[:1] * 30
+        assert len(calls) == count
 
 
 def test_another_encoding_must_be_named(tmp_path):
