@@ -65,6 +65,10 @@ def _by_shape(source: Source, keys: frozenset[str], columns: Columns | None) -> 
             f"{source.name}: is Vowpal Wabbit text; convert it with a program in data.command, "
             "or read it with a function in data.reader"
         )
+    if source.data.delimiter and width == 1 and len(given or keys) > 1:
+        raise UserError(
+            f"{source.name}: its rows are not delimited by {delimiter!r}; correct data.delimiter, or remove it"
+        )
     if given:
         raise UserError(f"{source.name}: its rows have {width} fields, but data.columns names {len(given)}")
     rows = [_cells(line, delimiter) for _, line in lines]
@@ -111,7 +115,7 @@ def _rows_below(source: Source, header: Header, limit: int) -> list[tuple[str, .
 
 
 def _delimiters(source: Source) -> str:
-    return (source.data.delimiter or "") + _DELIMITERS
+    return source.data.delimiter or _DELIMITERS
 
 
 @lru_cache(maxsize=64)

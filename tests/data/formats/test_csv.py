@@ -84,6 +84,13 @@ def test_a_file_is_examined_once_for_all_its_splits_and_again_when_rewritten(tmp
         assert len(calls) == count
 
 
+def test_a_configured_delimiter_is_the_only_one(tmp_path):
+    keys = {"columns": ["y", "a"], "sparse": "a", "delimiter": "~"}
+    assert read_text(tmp_path, "1~b;c\n", **keys).rows == [Row(1, [], [[plain_id("b;c")]])]
+    with pytest.raises(UserError, match=r"not delimited by ';'; correct data\.delimiter"):
+        read_text(tmp_path, "click,price,user_id\n1,1.5,7\n", delimiter=";", **KEYS)
+
+
 def test_another_encoding_must_be_named(tmp_path):
     content = "click,price,user_id\n1,1.5,7\n0,-20.25,é x\n".encode("cp1252")
     assert "set data.encoding" in read_text(tmp_path, content, **KEYS).bad[0].reason
