@@ -45,11 +45,18 @@ def decode(stream: BinaryIO, encoding: str | None) -> tuple[bytes, BinaryIO]:
             break
     if table_format(head) or unread_format(head):
         return head, stream
-    if not (encoding := _encoding_of(head, encoding)).startswith("utf-8"):
-        head, stream = _peek(from_pieces(map(str.encode, codecs.iterdecode(pieces_of(stream), encoding))))
-    if b"\r" in head and (b"\n" not in head or head.count(b"\r") > 2 * head.count(b"\n") + 2):
-        head, stream = _peek(from_pieces(piece.replace(b"\r", b"\n") for piece in pieces_of(stream)))
-    return head, stream
+    encoding = _encoding_of(head, encoding)
+    is_utf8 = encoding.startswith("utf-8")
+    ends_with_cr = _lines_end_with_cr(head if is_utf8 else head.decode(encoding, "replace").encode())
+    if is_utf8 and not ends_with_cr:
+        return head, stream  # unchanged, so that the file can be cut into splits
+    errors = "surrogateescape" if is_utf8 else "strict"  # a byte that is not UTF-8 costs only its own row
+    text = io.TextIOWrapper(stream, encoding, errors, newline=None if ends_with_cr else "")
+    return _peek(from_pieces(iter(lambda: text.read(_PIECE_BYTES).encode(errors=errors), b"")))
+
+
+def _lines_end_with_cr(head: bytes) -> bool:
+    return b"\r" in head and (b"\n" not in head or head.count(b"\r") > 2 * head.count(b"\n") + 2)
 
 
 def _encoding_of(head: bytes, configured: str | None) -> str:
