@@ -73,7 +73,7 @@ def mix(
         held, count, counted = [], 0, LeftOut()
         for rows in read(counted):
             with progress.working():
-                count, room = count + len(rows), room - _bytes_of(rows)
+                count, room = count + len(rows), room - rows.nbytes
                 held += [rows] * (room >= 0)
         if room >= 0:
             left_out.counts.update(counted.counts)
@@ -109,12 +109,8 @@ def _take_bytes(pieces: Iterator[Rows], size: int) -> list[Rows]:
     taken = []
     while size > 0 and (rows := next(pieces, None)) is not None:
         taken.append(rows)
-        size -= _bytes_of(rows)
+        size -= rows.nbytes
     return taken
-
-
-def _bytes_of(rows: Rows) -> int:
-    return rows.labels.nbytes + rows.dense.nbytes + rows.ids.nbytes + rows.offsets.nbytes
 
 
 def most_ids(size: int) -> int:

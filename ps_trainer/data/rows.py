@@ -63,6 +63,10 @@ class Rows:
         """The number of sparse features per row, or 0 when there are no rows."""
         return (len(self.offsets) - 1) // max(len(self), 1)
 
+    @property
+    def nbytes(self) -> int:
+        return self.labels.nbytes + self.dense.nbytes + self.ids.nbytes + self.offsets.nbytes
+
     def run_starts(self) -> np.ndarray:
         """Where each run of adjacent rows of one `data.group` begins. A row in no group is its own run."""
         groups = self.breakdown and self.breakdown.groups

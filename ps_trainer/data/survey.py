@@ -40,7 +40,7 @@ class Survey:
                     self._parts.append(batch.rows)
                     self._bad += batch.left_out.get("bad", 0)
                     self._first_bad = self._first_bad or next(iter(batch.bad_samples), None)
-                    self._bytes += batch.rows.dense.nbytes + batch.rows.ids.nbytes + batch.rows.offsets.nbytes
+                    self._bytes += batch.rows.nbytes
                     self.rows += len(batch.rows) + batch.left_out.get("bad", 0)
                     if self.rows >= most_rows or self._bytes >= most_bytes:
                         break

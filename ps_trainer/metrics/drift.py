@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from ps_trainer.metrics.features import EMPTY, ROWS, feature_names, no_counts, share, summarize_features
-from ps_trainer.metrics.scorecard import Arrays, to_json_array
+from ps_trainer.metrics.scorecard import to_json_array
 from ps_trainer.spec import DataSpec
 
 _DECAY = 0.5 ** (1 / 24)  # a pass weighs half as much 24 passes later
@@ -43,7 +43,7 @@ class FeatureHistory:
         gone = np.flatnonzero(is_empty & ~was_empty)
         return figures, {self._names[at]: float(coverage[at]) for at in gone}
 
-    def to_arrays(self) -> Arrays:
+    def to_arrays(self) -> dict[str, np.ndarray]:
         return {
             "names": to_json_array(self._names),
             "usual": self._usual.copy(),

@@ -33,7 +33,7 @@ class GroupSample:
     """
 
     def __init__(self) -> None:
-        self.halvings = 0
+        self.level = 0  # the sample holds a share of 2**-level of the groups
         self._parts: list[GroupedRows] = []
         self._rows = 0
 
@@ -41,7 +41,7 @@ class GroupSample:
         self._parts.append(kept := self._kept(rows))
         self._rows += len(kept.hashes)
         while self._rows > MOST_ROWS:
-            self.halvings += 1
+            self.level += 1
             self._parts = [self._kept(part) for part in self._parts]
             self._rows = sum(len(part.hashes) for part in self._parts)
 
@@ -55,7 +55,7 @@ class GroupSample:
 
     def _kept(self, rows: GroupedRows) -> GroupedRows:
         usable = (rows.hashes != _NO_GROUP) & (rows.weights > 0)
-        return rows.take(usable & (rows.hashes < 2**64 >> self.halvings))
+        return rows.take(usable & (rows.hashes < 2**64 >> self.level))
 
 
 def hash_groups(ids: np.ndarray) -> np.ndarray:

@@ -21,8 +21,6 @@ from ps_trainer.metrics.slices import Slices
 from ps_trainer.metrics.tally import Counts, Tally
 from ps_trainer.spec import DataSpec
 
-Arrays = dict[str, np.ndarray]
-
 # Rows are sorted into slices and groups so many at a time, since a call for each value costs more than a row.
 _ROWS_AT_ONCE = 1 << 16
 _OF_A_SLICE = (
@@ -76,7 +74,7 @@ class Scorecard:
         other._rank_groups()
         self._tally.merge(other._tally)
         self.hits += other.hits
-        self._sample.halvings = max(self._sample.halvings, other._sample.halvings)
+        self._sample.level = max(self._sample.level, other._sample.level)
         self._add_group_sums(None, other._group_sums.get(None))
         for column, own in self._slices.items():
             for name, tally in zip(other._slices[column].numbers, other._slices[column].tallies, strict=True):
@@ -91,7 +89,7 @@ class Scorecard:
         self._rank_groups()
         metrics = self._summarize(self._tally, None, threshold) | summarize_recall(self.hits)
         if self._data.group:
-            metrics["group_share"] = 0.5**self._sample.halvings
+            metrics["group_share"] = 0.5**self._sample.level
         if self._slices:
             metrics["slices"] = {
                 column: {
@@ -102,12 +100,12 @@ class Scorecard:
             }
         return metrics
 
-    def to_arrays(self) -> Arrays:
+    def to_arrays(self) -> dict[str, np.ndarray]:
         """A copy for a checkpoint. `index` is JSON, and says what the other arrays are about."""
         self._sort_pending()
         index = {
             "group": self._data.group,
-            "halvings": self._sample.halvings,
+            "halvings": self._sample.level,
             "ranked": list(self._group_sums),
             "slices": {
                 column: [list(own.numbers), list(own.by_id.items())] for column, own in self._slices.items()
@@ -138,7 +136,7 @@ class Scorecard:
                     number = own.number(name)
                     own.tallies[number].load_arrays(under(f"slices/{place}/{number}/", arrays))
         if index["group"] == data.group:
-            self._sample.halvings = index["halvings"]
+            self._sample.level = index["halvings"]
             for key, sums in zip(index["ranked"], arrays["group_sums"], strict=True):
                 self._add_group_sums(key and tuple(key), sums)
             if (rows := under("grouped/", arrays)) and tuple(index["slices"]) == data.slices:
@@ -194,9 +192,9 @@ def to_json_array(value: Any) -> np.ndarray:
     return np.frombuffer(json.dumps(value).encode(), np.uint8)
 
 
-def prefixed(prefix: str, arrays: Mapping[str, np.ndarray]) -> Arrays:
+def prefixed(prefix: str, arrays: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
     return {prefix + name: array for name, array in arrays.items()}
 
 
-def under(prefix: str, arrays: Mapping[str, np.ndarray]) -> Arrays:
+def under(prefix: str, arrays: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
     return {name.removeprefix(prefix): array for name, array in arrays.items() if name.startswith(prefix)}

@@ -4,8 +4,7 @@ import numpy as np
 
 from ps_trainer.kernels import allocating_kernel, kernel
 from ps_trainer.table.intrinsics import AHEAD, add_scaled, prefetch
-
-_SPREAD = np.uint64(0x9E3779B97F4A7C15)
+from ps_trainer.table.keys import GOLDEN
 
 
 @allocating_kernel
@@ -19,8 +18,8 @@ def distinct(ids: np.ndarray, tables: np.ndarray) -> tuple[np.ndarray, np.ndarra
     found_ids, found_tables = np.empty(len(ids) + 1, np.uint64), np.empty(len(ids) + 1, np.uint16)
     places = np.empty(len(ids), np.uint32)
     for at in range(len(ids)):  # `places` first holds the slot where each key's search starts
-        mixed = (ids[at] + np.uint64(tables[at]) * _SPREAD) * _SPREAD
-        places[at] = ((mixed ^ (mixed >> np.uint64(32))) * _SPREAD) >> shift
+        mixed = (ids[at] + np.uint64(tables[at]) * GOLDEN) * GOLDEN
+        places[at] = ((mixed ^ (mixed >> np.uint64(32))) * GOLDEN) >> shift
     fresh = np.uint32(1)
     for at in range(len(ids)):
         prefetch(slots, places[np.uint64(min(at + AHEAD, len(ids) - 1))])

@@ -15,20 +15,20 @@ from ps_trainer.table.keys import GOLDEN, Keys, mix
 
 ABSENT = -1
 
+HALF = np.uint64(32)  # the bits in each half of a slot
 _ONE = np.uint64(1)
 _USUAL_RUN = np.uint64(5)
-_HALF = np.uint64(32)
 _ROW_BITS = np.uint64(0xFFFFFFFF)
 
 
 @inlined
 def _hash(keys: Keys, i: int) -> np.uint64:
-    return mix(keys.ids[i] + np.uint64(keys.tables[i]) * GOLDEN) >> _HALF
+    return mix(keys.ids[i] + np.uint64(keys.tables[i]) * GOLDEN) >> HALF
 
 
 @inlined
 def _home(slots: np.ndarray, hash_: np.uint64) -> np.uint64:
-    return (hash_ * np.uint64(len(slots))) >> _HALF
+    return (hash_ * np.uint64(len(slots))) >> HALF
 
 
 @inlined
@@ -45,14 +45,14 @@ def _prefetch_run(slots: np.ndarray, hash_: np.uint64) -> None:
 
 
 @inlined
-def _row(slot: np.uint64) -> np.int64:
+def row_in(slot: np.uint64) -> np.int64:
     """`ABSENT` for an empty slot."""
     return np.int64(slot & _ROW_BITS) - 1
 
 
 @inlined
 def _slot(hash_: np.uint64, row: int) -> np.uint64:
-    return (hash_ << _HALF) | np.uint64(row + 1)
+    return (hash_ << HALF) | np.uint64(row + 1)
 
 
 @inlined
@@ -67,7 +67,7 @@ def _place_of(slots: np.ndarray, stored: Keys, keys: Keys, i: int) -> np.uint64:
     hash_ = _hash(keys, i)
     place = _home(slots, hash_)
     while slots[place]:
-        if slots[place] >> _HALF == hash_ and _holds(stored, _row(slots[place]), keys, i):
+        if slots[place] >> HALF == hash_ and _holds(stored, row_in(slots[place]), keys, i):
             break
         place = _next(slots, place)
     return place
@@ -87,13 +87,13 @@ def find(slots: np.ndarray, stored: Keys, keys: Keys, rows: np.ndarray) -> None:
         _prefetch_run(slots, np.uint64(np.uint32(rows[min(i + AHEAD, count - 1)])))
         hash_ = np.uint64(np.uint32(rows[i]))
         place = _home(slots, hash_)
-        while (slots[place] != 0) & (slots[place] >> _HALF != hash_):
+        while (slots[place] != 0) & (slots[place] >> HALF != hash_):
             place = _next(slots, place)
-        rows[i] = _row(slots[place])
+        rows[i] = row_in(slots[place])
     for i in range(count):
         prefetch(stored.ids, max(rows[min(i + AHEAD, count - 1)], 0))
         if (rows[i] != ABSENT) & (not _holds(stored, max(rows[i], 0), keys, i)):  # one predictable branch
-            rows[i] = _row(slots[_place_of(slots, stored, keys, i)])
+            rows[i] = row_in(slots[_place_of(slots, stored, keys, i)])
 
 
 @kernel
@@ -107,7 +107,7 @@ def insert(slots: np.ndarray, stored: Keys, size: int, keys: Keys, rows: np.ndar
             slots[place] = _slot(_hash(keys, i), size)
             stored.ids[size], stored.tables[size] = keys.ids[i], keys.tables[i]
             size += 1
-        rows[i] = _row(slots[place])
+        rows[i] = row_in(slots[place])
     return size
 
 
@@ -119,7 +119,7 @@ def remove(slots: np.ndarray, stored: Keys, rows: np.ndarray) -> None:
         gap = _place_of(slots, stored, stored, np.int64(rows[i]))
         place = _next(slots, gap)
         while slots[place]:
-            home = _home(slots, slots[place] >> _HALF)
+            home = _home(slots, slots[place] >> HALF)
             stays = gap < home <= place if gap < place else (gap < home or home <= place)
             if not stays:
                 slots[gap] = slots[place]
@@ -134,14 +134,14 @@ def redirect(slots: np.ndarray, stored: Keys, sources: np.ndarray, targets: np.n
     for i in range(len(sources)):
         _prefetch_run(slots, _hash(stored, sources[min(i + AHEAD, len(sources) - 1)]))
         place = _place_of(slots, stored, stored, np.int64(sources[i]))
-        slots[place] = _slot(slots[place] >> _HALF, targets[i])
+        slots[place] = _slot(slots[place] >> HALF, targets[i])
 
 
 @kernel
 def rehash(old: np.ndarray, slots: np.ndarray) -> None:
     for i in range(len(old)):
         if old[i]:
-            place = _home(slots, old[i] >> _HALF)
+            place = _home(slots, old[i] >> HALF)
             while slots[place]:
                 place = _next(slots, place)
             slots[place] = old[i]

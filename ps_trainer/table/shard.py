@@ -14,7 +14,7 @@ from ps_trainer.table.bounds import eviction
 from ps_trainer.table.bounds.admission import Admission
 from ps_trainer.table.keys import Keys, Sums, held_by
 from ps_trainer.table.layout import Layout
-from ps_trainer.table.saving.capture import Capture
+from ps_trainer.table.saving.capture import CapturedRows
 from ps_trainer.table.saving.changes import Since
 from ps_trainer.table.spill.budget import Budget
 from ps_trainer.table.spill.table import SpillingTable
@@ -28,7 +28,7 @@ class Captured(NamedTuple):
 
     tables: "Tables"
     nbytes: int  # the memory that they took
-    rows: list[list[Capture]]  # by group
+    rows: list[list[CapturedRows]]  # by group
     deleted: list[list[Keys]]  # by group
     admission: list[tuple[np.ndarray, np.ndarray]]  # see `Admission.blocks`
 

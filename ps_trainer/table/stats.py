@@ -68,7 +68,7 @@ class InputReader:
     """Turns keys' counts into inputs, for one pass or one dump. A key without counts gives zeros."""
 
     def __init__(self, baseline: Baseline, regression: bool) -> None:
-        self._halvings = 1 / np.array(baseline.half_lives, np.float32)  # in one pass
+        self._decay_rates = 1 / np.array(baseline.half_lives, np.float32)  # in half-lives per pass
         self._passes, self._width = np.float32(baseline.passes), len(stats_inputs(baseline.half_lives))
         weight, label, square = baseline.sums[baseline.sums[:, 0].argmax()] if self._width else np.zeros(3)
         if regression:
@@ -83,7 +83,7 @@ class InputReader:
     def read(self, counts: np.ndarray) -> np.ndarray:
         inputs = np.zeros((len(counts), self._width), np.float32)
         if self._width:
-            _read(counts, self._halvings, self._passes, self._means, self._deviation, inputs)
+            _read(counts, self._decay_rates, self._passes, self._means, self._deviation, inputs)
         return inputs
 
 
@@ -102,14 +102,14 @@ def carry_over(stored: np.ndarray, old: tuple[float, ...], new: tuple[float, ...
 
 
 @kernel
-def _settle(stored: np.ndarray, rows: np.ndarray, halvings: np.ndarray, passes: np.float32) -> None:
+def _settle(stored: np.ndarray, rows: np.ndarray, decay_rates: np.ndarray, passes: np.float32) -> None:
     for row in rows:
         key = stored[row]
         weight, label, residual = key[-3], key[-2], key[-1]
         if weight == 0:
             continue
-        for h in range(len(halvings)):
-            kept, shows = np.exp2((key[_STAMP] - passes) * halvings[h]), _SHOWS + 2 * h
+        for h in range(len(decay_rates)):
+            kept, shows = np.exp2((key[_STAMP] - passes) * decay_rates[h]), _SHOWS + 2 * h
             key[shows], key[shows + 1] = kept * key[shows] + weight, kept * key[shows + 1] + label
             if h == 0:
                 key[_RESIDUAL] = kept * key[_RESIDUAL] + residual
@@ -120,21 +120,21 @@ def _settle(stored: np.ndarray, rows: np.ndarray, halvings: np.ndarray, passes: 
 @kernel
 def _read(
     counts: np.ndarray,
-    halvings: np.ndarray,
+    decay_rates: np.ndarray,
     passes: np.float32,
     means: np.ndarray,
     deviation: np.float32,
     inputs: np.ndarray,
 ) -> None:
     """`deviation` is that of a regression's labels, and 0 for labels of two classes."""
-    one, prior, limit, size = np.float32(1), np.float32(_PRIOR_ROWS), np.float32(_LIMIT), len(halvings)
+    one, prior, limit, size = np.float32(1), np.float32(_PRIOR_ROWS), np.float32(_LIMIT), len(decay_rates)
     for i in range(len(counts)):
         key = counts[i]
         if key[_STAMP] == 0:
             continue
         for h in range(size):
-            halved = (passes - key[_STAMP]) * halvings[h]
-            kept = np.exp2(-min(halved, np.float32(64))) if halved > 0 else one
+            age = (passes - key[_STAMP]) * decay_rates[h]
+            kept = np.exp2(-min(age, np.float32(64))) if age > 0 else one
             shows, clicks, mean = kept * key[_SHOWS + 2 * h], kept * key[_SHOWS + 2 * h + 1], means[h]
             if deviation:
                 spread = (shows + prior) * deviation

@@ -16,7 +16,7 @@ from ps_trainer.table.intrinsics import AHEAD, as_constant, prefetch
 from ps_trainer.table.keys import GOLDEN, Keys, Sums, mix
 from ps_trainer.table.optimizers import Optimizer
 from ps_trainer.table.rowmap import RowMap, gather
-from ps_trainer.table.saving.capture import Capture, CopyOnWrite
+from ps_trainer.table.saving.capture import CapturedRows, CopyOnWrite
 from ps_trainer.table.saving.changes import CHANGED, UNSAVED, Changes, Since
 from ps_trainer.table.stats import PENDING, count_width, settle
 from ps_trainer.table.system.threads import Threads
@@ -33,7 +33,7 @@ _COUNTERS = [
 SCANNED_AT_ONCE = 1 << 14
 
 
-class Part(Protocol):
+class TablePart(Protocol):
     """Some of a table's keys, as decay and eviction see them: those in memory, or those on disk."""
 
     changes: Changes
@@ -80,7 +80,7 @@ class Table(RowMap):
         return super().nbytes + self.changes.marks.nbytes
 
     @property
-    def parts(self) -> Sequence[Part]:
+    def parts(self) -> Sequence[TablePart]:
         return [self]
 
     def find(self, keys: Keys) -> np.ndarray:
@@ -158,7 +158,7 @@ class Table(RowMap):
             records = self.records[start : start + SCANNED_AT_ONCE]
             yield np.arange(start, start + len(records), dtype=np.int32), records
 
-    def capture(self, since: Since, everything: bool) -> list[Capture]:
+    def capture(self, since: Since, everything: bool) -> list[CapturedRows]:
         """All rows, or those that changed, as they are now. Until they are read, only pushes may follow."""
         marks = self.changes.marks[: len(self)]
         chosen = np.ones(len(self), np.bool_) if everything else marks & since.value != 0

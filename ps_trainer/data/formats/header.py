@@ -67,7 +67,7 @@ def _by_shape(source: Source, keys: frozenset[str], columns: Columns | None) -> 
         )
     if source.data.delimiter and width == 1 and len(given or keys) > 1:
         raise UserError(
-            f"{source.name}: its rows are not delimited by {delimiter!r}; correct data.delimiter, or remove it"
+            f"{source.name}: is not delimited by {delimiter!r}; correct data.delimiter, or remove it"
         )
     if given:
         raise UserError(f"{source.name}: its rows have {width} fields, but data.columns names {len(given)}")

@@ -14,11 +14,11 @@ import numpy as np
 from ps_trainer.data.cells.block import CELL, NUMERIC, ROW, TEXT, UNUSED, Block, Fault, add_cell, end_row
 from ps_trainer.data.cells.escapes import BACKSLASH, put_utf8, read_escape
 from ps_trainer.data.cells.intrinsics import PADDING, byte, int64, padded, word
-from ps_trainer.data.cells.numbers import as_words, first_bytes, put_nan, read_digits
+from ps_trainer.data.cells.numbers import COLON, as_words, first_bytes, put_nan, read_digits
 from ps_trainer.data.features.columns import Columns
 from ps_trainer.data.formats import tokens
 from ps_trainer.data.formats.lines import Parser, scan
-from ps_trainer.data.formats.tokens import COLON, NEWLINE, QUOTE, RETURN, SPACE, TAB, find, skip_spaces
+from ps_trainer.data.formats.tokens import NEWLINE, QUOTE, RETURN, SPACE, TAB, find, skip_spaces
 from ps_trainer.data.sources.source import Source
 from ps_trainer.errors import UserError
 from ps_trainer.kernels import called, inlined, kernel

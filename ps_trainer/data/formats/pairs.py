@@ -9,10 +9,11 @@ import numpy as np
 
 from ps_trainer.data.cells.block import NUMERIC, TEXT, UNUSED, WEIGHTED, Fault, add_cell, end_row
 from ps_trainer.data.cells.intrinsics import byte, int64, word
+from ps_trainer.data.cells.numbers import COLON
 from ps_trainer.data.features.columns import Columns
 from ps_trainer.data.formats import tokens
 from ps_trainer.data.formats.lines import Parser, scan
-from ps_trainer.data.formats.tokens import COLON, NEWLINE, SPACE, TAB, column_named, skip_spaces, token_end
+from ps_trainer.data.formats.tokens import NEWLINE, SPACE, TAB, column_named, skip_spaces, token_end
 from ps_trainer.data.sources.source import Source
 from ps_trainer.errors import UserError
 from ps_trainer.kernels import inlined, kernel

@@ -18,7 +18,7 @@ from ps_trainer.data.sources.source import Source
 from ps_trainer.errors import UserError
 from ps_trainer.kernels import inlined
 
-NEWLINE, RETURN, SPACE, TAB, COLON, QUOTE = b'\n\r \t:"'
+NEWLINE, RETURN, SPACE, TAB, QUOTE = b'\n\r \t"'
 _NAME = np.dtype([("key", "u8"), ("column", "i8")])
 (_BOM,) = as_words(codecs.BOM_UTF8)
 _SPREAD = 0x9E3779B97F4A7C15

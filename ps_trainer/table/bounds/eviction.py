@@ -6,7 +6,7 @@ import numpy as np
 
 from ps_trainer.table.keys import GOLDEN, Keys
 from ps_trainer.table.saving.changes import Since
-from ps_trainer.table.table import Part, Table
+from ps_trainer.table.table import Table, TablePart
 
 IsCold = Callable[[Table, np.ndarray], np.ndarray]
 
@@ -64,7 +64,7 @@ def warmth(table: Table, records: np.ndarray) -> np.ndarray:
     return records["day"].astype(np.uint64) << 48 | score.astype(np.uint64) << 24 | hash_
 
 
-def rows_where(table: Table, part: Part, is_cold: IsCold) -> np.ndarray:
+def rows_where(table: Table, part: TablePart, is_cold: IsCold) -> np.ndarray:
     return np.concatenate(
         [np.empty(0, np.int32), *(rows[is_cold(table, each)] for rows, each in part.scan())]
     )

@@ -13,7 +13,7 @@ from ps_trainer.table.rowmap import RowMap, joined
 _SCANNED_AT_ONCE = 1 << 22
 
 
-class Capture(Protocol):
+class CapturedRows(Protocol):
     def chunks(self, limit: int) -> Iterator[np.ndarray]:
         """The records of each row once, in no fixed order, and about `limit` at a time."""
 

@@ -9,7 +9,8 @@ import secrets
 import numpy as np
 
 from ps_trainer.errors import Failure
-from ps_trainer.kernels import allocating_kernel, inlined, kernel
+from ps_trainer.kernels import allocating_kernel, kernel
+from ps_trainer.table.index import HALF, row_in
 from ps_trainer.table.intrinsics import prefetch
 from ps_trainer.table.keys import GOLDEN, Keys, mix
 from ps_trainer.table.system.scratch import Scratch, ScratchArray
@@ -19,7 +20,6 @@ LIVE = 128  # the bit of a row's mark that says that it holds a key
 # Buckets are at most half full on average, so that fewer than one in a trillion overflows.
 _SLOTS = 128
 _CHANGED_AT_ONCE = 2048
-_HALF, _ROW_BITS = np.uint64(32), np.uint64(0xFFFFFFFF)
 
 
 class Buckets:
@@ -36,7 +36,7 @@ class Buckets:
     def slots(self, keys: Keys, first_row: int) -> np.ndarray:
         """What `add` takes for keys in consecutive rows."""
         rows = np.arange(first_row + 1, first_row + 1 + len(keys.ids), dtype=np.uint64)
-        return _hashes(keys, self._salt) << _HALF | rows
+        return _hashes(keys, self._salt) << HALF | rows
 
     def add(self, slots: np.ndarray) -> None:
         """Sorts `slots`, and sweeps through the file once. So it is best given many at a time."""
@@ -55,7 +55,7 @@ class Buckets:
     def candidates(self, keys: Keys) -> tuple[np.ndarray, np.ndarray]:
         """Positions in `keys`, each with a live row of the same hash. The caller must compare the keys."""
         wanted = np.sort(self.slots(keys, 0))
-        numbers = ((wanted >> _HALF) * np.uint64(self._count) >> _HALF).astype(np.int32)
+        numbers = ((wanted >> HALF) * np.uint64(self._count) >> HALF).astype(np.int32)
         found = [
             _match(buckets, numbers[part], wanted[part], self._marks)
             for buckets, part in self._file.windows(numbers, self._window_bytes)
@@ -64,16 +64,11 @@ class Buckets:
         return positions, rows
 
 
-@inlined
-def _row(slot: np.uint64) -> np.int64:
-    return np.int64(slot & _ROW_BITS) - 1
-
-
 @allocating_kernel
 def _hashes(keys: Keys, salt: np.uint64) -> np.ndarray:
     hashes = np.empty(len(keys.ids), np.uint64)
     for i in range(len(hashes)):
-        hashes[i] = mix(mix(keys.ids[i] ^ salt) + np.uint64(keys.tables[i]) * GOLDEN) >> _HALF
+        hashes[i] = mix(mix(keys.ids[i] ^ salt) + np.uint64(keys.tables[i]) * GOLDEN) >> HALF
     return hashes
 
 
@@ -82,7 +77,7 @@ def _place(buckets: np.ndarray, first: int, count: int, slots: np.ndarray, marks
     """Puts in sorted slots as far as they belong in these buckets. Returns their number, or -1."""
     current, at = np.int64(-1), 0
     for i in range(len(slots)):
-        number = np.int64((slots[i] >> _HALF) * np.uint64(count) >> _HALF) - first
+        number = np.int64((slots[i] >> HALF) * np.uint64(count) >> HALF) - first
         if number >= len(buckets):
             return i
         if number != current:
@@ -91,7 +86,7 @@ def _place(buckets: np.ndarray, first: int, count: int, slots: np.ndarray, marks
         while at < _SLOTS and bucket[at]:
             at += 1
         free = at if at < _SLOTS else 0
-        while bucket[free] and marks[_row(bucket[free])] & LIVE:
+        while bucket[free] and marks[row_in(bucket[free])] & LIVE:
             free += 1
             if free == _SLOTS:
                 return -1
@@ -108,7 +103,7 @@ def _match(buckets: np.ndarray, numbers: np.ndarray, wanted: np.ndarray, marks: 
         for slot in buckets[numbers[i]]:
             if not slot:
                 break
-            if slot >> _HALF == wanted[i] >> _HALF and marks[_row(slot)] & LIVE:
-                found.append(_row(wanted[i]))
-                found.append(_row(slot))
+            if slot >> HALF == wanted[i] >> HALF and marks[row_in(slot)] & LIVE:
+                found.append(row_in(wanted[i]))
+                found.append(row_in(slot))
     return np.array(found, np.int32).reshape(-1, 2)

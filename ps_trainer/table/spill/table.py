@@ -8,13 +8,13 @@ import numpy as np
 from ps_trainer.table.index import ABSENT
 from ps_trainer.table.keys import Keys
 from ps_trainer.table.rowmap import as_bytes, keys_of
-from ps_trainer.table.saving.capture import Capture
+from ps_trainer.table.saving.capture import CapturedRows
 from ps_trainer.table.saving.changes import UNSAVED, Since
 from ps_trainer.table.spill.buckets import LIVE
 from ps_trainer.table.spill.cold import ColdRows, OnDisk
 from ps_trainer.table.stats import settle
 from ps_trainer.table.system.scratch import Scratch, ScratchArray
-from ps_trainer.table.table import SCANNED_AT_ONCE, Part, Table
+from ps_trainer.table.table import SCANNED_AT_ONCE, Table, TablePart
 
 
 class SpillingTable(Table):
@@ -29,7 +29,7 @@ class SpillingTable(Table):
         return super().nbytes + self._cold.nbytes
 
     @property
-    def parts(self) -> Sequence[Part]:
+    def parts(self) -> Sequence[TablePart]:
         return [self, self._cold]
 
     def fetch(self, keys: Keys) -> np.ndarray:
@@ -52,7 +52,7 @@ class SpillingTable(Table):
             settle(records["stats"], np.arange(len(rows), dtype=np.int32), self.half_lives, passes)
             self._cold.changes.marks[rows] = UNSAVED | LIVE
 
-    def capture(self, since: Since, everything: bool) -> list[Capture]:
+    def capture(self, since: Since, everything: bool) -> list[CapturedRows]:
         """The rows in memory are copied to the disk at once, since they may have to leave at any time."""
         copy, count = ScratchArray(self._scratch, self.row_type), 0
         for _, records in self.scan(None if everything else since):
