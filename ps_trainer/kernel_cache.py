@@ -1,4 +1,4 @@
-"""Gives Numba a folder for compiled kernels where it would find none, and would refuse to import them."""
+"""Finds a folder for Numba's cache. Without a writable one, Numba refuses to import a cached kernel."""
 
 import os
 
@@ -21,7 +21,7 @@ def ensure_kernel_cache() -> None:
 
 
 def _is_writable(folder: str) -> bool:
-    """Whether it can be written to, or be made."""
+    """Whether the folder can be written to, or can be created."""
     folder = os.path.abspath(folder)
     while not os.path.exists(folder):
         folder = os.path.dirname(folder)

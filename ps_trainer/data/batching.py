@@ -39,7 +39,7 @@ class LeftOut:
 
 
 def seeded(pieces: Iterator[Rows], *seeds: int) -> tuple[Iterator[Rows], list[np.random.Generator]]:
-    """Returns the pieces and two random generators. Seeding by the first row sets splits apart."""
+    """Returns the pieces and two random generators. The first row joins the seed, so that splits differ."""
     first = next(pieces, None)
     if first is None:
         return pieces, np.random.default_rng(0).spawn(2)
@@ -51,7 +51,7 @@ def seeded(pieces: Iterator[Rows], *seeds: int) -> tuple[Iterator[Rows], list[np
 def sample(
     pieces: Iterable[Rows], rate: float, classes: np.ndarray, draws: np.random.Generator, left_out: LeftOut
 ) -> Iterator[Rows]:
-    """Keeps a share of the rows in which no label of `classes` is 1, and weighs them up for the rest."""
+    """Keeps a share of the rows in which no label of `classes` is 1, and weights them by 1 / rate."""
     for rows in pieces:
         negative = ~(rows.labels[:, classes] == 1).any(axis=1)
         kept = np.flatnonzero(~negative | (draws.random(len(rows)) < rate))
@@ -64,9 +64,9 @@ def sample(
 def mix(
     parts: Sequence[Callable[[LeftOut], Iterator[Rows]]], left_out: LeftOut, regroup: Regroup
 ) -> Iterator[Rows]:
-    """Takes rows from all parts in turn, at such rates that they end together.
+    """Interleaves the rows of all parts, in proportion to their sizes.
 
-    The rates need each part's count of rows. A part that does not fit in memory is read twice for that.
+    That needs each part's row count, so a part that does not fit in memory is read twice.
     """
     room, streams = SHUFFLE_BYTES, []
     for number, read in enumerate(parts):
@@ -78,14 +78,14 @@ def mix(
         if room >= 0:
             left_out.counts.update(counted.counts)
             left_out.samples += counted.samples
-        # Neighbouring parts tend to be alike. Multiples of the golden ratio spread their turns out.
+        # Neighbouring parts tend to be alike, so their turns are staggered by multiples of the golden ratio.
         steps = regroup(held if room >= 0 else read(left_out), _MIXING_STEP)
         streams.append(_with_shares(steps, count, number * 0.618 % 1))
     yield from map(itemgetter(1), heapq.merge(*streams, key=itemgetter(0)))
 
 
 def _with_shares(steps: Iterable[Rows], count: int, within: float) -> Iterator[tuple[float, Rows]]:
-    """Gives each step the share of the `count` rows that lies before a point `within` it, from 0 to 1."""
+    """Pairs each step with its position in the part, from 0 to 1. `within` picks the point in the step."""
     done = 0
     for rows in steps:
         yield (done + len(rows) * within) / max(count, 1), rows
@@ -142,7 +142,7 @@ def regroup(pieces: Iterable[Rows], size: int) -> Iterator[Rows]:
 def account(
     batches: Iterator[Rows], no_rows: Rows, cap: int | None, left_out: LeftOut
 ) -> Iterator[SplitBatch]:
-    """Applies the cap, and gives each batch its account of the rows left out.
+    """Applies the cap on batches, and attaches to each batch the counts of the rows left out.
 
     It reads one batch ahead to know which is the last, so a file that fails never gives a last batch.
     """

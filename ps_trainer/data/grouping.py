@@ -35,10 +35,10 @@ def regroup_runs(pieces: Iterable[Rows], size: int) -> Iterator[Rows]:
 
 
 def whole_runs(part: Split, own: Iterable[Rows], read: Callable[[Split], Iterator[Rows]]) -> Iterator[Rows]:
-    """Moves a part's edges, which were cut by bytes, to where runs begin. `own` are its rows as it was cut.
+    """Extends or trims a part, which was cut by bytes, to whole runs. `own` is the rows within its bytes.
 
-    A run belongs to the part that holds the row before it, so no part needs to look back. Each leaves its
-    first run to an earlier part, and reads on through the run that the next one leaves.
+    A run belongs to the part that holds the row before it, so no part needs to look back. Each part skips
+    its first run, and reads past its end to the end of the run that the next part skips.
     """
     taking, last = part.start == 0, None
     for rows in own:

@@ -111,7 +111,7 @@ class Reader:
         return whole_runs(part, read(part, left_out), lambda piece: read(piece, batching.LeftOut()))
 
     def batches_of_table(self, table: Any) -> Iterator[SplitBatch]:
-        """Reads a table or a list of dicts as it would a file, with labels and an account of bad rows."""
+        """Reads a table or a list of dicts as it would a file, with labels, and counts the bad rows."""
         from ps_trainer.data.formats import arrow
 
         if isinstance(table, list | tuple) and all(isinstance(row, Mapping) for row in table):
@@ -181,7 +181,7 @@ class Reader:
         return parser
 
     def _warn_of_empty_columns(self, place: str, block: Block) -> None:
-        """Where each row names its columns, a misspelt name would otherwise pass for a rare feature."""
+        """In formats where each row names its columns, a misspelt name would look like a rare feature."""
         self._has_looked_for_empty_columns = True
         counts = np.bincount(block.cells["column"], minlength=len(self._columns.names))
         empty = [name for name, count in zip(self._columns.names, counts, strict=True) if not count]

@@ -1,7 +1,7 @@
 """Reads requests for scores: rows in memory, with a context that holds what all of them share.
 
-Plain values become JSON Lines, which cost little for few rows, and which many requests can be parsed in at
-once. All else goes through Arrow. Either way a request gets the ids that a file gets.
+Plain values are encoded as JSON Lines, which is fast for a few rows and lets many requests be parsed in
+one call. Other values go through Arrow. Either way, a request gets the same ids as a file would.
 """
 
 from collections.abc import Collection, Mapping, Sequence
@@ -26,12 +26,12 @@ Row = dict[str, Any]
 _Scalar = bool | int | Annotated[float, msgspec.Meta(gt=-1e10, lt=1e10)] | str | None
 _PlainRows = list[dict[str, _Scalar | list[_Scalar]]]
 _FEW_ROWS = 512  # for more, Arrow is faster
-_MOST_NAMES = 1000  # that are not features, and are searched for a misspelt one
+_MOST_NAMES = 1000  # the most unknown columns that are searched for a misspelt feature
 _encode_lines = msgspec.json.Encoder().encode_lines
 
 
 class Request(NamedTuple):
-    content: bytes | Rows  # JSON Lines, or rows that were read already. A context stands first, as a row
+    content: bytes | Rows  # JSON Lines, or rows that were read already. A context is the first row
     rows: int  # not counting the context
     context: frozenset[str]  # the columns that the context holds
     source: str = ""  # what an error says after the number of a row
@@ -104,7 +104,7 @@ class RequestReader:
         return Rows.concat(parts)
 
     def samples(self) -> list[Request]:
-        """A row of missing values for each of the two ways of reading."""
+        """Requests for warming up: a row of missing values as JSON Lines, and one through Arrow."""
         row = dict.fromkeys(self._names)
         return [self.encode([row], {}), self._read_with_arrow([row], {})]
 

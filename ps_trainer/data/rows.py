@@ -14,7 +14,7 @@ BATCH_IDS = 1 << 20
 _BAD_ROWS_ALWAYS_TOLERATED = 10
 
 NO_VALUE = 0xEF46DB3751D8E999  # stands for an empty cell; it is the hash of the empty text, which is no id
-MOST_SLICES = 256  # the values of one column that get metrics of their own
+MOST_SLICES = 256  # at most this many values of a column get their own metrics
 
 
 class Breakdown(NamedTuple):
@@ -49,10 +49,10 @@ class Rows:
     dense: np.ndarray  # float32 [rows, dense width]
     ids: np.ndarray  # uint64, row by row and within a row feature by feature
     offsets: np.ndarray  # int64 [rows * features + 1], from 0: where each cell's ids start
-    id_weights: np.ndarray | None = None  # float32, beside `ids`; None when all are 1
+    id_weights: np.ndarray | None = None  # float32, one for each id; None when all are 1
     weights: np.ndarray | None = None  # float32 [rows]; None when all are 1
     keep: "pa.Table | None" = None  # the columns of `data.keep`
-    dense_empty: np.ndarray | None = None  # bool, beside `dense`: where it holds the value of `missing`
+    dense_empty: np.ndarray | None = None  # bool, shaped like `dense`: the cells that were empty
     breakdown: Breakdown | None = None
 
     def __len__(self) -> int:
@@ -77,13 +77,13 @@ class Rows:
         )
 
     def first_ids(self, feature: int) -> tuple[np.ndarray, np.ndarray]:
-        """The rows in which a sparse feature has an id, and the place of their first among `ids`."""
+        """The rows in which a sparse feature has an id, and the index in `ids` of each one's first id."""
         starts, stops = self.offsets[feature : -1 : self.features], self.offsets[feature + 1 :: self.features]
         filled = np.flatnonzero(starts < stops)
         return filled, starts[filled]
 
     def id_numbers(self, feature: int | None) -> np.ndarray:
-        """Numbers from 0, equal where a feature's first ids are. A row without one is like no other."""
+        """Numbers the rows from 0 by their first id of a feature. A row without one gets its own number."""
         numbers = np.arange(len(self))
         if feature is not None:
             filled, places = self.first_ids(feature)
@@ -195,7 +195,7 @@ def too_many_bad(bad: int, total: int, share: float) -> bool:
 
 
 class SplitBatch(NamedTuple):
-    """A batch of good rows, with an account of the rows that were left out since the batch before."""
+    """A batch of good rows, with the counts of the rows that were left out since the previous batch."""
 
     rows: Rows
     left_out: dict[str, int]  # rows by reason: "bad", "sampled" or "capped"

@@ -12,7 +12,7 @@ from ps_trainer.errors import UserError
 from ps_trainer.spec import Dataset
 
 _MOST_SPLITS = 100_000  # of one file
-# The parts that a shuffled split aims for and may have, since a worker keeps them all open.
+# The target and the maximum number of parts in a shuffled split. A worker keeps them all open at once.
 _USUAL_PARTS, _MOST_PARTS = 16, 32
 _LEAST_UNCUT_PARTS = 4
 
@@ -70,7 +70,7 @@ def _mix(files: list[DataFile], data: Dataset, count: int, seed: int) -> list[Sp
     count = max(min(count, len(parts)), math.ceil(len(parts) / _MOST_PARTS))
     draws = random.Random(seed)  # unlike `shuffle`, `random` gives the same in every Python version
     hands: list[list[Split]] = [[] for _ in range(count)]
-    # Neighbours tend to be alike, so each split gets one part of each run of neighbours.
+    # Neighbours tend to be alike, so consecutive parts are dealt to different splits.
     for first in range(0, len(parts), count):
         hands.sort(key=lambda _: draws.random())
         for hand, part in zip(hands, parts[first : first + count], strict=False):

@@ -12,9 +12,9 @@ from ps_trainer.data.rows import BadRow, Rows
 from ps_trainer.data.splits import Split
 from ps_trainer.spec import Dataset
 
-_ROWS, _BYTES, _SPLITS = 20_000, 64 << 20, 8  # the most that are read, and of how many splits of a pass
+_ROWS, _BYTES, _SPLITS = 20_000, 64 << 20, 8  # limits on the sample from one pass
 _ENOUGH_ROWS = 5000
-_MOST_NUMBERS = 2000  # of a row, that are tried as leaks
+_MOST_NUMBERS = 2000  # at most this many dense values are tested for leaks
 _LEAST_RUNS = 50
 
 

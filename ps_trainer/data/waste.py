@@ -1,4 +1,4 @@
-"""Gives up on a file that yields next to no rows, since a small compressed one can go on for hours."""
+"""Gives up on a file with almost no good rows, since a small compressed file can take hours to read."""
 
 from collections.abc import Callable
 

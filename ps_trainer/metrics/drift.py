@@ -12,8 +12,8 @@ from ps_trainer.spec import DataSpec
 
 _DECAY = 0.5 ** (1 / 24)  # a pass weighs half as much 24 passes later
 
-# A feature has gone empty if it has less than this share of the values that its usual coverage promises,
-# in one pass or several in a row, and that promise is too large to be missed by chance.
+# A feature has gone empty if, in one or more consecutive passes, it has under 1% of the values expected
+# from its usual coverage. At least 20 values must have been expected, so that chance is ruled out.
 _EMPTY_BELOW, _LEAST_EXPECTED = 0.01, 20
 
 
@@ -21,10 +21,10 @@ class FeatureHistory:
     def __init__(self, data: DataSpec) -> None:
         self._data, self._names = data, feature_names(data)
         self._usual = no_counts(data).astype(np.float64)  # the decayed counts of earlier passes
-        self._missed = np.zeros(len(self._names))  # the values promised since a pass last had its share
+        self._missed = np.zeros(len(self._names))  # the values expected since the feature last had enough
 
     def observe(self, counts: np.ndarray) -> tuple[dict[str, dict[str, Any]], dict[str, float]]:
-        """Takes in a pass. Returns its features' figures, and the usual coverage of those that went empty."""
+        """Adds a pass. Returns each feature's metrics, and the usual coverage of those that went empty."""
         rows, usual = counts[:, ROWS], self._usual
         with np.errstate(invalid="ignore", divide="ignore"):
             coverage = 1 - usual[:, EMPTY] / usual[:, ROWS]
@@ -33,7 +33,7 @@ class FeatureHistory:
         was_empty = self._missed >= _LEAST_EXPECTED
         self._missed = np.where(lacking, self._missed + coverage * rows, 0)
         is_empty = self._missed >= _LEAST_EXPECTED
-        # An empty feature keeps its history, so that being empty never becomes usual.
+        # The history of an empty feature is not updated, or its usual coverage would decay to zero.
         learn = (rows > 0) & ~is_empty
         usual[learn] = usual[learn] * _DECAY + counts[learn]
 
@@ -51,7 +51,7 @@ class FeatureHistory:
         }
 
     def load_arrays(self, arrays: Mapping[str, np.ndarray]) -> None:
-        """Features go by their names, so that one may be added or removed."""
+        """Matches features by name, so that the config may have gained or lost some."""
         places = {name: place for place, name in enumerate(self._names)}
         for stored, name in enumerate(json.loads(arrays["names"].tobytes())):
             if name in places:
@@ -60,7 +60,7 @@ class FeatureHistory:
 
 
 def _distance(now: np.ndarray, before: np.ndarray) -> np.ndarray:
-    """The total variation distance between two histograms on each line, beyond what chance would give.
+    """The total variation distance between each pair of histograms, less what sampling noise explains.
 
     It is 0 for two samples of one distribution, 1 if they share no bucket, and NaN if one of them is empty.
     """

@@ -9,7 +9,7 @@ from ps_trainer.data.rows import NO_VALUE, Rows
 from ps_trainer.kernels import inlined, kernel
 from ps_trainer.spec import DataSpec
 
-# A feature's counts. From EMPTY on they are a histogram: the rows without a value, and then values by hash.
+# The columns of a feature's counts. Those from EMPTY on are a histogram: empty cells, then hashed values.
 _BUCKET_BITS = 6
 ROWS, UNKNOWN, EMPTY, FIRST_BUCKET = range(4)
 COUNTS = FIRST_BUCKET + (1 << _BUCKET_BITS)
@@ -38,7 +38,7 @@ class FeatureCounter:
         self._dense_features = np.repeat(np.arange(len(data.sparse), self._features, dtype=np.uint32), sizes)
 
     def count(self, rows: Rows, places: np.ndarray, absent: list[np.ndarray]) -> np.ndarray:
-        """`absent` says by group which keys the tables lack, and `places` which key each id has there."""
+        """`places` gives each id's index among its group's keys. `absent` marks the keys that are unknown."""
         counts = np.zeros((self._features, COUNTS), np.int32)
         counts[:, ROWS] = len(rows)
         if absent:
@@ -62,7 +62,7 @@ def summarize_features(data: DataSpec, counts: np.ndarray) -> dict[str, dict[str
 
 
 def share(part: float, whole: float = 1) -> float | None:
-    """It has six digits, since every pass stores three shares for every feature."""
+    """The ratio, rounded to six digits because every pass stores three of them for each feature."""
     return float(f"{part / whole:.6g}") if whole else None
 
 
@@ -98,7 +98,7 @@ def _count_ids(
 
 @kernel
 def _count_numbers(bits: np.ndarray, empty: np.ndarray, features: np.ndarray, counts: np.ndarray) -> None:
-    """`features` says whose each column is. The numbers of a vector are all empty, or none."""
+    """`features` gives each column's feature. The numbers of a vector are either all empty or all set."""
     for row in range(len(bits)):
         for column in range(len(features)):
             feature = features[column]

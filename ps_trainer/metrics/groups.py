@@ -10,7 +10,7 @@ from ps_trainer.kernels import allocating_kernel
 
 MOST_ROWS = 2_000_000
 
-# What groups add up to. WITH_BOTH counts those that have both classes, and RELEVANT those with a positive.
+# The sums over groups. WITH_BOTH counts groups that have both classes, and RELEVANT those with a positive.
 GROUPS, WITH_BOTH, AUC, WEIGHT, WEIGHTED_AUC, RELEVANT, NDCG, RECIPROCAL_RANK = range(GROUP_SUMS := 8)
 
 
@@ -59,7 +59,7 @@ class GroupSample:
 
 
 def hash_groups(ids: np.ndarray) -> np.ndarray:
-    """One to one, so that no two groups merge, and even in its high bits, which decide the sample."""
+    """A one-to-one hash, so no two groups merge. Its high bits are uniform, and decide which are sampled."""
     for factor in (0xBF58476D1CE4E5B9, 0x94D049BB133111EB):
         ids = (ids + np.uint64(factor)) * np.uint64(factor)
         ids ^= ids >> np.uint64(31)
@@ -104,7 +104,7 @@ def summarize_groups(sums: np.ndarray, regression: bool) -> dict[str, Any]:
 
 
 def _falling(scores: np.ndarray) -> np.ndarray:
-    """Numbers of 32 bits that rise as the scores fall, so that one sort orders by group and by score."""
+    """Maps scores to 32-bit keys in descending order, so that one sort can order by group and by score."""
     bits = (scores + np.float32(0)).view(np.uint32)  # the sum turns -0 into 0
     return np.where(scores < 0, bits, 0x7FFFFFFF - bits).astype(np.int64)
 
@@ -131,7 +131,7 @@ def _rank(
 
 @allocating_kernel
 def _add_group(labels: np.ndarray, scores: np.ndarray, weights: np.ndarray, sums: np.ndarray) -> None:
-    """Rows of equal score count as the mean over all their orders."""
+    """Adds one group's metrics to the sums. Tied scores get the mean over all their possible orders."""
     positives = negatives = area = gain = reciprocal_rank = 0.0
     start = relevant = 0
     while start < len(labels):

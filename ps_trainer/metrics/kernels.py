@@ -11,7 +11,7 @@ WEIGHT, LABEL, SCORE, SCORE_SQUARED, LOGLOSS, ERROR, ERROR_SQUARED = range(SUMS 
 # What a bin holds: the weight of its negatives, that of its positives, and the weighted sum of its scores.
 NEGATIVE, POSITIVE, SCORES = range(PER_BIN := 3)
 
-# Bins are even in the logit, so that scores which crowd near 0 or 1 stay apart.
+# Bins have equal widths in logit space, which keeps scores near 0 or 1 apart.
 BINS_PER_LOGIT = 256
 LOGIT_LIMIT = 16
 BINS = 2 * LOGIT_LIMIT * BINS_PER_LOGIT
@@ -62,7 +62,7 @@ def count(
 
 @allocating_kernel
 def take_filled(bins: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The numbers of the bins that are in use, and what they held. They are left empty."""
+    """Returns the indices and contents of the bins that are in use, and empties those bins."""
     numbers, found = np.empty(len(bins), np.int32), 0
     for number in range(len(bins)):
         numbers[found] = number

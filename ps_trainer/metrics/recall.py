@@ -8,7 +8,7 @@ _DEPTHS = (1, 10, 50)
 
 
 def no_hits() -> np.ndarray:
-    """The weight of the queries that had their item within each depth, and last that of all queries."""
+    """Zeroed sums: the weight of the queries with a hit in the top k for each k, then of all queries."""
     return np.zeros(len(_DEPTHS) + 1)
 
 

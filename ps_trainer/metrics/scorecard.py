@@ -21,7 +21,7 @@ from ps_trainer.metrics.slices import Slices
 from ps_trainer.metrics.tally import Counts, Tally
 from ps_trainer.spec import DataSpec
 
-# Rows are sorted into slices and groups so many at a time, since a call for each value costs more than a row.
+# Rows are buffered before they are sorted into slices and groups, since each slice costs a call per flush.
 _ROWS_AT_ONCE = 1 << 16
 _OF_A_SLICE = (
     *("rows", "auc", "pr_auc", "logloss", "normalized_entropy", "mae", "rmse"),
@@ -35,7 +35,7 @@ class Scorecard:
         self._tally = Tally(data.label_names, data.regressions)
         self._slices = {column: Slices(self._tally) for column in data.slices}
         self._sample = GroupSample()
-        # What the groups that are ranked already add up to, by column and value. All rows are under None.
+        # The sums of the groups that were ranked so far, by slice column and value. None is for all rows.
         self._group_sums: dict[tuple[str, str] | None, np.ndarray] = {}
         self._pending: list[tuple[np.ndarray, np.ndarray, np.ndarray, Breakdown]] = []
         self._pending_rows = 0
@@ -53,7 +53,7 @@ class Scorecard:
         self.add_breakdown(labels, scores, weights, breakdown)
 
     def add_counts(self, counts: Counts) -> None:
-        """For rows that were tallied elsewhere. Those with groups or slices need `add_breakdown` too."""
+        """Adds rows that were tallied elsewhere. If they have groups or slices, call `add_breakdown` too."""
         self._tally.add_counts(counts)
 
     def add_breakdown(
@@ -70,7 +70,7 @@ class Scorecard:
         return Scorecard(self._data)
 
     def merge(self, other: "Scorecard") -> None:
-        """Takes in a scorecard that gets no more rows. Its groups count apart from those here."""
+        """Adds a finished scorecard. A group that occurs in both counts as two groups."""
         other._rank_groups()
         self._tally.merge(other._tally)
         self.hits += other.hits
@@ -123,7 +123,7 @@ class Scorecard:
         return arrays
 
     def load_arrays(self, arrays: Mapping[str, np.ndarray]) -> None:
-        """What was stored for another group, other slices or other features is left out."""
+        """Skips the stored metrics of a group column, slices or features that the config no longer has."""
         self._tally.load_arrays(arrays)
         self.hits[:] = arrays["hits"]
         index, data = json.loads(arrays["index"].tobytes()), self._data

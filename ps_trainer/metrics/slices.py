@@ -20,7 +20,7 @@ class Slices:
         self.by_id: dict[int, int] = {}  # the numbers of the ids that have a tally of their own
 
     def number(self, name: str) -> int:
-        """Starts a tally for a new name."""
+        """Returns the number of a value's tally, which is created if the name is new."""
         if name not in self.numbers and len(self.numbers) >= MOST_SLICES:
             name = OTHER
         if name not in self.numbers:

@@ -8,7 +8,7 @@ import numpy as np
 
 from ps_trainer.metrics import kernels
 
-# Narrow near 0, where most scores of a click model lie.
+# The buckets are narrow near 0, where most scores of a click model lie.
 _CALIBRATION_EDGES = np.array([0, 0.001, 0.003, 0.01, 0.03, 0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 1])
 
 _KEYS = (
@@ -46,7 +46,7 @@ def summarize(sums: np.ndarray, extremes: np.ndarray, bins: np.ndarray, threshol
 
 
 def _of_histogram(bins: np.ndarray, threshold: float) -> dict[str, Any]:
-    """Goes down from the highest scores. All the rows of a bin count as if they had its mean score."""
+    """Computes the ranking and threshold metrics. All rows of a bin count as if they had its mean score."""
     filled = bins[np.flatnonzero(bins[:, kernels.NEGATIVE] + bins[:, kernels.POSITIVE])[::-1]]
     negative, positive, scores = filled.T
     means = (scores / (negative + positive)).astype(np.float32)

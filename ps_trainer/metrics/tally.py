@@ -10,7 +10,7 @@ from ps_trainer.metrics.summary import summarize
 
 
 class Counts(NamedTuple):
-    """A tally as it travels. Its size has a bound, however many rows it stands for."""
+    """The contents of a tally, for a message. Its size is bounded, however many rows were counted."""
 
     rows: int
     known: np.ndarray
@@ -43,7 +43,7 @@ class Tally:
         self.rows += len(labels)
 
     def take(self) -> Counts:
-        """What has been added. The tally is left empty."""
+        """Returns the counts so far, and resets the tally."""
         bins = kernels.take_filled(self._bins.reshape(-1, kernels.PER_BIN))
         counts = Counts(self.rows, self._known.copy(), self._sums.copy(), self._range.copy(), *bins)
         self.rows, self._known[:], self._sums[:], self._range[:] = 0, 0, 0, (np.inf, -np.inf)

@@ -9,12 +9,12 @@ from ps_trainer.table.keys import GOLDEN
 
 @allocating_kernel
 def distinct(ids: np.ndarray, tables: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """The distinct keys' ids and tables in order of first sight, and each given key's place among them."""
+    """The distinct keys' ids and tables in order of appearance, and each input's index among them."""
     bits = 4
     while 1 << bits < 1.5 * len(ids):
         bits += 1
     shift, mask = np.uint64(64 - bits), np.uint64((1 << bits) - 1)
-    slots = np.zeros(1 << bits, np.uint32)  # a place plus one; 0 is free
+    slots = np.zeros(1 << bits, np.uint32)  # a key's index plus one; 0 is an empty slot
     found_ids, found_tables = np.empty(len(ids) + 1, np.uint64), np.empty(len(ids) + 1, np.uint16)
     places = np.empty(len(ids), np.uint32)
     for at in range(len(ids)):  # `places` first holds the slot where each key's search starts
@@ -39,6 +39,6 @@ def distinct(ids: np.ndarray, tables: np.ndarray) -> tuple[np.ndarray, np.ndarra
 
 @kernel
 def add_by_place(sums: np.ndarray, values: np.ndarray, places: np.ndarray, width: tuple[int, ...]) -> None:
-    """`sums[places[i]] += values[i]`, in order. `width` is that of their lines, from `as_constant`."""
+    """`sums[places[i]] += values[i]`, in order. `width` is the row length, from `as_constant`."""
     for at in range(len(places)):
         add_scaled(sums, np.int64(places[at]) * len(width), values, at * len(width), 1, width)

@@ -1,7 +1,7 @@
 """Weights as float16, rounded up or down at random so that small updates count on average.
 
-Numba has no float16, and not every CPU has. So the kernels take the bits as uint16, and convert a key's
-weights as one vector of integers. They do no arithmetic on subnormal floats, which a job flushes to zero.
+Numba and some CPUs lack float16, so the kernels take the bits as uint16, and convert a key's weights as
+one vector of integers. They do no arithmetic on subnormal floats, which a job flushes to zero.
 """
 
 from typing import Any
@@ -55,7 +55,7 @@ def _widen_key(_: Any, halves: Any, weights: Any, dim: Any) -> Any:
 
 @intrinsic
 def _round_key(_: Any, halves: Any, weights: Any, random: Any, dim: Any) -> Any:
-    """Adds a random number to the bits that are dropped. A weight beyond float16's range becomes a NaN."""
+    """Rounds stochastically, by adding noise to the dropped bits. A weight out of range becomes NaN."""
 
     def generate(context: Any, b: Any, signature: Any, values: Any) -> None:
         short, whole, real = _vectors(dim)
@@ -109,7 +109,7 @@ def narrow(
 ) -> None:
     """Stores weights and state. The rounding follows from a key's id, its shows and its new weights.
 
-    So it is the same after a restart, and on any number of servers and threads.
+    The result is therefore the same after a restart, and on any number of servers and threads.
     """
     for i in range(len(rows)):
         prefetch(halves, rows[min(i + AHEAD, len(rows) - 1)])
@@ -117,7 +117,7 @@ def narrow(
             continue
         row = np.uint64(rows[i])
         random = mix(ids[row]) ^ np.float64(shows[row]).view(np.uint64)
-        for j in range(len(dim)):  # a phase that does not count leaves the shows as they are
+        for j in range(len(dim)):  # the weights are mixed in because a later phase does not change the shows
             random = random * GOLDEN + np.uint64(np.float32(values[i, j]).view(np.uint32))
         _round_key(halves[row], values[i], np.uint32(mix(random)), dim)
         for j in range(state.shape[1]):

@@ -1,7 +1,7 @@
 """The hash index from a key to its row: open addressing with linear probing.
 
 A slot is 0, or holds 32 bits of a key's hash above its row number plus one. The key itself is only in
-the row. A key's home is its hash scaled to the number of slots, so the slots are nearly sorted by hash,
+the row. Probing starts at the hash scaled to the number of slots, so the slots are nearly sorted by hash,
 their number need not be a power of two, and growing is one sequential sweep that reads no row.
 
 In every kernel, `stored` is the key columns of the table's rows.
@@ -46,7 +46,7 @@ def _prefetch_run(slots: np.ndarray, hash_: np.uint64) -> None:
 
 @inlined
 def row_in(slot: np.uint64) -> np.int64:
-    """`ABSENT` for an empty slot."""
+    """The row number in a slot, or `ABSENT` if the slot is empty."""
     return np.int64(slot & _ROW_BITS) - 1
 
 

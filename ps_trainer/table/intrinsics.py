@@ -8,12 +8,12 @@ from numba.core import cgutils
 
 from ps_trainer.kernels import intrinsic
 
-# How many keys ahead a kernel asks for memory, so that it has arrived when it is needed.
+# The prefetch distance, in keys.
 AHEAD = 24
 
 
 def as_constant(number: int) -> tuple[int, ...]:
-    """Encodes a number as a tuple of that length, for which Numba compiles a kernel of its own."""
+    """Encodes a number as a tuple of that length, which makes it a compile-time constant of a kernel."""
     return (0,) * number
 
 
@@ -35,7 +35,7 @@ def prefetch(_: Any, array: Any, position: Any) -> Any:
 
 
 class _Vectors:
-    """Writes arithmetic on a key's weights as one SIMD vector. Numba's own loops over 9 floats go one by one.
+    """Emits arithmetic on a key's weights as one SIMD vector. Numba does not vectorize such short loops.
 
     Arrays are contiguous float32, `dim` comes from `as_constant`, and nothing checks bounds.
     """

@@ -1,4 +1,4 @@
-"""What names a row of a table, and which server holds it."""
+"""The keys of the tables, and the hash that assigns each key to a server."""
 
 from typing import NamedTuple
 
@@ -20,12 +20,12 @@ class Keys(NamedTuple):
 
 
 class Sums(NamedTuple):
-    """What some rows add up to for each of some keys."""
+    """The update for some keys: each key's gradient and counts, summed over the rows of data."""
 
     values: np.ndarray  # the gradient, or under geo how far the key's weights and state moved
     shows: np.ndarray
     clicks: np.ndarray
-    pending: np.ndarray | None = None  # what the stats gain, if there are any
+    pending: np.ndarray | None = None  # the increments of the keys' stats; None without stats
 
     def take(self, which: slice) -> "Sums":
         pending = None if self.pending is None else self.pending[which]

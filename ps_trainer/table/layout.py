@@ -22,7 +22,7 @@ class Group(NamedTuple, Generic[S]):
 class Layout(Generic[S]):
     """Numbers the tables by their position in `names`.
 
-    The numbers hold for one config only, so snapshots store the names.
+    The numbers are valid for one config only, so snapshots store the names.
     """
 
     def __init__(self, tables: Mapping[str, S]) -> None:

@@ -13,7 +13,7 @@ from ps_trainer.table.keys import Keys, Sums, server_of
 from ps_trainer.table.layout import Layout
 from ps_trainer.table.stats import PENDING
 
-# A group's plan has one such line for each of its features. The last `most` ids of a cell reach the model,
+# A group's plan has one such record for each of its features. The last `most` ids of a cell reach the model,
 # `stride` columns apart from `column` on. A pooled feature has stride 0, so all its ids add up in one place.
 # A sequence has its dim as the stride, so its ids stand side by side.
 _LINE = np.dtype([(name, np.int64) for name in ("feature", "column", "mean", "most", "stride")])
@@ -27,7 +27,7 @@ class Indexed(NamedTuple):
     rows: Rows
     keys: list[Keys]  # by group: each key once, ordered by server
     cuts: list[list[int]]  # by group: where each server's keys start, and where the last one's end
-    places: np.ndarray  # for each of `rows.ids`: its place among its group's keys
+    places: np.ndarray  # for each of `rows.ids`: its index among its group's keys
 
 
 class Lookup:
@@ -101,7 +101,7 @@ class Lookup:
         return stats
 
     def of_first_ids(self, indexed: Indexed, values: list[np.ndarray], feature: int) -> np.ndarray:
-        """For each row, the number that `values` has for the key of a feature's first id, or else 0."""
+        """Looks up each row's first id of a feature in `values`. A row without an id gets 0."""
         found, (filled, at) = np.zeros(len(indexed.rows), np.float32), indexed.rows.first_ids(feature)
         found[filled] = values[self.feature_groups[feature]][indexed.places[at]]
         return found
@@ -122,7 +122,7 @@ class Lookup:
             _fold(gradient, rows.labels[start:], *cells, plan, *sums[:3], dim)
 
     def fold_stats(self, indexed: Indexed, scores: np.ndarray, start: int, into: list[Sums]) -> None:
-        """Adds what the rows from `start` on, which got these scores, mean for their keys' stats."""
+        """Adds the weight, label and residual of each row from `start` on to its keys' pending stats."""
         if not self._stats_dim:
             return
         rows, features, part = indexed.rows, len(self._table_of), slice(start, start + len(scores))
@@ -262,7 +262,7 @@ def _spread(
                 add_scaled(sums, _place(places, at) * PENDING, by_row, row * PENDING, 1, _PENDING_DIM)
 
 
-# Unsigned indices spare Numba's test for negative ones.
+# Unsigned indices skip Numba's test for negative ones.
 @inlined
 def _cell(offsets: np.ndarray, cell: int) -> tuple[int, int]:
     return offsets[np.uint64(cell)], offsets[np.uint64(cell + 1)]

@@ -123,7 +123,7 @@ class Optimizer:
     def add(
         self, values: np.ndarray, rows: np.ndarray, changes: np.ndarray, tables: np.ndarray, rates: np.ndarray
     ) -> None:
-        """Like `step`, but adds what somebody else's steps did to the weights and the state."""
+        """Like `step`, but adds the changes that a worker's local steps made to weights and state."""
         _add(values, rows, changes, tables, rates, self._floors, self._constants)
 
 
@@ -175,6 +175,6 @@ def _add(
         for j in range(dim):
             key[j] = _bounded(key[j] + changes[i, j], c)
         for j in range(dim, changes.shape[1]):
-            # Several workers may each have decayed the same mean square, together by more than it holds.
+            # If several workers decayed the same second moment, their summed changes could make it negative.
             if not key[j] + changes[i, j] <= floors[j - dim]:
                 key[j] += changes[i, j]

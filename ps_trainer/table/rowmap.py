@@ -16,16 +16,16 @@ _LEAST_ROWS = 1024
 MOST_ROWS = 2**31 - 1
 TOO_MANY_KEYS = "a server cannot hold 2^31 keys: raise cluster.servers, or set embedding.max_keys"
 _MOVED_AT_ONCE = 1 << 14
-# The share of the slots at which the index grows, and by what factor.
+# The load factor at which the index grows, and its growth factor.
 _INDEX, _TIGHT_INDEX = (0.75, 1.5), (0.8, 1.2)
 
 Memory = Callable[[int], Pages]
 
 
 class RowMap:
-    """All that serving needs of a table. Rows are numbered from 0 to `len() - 1`, until the next deletion.
+    """A table without an optimizer, as serving uses it. Row numbers are valid until the next deletion.
 
-    Any number of threads may read at once, but one that changes the map must be alone.
+    Any number of threads may read at once, but a thread that changes the map needs exclusive access.
     """
 
     def __init__(
@@ -33,7 +33,7 @@ class RowMap:
     ) -> None:
         """`row_type` starts with the weights, and needs the fields `table` and `id`.
 
-        In shared `memory`, a map that changes no more can be pickled for other processes, without a copy.
+        In shared `memory`, a map that no longer changes can be pickled for other processes, without a copy.
         """
         self.dim = dim
         self.row_type = row_type or np.dtype(
@@ -67,7 +67,7 @@ class RowMap:
 
     @property
     def records(self) -> np.ndarray:
-        """The rows in use, as a structured view. Growing is cheap only while nobody holds on to one."""
+        """The rows in use, as a structured view. While a view is alive, growing has to copy the rows."""
         return self._records[: self._size]
 
     def find(self, keys: Keys) -> np.ndarray:
@@ -106,7 +106,7 @@ class RowMap:
         return sources, targets
 
     def discard(self, keys: Keys) -> None:
-        """Deletes those of the keys that are there."""
+        """Deletes these keys, and ignores any that are absent."""
         rows = self.find(keys)
         self.delete(np.unique(rows[rows != index.ABSENT]))
 

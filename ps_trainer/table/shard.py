@@ -27,7 +27,7 @@ class Captured(NamedTuple):
     """A server's share of a checkpoint or a dump, as it was at one moment."""
 
     tables: "Tables"
-    nbytes: int  # the memory that they took
+    nbytes: int  # the memory that the tables used at that moment
     rows: list[list[CapturedRows]]  # by group
     deleted: list[list[Keys]]  # by group
     admission: list[tuple[np.ndarray, np.ndarray]]  # see `Admission.blocks`
@@ -70,7 +70,7 @@ class Tables:
             Table(group.settings, *shared) for group in self.layout.groups
         ]
         self.spills = 0
-        """How often keys have moved to the disk. Within a pass, row numbers hold until this changes."""
+        """How often keys have moved to the disk. Within a pass, row numbers are valid until this changes."""
         cap = embedding.max_keys
         self._cap = None if cap is None else len(range(shard, cap, servers))
         self._published_from = published_from
@@ -96,18 +96,18 @@ class Tables:
         return sum(table.nbytes for table in self) + (self.admission.nbytes if self.admission else 0)
 
     def make_room(self, counts: Iterable[int]) -> None:
-        """Call it before so many keys, by group, are fetched or created."""
+        """Spills keys if needed. Call it before fetching or creating keys, with their count by group."""
         if self.budget:
             coming = sum(count * table.row_type.itemsize for count, table in zip(counts, self, strict=True))
             self.spills += self.budget.make_room(self._spilling, self.nbytes + coming)
 
     def finite(self, since: Since | None = Since.CHECKPOINT) -> bool:
-        """Whether the keys that have changed since then, or all keys, have finite weights and state."""
+        """Whether the changed keys have finite weights and state. With `since` None, checks all keys."""
         chunks = (records for table in self for part in table.parts for _, records in part.scan(since))
         return all(np.isfinite(records[name]).all() for records in chunks for name in ("weights", "state"))
 
     def capture(self, since: Since, *, full: bool) -> Captured:
-        """Takes everything, or what happened since the last capture of that kind."""
+        """Captures all keys if `full`, and otherwise the changes since the last checkpoint or dump."""
         rows = [table.capture(since, full) for table in self]
         deleted = [[keys for part in table.parts for keys in part.changes.forget(since)] for table in self]
         blocks = []

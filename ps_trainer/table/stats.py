@@ -15,20 +15,20 @@ from ps_trainer.spec import stats_inputs
 
 # A key's counts: the pass count at its last update, its residual, then its shows and clicks by half-life.
 _STAMP, _RESIDUAL, _SHOWS = range(3)
-# The pending sums follow them, each weighted by row: of 1, of the label, and of the label less the score.
+# Three pending sums follow the counts: of the row weights, the weighted labels and the weighted residuals.
 PENDING = 3
 
-_PRIOR_ROWS = 4.0  # a key's rate is smoothed as if it had so many more rows at the rate of all rows
-_PRIOR_CURVATURE = 1.5  # does the same for the residual
+_PRIOR_ROWS = 4.0  # a key's rate is smoothed as if it had this many more rows at the overall rate
+_PRIOR_CURVATURE = 1.5  # smooths a key's residual towards 0
 _SHOWS_SCALE = 0.1
-_LIMIT = 8.0  # no input but the shows goes beyond this, whatever outliers a regression's labels have
+_LIMIT = 8.0  # rates and residuals are clipped to this, since a regression's labels may have outliers
 
 
 class Baseline(NamedTuple):
     """The decayed sums of all rows, which each key is compared with."""
 
     half_lives: tuple[float, ...]  # in passes, shortest first
-    passes: int  # that have ended; the clock by which counts decay
+    passes: int  # the number of completed passes
     sums: np.ndarray  # float64 [half-lives, 3]: of the weight, the label and its square
 
     @staticmethod
@@ -52,7 +52,7 @@ def count_width(half_lives: tuple[float, ...]) -> int:
 
 
 def label_sums(labels: np.ndarray, weights: np.ndarray | None) -> np.ndarray:
-    """What some rows add to the baseline."""
+    """The sums of these rows' weights, weighted labels and weighted squared labels."""
     label = labels[:, 0].astype(np.float64)
     weight = np.ones(len(label)) if weights is None else weights.astype(np.float64)
     weight, label = weight[known := ~np.isnan(label)], label[known]
@@ -126,7 +126,7 @@ def _read(
     deviation: np.float32,
     inputs: np.ndarray,
 ) -> None:
-    """`deviation` is that of a regression's labels, and 0 for labels of two classes."""
+    """`deviation` is the standard deviation of a regression's labels, and 0 for binary labels."""
     one, prior, limit, size = np.float32(1), np.float32(_PRIOR_ROWS), np.float32(_LIMIT), len(decay_rates)
     for i in range(len(counts)):
         key = counts[i]

@@ -34,7 +34,7 @@ SCANNED_AT_ONCE = 1 << 14
 
 
 class TablePart(Protocol):
-    """Some of a table's keys, as decay and eviction see them: those in memory, or those on disk."""
+    """The keys of a table that are in memory, or those that are on disk. Decay and eviction scan both."""
 
     changes: Changes
 
@@ -43,7 +43,7 @@ class TablePart(Protocol):
     def scan(self, since: Since | None = None, *, changing: bool = False) -> Iterator[tuple[Any, np.ndarray]]:
         """All rows or those that changed, a chunk at a time: their numbers and their records.
 
-        With `changing`, which is for all rows only, what the caller writes into the records is kept.
+        With `changing`, the caller's writes to the records are kept. In memory that needs `since` None.
         """
 
     def delete(self, rows: np.ndarray) -> object: ...
@@ -71,7 +71,7 @@ class Table(RowMap):
         self._no_counts = np.zeros(self.count_width, np.float32)
         values = [("weights", settings.dtype, (settings.dim,)), ("state", np.float32, (self.state_size,))]
         stats = ("stats", np.float32, (self.count_width + PENDING if half_lives else 0,))
-        # Who chooses 16 bits wants memory more than speed: such rows have no padding, and a tighter index.
+        # float16 is chosen to save memory, so such a table also has unpadded rows and a fuller index.
         row_type = np.dtype([*values, *_COUNTERS, stats], align=not self._is_half)
         super().__init__(settings.dim, row_type, tight=self._is_half)
 
@@ -109,7 +109,7 @@ class Table(RowMap):
         return np.where(rows == ABSENT, 0, self._records["shows"][rows]).astype(np.float32)
 
     def settle_stats(self, passes: int) -> None:
-        """Lets the rows of the pass that has just ended count."""
+        """Moves the pending sums of the pass that has just ended into the keys' stats."""
         for rows in self.changes.rows(Since.PASS, 1 << 16):
             settle(self._records["stats"], rows, self.half_lives, passes)
             self.changes.marks[rows] = UNSAVED
@@ -125,7 +125,7 @@ class Table(RowMap):
     ) -> None:
         """Counts and updates unique keys, and creates those that are admitted.
 
-        `rows` is what `fetch` gave at any time since rows last moved. A key without shows is passed over.
+        `rows` comes from `fetch`, and no row may have moved since. A key without shows is skipped.
         `rates` has each table's learning rate. At 0 only the counters move, and a new key starts at zeros,
         unless its table is `learning` in another phase. With no `day`, the shows have been counted before,
         and only the weights of existing keys move.
@@ -141,7 +141,7 @@ class Table(RowMap):
         day: int | None,
         learning: np.ndarray | None = None,
     ) -> None:
-        """Like `push`, but takes what a worker's own steps did to the weights and the state."""
+        """Like `push`, but adds the changes that a worker's local steps made to weights and state."""
         self._apply(self.optimizer.add, keys, rows, sums, rates, day, learning)
 
     def delete(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -159,7 +159,7 @@ class Table(RowMap):
             yield np.arange(start, start + len(records), dtype=np.int32), records
 
     def capture(self, since: Since, everything: bool) -> list[CapturedRows]:
-        """All rows, or those that changed, as they are now. Until they are read, only pushes may follow."""
+        """Captures all rows, or the changed ones. Until they are read, only pushes may change the table."""
         marks = self.changes.marks[: len(self)]
         chosen = np.ones(len(self), np.bool_) if everything else marks & since.value != 0
         self._captures.add(capture := CopyOnWrite(self, chosen, self._moving))
@@ -199,7 +199,7 @@ class Table(RowMap):
     def _create_admitted(
         self, keys: Keys, rows: np.ndarray, shows: np.ndarray, learning: np.ndarray
     ) -> np.ndarray:
-        """Returns a copy of `rows` that has the new keys' too."""
+        """Creates the absent keys that are admitted. Returns a copy of `rows` with their row numbers."""
         rows = rows.copy()
         absent, wanted = _absent(keys, rows, shows)
         if self._admission and len(absent):
@@ -215,7 +215,7 @@ class Table(RowMap):
         return rows
 
     def _initialise(self, rows: np.ndarray, learning: np.ndarray) -> None:
-        """The rows are consecutive."""
+        """Gives new rows, which must be consecutive, their initial weights and state."""
         if len(rows):
             fresh = self._no_values, self._constant_dim, self._salts, learning, *self._first_range
             self._change(_draw, rows, self._stored, rows[0], *fresh)
@@ -262,7 +262,7 @@ def _absent(keys: Keys, rows: np.ndarray, shows: np.ndarray) -> tuple[np.ndarray
     """The keys that have shows but no row, and their positions."""
     positions, count = np.empty(len(rows), np.intp), np.uint64(0)
     for i in range(len(rows)):
-        positions[count] = i  # and is overwritten if it is none of them, which avoids a branch
+        positions[count] = i  # overwritten unless the key is absent, which avoids a branch
         count += np.uint64((rows[i] == ABSENT) & (shows[i] > 0))
     ids, tables = np.empty(count, np.uint64), np.empty(count, np.uint16)
     for i in range(len(ids)):  # a loop compiles much faster than indexing by an array
@@ -283,7 +283,7 @@ def _draw(
     low: float,
     high: float,
 ) -> None:
-    """Uniform weights that depend on nothing but the seed, the table's name and the id, and a fresh state."""
+    """Sets a fresh state, and uniform weights that depend only on the seed, the table's name and the id."""
     for i in range(len(rows)):
         key, table = values[np.uint64(rows[i])], stored.tables[first + i]
         state = mix(stored.ids[first + i] ^ salts[table])
@@ -309,7 +309,7 @@ def _count(
     pending: np.ndarray | None,
     day: int,
 ) -> None:
-    """Sets the rows of keys without shows to `ABSENT`."""
+    """Adds to the keys' counters and pending stats. Sets `rows` to `ABSENT` for keys without shows."""
     for i in range(len(rows)):
         soon = max(rows[min(i + AHEAD, len(rows) - 1)], 0)
         prefetch(all_shows, soon)

@@ -1,4 +1,4 @@
-"""A block of a file as a format hands it on: where each row's cells are, or why the row is bad."""
+"""A tokenized block of a file: where each row's cells are, or why the row is bad."""
 
 from collections.abc import Callable
 from enum import IntEnum
@@ -35,7 +35,7 @@ class Fault(IntEnum):
         return member
 
     NONE = "is good"
-    BLANK = "is blank"  # or a header again: no row at all, and not counted
+    BLANK = "is blank"  # also a repeated header; such a line is skipped and not counted
     LONG_LINE = f"is longer than the limit of {MAX_LINE_BYTES >> 20} MiB"
     FIELD_COUNT = "has the wrong number of fields, {detail}: {text}"
     OPEN_QUOTE = f"opens a quote that does not end its cell within {MAX_QUOTED_BYTES >> 10} KiB: {{text}}"

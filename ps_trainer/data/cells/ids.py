@@ -17,7 +17,7 @@ from ps_trainer.data.cells.numbers import (
 from ps_trainer.data.cells.spellings import PLAIN, parse_time, spelling_of
 from ps_trainer.kernels import called, inlined
 
-# A feature's `type`. Without one, ids are those of the type `text`, but a doubtful spelling is pointed out.
+# A feature's `type`. No type gives the same ids as `text`, with a warning about ambiguous spellings.
 TYPES = (None, "text", "number", "boolean", "time")
 UNTYPED, AS_TEXT, AS_NUMBER, AS_BOOLEAN, AS_TIME = range(len(TYPES))
 _LETTERS = as_words(b"f", b"t", b"n", b"y")

@@ -40,7 +40,7 @@ class BreakdownReader:
         return ids
 
     def _learn_names(self, block: Block, column: int, ids: np.ndarray) -> None:
-        """Names far more values than get metrics of their own, since the rows may yet be shuffled."""
+        """Records the text of new slice values. It keeps extra ones, since rows may yet be shuffled."""
         rows = np.sort(np.unique(ids, return_index=True)[1])[:_MOST_NAMES]
         if new := [row for row in rows.tolist() if int(ids[row]) not in self._names]:
             own = np.flatnonzero(block.cells["column"] == column)
@@ -52,7 +52,7 @@ class BreakdownReader:
 
 
 def only_first_fields(values: Values, kept: int, fields: int) -> Values:
-    """Drops the ids of the columns that are no features, which come last in each row."""
+    """Drops the ids of the group and slice columns, which come after the features in each row."""
     starts = values.offsets[:-1].reshape(-1, fields)
     sizes = values.offsets[fields::fields] - starts[:, kept]
     dropped_before = np.cumsum(sizes) - sizes
@@ -64,7 +64,7 @@ def only_first_fields(values: Values, kept: int, fields: int) -> Values:
 
 
 def _name(id_: int, cell: bytes, kind: int, type_: int) -> str:
-    """The text that an id is the hash of, or else the time or the number that it is."""
+    """The label of a slice: the text that was hashed to the id, or else the id as a time or a number."""
     if kind == TEXT and xxhash.xxh64_intdigest(cell) == id_:
         return cell.decode(errors="replace")[:_LONGEST_NAME]
     if type_ == AS_TIME:

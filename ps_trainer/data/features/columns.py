@@ -17,7 +17,7 @@ from ps_trainer.spec import DataSpec, LabelSpec, SparseSpec
 # What a column of numbers must hold.
 FEATURE, CLASS, TARGET, WEIGHT = range(4)
 
-# The quick way in which a column's cells are read first. A cell that fails it is read the general way.
+# The fast path for a column's cells. A cell that does not fit it takes the general path.
 NO_SHORTCUT, ONE_ID, ONE_NUMBER = range(3)
 
 COLUMN = np.dtype(
@@ -64,7 +64,7 @@ class Columns:
         self.index = {name: index for index, name in enumerate(self.names)}
         if len(self.names) >= 1 << 16:
             raise UserError(f"data: reads {len(self.names):,} columns, more than the limit of 65,535")
-        self.folders: dict[str, str | None] = {}  # the columns that a file may lack, as its folder has them
+        self.folders: dict[str, str | None] = {}  # the columns whose value the file's path gives
 
         self.table = np.zeros(len(self.names), COLUMN)
         self.table["place"] = self.table["field"] = self.table["given"] = UNUSED
@@ -132,7 +132,7 @@ class Columns:
         return found
 
     def header_of(self, names: Sequence[str], width: int) -> tuple[str, ...]:
-        """Names the fields of a file without a header. One that is only scored may lack labels and weight."""
+        """Names the fields of a file without a header. A file to score may lack the labels and the weight."""
         for absent in self.data.label_names, (*self.data.label_names, self.data.weight):
             rest = tuple(name for name in names if name not in absent or name in self.index)
             if len(rest) == width:

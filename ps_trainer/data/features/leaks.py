@@ -10,7 +10,7 @@ PREDICTS_LABEL = "by itself it predicts the label almost without error"
 
 
 def why_it_leaks(values: np.ndarray, labels: np.ndarray, *, as_numbers: bool) -> str | None:
-    """Rows whose label is NaN do not count."""
+    """Says how the values give the label away, or returns None. Rows with a NaN label are ignored."""
     values, labels = values[~np.isnan(labels)], labels[~np.isnan(labels)].astype(np.float64)
     if _follows_label(values, labels):
         return FOLLOWS_LABEL
@@ -29,7 +29,7 @@ def _follows_label(values: np.ndarray, labels: np.ndarray) -> bool:
 
 
 def _predicts_label(values: np.ndarray, labels: np.ndarray, as_numbers: bool) -> bool:
-    """Whether the mean label of the other rows with the same id, or a like number, is too good a score."""
+    """Whether leave-one-out target encoding, by id or by quantile, predicts the label too well."""
     is_binary = np.isin(labels, (0, 1)).all()
     if not (_has_both_classes(labels) if is_binary else len(labels) >= 100 and np.ptp(labels)):
         return False

@@ -17,7 +17,7 @@ from ps_trainer.errors import UserError
 from ps_trainer.kernels import kernel
 from ps_trainer.spec import SparseSpec
 
-_MOST_CROSSED = 8 * BATCH_IDS  # of rows that have to be read in one piece
+_MOST_CROSSED = 8 * BATCH_IDS  # the most crossed ids in a block that cannot be read in pieces
 _DOUBTS = {
     spellings.BOOLEAN: ("booleans, and True, true and 1 are three ids", "`type: boolean`"),
     spellings.EXPONENT: (
@@ -71,7 +71,7 @@ class Features:
         try:
             rows = self.read(block, BATCH_IDS)
         except TooManyIdsError:
-            rows = None  # the halves are read after the handler, which holds on to the failed call's arrays
+            rows = None  # read the halves outside the handler, whose traceback keeps large arrays alive
         if rows is not None:
             yield block, rows
             return

@@ -152,7 +152,7 @@ def _to_block(arrays: list[pa.Array], columns: Columns, place: str, first_row: i
 
 
 def _alike(arrays: list[pa.Array], columns: Columns) -> dict[tuple[pa.DataType, bool], list[int]]:
-    """Groups columns by type. Each group is handled as one array, since with few rows the calls cost most."""
+    """Groups columns by type. Each group is handled as one array, since calls dominate for few rows."""
     groups: dict[tuple[pa.DataType, bool], list[int]] = {}
     for index, (place, field) in enumerate(columns.table[["place", "field"]].tolist()):
         if place != UNUSED or field != UNUSED:
@@ -200,7 +200,7 @@ def _to_cells(array: pa.Array, text: _BlockText, as_ids: bool) -> np.ndarray:
 
 
 def exact_up_to(kind: pa.DataType) -> int:
-    """From this number on, a type of floats cannot tell whole numbers from their neighbours."""
+    """The size from which a float type can no longer represent every integer."""
     return 2 ** (np.finfo(f"f{kind.byte_width}").nmant + 1)
 
 

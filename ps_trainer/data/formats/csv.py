@@ -33,7 +33,7 @@ from ps_trainer.kernels import called, inlined, kernel
 
 _COMMA = ord(",")
 _PLAIN, _IN_NUMBER, _IN_ID = range(3)  # a comma is just text, or the decimal mark of a number or an id
-_NOTHING, _SPACES, _ALL = range(3)  # what stays of a cell: the last two are for `data.keep`
+_NOTHING, _SPACES, _ALL = range(3)  # which whitespace a cell keeps; only `data.keep` keeps any
 (_COMMENT,) = as_words(b"# ")
 _BETWEEN_NAMES = re.compile(r'["\s]*[,;|\t\x01]["\s]*')
 
@@ -52,7 +52,7 @@ class _CsvDialect(NamedTuple):
 
 
 def likeness(line: str, wanted: Collection[str]) -> float:
-    """Only a header line with wanted names scores, and it outweighs what any other format scores."""
+    """Only a header line with wanted names gets a score, which is higher than that of any other format."""
     cells = _BETWEEN_NAMES.split(line.strip('"')) if not line.startswith("{") else ()
     return 1e6 if sum(cell in wanted for cell in cells) > 1 else 0
 
@@ -202,7 +202,7 @@ def _row(
 
 @inlined
 def _as_header(text: np.ndarray, at: int, end: int, layout: _CsvDialect) -> Fault:
-    """Recognizes the header where files were joined. Nearly every row fails this at its first field."""
+    """Recognizes a header repeated in joined files. Nearly every row fails this at its first field."""
     at, difference, in_order = skip_bom(text, at), 0, True
     for field in layout.first_fields:
         at = _skip_padding(text, min(at, end), layout.delimiter)

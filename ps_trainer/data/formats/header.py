@@ -31,7 +31,7 @@ class Header(NamedTuple):
 
 
 def find_header(source: Source, columns: Columns | None = None) -> Header:
-    """Finds the line with the names of the columns, or else judges by shape."""
+    """Finds the line that names the wanted columns, or else guesses the header from the rows' shape."""
     wanted = [name for name in columns.names if name not in columns.folders] if columns else []
     keys = frozenset(map(loosely, wanted))
     may_be_data = not keys or (columns and columns.data.columns and all(map(_NUMBER.fullmatch, keys)))
@@ -101,7 +101,7 @@ def _fit_to_rows(source: Source, header: Header) -> Header:
 def _head_rows(source: Source, limit: int, start: int = 0) -> list[tuple[int, bytes]]:
     """Lists the first rows with their positions. A row with a quoted line break takes several lines."""
     rows: list[tuple[int, bytes]] = []
-    if source.data.escape:  # written as a doubled quote, it takes as many bytes
+    if source.data.escape:  # an escaped quote becomes a doubled one, which keeps all positions
         source = replace(source, head=re.sub(rb'(\\\\)|\\"', lambda found: found[1] or b'""', source.head))
     for at, line in source.head_lines(limit, start):
         if not rows or at >= rows[-1][0] + len(rows[-1][1]):

@@ -14,7 +14,7 @@ from ps_trainer.data.sources.source import Source
 from ps_trainer.data.waste import MOST_BYTES
 from ps_trainer.errors import UserError
 
-BLOCK_BYTES = 2 << 20  # measured: smaller blocks lose more to Python than they gain from the cache
+BLOCK_BYTES = 2 << 20  # smaller blocks lose more to Python's overhead than they gain from the CPU cache
 _NOTHING_MORE = 1 << 62
 # The buffers of the last split are reused, since fresh ones would cost a page fault for every few rows.
 _SPARE: deque[tuple[bytearray, np.ndarray]] = deque(maxlen=1)
@@ -56,11 +56,11 @@ def scan(
     first_row: int | None = None,
     next_row: Callable[[Source, int], int] = next_line,
 ) -> Iterator[Block]:
-    """Tokenizes a split. Neighbours find their boundary by the same `next_row`, so they share no row."""
+    """Tokenizes a split. Adjacent splits use the same `next_row` for their boundary, so share no row."""
     start = source.text_start if first_row is None else first_row
     if source.start:
         if next_line(source, source.start, source.stop) >= source.stop:
-            return  # all of this split lies within a line, whose end only the line's own split looks for
+            return  # this split lies inside one line, which is read by the split in which it starts
         start = max(start, next_row(source, source.start))
     stop = next_row(source, source.stop) if source.stop < source.file.size else _NOTHING_MORE
     window = _Window(source, start, stop)

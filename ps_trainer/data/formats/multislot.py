@@ -37,7 +37,7 @@ def parser(source: Source, columns: Columns) -> Parser:
         raise UserError(
             f"{source.name}: MultiSlot text has no names; list its slots in order in data.columns"
         )
-    is_whole = source.head.find(b"\n") >= 0 or len(source.head) < HEAD_BYTES  # whether the first line is
+    is_whole = source.head.find(b"\n") >= 0 or len(source.head) < HEAD_BYTES  # the head has a whole line
     slots = columns.header_of(columns.data.columns, len(names(source)) if is_whole else 0)
     return partial(scan, _tokenize, columns.find(slots, "data.columns"))
 

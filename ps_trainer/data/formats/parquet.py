@@ -16,9 +16,9 @@ from ps_trainer.data.sources.source import Source
 from ps_trainer.errors import UserError
 
 # pyarrow unpacks whole rows and pages, and nothing in a file says how large its largest row is. So the limit
-# is on a column of a row group: it may unpack to so many bytes, or to so many times its stored size.
+# is on a column of a row group: it may unpack to this many bytes, or this many times its stored size.
 MOST_UNPACKED_BYTES, MOST_UNPACKED_TIMES = 128 << 20, 1000
-_SHORT_TEXT = 1024  # a column of single values that are no longer is always safe to read
+_SHORT_TEXT = 1024  # a column of single values up to this length is always safe to read
 
 
 def batches(source: Source, choose: Callable[[list[str]], list[str]]) -> Iterator[tuple[int, pa.RecordBatch]]:
@@ -114,7 +114,7 @@ def _row_size(source: Source, file: ParquetFile, group: int, leaf: int) -> int:
 
 
 def _longest_text(array: Any) -> int:
-    """Measures the longest text of a column. A dictionary has those of later rows too."""
+    """Measures the longest text of a column. For a dictionary array, that includes later rows."""
     while is_list(array) or isinstance(array, pa.StructArray):
         array = array.values if is_list(array) else array.field(0)
     texts = array.dictionary if isinstance(array, pa.DictionaryArray) else array.drop_null()

@@ -12,12 +12,12 @@ import pyarrow.compute as pc
 
 from ps_trainer.data.cells.block import MAX_LINE_BYTES
 
-VALUE_BYTES = 8  # what any value counts, besides its text
+VALUE_BYTES = 8  # the size counted for each value, in addition to its text
 _TEXTS = (pa.StringArray, pa.LargeStringArray, pa.BinaryArray, pa.LargeBinaryArray)
 
 
 def steps(arrays: Sequence[pa.Array], most_rows: int) -> Iterator[tuple[int, int, bool]]:
-    """Cuts rows into ranges of at most MAX_LINE_BYTES, and says which are one row that is larger still."""
+    """Cuts rows into ranges of at most MAX_LINE_BYTES. The flag marks a single row that exceeds that."""
     for first in range(0, rows := len(arrays[0]), most_rows):
         part = arrays if rows <= most_rows else [array.slice(first, most_rows) for array in arrays]
         if sum(map(_most_bytes, part)) <= MAX_LINE_BYTES:
@@ -64,5 +64,5 @@ def is_list(array: pa.Array) -> bool:
 
 
 def running_total(sizes: Any) -> np.ndarray:
-    """Returns where each of some sizes starts, and where the last ends."""
+    """Returns the cumulative sums of the sizes, starting with 0."""
     return np.concatenate([[0], np.cumsum(sizes, dtype=np.int64)])

@@ -104,7 +104,7 @@ class _OpenFile(io.RawIOBase):
 
 
 class _LocalFile(_OpenFile):
-    """It is checked after each read, so no byte of a file that changes under it is ever parsed."""
+    """Checks the file's size and time after each read, so that no byte of a changed file is parsed."""
 
     _stream: BinaryIO | None = None
     _modified: int | None = None  # as this host first saw it; hosts may each have a copy of the file
@@ -135,7 +135,7 @@ class _RemoteFile(_OpenFile):
     def __init__(self, file: DataFile, data: Dataset) -> None:
         super().__init__(file, data)
         self._system, self._path = open_url(file.path, data.storage_options)
-        # Unless it is told, fsspec opens pyarrow's HDFS files as streams to read from 0, and then seeks.
+        # By default fsspec opens pyarrow's HDFS files as streams that cannot seek, and then seeks in them.
         is_arrow = type(self._system).__module__ == "fsspec.implementations.arrow"
         self._hints = {"seekable": True} if is_arrow else {}
 

@@ -1,4 +1,4 @@
-"""The first bytes by which binary formats are known, for reading some of them and for naming the others."""
+"""The magic bytes of binary formats: of those that are read, and of those that an error names."""
 
 import re
 
@@ -19,7 +19,7 @@ _UNREAD = {
     rb"Obj\x01.{0,4000}?avro\.": f"an Avro file; {_OWN_READER}",
     rb"SEQ[\x04-\x06]|RCF\x01[\x00\x01]": f"a Hadoop SequenceFile or RCFile; {_OWN_READER}",
     rb"(?!\x00{3})...\x00{5}....[\x0a\x12]": f"a TFRecord file; {_OWN_READER}",
-    # These have no mark, but start with a block's two lengths. UTF-32 text and runs of zeros do not count.
+    # Hadoop's blocks have no magic bytes, but start with two lengths. UTF-32 and zeros are excluded.
     rb"(?!\x00{4}|(\x00\x00..){4}\x00\x00\x00)(\x00[\x00-\x08]..){2}": (
         f"compressed with Hadoop's snappy or lz4 codec; {_UNPACK}"
     ),
@@ -36,7 +36,7 @@ def table_format(head: bytes) -> str | None:
 
 
 def unread_format(head: bytes) -> str | None:
-    """Says what a file is that no reader is built in for, and what to do about it."""
+    """Names a format that has no built-in reader, and says what to do about it."""
     return _first_match(_UNREAD, head)
 
 

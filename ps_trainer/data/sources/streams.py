@@ -29,7 +29,7 @@ _OPENERS: dict[bytes, Callable[[BinaryIO], Any]] = {
     rb"\x1f\x8b": gzip.open,
     rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18": partial(_open_with_arrow, "zstd"),
     rb"\x04\x22\x4d\x18": partial(_open_with_arrow, "lz4"),
-    # Hadoop's .deflate. At the lower levels it starts like text, as `x^` does, but goes on like no UTF-8.
+    # Hadoop's .deflate. At low levels its header is printable (`x^`), so a non-text byte must follow.
     rb"(?s)x[\x9c\xda]|x[\x01^].{0,200}?[\x00\xf8-\xff]": partial(_open_with_arrow, "gzip"),
     rb"BZh[1-9](1AY&SY|\x17rE8P\x90)": bz2.open,
     rb"\xfd7zXZ\x00": lzma.open,
@@ -60,7 +60,7 @@ def _lines_end_with_cr(head: bytes) -> bool:
 
 
 def _encoding_of(head: bytes, configured: str | None) -> str:
-    """The json module knows every BOM, and tells UTF-16 without one by its zero bytes."""
+    """`json.detect_encoding` recognizes every BOM, and UTF-16 without a BOM by its zero bytes."""
     found = json.detect_encoding(head)
     # Stray zero bytes at the start of a UTF-8 file cost one bad row, and do not make it UTF-16.
     is_stray = found.endswith(("-le", "-be")) and not re.match(

@@ -38,7 +38,7 @@ class Guess:
     group: str | None = None
     missing_words: set[str] = field(default_factory=set)
     unused: dict[str, str] = field(default_factory=dict)  # each unused column, with the reason
-    doubts: dict[str, str] = field(default_factory=dict)  # the same for features that deserve a look
+    doubts: dict[str, str] = field(default_factory=dict)  # each feature to check by hand, with the reason
 
 
 def guess(file: DataFile, label: str | None = None, folders: Mapping[str, str | None] = {}) -> Guess:
@@ -144,7 +144,7 @@ def _doubt_of_ids(column: Column) -> str | None:
 
 
 def _is_one_weighted_id(cells: Cells) -> bool:
-    """That is how libffm text holds a number: the id is always the same, and the weight is the value."""
+    """Whether a libffm field holds a number: its id is always the same, and its weight is the value."""
     pairs = [value.partition(":") for cell in cells for value in cell]
     return len({id_ for id_, _, _ in pairs}) == 1 < len({as_number(weight) for _, _, weight in pairs})
 
@@ -186,7 +186,7 @@ def _is_epoch(number: float) -> bool:
 
 
 def _are_recurring_times(column: Column) -> bool:
-    """A day of release recurs all through a log. The day or hour of the row itself does not."""
+    """Whether the times recur throughout the log, as release dates do and the rows' own times do not."""
     distinct = set(column.values)
     is_of_row = loosely(column.name) in ("day", "dt", "ds", "hour") or column.values == sorted(column.values)
     is_iso = all(re.match(r"\d{4}-", value) for value in distinct)
@@ -213,7 +213,7 @@ def _are_amounts(column: Column, labels: np.ndarray, is_tabular: bool) -> bool:
 
 
 def _leave_out_leaks(columns: dict[str, Column], labels: np.ndarray, result: Guess) -> None:
-    """A user or an item may rightly predict a small sample, so those stay, with a comment."""
+    """Drops features that leak the label. Ids of users or items may do so fairly, and only get a comment."""
     for features in result.dense, result.sparse:
         for feature in list(features):
             column = columns[feature["name"]]

@@ -29,7 +29,7 @@ class Sample:
     columns: dict[str, Cells]
     keys: dict[str, str] = field(default_factory=dict)  # the keys of `data` that reading it needs
     has_names: bool = True
-    exact_up_to: dict[str, int] = field(default_factory=dict)  # for the columns that are stored with a point
+    exact_up_to: dict[str, int] = field(default_factory=dict)  # the largest exact id of each float column
 
     @property
     def rows(self) -> int:

@@ -29,7 +29,7 @@ class Column:
     name: str
     cells: Cells  # with lists cut into their items, and without weights and missing values
     sizes: set[int]  # the lengths of its lists, in which a missing value keeps its place
-    keys: dict[str, Any]  # the keys of its feature that read it so
+    keys: dict[str, Any]  # the feature's settings that are needed to read it
     missing_words: set[str]
 
     @cached_property
@@ -53,7 +53,7 @@ class Column:
         return mostly(number in (0, 1, -1) for number in self.one_number_each())
 
     def one_number_each(self) -> np.ndarray:
-        """Returns each row's number or truth, and NaN where it has none, or several."""
+        """Returns each row's number or boolean as a float, and NaN for a row without exactly one."""
         texts = [cell[0] if len(cell) == 1 else "" for cell in self.cells]
         return np.array([_TRUTHS.get(text.lower(), as_number(text)) for text in texts], np.float64)
 

@@ -1,1 +1,1 @@
-"""What keeps tables bounded: who gets a key, and who loses one."""
+"""Bounds the size of the tables, by admission and eviction."""

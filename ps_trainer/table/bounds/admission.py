@@ -19,7 +19,7 @@ _CHUNK_BLOCKS = 1 << 16
 
 
 class Admission:
-    """One server's part of the sketch. `blocks` and `restore` number blocks alike on all servers."""
+    """One server's part of the sketch. `blocks` and `restore` use block numbers that are global."""
 
     def __init__(self, megabytes: int, salts: np.ndarray, shard: int, servers: int) -> None:
         self.depth = (megabytes << 20) // _BLOCK_BYTES // VIRTUAL_SHARDS  # blocks per virtual shard

@@ -1,4 +1,4 @@
-"""What keeps tables bounded: decay and expiry at the end of a day, and a cap on the keys."""
+"""Evicts keys: by decay and expiry at the end of a day, and by a cap on their number."""
 
 from collections.abc import Callable, Sequence
 

@@ -1,1 +1,1 @@
-"""What a save needs of a table: which keys changed, and their rows as they were at one moment."""
+"""Tracks which keys changed, and keeps their rows as they were when a save began."""

@@ -27,19 +27,19 @@ class Buckets:
         """`marks` has a byte for each row that there will ever be."""
         self._marks, self._count = marks, 2 * len(marks) // _SLOTS + 1
         self._file = ScratchArray(scratch, np.dtype((np.uint64, _SLOTS)))
-        # Written in long stretches, the file gets large pages in the system's cache, which map much faster.
+        # Large writes give the file large pages in the page cache, which are much faster to map.
         for first in range(0, self._count, _CHANGED_AT_ONCE):
             self._file.write(first, np.zeros((min(_CHANGED_AT_ONCE, self._count - first), _SLOTS), np.uint64))
         self._window_bytes = max(buffer_bytes, _CHANGED_AT_ONCE * _SLOTS * 8)
         self._salt = np.uint64(secrets.randbits(64))  # so that nobody can choose ids that share a bucket
 
     def slots(self, keys: Keys, first_row: int) -> np.ndarray:
-        """What `add` takes for keys in consecutive rows."""
+        """Builds the slots for `add`, for keys that lie in consecutive rows."""
         rows = np.arange(first_row + 1, first_row + 1 + len(keys.ids), dtype=np.uint64)
         return _hashes(keys, self._salt) << HALF | rows
 
     def add(self, slots: np.ndarray) -> None:
-        """Sorts `slots`, and sweeps through the file once. So it is best given many at a time."""
+        """Sorts `slots` and inserts them in one sweep of the file, so large batches are cheapest."""
         slots.sort()
         done = 0
         while done < len(slots):
@@ -74,7 +74,7 @@ def _hashes(keys: Keys, salt: np.uint64) -> np.ndarray:
 
 @kernel
 def _place(buckets: np.ndarray, first: int, count: int, slots: np.ndarray, marks: np.ndarray) -> int:
-    """Puts in sorted slots as far as they belong in these buckets. Returns their number, or -1."""
+    """Inserts the leading sorted slots that belong in these buckets. Returns their count; -1 on overflow."""
     current, at = np.int64(-1), 0
     for i in range(len(slots)):
         number = np.int64((slots[i] >> HALF) * np.uint64(count) >> HALF) - first
@@ -96,7 +96,7 @@ def _place(buckets: np.ndarray, first: int, count: int, slots: np.ndarray, marks
 
 @allocating_kernel
 def _match(buckets: np.ndarray, numbers: np.ndarray, wanted: np.ndarray, marks: np.ndarray) -> np.ndarray:
-    """`wanted` are slots that have a position in the place of the row."""
+    """Finds the live rows with a wanted hash. A slot of `wanted` holds a key's position instead of a row."""
     found = []  # positions and rows in turn
     for i in range(len(wanted)):
         prefetch(buckets, numbers[min(i + 4, len(wanted) - 1)])

@@ -14,7 +14,7 @@ from ps_trainer.table.system.scratch import Scratch
 
 log = logging.getLogger("ps_trainer")
 
-_LEAST_SHARE = 0.5  # of the keys in memory that move at a time, since each move sweeps the index on disk
+_LEAST_SHARE = 0.5  # of the keys in memory are spilled at once, since each spill sweeps the index on disk
 _SAMPLE = 4096
 
 
@@ -22,17 +22,17 @@ class Budget:
     def __init__(self, settings: EmbeddingSettings) -> None:
         assert settings.memory_mb
         cap = settings.memory_mb << 20
-        # The rest of the cap is for the messages under way, and the buffers of saves and of moves.
+        # The rest of the cap is left for messages in flight, and for the buffers of saves and spills.
         self.nbytes = max(cap * 7 // 8 - (32 << 20), cap // 2)
         self.buffer_bytes = cap // 16
         self.scratch = Scratch(settings.spill_path or tempfile.gettempdir(), "embedding.spill_path")
         self._has_warned = False
 
     def make_room(self, tables: Sequence[SpillingTable], needed: int) -> bool:
-        """`needed` is the bytes that they would take with the keys to come. Returns whether any row moved."""
+        """Spills keys if `needed`, the tables' bytes with the coming keys, is too much. Says if it did."""
         if needed <= self.nbytes or not (movable := sum(table.records.nbytes for table in tables)):
             return False
-        # What cannot move is not allowed to squeeze out the rows, or every step would move them all.
+        # Rows keep a quarter of the budget however large the indexes grow, or every step would spill them.
         fixed = sum(table.nbytes for table in tables) - movable
         excess = needed - self.nbytes - max(fixed - self.nbytes * 3 // 4, 0)
         if excess <= 0:

@@ -1,7 +1,7 @@
 """A table's keys on disk: rows in a file that is appended to, an index in another, and a mark for each row.
 
-A key that leaves only loses its mark. When the file is full, the live rows move to a new one with room for
-as many again. So within a pass no stored row ever changes, and a save can read them beside training.
+Removing a key only clears its mark. When the file is full, the live rows move to a new one of twice their
+size. So no stored row changes within a pass, and a save can read the file while training goes on.
 """
 
 from collections.abc import Iterable, Iterator
@@ -52,7 +52,7 @@ class ColdRows:
 
     @property
     def nbytes(self) -> int:
-        """Of memory."""
+        """The memory in use, which is one mark for each row."""
         return self._end
 
     def add(self, count: int, chunks: Iterable[Marked]) -> None:
@@ -66,7 +66,7 @@ class ColdRows:
         self._append(chunks)
 
     def take(self, keys: Keys) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """Removes those of distinct keys that are here. Returns their positions, records and marks."""
+        """Of these distinct keys, removes those on disk. Returns their positions, records and marks."""
         positions, rows = self._index.candidates(keys)
         records = self._file.take(rows)
         same = (records["id"] == keys.ids[positions]) & (records["table"] == keys.tables[positions])
@@ -123,7 +123,7 @@ class ColdRows:
 def _read(
     file: ScratchArray, marks: np.ndarray, bits: int, limit: int
 ) -> Iterator[tuple[int, np.ndarray, np.ndarray]]:
-    """The stretches that hold marked rows: each one's first row, its records, and which are marked."""
+    """Reads the ranges that hold marked rows. Yields each one's first row, records and marked indices."""
     for start in range(0, len(marks), limit):
         if len(which := np.flatnonzero(marks[start : start + limit] & bits)):
             first = start + int(which[0])

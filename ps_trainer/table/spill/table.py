@@ -18,7 +18,7 @@ from ps_trainer.table.table import SCANNED_AT_ONCE, Table, TablePart
 
 
 class SpillingTable(Table):
-    """Its length, its rows and its records are those of the keys in memory."""
+    """`len`, row numbers and `records` cover only the keys that are in memory."""
 
     def __init__(self, scratch: Scratch, buffer_bytes: int, *arguments: Any) -> None:
         super().__init__(*arguments)
@@ -41,7 +41,7 @@ class SpillingTable(Table):
         return rows
 
     def spill(self, rows: np.ndarray) -> None:
-        """Moves these rows to the disk. Others take their numbers."""
+        """Moves these rows to the disk. Other rows are renumbered to fill the gaps."""
         parts = (rows[at : at + SCANNED_AT_ONCE] for at in range(0, len(rows), SCANNED_AT_ONCE))
         self._cold.add(len(rows), ((self._records.take(part), self.changes.marks[part]) for part in parts))
         self._remove(rows)
@@ -53,7 +53,7 @@ class SpillingTable(Table):
             self._cold.changes.marks[rows] = UNSAVED | LIVE
 
     def capture(self, since: Since, everything: bool) -> list[CapturedRows]:
-        """The rows in memory are copied to the disk at once, since they may have to leave at any time."""
+        """Copies the rows in memory to the disk at once, since they may be spilled before they are read."""
         copy, count = ScratchArray(self._scratch, self.row_type), 0
         for _, records in self.scan(None if everything else since):
             copy.write(count, records)

@@ -33,7 +33,7 @@ class Pages:
         _ask_for_huge_pages(self._map)
 
     def release(self, start: int, stop: int) -> None:
-        """Zeroes these bytes, after which all are zero already, and gives their pages back to the system."""
+        """Zeroes these bytes and returns their pages to the system. All bytes after `stop` must be zero."""
         self.view(np.uint8, stop)[start:] = 0
         if (first := -(-start // mmap.PAGESIZE) * mmap.PAGESIZE) < len(self._map):
             self._map.madvise(mmap.MADV_DONTNEED, first)
@@ -101,7 +101,7 @@ def _map_file(file: int, populate: bool) -> mmap.mmap:
 
 
 def trim_heap() -> None:
-    """Has glibc give back the pages of freed arrays, which it otherwise keeps wherever they lie."""
+    """Makes glibc return freed memory to the system. By itself it trims only the top of the heap."""
     if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
         trim(0)
 

@@ -33,13 +33,13 @@ _fadvise: Any = types.ExternalFunction(
 
 
 class Scratch(NamedTuple):
-    """A folder for such files."""
+    """A folder for scratch files."""
 
     path: str
-    setting: str  # what the user calls it
+    setting: str  # the name of the setting or option that gave the path, for messages
 
     def check(self) -> None:
-        """Raises if no file can be made there, and warns if it is no disk."""
+        """Raises if no file can be created in the folder, and warns if the folder is in RAM."""
         os.close(self.open())
         kinds = {Path(each.mountpoint): each.fstype for each in psutil.disk_partitions(all=True)}
         path = Path(self.path).resolve()
@@ -74,7 +74,7 @@ class Scratch(NamedTuple):
 
 
 class ScratchArray:
-    """An array in a file. It takes no memory of this process, but for a window while that is read.
+    """An array in a file. It takes no memory of this process, except the window being read.
 
     It grows as it is written. Several threads may read at once.
     """
@@ -102,18 +102,18 @@ class ScratchArray:
                 rest, offset = rest[written:], offset + written
 
     def take(self, positions: np.ndarray) -> np.ndarray:
-        """Copies these items, with a call to the system for each."""
+        """Copies these items, with one system call for each."""
         items = np.empty(len(positions), self._dtype)
         with self._reading(positions):
             done = _read_each(self._file, positions, self._dtype.itemsize, items.ctypes.data)
-        for at in range(done, len(positions)):  # this way of reading says what is wrong
+        for at in range(done, len(positions)):  # `read` raises an error that names the cause
             items[at : at + 1] = self.read(positions[at], positions[at] + 1)
         return items
 
     def windows(self, positions: np.ndarray, nbytes: int) -> Iterator[tuple[np.ndarray, slice]]:
-        """The array mapped, with each slice of the sorted `positions` in turn, whose items may then be read.
+        """Maps the array, and yields it with successive slices of the sorted `positions` to read from it.
 
-        That is cheaper than `take` if they lie close. A window of `nbytes` is unmapped before the next.
+        This is cheaper than `take` if the positions are close. Only `nbytes` stay mapped at a time.
         """
         with self._scratch.using():
             pages = mmap.mmap(self._file, 0, prot=mmap.PROT_READ)
@@ -127,7 +127,7 @@ class ScratchArray:
 
     @contextmanager
     def _reading(self, positions: np.ndarray) -> Iterator[None]:
-        """Once reads reach the disk, all are asked for first, so that the disk works on many at once."""
+        """Requests read-ahead for all positions if the last reads were slow, so that they overlap."""
         began = time.perf_counter()
         if _CAN_ADVISE and not self._is_cached:
             _ask_for(self._file, positions, self._dtype.itemsize)
@@ -147,7 +147,7 @@ def _ask_for(file: int, positions: np.ndarray, size: int) -> None:
 
 @kernel
 def _read_each(file: int, positions: np.ndarray, size: int, address: int) -> int:
-    """Returns how many it has read before one failed."""
+    """Reads the items at these positions to `address`. Returns how many were read before a failure."""
     for i in range(len(positions)):
         if _pread(file, address + i * size, size, np.int64(positions[i]) * size) != size:
             return i

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor, wait
 from itertools import pairwise
 
-LEAST_KEYS = 4096  # for each thread; with fewer, waking it costs more than it saves
+LEAST_KEYS = 4096  # per thread; for fewer keys, waking a thread costs more than it saves
 
 
 class Threads:
