@@ -1,7 +1,6 @@
 """The same rows, as pandas, Polars, DuckDB and NumPy write them, are read alike or get a message."""
 
 import random
-from collections import Counter
 
 import duckdb
 import numpy as np
@@ -110,7 +109,7 @@ def test_init_writes_a_config_that_reads_the_true_values_from_the_file_and_from_
 ):
     WRITERS[writer](columns := draw(seed), path := tmp_path / writer)
     (tmp_path / "job.yaml").write_text(text := starter_config(str(path)))
-    data = load(tmp_path / "job.yaml").data
+    data = load(tmp_path / "job.yaml").dataset
     names = set(without_lists(FEATURES) if writer in ("polars.csv", "numpy.csv") else FEATURES)
     if loses_digits(writer, seed):
         names.remove("device")
@@ -130,14 +129,21 @@ def test_init_writes_a_config_that_reads_the_true_values_from_the_file_and_from_
 @pytest.mark.parametrize("seed", range(2, 4))
 @pytest.mark.parametrize("writer", WRITERS)
 def test_whatever_the_config_a_file_gives_the_true_values_or_a_message(tmp_path, caplog, writer, seed):
-    WRITERS[writer](columns := draw(seed), path := tmp_path / writer)
-    for name in without_lists(FEATURES) if writer in ("polars.csv", "numpy.csv") else FEATURES:
-        typed = read(path, only(name, {"name": name, **FEATURES[name]}))
-        if name == "device" and loses_digits(writer, seed):
-            assert Counter("lost digits" in bad.reason for bad in typed.bad) == {True: 20}
-        else:
-            assert values_of(typed.rows) == expected(columns, name), name
-        assert not caplog.messages
-        plain = read(path, only(name, name))
-        assert values_of(plain.rows) == expected(columns, name) or plain.bad or name in caplog.text, name
+    columns, path = draw(seed) | {"number": list(range(ROWS))}, tmp_path / writer
+    WRITERS[writer](columns, path)
+
+    def check(name, feature):
+        """Returns the bad rows. Sample weights hold the rows' numbers, which shows what rows were kept."""
         caplog.clear()
+        result, true = read(path, only(name, feature, weight="number")), expected(columns, name)
+        assert len(result.rows) + result.left_out["bad"] == ROWS
+        if f'column "{name}" holds' not in caplog.text:
+            assert values_of(result.rows) == [true[int(row)] for row in result.joined.weights], feature
+        return result.bad
+
+    for name in without_lists(FEATURES) if writer in ("polars.csv", "numpy.csv") else FEATURES:
+        bad = check(name, {"name": name, **FEATURES[name]})
+        assert not caplog.messages
+        lost = 20 if name == "device" and loses_digits(writer, seed) else 0
+        assert ["lost digits" in each.reason for each in bad] == [True] * lost
+        check(name, name)

@@ -39,7 +39,7 @@ def test_coverage_counts_rows_with_a_value_and_unknown_counts_ids():
         "price": [0.0, 0.0, None, 3.0],
         "vector": [[0, 1], None, [2, 3], None],
     }
-    assert summarize_features(config.data, count(config, columns, known_below=5)) == {
+    assert summarize_features(config.dataset, count(config, columns, known_below=5)) == {
         "tags": {"coverage": 0.5, "unknown": 0.6},
         "city": {"coverage": 0.25, "unknown": 0},
         "price": {"coverage": 0.75, "unknown": 0},

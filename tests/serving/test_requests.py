@@ -116,7 +116,6 @@ VALUES += [[], [1, 2], (1, None), ["a", ""], [True], [0.5], [[1], [2]], np.array
     [
         {"sparse": ["x"]},
         {"sparse": [{"name": "x", "separator": "|"}]},
-        {"sparse": ["x"], "missing_words": ["NULL", "-1"]},
         {"dense": ["x"]},
     ],
 )
@@ -135,6 +134,15 @@ def test_the_shortcut_for_few_rows_reads_every_value_as_arrow_does(feature):
     for column in [[value] for value in VALUES] + arrays:
         found = outcome(lambda given={"x": column}: requests.join([requests.read(given)]))
         assert found == outcome(lambda column=column: reader.from_columns({"x": column})), column
+    assert isinstance(requests.read({"x": [7]}).content, bytes), "the shortcut was not taken"
+
+
+@pytest.mark.parametrize("rows", [1, 1000])
+def test_missing_words_match_texts_and_not_numbers_in_a_request_of_any_size(rows):
+    data = DataSettings(path="data", label="click", sparse=["x"], missing_words=["NULL", "-1"])
+    requests = RequestReader(data.to_dataset())
+    for value, ids in ("NULL", []), ("-1", []), ("7", [7]), (-1, [2**64 - 1]):
+        assert requests.join([requests.read({"x": [value] * rows})]).ids.tolist() == ids * rows
 
 
 def test_no_rows_get_no_scores(predictor):

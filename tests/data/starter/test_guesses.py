@@ -24,7 +24,7 @@ def start(tmp_path):
     def run(path, label=None):
         (tmp_path / "job.yaml").write_text(text := starter_config(str(path), label))
         config = load(tmp_path / "job.yaml")
-        result = read(path, config.data)
+        result = read(path, config.dataset)
         assert len(result.rows) == ROWS and not result.bad and not config.train.regression
         return config.data, text
 
