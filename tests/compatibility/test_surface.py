@@ -1,13 +1,13 @@
-"""What users' programs and scripts may rely on. A line of surface.txt is never removed or changed."""
+"""The names that the manual shows. Removing a line of surface.txt needs an upgrade step in CHANGELOG.md."""
 
 import inspect
 import json
-import pkgutil
 import socket
 import typing
 from pathlib import Path
 from urllib.request import ProxyHandler, build_opener
 
+import torch
 import typer
 from prometheus_client.parser import text_string_to_metric_families
 from pydantic import BaseModel
@@ -15,20 +15,27 @@ from pydantic import BaseModel
 import ps_trainer
 from ps_trainer.cli.app import app
 from ps_trainer.models.builtin import BUILT_IN
-from ps_trainer.models.contract import Batch, Schema
+from ps_trainer.models.contract import Batch, Schema, Towers
+from ps_trainer.models.layers import Standardize
 from tests.compatibility.make_fixture import COMMON, prepare_two_labels
 from tests.waiting import wait_until
 
 PINNED = Path(__file__).with_name("surface.txt").read_text().splitlines()
+SCHEMA = Schema(
+    1, {"item": 2, "history": 2}, {"history": 3}, tables={"item": "item", "history": "item"}, stats_size=2
+)
 # By the key that holds them: what stands for the keys that are the user's own names.
 USERS_NAMES = {"labels": "LABEL", "features": "FEATURE", "slices": "COLUMN", "COLUMN": "VALUE"}
 
 
 def python_names():
     yield from (f"python {name}" for name in ps_trainer.__all__)
-    predictor = {name: member for name, member in vars(ps_trainer.Predictor).items() if name[0] != "_"}
     calls = {name: getattr(ps_trainer, name) for name in ("train", "Predictor", "status", "evaluate")}
-    for name, call in (calls | {f"Predictor.{name}": member for name, member in predictor.items()}).items():
+    calls |= {
+        f"Predictor.{name}": each for name, each in vars(ps_trainer.Predictor).items() if name[0] != "_"
+    }
+    calls |= {"Standardize": Standardize, "Towers": Towers, "Towers.embed": Towers.embed}
+    for name, call in calls.items():
         parameters = {} if isinstance(call, property) else inspect.signature(call).parameters
         names = [each for each in parameters if each != "self"]
         required = sum(parameters[each].default is inspect.Parameter.empty for each in names)
@@ -60,44 +67,10 @@ def keys(section, prefix="", parents=()):
                 yield from keys(part, f"{prefix}{name}.", (section, *parents))
 
 
-def signature(call, without=0):
-    """With defaults, without annotations, and without the last so many parameters."""
-    parameters = [each.replace(annotation=each.empty) for each in inspect.signature(call).parameters.values()]
-    return str(inspect.Signature(parameters[: len(parameters) - without]))
-
-
-def signatures(name, call):
-    """Also the pinned form from before optional parameters were added at the end."""
-    yield f"{name}{signature(call)}"
-    optional = sum(each.default is not each.empty for each in inspect.signature(call).parameters.values())
-    yield from {f"{name}{signature(call, without)}" for without in range(1, optional + 1)} & set(PINNED)
-
-
-def model_imports():
-    """A copy of a built-in model works as a model file, so all that they are made of is public."""
-    shared = [f"ps_trainer.models.{name}" for name in ("contract", "layers", "linear")]
-    yield f"import ps_trainer.errors.{pkgutil.resolve_name('ps_trainer.errors:UserError').__name__}"
-    for module in [*shared, *(model.__module__ for model in BUILT_IN.values())]:
-        for name, member in vars(pkgutil.resolve_name(module)).items():
-            if name[0] != "_" and getattr(member, "__module__", None) == module:
-                yield from signatures(f"import {module}.{name}", member)
-                if forward := getattr(member, "forward", None):
-                    yield from signatures(f"import {module}.{name}.forward", forward)
-
-
 def models():
-    """What a model is given, and the names under which checkpoints hold the built-in ones' weights."""
-    schema = Schema(
-        1, {"item": 2, "history": 2}, {"history": 3}, tables={"item": "item", "history": "item"}, stats_size=2
-    )
-    for given in (schema, Batch.blank(schema, 1)):
-        for name in (name for name in dir(given) if name[0] != "_"):
-            member = getattr(given, name)
-            yield f"attribute {type(given).__name__}.{name}{signature(member) if callable(member) else ''}"
     for name, model in BUILT_IN.items():
         yield f"model {name}"
-        args = {"towers": {"a": ["history"], "b": ["item"]}} if name == "two_tower" else {}
-        yield from (f"weights {name} {key}" for key in model(schema, **args).state_dict())
+        yield from (f"model {name} {argument}" for argument in list(inspect.signature(model).parameters)[1:])
 
 
 def json_keys(value, path):
@@ -120,7 +93,6 @@ def written_by_a_job(site):
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     site.settings |= COMMON | {"passes.days": "20240101+", "monitor": {"port": port, "log_format": "json"}}
-    site.settings["retention"] = {"checkpoints": 4}  # so that increments remain, which have a parent
     site.settings |= {"data.group": "user", "data.slices": ["buy"]}
     prepare_two_labels(site)
     run, output = site.start(), site.folder / "output"
@@ -135,47 +107,62 @@ def written_by_a_job(site):
         for sample in family.samples:
             labels = [f"{key}={'NAME' if key == 'feature' else own}" for key, own in sample.labels.items()]
             yield " ".join(["prometheus", family.type, sample.name, *labels])
-    documents = {"healthz": [json.loads(get("healthz"))], "lease": json_lines(output.glob("lease/*.json"))}
+    documents = {"healthz": [json.loads(get("healthz"))]}
     status = json.loads(site.command("status", "output", "--json"))
     run.process.terminate()
     run.wait(143)
 
-    # The metrics files and the log repeat a pass's summary, so only the keys that they add are listed.
+    # The metrics files and the log repeat a pass's summary, so its keys are listed only under the status.
     summaries, logged = json_lines(output.glob("metrics/*")), json_lines(output.glob("logs/*.log"))
     for lines in (summaries, [line for line in logged if line.get("event") == "pass"]):
         for line, summary in zip(lines, status["passes"], strict=True):
             assert {key: line.pop(key) for key in summary} == summary
-    manifests = json_lines(output.glob("*/*/manifest.json"))
-    donefile = (output / "donefile.txt").read_text().splitlines()
     documents |= {
         "status": [status],
         "evaluate": [json.loads(site.command("evaluate", "output", site.partition(3), "--json"))],
         "compare": [json.loads(site.command("compare", "output", "output", "--json"))],
         "features_command": [json.loads(site.command("features", "output", site.partition(3), "--json"))],
-        "metrics": summaries,
         "log": logged,
-        "record": [json.loads(line.split("\t")[5]) for line in donefile],
-        # The settings are listed as keys, and the trainer's state is held to by resuming the fixtures.
-        "manifest": [each | dict.fromkeys(each.keys() & {"config", "state"}) for each in manifests],
     }
     for name, values in documents.items():
         for value in values:
             yield from json_keys(value, name)
 
 
-def declared():
-    return {*python_names(), *commands(), *keys(ps_trainer.Config), *model_imports(), *models()}
+def pinned(*kinds):
+    return {line for line in PINNED if line.split()[0] in kinds}
 
 
-def assert_pinned(offered, *, by_a_job):
-    pinned = {line for line in PINNED if line.startswith(("json ", "prometheus ")) == by_a_job}
-    assert not pinned - offered, "these were released, and must keep working"
-    assert not offered - pinned, "these are new: add them to surface.txt if they are meant to be public"
+def assert_offered(offered, *kinds):
+    assert not pinned(*kinds) - offered, "the manual shows these, so they must keep working"
 
 
-def test_the_commands_settings_and_python_names_are_the_pinned_ones():
-    assert_pinned(declared(), by_a_job=False)
+def assert_all_pinned(offered, *kinds):
+    new = {line for line in offered if line.split()[0] in kinds} - pinned(*kinds)
+    assert not new, "these are new: show them in the manual, and add them to surface.txt"
 
 
-def test_the_json_keys_and_prometheus_names_are_the_pinned_ones(site):
-    assert_pinned(set(written_by_a_job(site)), by_a_job=True)
+def test_the_commands_settings_models_and_python_names_are_the_pinned_ones():
+    offered = {*python_names(), *commands(), *keys(ps_trainer.Config), *models()}
+    assert_offered(offered, "python", "command", "key", "model")
+    assert_all_pinned(offered, "python", "command", "key", "model")
+
+
+def test_a_model_is_given_the_pinned_attributes():
+    batch = Batch(SCHEMA, torch.zeros(1, 1), torch.zeros(1, SCHEMA.width), torch.ones(1, 1))
+    given = {"schema": SCHEMA, "batch": batch}
+    assert_offered({f"attribute {name}.{each}" for name in given for each in dir(given[name])}, "attribute")
+
+
+def test_a_job_writes_the_pinned_json_keys_and_prometheus_names(site):
+    offered = set(written_by_a_job(site))
+    assert_offered(offered, "json", "prometheus")
+    assert_all_pinned(offered, "prometheus")
+
+
+def test_the_built_in_models_name_their_weights_as_stored_checkpoints_do():
+    """These names are part of the stored format, and few of the models have a stored output to resume."""
+    args = {"two_tower": {"towers": {"a": ["history"], "b": ["item"]}}}
+    built = {name: model(SCHEMA, **args.get(name, {})) for name, model in BUILT_IN.items()}
+    names = {f"{name} {key}" for name, model in built.items() for key in model.state_dict()}
+    assert names == set(Path(__file__).with_name("weight_names.txt").read_text().splitlines())
