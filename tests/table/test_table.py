@@ -83,7 +83,7 @@ def test_a_lookup_creates_nothing_and_gives_zeros_and_a_fresh_state():
     rows = table.find(make_keys([7]))
     assert len(table) == 0
     assert table.gather(rows).tolist() == [[0] * 9]
-    assert table.gather(rows, with_state=True)[0].tolist() == pytest.approx([0] * 9 + [0.3])
+    assert table.gather(rows, with_state=True)[0].tolist() == pytest.approx([0] * 9 + [0.03])
 
 
 @pytest.mark.parametrize("admit_after", [1, 2])
@@ -122,7 +122,7 @@ def test_a_frozen_table_counts_but_does_not_learn():
     learned = contents(tables)["a", 1][3]
     push(tables, make_keys([1, 2]), clicks=1, day=5, lr=0)
     assert contents(tables)["a", 1] == (2, 1, 5, learned)
-    assert contents(tables)["a", 2][3] == pytest.approx([0] * 9 + [0.3])
+    assert contents(tables)["a", 2][3] == pytest.approx([0] * 9 + [0.03])
 
 
 def test_a_nan_gradient_is_not_hidden_by_the_bounds():

@@ -25,7 +25,7 @@ def start(tmp_path):
         (tmp_path / "job.yaml").write_text(text := starter_config(str(path), label))
         config = load(tmp_path / "job.yaml")
         result = read(path, config.dataset)
-        assert len(result.rows) == ROWS and not result.bad and not config.train.regression
+        assert len(result.rows) == ROWS and not result.bad and not any(config.dataset.regressions)
         return config.data, text
 
     return run
@@ -128,7 +128,7 @@ def test_two_columns_of_truths_without_names_leave_the_label_open(tmp_path, star
     log(x=one_of(True, False)).to_csv(path := tmp_path / "log.csv", index=False, header=False)
     with pytest.raises(UserError, match="name it with --label, from: column0, column2"):
         start(path)
-    assert start(path, "column2")[0].label == ("column2",)
+    assert start(path, "column2")[0].label[0].name == "column2"
 
 
 @pytest.mark.parametrize("delimiter", [",", " ", "\t"])
@@ -136,7 +136,7 @@ def test_numpys_text_has_a_label_of_classes(tmp_path, start, delimiter):
     frame = log(item=below(9), price=lambda *_: draws.random()).drop(columns="user")
     np.savetxt(path := tmp_path / "log", frame, delimiter=delimiter, header=delimiter.join(frame))
     data, _ = start(path)
-    assert (data.label, data.dense[0].name, data.sparse[0].type) == (("click",), "price", "number")
+    assert (data.label[0].name, data.dense[0].name, data.sparse[0].type) == ("click", "price", "number")
 
 
 def test_a_libffm_field_of_one_index_with_varying_values_is_dense(tmp_path, start):

@@ -31,15 +31,19 @@ def test_columns_are_sorted_into_label_numbers_and_ids(tmp_path):
     (tmp_path / "log.csv").write_text(LOG)
     result = CliRunner().invoke(app, ["init", str(tmp_path / "log.csv")])
     assert "# Not used: time:" in result.stdout and "# Not used: nothing:" in result.stdout
-    data = start(tmp_path, tmp_path / "log.csv").data
-    assert (data.label, data.keep, names(data.dense)) == (("Is Click",), ("row_id",), ["price", "num_views"])
+    data = start(tmp_path, tmp_path / "log.csv").dataset
+    assert (data.label_names, data.keep, names(data.dense)) == (
+        ("Is Click",),
+        ("row_id",),
+        ["price", "num_views"],
+    )
     assert [(f.name, f.separator) for f in data.sparse] == [("user", None), ("city", None), ("tags", "^")]
 
 
 @pytest.mark.parametrize("kind", WRITERS)
 def test_every_format_gets_a_config_that_reads_all_rows(tmp_path, kind):
     (path := tmp_path / "part").write_bytes(WRITERS[kind](rows_for(kind, 1, 100)))
-    data = start(tmp_path, path).data
+    data = start(tmp_path, path).dataset
     assert data.format in (kind, "auto")
     assert [row.label for row in read(path, data).rows] == [row.label for row in rows_for(kind, 1, 100)]
 
@@ -60,7 +64,7 @@ def test_every_format_gets_a_config_that_reads_all_rows(tmp_path, kind):
 )
 def test_odd_files_and_names_survive(tmp_path, content, dense, sparse):
     (path := tmp_path / "50% ${X} #1.txt").write_text(content)
-    data = start(tmp_path, path).data
+    data = start(tmp_path, path).dataset
     assert (names(data.dense), names(data.sparse)) == (dense, sparse)
     result = read(Template(data.path[0]).name(0), data)
     assert result.rows and not result.bad
@@ -74,8 +78,8 @@ def test_the_label_is_asked_for_when_it_is_not_plain(tmp_path):
         start(tmp_path, path, "solt")
     with pytest.raises(UserError, match="must hold 0 and 1"):
         start(tmp_path, path, "city")
-    assert start(tmp_path, path, "SOLD").data.label == ("sold",)
-    assert start(tmp_path, path, "price").train.regression
+    assert start(tmp_path, path, "SOLD").dataset.label_names == ("sold",)
+    assert start(tmp_path, path, "price").dataset.regressions == (True,)
 
 
 @pytest.mark.parametrize(
