@@ -1,6 +1,7 @@
 """Shuffling, sampling and the cap."""
 
 import tracemalloc
+from itertools import product
 
 import numpy as np
 import pandas as pd
@@ -40,21 +41,20 @@ def write_by_label(folder, suffixes, parts):
                 frame.to_csv(path, index=False)
 
 
-@pytest.mark.parametrize("window", [batching.SHUFFLE_BYTES, 100_000])
-@pytest.mark.parametrize("split_mb", [8, 0.05])
 @pytest.mark.parametrize(
     ("suffixes", "parts"),
     [("csv csv", 1), ("csv csv", 50), ("csv.gz csv.gz", 4), ("csv csv.gz", 1), ("parquet csv", 1)],
 )
-def test_shuffling_spreads_each_file_over_the_pass(tmp_path, monkeypatch, suffixes, parts, split_mb, window):
-    monkeypatch.setattr(batching, "SHUFFLE_BYTES", window)
+def test_shuffling_spreads_each_file_over_the_pass(tmp_path, monkeypatch, suffixes, parts):
     write_by_label(tmp_path, suffixes.split(), parts)
-    data = settings(sparse="a", shuffle=True, split_mb=split_mb)
-    splits = cut(list_files(str(tmp_path), data), data, seed=1)
-    assert max(len(split.parts) for split in splits) <= 32
-    rows = read_splits(Reader(data, batch_size=512), splits).joined
-    assert sorted(rows.ids.tolist()) == list(range(40_000))
-    assert rows.labels.reshape(10, -1).mean(axis=1) == pytest.approx(0.25, abs=0.1)
+    for split_mb, window in product([8, 0.05], [batching.SHUFFLE_BYTES, 100_000]):
+        monkeypatch.setattr(batching, "SHUFFLE_BYTES", window)
+        data = settings(sparse="a", shuffle=True, split_mb=split_mb)
+        splits = cut(list_files(str(tmp_path), data), data, seed=1)
+        assert max(len(split.parts) for split in splits) <= 32
+        rows = read_splits(Reader(data, batch_size=512), splits).joined
+        assert np.array_equal(np.sort(rows.ids), np.arange(40_000))
+        assert rows.labels.reshape(10, -1).mean(axis=1) == pytest.approx(0.25, abs=0.1), (split_mb, window)
 
 
 def test_mixed_splits_follow_the_seed_and_keep_their_size(tmp_path):

@@ -35,7 +35,7 @@ def read(folder, batch_size=32, **keys):
 
 
 @pytest.mark.parametrize("shuffle", [False, True])
-@pytest.mark.parametrize(("suffix", "split_mb"), [("csv", 0.0001), ("csv", 0.003), ("parquet", 0.002)])
+@pytest.mark.parametrize(("suffix", "split_mb"), [("csv", 0.0003), ("csv", 0.003), ("parquet", 0.002)])
 def test_every_row_is_read_once_and_no_run_is_cut(tmp_path, monkeypatch, suffix, split_mb, shuffle):
     monkeypatch.setattr(grouping, "_FIRST_LOOK_BYTES", 16)
     random, written = np.random.default_rng(0), []

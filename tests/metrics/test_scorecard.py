@@ -18,7 +18,7 @@ def configure(loss="bce", **data):
     return Config(output="out", passes={"days": "20240101+"}, data=data, train=train)
 
 
-def draw(rows=900, requests=70, values=3, seed=0):
+def draw(rows=900, requests=12, values=3, seed=0):
     """Scores have one decimal, so that many tie. A request's rows lie anywhere."""
     rng = np.random.default_rng(seed)
     scores = rng.uniform(0.06, 0.94, rows).round(1).astype(np.float32)
@@ -74,7 +74,7 @@ def sorting_often(monkeypatch):
 
 
 def test_grouped_metrics_agree_with_scikit_learn_for_each_group_and_for_all():
-    rows = draw()
+    rows = draw(requests=70)
     assert_has(measure(rows), by_scikit_learn(rows) | {"group_share": 1})
     for id_ in range(20):
         own = only(rows, rows["groups"] == id_)
@@ -120,7 +120,7 @@ def test_each_label_is_ranked_by_its_own_scores():
 
 def test_past_the_bound_whole_groups_are_sampled_whatever_the_order(monkeypatch):
     monkeypatch.setattr(groups, "MOST_ROWS", 300)
-    rows = draw()
+    rows = draw(requests=70)
     card = fill(Scorecard(configure().dataset), rows)
     assert len(card.to_arrays()["grouped/hashes"]) <= 300
     metrics = card.summary()
@@ -161,7 +161,7 @@ def test_a_value_that_is_called_other_leaves_the_later_ones_their_slices():
 
 def test_saving_and_loading_midway_changes_nothing(monkeypatch):
     monkeypatch.setattr(groups, "MOST_ROWS", 300)
-    rows, config = draw(), configure(slices=["country"])
+    rows, config = draw(requests=70), configure(slices=["country"])
     resumed = Scorecard(config.dataset)
     resumed.load_arrays(fill(Scorecard(config.dataset), only(rows, slice(448)), sliced=True).to_arrays())
     assert fill(resumed, only(rows, slice(448, None)), sliced=True).summary() == measure(

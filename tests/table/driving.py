@@ -7,6 +7,7 @@ import numpy as np
 
 from ps_trainer.config import Config
 from ps_trainer.table.keys import Keys, Sums, held_by
+from ps_trainer.table.rowmap import joined
 from ps_trainer.table.shard import Tables
 
 
@@ -55,6 +56,16 @@ def contents(*servers: Tables) -> dict[tuple[str, int], tuple[Any, ...]]:
                 assert (tables.layout.names[number], id_) not in found
                 found[tables.layout.names[number], id_] = tuple(rest)
     return found
+
+
+def fingerprint(*servers: Tables) -> list[int]:
+    """Equal where `contents` is, for servers of one config, and much faster for many keys."""
+    hashes = []
+    for tables in zip(*servers, strict=True):
+        records = joined([each for table in tables for part in table.parts for _, each in part.scan()])
+        records = records[np.lexsort((records["id"], records["table"]))]
+        hashes += [hash(records[name].tobytes()) for name in records.dtype.names]
+    return hashes
 
 
 def ids_in(*servers: Tables) -> set[int]:

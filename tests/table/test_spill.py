@@ -18,7 +18,7 @@ from ps_trainer.table.spill import buckets
 from ps_trainer.table.system.scratch import Scratch, ScratchArray
 from tests.store.commits import SPEC
 from tests.store.test_rows import PASS, dump, replay, save
-from tests.table.driving import contents, make_config, make_keys, push
+from tests.table.driving import fingerprint, make_config, make_keys, push
 
 FEATURES = ["a", {"name": "b", "dtype": "float16", "optimizer": "adam", "admit_after": 2}]
 
@@ -51,7 +51,7 @@ def test_a_spilled_table_trains_evicts_and_saves_as_one_in_memory_does(tmp_path)
             tables.enforce_cap()
             chain.append(dump(output, tables, config, base=not day))
         checkpoints.append(save(output, [spilled], full=not day))
-        assert contents(spilled) == contents(plain)
+        assert fingerprint(spilled) == fingerprint(plain)
         assert spilled.nbytes < 3 << 20
     assert len(spilled) == 30_000 > on_disk(spilled) > 10_000
     assert replay(output, dumps[spilled], spilled) == replay(output, dumps[plain], plain)
@@ -59,7 +59,7 @@ def test_a_spilled_table_trains_evicts_and_saves_as_one_in_memory_does(tmp_path)
     for tables in resized:
         load_rows(output, checkpoints, tables)
         assert on_disk(tables)
-    assert contents(*resized) == contents(plain)
+    assert fingerprint(*resized) == fingerprint(plain)
     assert os.listdir(tmp_path) == ["output"]
 
 
@@ -67,13 +67,13 @@ def test_a_capture_holds_while_its_keys_move_and_their_file_is_replaced(tmp_path
     config, rng, output = capped(tmp_path), np.random.default_rng(0), Output(tmp_path / "output")
     tables, loaded = Tables.of(config, may_spill=True), Tables.of(config)
     train(tables, rng, 0)
-    before, captured = contents(tables), tables.capture(Since.CHECKPOINT, full=True)
+    before, captured = fingerprint(tables), tables.capture(Since.CHECKPOINT, full=True)
     train(tables, rng, 0, steps=25)
     assert tables[0].parts[-1]._file is not captured.rows[0][-1].file
     folder = fresh_folder("checkpoints", PASS)
     files = write_checkpoint_rows(output, folder, captured)
     load_rows(output, [Manifest(folder, PASS, SPEC, files=tuple(files))], loaded)
-    assert contents(loaded) == before
+    assert fingerprint(loaded) == before
 
 
 def test_keys_on_disk_stay_apart_where_their_hashes_collide(tmp_path, monkeypatch):

@@ -160,14 +160,17 @@ def test_consecutive_ids_spread_evenly_over_the_servers():
 
 GROW = """
 import numpy as np, psutil
+from ps_trainer.table.keys import Sums
 from ps_trainer.table.shard import Tables, warm_up
 from tests.table.driving import make_config, make_keys, push
 warm_up(make_config())
 tables = Tables.of(make_config())
 push(tables, make_keys(range(10_000)))
+gradients, ones = np.ones((10_000, 9), np.float32), np.ones(10_000, np.float32)
 before = psutil.Process().memory_info().rss
 for start in range(10_000, 2_000_000, 10_000):
-    push(tables, make_keys(np.arange(start, start + 10_000)))
+    keys = make_keys(np.arange(start, start + 10_000))
+    tables[0].push(keys, tables[0].find(keys), Sums(gradients, ones, ones), ones[:2], 0)
 peak = next(int(line.split()[1]) for line in open("/proc/self/status") if line.startswith("VmHWM"))
 print((peak * 1024 - before) / len(tables))
 """

@@ -1,5 +1,6 @@
 """Feeds damaged files to every parser, under bounds checks: `python -m tests.data.formats.fuzz ROUNDS`."""
 
+import gc
 import random
 import sys
 import tempfile
@@ -66,4 +67,5 @@ def main(rounds: int) -> None:
 
 
 if __name__ == "__main__":
+    gc.disable()  # collecting slows the compiler down, and this process is short-lived
     main(int(sys.argv[1]))
