@@ -4,6 +4,9 @@ Numba renews a cached kernel only when the kernel's own file changes, although f
 other files are compiled into it. So a kernel is cached under a name that includes a hash of all it uses.
 """
 
+# Numba's type hints lack the options `_nrt` and `no_cpython_wrapper`.
+# mypy: disable-error-code="call-overload"
+
 import ast
 import hashlib
 import inspect
