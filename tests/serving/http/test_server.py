@@ -148,14 +148,14 @@ def fuzzed_request(rng):
 def test_fuzzed_bodies_get_no_server_error_and_leave_no_memory_behind(ranker):
     rng, statuses, memory = random.Random(0), [], []
     with closing(ranker.connect()) as connection:
-        for count in (600, 1400):
+        for count in (1000, 3000):
             for _ in range(count):
                 status, reply = ranker.call(*(request := fuzzed_request(rng)), connection)
                 assert status == 200 or (status < 500 and 0 < len(reply["error"]) < 1000), (request, reply)
                 statuses.append(status)
             memory.append(sum(child.memory_info().rss for child in ranker.children()))
-    assert statuses.count(200) > 250 and statuses.count(400) > 250
-    assert memory[1] - memory[0] < 2 << 20
+    assert statuses.count(200) > 500 and statuses.count(400) > 500
+    assert memory[1] - memory[0] < 3 << 20
     assert "Traceback" not in ranker.log.read_text()
 
 
