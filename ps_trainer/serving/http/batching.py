@@ -17,23 +17,23 @@ from ps_trainer.serving.model import ServedModel
 
 MAX_WAITING = 1024
 MAX_WAIT_SECONDS = 2.0
-_BATCH_ROWS = 512  # a batch takes no further request once it has so many rows
-_READING_SECONDS = 0.01  # nor once reading its requests has taken so long
+_BATCH_ROWS = 512  # a batch is closed once it has this many rows
+_READING_SECONDS = 0.01  # a batch is also closed once parsing its requests has taken this long
 
 Read = Callable[[RequestReader], Request]
-Answer = tuple[np.ndarray, str]  # the scores, and the dump that gave them
+ScoredRows = tuple[np.ndarray, str]  # the scores, and the dump that gave them
 
 
 class _Waiter(NamedTuple):
     read: Read
     since: float
-    answer: asyncio.Future[Answer]
+    answer: asyncio.Future[ScoredRows]
 
 
 class Batcher:
     """Scores on the event loop's own thread, one batch in each turn of the loop.
 
-    No request waits for company: a batch is whatever arrived while the one before was scored.
+    No request waits for others to arrive: a batch holds those that arrived while the last was scored.
     """
 
     def __init__(self, metrics: ServerMetrics) -> None:
@@ -43,12 +43,12 @@ class Batcher:
         self._scoring = threading.Lock()
 
     def switch_to(self, model: ServedModel) -> None:
-        """Called from another thread, which then also spends the time to unmap the old model's memory."""
+        """Called from another thread, so that unmapping the old model does not block the event loop."""
         with self._scoring:
             self._metrics.make_room(model.spec.data)
             _old, self.model = self.model, model
 
-    def score(self, read: Read) -> asyncio.Future[Answer]:
+    def score(self, read: Read) -> asyncio.Future[ScoredRows]:
         """`read` is called only when the request's turn has come, since the columns depend on the model."""
         if len(self._waiting) >= MAX_WAITING:
             raise overloaded()
@@ -66,7 +66,7 @@ class Batcher:
         if self._waiting:
             asyncio.get_running_loop().call_soon(self._take_turn)
 
-    def _next_batch(self, reader: RequestReader) -> list[tuple[Request, asyncio.Future[Answer]]]:
+    def _next_batch(self, reader: RequestReader) -> list[tuple[Request, asyncio.Future[ScoredRows]]]:
         batch, rows, start = [], 0, time.monotonic()
         while self._waiting and rows < _BATCH_ROWS and time.monotonic() - start < _READING_SECONDS:
             read, since, answer = self._waiting.popleft()
@@ -81,7 +81,7 @@ class Batcher:
                 answer.set_exception(error)
         return batch
 
-    def _answer(self, model: ServedModel, batch: list[tuple[Request, asyncio.Future[Answer]]]) -> None:
+    def _answer(self, model: ServedModel, batch: list[tuple[Request, asyncio.Future[ScoredRows]]]) -> None:
         try:
             counts = no_counts(model.spec.data)
             scores = model.score_requests([request for request, _ in batch], counts)

@@ -1,4 +1,8 @@
-"""What `/metrics` shows. Each process counts in memory that all share, so any of them can report the sum."""
+"""What `/metrics` shows. Each process counts in shared memory, so any of them can report the totals.
+
+The multiprocess mode of `prometheus_client` takes a call for each score and each feature, which costs about
+ten times as much for a request of 100 rows. So the library only formats these counts.
+"""
 
 import mmap
 import time
@@ -20,7 +24,7 @@ _SECONDS = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 
 _PROBABILITIES = np.array([1e-4, 3e-4, 0.001, 0.003, 0.01, 0.02, 0.05, *np.arange(1, 10) / 10, 0.95, 0.99])
 _AMOUNTS = np.array([-1000, -100, -10, -1, 0, 0.1, 0.3, 1, 3, 10, 30, 100, 300, 1e3, 3e3, 1e4, 1e5, 1e6])
 
-# A histogram has a count for each bound, one for what lies beyond, and last the sum.
+# A histogram has a count for each bound, then a count for +Inf, then the sum.
 _OF_A_SCORER = np.dtype(
     [
         ("requests", "f8", (len(_ROUTES), 600)),  # by route and status
@@ -43,10 +47,10 @@ class ServerMetrics:
         self._loader = _shared(_OF_THE_LOADER, 1)[0]
         self._loader["checked_at"] = time.time()
         self._all = _shared(_OF_A_SCORER, scorers)
-        # Every scorer is given every model, in the same order, so they all choose the same places.
+        # Every scorer is given every model, in the same order, so they all assign the same indices.
         self._label_places: dict[tuple[str, bool], int] = {}
         self._feature_places: dict[str, int] = {}
-        self._labels: dict[str, tuple[int, np.ndarray]] = {}  # each one's place, and its buckets' bounds
+        self._labels: dict[str, tuple[int, np.ndarray]] = {}  # for each label: its index and bucket bounds
         self._features: dict[str, int] = {}
         self._feature_rows = np.empty(0, np.intp)
         self.count_as(0)
@@ -62,7 +66,7 @@ class ServerMetrics:
         return bool(self._loader["loads"])
 
     def make_room(self, data: DataSpec) -> None:
-        """Gives the labels and features of the model that is served from now on their counters."""
+        """Assigns counters to the labels and features of a model that is about to be served."""
         labels = zip(data.label_names, data.regressions, strict=True)
         self._labels = {
             name: (_place(self._label_places, (name, regression)), _AMOUNTS if regression else _PROBABILITIES)
@@ -108,7 +112,7 @@ class ServerMetrics:
         seconds = HistogramMetricFamily(_PREFIX + "request_seconds", "Time to give scores", labels=["route"])
         for route, place in _ROUTES.items():
             counts = self._all["requests"][:, place].sum(axis=0)
-            # The usual statuses are there from the start, or a rate would miss the first of each.
+            # Common statuses are exported from 0, since Prometheus's rate() misses a series' first value.
             for status in sorted({200, 400, 500, 503, *np.flatnonzero(counts).tolist()}):
                 requests.add_metric([route, str(status)], counts[status])
             if route != "other":

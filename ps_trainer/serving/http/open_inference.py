@@ -14,7 +14,7 @@ from ps_trainer.kernels import kernel
 from ps_trainer.serving.http.limits import MAX_ROWS, MAX_VALUES, check_json, check_size
 from ps_trainer.serving.model import ServedModel
 
-JSON_LENGTH = b"inference-header-content-length"  # binary tensors follow so many bytes of JSON
+JSON_LENGTH = b"inference-header-content-length"  # the length of the JSON before the binary tensors
 VERSION = "1"  # the only version; a reply's parameters name the dump
 _OUTPUT = "score"
 _TYPES = {"BOOL": "?", "BYTES": "O"} | {
@@ -29,7 +29,7 @@ _Scalar = bool | int | float | str | None
 
 
 class _Parameters(msgspec.Struct):
-    """Those of a request, an input and an output. Clients add others, which are ignored."""
+    """The parameters of a request, an input or an output. Clients add others, which are ignored."""
 
     binary_data_size: _Size | None = None
     binary_data: bool | None = None
@@ -58,7 +58,7 @@ class _InferenceBody(msgspec.Struct):
 
 
 class Inference:
-    """One call of `/infer`: its inputs, and how it wants to be answered."""
+    """One call of `/infer`: its inputs, and the format of its reply."""
 
     def __init__(self, body: bytes, json_length: bytes | None) -> None:
         self._body, self._json_length = body, json_length
