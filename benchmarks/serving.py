@@ -152,7 +152,7 @@ def in_process(predictor: Predictor, config: Config, rows: list[dict[str, Any]],
     """Each call has other rows than the one before, so their keys are not in the processor's cache."""
     requests = cycle([rows[start : start + count] for start in range(0, len(rows), count)])
     network, blank = Network(config, build_model(config.spec)), Batch.blank(Schema.of(config.spec), count)
-    inputs = [tensor.numpy() for tensor in (blank.dense, blank.embeddings, blank.lengths)]
+    inputs = [tensor.numpy() for tensor in (blank.dense, blank.embeddings, blank.lengths, blank.stats)]
     whole, bare = latencies(lambda: predictor.predict(next(requests)), lambda: network.score(*inputs))
     return comparison(f"`predict`, {count} in a list of dicts", whole, "The dense net alone", bare)
 

@@ -14,7 +14,7 @@ from ps_trainer.wire.messages import DONE, Assignment, BatchRange
 _CHUNKS_READ_AHEAD = 3
 
 
-class Part(NamedTuple):
+class BatchSlice(NamedTuple):
     """One batch of a chunk: its split, its index in that split, and which of the chunk's rows it has."""
 
     split: int
@@ -25,7 +25,7 @@ class Part(NamedTuple):
 
 class Chunk(NamedTuple):
     rows: Rows
-    parts: list[Part]  # without the empty batches
+    parts: list[BatchSlice]  # without the empty batches
     batches: list[BatchRange]
     left_out: dict[str, int]
     bad_samples: list[BadRow]
@@ -65,11 +65,11 @@ def read_chunks(
 
 
 def _chunk(batches: list[_NumberedBatch]) -> Chunk:
-    parts, ranges, start = list[Part](), dict[int, BatchRange](), 0
+    parts, ranges, start = list[BatchSlice](), dict[int, BatchRange](), 0
     left_out, bad_samples = Counter[str](), list[BadRow]()
     for split, index, batch in batches:
         if len(batch.rows):
-            parts.append(Part(split, index, start, start := start + len(batch.rows)))
+            parts.append(BatchSlice(split, index, start, start := start + len(batch.rows)))
         first = ranges[split].first if split in ranges else index
         ranges[split] = BatchRange(split, first, DONE if batch.last else index + 1)
         left_out.update(batch.left_out)

@@ -50,9 +50,8 @@ class Worker:
         self._network = Network(config, model, self._device)
         self._counter = FeatureCounter(config.dataset, self._lookup.feature_groups)
         on_servers = 0 if self._strategy.all_reduces else len(self._network.state.weights)
-        self._client = Client(
-            transport, index, config.cluster.servers, self._lookup, on_servers, bool(self._network.in_batch)
-        )
+        with_shows = self._network.objective.item_feature is not None
+        self._client = Client(transport, index, config.cluster.servers, self._lookup, on_servers, with_shows)
         self._inbox: SimpleQueue[tuple[Request, Future]] = SimpleQueue()
         self._readers: dict[tuple[bool, float], Reader] = {}
         self._replica: Replica | None = None

@@ -100,7 +100,7 @@ def _layer_inputs(model: nn.Module, spec: ModelSpec, other: ModelSpec) -> dict[s
     dense, embeddings, stats = map(_random_columns, _column_names(spec), _column_names(other))
     lengths = torch.tensor([list(schema.sequences.values())] * _ROWS, dtype=torch.int32)
     with torch.no_grad():
-        model.eval()(Batch(schema, dense, embeddings, lengths, stats))
+        model.eval()(Batch(schema, dense, embeddings, lengths, stats, schema.scoring_phase))
     return inputs
 
 

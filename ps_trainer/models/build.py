@@ -9,8 +9,9 @@ from torch import nn
 from ps_trainer.config.problems import nearest
 from ps_trainer.errors import UserError
 from ps_trainer.models import label_scale
-from ps_trainer.models.builtin import BUILT_IN, OF_ANY_LABELS
-from ps_trainer.models.contract import Batch, Schema, Towers
+from ps_trainer.models.builtin import BUILT_IN, check_labels
+from ps_trainer.models.contract import Batch, Schema
+from ps_trainer.models.objectives import objective_of
 from ps_trainer.models.source import load_source
 from ps_trainer.spec import ModelSpec
 
@@ -26,7 +27,7 @@ def build_model(
     schema, name, args = Schema.of(spec), spec.name, spec.args
     model_class = find_class(name, copy)
     _check_arguments(model_class, spec)
-    _check_labels(model_class, spec)
+    check_labels(name, spec.data.labels)
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(spec.seed % 2**64)
         try:
@@ -37,9 +38,10 @@ def build_model(
             raise UserError(f"model.args: {name} cannot be built with {args}: {error}") from error
         if any(nn.parameter.is_lazy(tensor) for tensor in (*model.parameters(), *model.buffers())):
             model.eval()(Batch.blank(schema, rows=2))
+    objective = objective_of(model)
+    objective.check(spec)
     if any(regressions := spec.data.regressions):
-        if scale_labels is None:  # a loss such as Poisson's needs the labels as they are
-            scale_labels = not callable(getattr(model, "loss", None))
+        scale_labels = objective.scales_labels if scale_labels is None else scale_labels
         label_scale.attach(model, [scale_labels and each for each in regressions])
     _check_state(model, name)
     return model.train()
@@ -74,34 +76,6 @@ def _check_arguments(model_class: type[nn.Module], spec: ModelSpec) -> None:
             f"model.args: {error}. A model is built as Class(schema, **args), "
             f"and {spec.name} takes ({', '.join(signature.parameters)})"
         ) from error
-
-
-def _check_labels(model_class: type[nn.Module], spec: ModelSpec) -> None:
-    name, (first, *others) = spec.name, spec.data.labels
-    losses = {name for label in spec.data.labels for name in label.losses}
-    if name == "esmm":
-        is_chain = len(others) == 1 and others[0].given == first.name
-        if (
-            not is_chain
-            or losses != {"logloss"}
-            or any(each.optional or each.weight != 1 for each in spec.data.labels)
-        ):
-            raise UserError(
-                "model.name: esmm has a loss of its own, for data.label: "
-                "[click, {name: purchase, given: click}] with no other settings. For those, use mmoe or ple"
-            )
-    elif issubclass(model_class, Towers):
-        if others or losses != {"logloss"}:
-            raise UserError(f"model.name: {name} has a loss of its own; give it one label, and no other loss")
-    elif callable(getattr(model_class, "loss", None)):
-        if ignored := sorted(losses.intersection(("fake_negative", "pairwise", "softmax"))):
-            raise UserError(
-                f"model.name: {name} has a method loss, which would replace {ignored[0]}; remove one"
-            )
-    elif others and name in BUILT_IN and name not in OF_ANY_LABELS:
-        raise UserError(
-            f"model.name: {name} predicts one label, but data.label has more; use {', '.join(OF_ANY_LABELS)}"
-        )
 
 
 def _check_state(model: nn.Module, name: str) -> None:

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property
 
 import torch
@@ -19,12 +19,12 @@ class Schema:
 
     dense_size: int
     sparse_dims: dict[str, int]
-    sequences: dict[str, int] = field(default_factory=dict)  # lengths of the features that are not pooled
-    labels: tuple[str, ...] = ("label",)
-    tables: dict[str, str] = field(default_factory=dict)  # by feature; those with one table share their ids
-    stats_size: int = 0  # the columns of `Batch.stats`: equally many for each sparse feature
-    dense_sizes: dict[str, int] = field(default_factory=dict)  # by feature
-    phases: tuple[str, ...] = ()
+    sequences: dict[str, int]  # the length of each feature that is not pooled
+    labels: tuple[str, ...]
+    tables: dict[str, str]  # each feature's table; features of one table share their ids
+    stats_size: int  # the columns of `Batch.stats`: equally many for each sparse feature
+    dense_sizes: dict[str, int]  # by feature
+    phases: tuple[str, ...]
 
     @classmethod
     def of(cls, spec: ModelSpec) -> "Schema":
@@ -39,6 +39,11 @@ class Schema:
             dense_sizes={feature.name: feature.size for feature in data.dense},
             phases=spec.phases,
         )
+
+    @property
+    def scoring_phase(self) -> str:
+        """The value of `Batch.phase` outside of training: the first phase, or "" if there are none."""
+        return next(iter(self.phases), "")
 
     @cached_property
     def widths(self) -> list[int]:
@@ -58,28 +63,22 @@ class Batch:
     """A model's input. The views by feature cost nothing unless they are asked for."""
 
     def __init__(
-        self,
-        schema: Schema,
-        dense: Tensor,
-        embeddings: Tensor,
-        lengths: Tensor,
-        stats: Tensor | None = None,
-        phase: str | None = None,
+        self, schema: Schema, dense: Tensor, embeddings: Tensor, lengths: Tensor, stats: Tensor, phase: str
     ) -> None:
         self.schema = schema
         self.dense = dense  # [rows, dense_size]
         self.embeddings = embeddings  # [rows, width]: all features side by side
         self.lengths = lengths  # [rows, sequences]: how many ids each sequence holds
-        # [rows, stats_size]: how each feature's ids have done lately. Zeros stand for ids without a past.
-        self.stats = dense.new_zeros(dense.shape[0], schema.stats_size) if stats is None else stats
-        # The phase that is being trained. Otherwise it is the first, or empty if there are none.
-        self.phase = phase or next(iter(schema.phases), "")
+        self.stats = stats  # [rows, stats_size]: recent shows and label rates of the ids; zeros for new ids
+        self.phase = phase
 
     @classmethod
     def blank(cls, schema: Schema, rows: int) -> "Batch":
         """Zero values and unseen ids, for tracing or trying a model."""
         lengths = torch.ones(rows, len(schema.sequences), dtype=torch.int32)
-        return cls(schema, torch.zeros(rows, schema.dense_size), torch.zeros(rows, schema.width), lengths)
+        sizes = schema.dense_size, schema.width, schema.stats_size
+        dense, embeddings, stats = (torch.zeros(rows, size) for size in sizes)
+        return cls(schema, dense, embeddings, lengths, stats, schema.scoring_phase)
 
     @cached_property
     def sparse(self) -> dict[str, Tensor]:
@@ -144,10 +143,6 @@ class Towers(nn.Module, ABC):
     @abstractmethod
     def embed(self, batch: Batch, tower: str) -> Tensor:
         """One tower's vectors, [rows, any], from its own features alone."""
-
-    def vectors(self, batch: Batch) -> Tensor:
-        """Those of both towers, side by side."""
-        return torch.cat([self.embed(batch, tower) for tower in self.towers], dim=1)
 
     def forward(self, batch: Batch) -> Tensor:
         queries, items = (self.embed(batch, tower) for tower in self.towers)

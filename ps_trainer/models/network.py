@@ -2,7 +2,8 @@
 
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -14,11 +15,12 @@ from ps_trainer.data.rows import Rows
 from ps_trainer.errors import UserError
 from ps_trainer.models import label_scale
 from ps_trainer.models.batch_norm import convert_batch_norms
-from ps_trainer.models.contract import Batch, Schema, Towers
+from ps_trainer.models.contract import Batch, Schema
 from ps_trainer.models.dense import DenseState
-from ps_trainer.models.loss.labels import LabelLosses, to_scores
-from ps_trainer.models.loss.retrieval import InBatch
-from ps_trainer.models.step.autograd import Autograd, Inputs, to_logits
+from ps_trainer.models.objectives import objective_of
+from ps_trainer.models.objectives.base import LossInputs, Retrieval
+from ps_trainer.models.scores import to_logits, to_scores
+from ps_trainer.models.step.autograd import Autograd, Inputs
 from ps_trainer.models.step.recording import Unrepeatable
 from ps_trainer.models.step.replay import Replay
 from ps_trainer.strategies import STRATEGIES
@@ -37,22 +39,21 @@ class Gradients(NamedTuple):
     dense: Tensor  # laid out as `DenseState.weights`, and on its device; zeros where not used
     used: np.ndarray  # bool [parameters]: which are trainable and took part
     embeddings: np.ndarray  # float32 [rows, width]
-    vectors: np.ndarray | None = None  # of a retrieval model: both towers', side by side
+    retrieval: Retrieval | None = None
 
 
-class Lesson(NamedTuple):
-    """What stays the same for all batches of a task."""
+class StepOptions(NamedTuple):
+    """The options of a training step that stay the same throughout a task."""
 
     trainable: tuple[bool, ...]  # by parameter
-    phase: str = ""
+    phase: str
 
 
 class Network:
     def __init__(self, config: Config, model: nn.Module, device: torch.device = CPU) -> None:
         self._settings, self._schema = config.train, Schema.of(config.spec)
         self._regressions = config.spec.data.regressions
-        self._losses, self._has_own_loss = LabelLosses(config), callable(getattr(model, "loss", None))
-        self.in_batch = InBatch(self._schema, model.towers) if isinstance(model, Towers) else None
+        self.objective = objective_of(model)(config, model)
         self._device = device
         if device.type == "cuda":
             torch.cuda.set_device(device.index or 0)
@@ -62,11 +63,11 @@ class Network:
         self._mode = ""
         self.state = DenseState(self._model)
         self._may_replay = config.train.replay and device == CPU and not self._batch_norms
-        self._replays: dict[tuple[int, Lesson], Replay | None] = {}  # by rows
+        self._replays: dict[tuple[int, StepOptions], Replay | None] = {}  # by rows
         self.why_no_replay: str | None = None
 
     def score(
-        self, dense: np.ndarray, embeddings: np.ndarray, lengths: np.ndarray, stats: np.ndarray | None = None
+        self, dense: np.ndarray, embeddings: np.ndarray, lengths: np.ndarray, stats: np.ndarray
     ) -> np.ndarray:
         """The scores as serving computes them: float32 [rows, labels]."""
         if not len(dense):
@@ -74,29 +75,29 @@ class Network:
         output = self._run(self._model, dense, embeddings, lengths, stats)
         return to_scores(to_logits(output, len(dense), self._schema).numpy(force=True), self._regressions)
 
-    def vectors(self, dense: np.ndarray, *sparse: np.ndarray) -> np.ndarray:
-        """For a retrieval model: both towers' vectors side by side, as serving computes them."""
-        assert isinstance(self._model, Towers)
-        return self._run(self._model.vectors, dense, *sparse).numpy(force=True)
+    def retrieval(self, *arrays: np.ndarray) -> Retrieval | None:
+        """The vectors of a retrieval model, as serving computes them. The arguments are those of `score`."""
+        run = partial(self.objective.run, self._model)
+        return self.objective.retrieval(lambda: self._run(run, *arrays).numpy(force=True))
 
-    def _run(
-        self, forward: Callable[[Batch], Tensor], dense: np.ndarray, *sparse: np.ndarray | None
-    ) -> Tensor:
+    def _run(self, forward: Callable[[Batch], Tensor], dense: np.ndarray, *sparse: np.ndarray) -> Tensor:
         self._enter("score")
         # The dense values are copied, since a model may change them in place and the caller reuses them.
-        tensors: list[Any] = [self._tensor(each) for each in (dense.copy(), *sparse) if each is not None]
+        values, embeddings, lengths, stats = map(self._tensor, (dense.copy(), *sparse))
         with torch.no_grad():
-            return forward(Batch(self._schema, *tensors))
+            return forward(
+                Batch(self._schema, values, embeddings, lengths, stats, self._schema.scoring_phase)
+            )
 
     def learn(
         self,
         rows: Rows,
         embeddings: np.ndarray,
         lengths: np.ndarray,
-        stats: np.ndarray | None = None,
+        stats: np.ndarray,
         *,
         seed: int,
-        lesson: Lesson,
+        options: StepOptions,
         item_shows: np.ndarray | None = None,
     ) -> Gradients | None:
         """Computes a batch's gradients, or returns None if its loss or a gradient is not finite.
@@ -106,12 +107,11 @@ class Network:
         if not len(rows):
             nothing = torch.zeros_like(self.state.weights)
             return Gradients(
-                rows.labels.copy(), nothing, np.zeros(len(lesson.trainable), bool), embeddings.copy()
+                rows.labels.copy(), nothing, np.zeros(len(options.trainable), bool), embeddings.copy()
             )
         with np.errstate(all="ignore"):
             self._enter("learn" if len(rows) > 1 else "learn from one row")
-            step, before = self._step(len(rows), lesson), self.state.buffers()
-            stats = np.zeros((len(rows), self._schema.stats_size), np.float32) if stats is None else stats
+            step, before = self._step(len(rows), options), self.state.buffers()
             for scale in _FP16_SCALES if self._settings.precision == "fp16" else (1.0,):
                 torch.default_generator.manual_seed(seed % 2**64)
                 if self._device.type == "cuda":
@@ -127,31 +127,30 @@ class Network:
         for layer in self._batch_norms:
             layer.is_shared = is_shared
 
-    def may_join(self, batches: int, lesson: Lesson) -> bool:
+    def may_join(self, batches: int, options: StepOptions) -> bool:
         """Whether so many full batches get the same gradients in one call to `learn` as in one call each."""
+        if self.objective.compares_rows:
+            return False
         with np.errstate(all="ignore"):
             self._enter("learn")
-            single = self._replay(size := self._settings.batch_size, lesson)
-            return bool(
-                single
-                and single.keeps_rows_apart
-                and not self.in_batch
-                and self._replay(batches * size, lesson)
-            )
+            single = self._replay(size := self._settings.batch_size, options)
+            return bool(single and single.keeps_rows_apart and self._replay(batches * size, options))
 
-    def _step(self, rows: int, lesson: Lesson) -> Autograd | Replay:
-        if rows == self._settings.batch_size or (rows, lesson) in self._replays:
-            return self._replay(rows, lesson) or self._autograd(lesson)
-        return self._autograd(lesson)
+    def _step(self, rows: int, options: StepOptions) -> Autograd | Replay:
+        if rows == self._settings.batch_size or (rows, options) in self._replays:
+            return self._replay(rows, options) or self._autograd(options)
+        return self._autograd(options)
 
-    def _autograd(self, lesson: Lesson) -> Autograd:
-        return Autograd(self._model, self.state.parameters, self._schema, self._settings.precision, *lesson)
+    def _autograd(self, options: StepOptions) -> Autograd:
+        return Autograd(
+            self._model, self.state.parameters, self.objective, self._settings.precision, *options
+        )
 
-    def _replay(self, rows: int, lesson: Lesson) -> Replay | None:
-        key = rows, lesson
+    def _replay(self, rows: int, options: StepOptions) -> Replay | None:
+        key = rows, options
         if self._may_replay and key not in self._replays:
             try:
-                self._replays[key] = Replay(self._autograd(lesson), rows)
+                self._replays[key] = Replay(self._autograd(options), rows)
             except Unrepeatable as reason:
                 self._replays[key] = None
                 self.state.tie()
@@ -174,21 +173,18 @@ class Network:
         targets = np.where(np.isnan(targets), np.float32(0), targets)
         logits, root = step.forward(Inputs(*map(self._tensor, (rows.dense, *sparse, targets))))
         in_units = logits if units is None else (units[0] + units[1] * logits).float()
-        scores, vectors = to_scores(in_units.numpy(force=True), self._regressions), None
-        if self.in_batch:
-            slopes = self.in_batch.slopes(vectors := root.numpy(force=True), rows, item_shows)
-        elif self._has_own_loss:
-            slopes = self._losses.weigh_own(rows, tuple(root.shape))
-        else:
-            slopes = self._losses.slopes(rows, logits.numpy(force=True), scores, targets)
-        slopes *= scale
-        dense, used, by_embedding = step.backward(self._tensor(slopes))
+        scores, at_root = to_scores(in_units.numpy(force=True), self._regressions), root.numpy(force=True)
+        root_gradient = self.objective.gradient(LossInputs(rows, at_root, scores, targets, item_shows))
+        root_gradient *= scale
+        dense, used, by_embedding = step.backward(self._tensor(root_gradient))
         if scale != 1:
             dense, by_embedding = dense / scale, by_embedding / scale
         embeddings = by_embedding.numpy(force=True)
         # Squares are summed, since a gradient whose square overflows would ruin an optimizer's state too.
         total = root.sum().item() + (dense @ dense).item() + np.vdot(embeddings, embeddings)
-        return Gradients(scores, dense, used, embeddings, vectors) if math.isfinite(total) else None
+        if not math.isfinite(total):
+            return None
+        return Gradients(scores, dense, used, embeddings, self.objective.retrieval(lambda: at_root))
 
     def _enter(self, mode: str) -> None:
         """Puts the model into a mode. That walks all its modules, so it is done only on a change."""

@@ -39,7 +39,9 @@ class OnTensors(nn.Module):
     def forward(
         self, dense: Tensor, embeddings: Tensor, lengths: Tensor, stats: Tensor | None = None
     ) -> Tensor:
-        return self.model(Batch(self.schema, dense, embeddings, lengths, stats))
+        if stats is None:  # the stored program of a job without stats has three inputs
+            stats = dense.new_zeros(dense.shape[0], 0)
+        return self.model(Batch(self.schema, dense, embeddings, lengths, stats, self.schema.scoring_phase))
 
 
 def trace(model: nn.Module, schema: Schema) -> Program:

@@ -13,7 +13,7 @@ from ps_trainer.metrics.features import ROWS, feature_names, no_counts, summariz
 from ps_trainer.metrics.recall import count_hits
 from ps_trainer.metrics.scorecard import Scorecard
 from ps_trainer.models.contract import Schema
-from ps_trainer.models.loss.retrieval import InBatch
+from ps_trainer.models.objectives.in_batch import item_feature
 from ps_trainer.serving.dumps import DumpFollower
 from ps_trainer.serving.files import SkippedRows, read_rows
 from ps_trainer.serving.model import ServedModel
@@ -88,7 +88,7 @@ def _labelled_rows(model: ServedModel, given: Any, skipped: SkippedRows) -> Iter
 def _hits(model: ServedModel, rows: Rows) -> np.ndarray:
     """Takes the rows in batches of the job's size, so that recall is among as many items as in training."""
     towers, size = model.dump.files.towers, model.spec.batch_size
-    item = InBatch(Schema.of(model.spec), towers).item
+    item = item_feature(Schema.of(model.spec), towers)
     vectors, starts = np.hstack([model.embed(tower, rows) for tower in towers]), range(0, len(rows), size)
     return np.sum(
         [count_hits(vectors[at : at + size], rows.slice(at, at + size), item) for at in starts], axis=0

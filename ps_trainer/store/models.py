@@ -17,11 +17,10 @@ from ps_trainer.errors import DamageError
 from ps_trainer.models.build import build_model, find_class
 from ps_trainer.models.builtin import BUILT_IN
 from ps_trainer.models.contract import Batch, Schema, Towers
-from ps_trainer.models.loss.labels import to_scores
 from ps_trainer.models.program import Forward, OnTensors, Program, bind, trace
 from ps_trainer.models.program_cache import cached_program
+from ps_trainer.models.scores import to_logits, to_scores
 from ps_trainer.models.source import load_source
-from ps_trainer.models.step.autograd import to_logits
 from ps_trainer.spec import ModelSpec
 from ps_trainer.store import upgrade
 from ps_trainer.store.output import Output
@@ -124,8 +123,9 @@ def load_towers(files: ModelFiles, spec: ModelSpec, state_dict: Mapping[str, np.
 
     def embed(tower: str, *arrays: np.ndarray) -> np.ndarray:
         dense, embeddings, lengths, stats = map(torch.tensor, arrays)
+        batch = Batch(schema, dense, embeddings, lengths, stats, schema.scoring_phase)
         with torch.no_grad():
-            return model.embed(Batch(schema, dense, embeddings, lengths, stats), tower).float().numpy()
+            return model.embed(batch, tower).float().numpy()
 
     return embed
 

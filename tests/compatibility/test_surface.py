@@ -7,7 +7,6 @@ import typing
 from pathlib import Path
 from urllib.request import ProxyHandler, build_opener
 
-import torch
 import typer
 from prometheus_client.parser import text_string_to_metric_families
 from pydantic import BaseModel
@@ -22,7 +21,7 @@ from tests.waiting import wait_until
 
 PINNED = Path(__file__).with_name("surface.txt").read_text().splitlines()
 SCHEMA = Schema(
-    1, {"item": 2, "history": 2}, {"history": 3}, tables={"item": "item", "history": "item"}, stats_size=2
+    1, {"item": 2, "history": 2}, {"history": 3}, ("label",), {"item": "item", "history": "item"}, 2, {}, ()
 )
 # By the key that holds them: what stands for the keys that are the user's own names.
 USERS_NAMES = {"labels": "LABEL", "features": "FEATURE", "slices": "COLUMN", "COLUMN": "VALUE"}
@@ -149,7 +148,7 @@ def test_the_commands_settings_models_and_python_names_are_the_pinned_ones():
 
 
 def test_a_model_is_given_the_pinned_attributes():
-    batch = Batch(SCHEMA, torch.zeros(1, 1), torch.zeros(1, SCHEMA.width), torch.ones(1, 1))
+    batch = Batch.blank(SCHEMA, rows=1)
     given = {"schema": SCHEMA, "batch": batch}
     assert_offered({f"attribute {name}.{each}" for name in given for each in dir(given[name])}, "attribute")
 

@@ -166,7 +166,7 @@ def train_plainly(config, passes, rows_per_step):
                 [table.pull(rows[name]) for table, name in zip(tables, FEATURES, strict=True)], 1
             )
             dense = torch.tensor(rows["price"])[:, None][:, : schema.dense_size]
-            logits = model(Batch(schema, dense, pooled, None, stats.inputs(rows))).view(-1)
+            logits = model(Batch(schema, dense, pooled, None, stats.inputs(rows), "")).view(-1)
             stats.add(rows, logits.sigmoid().tolist())
             labels = torch.tensor(rows["click"], dtype=torch.float32)
             torch.nn.functional.binary_cross_entropy_with_logits(logits, labels, reduction="sum").backward()

@@ -11,7 +11,7 @@ from ps_trainer.data.rows import Rows
 from ps_trainer.models.build import build_model
 from ps_trainer.models.builtin import BUILT_IN
 from ps_trainer.models.contract import Schema
-from ps_trainer.models.network import Gradients, Lesson, Network
+from ps_trainer.models.network import Gradients, Network, StepOptions
 from ps_trainer.models.optimizer import FlatOptimizer
 
 HISTORY = {"name": "history", "separator": "|", "sequence": 4, "table": "item"}
@@ -19,7 +19,7 @@ CHAIN = ["click", {"name": "buy", "given": "click"}]
 # What the other models need is in their own tests.
 OF_ONE_LABEL = [name for name in BUILT_IN if name not in ("esmm", "two_tower")]
 
-Inputs = tuple[Rows, np.ndarray, np.ndarray]
+Inputs = tuple[Rows, np.ndarray, np.ndarray, np.ndarray]
 
 
 def configure(
@@ -52,19 +52,19 @@ def random_inputs(config: Config, count: int, seed: int = 0) -> Inputs:
     rows.offsets = np.arange(len(rows.ids) + 1)
     embeddings = random.normal(scale=0.3, size=(count, schema.width)).astype(np.float32)
     lengths = random.integers(0, 5, (count, len(schema.sequences)), np.int32)
-    return rows, embeddings, lengths
+    return rows, embeddings, lengths, random.random((count, schema.stats_size), np.float32)
 
 
 def network_of(config: Config) -> Network:
     return Network(config, build_model(config.spec, scale_labels=config.train.scale_labels))
 
 
-def lesson_of(network: Network, freeze: tuple[str, ...] = ()) -> Lesson:
-    return Lesson(tuple(network.state.trainable(freeze).tolist()))
+def options_of(network: Network, freeze: tuple[str, ...] = ()) -> StepOptions:
+    return StepOptions(tuple(network.state.trainable(freeze).tolist()), "")
 
 
 def learn(network: Network, inputs: Inputs, seed: int = 0, freeze: tuple[str, ...] = ()) -> Gradients:
-    return network.learn(*inputs, seed=seed, lesson=lesson_of(network, freeze))
+    return network.learn(*inputs, seed=seed, options=options_of(network, freeze))
 
 
 class Trainer:
@@ -81,13 +81,18 @@ class Trainer:
 
     def train(self, labels: np.ndarray, dense: np.ndarray, ids: np.ndarray, batch_size: int) -> np.ndarray:
         """Gives each row's scores from before it was trained on. Sequences are full."""
-        full = np.array(list(Schema.of(self._config.spec).sequences.values()), np.int32)
+        schema = Schema.of(self._config.spec)
+        full = np.array(list(schema.sequences.values()), np.int32)
         scores = []
         for start in range(0, len(labels), batch_size):
             part = slice(start, start + batch_size)
             rows = rows_of(labels[part], dense[part])
             embeddings = self._table[ids[part]].reshape(len(rows), -1)
-            gradients = learn(self.network, (rows, embeddings, np.tile(full, (len(rows), 1))), seed=start)
+            lengths, stats = (
+                np.tile(full, (len(rows), 1)),
+                np.zeros((len(rows), schema.stats_size), np.float32),
+            )
+            gradients = learn(self.network, (rows, embeddings, lengths, stats), seed=start)
             weights, lr = self.network.state.weights.numpy(), self._config.train.optimizer.lr
             self._optimizer.step(weights, gradients.dense.numpy() / len(rows), gradients.used, lr)
             self._push(ids[part].ravel(), gradients.embeddings)

@@ -40,8 +40,8 @@ def test_takes_any_features_and_any_number_of_rows(name, schema):
     config = configure(name, **({**data, **SCHEMAS["a sequence"]} if name == "din" else data))
     network = network_of(config)
     for count in (5, 1, 0):
-        rows, embeddings, lengths = inputs = random_inputs(config, count)
-        scores = network.score(rows.dense, embeddings, lengths)
+        rows, embeddings, lengths, stats = inputs = random_inputs(config, count)
+        scores = network.score(rows.dense, embeddings, lengths, stats)
         gradients = learn(network, inputs)
         assert scores.shape == (count, 1)
         np.testing.assert_allclose(gradients.scores, scores, atol=1e-6)
@@ -140,9 +140,9 @@ def test_a_constant_column_is_standardized_to_zeros():
 
 
 def test_a_batch_shows_its_features_by_name():
-    schema = Schema(0, {"user": 1, "history": 2}, {"history": 3})
+    schema = Schema(0, {"user": 1, "history": 2}, {"history": 3}, ("click",), {}, 0, {}, ())
     embeddings = torch.tensor([[9.0, 1, 2, 3, 4, 0, 0], [8, 0, 0, 0, 0, 0, 0]])
-    batch = Batch(schema, torch.empty(2, 0), embeddings, torch.tensor([[2], [0]]))
+    batch = Batch(schema, torch.empty(2, 0), embeddings, torch.tensor([[2], [0]]), torch.empty(2, 0), "")
     assert batch.sparse["user"].tolist() == [[9], [8]]
     assert batch.sparse["history"][0].tolist() == [[1, 2], [3, 4], [0, 0]]
     assert batch.mask["history"].tolist() == [[True, True, False], [False] * 3]

@@ -10,7 +10,6 @@ import pytest
 from ps_trainer.clock import Pass
 from ps_trainer.models.build import build_model
 from ps_trainer.models.builtin import BUILT_IN
-from ps_trainer.models.contract import Schema
 from ps_trainer.models.network import Network
 from ps_trainer.store import models
 from ps_trainer.store.models import (
@@ -69,10 +68,7 @@ def publish(config, folder):
 def assert_scores_alike(config, network, files):
     score = load_scorer(files, config.spec, network.state.state_dict())
     requests = [random_inputs(config, count, seed=count) for count in (0, 1, 2, 300)]
-    stats = np.random.default_rng(0).random((300, Schema.of(config.spec).stats_size), np.float32)
-    requests = [
-        (rows.dense, embeddings, lengths, stats[: len(rows)]) for rows, embeddings, lengths in requests
-    ]
+    requests = [(rows.dense, *sparse) for rows, *sparse in requests]
     with ThreadPoolExecutor(4) as pool:
         for request, scores in zip(requests, pool.map(score, *zip(*requests, strict=True)), strict=True):
             np.testing.assert_allclose(scores, network.score(*request), atol=1e-6)

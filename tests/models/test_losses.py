@@ -9,9 +9,8 @@ from ps_trainer.data.rows import NO_VALUE, Breakdown, Rows
 from ps_trainer.errors import UserError
 from ps_trainer.metrics.recall import count_hits, summarize_recall
 from ps_trainer.models.build import build_model
-from ps_trainer.models.contract import Schema
-from ps_trainer.models.loss.labels import LabelLosses, to_scores
-from ps_trainer.models.loss.retrieval import InBatch
+from ps_trainer.models.objectives.base import LossInputs
+from ps_trainer.models.scores import to_scores
 from tests.models.in_process import (
     CHAIN,
     configure,
@@ -25,11 +24,16 @@ from tests.models.in_process import (
 ROWS = 40
 
 
-def slopes_and_expected(config, rows, formula):
+def gradient_of(config, rows, root, scores=None, shows=None):
+    inputs = LossInputs(rows, root, scores, np.nan_to_num(rows.labels), shows)
+    return network_of(config).objective.gradient(inputs)
+
+
+def found_and_expected(config, rows, formula):
     logits = np.random.default_rng(1).normal(size=rows.labels.shape).astype(np.float32)
-    slopes = LabelLosses(config).slopes(rows, logits, to_scores(logits, config), np.nan_to_num(rows.labels))
+    found = gradient_of(config, rows, logits, to_scores(logits, config.spec.data.regressions))
     leaf = torch.tensor(logits, requires_grad=True)
-    return slopes, torch.autograd.grad(formula(leaf), leaf)[0].numpy()
+    return found, torch.autograd.grad(formula(leaf), leaf)[0].numpy()
 
 
 def some_rows(labels=1):
@@ -48,7 +52,7 @@ def test_each_label_has_its_own_loss_and_weight_and_none_where_it_is_unknown():
         clicks = binary_cross_entropy_with_logits(logits[:, 0], labels[:, 0], weights, reduction="sum")
         return clicks + 0.1 * (weights[known] * (logits[known, 1] - labels[known, 1]) ** 2).sum()
 
-    np.testing.assert_allclose(*slopes_and_expected(config, rows, formula), atol=1e-5)
+    np.testing.assert_allclose(*found_and_expected(config, rows, formula), atol=1e-5)
 
 
 def test_fake_negative_weighs_log_loss_by_the_scores_with_no_gradient_through_them():
@@ -61,7 +65,7 @@ def test_fake_negative_weighs_log_loss_by_the_scores_with_no_gradient_through_th
         return binary_cross_entropy_with_logits(logits, labels, weights * factors, reduction="sum")
 
     config = configure(train={"loss": "fake_negative"})
-    np.testing.assert_allclose(*slopes_and_expected(config, rows, formula), atol=1e-5)
+    np.testing.assert_allclose(*found_and_expected(config, rows, formula), atol=1e-5)
 
 
 def pairwise(logits, labels, weights):
@@ -85,7 +89,7 @@ def test_a_ranking_loss_compares_the_known_rows_of_each_run_of_a_group(loss):
         return sum(loss(logits[run, 0], labels[run], weights[run]) for run in runs)
 
     config = configure(train={"loss": loss.__name__}, group="request")
-    np.testing.assert_allclose(*slopes_and_expected(config, rows, formula), atol=1e-5)
+    np.testing.assert_allclose(*found_and_expected(config, rows, formula), atol=1e-5)
 
 
 def test_esmm_has_the_loss_of_the_click_and_of_both_over_all_rows():
@@ -93,9 +97,8 @@ def test_esmm_has_the_loss_of_the_click_and_of_both_over_all_rows():
     logits, rows = torch.randn(ROWS, 2, generator=torch.Generator().manual_seed(0)), some_rows(2)
     rows.labels[rows.labels[:, 0] == 0, 1], rows.weights = np.nan, None
     labels = torch.tensor(rows.labels).nan_to_num()
-    found = build_model(config.spec).loss(logits, labels).numpy() * LabelLosses(config).weigh_own(
-        rows, (ROWS, 2)
-    )
+    losses = build_model(config.spec).loss(logits, labels).numpy()
+    found = losses * gradient_of(config, rows, losses)
     expected = torch.nn.functional.binary_cross_entropy(logits.sigmoid().cumprod(1), labels, reduction="none")
     np.testing.assert_allclose(found.sum(1), expected.sum(1), rtol=1e-5)
 
@@ -134,8 +137,8 @@ def test_the_negatives_are_the_other_items_corrected_for_their_frequency():
     vectors = torch.randn(5, 6, generator=torch.Generator().manual_seed(0), requires_grad=True)
     logits = vectors[:, :3] @ vectors[:, 3:].T - torch.tensor([7.0, 1, 7, 91, 3]).log()
     loss = -logits.log_softmax(1).diagonal()[:3].sum()
-    in_batch = InBatch(Schema.of(configure().spec), {"query": ["age", "user"], "item": ["item"]})
-    found = in_batch.slopes(vectors.detach().numpy(), rows, shows)
+    config = configure("two_tower", {"towers": {"query": ["age", "user"], "item": ["item"]}})
+    found = gradient_of(config, rows, vectors.detach().numpy(), shows=shows)
     np.testing.assert_allclose(found, torch.autograd.grad(loss, vectors)[0], atol=1e-5)
 
 

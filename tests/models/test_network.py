@@ -40,13 +40,14 @@ LOSSES = {
 def assert_agrees_with_plain_torch(config, loss, count=50):
     network, model = network_of(config), build_model(config.spec)
     for seed in range(3):  # the later batches are scaled by the moments of the earlier ones
-        rows, embeddings, lengths = inputs = random_inputs(config, count, seed)
+        rows, embeddings, lengths, stats = inputs = random_inputs(config, count, seed)
         rows.dense *= 1000
         rows.weights = np.linspace(0, 2, count, dtype=np.float32)
         gradients = learn(network, inputs)
 
         leaf = torch.tensor(embeddings, requires_grad=True)
-        logits = model(Batch(Schema.of(config.spec), torch.tensor(rows.dense), leaf, torch.tensor(lengths)))
+        tensors = torch.tensor(rows.dense), leaf, torch.tensor(lengths), torch.tensor(stats)
+        logits = model(Batch(Schema.of(config.spec), *tensors, ""))
         total = (loss(logits, torch.tensor(rows.labels)).sum(1) * torch.tensor(rows.weights)).sum()
         sparse, *dense = torch.autograd.grad(total, [leaf, *model.parameters()])
         scores = logits if config.train.regression else logits.sigmoid()
@@ -73,7 +74,7 @@ def test_a_batch_that_is_not_finite_is_dropped_and_leaves_no_trace(fault):
     network = network_of(config)
     learn(network, random_inputs(config, 9))
     before = network.state.buffers()
-    rows, embeddings, _ = inputs = random_inputs(config, 9, seed=1)
+    rows, embeddings, *_ = inputs = random_inputs(config, 9, seed=1)
     rows.weights = np.ones(9, np.float32)
     array, value = {
         "dense": (rows.dense, np.inf),
@@ -88,24 +89,24 @@ def test_a_batch_that_is_not_finite_is_dropped_and_leaves_no_trace(fault):
 def test_dropout_follows_the_seed_and_is_off_in_scoring():
     config = configure(args={"dropout": 0.5}, dense=[])
     network = network_of(config)
-    rows, embeddings, lengths = inputs = random_inputs(config, 20)
+    rows, embeddings, lengths, stats = inputs = random_inputs(config, 20)
     first, other, again = (learn(network, inputs, seed).dense for seed in (2**63 + 1, 2, 2**63 + 1))
     assert np.array_equal(first, again)
     assert not np.array_equal(first, other)
-    without = network_of(configure(dense=[])).score(rows.dense, embeddings, lengths)
-    np.testing.assert_array_equal(network.score(rows.dense, embeddings, lengths), without)
+    without = network_of(configure(dense=[])).score(rows.dense, embeddings, lengths, stats)
+    np.testing.assert_array_equal(network.score(rows.dense, embeddings, lengths, stats), without)
 
 
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
 @pytest.mark.parametrize("name", ["wide_deep", "dlrm"])
 def test_half_precision_comes_close_in_training_and_is_not_used_in_scoring(name, precision):
     exact, half = network_of(configure(name)), network_of(configure(name, train={"precision": precision}))
-    rows, embeddings, lengths = inputs = random_inputs(configure(name), 64)
+    rows, embeddings, lengths, stats = inputs = random_inputs(configure(name), 64)
     expected, found = learn(exact, inputs), learn(half, inputs)
     assert found.dense.numpy().dtype == found.embeddings.dtype == found.scores.dtype == np.float32
     assert 0 < np.linalg.norm(found.dense - expected.dense) < 0.1 * np.linalg.norm(expected.dense)
     np.testing.assert_allclose(
-        *(each.score(rows.dense, embeddings, lengths) for each in (exact, half)), atol=1e-6
+        *(each.score(rows.dense, embeddings, lengths, stats) for each in (exact, half)), atol=1e-6
     )
 
 

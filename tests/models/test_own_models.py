@@ -69,7 +69,7 @@ def test_only_trainable_parameters_that_took_part_get_a_gradient(tmp_path):
 def test_the_flat_vectors_and_the_state_dict_each_carry_the_whole_model(tmp_path):
     config = configure(write_model_file(tmp_path, EVERYTHING))
     trained, copy = network_of(config), network_of(config)
-    rows, embeddings, lengths = inputs = random_inputs(config, 8)
+    rows, embeddings, lengths, stats = inputs = random_inputs(config, 8)
     trained.state.weights -= 0.1 * learn(trained, inputs).dense
     copy.state.load(trained.state.weights.numpy(), trained.state.buffers())
 
@@ -77,7 +77,9 @@ def test_the_flat_vectors_and_the_state_dict_each_carry_the_whole_model(tmp_path
     assert (state["seen"], state["norm.num_batches_tracked"], state["multiplier"]) == (8, 1, 2**62 + 1)
     np.testing.assert_equal(state, trained.state.state_dict())
     np.testing.assert_array_equal(state["user.weight"], state["item.weight"])
-    np.testing.assert_array_equal(*(each.score(rows.dense, embeddings, lengths) for each in (trained, copy)))
+    np.testing.assert_array_equal(
+        *(each.score(rows.dense, embeddings, lengths, stats) for each in (trained, copy))
+    )
     build_model(config.spec).load_state_dict({name: torch.tensor(array) for name, array in state.items()})
 
 

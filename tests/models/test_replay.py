@@ -9,8 +9,8 @@ from tests.models.in_process import (
     OF_ONE_LABEL,
     configure,
     learn,
-    lesson_of,
     network_of,
+    options_of,
     random_inputs,
     write_model_file,
 )
@@ -128,13 +128,13 @@ def test_a_users_layers_are_replayed(tmp_path, kind):
     network = assert_same_as_autograd(write_model_file(tmp_path, NET.format(line=REPLAYED[kind])))
     assert is_replayed(network), network.why_no_replay
     mixes_rows = kind in ("batch norm", "changed constants", "a buffer")
-    assert network.may_join(2, lesson_of(network)) != mixes_rows
+    assert network.may_join(2, options_of(network)) != mixes_rows
 
 
 def test_a_layer_of_zeros_does_not_hide_that_rows_are_mixed(tmp_path):
     network = network_of(configure(write_model_file(tmp_path, NET.format(line=REPLAYED["batch norm"]))))
     network.state.weights.zero_()
-    assert not network.may_join(2, lesson_of(network))
+    assert not network.may_join(2, options_of(network))
     assert is_replayed(network)
     assert not network.state.weights.any()
 

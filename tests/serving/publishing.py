@@ -87,7 +87,8 @@ class Publisher:
 
         embeddings = np.hstack([embed("user"), embed("item")]).astype(np.float32)
         dense = np.array(REQUEST["price"], np.float32)[:, None]
-        return self.network.score(dense, embeddings, np.zeros((IDS, 0), np.int32)).squeeze()
+        stats = np.zeros((IDS, 2 * len(self.config.spec.stats_inputs)), np.float32)
+        return self.network.score(dense, embeddings, np.zeros((IDS, 0), np.int32), stats).squeeze()
 
     def _write(self, kind, parent):
         output, folder = self.output, fresh_folder(kind, self.pass_)

@@ -81,7 +81,8 @@ def test_a_model_without_sparse_features_is_served(tmp_path):
     predictor, prices = Predictor(tmp_path), np.array([[0.5], [2]], np.float32)
     job.run_pass()
     assert predictor.refresh()
-    expected = job.network.score(prices, np.zeros((2, 0), np.float32), np.zeros((2, 0), np.int32))
+    no_columns = np.zeros((2, 0), np.float32)
+    expected = job.network.score(prices, no_columns, no_columns.astype(np.int32), no_columns)
     assert_allclose(predictor.predict({"price": [0.5, 2]}), expected[:, 0], atol=1e-6)
 
 

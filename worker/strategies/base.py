@@ -10,12 +10,13 @@ from ps_trainer.config import Config
 from ps_trainer.data.rows import Rows
 from ps_trainer.metrics.recall import count_hits
 from ps_trainer.metrics.tally import Tally
-from ps_trainer.models.network import Gradients, Lesson, Network
+from ps_trainer.models.network import Gradients, Network, StepOptions
+from ps_trainer.models.objectives.base import Retrieval
 from ps_trainer.table.keys import Sums
 from ps_trainer.table.lookup import Indexed, Lookup
 from ps_trainer.table.stats import InputReader, label_sums
 from ps_trainer.wire.messages import Report, Scored, Task, Update, Weights
-from worker.chunks import Chunk, Part
+from worker.chunks import BatchSlice, Chunk
 from worker.rate_shares import RateShares
 
 
@@ -27,8 +28,8 @@ class Computation(ABC):
 
     def __init__(self, config: Config, task: Task, lookup: Lookup, network: Network) -> None:
         self.config, self.task, self.lookup, self.network = config, task, lookup, network
-        self.lesson = Lesson(tuple(task.rates.trainable.tolist()), task.phase)
-        self.hits: list[np.ndarray] = []  # for a retrieval model's recall, since the last report
+        self.options = StepOptions(tuple(task.rates.trainable.tolist()), task.phase)
+        self._hits: list[np.ndarray] = []  # for a retrieval model's recall, since the last report
         self.rate_shares = RateShares(config)
         self._inputs = InputReader(task.baseline, config.dataset.regressions[0])
         self._tally = Tally(config.dataset.label_names, config.dataset.regressions)
@@ -52,7 +53,7 @@ class Computation(ABC):
 
     def learn(
         self,
-        part: Part,
+        part: BatchSlice,
         indexed: Indexed,
         values: list[np.ndarray],
         stats: list[np.ndarray],
@@ -66,22 +67,22 @@ class Computation(ABC):
         embeddings, lengths = self.lookup.pool(indexed, values, part.start, part.stop)
         pooled_stats = self.lookup.pool_stats(indexed, stats, part.start, part.stop)
         seed = hash((self.config.seed, self.task.pass_.start, part.split, part.number)) % 2**63
-        in_batch = self.network.in_batch
-        item_shows = (
-            None
-            if not in_batch or in_batch.item is None
-            else self.lookup.of_first_ids(indexed, shows, in_batch.item)[part.start : part.stop]
-        )
+        item, item_shows = self.network.objective.item_feature, None
+        if item is not None:
+            item_shows = self.lookup.of_first_ids(indexed, shows, item)[part.start : part.stop]
         gradients = self.network.learn(
-            rows, embeddings, lengths, pooled_stats, seed=seed, lesson=self.lesson, item_shows=item_shows
+            rows, embeddings, lengths, pooled_stats, seed=seed, options=self.options, item_shows=item_shows
         )
-        if gradients and in_batch and gradients.vectors is not None and self.task.scores:
-            self.hits.append(count_hits(gradients.vectors, rows, in_batch.item))
         if gradients:
+            self.count_recall(gradients.retrieval, rows)
             self.lookup.fold(indexed, gradients.embeddings, part.start, sums)
             if self.task.counts:
                 self.lookup.fold_stats(indexed, gradients.scores, part.start, sums)
         return gradients
+
+    def count_recall(self, retrieval: Retrieval | None, rows: Rows) -> None:
+        if retrieval and self.task.scores:
+            self._hits.append(count_hits(retrieval.vectors, rows, retrieval.item_feature))
 
     def clip(self, dense: torch.Tensor, sums: list[Sums], rows: int) -> None:
         """Scales sums over `rows` in place, so that their mean has at most the norm `train.clip_norm`."""
@@ -95,18 +96,15 @@ class Computation(ABC):
                 for each in gradients:
                     each *= limit / norm
 
-    def report(self, chunk: Chunk, scores: dict[Part, np.ndarray]) -> Report:
+    def report(self, chunk: Chunk, scores: dict[BatchSlice, np.ndarray]) -> Report:
         """`scores` holds the batches that were used. The others count as left out."""
         used = sum(part.stop - part.start for part in scores)
         rows, left_out = chunk.rows, chunk.left_out
         if used < len(rows):
             left_out = {**left_out, "non_finite": len(rows) - used}
             rows = Rows.concat([rows.slice(part.start, part.stop) for part in scores] or [rows.slice(0, 0)])
-        counts, scored, sums = (
-            None,
-            None,
-            label_sums(rows.labels, rows.weights) if self.task.learn and self.task.counts else None,
-        )
+        counts, scored = None, None
+        sums = label_sums(rows.labels, rows.weights) if self.task.learn and self.task.counts else None
         if scores and self.task.scores:
             joined = np.concatenate(list(scores.values()))
             self._tally.add(rows.labels, joined, rows.weights)
@@ -115,7 +113,7 @@ class Computation(ABC):
                 keep = _kept_columns(rows) if self.task.predictions else None
                 breakdown = rows.breakdown and rows.breakdown.with_own_names()
                 scored = Scored(rows.labels, joined, rows.weights, keep, breakdown)
-        hits, self.hits = np.sum(self.hits, axis=0) if self.hits else None, []
+        hits, self._hits = np.sum(self._hits, axis=0) if self._hits else None, []
         return Report(used, left_out, chunk.bad_samples, counts, scored, label_sums=sums, hits=hits)
 
 

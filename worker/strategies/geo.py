@@ -11,7 +11,7 @@ from ps_trainer.table.lookup import Indexed, Lookup
 from ps_trainer.table.optimizers import Optimizer
 from ps_trainer.wire.bfloat16 import narrow, widen
 from ps_trainer.wire.messages import Report, Task, Update, Weights
-from worker.chunks import Chunk, Part
+from worker.chunks import BatchSlice, Chunk
 from worker.strategies.base import Computation
 
 
@@ -27,7 +27,7 @@ class LocalTraining(Computation):
 
     def compute(self, chunk: Chunk, indexed: Indexed, weights: Weights) -> tuple[Update | None, Report]:
         dense, values = weights.dense.copy(), [widen(group) for group in weights.sparse]
-        sums, scores = self.lookup.new_sums(indexed), dict[Part, np.ndarray]()
+        sums, scores = self.lookup.new_sums(indexed), dict[BatchSlice, np.ndarray]()
         stats, shares = self.stats_by_key(weights), self.rate_shares.of(chunk.rows)
         table_rates = self.task.rates.tables * shares
         for part in chunk.parts:

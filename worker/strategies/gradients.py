@@ -5,7 +5,7 @@ import torch
 
 from ps_trainer.table.lookup import Indexed
 from ps_trainer.wire.messages import Report, Update, Weights
-from worker.chunks import Chunk, Part
+from worker.chunks import BatchSlice, Chunk
 from worker.strategies.base import Computation
 
 _HALF_ASYNC_MERGED = 4
@@ -22,7 +22,7 @@ class SummedGradients(Computation):
 
     def compute(self, chunk: Chunk, indexed: Indexed, weights: Weights) -> tuple[Update | None, Report]:
         sums, stats = self.lookup.new_sums(indexed), self.stats_by_key(weights)
-        scores: dict[Part, np.ndarray] = {}
+        scores: dict[BatchSlice, np.ndarray] = {}
         spans = self._spans(chunk.parts)
         while spans:
             parts = spans.pop(0)
@@ -53,19 +53,15 @@ class SummedGradients(Computation):
         dense = gradient.numpy(force=True)
         return update._replace(dense=dense, used=used, buffers=buffers, running_stats=running)
 
-    def _spans(self, parts: list[Part]) -> list[list[Part]]:
+    def _spans(self, parts: list[BatchSlice]) -> list[list[BatchSlice]]:
         """The batches that go through the model together. Small ones are cheaper in twos and threes."""
         train, spans = self.config.train, []
-        most = (
-            1
-            if train.accumulate > 1 or self.config.ranks_within_groups
-            else min(_MOST_JOINED, _MOST_JOINED_ROWS // train.batch_size)
-        )
+        most = 1 if train.accumulate > 1 else min(_MOST_JOINED, _MOST_JOINED_ROWS // train.batch_size)
         while parts:
             count = min(most, len(parts))
             while count > 1 and parts[count - 1].stop - parts[0].start < count * train.batch_size:
                 count -= 1
-            if count < 2 or not self.network.may_join(count, self.lesson):
+            if count < 2 or not self.network.may_join(count, self.options):
                 count = 1
             spans.append(parts[:count])
             parts = parts[count:]

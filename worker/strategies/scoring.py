@@ -2,7 +2,6 @@
 
 import numpy as np
 
-from ps_trainer.metrics.recall import count_hits
 from ps_trainer.table.lookup import Indexed
 from ps_trainer.wire.messages import Probe, Report, Update, Weights
 from worker.chunks import Chunk
@@ -22,10 +21,8 @@ class Scoring(Computation):
         scores = self.network.score(*inputs)
         finite = np.isfinite(scores).all(axis=1)
         used = [part for part in chunk.parts if finite[part.start : part.stop].all()]
-        if self.network.in_batch and used:
-            self.hits.append(
-                count_hits(self.network.vectors(*inputs), chunk.rows, self.network.in_batch.item)
-            )
+        if used:
+            self.count_recall(self.network.retrieval(*inputs), chunk.rows)
         report = self.report(chunk, {part: scores[part.start : part.stop] for part in used})
         if self.task.probe and any((inputs != inputs[:1]).any() for inputs in (dense, embeddings)):
             first = scores[finite, 0]

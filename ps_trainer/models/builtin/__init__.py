@@ -2,11 +2,12 @@
 
 from torch import nn
 
+from ps_trainer.errors import UserError
 from ps_trainer.models.builtin.dcn_v2 import DCNv2
 from ps_trainer.models.builtin.deepfm import DeepFM
 from ps_trainer.models.builtin.din import DIN
 from ps_trainer.models.builtin.dlrm import DLRM
-from ps_trainer.models.builtin.esmm import ESMM
+from ps_trainer.models.builtin.esmm import ESMM, check_funnel
 from ps_trainer.models.builtin.fm import FactorizationMachine
 from ps_trainer.models.builtin.lr import LogisticRegression
 from ps_trainer.models.builtin.mmoe import MMoE
@@ -14,6 +15,7 @@ from ps_trainer.models.builtin.ple import PLE
 from ps_trainer.models.builtin.shared_bottom import SharedBottom
 from ps_trainer.models.builtin.two_tower import TwoTower
 from ps_trainer.models.builtin.wide_deep import WideDeep
+from ps_trainer.spec import LabelSpec
 
 BUILT_IN: dict[str, type[nn.Module]] = {
     "lr": LogisticRegression,
@@ -29,5 +31,14 @@ BUILT_IN: dict[str, type[nn.Module]] = {
     "esmm": ESMM,
     "two_tower": TwoTower,
 }
-OF_ANY_LABELS = ("shared_bottom", "mmoe", "ple")
-"""`esmm` predicts two labels, and the other models one."""
+_OF_ONE_LABEL = ("lr", "fm", "wide_deep", "deepfm", "dcn_v2", "dlrm", "din")
+
+
+def check_labels(name: str, labels: tuple[LabelSpec, ...]) -> None:
+    """Raises if `name` is a built-in model that cannot predict these labels."""
+    if name == "esmm":
+        check_funnel(labels)
+    elif name in _OF_ONE_LABEL and len(labels) > 1:
+        raise UserError(
+            f"model.name: {name} predicts one label, but data.label has more; use shared_bottom, mmoe, ple"
+        )

@@ -6,8 +6,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import binary_cross_entropy_with_logits, logsigmoid
 
+from ps_trainer.errors import UserError
 from ps_trainer.models.contract import Batch, Schema
 from ps_trainer.models.layers import Standardize, StatsTerms, Tower
+from ps_trainer.spec import LabelSpec
 
 
 class ESMM(nn.Module):
@@ -38,3 +40,15 @@ class ESMM(nn.Module):
         of_both = -bought * both - (1 - bought) * not_both
         # The second column counts only in rows with a click, so the first takes that loss in the others.
         return torch.stack([of_click + (1 - clicked) * of_both, of_both], dim=1)
+
+
+def check_funnel(labels: tuple[LabelSpec, ...]) -> None:
+    """`ESMM.loss` needs two labels with default settings, of which the second is `given` the first."""
+    is_funnel = len(labels) == 2 and labels[1].given == labels[0].name
+    if not is_funnel or any(
+        {*each.losses} != {"logloss"} or each.optional or each.weight != 1 for each in labels
+    ):
+        raise UserError(
+            "model.name: esmm has a loss of its own, for data.label: "
+            "[click, {name: purchase, given: click}] with no other settings. For those, use mmoe or ple"
+        )

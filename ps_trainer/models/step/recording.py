@@ -16,7 +16,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 aten = torch.ops.aten
-Call = Callable[[], object]
+RecordedOp = Callable[[], object]
 
 _LARGE_PRODUCT = 2_000_000  # multiplications
 _DEPENDS_ON_VALUES = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
@@ -29,7 +29,7 @@ class Unrepeatable(Exception):
     """Says what the code does that a recording would not repeat."""
 
 
-def record(function: Callable[[], Any]) -> tuple[Any, list[Call]]:
+def record(function: Callable[[], Any]) -> tuple[Any, list[RecordedOp]]:
     """The function's result, and calls that fill its tensors anew from those that it read."""
     with _StayingInTorch(), _Recorder() as recorder:
         return function(), recorder.calls
@@ -46,7 +46,7 @@ class _StayingInTorch(TorchFunctionMode):
 class _Recorder(TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()
-        self.calls: list[Call] = []
+        self.calls: list[RecordedOp] = []
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -79,7 +79,7 @@ def _alias(tensor: Tensor) -> Tensor:
     return tensor.detach()
 
 
-def _call(op: OpOverload, args: Any, kwargs: dict[str, Any], outputs: list[Any]) -> Call:
+def _call(op: OpOverload, args: Any, kwargs: dict[str, Any], outputs: list[Any]) -> RecordedOp:
     if op in _COPIES:
         return partial(outputs[0].copy_, args[0])
     if op in (aten.mm.default, aten.addmm.default) and not kwargs and _suits_numpy(*args[-2:]):
@@ -117,6 +117,6 @@ def _suits_numpy(left: Tensor, right: Tensor) -> bool:
     return is_plain and left.numel() * right.shape[1] >= _LARGE_PRODUCT and torch.get_num_threads() == 1
 
 
-def _numpy_product(output: Tensor, right: Tensor, left: Tensor, added: Tensor | None = None) -> Call:
+def _numpy_product(output: Tensor, right: Tensor, left: Tensor, added: Tensor | None = None) -> RecordedOp:
     multiply = partial(np.matmul, left.numpy(), right.numpy(), output.numpy())
     return multiply if added is None else lambda: (multiply(), output.add_(added))

@@ -12,7 +12,8 @@ import torch
 from torch import Tensor
 
 from ps_trainer.models.contract import Schema
-from ps_trainer.models.step.autograd import Autograd, Derivatives, Inputs, Outputs
+from ps_trainer.models.objectives.base import Outputs
+from ps_trainer.models.step.autograd import Autograd, BackwardResult, Inputs
 from ps_trainer.models.step.python_state import python_state
 from ps_trainer.models.step.recording import Unrepeatable, record
 
@@ -32,7 +33,7 @@ class Replay:
             )  # it shares only `saved`
             self._record(twin, rows, set(saved))
             state = _made_up_state(list(saved.values()), real)
-            self._check(twin, _made_up(twin.schema, rows, seed=1), state)
+            self._check(twin, _made_up(twin.objective.schema, rows, seed=1), state)
             self.keeps_rows_apart = self._keeps_rows_apart(twin, rows, state)
         except Unrepeatable:
             raise
@@ -47,18 +48,18 @@ class Replay:
             call()
         return self._outputs
 
-    def backward(self, slopes: Tensor) -> Derivatives:
-        self._slopes.copy_(slopes)
+    def backward(self, root_gradient: Tensor) -> BackwardResult:
+        self._root_gradient.copy_(root_gradient)
         for call in self._backward_calls:
             call()
-        return self._derivatives
+        return self._gradients
 
     def _record(self, twin: Autograd, rows: int, saved: set[int]) -> None:
         before = python_state(twin.model, saved)
-        self._inputs = _made_up(twin.schema, rows, seed=0)
+        self._inputs = _made_up(twin.objective.schema, rows, seed=0)
         self._outputs, self._forward_calls = record(partial(twin.forward, self._inputs))
-        self._slopes = torch.ones(self._outputs.root.shape)
-        self._derivatives, self._backward_calls = record(partial(twin.backward, self._slopes))
+        self._root_gradient = torch.ones(self._outputs.root.shape)
+        self._gradients, self._backward_calls = record(partial(twin.backward, self._root_gradient))
         after = python_state(twin.model, saved)
         if changed := [name for name in after if before.get(name) != after[name]]:
             raise Unrepeatable(f"changes {changed[0]} in Python")
@@ -75,7 +76,7 @@ class Replay:
 
     def _keeps_rows_apart(self, twin: Autograd, rows: int, state: list[Tensor]) -> bool:
         """Whether a row's result is the same whatever else is in its batch. With BatchNorm it is not."""
-        inputs, others = (_made_up(twin.schema, rows, seed) for seed in (1, 2))
+        inputs, others = (_made_up(twin.objective.schema, rows, seed) for seed in (1, 2))
         for own, other in zip(inputs, others, strict=True):
             other[::2] = own[::2]
         first, second = (self._run(self, each, state)[0] for each in (inputs, others))

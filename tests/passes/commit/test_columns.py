@@ -47,7 +47,7 @@ def logits(config, arrays, known):
     dense, sparse = [each.name for each in config.data.dense], list(schema.sparse_dims)
     inputs = columns(dense, [1] * len(dense), 0), columns(sparse, schema.widths, 1)
     return model(
-        Batch(schema, *inputs, torch.full((5, 1), 4), columns(sparse, [7] * len(sparse), 2))
+        Batch(schema, *inputs, torch.full((5, 1), 4), columns(sparse, [7] * len(sparse), 2), "")
     ).detach()
 
 

@@ -1,13 +1,13 @@
-"""The losses that compare the rows of a group with each other, each as its derivative by the logits."""
+"""The losses that compare the rows of a group with each other. Each function returns a gradient."""
 
 import numpy as np
 from numba import njit
 
 
-def softmax_slopes(
+def softmax_gradient(
     logits: np.ndarray, labels: np.ndarray, weights: np.ndarray, starts: np.ndarray
 ) -> np.ndarray:
-    """Each positive row loses -log of its share of its group's softmax. Groups begin at `starts`."""
+    """A positive row's loss is -log of its softmax probability in its group. Groups begin at `starts`."""
     sizes = np.diff(starts, append=len(logits))
 
     def by_group(function: np.ufunc, values: np.ndarray) -> np.ndarray:
@@ -20,21 +20,23 @@ def softmax_slopes(
 
 
 @njit(nogil=True, cache=True, error_model="numpy")
-def pairwise_slopes(
+def pairwise_gradient(
     logits: np.ndarray, labels: np.ndarray, weights: np.ndarray, starts: np.ndarray
 ) -> np.ndarray:
-    """A positive and a negative row lose log(1 + exp(negative - positive)), over half their group's size.
+    """The loss of a pair of rows is log(1 + exp(negative - positive)), divided by half their group's size.
 
     That divisor gives a row about the gradient that log loss does, so the same learning rates suit both.
     """
-    slopes = np.zeros(len(logits), np.float32)
+    gradient = np.zeros(len(logits), np.float32)
     for group, start in enumerate(starts):
         stop = starts[group + 1] if group + 1 < len(starts) else len(logits)
         size = weights[start:stop].sum()
         for high in range(start, stop):
             for low in range(start, stop if labels[high] and weights[high] else start):
                 if not labels[low]:
-                    slope = 2 * weights[high] * weights[low] / size / (1 + np.exp(logits[high] - logits[low]))
-                    slopes[high] -= slope
-                    slopes[low] += slope
-    return slopes
+                    of_pair = (
+                        2 * weights[high] * weights[low] / size / (1 + np.exp(logits[high] - logits[low]))
+                    )
+                    gradient[high] -= of_pair
+                    gradient[low] += of_pair
+    return gradient
