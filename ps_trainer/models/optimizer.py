@@ -1,17 +1,29 @@
-"""The dense optimizers of torch, on a slice of the flat weights, and the schedule of their rate."""
+"""The dense optimizers, with the rules of `torch.optim`, and the learning rate schedule.
+
+Each rule is one function of plain arithmetic. Numba compiles it for the single weights of a NumPy array, and
+on a GPU the same function runs on whole tensors.
+"""
 
 import math
+from collections.abc import Callable
+from itertools import groupby
+from typing import Any, NamedTuple
 
 import numpy as np
-from numba import float32, njit
+import torch
+from numba import njit
+from numba.extending import register_jitable
 
 from ps_trainer.config.training import DenseOptimizer, RateSchedule
 
 _SGD, _ADAGRAD, _ADAM, _ADAMW = range(4)
 _RULES = {"sgd": _SGD, "adagrad": _ADAGRAD, "adam": _ADAM, "adamw": _ADAMW}
 
-# The state of a weight whose gradient stays zero would decay into denormals, which are very slow.
+# The state of a weight whose gradient stays zero would decay into denormals, which are very slow on a CPU.
 _TINY = np.float32(1e-30)
+
+# Makes a function callable both from Python and from a kernel.
+_also_compiled = register_jitable(error_model="numpy")
 
 
 class FlatOptimizer:
@@ -21,10 +33,11 @@ class FlatOptimizer:
         name = settings.name
         self._rule = _RULES[name]
         self._edges = (np.clip(offsets, start, stop) - start).astype(np.int64)
-        self._betas = (settings.momentum, 0.0) if name == "sgd" else settings.betas
-        self.eps = settings.eps or (1e-10 if name == "adagrad" else 1e-8)
+        betas = (settings.momentum, 0.0) if name == "sgd" else settings.betas
+        eps = settings.eps or (1e-10 if name == "adagrad" else 1e-8)
         default_decay = 0.01 if name == "adamw" else 0.0
-        self.decay = default_decay if settings.weight_decay is None else settings.weight_decay
+        decay = default_decay if settings.weight_decay is None else settings.weight_decay
+        self._options = (*betas, eps, decay)
         self.state = np.zeros((2 if self._rule >= _ADAM else 1, stop - start), np.float32)
         self.steps = np.zeros(len(offsets) - 1, np.int64)  # of every parameter, within the slice or not
 
@@ -33,8 +46,24 @@ class FlatOptimizer:
         if not len(weights) == len(gradient) == self.state.shape[1] or len(used) != len(self.steps):
             raise ValueError("the weights, the gradient and the optimizer's state differ in size")
         self.state = np.ascontiguousarray(self.state)
-        numbers = (float(lr), *self._betas, self.eps, self.decay)
-        _step(self._rule, weights, gradient, self.state, self.steps, used, self._edges, numbers)
+        options = (float(lr), *self._options)
+        _step(self._rule, weights, gradient, self.state, self.steps, used, self._edges, options)
+
+    def step_tensors(
+        self, weights: torch.Tensor, gradient: torch.Tensor, state: torch.Tensor, used: np.ndarray, lr: float
+    ) -> None:
+        """Does what `step` does on any device. The caller keeps `state` there, in place of `self.state`."""
+        rules: dict[int, Callable] = {_SGD: _sgd, _ADAGRAD: _adagrad, _ADAM: _adam, _ADAMW: _adam}
+        self.steps += used
+        # Neighbouring parameters with equal step counts are updated together. Usually that is all of them.
+        for steps, group in groupby(range(len(used)), (self.steps * used).item):
+            if steps:
+                numbers = list(group)
+                part = slice(self._edges[numbers[0]], self._edges[numbers[-1] + 1])
+                factors = _Factors(*map(float, _factors(self._rule, (lr, *self._options), steps)))
+                new = rules[self._rule](factors, torch.sqrt, weights[part], gradient[part], *state[:, part])
+                for row, values in zip((weights, *state), new, strict=True):
+                    row[part] = values
 
 
 def rate_factor(schedule: RateSchedule, step: int) -> float:
@@ -47,6 +76,65 @@ def rate_factor(schedule: RateSchedule, step: int) -> float:
     return schedule.min_factor + (1 - schedule.min_factor) * (1 + math.cos(math.pi * phase)) / 2
 
 
+class _Factors(NamedTuple):
+    """The scalars of one update. They are float32, which keeps a kernel's arithmetic in float32."""
+
+    lr: Any  # under Adam, with the bias correction of the mean
+    eps: Any
+    penalty: Any  # the weight decay that is added to the gradient
+    kept: Any  # the factor on the weights that is AdamW's weight decay
+    beta1: Any  # under SGD, the momentum
+    beta2: Any
+    one_minus_beta1: Any
+    one_minus_beta2: Any
+    correction: Any  # Adam's bias correction of the root mean square
+
+
+@_also_compiled
+def _factors(rule: int, options: tuple[float, ...], steps: int) -> _Factors:
+    lr, beta1, beta2, eps, decay = options
+    return _Factors(
+        np.float32(lr / (1 - beta1 ** float(steps)) if rule >= _ADAM else lr),
+        np.float32(eps),
+        np.float32(0 if rule == _ADAMW else decay),
+        np.float32(1 - lr * decay if rule == _ADAMW else 1),
+        np.float32(beta1),
+        np.float32(beta2),
+        np.float32(1 - beta1),
+        np.float32(1 - beta2),
+        np.float32(1 / np.sqrt(1 - beta2 ** float(steps))),
+    )
+
+
+# Each rule takes a weight, its gradient and its state, and returns the new weight and state.
+
+
+@_also_compiled
+def _sgd(f: _Factors, sqrt: Callable, weight: Any, gradient: Any, velocity: Any) -> tuple:
+    velocity = f.beta1 * velocity + gradient + f.penalty * weight
+    return weight - f.lr * velocity, velocity
+
+
+@_also_compiled
+def _adagrad(f: _Factors, sqrt: Callable, weight: Any, gradient: Any, squares: Any) -> tuple:
+    gradient = gradient + f.penalty * weight
+    squares = squares + gradient * gradient
+    return weight - f.lr * gradient / (sqrt(squares) + f.eps), squares
+
+
+@_also_compiled
+def _adam(f: _Factors, sqrt: Callable, weight: Any, gradient: Any, mean: Any, square: Any) -> tuple:
+    gradient = gradient + f.penalty * weight
+    mean = f.beta1 * mean + f.one_minus_beta1 * gradient
+    square = f.beta2 * square + f.one_minus_beta2 * gradient * gradient
+    return f.kept * weight - f.lr * mean / (sqrt(square) * f.correction + f.eps), mean, square
+
+
+@_also_compiled
+def _flushed(value: np.float32) -> np.float32:
+    return np.float32(0) if abs(value) < _TINY else value
+
+
 @njit(nogil=True, cache=True, error_model="numpy")
 def _step(
     rule: int,
@@ -56,39 +144,23 @@ def _step(
     steps: np.ndarray,
     used: np.ndarray,
     edges: np.ndarray,
-    numbers: tuple[float, ...],
+    options: tuple[float, ...],
 ) -> None:
-    lr, beta1, beta2, eps, decay = numbers
-    penalty = float32(0 if rule == _ADAMW else decay)
     for parameter in range(len(steps)):
         if not used[parameter]:
             continue
         steps[parameter] += 1
-        part = slice(edges[parameter], edges[parameter + 1])
+        f, part = _factors(rule, options, steps[parameter]), slice(edges[parameter], edges[parameter + 1])
         weights, gradients = all_weights[part], all_gradients[part]
         first, second = state[0][part], state[-1][part]
-        if rule == _SGD:
+        if rule == _SGD:  # a loop for each rule, so that each is vectorised
             for i in range(len(weights)):
-                velocity = float32(beta1) * first[i] + gradients[i] + penalty * weights[i]
+                weights[i], velocity = _sgd(f, np.sqrt, weights[i], gradients[i], first[i])
                 first[i] = _flushed(velocity)
-                weights[i] -= float32(lr) * velocity
         elif rule == _ADAGRAD:
             for i in range(len(weights)):
-                gradient = gradients[i] + penalty * weights[i]
-                first[i] += gradient * gradient
-                weights[i] -= float32(lr) * gradient / (np.sqrt(first[i]) + float32(eps))
+                weights[i], first[i] = _adagrad(f, np.sqrt, weights[i], gradients[i], first[i])
         else:
-            kept = float32(1 - lr * decay if rule == _ADAMW else 1)
-            size = float32(lr / (1 - beta1 ** float(steps[parameter])))
-            correction = float32(1 / np.sqrt(1 - beta2 ** float(steps[parameter])))
             for i in range(len(weights)):
-                gradient = gradients[i] + penalty * weights[i]
-                mean = float32(beta1) * first[i] + float32(1 - beta1) * gradient
-                square = float32(beta2) * second[i] + float32(1 - beta2) * gradient * gradient
+                weights[i], mean, square = _adam(f, np.sqrt, weights[i], gradients[i], first[i], second[i])
                 first[i], second[i] = _flushed(mean), _flushed(square)
-                weights[i] = kept * weights[i] - size * mean / (np.sqrt(square) * correction + float32(eps))
-
-
-@njit(inline="always")
-def _flushed(value: np.float32) -> np.float32:
-    return float32(0) if abs(value) < _TINY else value

@@ -25,7 +25,7 @@ CASES = [
 
 
 @pytest.mark.parametrize(("name", "options"), CASES)
-def test_shards_together_take_the_steps_of_torch_and_skip_unused_parameters(name, options):
+def test_shards_and_tensors_take_the_steps_of_torch_and_skip_unused_parameters(name, options):
     random = np.random.default_rng(0)
     offsets = np.array([0, 40, 40, 43, 100])
     weights = random.normal(size=100).astype(np.float32)
@@ -33,6 +33,8 @@ def test_shards_together_take_the_steps_of_torch_and_skip_unused_parameters(name
     reference = TORCH[name](parameters, lr=0.05, **options)
     settings = DenseOptimizer(name=name, **options)
     shards = {part: FlatOptimizer(settings, offsets, *part) for part in pairwise([0, 17, 17, 41, 100])}
+    whole, tensor = FlatOptimizer(settings, offsets, 0, 100), torch.tensor(weights)
+    state = torch.tensor(whole.state)
     for _ in range(30):
         gradient, used = random.normal(size=100).astype(np.float32), random.random(4) < 0.7
         for parameter, part, is_used in zip(parameters, pairwise(offsets), used, strict=True):
@@ -40,7 +42,13 @@ def test_shards_together_take_the_steps_of_torch_and_skip_unused_parameters(name
         reference.step()
         for (start, stop), shard in shards.items():
             shard.step(weights[start:stop], gradient[start:stop], used, 0.05)
+        whole.step_tensors(tensor, torch.tensor(gradient), state, used, 0.05)
     np.testing.assert_allclose(weights, torch.cat(parameters), atol=2e-6, rtol=1e-5)
+    np.testing.assert_allclose(tensor, weights, atol=2e-6, rtol=1e-5)
+    np.testing.assert_allclose(
+        state, np.hstack([each.state for each in shards.values()]), atol=2e-6, rtol=1e-5
+    )
+    np.testing.assert_array_equal(whole.steps, shards[0, 17].steps)
 
 
 def test_state_and_steps_are_all_that_a_resume_needs():
