@@ -3,6 +3,17 @@
 from typing import NamedTuple
 
 
+class DensePlace(NamedTuple):
+    """Where the dense net is stepped, as the two classes that implement it."""
+
+    sync: str  # in each worker
+    placement: str  # in the pass loop
+
+
+_ON_SERVERS = DensePlace("worker.dense_sync:DenseSync", "passes.execution.dense_placement:OnServers")
+_ON_WORKERS = DensePlace("worker.replica:Replica", "passes.execution.dense_placement:OnWorkers")
+
+
 class Strategy(NamedTuple):
     computation: str
     """The worker's half, as `module:Class`. It is named and not imported, so that configs load quickly."""
@@ -17,8 +28,12 @@ class Strategy(NamedTuple):
     """The key that says how many batches make a push, if that is not `train.accumulate`."""
     pushes_differences: bool = False
     """Workers run the optimizers themselves, and servers add up how far the weights moved."""
-    all_reduces: bool = False
-    """The dense net stays on the workers, so each of them takes part in every round, with data or without."""
+    dense: DensePlace = _ON_SERVERS
+
+    @property
+    def all_reduces(self) -> bool:
+        """Whether the workers connect to each other. Only checks of the config and of the host ask this."""
+        return self.dense == _ON_WORKERS
 
 
 STRATEGIES = {
@@ -44,9 +59,9 @@ STRATEGIES = {
         pushes_differences=True,
     ),
     "collective": Strategy(
-        "worker.strategies.collective:AllReducedGradients",
+        "worker.strategies.gradients:SummedGradients",
         "server.policies.rounds:InRounds",
         fixed_order=True,
-        all_reduces=True,
+        dense=_ON_WORKERS,
     ),
 }

@@ -7,7 +7,7 @@ from concurrent.futures import Future
 from itertools import islice
 from pkgutil import resolve_name
 from queue import SimpleQueue
-from typing import NoReturn, get_args
+from typing import Any, NoReturn
 
 from ps_trainer import progress
 from ps_trainer.config import Config
@@ -18,46 +18,34 @@ from ps_trainer.models.network import Network, pick_device
 from ps_trainer.strategies import STRATEGIES
 from ps_trainer.table.layout import Layout
 from ps_trainer.table.lookup import Lookup
-from ps_trainer.wire.all_reduce import WorkerGroup
-from ps_trainer.wire.messages import (
-    Assignment,
-    DenseSlice,
-    GetDense,
-    IsFinite,
-    NextSplit,
-    Replicate,
-    Task,
-    Work,
-    WorkDone,
-)
+from ps_trainer.wire.messages import Assignment, NextSplit, Work, WorkDone
 from ps_trainer.wire.transport import Handlers, Transport, TransportError
 from worker.chunks import read_chunks
 from worker.client import Client, IndexedChunk, Result
-from worker.replica import Replica
+from worker.dense_sync import DenseSync
 from worker.strategies.base import Computation
 from worker.strategies.scoring import Scoring
-
-Request = Work | Replicate | GetDense | IsFinite
 
 
 class Worker:
     def __init__(self, config: Config, transport: Transport, index: int, index_on_host: int = 0) -> None:
-        self._transport, self._index = transport, index
-        self._device = pick_device(config.train, index_on_host)
-        self._strategy = STRATEGIES[config.train.strategy]
+        self._transport = transport
+        device, strategy = pick_device(config.train, index_on_host), STRATEGIES[config.train.strategy]
+        self._training: type[Computation] = resolve_name(strategy.computation)
         self._config, self._lookup = config, Lookup(config.spec, Layout(config.tables))
         model = build_model(config.spec, scale_labels=config.train.scale_labels)
-        self._network = Network(config, model, self._device)
+        self._network = Network(config, model, device)
+        self._dense: DenseSync = resolve_name(strategy.dense.sync)(config.train, self._network, index)
         self._counter = FeatureCounter(config.dataset, self._lookup.feature_groups)
-        on_servers = 0 if self._strategy.all_reduces else len(self._network.state.weights)
+        on_servers = self._dense.weights_on_servers
         with_shows = self._network.objective.item_feature is not None
         self._client = Client(transport, index, config.cluster.servers, self._lookup, on_servers, with_shows)
-        self._inbox: SimpleQueue[tuple[Request, Future]] = SimpleQueue()
+        self._inbox: SimpleQueue[tuple[object, Future]] = SimpleQueue()
         self._readers: dict[tuple[bool, float], Reader] = {}
-        self._replica: Replica | None = None
+        self._handlers = self._dense.handlers() | {Work: self.work}
 
     def handlers(self) -> Handlers:
-        return dict.fromkeys(get_args(Request), self._enqueue)
+        return dict.fromkeys(self._handlers, self._enqueue)
 
     def run(self) -> NoReturn:
         """Does each request in turn. A failure becomes the answer, and only a TransportError ends it."""
@@ -71,20 +59,14 @@ class Worker:
             except Exception as error:
                 answer.set_exception(error)
 
-    def do(self, request: Request) -> WorkDone | DenseSlice | bool | None:
-        if isinstance(request, Work):
-            return self.work(request)
-        if isinstance(request, Replicate):
-            self._replicate(request)
-            return None
-        assert self._replica
-        dense = self._replica.to_slice()
-        return dense.is_finite() if isinstance(request, IsFinite) else dense
+    def do(self, request: object) -> Any:
+        return self._handlers[type(request)](request)
 
     def work(self, work: Work) -> WorkDone:
         started, bytes_before = time.perf_counter(), self._client.bytes_sent
         config, task = self._config.at(work.task.pass_).phases[work.task.phase], work.task
-        computation = self._computation(config, task)
+        kind = self._training if task.learn else Scoring
+        computation = kind(config, task, self._lookup, self._network, self._dense)
         chunks = read_chunks(
             self._reader(config, task.learn),
             self._assignments(work),
@@ -96,20 +78,6 @@ class Worker:
         seconds, sent = time.perf_counter() - started, self._client.bytes_sent - bytes_before
         return WorkDone(seconds, sent, self._network.why_no_replay)
 
-    def _replicate(self, start: Replicate) -> None:
-        if self._replica:
-            group = self._replica.group
-        else:
-            group = WorkerGroup(start.host, start.port, self._index, start.workers, self._device)
-        self._replica = Replica(self._config.train, self._network.state, group, start)
-
-    def _computation(self, config: Config, task: Task) -> Computation:
-        parts = config, task, self._lookup, self._network
-        if not task.learn:
-            return Scoring(*parts)
-        training = resolve_name(self._strategy.computation)
-        return training(*parts, self._replica) if self._replica else training(*parts)
-
     def _step_through(self, chunks: Iterator[IndexedChunk], computation: Computation) -> None:
         """Each call pushes one chunk's result, and pulls the weights for a later chunk."""
         client, paused = self._client, False
@@ -120,8 +88,7 @@ class Worker:
             weights = client.wait(exchange)
             if exchange.pulled and weights:
                 paused = paused or weights.pause
-                if not self._replica:
-                    self._network.state.load(weights.dense, weights.buffers)
+                self._dense.load(weights)
                 _, chunk, indexed = exchange.pulled
                 update, report = computation.compute(chunk, indexed, weights)
                 if report.counts:
@@ -150,7 +117,7 @@ class Worker:
             )
         return self._readers[key]
 
-    def _enqueue(self, request: Request) -> Future:
+    def _enqueue(self, request: object) -> Future:
         answer: Future = Future()
         self._inbox.put((request, answer))
         return answer

@@ -1,67 +1,113 @@
-"""`collective`: a worker's own copy of the dense net and its optimizer, which all workers keep equal."""
+"""`collective`: each worker steps its own replica of the dense net, and an all-reduce keeps them equal."""
 
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
-from ps_trainer.config.training import TrainSettings
-from ps_trainer.models.dense import DenseState
 from ps_trainer.models.optimizer import FlatOptimizer, rate_factor
 from ps_trainer.wire.all_reduce import WorkerGroup
-from ps_trainer.wire.messages import DenseSlice, Replicate
+from ps_trainer.wire.messages import DenseSlice, GetDense, IsFinite, Replicate, Update, Weights
+from worker.dense_sync import DenseSync
 
 
-class Share(NamedTuple):
-    """What one worker adds to a round."""
-
+class _LocalGradient(NamedTuple):
     rows: int
-    gradient: torch.Tensor  # the mean over these rows
+    mean: torch.Tensor
     used: np.ndarray  # bool by parameter: whether it has a gradient
 
 
-class Replica:
-    def __init__(
-        self, settings: TrainSettings, net: DenseState, group: WorkerGroup, start: Replicate
-    ) -> None:
-        """Only the first worker is sent the net. The others get it from that one."""
-        self.group, self._net, self._settings, self._steps = group, net, settings, start.steps
-        self._optimizer = optimizer = FlatOptimizer(settings.optimizer, net.offsets, 0, len(net.weights))
-        arrays = start.dense or DenseSlice(
-            net.weights.numpy(force=True), net.buffers(), optimizer.state, optimizer.steps
+class Replica(DenseSync):
+    """Needs a `Replicate` request before any work. A rollback sends another one."""
+
+    weights_on_servers = 0
+    _group: WorkerGroup
+    _local: _LocalGradient | None = None  # None if no row of the chunk was trained on
+
+    def handlers(self) -> dict[type, Callable[[Any], Any]]:
+        return {
+            Replicate: self._replicate,
+            GetDense: lambda _: self._to_slice(),
+            IsFinite: lambda _: self._to_slice().is_finite(),
+        }
+
+    def load(self, pulled: Weights) -> None:
+        """The servers send no dense weights."""
+
+    def before_chunk(self, batch_sizes: list[int]) -> None:
+        self._local = None
+        if self._settings.sync_batch_norm:
+            # SyncBatchNorm waits for every worker in every batch, so it needs a full chunk on all of them.
+            is_short = len(batch_sizes) < self._settings.accumulate or min(batch_sizes) < 2
+            short_workers = torch.tensor([float(is_short)])
+            self._group.add_up(short_workers)
+            self._network.share_batch_norm(not short_workers.item())
+
+    def add_gradient(
+        self, update: Update, gradient: torch.Tensor, used: np.ndarray, pulled: Weights
+    ) -> Update:
+        self._local = _LocalGradient(update.rows, gradient, used)
+        return update
+
+    def after_push(self, lr: float) -> None:
+        """The all-reduce runs while the servers apply the push."""
+        self._all_reduce(lr, has_data=True)
+
+    def after_last_push(self, lr: float) -> None:
+        """A worker without data takes part in the remaining rounds, to keep its replica up to date."""
+        while True:
+            self.before_chunk([])
+            if not self._all_reduce(lr, has_data=False):
+                return
+
+    def _replicate(self, start: Replicate) -> None:
+        """Only the first worker is sent the net, and it broadcasts it to the others."""
+        net, device = self._net, self._net.weights.device
+        if not hasattr(self, "_group"):
+            self._group = WorkerGroup(start.host, start.port, self._worker, start.workers, device)
+        self._optimizer = optimizer = FlatOptimizer(
+            self._settings.optimizer, net.offsets, 0, len(net.weights)
+        )
+        arrays = start.dense or (
+            net.weights.numpy(force=True),
+            net.buffers(),
+            optimizer.state,
+            optimizer.steps,
         )
         weights, buffers, state, steps = tensors = [torch.tensor(array) for array in arrays]
         for tensor in tensors:
-            group.copy_from_first(tensor)
+            self._group.copy_from_first(tensor)
         net.load(weights.numpy(), buffers.numpy())
-        self._buffers, optimizer.state, optimizer.steps = buffers.numpy(), state.numpy(), steps.numpy()
-        self._state = state.to(net.weights.device)  # on a CPU, the same memory as `optimizer.state`
+        self._buffers, self._steps = buffers.numpy(), start.steps
+        optimizer.state, optimizer.steps = state.numpy(), steps.numpy()
+        self._state = state.to(device)  # on a CPU, the same memory as `optimizer.state`
 
-    def step(self, share: Share | None, lr: float, *, has_data: bool) -> bool:
+    def _all_reduce(self, lr: float, *, has_data: bool) -> bool:
         """Takes part in a round, and applies its mean gradient. Returns False if no worker had data left."""
-        own_rows, before, now = share.rows if share else 0, self._buffers, self._net.buffers()
-        # Buffers travel as changes, so that one that no worker has changed keeps its exact value.
+        local, before, now = self._local, self._buffers, self._net.buffers()
+        own_rows, used = (local.rows, local.used) if local else (0, np.zeros(len(self._net.parameters)))
+        # Buffers are sent as changes, so that one that no worker has changed keeps its exact value.
         changes = np.subtract(now, before, out=np.zeros_like(now), where=now != before) * own_rows
-        used = share.used if share else np.zeros(len(self._optimizer.steps))
         sums = np.concatenate([[has_data, own_rows], used, changes])
-        self.group.add_up(torch.from_numpy(sums))
+        self._group.add_up(torch.from_numpy(sums))
         (workers, rows), used, changes = np.split(sums, [2, 2 + len(used)])
         if rows:
-            gradient = share.gradient.mul_(own_rows / rows) if share else torch.zeros_like(self._net.weights)
-            self.group.add_up(gradient)
-            self._update(gradient, used > 0, lr * rate_factor(self._settings.schedule, self._steps))
+            gradient = local.mean.mul_(own_rows / rows) if local else torch.zeros_like(self._net.weights)
+            self._group.add_up(gradient)
+            self._step(gradient, used > 0, lr * rate_factor(self._settings.schedule, self._steps))
             self._buffers, self._steps = before + changes / rows, self._steps + 1
             self._net.load_buffers(self._buffers)
         return bool(workers)
 
-    def to_slice(self) -> DenseSlice:
-        weights, state = self._net.weights.numpy(force=True), self._state.numpy(force=True)
-        return DenseSlice(weights, self._buffers, state, self._optimizer.steps)
-
-    def _update(self, gradient: torch.Tensor, used: np.ndarray, lr: float) -> None:
+    def _step(self, gradient: torch.Tensor, used: np.ndarray, lr: float) -> None:
         weights = self._net.weights
         if weights.is_cpu:
             self._optimizer.step(weights.numpy(), gradient.numpy(), used, lr)
         else:
             self._optimizer.step_tensors(weights, gradient, self._state, used, lr)
         self._net.tie()
+
+    def _to_slice(self) -> DenseSlice:
+        weights, state = self._net.weights.numpy(force=True), self._state.numpy(force=True)
+        return DenseSlice(weights, self._buffers, state, self._optimizer.steps)

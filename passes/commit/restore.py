@@ -22,7 +22,7 @@ from ps_trainer.store.donefile import Donefile
 from ps_trainer.store.output import Output
 from ps_trainer.store.record import Ref
 from ps_trainer.store.snapshot import WEIGHTS, Manifest, read_arrays, read_chain, read_warm_start
-from ps_trainer.wire.messages import DenseSlice, Restore
+from ps_trainer.wire.messages import Restore
 
 log = logging.getLogger("ps_trainer")
 
@@ -106,10 +106,8 @@ class Restorer:
 
     def _fill_servers(self, ref: Ref | None, stored: Stored | None, steps: int, *, warm: bool) -> int:
         dense, pretrained = stored.dense if stored else {}, features_to_initialise(self._config, stored)
-        offsets, whole = self._net.offsets, self._net.to_flat(dense)
-        if self._cluster.strategy.all_reduces:
-            self._cluster.replicate(whole, steps)
-            offsets, whole = offsets[:1], DenseSlice(*(array[..., :0] for array in whole))
+        whole, workers = self._net.to_flat(dense), self._cluster.workers
+        whole, offsets = self._cluster.dense.load(whole, self._net.offsets, steps, workers)
         requests = [
             Restore(ref, warm, each, offsets, steps, pretrained) for each in cut(whole, self._cluster.servers)
         ]

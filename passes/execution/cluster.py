@@ -3,19 +3,17 @@
 import logging
 import threading
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future, as_completed, wait
+from concurrent.futures import Future, wait
 from contextlib import ExitStack
-from functools import cached_property
+from pkgutil import resolve_name
 from typing import Any, Protocol
 
-from torch.distributed import TCPStore
-
+from passes.execution.dense_placement import OnServers
 from ps_trainer import progress
 from ps_trainer.config import Config
 from ps_trainer.monitor.live.monitor import Monitor
 from ps_trainer.strategies import STRATEGIES
-from ps_trainer.wire.all_reduce import open_rendezvous
-from ps_trainer.wire.messages import DenseSlice, Hello, Replicate, Work
+from ps_trainer.wire.messages import Hello, Work
 from ps_trainer.wire.transport import Call, Transport, TransportError
 
 log = logging.getLogger("ps_trainer")
@@ -48,6 +46,8 @@ class Cluster:
         settings, self.strategy = config.cluster, STRATEGIES[config.train.strategy]
         self.servers, self.workers = settings.servers, settings.workers
         self.supervisor, self._transport, self._monitor = supervisor, transport, monitor
+        placement: type[OnServers] = resolve_name(self.strategy.dense.placement)
+        self.dense = placement(transport, self.servers, supervisor.address)
         self._timeout = settings.timeout_seconds
         self._started: list[Future] = []
 
@@ -108,24 +108,10 @@ class Cluster:
         return answers
 
     def ask_holders(self, request: object) -> list[Any]:
-        """Asks those that hold weights: the servers, and before them a worker if the dense net is there."""
-        calls = [self._transport.call(self.servers, request)] if self.strategy.all_reduces else []
+        """Asks every holder of weights. The answers start with those of the dense net's holders."""
+        calls = self.dense.ask_workers(request)
         from_servers = self.ask_servers(request)
         return [*(call.answer() for call in calls), *from_servers]
-
-    def replicate(self, dense: DenseSlice, steps: int) -> None:
-        """Gives each worker the whole dense net."""
-        request = Replicate(None, steps, self.workers, self.supervisor.address, self._rendezvous.port)
-        requests = [request._replace(dense=dense), *[request] * (self.workers - 1)]
-        calls = [self._transport.call(rank, each) for rank, each in enumerate(requests, self.servers)]
-        with progress.waiting():  # a worker that has failed leaves the others waiting for it
-            for reply in as_completed(by_reply := {call.reply: call for call in calls}):
-                by_reply[reply].answer()
-
-    @cached_property
-    def _rendezvous(self) -> TCPStore:
-        """Where the workers meet for the all-reduce. This process is replaced whenever they are."""
-        return open_rendezvous(self.supervisor.address)
 
     def start_work(self, worker: int, work: Work) -> Call:
         return self._transport.call(self.servers + worker, work)
@@ -134,9 +120,8 @@ class Cluster:
         transport, address = self._transport, self.supervisor.address
         port = transport.listen(address)
         self.supervisor.announce(generation, port)
-        roles = [("server", n) for n in range(self.servers)] + [
-            ("worker", n) for n in self.supervisor.workers
-        ]
+        roles = [("server", n) for n in range(self.servers)]
+        roles += [("worker", n) for n in self.supervisor.workers]
         self.workers = len(roles) - self.servers
         transport.join(generation, address, port, len(roles))
         calls = [transport.call(rank, Hello(), self._timeout) for rank in range(1, len(roles))]

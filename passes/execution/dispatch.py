@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from passes.execution.cluster import Cluster
+from passes.execution.dense_placement import Shares
 from passes.execution.totals import TaskTotals
 from ps_trainer import progress
 from ps_trainer.data.splits import Split
@@ -80,8 +81,8 @@ class Dispatcher:
             )
             totals.workers = max(totals.workers, self._cluster.workers)
             self._cluster.ask_servers(Begin(task, positions, list(shares), pause_after))
-            if self._strategy.all_reduces and task.learn:
-                shares = {worker: shares.get(worker, []) for worker in range(self._cluster.workers)}
+            if task.learn:
+                shares = self._cluster.dense.training_shares(shares, self._cluster.workers)
             survived = self._run_workers(task, shares, rest, totals)
             servers: list[ServerProgress] = self._cluster.ask_servers(GetProgress())
             self._unassigned.clear()
@@ -94,9 +95,7 @@ class Dispatcher:
                 return not unfinished(splits, positions)
         return True
 
-    def _run_workers(
-        self, task: Task, shares: dict[int, list[Assignment]], rest: list[Assignment], totals: TaskTotals
-    ) -> bool:
+    def _run_workers(self, task: Task, shares: Shares, rest: list[Assignment], totals: TaskTotals) -> bool:
         """Returns False if a worker died, once a new generation is formed."""
         self._unassigned, working = deque(rest), dict[Call, int]()
         failure = None
@@ -173,9 +172,9 @@ def unfinished(
 
 def share_out(
     todo: list[Assignment], workers: int, last_splits: dict[int, int], *, fixed: bool
-) -> tuple[dict[int, list[Assignment]], list[Assignment]]:
+) -> tuple[Shares, list[Assignment]]:
     """What each worker gets at once, and what is left for whoever asks first."""
-    shares: dict[int, list[Assignment]] = {}
+    shares: Shares = {}
     if fixed:
         for each in todo:
             shares.setdefault(each.number % workers, []).append(each)

@@ -17,6 +17,7 @@ from ps_trainer.table.lookup import Indexed, Lookup
 from ps_trainer.table.stats import InputReader, label_sums
 from ps_trainer.wire.messages import Report, Scored, Task, Update, Weights
 from worker.chunks import BatchSlice, Chunk
+from worker.dense_sync import DenseSync
 from worker.rate_shares import RateShares
 
 
@@ -26,8 +27,11 @@ class Computation(ABC):
     calls_in_flight = 1  # with two, the worker computes while the servers handle its last call
     cross_splits = True  # whether a chunk may hold batches of several splits
 
-    def __init__(self, config: Config, task: Task, lookup: Lookup, network: Network) -> None:
+    def __init__(
+        self, config: Config, task: Task, lookup: Lookup, network: Network, dense: DenseSync
+    ) -> None:
         self.config, self.task, self.lookup, self.network = config, task, lookup, network
+        self.dense = dense
         self.options = StepOptions(tuple(task.rates.trainable.tolist()), task.phase)
         self._hits: list[np.ndarray] = []  # for a retrieval model's recall, since the last report
         self.rate_shares = RateShares(config)

@@ -12,12 +12,15 @@ from ps_trainer.table.optimizers import Optimizer
 from ps_trainer.wire.bfloat16 import narrow, widen
 from ps_trainer.wire.messages import Report, Task, Update, Weights
 from worker.chunks import BatchSlice, Chunk
+from worker.dense_sync import DenseSync
 from worker.strategies.base import Computation
 
 
 class LocalTraining(Computation):
-    def __init__(self, config: Config, task: Task, lookup: Lookup, network: Network) -> None:
-        super().__init__(config, task, lookup, network)
+    def __init__(
+        self, config: Config, task: Task, lookup: Lookup, network: Network, dense: DenseSync
+    ) -> None:
+        super().__init__(config, task, lookup, network, dense)
         self._sparse_optimizers = [Optimizer(group.settings) for group in lookup.groups]
         offsets = network.state.offsets
         self._optimizer = FlatOptimizer(config.train.optimizer, offsets, 0, int(offsets[-1]))

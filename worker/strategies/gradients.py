@@ -1,7 +1,6 @@
-"""The strategies in which the worker pushes a chunk's gradient, and the servers run the optimizers."""
+"""The strategies in which a worker computes a chunk's gradient, and does not train on its own."""
 
 import numpy as np
-import torch
 
 from ps_trainer.table.lookup import Indexed
 from ps_trainer.wire.messages import Report, Update, Weights
@@ -15,12 +14,13 @@ _MOST_JOINED, _MOST_JOINED_ROWS = 3, 2048  # more rows gain nothing, as they no 
 
 
 class SummedGradients(Computation):
-    """`sync`"""
+    """`sync` and `collective`"""
 
     def batches_per_push(self, done: int) -> int:
         return self.config.train.accumulate
 
     def compute(self, chunk: Chunk, indexed: Indexed, weights: Weights) -> tuple[Update | None, Report]:
+        self.dense.before_chunk([part.stop - part.start for part in chunk.parts])
         sums, stats = self.lookup.new_sums(indexed), self.stats_by_key(weights)
         scores: dict[BatchSlice, np.ndarray] = {}
         spans = self._spans(chunk.parts)
@@ -43,15 +43,13 @@ class SummedGradients(Computation):
         self.clip(dense, sums, report.rows)
         steps = -(-len(scores) // self.config.train.accumulate)
         update = Update(report.rows, steps, sums, self.rate_shares.of(chunk.rows))
-        return self.with_dense(update, dense.div_(report.rows), used, weights), report
+        return self.dense.add_gradient(update, dense.div_(report.rows), used, weights), report
 
-    def with_dense(
-        self, update: Update, gradient: torch.Tensor, used: np.ndarray, weights: Weights
-    ) -> Update:
-        buffers = self.network.state.buffers()
-        running = self.network.state.running_stats(weights.buffers, buffers)
-        dense = gradient.numpy(force=True)
-        return update._replace(dense=dense, used=used, buffers=buffers, running_stats=running)
+    def after_push(self) -> None:
+        self.dense.after_push(self.task.rates.dense)
+
+    def after_last_push(self) -> None:
+        self.dense.after_last_push(self.task.rates.dense)
 
     def _spans(self, parts: list[BatchSlice]) -> list[list[BatchSlice]]:
         """The batches that go through the model together. Small ones are cheaper in twos and threes."""
