@@ -12,8 +12,8 @@ from ps_trainer.models import label_scale
 from ps_trainer.models.builtin import BUILT_IN, check_labels
 from ps_trainer.models.contract import Batch, Schema
 from ps_trainer.models.objectives import objective_of
-from ps_trainer.models.source import load_source
 from ps_trainer.spec import ModelSpec
+from ps_trainer.user_code import load_code
 
 
 def build_model(
@@ -56,7 +56,7 @@ def find_class(name: str, copy: Mapping[str, bytes] | None = None) -> type[nn.Mo
         choices = f'use one of {", ".join(BUILT_IN)}, or "file.py:Class", or "package.module:Class"'
         fix = f"did you mean {meant}?" if meant else choices
         raise UserError(f'model.name: "{name}" is not a built-in model; {fix}')
-    module = load_source(place, copy).module
+    module = load_code("model.name", place, copy).module
     if not _is_model(getattr(module, class_name, None)):
         models = ", ".join(key for key, value in vars(module).items() if _is_model(value)) or "none at all"
         raise UserError(f'model.name: {place} has no torch.nn.Module named "{class_name}"; it has {models}')

@@ -20,11 +20,11 @@ from ps_trainer.models.contract import Batch, Schema, Towers
 from ps_trainer.models.program import Forward, OnTensors, Program, bind, trace
 from ps_trainer.models.program_cache import cached_program
 from ps_trainer.models.scores import to_logits, to_scores
-from ps_trainer.models.source import load_source
 from ps_trainer.spec import ModelSpec
 from ps_trainer.store import upgrade
 from ps_trainer.store.output import Output
 from ps_trainer.store.snapshot import FileInfo, Manifest, read_bytes, write_bytes
+from ps_trainer.user_code import load_code
 
 log = logging.getLogger("ps_trainer")
 
@@ -155,7 +155,7 @@ def _try_to_trace(model: nn.Module, schema: Schema, name: str) -> Program | None
 
 def _source_of(name: str) -> dict[str, bytes]:
     find_class(name)  # raises a clear error if the name is wrong
-    return load_source(name.rpartition(":")[0]).files
+    return load_code("model.name", name.rpartition(":")[0]).files
 
 
 @cache

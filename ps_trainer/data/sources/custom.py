@@ -1,7 +1,5 @@
 """Reads a file with the user's own code: the program in `data.command` or the function in `data.reader`."""
 
-import importlib
-import importlib.util
 import os
 import shlex
 import signal
@@ -14,6 +12,7 @@ from contextlib import contextmanager
 from functools import cache
 from typing import IO, Any, BinaryIO, cast
 
+from ps_trainer import user_code
 from ps_trainer.data.files import DataFile
 from ps_trainer.data.sources.opening import local_copy
 from ps_trainer.data.sources.streams import from_pieces, pieces_of
@@ -72,24 +71,20 @@ def find_reader(name: str) -> Callable[[str], Any]:
     if not place:
         raise UserError(f'data.reader: write "file.py:function" or "package.module:function", not "{name}"')
     try:
-        module = _run_file(place) if place.endswith(".py") else importlib.import_module(place)
+        module = user_code.load_code("data.reader", place).module
+    except UserError:
+        raise
     except Exception as error:
         raise UserError(f"data.reader: {place} cannot be imported: {_trace(error)}") from error
     if not callable(function := getattr(module, attribute, None)):
         raise UserError(f'data.reader: {place} has no function "{attribute}"')
+    if place.endswith(".py"):  # a reader may import its siblings when it is called
+        sys.path.append(os.path.dirname(place))
     return function
-
-
-def _run_file(path: str) -> Any:
-    spec: Any = importlib.util.spec_from_file_location("_ps_trainer_reader", path)
-    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-    sys.path.append(os.path.dirname(path))  # last, so that its siblings can be imported but shadow nothing
-    spec.loader.exec_module(module)
-    return module
 
 
 def _trace(error: Exception) -> str:
     """Describes an error, with the line of the user's own code that led to it."""
-    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename != __file__]
-    own = next((frame for frame in frames if os.path.isfile(frame.filename)), None)
+    frames, ours = traceback.extract_tb(error.__traceback__), (__file__, user_code.__file__)
+    own = next((each for each in frames if each.filename not in ours and os.path.isfile(each.filename)), None)
     return f"{type(error).__name__}: {error}" + (f" ({own.filename} line {own.lineno})" if own else "")

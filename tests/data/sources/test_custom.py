@@ -45,6 +45,19 @@ def test_a_function_that_fails_is_named_with_its_line(tmp_path, reader):
         read_text(tmp_path, "1/5\n", sparse="a", reader=f"{reader}:absent")
 
 
+def test_a_reader_imports_its_siblings_and_a_failed_import_is_named_with_its_line(tmp_path):
+    (tmp_path / "early_label.py").write_text("Y = [1]")
+    (tmp_path / "late_ids.py").write_text("A = [5]")
+    code = "from early_label import Y\ndef table(path):\n from late_ids import A\n return {'y': Y, 'a': A}"
+    (tmp_path / "good.py").write_text(code)
+    assert read_text(tmp_path, "x", sparse="a", reader=f"{tmp_path}/good.py:table").rows == [
+        Row(1, [], [[5]])
+    ]
+    (tmp_path / "bad.py").write_text("\n1 / 0")
+    with pytest.raises(UserError, match=r"data.reader: .* imported: ZeroDivisionError: .*bad.py line 2"):
+        read_text(tmp_path, "x", sparse="a", reader=f"{tmp_path}/bad.py:table")
+
+
 def test_a_command_gets_the_file_and_its_arguments_stay_text(tmp_path):
     result = read_text(tmp_path, "y$a\n1$5\n", sparse="a", command=["tr", "$", ";"], split_mb=1e-6)
     assert result.rows == [Row(1, [], [[5]])]

@@ -1,4 +1,4 @@
-"""Loads a user's model code, from where `model.name` says or from the copy that a dump holds."""
+"""Imports a user's model or reader, from where the config says or from the copy that a dump holds."""
 
 import importlib
 import sys
@@ -16,37 +16,46 @@ from ps_trainer.errors import UserError
 _ROLES = ("server", "worker", "passes")  # our top-level packages, whose names a user's files may share
 
 
-class ModelCode(NamedTuple):
+class UserCode(NamedTuple):
     module: ModuleType
-    files: dict[str, bytes]  # its file and the siblings that it imported, by path from its folder
+    files: dict[str, bytes]  # the module's file and the siblings that it imported, by relative path
 
 
-_loaded: dict[str, ModelCode] = {}
+class _Unreadable(Exception):
+    """The file itself cannot be read, as opposed to an OSError that its code raises."""
 
 
-def load_source(place: str, copy: Mapping[str, bytes] | None = None) -> ModelCode:
-    """Imports `place`, a file or a module's name. With `copy`, the file and its siblings come from there."""
+_loaded: dict[str, UserCode] = {}
+
+
+def load_code(setting: str, place: str, copy: Mapping[str, bytes] | None = None) -> UserCode:
+    """Imports `place`, a file or a module's name. With `copy`, the file and its siblings come from there.
+
+    `setting` is the config key that names the code, for error messages.
+    """
     try:
         if not place.endswith(".py"):
             return _import_installed(place)
         return _run_copy(Path(place).name, frozenset(copy.items())) if copy else _run_file(Path(place))
     except ImportError as error:
-        hint = "" if place.endswith(".py") else '. Install it, or name its file, as in "model.py:Class"'
-        raise UserError(f"model.name: {place} cannot be imported: {error}{hint}") from error
+        hint = "" if place.endswith(".py") else ". Install it, or name a file that ends in .py"
+        raise UserError(f"{setting}: {place} cannot be imported: {error}{hint}") from error
+    except _Unreadable as error:
+        raise UserError(f"{setting}: cannot read {place}: {error}") from error
     except SyntaxError as error:
-        raise UserError(f"model.name: {error.filename} line {error.lineno}: {error.msg}") from error
+        raise UserError(f"{setting}: {error.filename} line {error.lineno}: {error.msg}") from error
 
 
-def _import_installed(name: str) -> ModelCode:
+def _import_installed(name: str) -> UserCode:
     if not all(part.isidentifier() for part in name.split(".")):
         raise ImportError("that is neither a module's name nor a file that ends in .py")
     module = importlib.import_module(name)
     path = Path(getattr(module, "__file__", None) or "")
-    return ModelCode(module, {path.name: path.read_bytes()} if path.is_file() else {})
+    return UserCode(module, {path.name: path.read_bytes()} if path.is_file() else {})
 
 
 @cache
-def _run_copy(name: str, files: frozenset[tuple[str, bytes]]) -> ModelCode:
+def _run_copy(name: str, files: frozenset[tuple[str, bytes]]) -> UserCode:
     with TemporaryDirectory() as folder:
         for relative, content in files:
             path = Path(folder, relative)
@@ -58,26 +67,27 @@ def _run_copy(name: str, files: frozenset[tuple[str, bytes]]) -> ModelCode:
         return _run_file(Path(folder, name), siblings)
 
 
-def _run_file(path: Path, siblings: Iterable[str] = ()) -> ModelCode:
+def _run_file(path: Path, siblings: Iterable[str] = ()) -> UserCode:
     try:
         content = path.read_bytes()
     except OSError as error:
-        raise UserError(f"model.name: cannot read {path}: {error.strerror}") from error
+        raise _Unreadable(error.strerror) from error
     # Under a private name, the file may be called anything, even server.py.
-    name = f"_ps_trainer_model_{xxhash.xxh3_64_hexdigest(bytes(path) + content)}"
+    name = f"_ps_trainer_user_{xxhash.xxh3_64_hexdigest(bytes(path) + content)}"
     if name not in _loaded:
         module = sys.modules[name] = ModuleType(name)
         module.__file__ = str(path)
         roles = [role for role in _ROLES if _shadows(path.parent, role)]
         imported = _run_beside(module, content, path, hidden={*roles, *siblings})
-        _loaded[name] = ModelCode(module, {path.name: content, **imported})
+        _loaded[name] = UserCode(module, {path.name: content, **imported})
     return _loaded[name]
 
 
 def _run_beside(module: ModuleType, content: bytes, path: Path, hidden: set[str]) -> dict[str, bytes]:
-    """Runs a file with its folder first on the path, as a script has it, and gives the siblings it imported.
+    """Runs a file with its folder first on the path, like a script, and returns the siblings it imported.
 
-    They are then taken out of `sys.modules`, and the `hidden` modules of the same names are put back.
+    The `hidden` modules are out of `sys.modules` meanwhile, so that siblings may have their names. Afterwards
+    the siblings are removed from there, and the hidden modules are put back.
     """
     folder = path.parent
     others = {name: sys.modules.pop(name) for name in list(sys.modules) if name.partition(".")[0] in hidden}
