@@ -4,7 +4,8 @@ from itertools import accumulate
 from typing import NamedTuple
 
 from passes.commit.columns import carry_columns
-from passes.commit.dense_net import STATE, STEPS, Arrays
+from passes.commit.dense_net import STATE, STEPS
+from ps_trainer.arrays import Arrays
 from ps_trainer.errors import UserError
 from ps_trainer.models import label_scale
 from ps_trainer.models.builtin import BUILT_IN

@@ -14,7 +14,8 @@ import xxhash
 from msgspec.structs import replace
 from torch import Tensor, nn
 
-from passes.commit.dense_net import STATE, Arrays
+from passes.commit.dense_net import STATE
+from ps_trainer.arrays import Arrays
 from ps_trainer.models.build import build_model
 from ps_trainer.models.contract import Batch, Schema
 from ps_trainer.models.layers import Standardize

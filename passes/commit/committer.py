@@ -19,13 +19,14 @@ from msgspec import structs
 
 from passes.commit import records, resume, saves
 from passes.commit.checker import Checker
-from passes.commit.dense_net import Arrays, DenseNet
+from passes.commit.dense_net import DenseNet
 from passes.commit.restore import Restored
 from passes.commit.stored_state import StoredSetup, read_setup, write_state
 from passes.execution.cluster import Cluster
 from passes.schedule import Due
 from passes.state import TrainerState
 from ps_trainer import progress
+from ps_trainer.arrays import Arrays
 from ps_trainer.background import in_background
 from ps_trainer.clock import Pass
 from ps_trainer.config import Config

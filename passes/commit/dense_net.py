@@ -5,6 +5,7 @@ from functools import cached_property
 import numpy as np
 import torch
 
+from ps_trainer.arrays import Arrays
 from ps_trainer.config import Config
 from ps_trainer.models.build import build_model
 from ps_trainer.models.builtin import BUILT_IN
@@ -14,8 +15,6 @@ from ps_trainer.store.models import ModelFiles, describe_model
 from ps_trainer.store.snapshot import WEIGHTS
 from ps_trainer.wire.messages import DenseSlice
 from ps_trainer.wire.routing import dense_slices
-
-Arrays = dict[str, np.ndarray]
 
 STATE, STEPS = "optimizer/state/", "optimizer/steps/"
 

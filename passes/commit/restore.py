@@ -9,11 +9,12 @@ from msgspec.structs import replace
 
 from passes.commit import resume
 from passes.commit.changes import fit
-from passes.commit.dense_net import Arrays, DenseNet, cut
+from passes.commit.dense_net import DenseNet, cut
 from passes.commit.stored_state import read_setup, read_state
 from passes.execution.cluster import Cluster
 from passes.guard import GuardState
 from passes.state import TrainerState
+from ps_trainer.arrays import Arrays
 from ps_trainer.clock import to_datetime
 from ps_trainer.config import Config
 from ps_trainer.errors import DamageError

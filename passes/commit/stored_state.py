@@ -10,11 +10,11 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import asdict
 
-from passes.commit.dense_net import Arrays
 from passes.execution.totals import TaskTotals
 from passes.guard import GuardState
 from passes.inputs.late import TrainedPartition
 from passes.state import PassProgress, TrainerState
+from ps_trainer.arrays import Arrays
 from ps_trainer.data.rows import BadRow
 from ps_trainer.metrics.drift import FeatureHistory
 from ps_trainer.metrics.scorecard import Scorecard, prefixed, under

@@ -10,12 +10,12 @@ from typing import Any
 
 import numpy as np
 
+from ps_trainer.arrays import Arrays
 from ps_trainer.metrics.recall import no_hits
 from ps_trainer.metrics.scorecard import to_json_array
 from ps_trainer.spec import ModelSpec
 
 Json = dict[str, Any]
-Arrays = dict[str, np.ndarray]
 
 
 def manifest(stored: Json) -> Json:
