@@ -22,10 +22,10 @@ class Strategy(NamedTuple):
     fixed_order: bool = False
     """Each split goes to a fixed worker, and not to whichever asks first, so that runs repeat to the bit."""
     survives_worker_loss: bool = False
-    """Servers drop a push that they have had, so they may keep their memory when a worker is replaced.
+    """Servers ignore a repeated push, so they may keep their memory when a worker is replaced.
     This needs the policy `OnArrival`, and a computation whose chunks stay within one split."""
     merges_by: str | None = None
-    """The key that says how many batches make a push, if that is not `train.accumulate`."""
+    """The config key that says how many batches make a push, if that is not `train.accumulate`."""
     pushes_differences: bool = False
     """Workers run the optimizers themselves, and servers add up how far the weights moved."""
     dense: DensePlace = _ON_SERVERS

@@ -18,10 +18,10 @@ class DenseShard:
         self._optimizer.step(self.weights, gradient, used, lr)
 
     def merged(self, pulled: np.ndarray, update: Update) -> np.ndarray:
-        """The buffers after a push that began from `pulled`, although other pushes have been applied since.
+        """Merges a push's buffers, which started from `pulled`, with the changes of the pushes since then.
 
-        Running statistics become what they would be had the worker begun from their present values. Of
-        another buffer, the values that the worker has changed replace the present ones.
+        Running statistics become what they would be had the worker started from their present values. In
+        other buffers, the values that the worker has changed replace the present ones.
         """
         if not len(pulled):
             return pulled

@@ -1,8 +1,8 @@
 """What a server does for each request.
 
-Workers' steps arrive on several threads, and one lock puts them in order. The pass loop sends its requests
-only while no worker is stepping, so these need no lock. A save is written by a thread of its own, while steps
-go on. The pass loop awaits it before it ends another pass.
+Workers' steps arrive on several threads, and one lock serialises them. The pass loop sends its requests only
+while no worker is stepping, so those need no lock. A background thread writes a save while steps go on, and
+the pass loop awaits the save before it ends another pass.
 """
 
 import threading
@@ -27,7 +27,7 @@ from server.policies.arrival import OnArrival
 from server.policies.base import Observer, PendingStep, UpdatePolicy
 from server.shard import Shard
 
-_WORTH_A_TRIM = 8 << 20  # bytes of growth, so that tiny passes do not pay for one
+_WORTH_A_TRIM = 8 << 20  # the bytes that the process must have grown by before its heap is trimmed
 
 
 class Server:
@@ -38,7 +38,7 @@ class Server:
         self._config, self._index, self._observer = config, index, observer
         self._output = Output(config.output, config.storage_options)
         self._training_policy: type[UpdatePolicy] = resolve_name(STRATEGIES[config.train.strategy].policy)
-        self._process, self._resident = psutil.Process(), 0  # its bytes after the last trim
+        self._process, self._resident = psutil.Process(), 0  # the resident bytes after the last trim
         self._lock = threading.Lock()
         self._captured: list[Callable[[], list[FileInfo]]] = []
         self._writing: list[Future] = []
@@ -61,7 +61,7 @@ class Server:
             wait(self._writing)
         self._captured = []
         with self._lock:
-            vars(self).pop("_policy", None)  # it refers to the old tables, whose memory the new ones need
+            vars(self).pop("_policy", None)  # frees the old tables before the new ones are allocated
             self._shard = Shard(self._config, self._index, request)
         output, tables, minute = self._output, self._shard.sparse.tables, self._config.passes.span.start
         if request.warm and self._config.warm_start:

@@ -24,7 +24,7 @@ class Found(NamedTuple):
 
     keys: Keys
     rows: np.ndarray
-    spills: int = 0  # `Tables.spills` when they were found, or less
+    spills: int = 0  # `Tables.spills` at the pull. If that has changed since, `rows` is stale
 
 
 class SparseShard:
@@ -53,15 +53,15 @@ class SparseShard:
         return [table.shows(each.rows) for table, each in zip(self.tables, found, strict=True)]
 
     def step(self, found: list[Found], gradients: list[Sums], rates: np.ndarray, task: Task) -> None:
-        for table, each, update in zip(self.tables, self._again(found), gradients, strict=True):
+        for table, each, update in zip(self.tables, self._refreshed(found), gradients, strict=True):
             table.push(each.keys, each.rows, update, rates, _day_to_count(task), task.rates.learning)
 
     def add(self, found: list[Found], differences: list[Sums], rates: np.ndarray, task: Task) -> None:
-        for table, each, update in zip(self.tables, self._again(found), differences, strict=True):
+        for table, each, update in zip(self.tables, self._refreshed(found), differences, strict=True):
             table.add(each.keys, each.rows, update, rates, _day_to_count(task), task.rates.learning)
 
-    def _again(self, found: list[Found]) -> list[Found]:
-        """Makes room for a push, and finds its keys anew if rows have moved since its pull."""
+    def _refreshed(self, found: list[Found]) -> list[Found]:
+        """Makes room for a push, and looks its keys up again if rows have moved since its pull."""
         self.tables.make_room(len(each.rows) for each in found)
         if all(each.spills == self.tables.spills for each in found):
             return found
@@ -76,7 +76,7 @@ class SparseShard:
         return load_rows(output, read_chain(output, checkpoint), self.tables)
 
     def capture(self, output: Output, request: Save) -> Callable[[], list[FileInfo]]:
-        """Returns what writes the keys as they are now. Another thread may call it while pushes go on."""
+        """Returns a function that writes the keys as they are now, from any thread, while pushes go on."""
         if request.kind == "checkpoints":
             captured = self.tables.capture(Since.CHECKPOINT, full=request.full)
             return partial(write_checkpoint_rows, output, request.folder, captured)

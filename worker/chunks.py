@@ -10,7 +10,7 @@ from ps_trainer.data.reader import Reader
 from ps_trainer.data.rows import BadRow, Rows, SplitBatch
 from ps_trainer.wire.messages import DONE, Assignment, BatchRange
 
-# At a pause, a worker has read at most so many chunks that it did not train on: two in flight, and the next.
+# The most chunks that a paused worker has read but not trained on: two in flight, and the next one.
 _CHUNKS_READ_AHEAD = 3
 
 
@@ -47,7 +47,7 @@ def read_chunks(
 ) -> Iterator[Chunk]:
     """Reads each split from its position, up to the index `limit`.
 
-    `size_after` says how many batches make a chunk once so many have been read. It never falls.
+    `size_after(n)` is the number of batches in a chunk after n batches have been read. It must not decrease.
     """
     gathered, done = list[_NumberedBatch](), 0
     rewind = 0 if limit else _CHUNKS_READ_AHEAD * size_after(DONE)  # a read that has a limit is never paused

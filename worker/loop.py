@@ -48,7 +48,7 @@ class Worker:
         return dict.fromkeys(self._handlers, self._enqueue)
 
     def run(self) -> NoReturn:
-        """Does each request in turn. A failure becomes the answer, and only a TransportError ends it."""
+        """Handles requests in turn. An error becomes the answer, and only a TransportError ends the loop."""
         while True:
             with progress.waiting():
                 request, answer = self._inbox.get()

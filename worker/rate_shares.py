@@ -1,7 +1,7 @@
-"""Lowers the default learning rates of the tables on wide rows.
+"""Lowers the default learning rates of the tables for rows with many ids.
 
-Each id of a row takes a step of its own towards the row's label, and a model adds the ids up. So at a rate
-that suits ten ids, three hundred overshoot thirtyfold, and the model learns the noise of each batch.
+Each id of a row takes its own step towards the row's label, and a model sums the ids. So at a rate that suits
+ten ids, three hundred overshoot thirtyfold, and the model learns the noise of each batch.
 """
 
 from functools import lru_cache
@@ -11,7 +11,7 @@ import numpy as np
 from ps_trainer.config import Config
 from ps_trainer.data.rows import Rows
 
-_FULL_STEPS = 10.0  # a row's ids together move as far as so many would at the full rate
+_FULL_STEPS = 10.0  # a row's ids together move at most as far as this many ids would at the full rate
 
 
 class RateShares:
@@ -24,7 +24,7 @@ class RateShares:
         self._of_widths = lru_cache(1)(self._compute)  # most data have the same ids per row in every batch
 
     def of(self, rows: Rows) -> np.ndarray:
-        """By table, the share of its rate that these rows leave. A rate that the config names stays whole."""
+        """The factor on each table's learning rate for these rows. It is 1 if the config sets the rate."""
         if len(rows.ids) <= _FULL_STEPS * len(rows) or not self._is_default.any():
             return self._whole
         return self._of_widths(tuple(rows.ids_per_row().tolist()))
@@ -38,7 +38,7 @@ class RateShares:
 
 
 def _fair_share(ids: np.ndarray) -> float:
-    """The most steps that a table may take. What the narrower tables do not need goes to the wider ones."""
+    """The cap on any one table's full steps: a max-min fair share of `_FULL_STEPS`, given its ids a row."""
     rising = np.sort(ids)
     left = (_FULL_STEPS - (np.cumsum(rising) - rising)) / np.arange(len(rising), 0, -1)
     return float(left[left < rising][0]) if (left < rising).any() else np.inf

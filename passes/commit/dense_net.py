@@ -29,7 +29,7 @@ class DenseNet:
 
     @cached_property
     def files(self) -> ModelFiles:
-        """What serving needs of the model besides its weights. Tracing it takes seconds."""
+        """The model's program and source, for serving. Tracing the model takes seconds."""
         return describe_model(self._config.spec, self._model)
 
     def try_export(self) -> None:
@@ -50,7 +50,7 @@ class DenseNet:
         return DenseSlice(weights, buffers, optimizer.state, optimizer.steps)
 
     def to_arrays(self, slices: list[DenseSlice]) -> tuple[Arrays, Arrays]:
-        """The weights, and the optimizer's state."""
+        """Returns the weights and the optimizer's state."""
         self.state.load(np.concatenate([each.weights for each in slices]), slices[0].buffers)
         weights = {WEIGHTS + name: array for name, array in self.state.state_dict().items()}
         state, optimizer = np.concatenate([each.state for each in slices], axis=1), {}

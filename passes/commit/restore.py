@@ -1,4 +1,4 @@
-"""Fills the servers from the newest checkpoint that is whole, or from a warm start, or with a new model."""
+"""Loads the servers with the newest undamaged checkpoint, a warm start, or a new model."""
 
 import logging
 import time
@@ -35,13 +35,13 @@ class Restored(NamedTuple):
 
 
 class Stored(NamedTuple):
-    """All of a checkpoint but its tables, as far as it fits the config."""
+    """The parts of a checkpoint that fit the config, except for its tables."""
 
     chain: list[Manifest]
     dense: Arrays
     tallies: Arrays
-    notes: list[str]  # for the user, on what starts fresh or is dropped
-    whole: bool  # no dense weight starts fresh
+    notes: list[str]  # tell the user what starts fresh or is dropped
+    whole: bool  # whether every dense weight was in the checkpoint
 
 
 class Restorer:
@@ -140,7 +140,7 @@ def read_stored(config: Config, net: DenseNet, output: Output, ref: Ref, *, warm
 
 
 def features_to_initialise(config: Config, stored: Stored | None) -> list[str]:
-    """Those with `init_from`, unless the checkpoint has their table."""
+    """The features with an `init_from` whose tables are not in the checkpoint."""
     loaded = stored.chain[-1].spec.tables if stored else {}
     return [each.name for each in config.data.sparse if each.init_from and each.table_name not in loaded]
 

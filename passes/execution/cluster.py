@@ -59,7 +59,7 @@ class Cluster:
         while True:
             if after:
                 self.supervisor.lost(str(after))
-            with progress.waiting():  # joining drops the connections, and these answers with them
+            with progress.waiting():  # joining closes the connections, which would lose these pending answers
                 wait(self._started)
             try:
                 return self._join(self._next_generation())
@@ -67,7 +67,7 @@ class Cluster:
                 after = error
 
     def _next_generation(self) -> int:
-        """The next one that has all the hosts that it needs."""
+        """Waits for a generation that has all the hosts that it needs, and returns its number."""
         with ExitStack() as waits:
             while True:
                 generation, causes, missing = self.supervisor.next_generation()
@@ -95,7 +95,10 @@ class Cluster:
         return [own, *(call.answer() for call in calls)]
 
     def start_on_servers(self, request: object) -> Callable[[], list[Any]]:
-        """For a request whose handler returns a Future. Any thread may call the result, for the answers."""
+        """Sends a request whose handler returns a Future. Returns a function that awaits the answers.
+
+        Any thread may call that function.
+        """
         calls = [self._transport.call(rank, request) for rank in range(1, self.servers)]
         own = self._transport.ask_self(request)
         self._started = replies = [call.reply for call in calls]

@@ -43,8 +43,8 @@ _Event = _SplitWanted | Call | Failure
 class Dispatcher:
     """Other threads only queue events, and the pass loop's thread handles them in order.
 
-    So no server waits for a tally or for an upload of predictions. If these fall behind, workers wait for
-    their next split, which bounds the queue.
+    A server therefore never waits for a tally or for an upload of predictions. If the pass loop falls behind,
+    workers wait for their next split, which bounds the queue.
     """
 
     def __init__(self, cluster: Cluster) -> None:
@@ -57,7 +57,7 @@ class Dispatcher:
         return {NextSplit: self._on_next_split}
 
     def on_applied(self, push: Applied) -> None:
-        """Does not wake the pass loop, which costs more than to count a push. It looks twice a second."""
+        """Queues a push to be counted. The pass loop polls, since waking it costs more than the counting."""
         self._applied.append(_copied(push))
 
     def fail(self, error: Failure) -> None:
@@ -67,9 +67,9 @@ class Dispatcher:
     def run(
         self, task: Task, splits: list[Split], totals: TaskTotals, pause_after: int | None = None
     ) -> bool:
-        """Goes on from `totals.positions`, for about `pause_after` steps. Returns whether the task is done.
+        """Runs a task from `totals.positions`, for about `pause_after` steps. Returns whether it is done.
 
-        When it returns, no call is under way, and all servers stand at the same positions.
+        When it returns, no call is under way, and all servers are at the same positions.
         """
         positions, by_server = dict(totals.positions), list[Positions]()
         while todo := unfinished(splits, positions, by_server):
@@ -110,8 +110,8 @@ class Dispatcher:
                     try:
                         totals.add_work(working.pop(event), event.answer())
                     except Failure as error:
-                        # In training the others may be waiting for that worker. In scoring they are awaited,
-                        # since the job may go on, and none of their steps must then reach the next task.
+                        # In training, the other workers may be waiting for the failed one. After scoring the
+                        # job may go on, so they must finish first, or their steps would reach the next task.
                         if task.learn:
                             raise
                         failure = failure or error
@@ -135,7 +135,7 @@ class Dispatcher:
                 raise TransportError("the workers have been replaced")
 
     def _count_pushes(self, task: Task, totals: TaskTotals) -> None:
-        """A task that failed may have left some behind, which must not count for this one."""
+        """Counts the queued pushes of this task, and drops any that a failed task left behind."""
         for _ in range(len(self._applied)):
             if (push := self._applied.popleft()).task == task.number:
                 totals.add_push(push)
@@ -154,7 +154,7 @@ class Dispatcher:
 
 
 def _copied(value: Any) -> Any:
-    """A message's arrays are views of the whole of it, which a copy of them does not keep in memory."""
+    """Copies a message's arrays. They are views that would keep the whole packet in memory."""
     if isinstance(value, tuple) and hasattr(value, "_make"):
         return value._make(map(_copied, value))
     return value.copy() if isinstance(value, np.ndarray) else value
@@ -173,7 +173,7 @@ def unfinished(
 def share_out(
     todo: list[Assignment], workers: int, last_splits: dict[int, int], *, fixed: bool
 ) -> tuple[Shares, list[Assignment]]:
-    """What each worker gets at once, and what is left for whoever asks first."""
+    """Returns each worker's first splits, and the remaining splits, which go to whoever asks first."""
     shares: Shares = {}
     if fixed:
         for each in todo:

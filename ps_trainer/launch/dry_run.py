@@ -119,7 +119,7 @@ def _resume_point(config: Config, net: DenseNet, output: Output, record: Record)
 
 
 def _passes_with_data(config: Config, minute: int | None) -> Iterator[Plan]:
-    """Yields the next passes that have rows; failing those, the first ones."""
+    """Yields the passes from `minute` on that have rows. If there are none, it starts at the first pass."""
     partitions, no_waiting, awaited = Partitions(config), threading.Event(), list[str]()
     no_waiting.set()
     found = False
@@ -139,7 +139,7 @@ def _passes_with_data(config: Config, minute: int | None) -> Iterator[Plan]:
 
 
 def _survey(config: Config, passes: Iterator[Plan]) -> Iterator[Line]:
-    """A quiet pass has too few rows to judge a feature by, so later ones are read too."""
+    """A small pass has too few rows to judge a feature by, so later ones are read too."""
     survey = Survey(config.dataset)
     for plan in islice(passes, _PASSES_SURVEYED):
         survey.read(plan.splits)

@@ -35,7 +35,7 @@ def play(config: Config, link: Link) -> None:
     sys.setswitchinterval(0.0005)  # by default a busy Python thread keeps the others waiting for 5 ms
     torch.set_num_threads(link.threads)
     torch.set_flush_denormal(True)
-    # The workers' numbers have gaps where hosts are lost, and the transport's ranks must have none.
+    # Lost hosts leave gaps in the workers' numbers, but the transport's ranks must be consecutive.
     rank = config.cluster.servers + link.workers.index(link.index) if link.role == "worker" else link.index
     transport = _transport(config.cluster, link, rank)
     role = _work if link.role == "worker" else _serve if rank else lead
@@ -44,7 +44,7 @@ def play(config: Config, link: Link) -> None:
 
 
 def _transport(settings: ClusterSettings, link: Link, rank: int) -> Transport:
-    """Imports only the one that is used, since the other's library may be missing."""
+    """Imports only the transport in use, since the other's library may be missing."""
     if settings.transport == "zmq":
         from ps_trainer.wire.zeromq.transport import ZeroMq
 
@@ -67,7 +67,7 @@ def _tell_server_0(transport: Transport, awaited: str | None) -> None:
 
 
 def _log_outage(awaited: str | None) -> None:
-    """For server 0 until it holds the lease, and so may write a log and a state."""
+    """Reports server 0's outages until it holds the lease, before which it may not write to the output."""
     if awaited:
         print(f"waiting for {awaited}", file=sys.stderr)
 

@@ -1,1 +1,1 @@
-"""The model contract, the built-in models, and what trains their dense weights."""
+"""The model contract, the built-in models, and the code that trains their dense weights."""

@@ -6,7 +6,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 
 
 class SharedBatchNorm(nn.SyncBatchNorm):
-    """Synchronised only while `is_shared`, since all workers must then call it equally often."""
+    """Synchronises only while `is_shared`, since that requires all workers to call it equally often."""
 
     is_shared = False
 

@@ -22,7 +22,7 @@ def build_model(
     """Builds the model, with initial weights that depend only on the seed.
 
     `copy` is a snapshot's copy of the model's files, to use instead of those that `model.name` points to.
-    `scale_labels` is the setting of that name. It is an initial weight too, which a checkpoint's replaces.
+    `scale_labels` is `train.scale_labels`. It is kept in a buffer, so loading a checkpoint overrides it.
     """
     schema, name, args = Schema.of(spec), spec.name, spec.args
     model_class = find_class(name, copy)

@@ -15,7 +15,7 @@ from ps_trainer.spec import ModelSpec
 
 @dataclass(frozen=True)
 class Schema:
-    """The sizes of a job's inputs. Features stand in the config's order."""
+    """The sizes of a job's inputs. Features are in the config's order."""
 
     dense_size: int
     sparse_dims: dict[str, int]
@@ -60,7 +60,7 @@ class Schema:
 
 
 class Batch:
-    """A model's input. The views by feature cost nothing unless they are asked for."""
+    """A model's input. The views by feature are computed on first use."""
 
     def __init__(
         self, schema: Schema, dense: Tensor, embeddings: Tensor, lengths: Tensor, stats: Tensor, phase: str
@@ -86,7 +86,7 @@ class Batch:
         schema = self.schema
         if not schema.sparse_dims:
             return {}
-        # One split has one backward step, where a slice for each feature would each fill a whole gradient.
+        # One split is faster than a slice for each feature, whose backward pass fills a full-size gradient.
         parts = dict(zip(schema.sparse_dims, self.embeddings.split(schema.widths, dim=1), strict=True))
         for name, length in schema.sequences.items():
             parts[name] = parts[name].unflatten(1, (length, -1))

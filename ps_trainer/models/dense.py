@@ -32,7 +32,7 @@ class DenseState:
         self._buffers = [(model.get_submodule(owner), key) for owner, _, key in paths]
         sizes = [getattr(module, key).numel() for module, key in self._buffers]
         starts = dict(zip(self._buffers, accumulate(sizes, initial=0), strict=False))
-        # A BatchNorm's mean and variance come just before its count of batches.
+        # In the flat buffers, a BatchNorm's mean and variance come just before its count of batches.
         self._batch_norms = [
             (module, starts[module, "running_mean"], start)
             for (module, key), start in starts.items()
@@ -47,7 +47,7 @@ class DenseState:
     def tie(self) -> None:
         """Points the parameters at `weights` again, since a model can move them elsewhere.
 
-        On a GPU, a recurrent layer's `flatten_parameters` does so. It would then never see another update.
+        On a GPU, a recurrent layer's `flatten_parameters` does so, and the layer would miss all updates.
         """
         for view, parameter in zip(self._views, self.parameters, strict=True):
             if parameter.data_ptr() != view.data_ptr():
@@ -84,9 +84,10 @@ class DenseState:
         return np.concatenate([[], *arrays], axis=None, dtype=np.float64)
 
     def running_stats(self, before: np.ndarray, after: np.ndarray) -> list[tuple[int, int, float]]:
-        """For each of BatchNorm's buffers: its start and stop, and the share of `before` that is in `after`.
+        """Describes how BatchNorm's buffers changed, so that a server can merge several workers' changes.
 
-        Adding up the workers' changes instead would overshoot, and could make a variance negative.
+        Each entry is a start and a stop in the flat buffers, and the weight of `before` in the moving average
+        `after`. Simply adding the workers' changes would overshoot, and could make a variance negative.
         """
         found = []
         for module, start, counter in self._batch_norms:

@@ -1,4 +1,4 @@
-"""Lets a regression learn labels of any scale: the net works in deviations from the labels' mean."""
+"""Lets a regression learn labels of any scale: the net is trained on standardised labels."""
 
 import numpy as np
 import torch
@@ -8,7 +8,7 @@ NAME = "label_scale"  # of the submodule
 
 
 class LabelScale(nn.Module):
-    """The labels' running moments. As in `Standardize`, they are buffers that a batch moves linearly."""
+    """The labels' running moments. Their update is linear, so several workers' values can be averaged."""
 
     MEMORY = 1000  # batches that the moments average over
     SHRINK = 1 - 1e-13  # keeps a constant label's variance above its rounding error
@@ -27,12 +27,12 @@ class LabelScale(nn.Module):
         self.register_buffer("batches", torch.zeros((), dtype=torch.float64))
 
     def forward(self, output: Tensor) -> Tensor:
-        """From the net's output to the labels' own units."""
+        """Converts the net's output to the labels' own units."""
         mean, deviation = self.mean_and_deviation()
         return (mean + deviation * output).float()
 
     def standardize(self, labels: Tensor) -> np.ndarray:
-        """Takes the labels into the moments first, so that even the first batch gets a deviation of 1."""
+        """Updates the moments before using them, so that even the first batch is standardised."""
         values = labels.double()
         self.batches.add_(1).clamp_(max=self.MEMORY)
         own = torch.stack([values, values * values]).nanmean(1)  # NaN if no row's label is known
@@ -49,7 +49,7 @@ class LabelScale(nn.Module):
 
 
 def attach(model: nn.Module, is_scaled: list[bool]) -> None:
-    """From now on the model gives scores in the labels' units, except in training."""
+    """Adds a `LabelScale` to the model, which then gives scores in the labels' units outside of training."""
     model.add_module(NAME, LabelScale(is_scaled))
     model.register_forward_hook(_in_label_units)
 

@@ -13,12 +13,12 @@ from ps_trainer.models.linear import Linear
 class Standardize(nn.Module):
     """Brings raw numbers of any scale to about mean 0 and deviation 1.
 
-    A batch is scaled by the moments from before it, and moves them linearly by its own. So the
-    row-weighted mean of several workers' buffers is what one worker would get from the joined batches.
+    A batch is scaled by the moments of earlier batches, and then updates them linearly. So the row-weighted
+    mean of several workers' buffers equals what one worker would get from the joined batches.
     """
 
     MEMORY = 1000  # batches that the moments average over
-    LIMIT = 5.0  # deviations
+    LIMIT = 5.0  # standard deviations
     SHRINK = 1 - 1e-13  # keeps a constant column's variance above its rounding error
     LEAST_VARIANCE = 1e-80
 
@@ -33,7 +33,7 @@ class Standardize(nn.Module):
 
     def forward(self, raw: Tensor) -> Tensor:
         raw = raw.double()
-        values = raw.abs().log1p().copysign(raw)  # tames heavy tails, and keeps small values
+        values = raw.abs().log1p().copysign(raw)  # shortens heavy tails, and barely changes small values
         mean, square = self.moments.unbind()
         variance = torch.addcmul(square, mean, mean, value=-self.SHRINK).clamp(min=self.LEAST_VARIANCE)
         scaled = ((values - mean) * variance.rsqrt()).float().clamp(-self.LIMIT, self.LIMIT)
@@ -63,7 +63,7 @@ class SecondOrder(nn.Module):
 
     def forward(self, batch: Batch) -> Tensor:
         fields = batch.fields
-        # An embedding's gradient is the sum of all the others. As a constant, it spares autograd work.
+        # An embedding's gradient is the sum of the other embeddings. Detaching that sum saves autograd work.
         others = fields.detach().sum(1, keepdim=True) - fields.detach()
         others[:, :, 0] = 0
         twice = (fields * others).flatten(1).sum(1, keepdim=True)
@@ -87,7 +87,7 @@ class Tower(nn.Module):
 
 
 class Gate(nn.Module):
-    """Mixes the outputs of some experts, by shares that it computes from its input."""
+    """Mixes the outputs of some experts, with weights that it computes from its input."""
 
     def __init__(self, size: int, experts: int) -> None:
         super().__init__()
@@ -100,13 +100,14 @@ class Gate(nn.Module):
 
 
 class StatsTerms(nn.Module):
-    """Two linear terms of `batch.stats`: one for the logits, and a shift for a tower of `hidden` first units.
+    """Two linear functions of `batch.stats`: a term for the logits, and a `shift` for a `Tower`.
 
-    Their weights start at zero and stand apart from the tower's, so turning stats on changes no score at
-    first. Build it after the other layers, which then get the same initial weights with and without stats.
+    `hidden` is the size of the tower's first layer. The weights start at zero and are separate from the
+    tower's, so turning stats on changes no score at first. Build this layer last, so that the other layers
+    get the same initial weights with and without stats.
     """
 
-    FULL_SCALE_FEATURES = 10  # more features get smaller inputs, as together they would take too large steps
+    FULL_SCALE_FEATURES = 10  # with more features the terms are scaled down, or their steps would overshoot
 
     scale: Tensor
 

@@ -33,7 +33,7 @@ _FP16_SCALES = (64.0, 1.0, 1 / 64, 1 / 4096)
 
 
 class Gradients(NamedTuple):
-    """The gradients of the weighted sum of the rows' losses. The next batch may overwrite them."""
+    """The gradients of the weighted sum of the rows' losses. The next batch may overwrite the arrays."""
 
     scores: np.ndarray  # float32 [rows, labels]
     dense: Tensor  # laid out as `DenseState.weights`, and on its device; zeros where not used
@@ -63,7 +63,7 @@ class Network:
         self._mode = ""
         self.state = DenseState(self._model)
         self._may_replay = config.train.replay and device == CPU and not self._batch_norms
-        self._replays: dict[tuple[int, StepOptions], Replay | None] = {}  # by rows
+        self._replays: dict[tuple[int, StepOptions], Replay | None] = {}  # by the number of rows
         self.why_no_replay: str | None = None
 
     def score(
@@ -102,7 +102,7 @@ class Network:
     ) -> Gradients | None:
         """Computes a batch's gradients, or returns None if its loss or a gradient is not finite.
 
-        In that case the model's buffers are left as they were.
+        When it returns None, the model's buffers are unchanged.
         """
         if not len(rows):
             nothing = torch.zeros_like(self.state.weights)
@@ -128,7 +128,7 @@ class Network:
             layer.is_shared = is_shared
 
     def may_join(self, batches: int, options: StepOptions) -> bool:
-        """Whether so many full batches get the same gradients in one call to `learn` as in one call each."""
+        """Whether `batches` full batches get the same gradients from one call to `learn` as one by one."""
         if self.objective.compares_rows:
             return False
         with np.errstate(all="ignore"):

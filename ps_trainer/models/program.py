@@ -2,7 +2,7 @@
 
 torch's own archive holds pickles and a copy of the weights. Here the graph is kept alone, in torch's
 JSON schema, and takes the weights as inputs, so one trace serves a whole run. The exporter takes
-seconds to import, so only the functions that need it do.
+seconds to import, so it is imported inside the functions that need it.
 """
 
 import io
@@ -17,7 +17,7 @@ from torch import Tensor, nn
 
 from ps_trainer.models.contract import Batch, Schema
 
-Forward = Callable[..., Tensor]  # to logits from dense, embeddings, lengths and, if the job has any, stats
+Forward = Callable[..., Tensor]  # takes dense, embeddings, lengths and stats (if any), and returns logits
 
 _parsed: dict[bytes, tuple[nn.Module, list[str]]] = {}
 _parsing = threading.Lock()  # torch's parser keeps global state
@@ -29,7 +29,7 @@ class Program(NamedTuple):
 
 
 class OnTensors(nn.Module):
-    """A model that takes a batch's tensors."""
+    """Wraps a model so that it takes plain tensors and not a `Batch`, as torch.export requires."""
 
     def __init__(self, model: nn.Module, schema: Schema) -> None:
         super().__init__()
@@ -45,7 +45,7 @@ class OnTensors(nn.Module):
 
 
 def trace(model: nn.Module, schema: Schema) -> Program:
-    """Raises if the model cannot be exported for any number of rows, or if its program scores otherwise."""
+    """Raises if the model cannot be exported for any number of rows, or if its program's scores differ."""
     from torch._export.serde.serialize import serialize
 
     was_training = model.training
@@ -96,7 +96,7 @@ def _parse(
 
 
 def _compare(forward: Forward, model: OnTensors, schema: Schema) -> None:
-    # A trace takes a branch on the number of rows, or a value from outside of torch, for a constant.
+    # Tracing silently freezes a branch on the number of rows, and any value from outside of torch.
     for rows in (1, 2, 33):
         with torch.no_grad():
             found, expected = forward(*_sample(schema, rows)), model(*_sample(schema, rows))

@@ -37,13 +37,13 @@ class ModelFiles(NamedTuple):
     fingerprint: str
     program: Program | None  # None if the model cannot be exported
     source: dict[str, bytes]  # a user's model file and its siblings, by path from its folder
-    towers: dict[str, list[str]]  # the features of each, if it is a retrieval model
+    towers: dict[str, list[str]]  # a retrieval model's features, by tower
 
 
 def model_fingerprint(spec: ModelSpec) -> str:
     """A digest of the model's code, arguments and inputs, which ignores where its file lies.
 
-    Fingerprints are only compared. One that differs costs a full checkpoint, or loading by the program.
+    A changed fingerprint is harmless: the next checkpoint is full, and serving loads the stored program.
     """
     name = spec.name
     code = _built_in_code() if name in BUILT_IN else sorted(_source_of(name).items())
@@ -131,7 +131,7 @@ def load_towers(files: ModelFiles, spec: ModelSpec, state_dict: Mapping[str, np.
 
 
 def _forward(files: ModelFiles, spec: ModelSpec, weights: dict[str, torch.Tensor]) -> Forward:
-    # An installed class that is the same code loads seconds sooner than a program.
+    # If a built-in model's code is unchanged, its class is used, which loads seconds faster than a program.
     if files.program and (spec.name not in BUILT_IN or model_fingerprint(spec) != files.fingerprint):
         try:
             return bind(files.program, weights)

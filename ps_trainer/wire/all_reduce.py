@@ -12,12 +12,12 @@ from ps_trainer import progress
 from ps_trainer.wire.addresses import listen_at_free_port
 from ps_trainer.wire.transport import TransportError
 
-# A worker may rightly wait for hours, as when another's store is away. Heartbeats find the dead ones.
+# A worker may rightly wait for hours, such as through another's storage outage. Heartbeats find dead ones.
 _NO_TIMEOUT = timedelta(days=20)
 
 
 def open_rendezvous(host: str, timeout: timedelta = _NO_TIMEOUT) -> dist.TCPStore:
-    """A store at which processes meet. It listens on `host` alone, where torch would bind all addresses."""
+    """Opens a rendezvous that listens only on `host`. By itself, torch would bind all addresses."""
     listener = listen_at_free_port(host)
     port = listener.getsockname()[1]
     return dist.TCPStore(
@@ -35,11 +35,16 @@ class WorkerGroup:
 
     def __init__(self, host: str, port: int, rank: int, size: int, device: torch.device) -> None:
         with _waiting_for_workers():
-            store = dist.TCPStore(host, port, timeout=_NO_TIMEOUT)
-            self._gloo: Any = dist.ProcessGroupGloo(store, rank, size, _NO_TIMEOUT)
+            rendezvous = dist.TCPStore(host, port, timeout=_NO_TIMEOUT)
+            self._gloo: Any = dist.ProcessGroupGloo(rendezvous, rank, size, _NO_TIMEOUT)
             if device.type == "cuda":  # this is torch's default group, which SyncBatchNorm uses too
                 dist.init_process_group(
-                    "nccl", store=store, rank=rank, world_size=size, timeout=_NO_TIMEOUT, device_id=device
+                    "nccl",
+                    store=rendezvous,
+                    rank=rank,
+                    world_size=size,
+                    timeout=_NO_TIMEOUT,
+                    device_id=device,
                 )
 
     def add_up(self, tensor: torch.Tensor) -> None:

@@ -41,7 +41,7 @@ class Task(NamedTuple):
     scores: bool = True  # whether reports carry the scores
     predictions: bool = False  # whether reports also carry the columns of `data.keep`
     probe: bool = False  # whether reports carry a Probe
-    rows_done: int = 0  # by earlier tasks of the same pass
+    rows_done: int = 0  # the rows that earlier tasks of the same pass have trained on
     batches_per_split: int | None = None  # None for all of them
     may_pause: bool = False  # for a provisional checkpoint, or because a signal stops the job
 
@@ -58,7 +58,7 @@ class BatchRange(NamedTuple):
 
 
 class Pull(NamedTuple):
-    ticket: int  # the later push for these keys sends this number in place of their ids
+    ticket: int  # identifies the pull, so that the push for these keys needs no ids
     keys: list[Keys]  # by group of tables
     with_shows: bool = False
 
@@ -67,8 +67,8 @@ class Update(NamedTuple):
     rows: int
     steps: int
     sparse: list[Sums]  # by group of tables, for each key that was pulled
-    rate_shares: np.ndarray  # float32 by table: what is left of its learning rate on rows as wide as these
-    # The rest is empty where the workers hold the dense net.
+    rate_shares: np.ndarray  # float32 by table: the factor on its learning rate, from `RateShares`
+    # The remaining fields are empty if the workers hold the dense net.
     dense: np.ndarray = np.empty(0, np.float32)  # the mean gradient, or under geo how far the weights moved
     used: np.ndarray = np.empty(0, bool)  # by dense parameter: whether it has a gradient
     buffers: np.ndarray = np.empty(0)
@@ -84,7 +84,7 @@ class Scored(NamedTuple):
 
 
 class Probe(NamedTuple):
-    """The scores of some rows whose inputs differ, from which the guard can tell a broken model."""
+    """The range of the scores of some different rows. The guard uses it to detect a broken model."""
 
     rows: int
     finite_range: tuple[float, float] | None  # None if no score is finite
@@ -96,12 +96,12 @@ class Report(NamedTuple):
     rows: int
     left_out: dict[str, int]
     bad_samples: list[BadRow]
-    counts: Counts | None  # of the scores, if the task asks for them
+    counts: Counts | None  # the tally of the scores, if the task asks for scores
     scored: Scored | None  # the rows themselves, only for predictions, groups or slices
     probe: Probe | None = None
     features: np.ndarray | None = None  # what a FeatureCounter counted, if the task's reports carry scores
-    label_sums: np.ndarray | None = None  # what the rows add to the baseline, if they were trained on
-    hits: np.ndarray | None = None  # what they add to a retrieval model's recall
+    label_sums: np.ndarray | None = None  # the rows' contribution to the baseline, if they were trained on
+    hits: np.ndarray | None = None  # the counts behind a retrieval model's recall
 
 
 class Push(NamedTuple):
@@ -123,7 +123,7 @@ class Weights(NamedTuple):
     dense: np.ndarray
     buffers: np.ndarray
     steps: int
-    workers: int  # how many still have data
+    workers: int  # the number of workers that still have data
     pause: bool  # the worker is to push for what it has pulled, and then pull no more
     absent: list[np.ndarray]  # by group of tables: bool, for each key whether the table lacks it
     shows: list[np.ndarray]  # by group of tables; none unless the pull asks for them
@@ -137,14 +137,14 @@ class Assignment(NamedTuple):
     split: Split
     position: int
     # After a worker's death, each server's position in this split. A chunk ends at each of them, so that
-    # a server has had all of a push or none of it.
+    # a server has applied either all of a push or none of it.
     cuts: tuple[int, ...] = ()
 
 
 class Work(NamedTuple):  # -> WorkDone, once all of the worker's pushes are applied
     task: Task
     assignments: list[Assignment]
-    ask_for_more: bool  # with NextSplit, after these assignments
+    ask_for_more: bool  # whether to send NextSplit after these assignments
 
 
 class NextSplit(NamedTuple):  # -> Assignment, or None if there are no more
@@ -165,8 +165,8 @@ class DenseSlice(NamedTuple):
 
     weights: np.ndarray
     buffers: np.ndarray
-    state: np.ndarray  # the optimizer's, [slots, weights]
-    steps: np.ndarray  # the optimizer's, by parameter
+    state: np.ndarray  # the optimizer's state, [slots, weights]
+    steps: np.ndarray  # the optimizer's step count for each parameter
 
     def is_finite(self) -> bool:
         # A buffer may hold infinities on purpose, as an attention mask does.
@@ -175,12 +175,12 @@ class DenseSlice(NamedTuple):
 
 
 class Replicate(NamedTuple):  # -> None
-    """To each worker, where the workers hold the dense net. They then answer GetDense and IsFinite."""
+    """Gives a worker its replica of the dense net. From then on it answers GetDense and IsFinite."""
 
     dense: DenseSlice | None  # all of the net, for the first worker
     steps: int
     workers: int
-    host: str  # of the store at which they meet
+    host: str  # of the workers' rendezvous
     port: int
 
 
@@ -228,7 +228,7 @@ class IsFinite(NamedTuple):  # -> bool
 
 class EndPass(NamedTuple):  # -> Usage, after decay and eviction
     pass_: Pass
-    passes: int  # how many have ended with it, by the baseline's count
+    passes: int  # the number of completed passes, including this one
 
 
 class Usage(NamedTuple):
@@ -246,10 +246,10 @@ class Save(NamedTuple):  # -> None
 
     kind: Literal["checkpoints", "inference"]
     folder: str
-    full: bool  # if not, only what changed since the last of that kind
+    full: bool  # if not, only what changed since the last save of that kind
 
 
-class WriteSaves(NamedTuple):  # -> list[Saved], one for each Save since the last, once all are written
+class WriteSaves(NamedTuple):  # -> list[Saved], one for each pending Save, once all are written
     pass
 
 
@@ -261,7 +261,7 @@ class Saved(NamedTuple):
 
 
 class Outage(NamedTuple):
-    """Tells server 0 that a process waits for a store, again and again while it does."""
+    """Tells server 0 that a process is waiting for a store. It is repeated while the wait lasts."""
 
     rank: int
     awaited: str | None  # None when the wait is over

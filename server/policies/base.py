@@ -19,7 +19,7 @@ from server.sparse import Found
 class Observer(NamedTuple):
     """How server 0 reaches the pass loop, which runs in the same process."""
 
-    on_applied: Callable[[Applied], None]  # is called under the server's lock, so it must only queue
+    on_applied: Callable[[Applied], None]  # called under the server's lock, so it must not block
     stopping: threading.Event
 
 
@@ -35,7 +35,7 @@ class _Pulled(NamedTuple):
 
 
 class UpdatePolicy(ABC):
-    """Lives from one `Begin` to the next. Its methods are called under the server's lock."""
+    """An instance lasts from one `Begin` to the next. Its methods are called under the server's lock."""
 
     def __init__(
         self, shard: Shard, begin: Begin, settings: TrainSettings, observer: Observer | None

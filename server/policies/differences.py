@@ -1,4 +1,4 @@
-"""`geo`: hands out keys with their optimizer state, and adds up how far the workers have moved them."""
+"""`geo`: sends keys with their optimizer state, and adds up how far the workers have moved them."""
 
 import numpy as np
 

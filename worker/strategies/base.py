@@ -22,7 +22,7 @@ from worker.rate_shares import RateShares
 
 
 class Computation(ABC):
-    """Lives for one `Work` request, so a worker keeps nothing of the model from one pass to the next."""
+    """An instance lasts for one `Work` request, so it carries no state from one pass to the next."""
 
     calls_in_flight = 1  # with two, the worker computes while the servers handle its last call
     cross_splits = True  # whether a chunk may hold batches of several splits
@@ -33,14 +33,14 @@ class Computation(ABC):
         self.config, self.task, self.lookup, self.network = config, task, lookup, network
         self.dense = dense
         self.options = StepOptions(tuple(task.rates.trainable.tolist()), task.phase)
-        self._hits: list[np.ndarray] = []  # for a retrieval model's recall, since the last report
+        self._hits: list[np.ndarray] = []  # a retrieval model's recall counts since the last report
         self.rate_shares = RateShares(config)
         self._inputs = InputReader(task.baseline, config.dataset.regressions[0])
         self._tally = Tally(config.dataset.label_names, config.dataset.regressions)
 
     @abstractmethod
     def batches_per_push(self, done: int) -> int:
-        """How many batches make the next chunk, when this worker has read `done` for the task."""
+        """How many batches make the next chunk, after this worker has read `done` batches of the task."""
 
     @abstractmethod
     def compute(self, chunk: Chunk, indexed: Indexed, weights: Weights) -> tuple[Update | None, Report]:

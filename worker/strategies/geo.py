@@ -65,7 +65,7 @@ class LocalTraining(Computation):
         seen_before: list[np.ndarray],
         rates: np.ndarray,
     ) -> None:
-        """Updates the keys whose shows have risen. Their gradients in `sums` end as zeros."""
+        """Updates the keys whose shows have risen. Then it zeroes their gradients in `sums`."""
         for number, optimizer in enumerate(self._sparse_optimizers):
             touched = sums[number].shows != seen_before[number]
             places = np.where(touched, np.arange(len(touched), dtype=np.int32), ABSENT)

@@ -10,7 +10,7 @@ from worker.strategies.base import Computation
 _HALF_ASYNC_MERGED = 4
 _MOST_MERGED = 6  # merging more gains no speed, and costs AUC
 _BATCHES_PER_MERGE = 32
-_MOST_JOINED, _MOST_JOINED_ROWS = 3, 2048  # more rows gain nothing, as they no longer fit the cache
+_MOST_JOINED, _MOST_JOINED_ROWS = 3, 2048  # more rows would not fit the processor's cache
 
 
 class SummedGradients(Computation):
@@ -52,7 +52,7 @@ class SummedGradients(Computation):
         self.dense.after_last_push(self.task.rates.dense)
 
     def _spans(self, parts: list[BatchSlice]) -> list[list[BatchSlice]]:
-        """The batches that go through the model together. Small ones are cheaper in twos and threes."""
+        """Groups the batches that go through the model in one call, which is faster for small batches."""
         train, spans = self.config.train, []
         most = 1 if train.accumulate > 1 else min(_MOST_JOINED, _MOST_JOINED_ROWS // train.batch_size)
         while parts:
@@ -80,9 +80,9 @@ class PipelinedGradients(SummedGradients):
     cross_splits = False
 
     def batches_per_push(self, done: int) -> int:
-        """A call costs about as much as a small net's step, so a long pass merges more and more.
+        """A call costs about as much as a small net's step, so a push holds more batches as a pass goes on.
 
-        Its first batches go one by one, since they have most to teach. A short pass has no others.
+        The first batches are pushed one by one, since the model learns most from them.
         """
         train = self.config.train
         if train.merge_steps or train.accumulate > 1:

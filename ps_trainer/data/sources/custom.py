@@ -23,7 +23,7 @@ from ps_trainer.storage import describe, redact
 
 @contextmanager
 def piped(file: DataFile, data: Dataset) -> Iterator[BinaryIO]:
-    """Streams what `data.command` prints. If the command fails, the stream raises in place of ending."""
+    """Streams what `data.command` prints. If the command fails, the stream raises instead of ending."""
     command = data.command or ()
     with local_copy(file, data) as path, open(path, "rb") as content, tempfile.TemporaryFile() as errors:
         try:

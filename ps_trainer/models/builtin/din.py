@@ -1,4 +1,4 @@
-"""The Deep Interest Network: attention picks from a history of ids those that bear on the target."""
+"""The Deep Interest Network: attention weights a history of ids by their relevance to the target."""
 
 from collections.abc import Sequence
 
@@ -41,7 +41,7 @@ class DIN(nn.Module):
 
 
 class Attention(nn.Module):
-    """A weighted sum of the history. The weights need not add up to 1, so it tells how strong a match is."""
+    """A weighted sum of the history. The weights are not normalised, so the sum shows a match's strength."""
 
     def __init__(self, dim: int, hidden: Sequence[int]) -> None:
         super().__init__()

@@ -38,7 +38,7 @@ class ESMM(nn.Module):
         not_both = torch.logaddexp(logsigmoid(-first), logsigmoid(first) + logsigmoid(-second))
         of_click = binary_cross_entropy_with_logits(first, clicked, reduction="none")
         of_both = -bought * both - (1 - bought) * not_both
-        # The second column counts only in rows with a click, so the first takes that loss in the others.
+        # The trainer drops the second column in rows without a click, so there `of_both` goes in the first.
         return torch.stack([of_click + (1 - clicked) * of_both, of_both], dim=1)
 
 

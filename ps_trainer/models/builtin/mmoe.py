@@ -30,8 +30,8 @@ class MMoE(nn.Module):
     def forward(self, batch: Batch) -> Tensor:
         recent, shift = self.stats(batch)
         shared = self.bottom(self.standardize(batch.dense), batch.pooled, shift)
-        opinions = [expert(shared) for expert in self.experts]
+        outputs = [expert(shared) for expert in self.experts]
         # The heads also see the shared layer, through which a new model learns sooner.
-        mixtures = [torch.cat([shared, gate(shared, opinions)], dim=1) for gate in self.gates]
+        mixtures = [torch.cat([shared, gate(shared, outputs)], dim=1) for gate in self.gates]
         logits = [head(mixture) for head, mixture in zip(self.heads, mixtures, strict=True)]
         return torch.cat(logits, dim=1) + recent

@@ -11,7 +11,7 @@ from ps_trainer.models.layers import Gate, Standardize, StatsTerms, Tower, perce
 
 
 class PLE(nn.Module):
-    """`levels` has the width of each level's experts. `own` and `shared` say how many of them it has."""
+    """`levels` has the width of each level's experts. A level has `own` for each label, and `shared` more."""
 
     def __init__(
         self,

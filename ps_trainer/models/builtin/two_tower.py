@@ -43,7 +43,9 @@ class _Net(nn.Module):
         ):
             owners = [name for name, size in sizes.items() for _ in range(size)]
             columns = [at for at, name in enumerate(owners) if name in own]
-            if kind == "stats":  # each feature's last is the error of its scores, which here are no rates
+            if (
+                kind == "stats"
+            ):  # drops each feature's last stat, the residual, since scores here are no rates
                 columns = [at for at in columns if (at + 1) % sizes[owners[at]]]
             self.register_buffer(
                 f"{kind}_columns", torch.tensor(columns, dtype=torch.int64), persistent=False

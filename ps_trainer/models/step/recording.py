@@ -1,6 +1,6 @@
 """Records the operators that torch runs, as calls that repeat them in the same memory.
 
-Since every tensor keeps its place, a view needs no call at all, and nothing is allocated again.
+Since every tensor keeps its address, a view needs no call at all, and nothing is allocated again.
 """
 
 from collections.abc import Callable
@@ -26,11 +26,11 @@ _TAKES_LISTS = (torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor)
 
 
 class Unrepeatable(Exception):
-    """Says what the code does that a recording would not repeat."""
+    """The code does something that a recording cannot repeat. The message says what."""
 
 
 def record(function: Callable[[], Any]) -> tuple[Any, list[RecordedOp]]:
-    """The function's result, and calls that fill its tensors anew from those that it read."""
+    """Returns the function's result, and the calls that recompute it in place from the same inputs."""
     with _StayingInTorch(), _Recorder() as recorder:
         return function(), recorder.calls
 
@@ -50,7 +50,7 @@ class _Recorder(TorchDispatchMode):
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
-        return False  # to skip it, torch would import it, which takes seconds
+        return False  # to skip dynamo, torch would import it, which takes seconds
 
     def __torch_dispatch__(self, op: OpOverload, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if _DEPENDS_ON_VALUES.intersection(op.tags) and not _indexes_by_number(op, args):
@@ -69,7 +69,7 @@ class _Recorder(TorchDispatchMode):
 
 
 def _indexes_by_number(op: OpOverload, args: Any) -> bool:
-    """torch marks all indexing as depending on values, but only that by a mask does."""
+    """torch marks all indexing as depending on values, but only indexing by a mask does."""
     return op is aten.index.Tensor and all(each is None or each.dtype == torch.int64 for each in args[1])
 
 
