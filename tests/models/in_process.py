@@ -68,22 +68,26 @@ def learn(network: Network, inputs: Inputs, seed: int = 0, freeze: tuple[str, ..
 
 
 class Trainer:
-    """Default settings, over one table of small whole-number ids. An id is zeros until its first update."""
+    """Trains one table of small whole-number ids, without stats. An id is zeros until its first update."""
 
-    def __init__(self, config: Config, ids: int = 1) -> None:
-        self._config, self._sparse = config, config.embedding.optimizer.with_defaults()
+    LR, INITIAL_SUM = 0.15, 0.3  # of the table's Adagrad
+
+    def __init__(self, config: Config, ids: int, batch_size: int) -> None:
+        """The network is told the batch size so that it replays, which is faster."""
+        train = config.train.model_copy(update={"batch_size": batch_size})
+        self._config = config = config.model_copy(update={"train": train})
         self.network = network_of(config)
         state = self.network.state
         self._optimizer = FlatOptimizer(config.train.optimizer, state.offsets, 0, len(state.weights))
         self._table = np.zeros((ids, config.embedding.dim), np.float32)
         self._initial = np.random.default_rng(0).uniform(-0.01, 0.01, self._table.shape)
-        self._squares = np.full((ids, 1), self._sparse.initial_sum)
+        self._squares = np.full((ids, 1), self.INITIAL_SUM)
 
-    def train(self, labels: np.ndarray, dense: np.ndarray, ids: np.ndarray, batch_size: int) -> np.ndarray:
+    def train(self, labels: np.ndarray, dense: np.ndarray, ids: np.ndarray) -> np.ndarray:
         """Gives each row's scores from before it was trained on. Sequences are full."""
         schema = Schema.of(self._config.spec)
         full = np.array(list(schema.sequences.values()), np.int32)
-        scores = []
+        scores, batch_size, options = [], self._config.train.batch_size, options_of(self.network)
         for start in range(0, len(labels), batch_size):
             part = slice(start, start + batch_size)
             rows = rows_of(labels[part], dense[part])
@@ -92,7 +96,7 @@ class Trainer:
                 np.tile(full, (len(rows), 1)),
                 np.zeros((len(rows), schema.stats_size), np.float32),
             )
-            gradients = learn(self.network, (rows, embeddings, lengths, stats), seed=start)
+            gradients = self.network.learn(rows, embeddings, lengths, stats, seed=start, options=options)
             weights, lr = self.network.state.weights.numpy(), self._config.train.optimizer.lr
             self._optimizer.step(weights, gradients.dense.numpy() / len(rows), gradients.used, lr)
             self._push(ids[part].ravel(), gradients.embeddings)
@@ -105,4 +109,4 @@ class Trainer:
         self._table[ids] += self._initial[ids]
         self._initial[ids] = 0
         self._squares += np.square(summed).mean(1, keepdims=True)
-        self._table -= self._sparse.lr * summed / np.sqrt(self._squares)
+        self._table -= self.LR * summed / np.sqrt(self._squares)

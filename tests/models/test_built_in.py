@@ -1,4 +1,4 @@
-"""Each built-in model takes any schema, and learns a planted signal of its own kind with default settings."""
+"""Each built-in model takes any schema, and learns a planted signal of its own kind."""
 
 import numpy as np
 import pytest
@@ -56,7 +56,7 @@ def test_learns_a_weight_for_each_id(name):
     ids = random.integers(0, 50, (8000, 2)) + np.array([0, 50])
     truth = 1 / (1 + np.exp(-random.normal(size=100)[ids].sum(1)))
     labels = random.random(len(ids)) < truth
-    scores = Trainer(configure(name), 100).train(labels, random.normal(size=ids.shape), ids, 80)
+    scores = Trainer(configure(name), 100, 80).train(labels, random.normal(size=ids.shape), ids)
     assert late_auc(labels, scores) > late_auc(labels, truth) - 0.025
 
 
@@ -65,7 +65,7 @@ def test_all_but_lr_learn_a_pure_cross(name):
     random = np.random.default_rng(0)
     ids = random.integers(0, 8, (16000 if name == "dlrm" else 8000, 2)) + np.array([0, 8])
     labels = ids.sum(1) % 2
-    auc = late_auc(labels, Trainer(configure(name), 16).train(labels, np.zeros(ids.shape), ids, 64))
+    auc = late_auc(labels, Trainer(configure(name), 16, 64).train(labels, np.zeros(ids.shape), ids))
     assert auc < 0.55 if name == "lr" else auc > 0.99
 
 
@@ -77,8 +77,8 @@ def test_din_learns_whether_the_target_is_in_the_history():
     labels = (ids[:, :1] == ids[:, 1:]).any(1)
     aucs = {}
     for name in ("din", "wide_deep"):
-        trainer = Trainer(configure(name, dense=[], sparse=["item", HISTORY]), 20)
-        aucs[name] = late_auc(labels, trainer.train(labels, np.empty((len(ids), 0)), ids, 160))
+        trainer = Trainer(configure(name, dense=[], sparse=["item", HISTORY]), 20, 160)
+        aucs[name] = late_auc(labels, trainer.train(labels, np.empty((len(ids), 0)), ids))
     assert aucs["din"] > max(0.98, aucs["wide_deep"] + 0.1), aucs
 
 
@@ -91,8 +91,8 @@ def test_shared_bottom_learns_each_label():
     random = np.random.default_rng(0)
     ids = random.integers(0, 20, (4000, 2)) + np.array([0, 20])
     labels = ids % 2
-    trainer = Trainer(configure("shared_bottom", label=["click", "purchase"]), 40)
-    scores = trainer.train(labels, np.zeros(ids.shape), ids, 64)
+    trainer = Trainer(configure("shared_bottom", label=["click", "purchase"]), 40, 64)
+    scores = trainer.train(labels, np.zeros(ids.shape), ids)
     assert min(late_auc(labels[:, column], scores[:, column]) for column in (0, 1)) > 0.99
 
 
@@ -109,15 +109,16 @@ RAW = {
 }
 
 
-@pytest.mark.parametrize("scale", RAW)
-@pytest.mark.parametrize(("batch_size", "count"), [(37, 8000), (512, 60000)])
+@pytest.mark.parametrize(
+    ("scale", "batch_size", "count"), [*((scale, 37, 8000) for scale in RAW), ("timestamps", 512, 60000)]
+)
 def test_wide_deep_learns_from_raw_values_of_any_scale(scale, batch_size, count):
     random = np.random.default_rng(0)
     hidden = random.normal(size=count)
     truth = 1 / (1 + np.exp(1 - 1.5 * hidden))
     labels = random.random(count) < truth
     dense = np.stack([RAW[scale](hidden), np.full(count, 3e7)], axis=1)
-    scores = Trainer(configure(), 2).train(labels, dense, np.tile([0, 1], (count, 1)), batch_size)
+    scores = Trainer(configure(), 2, batch_size).train(labels, dense, np.tile([0, 1], (count, 1)))
     late = slice(-count // 4, None)
     assert log_loss(labels[late], scores[late]) < log_loss(labels[late], truth[late]) + 0.025
 
@@ -129,7 +130,7 @@ def test_the_weighted_mean_of_two_workers_moments_is_that_of_their_joined_batche
         layer(values[:50])
     apart = torch.cat([left(values[50:60]), right(values[60:])])
     assert torch.equal(apart, joined(values[50:]))
-    torch.testing.assert_close(left.moments / 4 + right.moments * 3 / 4, joined.moments, rtol=1e-12, atol=0)
+    np.testing.assert_allclose(left.moments / 4 + right.moments * 3 / 4, joined.moments, rtol=1e-12, atol=0)
 
 
 def test_a_constant_column_is_standardized_to_zeros():

@@ -81,7 +81,12 @@ def test_a_built_in_model_scores_alike_by_its_class_and_by_its_program(tmp_path,
         "shared_bottom": {"label": ["click", "buy"], "dense": []},
         "fm": {"sparse": []},
         "esmm": {"label": CHAIN},
-        "ple": {"label": ["click", {"name": "seconds", "loss": "squared"}]},
+        "mmoe": {"args": {"experts": 2}},
+        "ple": {
+            "label": ["click", {"name": "seconds", "loss": "squared"}],
+            "args": {"levels": [4], "shared": 1},
+        },
+        "dcn_v2": {"args": {"cross_layers": 1}},
         "two_tower": {"args": {"towers": {"user": ["user", "age"], "item": ["item"]}}},
     }
     config = configure(name, **settings.get(name, {}))

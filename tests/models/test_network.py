@@ -38,7 +38,7 @@ LOSSES = {
 
 
 def assert_agrees_with_plain_torch(config, loss, count=50):
-    network, model = network_of(config), build_model(config.spec)
+    network, model = network_of(config), build_model(config.spec, scale_labels=False)
     for seed in range(3):  # the later batches are scaled by the moments of the earlier ones
         rows, embeddings, lengths, stats = inputs = random_inputs(config, count, seed)
         rows.dense *= 1000
@@ -50,12 +50,13 @@ def assert_agrees_with_plain_torch(config, loss, count=50):
         logits = model(Batch(Schema.of(config.spec), *tensors, ""))
         total = (loss(logits, torch.tensor(rows.labels)).sum(1) * torch.tensor(rows.weights)).sum()
         sparse, *dense = torch.autograd.grad(total, [leaf, *model.parameters()])
-        scores = logits if config.train.regression else logits.sigmoid()
+        scores = logits if config.spec.data.regressions[0] else logits.sigmoid()
         np.testing.assert_allclose(gradients.scores, scores.detach(), atol=1e-6)
         np.testing.assert_allclose(gradients.embeddings, sparse, atol=1e-5)
         np.testing.assert_allclose(gradients.dense, torch.cat([each.ravel() for each in dense]), 1e-4, 1e-4)
         for name, value in network.state.state_dict().items():
-            np.testing.assert_allclose(value, model.state_dict()[name], rtol=1e-12)
+            if name != "label_scale.batches":  # only the network updates the label scale
+                np.testing.assert_allclose(value, model.state_dict()[name], rtol=1e-12)
 
 
 @pytest.mark.parametrize("loss", LOSSES)

@@ -45,6 +45,9 @@ LINEAR = """
 """
 
 
+UNSCALED = {"loss": "squared", "scale_labels": False}
+
+
 def linear(folder, output="logits", loss=None, **settings):
     method = f"\n        def loss(self, logits, labels):\n            return {loss}\n" if loss else ""
     return configure(write_model_file(folder, LINEAR.format(output=output) + method), **settings)
@@ -113,7 +116,7 @@ def test_a_models_own_loss_takes_the_place_of_the_configured_one(tmp_path, reduc
     if reduction == "none":
         inputs[0].weights = np.arange(6, dtype=np.float32)
     found = learn(network_of(own), inputs)
-    expected = learn(network_of(linear(tmp_path, train={"loss": "squared"})), inputs)
+    expected = learn(network_of(linear(tmp_path, train=UNSCALED)), inputs)
     np.testing.assert_allclose(found.dense, expected.dense, atol=1e-5)
 
 
@@ -155,7 +158,7 @@ def test_a_model_imports_its_own_server_and_worker_and_ours_stay(tmp_path):
     (tmp_path / "server.py").write_text("FACTOR = 2")
     (tmp_path / "worker.py").write_text("raise SystemExit('never imported')")
     code = "\n    from server import FACTOR" + LINEAR.format(output="logits * 0 + FACTOR")
-    config, path = configure(write_model_file(tmp_path, code), train={"loss": "squared"}), list(sys.path)
+    config, path = configure(write_model_file(tmp_path, code), train=UNSCALED), list(sys.path)
     assert learn(network_of(config), random_inputs(config, 2)).scores.tolist() == [[2], [2]]
     assert sys.modules["server"] is server
     assert sys.path == path

@@ -38,7 +38,7 @@ def test_only_async_merges_more_as_a_pass_goes_on(site, settings, rows_before, d
 
 def test_no_push_reaches_across_the_position_of_a_server(site):
     site.write_pass(0, 12 * 32)
-    data = load(site.write_config()).data
+    data = load(site.write_config()).dataset
     (split,) = cut(list_files(str(site.partition(0)), data), data)
     taken_over = [Assignment(0, split, position=2, cuts=(2, 5))]
     chunks = read_chunks(Reader(data, batch_size=32), taken_over, lambda _: 4, cross_splits=False, limit=None)

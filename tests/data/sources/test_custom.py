@@ -70,7 +70,7 @@ def test_a_script_is_found_beside_the_config(tmp_path):
         "{output: out, passes: {days: 20240101+1}, data: {path: '%Y%m%d%H', label: y, sparse: a, "
         f"command: ['{sys.executable}', parse.py]}}}}"
     )
-    assert read(tmp_path / "part", load(tmp_path / "job.yaml").data).rows == [Row(1, [], [[5]])]
+    assert read(tmp_path / "part", load(tmp_path / "job.yaml").dataset).rows == [Row(1, [], [[5]])]
 
 
 @pytest.mark.parametrize(
