@@ -11,10 +11,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from numba import njit
 from numba.extending import register_jitable
 
 from ps_trainer.config.training import DenseOptimizer, RateSchedule
+from ps_trainer.kernels import inlined, kernel
 
 _SGD, _ADAGRAD, _ADAM, _ADAMW = range(4)
 _RULES = {"sgd": _SGD, "adagrad": _ADAGRAD, "adam": _ADAM, "adamw": _ADAMW}
@@ -130,12 +130,12 @@ def _adam(f: _Factors, sqrt: Callable, weight: Any, gradient: Any, mean: Any, sq
     return f.kept * weight - f.lr * mean / (sqrt(square) * f.correction + f.eps), mean, square
 
 
-@_also_compiled
+@inlined
 def _flushed(value: np.float32) -> np.float32:
     return np.float32(0) if abs(value) < _TINY else value
 
 
-@njit(nogil=True, cache=True, error_model="numpy")
+@kernel
 def _step(
     rule: int,
     all_weights: np.ndarray,

@@ -1,7 +1,8 @@
 """The losses that compare the rows of a group with each other. Each function returns a gradient."""
 
 import numpy as np
-from numba import njit
+
+from ps_trainer.kernels import allocating_kernel
 
 
 def softmax_gradient(
@@ -19,7 +20,7 @@ def softmax_gradient(
     return by_group(np.add, weights * labels) * shares - weights * labels
 
 
-@njit(nogil=True, cache=True, error_model="numpy")
+@allocating_kernel
 def pairwise_gradient(
     logits: np.ndarray, labels: np.ndarray, weights: np.ndarray, starts: np.ndarray
 ) -> np.ndarray:
