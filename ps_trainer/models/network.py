@@ -22,7 +22,7 @@ from ps_trainer.models.objectives.base import LossInputs, Retrieval
 from ps_trainer.models.scores import to_logits, to_scores
 from ps_trainer.models.step.autograd import Autograd, Inputs
 from ps_trainer.models.step.recording import Unrepeatable
-from ps_trainer.models.step.replay import Replay
+from ps_trainer.models.step.replay import Replay, is_replayable
 from ps_trainer.strategies import STRATEGIES
 
 CPU = torch.device("cpu")
@@ -62,9 +62,11 @@ class Network:
         self._label_scale = model.get_submodule(label_scale.NAME) if any(self._regressions) else None
         self._mode = ""
         self.state = DenseState(self._model)
-        self._may_replay = config.train.replay and device == CPU and not self._batch_norms
+        self._may_replay = (
+            config.train.replay and is_replayable(model) and device == CPU and not self._batch_norms
+        )
         self._replays: dict[tuple[int, StepOptions], Replay | None] = {}  # by the number of rows
-        self.why_no_replay: str | None = None
+        self.why_no_replay: str | None = None  # set only if a replayable model's recording has failed
 
     def score(
         self, dense: np.ndarray, embeddings: np.ndarray, lengths: np.ndarray, stats: np.ndarray

@@ -154,7 +154,7 @@ class NextSplit(NamedTuple):  # -> Assignment, or None if there are no more
 class WorkDone(NamedTuple):
     seconds: float
     bytes_sent: int  # in both directions
-    why_no_replay: str | None = None  # what the model does that keeps it from being replayed
+    why_no_replay: str | None = None  # why the recording of a model that is declared replayable has failed
 
 
 # Between the pass loop and the servers

@@ -1,8 +1,11 @@
-"""A replayed batch gets what autograd would give it. A model that a recording would miss is not replayed."""
+"""A replayed batch gets what autograd would give it. Only a model that declares it is replayed."""
+
+import inspect
 
 import numpy as np
 import pytest
 
+from ps_trainer.models.builtin import BUILT_IN
 from tests.jobs import faults
 from tests.models.in_process import (
     HISTORY,
@@ -17,18 +20,12 @@ from tests.models.in_process import (
 
 ROWS = 24
 NET = """
-import itertools, random
-from functools import partial
-import numpy as np
+import itertools
 import torch.nn.functional as F
 
-CALLS = []
-
-def hidden_counter():
-    calls = itertools.count(1)
-    return lambda: next(calls)
-
 class Net(nn.Module):
+    replayable = True
+
     def __init__(self, schema):
         super().__init__()
         self.first, self.out = nn.Linear(schema.width, 8), nn.Linear(8, 1)
@@ -36,9 +33,7 @@ class Net(nn.Module):
         self.conv = nn.Conv1d(1, 1, 3, padding=1)
         self.gru, self.lstm, self.table = nn.GRU(4, 4), nn.LSTM(4, 4), nn.Embedding(5, 8)
         self.attention, self.sparse = nn.MultiheadAttention(4, 2), nn.Embedding(5, 8, sparse=True)
-        self.calls, self.plain, self.rng = 0, torch.zeros(1), np.random.default_rng(0)
-        self.count, self.hidden = partial(next, itertools.count()), hidden_counter()
-        self.register_buffer("unsaved", torch.zeros(1), persistent=False)
+        self.calls = itertools.count(1)
         self.register_buffer("seen", torch.zeros(1))
 
     def forward(self, batch):
@@ -63,22 +58,34 @@ REPLAYED = {
 REFUSED = {
     "branch": ("x = x if batch.dense.sum() > 0 else -x", "branches on a tensor's values"),
     "mask": ("x = x + x[x > 0].sum()", "a shape that follows from them"),
-    "numpy": ("x = x * float(batch.dense.numpy().max() > 2)", "reads a tensor's values in Python"),
-    "list": ("x = x * (max(ids.tolist()) > 9)", "reads a tensor's values in Python"),
-    "counter": ("self.calls += 1; x = x * (self.calls > 2)", "changes self.calls"),
-    "global": ("CALLS.append(1)", "changes the global CALLS"),
-    "new buffer": ("self.seen = self.seen + 1", "changes self._buffers"),
-    "plain tensor": ("self.plain.add_(batch.dense.mean()); x = x * self.plain", "changes self.plain"),
-    "random": ("x = x * (random.random() < 2)", "changes the random numbers"),
-    "own generator": ("x = x * (self.rng.random() < 2)", "changes self.rng"),
-    "callable": ("x = x * (1 - self.count() / 1e6)", "changes self.count"),
-    "unsaved buffer": ("self.unsaved.data.add_(1)", "changes self._buffers"),
-    "tensors in a list": (
-        "x = x * torch.tensor([self.seen.add_(1)[0]])",
-        "reads a tensor's values in Python",
-    ),
+    "counter": ("x = x * next(self.calls)", "other results than its recording"),
     "sparse": ("x = x + self.sparse(ids)", "uses sparse tensors"),
 }
+
+
+SMALL = """
+{top}
+
+class Net(nn.Linear):
+    {declaration}
+
+    def __init__(self, schema):
+        super().__init__(schema.width, 1)
+
+    def forward(self, batch):
+        return super().forward(batch.embeddings) * {factor}
+"""
+COUNTER = """
+def counter():
+    calls = 0
+    def count():
+        nonlocal calls
+        calls += 1
+        return calls
+    return count
+
+count = counter()
+"""
 
 
 def assert_same_as_autograd(name, rows=ROWS, train=None, error=1e-5, **data):
@@ -146,34 +153,65 @@ def test_a_models_own_loss_is_replayed(tmp_path, reduction):
 
 
 @pytest.mark.parametrize("kind", REFUSED)
-def test_what_a_recording_would_miss_runs_step_by_step_and_the_trial_leaves_no_trace(tmp_path, kind):
+def test_a_model_whose_recording_fails_runs_step_by_step_and_the_trial_leaves_no_trace(tmp_path, kind):
     line, reason = REFUSED[kind]
-    assert reason in assert_same_as_autograd(write_model_file(tmp_path, NET.format(line=line))).why_no_replay
+    name = write_model_file(tmp_path, NET.format(line=line))
+    assert reason in assert_same_as_autograd(name).why_no_replay
 
 
-def test_state_that_cannot_be_seen_shows_in_the_comparison_with_autograd(tmp_path):
-    name = write_model_file(tmp_path, NET.format(line="x = x * self.hidden()"))
-    config = configure(name, train={"batch_size": ROWS})
+@pytest.mark.parametrize("top", [COUNTER, "from sibling import count"], ids=["closure", "sibling"])
+def test_a_users_model_runs_its_own_python_by_default(tmp_path, top):
+    """The factor is constant for five calls, so a recording would pass the comparison with autograd."""
+    (tmp_path / "sibling.py").write_text(COUNTER)
+    code = SMALL.format(top=top, declaration="", factor="max(count() - 4, 1)")
+    config = configure(write_model_file(tmp_path, code))
+    network, inputs = network_of(config), random_inputs(config, config.train.batch_size)
+    (rows, embeddings, *_), (*weights, bias) = inputs, network.state.weights.tolist()
+    for factor in (1, 1, 1, 1, 1, 2, 3):
+        scores = 1 / (1 + np.exp(-factor * (embeddings @ weights + bias)))
+        expected = factor * np.outer(scores - rows.labels[:, 0], weights)
+        np.testing.assert_allclose(learn(network, inputs).embeddings, expected, atol=1e-5)
+    assert not network.may_join(2, options_of(network))
+    assert network.why_no_replay is None
+
+
+def test_every_built_in_model_declares_replay_itself():
+    assert all(vars(model).get("replayable") for model in BUILT_IN.values())
+
+
+SUBCLASS = "from ps_trainer.models.builtin.wide_deep import WideDeep\nclass Net(WideDeep):\n    "
+
+
+@pytest.mark.parametrize(
+    ("code", "replay", "replayed"),
+    [
+        (SUBCLASS + "pass", True, False),
+        (SUBCLASS + "replayable = True", True, True),
+        (SUBCLASS + "replayable = True", False, False),
+        (inspect.getsource(inspect.getmodule(BUILT_IN["wide_deep"])) + "Net = WideDeep", True, True),
+    ],
+    ids=["subclass", "declared subclass", "turned off", "copied file"],
+)
+def test_the_declaration_is_copied_but_not_inherited(tmp_path, code, replay, replayed):
+    config = configure(write_model_file(tmp_path, code), train={"batch_size": ROWS, "replay": replay})
     learn(network := network_of(config), random_inputs(config, ROWS))
-    assert "other results than its recording" in network.why_no_replay
+    assert is_replayed(network) == replayed
 
 
-def test_the_job_and_check_say_once_why_a_model_is_not_replayed(site):
-    site.settings["model.name"] = write_model_file(site.folder, NET.format(line=REFUSED["counter"][0]))
+def test_the_job_and_check_say_once_why_a_declared_model_is_not_replayed(site):
+    code = SMALL.format(top=COUNTER, declaration="replayable = True", factor="count()")
+    site.settings["model.name"] = write_model_file(site.folder, code)
     site.write_days(1, 100)
     for console in (site.command("check", site.write_config()), site.train()):
-        assert " ".join(console.split()).count("which is slower, since it changes self.calls in Python") == 1
+        assert " ".join(console.split()).count("which is slower, since it gives other results") == 1
 
 
 def test_joined_batches_learn_what_single_ones_do_and_a_bad_one_is_left_out_alone(sites, tmp_path):
     def spoil(columns):
         columns["price"][40] = -1
 
-    name, states, sizes = (
-        write_model_file(tmp_path, NET.format(line="x = x + (batch.dense + 1).log()")),
-        [],
-        [],
-    )
+    code = SMALL.format(top="", declaration="replayable = True", factor="(batch.dense + 1).log()")
+    name, states, sizes = write_model_file(tmp_path, code), [], []
 
     def note_sizes():
         def around(original, network, rows, *args, **kwargs):

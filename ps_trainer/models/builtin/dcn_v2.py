@@ -11,6 +11,8 @@ from ps_trainer.models.linear import Linear
 
 
 class DCNv2(nn.Module):
+    replayable = True
+
     def __init__(
         self, schema: Schema, cross_layers: int = 2, hidden: Sequence[int] = (64,), dropout: float = 0.0
     ) -> None:

@@ -10,6 +10,8 @@ from ps_trainer.models.layers import SecondOrder
 
 
 class DeepFM(WideDeep):
+    replayable = True
+
     def __init__(self, schema: Schema, hidden: Sequence[int] = (64,), dropout: float = 0.0) -> None:
         super().__init__(schema, hidden, dropout)
         self.pairs = SecondOrder()

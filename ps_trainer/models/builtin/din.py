@@ -13,6 +13,8 @@ from ps_trainer.models.layers import FirstOrder, Standardize, StatsTerms, Tower,
 class DIN(nn.Module):
     """A history is a sequence that has a target: the first pooled feature with the same table."""
 
+    replayable = True
+
     def __init__(
         self,
         schema: Schema,

@@ -10,6 +10,7 @@ from ps_trainer.models.layers import FirstOrder, Standardize, StatsTerms, Tower,
 
 
 class DLRM(nn.Module):
+    replayable = True
     pairs: Tensor
 
     def __init__(

@@ -15,6 +15,8 @@ from ps_trainer.spec import LabelSpec
 class ESMM(nn.Module):
     """Scores P(click) and P(purchase | click), with a net for each over the same embeddings."""
 
+    replayable = True
+
     def __init__(self, schema: Schema, hidden: Sequence[int] = (64,), dropout: float = 0.0) -> None:
         super().__init__()
         self.standardize = Standardize(schema.dense_size)

@@ -8,6 +8,8 @@ from ps_trainer.models.layers import SecondOrder
 
 
 class FactorizationMachine(LogisticRegression):
+    replayable = True
+
     def __init__(self, schema: Schema) -> None:
         super().__init__(schema)
         self.pairs = SecondOrder()

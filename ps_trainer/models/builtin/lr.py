@@ -7,6 +7,8 @@ from ps_trainer.models.layers import FirstOrder, Standardize, StatsTerms, zero_l
 
 
 class LogisticRegression(nn.Module):
+    replayable = True
+
     def __init__(self, schema: Schema) -> None:
         super().__init__()
         self.standardize = Standardize(schema.dense_size)

@@ -10,6 +10,8 @@ from ps_trainer.models.layers import Gate, Standardize, StatsTerms, Tower, perce
 
 
 class MMoE(nn.Module):
+    replayable = True
+
     def __init__(
         self,
         schema: Schema,

@@ -13,6 +13,8 @@ from ps_trainer.models.layers import Gate, Standardize, StatsTerms, Tower, perce
 class PLE(nn.Module):
     """`levels` has the width of each level's experts. A level has `own` for each label, and `shared` more."""
 
+    replayable = True
+
     def __init__(
         self,
         schema: Schema,

@@ -10,6 +10,8 @@ from ps_trainer.models.layers import Standardize, StatsTerms, Tower, perceptron
 
 
 class SharedBottom(nn.Module):
+    replayable = True
+
     def __init__(
         self, schema: Schema, hidden: Sequence[int] = (64,), head: Sequence[int] = (32,), dropout: float = 0.0
     ) -> None:

@@ -11,6 +11,8 @@ from ps_trainer.models.linear import Linear
 
 
 class TwoTower(Towers):
+    replayable = True
+
     def __init__(
         self,
         schema: Schema,

@@ -9,6 +9,8 @@ from ps_trainer.models.layers import FirstOrder, Standardize, StatsTerms, Tower
 
 
 class WideDeep(nn.Module):
+    replayable = True
+
     def __init__(self, schema: Schema, hidden: Sequence[int] = (64,), dropout: float = 0.0) -> None:
         super().__init__()
         self.standardize = Standardize(schema.dense_size)

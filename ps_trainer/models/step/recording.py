@@ -11,7 +11,6 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch._ops import OpOverload
-from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
@@ -21,8 +20,6 @@ RecordedOp = Callable[[], object]
 _LARGE_PRODUCT = 2_000_000  # multiplications
 _DEPENDS_ON_VALUES = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 _COPIES = (aten.clone.default, aten._to_copy.default)
-_LEAVES_TORCH = (Tensor.numpy, Tensor.tolist, Tensor.__array__, Tensor.__dlpack__, Tensor.__repr__)
-_TAKES_LISTS = (torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor)
 
 
 class Unrepeatable(Exception):
@@ -31,16 +28,8 @@ class Unrepeatable(Exception):
 
 def record(function: Callable[[], Any]) -> tuple[Any, list[RecordedOp]]:
     """Returns the function's result, and the calls that recompute it in place from the same inputs."""
-    with _StayingInTorch(), _Recorder() as recorder:
+    with _Recorder() as recorder:
         return function(), recorder.calls
-
-
-class _StayingInTorch(TorchFunctionMode):
-    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        lists = [each for each in args if isinstance(each, list | tuple)] if function in _TAKES_LISTS else []
-        if function in _LEAVES_TORCH or any(isinstance(each, Tensor) for each in tree_leaves(lists)):
-            raise Unrepeatable(f"reads a tensor's values in Python ({function.__name__})")
-        return function(*args, **kwargs or {})
 
 
 class _Recorder(TorchDispatchMode):
