@@ -1,9 +1,11 @@
 """A cached kernel is compiled again when anything that it uses has changed, and only then."""
 
+import ast
 import os
 import subprocess
 import sys
 
+PACKAGES = "ps_trainer", "server", "worker", "passes"
 FILES = {
     "__init__.py": "",
     "constants.py": "BASE = 1\nSTEP = 5\n",
@@ -45,3 +47,14 @@ def test_a_change_in_another_file_renews_the_kernels_that_use_it_and_no_others(t
     (package / "constants.py").write_text(FILES["constants.py"].replace("BASE = 1", "BASE = 3"))
     (package / "shared.py").write_text(FILES["shared.py"].replace("2 * x", "7 * x"))
     assert run() == ["31 compiled", "7 compiled", "6 cached"]
+
+
+def test_no_other_module_compiles_with_numba_itself(request):
+    compilers = {"jit", "njit", "vectorize", "guvectorize", "cfunc", "jitclass", "register_jitable"}
+    root, found = request.config.rootpath, []
+    for path in (each for package in PACKAGES for each in (root / package).rglob("*.py")):
+        if "numba" in (source := path.read_text()):
+            nodes = ast.walk(ast.parse(source))
+            if compilers & {getattr(node, "attr", None) or getattr(node, "name", None) for node in nodes}:
+                found.append(str(path.relative_to(root)))
+    assert found == ["ps_trainer/kernels.py"]
