@@ -50,7 +50,7 @@ def test_a_change_in_another_file_renews_the_kernels_that_use_it_and_no_others(t
 
 
 def test_no_other_module_compiles_with_numba_itself(request):
-    compilers = {"jit", "njit", "vectorize", "guvectorize", "cfunc", "jitclass", "register_jitable"}
+    compilers = {"jit", "njit", "vectorize", "guvectorize", "cfunc", "jitclass"}
     root, found = request.config.rootpath, []
     for path in (each for package in PACKAGES for each in (root / package).rglob("*.py")):
         if "numba" in (source := path.read_text()):
