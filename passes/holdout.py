@@ -1,6 +1,8 @@
 """Keeps track of the best pass on held-out data, and of how many passes have followed it."""
 
+import json
 import logging
+import os
 from collections.abc import Callable
 from typing import Any
 
@@ -10,6 +12,7 @@ from ps_trainer.config import Config
 from ps_trainer.config.passes import HoldoutSettings
 from ps_trainer.data.splits import Split, cut
 from ps_trainer.errors import UserError
+from ps_trainer.store.record import checksum
 
 log = logging.getLogger("ps_trainer")
 
@@ -38,12 +41,20 @@ class HoldoutFiles:
                 if not self._have_changed(state):
                     return metrics
 
+    def forget_other_files(self, state: TrainerState) -> None:
+        """Forgets the best metric so far if it is about other files, since it cannot be compared then."""
+        files = [(os.path.basename(file.path), file.size, file.modified) for file in self._files]
+        digest = checksum(json.dumps(files).encode())
+        if state.holdout_digest not in (None, digest) and state.best_holdout:
+            state.best_holdout, state.passes_since_best = None, 0
+            log.info("holdout.path has changed, so the search for the best pass starts anew")
+        state.holdout_digest = digest
+
     def _have_changed(self, state: TrainerState) -> bool:
-        """Metrics on other rows cannot be compared, so the best one so far is then forgotten."""
         if (files := list_holdout(self._config)) == self._files:
             return False
-        self._files, self._splits, state.best_holdout, state.passes_since_best = files, None, None, 0
-        log.info("holdout.path has changed, so the search for the best pass starts anew")
+        self._files, self._splits = files, None
+        self.forget_other_files(state)
         return True
 
 

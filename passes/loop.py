@@ -7,15 +7,16 @@ from typing import NoReturn
 
 import numpy as np
 
-from passes import guard, holdout
+from passes import holdout
 from passes.commit import resume, saves
 from passes.commit.committer import Committer
 from passes.execution.cluster import Cluster
 from passes.execution.totals import TaskTotals
 from passes.execution.training import Training
+from passes.guarding import Guard
 from passes.inputs.partitions import Arrival, Partitions
 from passes.inputs.plan import Plan, plan_pass
-from passes.outcome import Outcome
+from passes.outcome import Outcome, reported_scorecard
 from passes.schedule import Due, due, passes_from
 from passes.state import PassProgress, TrainerState
 from ps_trainer.clock import Pass
@@ -55,7 +56,9 @@ class PassLoop:
         self._config, self._state, self._partitions, self._training = config, state, partitions, training
         self._committer, self._cluster, self._monitor = committer, cluster, monitor
         self._stopping = cluster.supervisor.stopping
+        self._guard = Guard(config, state, training, committer, cluster, monitor)
         self._holdout = holdout.HoldoutFiles(config)
+        self._holdout.forget_other_files(state)
         self._awaited: tuple[str, float] | None = None  # a wait for data that is not reported yet
 
     def run(self) -> None:
@@ -63,6 +66,7 @@ class PassLoop:
             self._run_passes()
         finally:  # whatever went wrong in a pass, the one before is still committed
             self._committer.finish()
+        self._guard.take_acceptance(at_once=True)
         # Verify the saved files while the servers can still rewrite them.
         self._committer.checker.check_all()
         self._repair()
@@ -74,10 +78,10 @@ class PassLoop:
                 break
             skipped = resume.skip_reason(self._committer.last, pass_)
             outcome = Outcome(pass_, due(self._config.passes, pass_), skipped)
-            trained = self._train(outcome, self._wait_for_data(outcome))
+            plan, trained = self._train(outcome, self._wait_for_data(outcome))
             self._await_save(outcome)
             self._watch_features(outcome, trained.totals)
-            self._guard(outcome, trained)
+            self._judge(outcome, plan, trained)
             self._end_pass(outcome, trained)
             self._score_holdout(outcome, trained.rows)
             self._commit(outcome, trained)
@@ -86,6 +90,7 @@ class PassLoop:
         if self._stopping.is_set():
             self._stop_between_passes()
         self._repair()
+        self._guard.take_acceptance(at_once=True)
         if outcome.skipped:
             self._state.partitions = self._partitions.leave_out(outcome.pass_, self._state.partitions)
             return Arrival([], [], {})
@@ -116,8 +121,9 @@ class PassLoop:
                 self._monitor.waiting(*self._awaited)
                 self._awaited = None
             self._repair()
+            self._guard.take_acceptance(at_once=False)
 
-    def _train(self, outcome: Outcome, arrival: Arrival) -> PassProgress:
+    def _train(self, outcome: Outcome, arrival: Arrival) -> tuple[Plan, PassProgress]:
         pass_, state = outcome.pass_, self._state
         try:
             with outcome.timing("train"):
@@ -135,7 +141,7 @@ class PassLoop:
             self._abandon(pass_, str(error))
             raise
         state.progress, state.steps = None, max(state.steps, progress.steps)
-        return progress
+        return plan, progress
 
     def _begin(self, plan: Plan) -> PassProgress:
         """Continues the pass of a provisional checkpoint, or begins a new one."""
@@ -167,21 +173,13 @@ class PassLoop:
             )
             self._monitor.event("warning", text, outcome.pass_)
 
-    def _guard(self, outcome: Outcome, trained: PassProgress) -> None:
-        pass_, rows, state = outcome.pass_, trained.rows, self._state
-        # A probe costs as much as a tiny pass, so a tiny pass gets one only if its weights may be saved.
-        may_save = any(outcome.due) or self._holdout
-        probes = may_save or state.guard.held or rows >= self._config.guard.min_rows
-        evidence = guard.Evidence(
-            rows=rows,
-            non_finite_rows=sum(phase.left_out["non_finite"] for phase in trained.phases),
-            finite_weights=not rows or all(self._cluster.ask_holders(IsFinite())),
-            before=trained.before,
-            after=self._training.probe(pass_) if probes else None,
+    def _judge(self, outcome: Outcome, plan: Plan, trained: PassProgress) -> None:
+        pass_, served = outcome.pass_, self._guard.score_served(plan)
+        outcome.scorecard = reported_scorecard(plan, trained, served)
+        action, reason, _ = self._guard.judge(
+            plan, trained, served, may_save=any(outcome.due) or bool(self._holdout)
         )
-        action, reason, state.guard, healthy = guard.judge(
-            self._config.guard, state.guard, evidence, state.rollbacks
-        )
+        outcome.unhealthy = reason
         if reason and action == "rollback":
             raise GoBack(f"{reason}; its {trained.totals.rows:,} rows are left out", leave_out=pass_)
         if reason and action == "stop":
@@ -190,18 +188,13 @@ class PassLoop:
                 f"the guard stopped the run at pass {pass_}: {reason}. Nothing of the pass was committed; "
                 f"mend its data, or {self._how_to_skip(pass_)}"
             )
-        if reason:
-            self._monitor.event("hold", reason, pass_)
-        # Only a healthy pass after the one that was left out shows that the trouble is over.
-        if healthy and resume.is_past_skips(self._committer.last, pass_):
-            state.rollbacks = 0
 
     def _end_pass(self, outcome: Outcome, trained: PassProgress) -> None:
         """Adds the pass's labels to the baseline. The servers settle the keys' stats, decay and evict."""
         pass_, state = outcome.pass_, self._state
         state.lr_factor *= resume.rate_cut(self._committer.last, pass_)
         state.baseline = state.baseline.after(np.sum([phase.label_sums for phase in trained.phases], axis=0))
-        state.finish(pass_, trained.totals.scorecard)
+        state.finish(pass_, outcome.scorecard or trained.totals.scorecard)
         outcome.usage = self._cluster.ask_servers(EndPass(pass_, state.baseline.passes))
 
     def _score_holdout(self, outcome: Outcome, trained_rows: int) -> None:

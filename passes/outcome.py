@@ -6,10 +6,13 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
+from passes.guard.verdict import Hold
+from passes.inputs.plan import Plan
 from passes.schedule import Due, is_closing
 from passes.state import PassProgress, TrainerState
 from ps_trainer.clock import Pass
 from ps_trainer.config import Config
+from ps_trainer.metrics.scorecard import Scorecard
 from ps_trainer.wire.messages import Usage
 
 
@@ -21,6 +24,8 @@ class Outcome:
     missing: list[str] = field(default_factory=list)
     usage: list[Usage] = field(default_factory=list)  # by server
     features: dict[str, dict[str, Any]] = field(default_factory=dict)
+    scorecard: Scorecard | None = None  # of the metrics that are reported
+    unhealthy: str | None = None  # what the guard found in this pass
     holdout: dict[str, Any] | None = None
     best: bool = False
     published: bool = False
@@ -35,7 +40,7 @@ class Outcome:
     def summary(self, config: Config, trained: PassProgress, state: TrainerState) -> dict[str, Any]:
         totals = trained.totals
         workers, threshold = range(totals.workers), config.monitor.threshold
-        closing = is_closing(config.passes, self.pass_)
+        closing, hold = is_closing(config.passes, self.pass_), state.guard.hold
         phases = {
             name: {"rows": each.rows, "left_out": dict(+each.left_out)}
             for name, each in zip(config.phases, trained.phases, strict=True)
@@ -46,7 +51,7 @@ class Outcome:
             "start": self.pass_.start,
             "end": self.pass_.end,
             "finished_at": time.time(),
-            **totals.scorecard.summary(threshold),
+            **(self.scorecard or totals.scorecard).summary(threshold),
             "rows": totals.rows,
             "bad_rows": totals.left_out["bad"],
             "left_out": dict(+totals.left_out),  # + drops counts of zero
@@ -69,12 +74,30 @@ class Outcome:
             },
             "steps": state.steps,
             "lr_factor": state.lr_factor,
-            "held": state.guard.held,
+            "unhealthy": self.unhealthy,
+            "held": hold and _explain(hold),
+            "acceptable": bool(hold and hold.acceptable),
             "seen_before": self.pass_.start < state.seen_until,
             "features": self.features,
             "holdout": self.holdout,
             "day_metrics": state.day_scorecard.summary(threshold) if closing else None,
         }
+
+
+def reported_scorecard(plan: Plan, trained: PassProgress, served: dict[str, Scorecard]) -> Scorecard:
+    """By default that of the model that was served when the pass began, on the first phase's sample."""
+    whole, first = trained.totals.scorecard, plan.phases[0]
+    if plan.config.train.score != "served" or not (sample := served.get(first.name) or trained.sample):
+        return whole
+    if sum(split.size * split.share for split in first.sample) < sum(split.size for split in first.splits):
+        sample.scale_to(whole)
+    return sample
+
+
+def _explain(hold: Hold) -> str:
+    if hold.recovering:
+        return f"the model is still worse than the served one, after this: {hold.reason}"
+    return hold.reason + "; if that is real, run `ps-trainer accept`" * hold.acceptable
 
 
 def _spread(values: list[float]) -> dict[str, float]:

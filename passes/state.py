@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from passes.execution.totals import TaskTotals
-from passes.guard import GuardState
+from passes.guard.verdict import GuardState
 from passes.inputs.late import TrainedPartitions
 from ps_trainer.clock import Pass
 from ps_trainer.metrics.drift import FeatureHistory
@@ -19,7 +19,9 @@ class PassProgress:
 
     totals: TaskTotals  # of the first phase
     plan_digest: str = ""  # set once the pass has a provisional checkpoint
-    before: dict[str, Any] | None = None  # the metrics of its rows under its starting weights
+    # By phase and label: the metrics of a sample of its rows under the pass's starting weights.
+    before: dict[str, dict[str, Any]] = field(default_factory=dict)
+    sample: Scorecard | None = None  # all that was measured on the first phase's sample
     prediction_files: int = 0
     later: dict[str, TaskTotals] = field(default_factory=dict)  # of the other phases that have begun
 
@@ -48,6 +50,7 @@ class TrainerState:
     guard: GuardState = field(default_factory=GuardState)
     best_holdout: dict[str, Any] | None = None
     passes_since_best: int = 0
+    holdout_digest: str | None = None  # of the held-out files that the two above are about
     seen_until: int = 0  # the minute up to which the warm start's source was trained
     progress: PassProgress | None = None
     partitions: TrainedPartitions = field(default_factory=dict)  # those whose late files are still trained

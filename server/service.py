@@ -67,7 +67,7 @@ class Server:
         if request.warm and self._config.warm_start:
             output, _ = locate(self._config.warm_start, self._config.storage_options)
         if request.checkpoint:
-            self._shard.sparse.load(output, request.checkpoint)
+            self._shard.sparse.load(output, request.checkpoint, request.reset, request.relabelled)
             minute = max(minute, request.checkpoint.pass_.end)
         for feature in self._config.data.sparse:
             if feature.name in request.pretrained:

@@ -1,6 +1,6 @@
 """One server's share of the embedding tables: what a pull reads, a push changes and a save writes."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -67,13 +67,13 @@ class SparseShard:
             return found
         return self.find([each.keys for each in found])
 
-    def end_pass(self, pass_: Pass, passes: int) -> int:
+    def end_pass(self, pass_: Pass, passes: float) -> int:
         """Settles the stats, decays and evicts. Returns the number of evicted keys."""
         self.tables.settle_stats(passes)
         return (self.tables.end_day(pass_.day_number) if pass_.ends_day else 0) + self.tables.enforce_cap()
 
-    def load(self, output: Output, checkpoint: Ref) -> int:
-        return load_rows(output, read_chain(output, checkpoint), self.tables)
+    def load(self, output: Output, checkpoint: Ref, reset: Sequence[str], relabelled: bool) -> int:
+        return load_rows(output, read_chain(output, checkpoint), self.tables, reset, relabelled)
 
     def capture(self, output: Output, request: Save) -> Callable[[], list[FileInfo]]:
         """Returns a function that writes the keys as they are now, from any thread, while pushes go on."""

@@ -1,4 +1,4 @@
-"""Lowers the default learning rates of the tables for rows with many ids.
+"""Spreads the tables' learning rates over a row's ids, where a row has many.
 
 Each id of a row takes its own step towards the row's label, and a model sums the ids. So at a rate that suits
 ten ids, three hundred overshoot thirtyfold, and the model learns the noise of each batch.
@@ -16,16 +16,15 @@ _FULL_STEPS = 10.0  # a row's ids together move at most as far as this many ids 
 
 class RateShares:
     def __init__(self, config: Config) -> None:
-        features, tables = config.data.sparse, config.tables_as_given
+        features, tables = config.data.sparse, config.tables
         self._table_of = np.array([list(tables).index(each.table_name) for each in features], np.int64)
         self._averaged = np.array([bool(each.sequence) or each.pooling == "mean" for each in features], bool)
-        self._is_default = np.array([each.optimizer.lr is None for each in tables.values()], bool)
         self._whole = np.ones(len(tables), np.float32)
         self._of_widths = lru_cache(1)(self._compute)  # most data have the same ids per row in every batch
 
     def of(self, rows: Rows) -> np.ndarray:
-        """The factor on each table's learning rate for these rows. It is 1 if the config sets the rate."""
-        if len(rows.ids) <= _FULL_STEPS * len(rows) or not self._is_default.any():
+        """The factor on each table's learning rate for these rows."""
+        if len(rows.ids) <= _FULL_STEPS * len(rows):
             return self._whole
         return self._of_widths(tuple(rows.ids_per_row().tolist()))
 
@@ -33,8 +32,7 @@ class RateShares:
         by_feature = np.array(ids_per_row)
         by_feature[self._averaged] = by_feature[self._averaged].clip(max=1)
         ids = np.bincount(self._table_of, by_feature, len(self._whole))
-        shares = np.minimum(_fair_share(ids) / np.maximum(ids, 1e-9), 1)
-        return np.where(self._is_default, shares, 1).astype(np.float32)
+        return np.minimum(_fair_share(ids) / np.maximum(ids, 1e-9), 1).astype(np.float32)
 
 
 def _fair_share(ids: np.ndarray) -> float:

@@ -1,124 +1,109 @@
-"""Decides which parts of a checkpoint can still be used after the config has changed."""
+"""Carries a checkpoint's dense weights over to a changed config, and checks that the scores have stayed."""
 
-from itertools import accumulate
 from typing import NamedTuple
 
-from passes.commit.columns import carry_columns
+import numpy as np
+
+from passes.commit import differences
+from passes.commit.columns import InputChange, carry_columns, scores_alike
 from passes.commit.dense_net import STATE, STEPS
 from ps_trainer.arrays import Arrays
 from ps_trainer.errors import UserError
-from ps_trainer.models import label_scale
+from ps_trainer.models import gates, label_prior, label_scale
 from ps_trainer.models.builtin import BUILT_IN
 from ps_trainer.spec import ModelSpec
+from ps_trainer.store.models import ModelFiles, model_fingerprint
 from ps_trainer.store.snapshot import WEIGHTS
 
-_ADVICE = "Put the old value back, or train into a new output"
-_LABEL_SCALE = f"{label_scale.NAME}."
-_IS_SCALED = f"{_LABEL_SCALE}is_scaled"
+_OF_LABELS = (f"{label_scale.NAME}.", f"{label_prior.NAME}.")
+_IS_SCALED = f"{label_scale.NAME}.is_scaled"
 
 
 class Fit(NamedTuple):
     arrays: Arrays  # the stored dense arrays that are kept
-    notes: list[str]  # what starts fresh or is dropped
-    whole: bool  # no dense weight starts fresh
+    notes: list[str]  # for the user, on what has changed
+    setback: str | None  # why the model may now be worse than the checkpoint's
 
 
-def fit(old: ModelSpec, new: ModelSpec, stored: Arrays, initial: Arrays, *, warm: bool) -> Fit:
+def fit(
+    old: ModelSpec,
+    new: ModelSpec,
+    stored: Arrays,
+    initial: Arrays,
+    *,
+    old_files: ModelFiles,
+    warm: bool,
+) -> Fit:
     """Raises UserError for a change that cannot be honoured. `initial` is the new model's state dict."""
-    notes = _compare_tables(old, new)
-    before, now = _inputs(old), _inputs(new)
-    if _has_moved(old, new):
-        raise UserError(
-            f"data: the checkpoint's model takes its columns in the order {', '.join(before)}, "
-            f"but the config gives {', '.join(now)}. Keep each column in its place, or train a new output"
-        )
-    if old.data.label_names == new.data.label_names and old.data.regressions != new.data.regressions:
-        notes.append("a label's loss has changed to or from squared, so its scores have to be learned anew")
-        stored = {key: each for key, each in stored.items() if not key.startswith(WEIGHTS + _LABEL_SCALE)}
-    was_scaled, is_scaled = stored.get(WEIGHTS + _IS_SCALED), initial.get(_IS_SCALED)
-    if was_scaled is not None and is_scaled is not None and was_scaled.any() != is_scaled.any():
-        notes.append("train.scale_labels is for a new model; this one keeps the units that it has learned")
-    same_inputs = before == now and old.half_lives == new.half_lives
-    if not same_inputs:
-        try:
-            stored = carry_columns(old, new, stored, initial)
-        except Exception as error:  # whatever a model raises when it lacks a feature that it asks for
-            notes.append(
-                f"{_model(new)} cannot run on the old features ({error!r}), so its columns are not kept"
-            )
+    differences.refuse(old, new, warm=warm)
+    notes, carried, inputs = (
+        list(differences.notes(old, new)),
+        stored,
+        InputChange(old, new, old_files.source),
+    )
+    if inputs.differ:
+        carried = carry_columns(inputs, stored, initial) | _gates(inputs, stored, close=False)
+    if not differences.keeps_labels(old, new):
+        carried = {
+            key: each for key, each in carried.items() if not key.removeprefix(WEIGHTS).startswith(_OF_LABELS)
+        }
 
     shapes = {
-        key.removeprefix(WEIGHTS): array.shape for key, array in stored.items() if key.startswith(WEIGHTS)
+        key.removeprefix(WEIGHTS): each.shape for key, each in carried.items() if key.startswith(WEIGHTS)
     }
     kept = {name for name, shape in shapes.items() if name in initial and initial[name].shape == shape}
-    if same_inputs and not warm and (lost := _essential(shapes.keys() - kept, old)):
-        shape = f"has shape {list(initial[lost[0]].shape)}" if lost[0] in initial else "is gone"
-        raise UserError(
-            f'model: "{lost[0]}" has shape {list(shapes[lost[0]])} in the checkpoint of {_model(old)}, but '
-            f"{shape} in {_model(new)}. {_ADVICE} with warm_start set to this one, which keeps what fits"
-        )
-    if fresh := _essential(initial.keys() - kept, new):
-        notes.append(f"these dense weights start fresh: {', '.join(fresh)}")
-
+    lost, fresh = _essential(shapes.keys() - kept, old), _essential(initial.keys() - kept, new)
     keys = {prefix + name for prefix in (WEIGHTS, STATE, STEPS) for name in kept}
-    return Fit({key: array for key, array in stored.items() if key in keys}, notes, not fresh)
+    arrays = {key: array for key, array in carried.items() if key in keys}
+    if fresh:
+        notes.append(f"these dense weights start fresh: {', '.join(fresh)}")
+    if _IS_SCALED in kept and arrays[WEIGHTS + _IS_SCALED].any() != initial[_IS_SCALED].any():
+        notes.append("train.scale_labels is for a new model; this one keeps the units that it has learned")
+
+    is_same = not inputs.differ and old_files.fingerprint == model_fingerprint(new)
+    is_alike = is_same or scores_alike(inputs, stored, arrays, initial)
+    if not is_alike and inputs.trained_newcomers:
+        arrays |= _gates(inputs, stored, close=True)
+        is_alike = scores_alike(inputs, stored, arrays, initial)
+    if not warm:
+        if _class_of(old) != _class_of(new) and (not is_alike or {old.name, new.name} <= BUILT_IN.keys()):
+            raise UserError(
+                f"model.name: the checkpoint holds {old.name}, but the config names {new.name}. "
+                f"{differences.WARM_START}"
+            )
+        if lost and (not inputs.differ or old.args != new.args):
+            shape = f"has shape {list(initial[lost[0]].shape)}" if lost[0] in initial else "is gone"
+            raise UserError(
+                f'model: "{lost[0]}" has shape {list(shapes[lost[0]])} in the checkpoint of {_model(old)}, '
+                f"but {shape} in {_model(new)}. {differences.WARM_START}, which keeps what fits"
+            )
+    if redefined := differences.redefined(old, new):
+        return Fit(arrays, notes, f'feature "{redefined[0]}" starts afresh')
+    # A model that only loses features is meant to score otherwise.
+    is_alike = (is_alike or (inputs.only_removes and not fresh)) and differences.keeps_labels(old, new)
+    return Fit(arrays, notes, None if is_alike else "the changed model does not score as the old one did")
+
+
+def _gates(inputs: InputChange, stored: Arrays, *, close: bool) -> Arrays:
+    """The gates in the new order of features. With `close`, those of the trained newcomers are at zero."""
+    places, gated = inputs.sparse_places, {}
+    for key in (WEIGHTS + gates.OPENING, WEIGHTS + gates.IS_GATED, STATE + gates.OPENING):
+        if key in stored:  # a newcomer's place is -1, where a zero is appended
+            zero = np.zeros((*stored[key].shape[:-1], 1), stored[key].dtype)
+            gated[key] = np.concatenate([stored[key], zero], axis=-1)[..., places]
+    gated[WEIGHTS + gates.IS_GATED][inputs.trained_newcomers] = close
+    return gated
 
 
 def _essential(names: set[str], spec: ModelSpec) -> list[str]:
-    """Leaves out the weights of a built-in model's stats, which change no score while they are at zero."""
-    optional = ("stats.", _LABEL_SCALE) if spec.name in BUILT_IN else (_LABEL_SCALE,)
+    """Leaves out our own layers, and the stats of a built-in model, which start at zero."""
+    optional = (*_OF_LABELS, "stats.") if spec.name in BUILT_IN else _OF_LABELS
     return sorted(name for name in names if not name.startswith(optional))
 
 
-def _compare_tables(old: ModelSpec, new: ModelSpec) -> list[str]:
-    notes = []
-    if (stored := old.half_lives) != (wanted := new.half_lives):
-        start = "; the counts of a new half-life start at zero" if set(wanted) - set(stored) else ""
-        notes.append(f"embedding.stats was {list(stored)} and is now {list(wanted)}{start}")
-    for name, now in new.tables.items():
-        was = old.tables.get(name)
-        if was is None:
-            notes.append(
-                f'table "{name}" is new and starts {"from its init_from" if now.pretrained else "empty"}'
-            )
-            continue
-        if was.dim != now.dim:
-            raise UserError(
-                f'embedding.dim: table "{name}" has dim {was.dim} in the checkpoint, '
-                f"but {now.dim} in the config. {_ADVICE}"
-            )
-        if was.optimizer != now.optimizer:
-            notes.append(f'table "{name}" used {was.optimizer}; the state of {now.optimizer} starts fresh')
-        if now.pretrained and not was.pretrained:
-            notes.append(f'table "{name}" is in the checkpoint, so its init_from is not read')
-    gone = [name for name in old.tables if name not in new.tables]
-    return notes + [f'table "{name}" is no longer in the config, and its keys are dropped' for name in gone]
-
-
-def _has_moved(old: ModelSpec, new: ModelSpec) -> bool:
-    """Whether columns were reordered at the same total width, which would give them each other's weights."""
-    for before, now in zip(_widths(old), _widths(new), strict=True):
-        starts = [
-            dict(zip(each, accumulate(each.values(), initial=0), strict=False)) for each in (before, now)
-        ]
-        moved = any(starts[0][name] != starts[1][name] for name in before.keys() & now.keys())
-        if moved and sum(before.values()) == sum(now.values()):
-            return True
-    return False
-
-
-def _widths(spec: ModelSpec) -> list[dict[str, int]]:
-    data, tables = spec.data, spec.tables
-    sparse = {each.name: tables[each.table_name].dim for each in data.sparse}
-    return [dict.fromkeys(data.label_names, 1), {each.name: each.size for each in data.dense}, sparse]
-
-
-def _inputs(spec: ModelSpec) -> list[str]:
-    """Everything about the data that decides the shape and the meaning of dense weights."""
-    data = spec.data
-    dense = [f"{each.name}[{each.size}]" if each.size > 1 else each.name for each in data.dense]
-    sparse = [f"{each.name}[{each.sequence}]" if each.sequence else each.name for each in data.sparse]
-    return [*data.label_names, *dense, *sparse]
+def _class_of(spec: ModelSpec) -> str:
+    """A model's file may move."""
+    return spec.name.rpartition(":")[2]
 
 
 def _model(spec: ModelSpec) -> str:

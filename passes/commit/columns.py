@@ -1,29 +1,38 @@
-"""Carries dense weights over to a model with other features, column by column.
+"""Carries dense weights over to a model with other features, column by column, and compares the two models.
 
-Only the model's code knows which column of a layer stands for which feature. So the model is built for the
-old features and for the new ones, and both get the same random rows. Where a layer's input has a column
-with the same values in both, that column means the same.
+Only a model's code knows which column of a layer stands for which feature. So the old model and the new one
+are given the same random rows. Where a layer's input has a column with the same values in both, that column
+means the same. This is a guess, so `scores_alike` checks the result, and a model that fails is not published
+until it has caught up.
 """
 
+import logging
 from collections import Counter
+from collections.abc import Mapping
+from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
 import torch
 import xxhash
-from msgspec.structs import replace
 from torch import Tensor, nn
 
+from passes.commit import differences
 from passes.commit.dense_net import STATE
 from ps_trainer.arrays import Arrays
+from ps_trainer.models import gates
 from ps_trainer.models.build import build_model
 from ps_trainer.models.contract import Batch, Schema
 from ps_trainer.models.layers import Standardize
+from ps_trainer.models.scores import to_logits
 from ps_trainer.spec import ModelSpec
 from ps_trainer.store.snapshot import WEIGHTS
 
+log = logging.getLogger("ps_trainer")
+
+Column = tuple[str, int | str]  # a feature's definition, and a place in its values or the name of a stat
+
 _ROWS = 6
-# A feature that only one of the models has gets values so small that they change no sum over all features.
 _FAINT = 1e-12
 _RECENT_BATCHES = 8  # what the stored moments still count for, so that a new dense feature soon has its own
 
@@ -35,12 +44,80 @@ class ColumnMap(NamedTuple):
     targets: np.ndarray
 
 
-def carry_columns(old: ModelSpec, new: ModelSpec, stored: Arrays, initial: Arrays) -> Arrays:
+class InputChange:
+    """Makes random rows for both models. A feature has the same values in both if it is defined alike."""
+
+    def __init__(self, old: ModelSpec, new: ModelSpec, old_source: Mapping[str, bytes]) -> None:
+        self.old, self.new, self._old_source = old, new, old_source
+        before, now = _features(old), _features(new)
+        self.differ = before != now or old.half_lives != new.half_lives
+        self.only_removes = set(now) < set(before)
+        old_places = {feature: place for place, feature in enumerate(before[len(old.data.dense) :])}
+        self.sparse_places = [old_places.get(feature, -1) for feature in now[len(new.data.dense) :]]
+        """For each new sparse feature, its place among the old ones, or -1."""
+        filled = {name for name, table in new.tables.items() if table.pretrained}
+        filled |= old.tables.keys() - set(differences.reset_tables(old, new))
+        self.trained_newcomers = [
+            at
+            for at, each in enumerate(new.data.sparse)
+            if self.sparse_places[at] < 0 and each.table_name in filled
+        ]
+        """The places of the added sparse features whose embeddings are not zeros from the start."""
+        old_columns, new_columns = ({each for part in _columns(spec) for each in part} for spec in (old, new))
+        self._shared = old_columns & new_columns
+        loud = {
+            *now[: len(new.data.dense)],
+            *(now[len(new.data.dense) + at] for at in self.trained_newcomers),
+        }
+        self._loud = self._shared | {
+            (feature, part)
+            for feature, part in new_columns
+            if feature in loud and (isinstance(part, int) or part in old.stats_inputs)
+        }
+
+    def models(self) -> tuple[nn.Module, nn.Module]:
+        return build_model(self.old, self._old_source).eval(), build_model(self.new).eval()
+
+    def faint_batch(self, spec: ModelSpec) -> Batch:
+        """A feature that only one model has is so faint that it changes no sum over all features."""
+        return _batch(spec, self._shared, _FAINT)
+
+    def first_batch(self, spec: ModelSpec) -> Batch:
+        """Rows as they are just after the change, when a new table is still empty."""
+        return _batch(spec, self._loud, 0.0)
+
+
+def scores_alike(change: InputChange, stored: Arrays, carried: Arrays, initial: Arrays) -> bool:
+    """Whether the new model with the carried weights gives the old model's scores."""
+    outputs = []
+    try:
+        for model, spec, arrays in zip(
+            change.models(), (change.old, change.new), (stored, carried), strict=True
+        ):
+            weights = {name: arrays.get(WEIGHTS + name, initial.get(name)) for name in model.state_dict()}
+            model.load_state_dict({name: torch.tensor(array) for name, array in weights.items()})
+            batch = change.first_batch(spec)
+            if (factors := gates.stored_factors(weights, batch.schema)) is not None:
+                batch.embeddings *= torch.from_numpy(factors)
+            with torch.no_grad():
+                outputs.append(to_logits(model(batch), _ROWS, batch.schema))
+    except Exception:  # a user's model may raise anything for rows that it does not expect
+        log.debug("the old and the new model cannot be compared", exc_info=True)
+        return False
+    before, after = outputs
+    return before.shape == after.shape and torch.allclose(before, after, rtol=1e-3, atol=1e-3)
+
+
+def carry_columns(change: InputChange, stored: Arrays, initial: Arrays) -> Arrays:
     """The stored arrays, with each layer's columns in their new places. A new column's weights are zero."""
-    before = build_model(replace(new, data=old.data, tables=old.tables, stats=old.stats))
-    after = build_model(new)
-    _make_alike(before, after)
-    seen_before, seen_after = _layer_inputs(before, old, new), _layer_inputs(after, new, old)
+    try:
+        before, after = change.models()
+        _make_alike(before, after)
+        seen_before = _layer_inputs(before, change.faint_batch(change.old))
+        seen_after = _layer_inputs(after, change.faint_batch(change.new))
+    except Exception:  # as above; the layers whose shapes have changed then start fresh
+        log.debug("the layers' columns cannot be matched to the features", exc_info=True)
+        return stored
     carried = dict(stored)
     for name, tensor in before.state_dict().items():
         layer, _, own_name = name.rpartition(".")
@@ -86,7 +163,7 @@ def _make_alike(before: nn.Module, after: nn.Module) -> None:
                 nn.init.zeros_(layer.bias)  # as wide as its input, so it may change with the features
 
 
-def _layer_inputs(model: nn.Module, spec: ModelSpec, other: ModelSpec) -> dict[str, np.ndarray]:
+def _layer_inputs(model: nn.Module, batch: Batch) -> dict[str, np.ndarray]:
     """What each layer is given for the random rows, as [any, columns]."""
     inputs: dict[str, np.ndarray] = {}
     names = {module: name for name, module in model.named_modules()}
@@ -97,35 +174,38 @@ def _layer_inputs(model: nn.Module, spec: ModelSpec, other: ModelSpec) -> dict[s
 
     for module in names:
         module.register_forward_pre_hook(note)
-    schema = Schema.of(spec)
-    dense, embeddings, stats = map(_random_columns, _column_names(spec), _column_names(other))
-    lengths = torch.tensor([list(schema.sequences.values())] * _ROWS, dtype=torch.int32)
     with torch.no_grad():
-        model.eval()(Batch(schema, dense, embeddings, lengths, stats, schema.scoring_phase))
+        model(batch)
     return inputs
 
 
-def _column_names(spec: ModelSpec) -> list[list[str]]:
-    """For each column of a batch's dense values, embeddings and stats."""
-    data, widths = spec.data, Schema.of(spec).widths
-    stats = spec.stats_inputs
-    return [
-        [f"dense {each.name} {at}" for each in data.dense for at in range(each.size)],
-        [
-            f"sparse {each.name} {at}"
-            for each, width in zip(data.sparse, widths, strict=True)
-            for at in range(width)
-        ],
-        [f"stats {each.name} {kind}" for each in data.sparse for kind in stats],
-    ]
+def _features(spec: ModelSpec) -> list[str]:
+    """The definitions of the dense features, and then of the sparse ones."""
+    return list(map(repr, differences.definitions(spec).items()))
 
 
-def _random_columns(names: list[str], others: list[str]) -> Tensor:
-    shared, values = set(others), np.empty((_ROWS, len(names)), np.float32)
-    for at, name in enumerate(names):
-        drawn = np.random.default_rng(xxhash.xxh3_64_intdigest(name.encode())).uniform(0.1, 1, _ROWS)
-        values[:, at] = drawn if name in shared else drawn * _FAINT
-    return torch.from_numpy(values)
+def _columns(spec: ModelSpec) -> list[list[Column]]:
+    """The columns of a batch's dense values, embeddings and stats."""
+    features, count = _features(spec), len(spec.data.dense)
+    sizes = zip(features, [*(each.size for each in spec.data.dense), *Schema.of(spec).widths], strict=True)
+    values: list[list[Column]] = [[(feature, at) for at in range(size)] for feature, size in sizes]
+    stats: list[Column] = [(feature, kind) for feature in features[count:] for kind in spec.stats_inputs]
+    return [list(chain(*values[:count])), list(chain(*values[count:])), stats]
+
+
+def _batch(spec: ModelSpec, loud: set[Column], others: float) -> Batch:
+    """Each column's values follow from its name. Those that are not `loud` are multiplied by `others`."""
+    schema, parts = Schema.of(spec), []
+    for columns in _columns(spec):
+        values = np.empty((_ROWS, len(columns)), np.float32)
+        for at, column in enumerate(columns):
+            drawn = np.random.default_rng(xxhash.xxh3_64_intdigest(repr(column).encode())).uniform(
+                0.1, 1, _ROWS
+            )
+            values[:, at] = drawn if column in loud else drawn * others
+        parts.append(torch.from_numpy(values))
+    lengths = torch.tensor([list(schema.sequences.values())] * _ROWS, dtype=torch.int32)
+    return Batch(schema, parts[0], parts[1], lengths, parts[2], schema.scoring_phase)
 
 
 def _match(before: np.ndarray, after: np.ndarray) -> ColumnMap:

@@ -20,6 +20,7 @@ from msgspec import structs
 from passes.commit import records, resume, saves
 from passes.commit.checker import Checker
 from passes.commit.dense_net import DenseNet
+from passes.commit.differences import definitions
 from passes.commit.restore import Restored
 from passes.commit.stored_state import StoredSetup, read_setup, write_state
 from passes.execution.cluster import Cluster
@@ -165,11 +166,18 @@ class Committer:
         pass_, due = saves.repairs(damaged, state, last)
         if not pass_ or not any(due) or (saves.unsaved_pass(state.finished, last) and is_broken(pass_)):
             return
-        is_best = last.best is not None and last.best.pass_ == pass_
-        record = self._write(self.capture(pass_, state, due, is_best))
+        record = self._write(self.capture(pass_, state, due, self._is_best(pass_)))
         self._append(replace(record, kind="pass", reason="damage was repaired"))
         saved = ["a full checkpoint"] * due.checkpoint + ["a base dump"] * due.dump
         log.info("wrote %s of pass %s in place of the damaged one", " and ".join(saved), pass_)
+
+    def publish_accepted(self, state: TrainerState) -> None:
+        """Between two passes, publishes the weights whose hold has been accepted, and checkpoints that."""
+        self.finish()
+        if pass_ := saves.latest_pass(state, self.last):
+            due = saves.after_pass(Due(checkpoint=True, dump=True), pass_, self.last, state.guard.may_publish)
+            record = self._write(self.capture(pass_, state, due, self._is_best(pass_)))
+            self._append(replace(record, kind="pass", reason="a hold was accepted"))
 
     def abandon_pass(self, reason: str) -> None:
         """Gives up the provisional checkpoints of the pass under way."""
@@ -235,6 +243,9 @@ class Committer:
         newest = filter(None, (self.last.provisional, self.last.checkpoint, self.last.dump))
         self.checker.watch(with_ancestors(self.output, self.donefile, newest))
 
+    def _is_best(self, pass_: Pass) -> bool:
+        return self.last.best is not None and self.last.best.pass_ == pass_
+
     def _is_damaged(self, ref: Ref | None) -> bool:
         """Whether it is damaged itself, or builds on a snapshot that is."""
         damaged = self.checker.damaged
@@ -254,9 +265,15 @@ class Committer:
 
 def _setup(config: Config) -> StoredSetup:
     tables = {name: settings.model_dump() for name, settings in config.tables.items()}
-    parts = [tables, config.spec.stats, config.embedding.admission_mb, config.cluster.servers]
+    parts = [
+        tables,
+        config.spec.stats,
+        repr(definitions(config.spec)),
+        config.embedding.admission_mb,
+        config.cluster.servers,
+    ]
     layout = checksum(json.dumps([*parts, model_fingerprint(config.spec)]).encode())
-    return StoredSetup(layout, config.train.optimizer.name, config.guard.label)
+    return StoredSetup(layout, config.train.optimizer.name)
 
 
 def _count_keys(manifest: Manifest) -> int:

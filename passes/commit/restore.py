@@ -5,14 +5,13 @@ import time
 from functools import partial
 from typing import NamedTuple
 
-from msgspec.structs import replace
-
 from passes.commit import resume
 from passes.commit.changes import fit
 from passes.commit.dense_net import DenseNet, cut
+from passes.commit.differences import means_the_same, reset_tables
 from passes.commit.stored_state import read_setup, read_state
 from passes.execution.cluster import Cluster
-from passes.guard import GuardState
+from passes.guard.verdict import GuardState, after_setback
 from passes.state import TrainerState
 from ps_trainer.arrays import Arrays
 from ps_trainer.clock import to_datetime
@@ -20,6 +19,7 @@ from ps_trainer.config import Config
 from ps_trainer.errors import DamageError
 from ps_trainer.monitor.live.monitor import Monitor
 from ps_trainer.store.donefile import Donefile
+from ps_trainer.store.models import read_model_files
 from ps_trainer.store.output import Output
 from ps_trainer.store.record import Ref
 from ps_trainer.store.snapshot import WEIGHTS, Manifest, read_arrays, read_chain, read_warm_start
@@ -41,7 +41,7 @@ class Stored(NamedTuple):
     dense: Arrays
     tallies: Arrays
     notes: list[str]  # tell the user what starts fresh or is dropped
-    whole: bool  # whether every dense weight was in the checkpoint
+    setback: str | None  # why the model may now be worse than the checkpoint's
 
 
 class Restorer:
@@ -77,10 +77,10 @@ class Restorer:
         started = time.perf_counter()
         stored = read_stored(self._config, self._net, self._output, ref, warm=False)
         state = read_state(self._config.spec, stored.chain[-1], stored.tallies)
-        if not stored.whole:  # the guard must not expect the old model's AUC from fresh weights
-            state.guard = GuardState()
-        elif read_setup(stored.chain[-1]).guard_label != self._config.guard.label:
-            state.guard = replace(state.guard, recent_aucs=())
+        if stored.setback:
+            state.guard = after_setback(
+                state.guard, stored.setback, ref.pass_.start if state.progress else ref.pass_.end
+            )
         keys = self._fill_servers(ref, stored, state.steps, warm=False)
         place = f"{'within' if state.progress else 'after'} pass {ref.pass_}"
         log.info("resuming %s: loaded %s keys in %.2f s", place, f"{keys:,}", time.perf_counter() - started)
@@ -102,15 +102,19 @@ class Restorer:
         log.info("warm start: loaded %s keys from %s", f"{keys:,}", output.path(ref.path))
         for note in stored.notes:
             self._monitor.event("warning", f"warm start: {note}")
-        state.guard, state.seen_until = GuardState(trained=stored.whole), _seen_until(stored.chain[-1])
-        state.baseline = stored.chain[-1].read_baseline().carried_to(self._config.spec.half_lives)
+        state.guard, state.seen_until = GuardState(trained=not stored.setback), _seen_until(stored.chain[-1])
+        if means_the_same(stored.chain[-1].spec.data.labels[0], self._config.spec.data.labels[0]):
+            state.baseline = stored.chain[-1].read_baseline().carried_to(self._config.spec.half_lives)
 
     def _fill_servers(self, ref: Ref | None, stored: Stored | None, steps: int, *, warm: bool) -> int:
         dense, pretrained = stored.dense if stored else {}, features_to_initialise(self._config, stored)
         whole, workers = self._net.to_flat(dense), self._cluster.workers
         whole, offsets = self._cluster.dense.load(whole, self._net.offsets, steps, workers)
+        old, new = stored.chain[-1].spec if stored else self._config.spec, self._config.spec
+        dropped = reset_tables(old, new), not means_the_same(old.data.labels[0], new.data.labels[0])
         requests = [
-            Restore(ref, warm, each, offsets, steps, pretrained) for each in cut(whole, self._cluster.servers)
+            Restore(ref, warm, each, offsets, steps, pretrained, *dropped)
+            for each in cut(whole, self._cluster.servers)
         ]
         return sum(self._cluster.ask_each_server(requests))
 
@@ -123,10 +127,13 @@ def read_stored(config: Config, net: DenseNet, output: Output, ref: Ref, *, warm
         for info in manifest.files
         if info.role in ("dense", "tallies")
     }
-    dense, notes, whole = fit(old, new, arrays["dense"], net.initial, warm=warm)
+    files = read_model_files(output, chain[0])
+    dense, notes, setback = fit(old, new, arrays["dense"], net.initial, old_files=files, warm=warm)
     if (was := read_setup(manifest).optimizer) != (now := config.train.optimizer.name):
         notes.append(f"train.optimizer was {was}, so the state of {now} starts fresh")
         dense = {name: array for name, array in dense.items() if name.startswith(WEIGHTS)}
+    if setback and not warm:
+        notes.append(f"{setback}, so nothing is published until the model has caught up with the served one")
     if warm and config.passes.span.start < (seen_until := _seen_until(manifest)):
         notes.append(
             f"its model has learned up to {to_datetime(seen_until):%Y%m%d %H:%M}, and passes.days starts "
@@ -136,12 +143,13 @@ def read_stored(config: Config, net: DenseNet, output: Output, ref: Ref, *, warm
         new.data.label_names,
         new.data.regressions,
     )
-    return Stored(chain, dense, arrays["tallies"] if same_metrics else {}, notes, whole)
+    return Stored(chain, dense, arrays["tallies"] if same_metrics else {}, notes, setback)
 
 
 def features_to_initialise(config: Config, stored: Stored | None) -> list[str]:
-    """The features with an `init_from` whose tables are not in the checkpoint."""
-    loaded = stored.chain[-1].spec.tables if stored else {}
+    """The features with an `init_from` whose tables are not loaded from the checkpoint."""
+    old = stored.chain[-1].spec if stored else None
+    loaded = old.tables.keys() - set(reset_tables(old, config.spec)) if old else set()
     return [each.name for each in config.data.sparse if each.init_from and each.table_name not in loaded]
 
 

@@ -21,10 +21,14 @@ def unsaved_pass(finished: Pass | None, last: Record) -> Pass | None:
     return finished if finished and finished.end > (resume.next_minute(last) or 0) else None
 
 
+def latest_pass(state: TrainerState, last: Record) -> Pass | None:
+    """The pass after which the servers' weights stand. None within a pass, and before the first."""
+    return None if state.progress else state.finished or (last.checkpoint.pass_ if last.checkpoint else None)
+
+
 def repairs(damaged: Due, state: TrainerState, last: Record) -> tuple[Pass | None, Due]:
     """The pass whose weights the servers hold, and which of the damaged snapshots these can replace."""
-    pass_ = state.finished or (last.checkpoint and last.checkpoint.pass_)
-    if not pass_ or state.progress:
+    if not (pass_ := latest_pass(state, last)):
         return None, NOTHING
     # After a crash the served dump may be newer than the weights, and must not be replaced by older ones.
     has_caught_up = last.dump is not None and last.dump.pass_.end <= pass_.end

@@ -11,14 +11,13 @@ from msgspec import Struct
 from msgspec.structs import asdict
 
 from passes.execution.totals import TaskTotals
-from passes.guard import GuardState
+from passes.guard.verdict import GuardState
 from passes.inputs.late import TrainedPartition
 from passes.state import PassProgress, TrainerState
 from ps_trainer.arrays import Arrays
 from ps_trainer.data.rows import BadRow
-from ps_trainer.metrics.drift import FeatureHistory
 from ps_trainer.metrics.scorecard import Scorecard, prefixed, under
-from ps_trainer.spec import ModelSpec
+from ps_trainer.spec import DataSpec, ModelSpec
 from ps_trainer.store.snapshot import Manifest
 
 
@@ -37,15 +36,18 @@ class StoredTotals(Struct):
 class StoredProgress(Struct):
     totals: StoredTotals
     plan_digest: str
-    before: dict[str, Any] | None
+    before: dict[str, dict[str, Any]]
     prediction_files: int
     later: dict[str, StoredTotals]
 
-    def load(self, scorecard: Scorecard) -> PassProgress:
-        later = {name: each.load(scorecard.emptied()) for name, each in self.later.items()}
-        return PassProgress(
-            self.totals.load(scorecard), self.plan_digest, self.before, self.prediction_files, later
-        )
+    def load(self, data: DataSpec, arrays: Arrays) -> PassProgress:
+        totals = self.totals.load(_scorecard(data, under("pass/", arrays)))
+        later = {
+            name: each.load(_scorecard(data, under(f"later/{number}/", arrays)))
+            for number, (name, each) in enumerate(self.later.items())
+        }
+        sample = _scorecard(data, own) if (own := under("sample/", arrays)) else None
+        return PassProgress(totals, self.plan_digest, self.before, sample, self.prediction_files, later)
 
 
 class StoredState(Struct):
@@ -55,6 +57,7 @@ class StoredState(Struct):
     guard: GuardState
     best_holdout: dict[str, Any] | None
     passes_since_best: int
+    holdout_digest: str | None
     seen_until: int
     partitions: dict[str, TrainedPartition]
     progress: StoredProgress | None
@@ -65,7 +68,6 @@ class StoredSetup(Struct):
 
     layout: str  # a digest of the settings that an incremental checkpoint must share with its parent
     optimizer: str  # the dense one, whose state the checkpoint holds
-    guard_label: str | None
 
 
 def write_state(state: TrainerState, setup: StoredSetup) -> tuple[dict[str, Any], Arrays]:
@@ -75,6 +77,10 @@ def write_state(state: TrainerState, setup: StoredSetup) -> tuple[dict[str, Any]
     )
     if state.progress:
         arrays |= prefixed("pass/", state.progress.totals.scorecard.to_arrays())
+        if state.progress.sample:
+            arrays |= prefixed("sample/", state.progress.sample.to_arrays())
+        for number, totals in enumerate(state.progress.later.values()):
+            arrays |= prefixed(f"later/{number}/", totals.scorecard.to_arrays())
     return stored | asdict(setup), arrays
 
 
@@ -85,15 +91,17 @@ def read_setup(checkpoint: Manifest) -> StoredSetup:
 def read_state(spec: ModelSpec, checkpoint: Manifest, arrays: Arrays) -> TrainerState:
     """With no `arrays`, the tallies start empty."""
     stored = msgspec.convert(checkpoint.state, StoredState, str_keys=True)
-    state, of_pass = TrainerState.new(spec), Scorecard(spec.data)
-    tallies: dict[str, Scorecard | FeatureHistory] = {
-        "day/": state.day_scorecard,
-        "features/": state.features,
-        "pass/": of_pass,
-    }
-    for prefix, tally in tallies.items():
-        if own := under(prefix, arrays):
-            tally.load_arrays(own)
-    vars(state).update(asdict(stored), progress=stored.progress and stored.progress.load(of_pass))
+    state = TrainerState.new(spec)
+    vars(state).update(asdict(stored), progress=stored.progress and stored.progress.load(spec.data, arrays))
+    state.day_scorecard = _scorecard(spec.data, under("day/", arrays))
+    if features := under("features/", arrays):
+        state.features.load_arrays(features)
     state.baseline = checkpoint.read_baseline().carried_to(spec.half_lives)
     return state
+
+
+def _scorecard(data: DataSpec, arrays: Arrays) -> Scorecard:
+    scorecard = Scorecard(data)
+    if arrays:
+        scorecard.load_arrays(arrays)
+    return scorecard

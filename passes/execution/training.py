@@ -9,12 +9,12 @@ from itertools import count
 from operator import attrgetter
 from typing import Any
 
-from passes import guard
 from passes.execution.bad_rows import refuse_bad_rows, save_bad_rows
 from passes.execution.dispatch import Dispatcher
 from passes.execution.predictions import Predictions, discard_predictions
 from passes.execution.rates import rates_of
 from passes.execution.totals import TaskTotals, no_replay_note
+from passes.guard.verdict import broken_scores
 from passes.inputs.plan import PhasePlan, Plan
 from passes.state import PassProgress, TrainerState
 from ps_trainer.clock import Pass
@@ -29,7 +29,6 @@ from ps_trainer.wire.messages import DONE, Probe, Task
 
 log = logging.getLogger("ps_trainer")
 
-_SAMPLE_ROWS, _SAMPLE_SPLITS = 20_000, 16
 _LEAST_PROBE_ROWS = 16
 
 
@@ -50,22 +49,27 @@ class Training:
         self._probe: Probe | None = None  # of the weights as they are now
 
     def score_first(self, plan: Plan, progress: PassProgress) -> bool:
-        """Scores the pass, or a sample for the guard, with its starting weights. False if told to stop."""
-        config, pass_, splits = plan.config, plan.pass_, plan.splits
-        if config.train.score == "pass":
+        """Scores each phase's sample, or all rows, with the starting weights. False if told to stop."""
+        pass_, first = plan.pass_, plan.phases[0]
+        if plan.scores_first:
             totals = TaskTotals(progress.totals.scorecard, self._predictions(pass_, progress))
             task = self._task(pass_, predictions=bool(totals.predictions), may_pause=True)
-            if not self._run(task, splits, totals, progress):
+            if not self._run(task, first.splits, totals, progress):
                 return False
-            progress.before = self._watched(totals) if guard.has_limits(config.guard) else None
-        elif guard.has_limits(config.guard) and splits:
-            progress.before = self._watched(self._score_sample(plan))
+            progress.before[first.name] = totals.scorecard.brief()
+        for phase in plan.phases[plan.scores_first :]:
+            if phase.sample:
+                self._monitor.working(pass_, "scoring", None)
+                scorecard = self._score(pass_, phase.sample, None).scorecard
+                progress.before[phase.name] = scorecard.brief()
+                if phase is first and plan.config.train.score == "served":
+                    progress.sample = scorecard
         return True
 
     def train(self, plan: Plan, progress: PassProgress, lr_factor: float) -> bool:
         """True when the pass is trained. False at a pause, for a provisional checkpoint or to stop."""
         first, *others = plan.phases
-        totals, scores = progress.totals, plan.config.train.score == "batch"
+        totals, scores = progress.totals, not plan.scores_first
         if scores and not totals.predictions:
             totals.predictions = self._predictions(plan.pass_, progress)
         done = self._train_phase(plan.pass_, first, totals, progress, lr_factor, scores=scores)
@@ -75,7 +79,7 @@ class Training:
         for phase in others:
             if done:
                 totals = progress.later.setdefault(phase.name, TaskTotals(totals.scorecard.emptied()))
-                done = self._train_phase(plan.pass_, phase, totals, progress, lr_factor, scores=False)
+                done = self._train_phase(plan.pass_, phase, totals, progress, lr_factor, scores=phase.counts)
         if done:
             counted = [each for phase, each in zip(plan.phases, progress.phases, strict=True) if phase.counts]
             if any(each.bad_samples for each in counted):
@@ -126,7 +130,7 @@ class Training:
 
     def is_broken(self, pass_: Pass) -> bool:
         """Whether the weights, as they are now, give scores that are constant or not finite."""
-        return bool(guard.broken_scores(self.probe(pass_) or self._probe))
+        return bool(broken_scores(self.probe(pass_) or self._probe))
 
     def score_holdout(self, pass_: Pass, splits: list[Split]) -> dict[str, Any]:
         self._monitor.working(pass_, "scoring held-out data", None)
@@ -137,20 +141,6 @@ class Training:
     def discard_predictions(self, pass_: Pass) -> None:
         if self._config.passes.save_predictions:
             discard_predictions(self._output, pass_)
-
-    def _score_sample(self, plan: Plan) -> TaskTotals:
-        """Scores the first batches of some splits, and takes more until there are enough rows to judge."""
-        config, pass_, splits = plan.config, plan.pass_, plan.splits
-        least, batch_size = config.guard.min_rows, config.train.batch_size
-        stride = math.ceil(len(splits) / _SAMPLE_SPLITS)
-        batches = math.ceil(max(_SAMPLE_ROWS, 2 * least) / (len(splits[::stride]) * batch_size))
-        while True:
-            totals = self._score(pass_, splits[::stride], batches)
-            known = self._watched(totals)["rows"]  # fewer, if the label is not known in every row
-            has_read_all = stride == 1 and totals.rows + totals.left_out.total() < batches * batch_size
-            if known >= least or has_read_all:
-                return totals
-            stride, batches = math.ceil(stride / 4), 4 * batches
 
     def _score(
         self, pass_: Pass, splits: list[Split], batches: int | None, probe: bool = False
@@ -179,11 +169,6 @@ class Training:
         if not self._config.passes.save_predictions:
             return None
         return Predictions(self._config.dataset.label_names, self._output, pass_, progress.prediction_files)
-
-    def _watched(self, totals: TaskTotals) -> dict[str, Any]:
-        """The metrics of the label that the guard judges by."""
-        summary = self._summary(totals)
-        return dict(summary.get("labels", {}).get(self._config.guard.label, summary))
 
     def _summary(self, totals: TaskTotals) -> dict[str, Any]:
         return totals.scorecard.summary(self._config.monitor.threshold)

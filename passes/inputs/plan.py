@@ -10,7 +10,7 @@ from passes.inputs.partitions import Arrival
 from ps_trainer.clock import Pass
 from ps_trainer.config import Config
 from ps_trainer.data.files import DataFile, list_files
-from ps_trainer.data.splits import Split, cut
+from ps_trainer.data.splits import Split, cut, sample
 from ps_trainer.errors import UserError
 from ps_trainer.store.record import checksum
 
@@ -19,6 +19,7 @@ class PhasePlan(NamedTuple):
     name: str
     splits: list[Split]
     counts: bool  # whether its rows move the keys' counters, which an earlier phase may have done
+    sample: list[Split]  # what is scored before the pass is trained; none if an earlier phase has these rows
 
 
 class Plan(NamedTuple):
@@ -31,6 +32,12 @@ class Plan(NamedTuple):
     def splits(self) -> list[Split]:
         """Those of the first phase, which gives the metrics."""
         return self.phases[0].splits
+
+    @property
+    def scores_first(self) -> bool:
+        """Whether every row of the first phase is scored before the pass, in place of a sample."""
+        score = self.config.train.score
+        return score == "pass" or (score == "served" and self.config.passes.save_predictions)
 
     def digest(self) -> str:
         """Covers all that decides which rows a position stands for, and which rows have been scored."""
@@ -54,7 +61,8 @@ def plan_pass(config: Config, pass_: Pass, arrival: Arrival) -> Plan:
             paths |= set(arrival.sources.values()).difference(awaited)
         files = [file for file in arrival.files if arrival.sources[file.path] in paths]
         splits = cut(files, config.dataset, seed=seed, max_batches=config.passes.max_batches)
-        phases.append(PhasePlan(name, splits, counts=counted.isdisjoint(paths)))
+        counts = counted.isdisjoint(paths)
+        phases.append(PhasePlan(name, splits, counts, sample(files, config.dataset, seed) if counts else []))
         counted |= paths
     return Plan(config, pass_, arrival.files, phases)
 

@@ -27,7 +27,7 @@ def _root(version: Annotated[bool, typer.Option("--version", help="Print the ver
 for command in (
     *(demo.demo, training.train, training.check, preparing.init, preparing.partition),
     *(outputs.status, outputs.report, judging.compare, judging.features, judging.evaluate),
-    *(serving.serve, serving.predict, serving.embed, serving.export, outputs.verify),
+    *(serving.serve, serving.predict, serving.embed, serving.export, outputs.verify, outputs.accept),
 ):
     app.command()(command)
 app.command(context_settings={"allow_extra_args": True})(outputs.rollback)

@@ -1,4 +1,4 @@
-"""The commands that inspect or mend an output: `status`, `report`, `verify` and `rollback`."""
+"""The commands that inspect or mend an output: `status`, `report`, `verify`, `rollback` and `accept`."""
 
 import json
 from pathlib import Path
@@ -10,6 +10,7 @@ from ps_trainer.cli.arguments import AsJson, OutputFolder
 from ps_trainer.errors import DamageError, Failure, UserError
 from ps_trainer.monitor.reports.screen import screen
 from ps_trainer.monitor.reports.status import read_status
+from ps_trainer.monitor.wording import printable
 from ps_trainer.store.output import Output
 
 
@@ -88,3 +89,18 @@ def rollback(
     without = f", without {', '.join(skips)}" if skips else ""
     typer.echo(f"Rolled back to {record.through!s}. Serving follows at its next refresh.")
     typer.echo(f"Run the job again to train on from there{without}.")
+
+
+def accept(output: OutputFolder) -> None:
+    """End a hold of the guard. Say so if the change in the data is real; the job may be running."""
+    from ps_trainer.store.acceptance import accept as accept_hold
+
+    reason, result = accept_hold(Output(output))
+    typer.echo(printable(f"Accepted: {reason.partition('; if that is real')[0]}"))
+    typer.echo(
+        {
+            "asked": "The job publishes at once if it is waiting, or else after the pass under way.",
+            "published": "The latest checkpoint is published. Serving follows at its next refresh.",
+            "noted": "No checkpoint holds the latest pass. The job publishes when you run it again.",
+        }[result]
+    )

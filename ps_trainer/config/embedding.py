@@ -25,7 +25,7 @@ class SparseOptimizer(Section):
     name: Literal["adagrad", "adagrad_elementwise", "sgd", "adam", "ftrl"] = "adagrad"
     """`adagrad` keeps one sum of squares for a key, `adagrad_elementwise` one for each weight."""
     lr: NonNegativeFloat | None = None
-    """For a batch's summed gradients. By default 0.07 for `adagrad`, otherwise 0.15; less on wide rows."""
+    """For a batch's summed gradients, shared among a row's ids beyond ten. 0.07 for `adagrad`, else 0.15."""
     initial_sum: NonNegativeFloat | None = None
     """Where AdaGrad's and FTRL's sum of squares starts. By default 0.03 for `adagrad`, otherwise 0.3."""
     betas: tuple[float, float] = (0.9, 0.999)

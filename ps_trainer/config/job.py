@@ -90,14 +90,6 @@ class Config(Section):
     @cached_property
     def tables(self) -> dict[str, TableSettings]:
         """The settings of each table by its name, in the order in which features first use them."""
-        return {
-            name: _changed(each, optimizer=each.optimizer.with_defaults())
-            for name, each in self.tables_as_given.items()
-        }
-
-    @cached_property
-    def tables_as_given(self) -> dict[str, TableSettings]:
-        """Like `tables`, but a learning rate that the config leaves open is None."""
         common = self.embedding.model_dump(include=set(TableSettings.model_fields))
         chosen: dict[str, dict[str, Any]] = {}  # by table, the keys that its features set
         chosen_by: dict[tuple[str, str], str] = {}
@@ -110,8 +102,9 @@ class Config(Section):
                         f'data.sparse: "{first}" and "{feature.name}" share the table '
                         f'"{feature.table_name}" but differ in {key}; set it on one of them only'
                     )
-        plain = TableSettings(**common)
-        return {name: TableSettings(**common | own) if own else plain for name, own in chosen.items()}
+        given = {name: TableSettings(**common | own) for name, own in chosen.items() if own}
+        plain = _with_defaults(TableSettings(**common))
+        return {name: _with_defaults(given[name]) if name in given else plain for name in chosen}
 
     def at(self, pass_: Pass) -> "Config":
         """Returns the settings of a pass, with stages applied. All passes of a stage get the same object."""
@@ -200,6 +193,10 @@ def _own_settings(common: dict[str, Any], feature: SparseFeature) -> dict[str, A
         return TableSettings.model_validate(common | own).model_dump(include=set(own))
     except ValidationError as error:
         raise ValueError("\n".join(f"{place}.{line}" for line in describe(error, TableSettings))) from None
+
+
+def _with_defaults(table: TableSettings) -> TableSettings:
+    return _changed(table, optimizer=table.optimizer.with_defaults())
 
 
 def _changed(section: _S, **values: Any) -> _S:

@@ -98,13 +98,13 @@ class GuardSettings(Section):
     rate_band: tuple[NonNegativeFloat, PositiveFloat] | None = None
     """The range of predicted over actual rate, such as `[0.5, 2]`."""
     min_rows: PositiveInt = 1000
-    """A pass with fewer rows is not judged by the three limits above."""
+    """The three limits above judge at least so many rows, from several passes if these are small."""
     warmup_passes: NonNegativeInt = 3
     """`min_auc` and `rate_band` spare a new model for so many passes of enough rows."""
-    action: Literal["rollback", "hold", "stop"] = "rollback"
-    """What follows an unhealthy pass."""
+    action: Literal["hold", "rollback", "stop", "warn"] = "hold"
+    """What follows an unhealthy pass. `hold` trains on without publishing, and `warn` publishes it."""
     max_rollbacks: NonNegativeInt = 3
-    """After so many rollbacks in a row the data counts as real drift: it is trained on, under a hold."""
+    """After so many rollbacks in a row the next bad pass is trained on, under a hold."""
     lr_factor: float = Field(1.0, gt=0, le=1)
     """Each rollback multiplies all learning rates by this, from the pass that it leaves out."""
 

@@ -85,8 +85,8 @@ class TrainSettings(Section):
     batch_size: PositiveInt = 512
     """Rows per worker and step."""
     optimizer: DenseOptimizer = DenseOptimizer()
-    score: Literal["batch", "pass"] = "batch"
-    """`batch` scores a row just before its own update; `pass` scores the whole pass first."""
+    score: Literal["served", "pass", "batch"] = "served"
+    """The model that metrics are about: the served one, the weights before the pass, or before each batch."""
     merge_steps: PositiveInt | None = None
     """Steps whose gradients make one push: 4 under `half_async`; under `async` 1, rising to 6 in a pass."""
     max_staleness: PositiveInt = 2

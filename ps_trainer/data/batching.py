@@ -14,7 +14,7 @@ import numpy as np
 import xxhash
 
 from ps_trainer import progress
-from ps_trainer.data.rows import BATCH_IDS, BadRow, Rows, SplitBatch
+from ps_trainer.data.rows import BATCH_IDS, NO_VALUE, BadRow, Rows, SplitBatch
 from ps_trainer.data.splits import Split
 from ps_trainer.errors import UserError
 from ps_trainer.storage import redact
@@ -59,6 +59,15 @@ def sample(
         factors = np.where(negative, np.float32(1 / rate), np.float32(1))
         rows.weights = factors if rows.weights is None else rows.weights * factors
         yield rows.take(kept)
+
+
+def thin(pieces: Iterable[Rows], share: float, draws: np.random.Generator) -> Iterator[Rows]:
+    """Keeps a share of the rows, or of their groups if they have any."""
+    for rows in pieces:
+        lots = draws.random(len(rows))
+        if rows.breakdown and (groups := rows.breakdown.groups) is not None:
+            lots = np.where(groups == NO_VALUE, lots, groups * np.uint64(0x9E3779B97F4A7C15) / 2.0**64)
+        yield rows.take(np.flatnonzero(lots < share))
 
 
 def mix(

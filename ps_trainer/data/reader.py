@@ -92,6 +92,8 @@ class Reader:
             if split.mixed_with
             else self._rows_of(split, left_out)
         )
+        if split.share < 1:
+            pieces = batching.thin(pieces, split.share, np.random.default_rng([self._seed, split.start]))
         if self._rate < 1 or self._shuffles:
             pieces, (for_sampling, for_shuffling) = batching.seeded(pieces, self._seed, split.start)
             if self._rate < 1:

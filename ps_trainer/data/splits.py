@@ -15,6 +15,9 @@ _MOST_SPLITS = 100_000  # of one file
 # The target and the maximum number of parts in a shuffled split. A worker keeps them all open at once.
 _USUAL_PARTS, _MOST_PARTS = 16, 32
 _LEAST_UNCUT_PARTS = 4
+# A sample has so many bytes, or that share of them all if that is more. It is drawn from many places.
+_SAMPLE_BYTES, _SAMPLE_SHARE = 4 << 20, 0.04
+_SAMPLE_PIECES, _LEAST_SAMPLE_PIECES = 64, 16
 
 
 class Split(NamedTuple):
@@ -27,6 +30,7 @@ class Split(NamedTuple):
     modified: float = 0.0
     max_batches: int | None = None
     mixed_with: tuple["Split", ...] = ()  # under `data.shuffle`: more parts, whose rows belong to it too
+    share: float = 1.0  # of its rows, that a sample takes
 
     @property
     def parts(self) -> tuple["Split", ...]:
@@ -51,6 +55,26 @@ def cut(
     else:
         splits = [split for file in files for split in _cut_file(file, data, target)]
     return splits if max_batches is None else _share_out(splits, max_batches)
+
+
+def sample(files: Iterable[DataFile], data: Dataset, seed: int) -> list[Split]:
+    """Splits that hold a sample of the files' rows, from all over them. Small files are taken whole.
+
+    Files that cannot be cut finely are read in larger pieces, of which only a share of the rows is taken.
+    """
+    files = [file for file in files if file.size]
+    total = sum(file.size for file in files)
+    wanted = max(_SAMPLE_BYTES, _SAMPLE_SHARE * total)
+    if total <= 2 * wanted:
+        return cut(files, data)
+    if data.group:  # a group's rows may lie anywhere, and must all be in the sample or none
+        return [split._replace(share=wanted / total) for split in cut(files, data)]
+    pieces = [piece for file in files for piece in _cut_file(file, data, wanted / _SAMPLE_PIECES)]
+    stride = max(min(int(total / wanted), len(pieces) // _LEAST_SAMPLE_PIECES), 1)
+    # A piece is drawn from each run of neighbours, since a fixed stride could hit one part of every file.
+    draws = random.Random(seed)
+    places = (first + int(draws.random() * stride) for first in range(0, len(pieces), stride))
+    return [pieces[at]._replace(share=stride * wanted / total) for at in places if at < len(pieces)]
 
 
 def _mix(files: list[DataFile], data: Dataset, count: int, seed: int) -> list[Split]:

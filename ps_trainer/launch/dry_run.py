@@ -10,6 +10,7 @@ from logging.handlers import BufferingHandler
 
 from passes.commit import resume
 from passes.commit.dense_net import DenseNet
+from passes.commit.differences import changed_settings
 from passes.commit.restore import features_to_initialise, read_stored
 from passes.execution.bad_rows import refuse_bad_rows
 from passes.execution.dispatch import unfinished
@@ -103,7 +104,8 @@ def _resume_point(config: Config, net: DenseNet, output: Output, record: Record)
     notes = []
     if ref := record.provisional or record.checkpoint:
         yield "Resume", f"{'within' if record.provisional else 'after'} pass {ref.pass_}, in {output.url}"
-        notes = read_stored(config, net, output, ref, warm=False).notes
+        stored = read_stored(config, net, output, ref, warm=False)
+        notes = [*changed_settings(stored.chain[-1].settings, config.public()), *stored.notes]
         notes += filter(None, [resume.gap(config.passes, record)])
     elif config.warm_start:
         path, stored = read_warm_start(
@@ -159,7 +161,7 @@ def _train(config: Config, plan: Plan, pretrained: list[str]) -> Iterator[Line]:
     server.serve(Server(config, 0, Observer(pushes.append, threading.Event())).handlers())
     server.ask_self(Restore(None, False, net.to_flat({}), net.offsets, 0, pretrained))
     totals, baseline = TaskTotals(Scorecard(config.dataset)), Baseline.empty(config.spec.half_lives)
-    for number, (name, splits, counts) in enumerate(plan.phases):
+    for number, (name, splits, counts, _) in enumerate(plan.phases):
         rates = rates_of(config, name, net.state.trainable(config.phases[name].train.freeze), 1.0)
         task = Task(number, plan.pass_, rates, baseline, name, counts, learn=True, may_pause=True)
         # A worker that is told to pause still trains the batch whose weights came with that answer.

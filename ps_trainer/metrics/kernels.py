@@ -7,7 +7,7 @@ import numpy as np
 from ps_trainer.kernels import allocating_kernel, kernel
 
 # The sums of one label, each weighted by row.
-WEIGHT, LABEL, SCORE, SCORE_SQUARED, LOGLOSS, ERROR, ERROR_SQUARED = range(SUMS := 7)
+WEIGHT, LABEL, SCORE, SCORE_SQUARED, LOGLOSS, ERROR, ERROR_SQUARED, LABEL_SQUARED = range(SUMS := 8)
 # What a bin holds: the weight of its negatives, that of its positives, and the weighted sum of its scores.
 NEGATIVE, POSITIVE, SCORES = range(PER_BIN := 3)
 
@@ -44,6 +44,7 @@ def count(
             known[column] += 1
             sums[WEIGHT] += weight
             sums[LABEL] += weight * label
+            sums[LABEL_SQUARED] += weight * label * label
             sums[SCORE] += weight * score
             sums[SCORE_SQUARED] += weight * score * score
             sums[ERROR] += weight * abs(score - label)

@@ -23,6 +23,7 @@ from ps_trainer.spec import DataSpec
 
 # Rows are buffered before they are sorted into slices and groups, since each slice costs a call per flush.
 _ROWS_AT_ONCE = 1 << 16
+_BRIEF = ("rows", "auc", "logloss", "mae", "rmse", "actual_rate", "predicted_rate", "label_std", "score_std")
 _OF_A_SLICE = (
     *("rows", "auc", "pr_auc", "logloss", "normalized_entropy", "mae", "rmse"),
     *("actual_rate", "predicted_rate", "groups", "gauc", "gauc_by_rows", "ndcg", "mrr"),
@@ -83,6 +84,20 @@ class Scorecard:
                 self._add_group_sums(
                     (column, list(own.numbers)[number]), other._group_sums.get((column, name))
                 )
+
+    def scale_to(self, whole: "Scorecard") -> None:
+        """Lets a sample stand for all rows: its sums grow, and it takes their count and label rates."""
+        self._sort_pending()
+        factor = whole.rows / max(self.rows, 1)
+        for tally in (tally for own in self._slices.values() for tally in own.tallies):
+            tally.scale(factor)
+        self._tally.scale_to(whole._tally)
+
+    def brief(self) -> dict[str, dict[str, Any]]:
+        """The main metrics of each label, by its name."""
+        metrics = self._tally.summary()
+        by_label = metrics.get("labels", {self._data.label_names[0]: metrics})
+        return {name: {key: own[key] for key in _BRIEF} for name, own in by_label.items()}
 
     def summary(self, threshold: float = 0.5) -> dict[str, Any]:
         """The metrics by name. Call it after the last row, since a group is ranked only once."""

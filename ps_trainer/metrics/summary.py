@@ -14,7 +14,7 @@ _CALIBRATION_EDGES = np.array([0, 0.001, 0.003, 0.01, 0.03, 0.1, 0.2, 0.3, 0.4, 
 _KEYS = (
     *("auc", "logloss", "actual_rate", "predicted_rate", "pr_auc", "precision", "recall", "specificity"),
     *("f1", "accuracy", "confusion", "mae", "rmse", "normalized_entropy", "calibration"),
-    *("score_std", "score_min", "score_max"),
+    *("label_std", "score_std", "score_min", "score_max"),
 )
 
 
@@ -32,6 +32,7 @@ def summarize(sums: np.ndarray, extremes: np.ndarray, bins: np.ndarray, threshol
         predicted_rate=mean_score,
         mae=means[kernels.ERROR],
         rmse=math.sqrt(means[kernels.ERROR_SQUARED]),
+        label_std=math.sqrt(max(means[kernels.LABEL_SQUARED] * (1 - 1e-12) - rate**2, 0)),
         score_std=math.sqrt(variance),
         score_min=least,
         score_max=greatest,

@@ -61,6 +61,21 @@ class Tally:
         self._add_sums(other.rows, other._known, other._sums, other._range)
         self._bins += other._bins
 
+    def scale(self, factor: float) -> None:
+        self.rows, self._known[:] = round(self.rows * factor), np.rint(self._known * factor)
+        self._sums *= factor
+        self._bins *= factor
+
+    def scale_to(self, whole: "Tally") -> None:
+        """For a sample of the rows of `whole`, which knows their count and their labels exactly."""
+        own, exact = self._sums[:, kernels.WEIGHT], whole._sums[:, kernels.WEIGHT]
+        factors = np.divide(exact, own, out=np.zeros_like(own), where=own > 0)
+        self._sums *= factors[:, None]
+        self._bins *= factors[:, None, None]
+        for column in (kernels.LABEL, kernels.LABEL_SQUARED):
+            self._sums[:, column] = np.where(factors > 0, whole._sums[:, column], 0)
+        self.rows, self._known[:] = whole.rows, whole._known
+
     def _add_sums(self, rows: int, known: np.ndarray, sums: np.ndarray, extremes: np.ndarray) -> None:
         self.rows += rows
         self._known += known

@@ -8,7 +8,7 @@ from torch import nn
 
 from ps_trainer.config.problems import nearest
 from ps_trainer.errors import UserError
-from ps_trainer.models import label_scale
+from ps_trainer.models import gates, label_prior, label_scale
 from ps_trainer.models.builtin import BUILT_IN, check_labels
 from ps_trainer.models.contract import Batch, Schema
 from ps_trainer.models.objectives import objective_of
@@ -43,6 +43,8 @@ def build_model(
     if any(regressions := spec.data.regressions):
         scale_labels = objective.scales_labels if scale_labels is None else scale_labels
         label_scale.attach(model, [scale_labels and each for each in regressions])
+    label_prior.attach(model, [objective.has_prior and not each for each in regressions])
+    model.add_module(gates.NAME, gates.FeatureGates(schema))
     _check_state(model, name)
     return model.train()
 

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 from functools import partial
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 import torch
@@ -13,7 +13,7 @@ from ps_trainer.config import Config
 from ps_trainer.config.training import TrainSettings
 from ps_trainer.data.rows import Rows
 from ps_trainer.errors import UserError
-from ps_trainer.models import label_scale
+from ps_trainer.models import gates, label_prior, label_scale
 from ps_trainer.models.batch_norm import convert_batch_norms
 from ps_trainer.models.contract import Batch, Schema
 from ps_trainer.models.dense import DenseState
@@ -60,8 +60,11 @@ class Network:
         self._batch_norms = convert_batch_norms(model) if config.train.sync_batch_norm else []
         self._model = model.to(device)
         self._label_scale = model.get_submodule(label_scale.NAME) if any(self._regressions) else None
+        self._prior = cast(label_prior.LabelPrior, model.get_submodule(label_prior.NAME))
+        self._gates = cast(gates.FeatureGates, model.get_submodule(gates.NAME))
         self._mode = ""
         self.state = DenseState(self._model)
+        self._gates_place = self.state.names.index(gates.OPENING)
         self._may_replay = (
             config.train.replay and is_replayable(model) and device == CPU and not self._batch_norms
         )
@@ -84,6 +87,7 @@ class Network:
 
     def _run(self, forward: Callable[[Batch], Tensor], dense: np.ndarray, *sparse: np.ndarray) -> Tensor:
         self._enter("score")
+        sparse = gates.gated(sparse[0], self._gates.factors()), *sparse[1:]
         # The dense values are copied, since a model may change them in place and the caller reuses them.
         values, embeddings, lengths, stats = map(self._tensor, (dense.copy(), *sparse))
         with torch.no_grad():
@@ -114,14 +118,20 @@ class Network:
         with np.errstate(all="ignore"):
             self._enter("learn" if len(rows) > 1 else "learn from one row")
             step, before = self._step(len(rows), options), self.state.buffers()
+            factors = self._gates.factors()
+            sparse = [gates.gated(embeddings, factors), lengths, stats]
+            if self._prior.is_open.numpy(force=True).any():
+                self._fit_prior(step, rows, sparse, seed)
             for scale in _FP16_SCALES if self._settings.precision == "fp16" else (1.0,):
-                torch.default_generator.manual_seed(seed % 2**64)
-                if self._device.type == "cuda":
-                    torch.cuda.manual_seed(seed % 2**64)
-                gradients = self._gradients(step, rows, [embeddings, lengths, stats], item_shows, scale)
+                self._seed(seed)
+                gradients = self._gradients(step, rows, sparse, item_shows, scale)
                 # A buffer may hold infinities by design, as a mask does, but it may not gain any.
                 if gradients and np.isfinite(self.state.buffers()).sum() >= np.isfinite(before).sum():
-                    return gradients
+                    return (
+                        gradients
+                        if factors is None
+                        else self._through_gates(gradients, embeddings, factors, options)
+                    )
                 self.state.load_buffers(before)
         return None
 
@@ -187,6 +197,29 @@ class Network:
         if not math.isfinite(total):
             return None
         return Gradients(scores, dense, used, embeddings, self.objective.retrieval(lambda: at_root))
+
+    def _fit_prior(self, step: Autograd | Replay, rows: Rows, sparse: list[np.ndarray], seed: int) -> None:
+        """Takes a forward pass of its own, which must not count in the buffers of other layers."""
+        before, targets = self.state.buffers(), np.nan_to_num(rows.labels)
+        self._seed(seed)
+        logits, _ = step.forward(Inputs(*map(self._tensor, (rows.dense, *sparse, targets))))
+        self.state.load_buffers(before)
+        self._prior.fit(logits.numpy(force=True), rows.labels, rows.weights)
+
+    def _through_gates(
+        self, found: Gradients, embeddings: np.ndarray, factors: np.ndarray, options: StepOptions
+    ) -> Gradients:
+        place, used = self._gates_place, found.used.copy()
+        used[place] = options.trainable[place]
+        self.state.split(found.dense)[place].copy_(
+            self._gates.gradient(embeddings, found.embeddings) * bool(used[place])
+        )
+        return found._replace(used=used, embeddings=found.embeddings * factors)
+
+    def _seed(self, seed: int) -> None:
+        torch.default_generator.manual_seed(seed % 2**64)
+        if self._device.type == "cuda":
+            torch.cuda.manual_seed(seed % 2**64)
 
     def _enter(self, mode: str) -> None:
         """Puts the model into a mode. That walks all its modules, so it is done only on a change."""

@@ -38,7 +38,7 @@ class DumpFollower:
     def __init__(self, output: Output, at: str | None = None, memory: Memory = Pages) -> None:
         self._output, self._donefile, self._pinned = output, Donefile(output), at is not None
         self._memory, self._refreshing = memory, threading.Lock()
-        self._ref: Ref | None = None
+        self.ref: Ref | None = None
         if self._donefile.last.dump is None:
             raise NoDumpError(
                 f"{output.url} holds no published model; give the output folder of a job that has "
@@ -53,9 +53,9 @@ class DumpFollower:
         if self._pinned:
             return False
         with self._refreshing:
-            before = self._ref
+            before = self.ref
             despite_retention(self._latest, self._move_to_latest)
-            return self._ref != before
+            return self.ref != before
 
     def _named(self, at: str) -> Ref:
         self._donefile.refresh()
@@ -68,7 +68,7 @@ class DumpFollower:
 
     def _move_to_latest(self, ref: Ref | None) -> None:
         try:
-            if ref and ref != self._ref:
+            if ref and ref != self.ref:
                 self._move_to(ref)
         except DamageError as error:
             raise DamageError(f"{error}. {PUBLISHED_AGAIN}") from None
@@ -79,10 +79,10 @@ class DumpFollower:
         Each manifest names its parent with its digest, so no delta can be lost or swapped unnoticed.
         """
         unseen = [read_manifest(self._output, ref)]
-        while (parent := unseen[0].parent) and parent != self._ref:
+        while (parent := unseen[0].parent) and parent != self.ref:
             unseen.insert(0, read_manifest(self._output, parent))
         onto = self.model.dump if parent else None
         if onto and onto.manifest.spec != unseen[-1].spec:
             onto, unseen = None, read_chain(self._output, ref)
         self.model = ServedModel(load_dump(self._output, unseen, onto, self._memory))
-        self._ref, self.pass_ = ref, ref.pass_
+        self.ref, self.pass_ = ref, ref.pass_

@@ -39,11 +39,16 @@ def evaluate(
     model, skipped = follower.model, SkippedRows()
     scorecard = Scorecard(model.spec.data)
     for batch in _labelled_rows(model, rows, skipped):
-        scorecard.add(batch.labels, model.score(batch), batch.weights, batch.breakdown)
-        if model.dump.files.towers:
-            scorecard.hits += _hits(model, batch)
+        add_scores(scorecard, model, batch)
     dump = {"day": follower.pass_.day, "pass": follower.pass_.number}
     return scorecard.summary(model.spec.threshold) | {"bad_rows": skipped.count, "dump": dump}
+
+
+def add_scores(scorecard: Scorecard, model: ServedModel, rows: Rows) -> None:
+    if len(rows):
+        scorecard.add(rows.labels, model.score(rows), rows.weights, rows.breakdown)
+        if model.dump.files.towers:
+            scorecard.hits += _hits(model, rows)
 
 
 def measure_features(output: Output, files: list[str]) -> dict[str, Any]:

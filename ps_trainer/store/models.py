@@ -14,6 +14,7 @@ from torch import nn
 
 import ps_trainer.models
 from ps_trainer.errors import DamageError
+from ps_trainer.models import gates
 from ps_trainer.models.build import build_model, find_class
 from ps_trainer.models.builtin import BUILT_IN
 from ps_trainer.models.contract import Batch, Schema, Towers
@@ -100,13 +101,14 @@ def load_scorer(files: ModelFiles, spec: ModelSpec, state_dict: Mapping[str, np.
     """A function that scores as `Network.score` does, on a copy of the weights. It is thread-safe."""
     schema = Schema.of(spec)
     weights = {name: torch.tensor(array) for name, array in state_dict.items()}
-    forward = _forward(files, spec, weights)
+    forward, factors = _forward(files, spec, weights), gates.stored_factors(state_dict, schema)
 
     def score(
         dense: np.ndarray, embeddings: np.ndarray, lengths: np.ndarray, stats: np.ndarray
     ) -> np.ndarray:
         if not len(dense):
             return np.empty((0, len(schema.labels)), np.float32)
+        embeddings = gates.gated(embeddings, factors)
         inputs = (dense, embeddings, lengths, stats) if schema.stats_size else (dense, embeddings, lengths)
         with torch.no_grad():
             output = forward(*map(torch.from_numpy, inputs))
@@ -120,9 +122,12 @@ def load_towers(files: ModelFiles, spec: ModelSpec, state_dict: Mapping[str, np.
     model, schema = build_model(spec, files.source).eval(), Schema.of(spec)
     model.load_state_dict({name: torch.tensor(array) for name, array in state_dict.items()})
     assert isinstance(model, Towers)
+    factors = gates.stored_factors(state_dict, schema)
 
     def embed(tower: str, *arrays: np.ndarray) -> np.ndarray:
-        dense, embeddings, lengths, stats = map(torch.tensor, arrays)
+        dense, embeddings, lengths, stats = map(
+            torch.tensor, (arrays[0], gates.gated(arrays[1], factors), *arrays[2:])
+        )
         batch = Batch(schema, dense, embeddings, lengths, stats, schema.scoring_phase)
         with torch.no_grad():
             return model.embed(batch, tower).float().numpy()
@@ -162,7 +167,15 @@ def _source_of(name: str) -> dict[str, bytes]:
 def _built_in_code() -> str:
     folder = Path(ps_trainer.models.__file__).parent
     shared = [
-        folder / name for name in ("contract.py", "label_scale.py", "layers.py", "linear.py", "program.py")
+        folder / name
+        for name in (
+            "contract.py",
+            "label_prior.py",
+            "label_scale.py",
+            "layers.py",
+            "linear.py",
+            "program.py",
+        )
     ]
     return _digest([path.read_bytes() for path in (*shared, *sorted((folder / "builtin").glob("*.py")))])
 

@@ -45,7 +45,7 @@ def roll_back(output: Output, to: str, skip: Sequence[str] = ()) -> Record:
             base_key=last.next_base_key(time.time()),
             checkpoint=target,
             provisional=None,
-            dump=_publish(output, snapshot.read_chain(output, target)),
+            dump=publish(output, snapshot.read_chain(output, target)),
             best=last.best_up_to(target),
             skips=tuple(sorted(skips.union(last.skips))),
             reason=f"rolled back to {target.pass_} by hand",
@@ -55,7 +55,7 @@ def roll_back(output: Output, to: str, skip: Sequence[str] = ()) -> Record:
     return record
 
 
-def _publish(output: Output, chain: list[Manifest]) -> Ref:
+def publish(output: Output, chain: list[Manifest]) -> Ref:
     """Writes a checkpoint as a base dump, with no more than one server's keys in memory."""
     full, newest = chain[0], chain[-1]
     folder, spec, embedding = (

@@ -4,7 +4,7 @@ A snapshot's deletions apply before its keys, since a key may have been deleted 
 """
 
 import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -87,14 +87,25 @@ def tables_for(spec: ModelSpec, names: Iterable[str], *share: int, **memory: Any
     return Tables(tables, embedding, *share, may_spill=True)
 
 
-def load_rows(output: Output, chain: list[Manifest], tables: Tables) -> int:
+def load_rows(
+    output: Output,
+    chain: list[Manifest],
+    tables: Tables,
+    reset: Collection[str] = (),
+    relabelled: bool = False,
+) -> int:
     """Fills empty tables with their share of a checkpoint, and returns how many keys they then hold.
 
+    The tables in `reset` stay empty. With `relabelled`, the keys' stats and clicks start at zero.
     Nothing counts as changed afterwards. So the next checkpoint has to be full if the tables' settings are
     not the chain's, and the next dump has to be a base unless the last one has these very weights.
     """
     for manifest in chain:
-        for chunk in read_keys(output, manifest, tables.layout, tables.shard, tables.servers):
+        for chunk in read_keys(output, manifest, tables.layout, tables.shard, tables.servers, reset):
+            if relabelled and chunk.columns:
+                chunk = chunk._replace(
+                    half_lives=(), columns=chunk.columns | {"clicks": 0 * chunk.columns["clicks"]}
+                )
             _restore_in_parts(tables, chunk)
         if tables.admission:
             for info in _files(manifest, ADMISSION, tables.shard, tables.servers):
@@ -130,7 +141,12 @@ def load_pretrained(
 
 
 def read_keys(
-    output: Output, manifest: Manifest, layout: Layout, shard: int = 0, servers: int = 1
+    output: Output,
+    manifest: Manifest,
+    layout: Layout,
+    shard: int = 0,
+    servers: int = 1,
+    skip: Collection[str] = (),
 ) -> Iterator[StoredKeys]:
     """One server's share of a snapshot, in the order to apply it. Tables not in `layout` are skipped."""
     numbers = {name: number for number, name in enumerate(layout.names)}
@@ -143,7 +159,9 @@ def read_keys(
         keys = Keys(
             ids, np.array([numbers.get(name, 0) for name in about["tables"]], np.uint16)[stored_tables]
         )
-        groups = np.array([group_of.get(name, -1) for name in about["tables"]], np.int32)[stored_tables]
+        groups = np.array(
+            [-1 if name in skip else group_of.get(name, -1) for name in about["tables"]], np.int32
+        )[stored_tables]
         if servers not in (1, manifest.servers):
             groups[~held_by(ids, shard, servers)] = -1
         for group, (settings, _) in enumerate(layout.groups):

@@ -47,7 +47,7 @@ class FileInfo(Struct, frozen=True):
 class StoredBaseline(Struct, frozen=True):
     """A `Baseline`, whose half-lives are those of the spec."""
 
-    passes: int = 0
+    passes: float = 0
     sums: list[tuple[float, float, float]] = []
 
     @classmethod

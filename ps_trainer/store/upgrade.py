@@ -39,9 +39,13 @@ def arrays(version: int, role: str, stored: Arrays, spec: ModelSpec) -> Arrays:
     if version >= 3:
         return stored
     if role == "dense":
-        return _label_scale(stored, spec.data.regressions) | stored
+        return _label_scale(stored, spec.data.regressions) | _idle_layers(spec) | stored
     if role == "tallies":
-        return _scorecard(stored, "day/") | _scorecard(stored, "pass/") | stored
+        # The sum of the labels' squares came last to a tally's sums.
+        sums = {
+            name: np.pad(each, ((0, 0), (0, 1))) for name, each in stored.items() if name.endswith("/sums")
+        }
+        return _scorecard(stored, "day/") | _scorecard(stored, "pass/") | stored | sums
     if "about" in stored:  # a file of keys; those of format 1 have no stats
         return stored | {"about": to_json_array({"half_lives": []} | json.loads(stored["about"].tobytes()))}
     return stored
@@ -53,7 +57,16 @@ def model_description(version: int, stored: Json) -> Json:
 
 def summary(version: int, stored: Json) -> Json:
     """The summary of one pass, from the history."""
-    return stored if version >= 3 else {"features": {}, "seen_before": False, "write_seconds": 0.0} | stored
+    if version >= 3:
+        return stored
+    lacking = {
+        "features": {},
+        "seen_before": False,
+        "write_seconds": 0.0,
+        "label_std": None,
+        "unhealthy": None,
+    }
+    return lacking | {"acceptable": bool(stored.get("held"))} | stored
 
 
 def _spec(config: Json) -> Json:
@@ -99,8 +112,11 @@ def _state(state: Json, config: Json) -> Json:
             "totals": _totals(progress["ledger"]),
             "later": {name: _totals(each) for name, each in progress.get("later_phases", ())},
             "plan_digest": progress["pin"],
+            "before": {},
         }
-    known = {"optimizer": config["train"]["optimizer"]["name"], "guard_label": config["guard"].get("label")}
+    held = state["guard"]["held"]
+    guard = state["guard"] | {"hold": held and {"reason": held, "since": 0, "tracks": []}}
+    known = {"optimizer": config["train"]["optimizer"]["name"], "guard": guard, "holdout_digest": None}
     return {"seen_until": 0, "partitions": {}} | state | known | {"progress": progress}
 
 
@@ -117,6 +133,18 @@ def _label_scale(dense: Arrays, regressions: tuple[bool, ...]) -> Arrays:
         "model/label_scale.is_scaled": np.array(regressions) & ("model/label_scale.moments" in dense),
         "model/label_scale.moments": np.array([[0.0], [1.0]]).repeat(len(regressions), axis=1),
         "model/label_scale.batches": np.zeros(()),
+    }
+
+
+def _idle_layers(spec: ModelSpec) -> Arrays:
+    """The gates of the features and the priors of the labels, in the state in which they change no score."""
+    features, labels = len(spec.data.sparse), len(spec.data.labels)
+    return {
+        "model/feature_gates.opening": np.zeros(features, np.float32),
+        "model/feature_gates.is_gated": np.zeros(features, bool),
+        "model/label_prior.offset": np.zeros(labels, np.float32),
+        "model/label_prior.counts": np.zeros((4, labels)),
+        "model/label_prior.is_open": np.zeros(labels, bool),
     }
 
 

@@ -18,6 +18,7 @@ _STAMP, _RESIDUAL, _SHOWS = range(3)
 # Three pending sums follow the counts: of the row weights, the weighted labels and the weighted residuals.
 PENDING = 3
 
+_SHARE_OF_A_FULL_PASS = 0.25  # of the usual rows, from which a pass ages the counts in full
 _PRIOR_ROWS = 4.0  # a key's rate is smoothed as if it had this many more rows at the overall rate
 _PRIOR_CURVATURE = 1.5  # smooths a key's residual towards 0
 _SHOWS_SCALE = 0.1
@@ -28,7 +29,7 @@ class Baseline(NamedTuple):
     """The decayed sums of all rows, which each key is compared with."""
 
     half_lives: tuple[float, ...]  # in passes, shortest first
-    passes: int  # the number of completed passes
+    passes: float  # the number of completed passes, by which counts decay; see `after`
     sums: np.ndarray  # float64 [half-lives, 3]: of the weight, the label and its square
 
     @staticmethod
@@ -36,9 +37,18 @@ class Baseline(NamedTuple):
         return Baseline(half_lives, 0, np.zeros((len(half_lives), 3)))
 
     def after(self, sums: np.ndarray) -> "Baseline":
-        """The baseline after a pass whose rows have these `label_sums`."""
-        kept = 0.5 ** (1 / np.array(self.half_lives))
-        return self._replace(passes=self.passes + 1, sums=self.sums * kept[:, None] + sums)
+        """The baseline after a pass whose rows have these `label_sums`.
+
+        A pass with far fewer rows than usual counts as only a part of one, and an empty pass as none. Counts
+        would otherwise decay to values that the net has never seen, with no rows to learn those from.
+        """
+        half_lives, step = np.array(self.half_lives), float(sums[0] > 0)
+        if step and len(half_lives) and self.sums[0, 0]:
+            usual = self.sums[0, 0] * (1 - 0.5 ** (1 / half_lives[0])) or self.sums[0, 0] / self.passes
+            step = min(float(sums[0] / (_SHARE_OF_A_FULL_PASS * usual)), 1.0)
+        return self._replace(
+            passes=self.passes + step, sums=self.sums * 0.5 ** (step / half_lives[:, None]) + sums
+        )
 
     def carried_to(self, half_lives: tuple[float, ...]) -> "Baseline":
         """The baseline for other half-lives. The sums of a new one start at zero."""
@@ -59,7 +69,7 @@ def label_sums(labels: np.ndarray, weights: np.ndarray | None) -> np.ndarray:
     return np.array([weight.sum(), weight @ label, weight @ label**2])
 
 
-def settle(stored: np.ndarray, rows: np.ndarray, half_lives: tuple[float, ...], passes: int) -> None:
+def settle(stored: np.ndarray, rows: np.ndarray, half_lives: tuple[float, ...], passes: float) -> None:
     """Moves these rows' pending sums into their counts. `passes` includes the one that has just ended."""
     _settle(stored, rows, 1 / np.array(half_lives, np.float32), np.float32(passes))
 

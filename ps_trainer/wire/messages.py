@@ -87,7 +87,7 @@ class Probe(NamedTuple):
     """The range of the scores of some different rows. The guard uses it to detect a broken model."""
 
     rows: int
-    finite_range: tuple[float, float] | None  # None if no score is finite
+    finite_ranges: dict[str, tuple[float, float] | None]  # by label; None if no score is finite
 
 
 class Report(NamedTuple):
@@ -191,6 +191,10 @@ class Restore(NamedTuple):  # -> the number of keys
     offsets: np.ndarray  # where each parameter starts in the whole net's weights
     steps: int
     pretrained: Sequence[str] = ()  # the features whose tables are to start from their `init_from`
+    reset: Sequence[str] = ()  # the tables whose stored keys are not loaded
+    relabelled: bool = (
+        False  # whether the stored stats and clicks are about another label, and are not loaded
+    )
 
 
 class Begin(NamedTuple):  # -> None
@@ -228,7 +232,7 @@ class IsFinite(NamedTuple):  # -> bool
 
 class EndPass(NamedTuple):  # -> Usage, after decay and eviction
     pass_: Pass
-    passes: int  # the number of completed passes, including this one
+    passes: float  # the number of completed passes, including this one
 
 
 class Usage(NamedTuple):

@@ -25,7 +25,9 @@ class Scoring(Computation):
             self.count_recall(self.network.retrieval(*inputs), chunk.rows)
         report = self.report(chunk, {part: scores[part.start : part.stop] for part in used})
         if self.task.probe and any((inputs != inputs[:1]).any() for inputs in (dense, embeddings)):
-            first = scores[finite, 0]
-            spread = (float(first.min()), float(first.max())) if len(first) else None
-            report = report._replace(probe=Probe(len(first) or len(scores), spread))
+            ranges = {
+                label: (float(own.min()), float(own.max())) if len(own) else None
+                for label, own in zip(self.config.dataset.label_names, scores[finite].T, strict=True)
+            }
+            report = report._replace(probe=Probe(int(finite.sum()) or len(scores), ranges))
         return None, report

@@ -41,6 +41,7 @@ class Retrieval(NamedTuple):
 
 class Objective(ABC):
     scales_labels = True  # the default of `train.scale_labels`
+    has_prior = True  # whether a new model's scores start at each label's rate
     compares_rows = False  # whether a row's loss depends on the other rows of its batch
     item_feature: int | None = None  # the index of a sparse feature whose show counts the loss needs
 

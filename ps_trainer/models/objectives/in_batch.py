@@ -16,6 +16,7 @@ from ps_trainer.spec import ModelSpec
 class InBatchSoftmax(Objective):
     """A row whose label is 1 is a query. The root is the two towers' vectors, side by side."""
 
+    has_prior = False
     compares_rows = True
 
     def __init__(self, config: Config, model: Towers) -> None:

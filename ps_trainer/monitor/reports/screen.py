@@ -81,19 +81,29 @@ def _trend(passes: Sequence[Summary], regression: bool) -> list[list[str]]:
     groups: Sequence[Sequence[Summary]]
     if len(days := trend.days(passes)) >= 2:
         groups = [[day] for day in days[-_TREND_COLUMNS:]]
+        members = [[each for each in passes if each["day"] == day["day"]] for (day,) in groups]
         table = [["By day", *(group[0]["day"] for group in groups)]]
     else:
         trained = [each for each in passes if each["rows"]]
         if len(trained) <= _PASSES:
             return []
         length = -(-len(trained) // 4)
-        groups = [trained[start : start + length] for start in range(0, len(trained), length)]
+        groups = members = [trained[start : start + length] for start in range(0, len(trained), length)]
         table = [["Mean up to", *(pass_name(group[-1]) for group in groups)]]
     for label, own in trend.by_label(passes[-_PASSES:]).items():
         runs = [[trend.of_label(each, label) if label else each for each in group] for group in groups]
         for key in trend.quality_metrics(own, regression)[:3:2]:  # the main one overall, and within groups
             table.append([f"{label} {key}".strip(), *(decimal(trend.mean(run, key)) for run in runs)])
         table.append([f"{label} pred/actual".strip(), *(decimal(trend.calibration(run), 2) for run in runs)])
+        key = trend.quality_metrics(own, regression)[0]
+        worst = [
+            trend.worst([trend.of_label(each, label) if label else each for each in run], key)
+            for run in members
+        ]
+        if any(each is not None for each in worst):
+            table.append([f"{label} worst {key}".strip(), *map(decimal, worst)])
+    if any(unhealthy := [sum(bool(each["unhealthy"]) for each in run) for run in members]):
+        table.append(["unhealthy passes", *map(str, unhealthy)])
     return table
 
 

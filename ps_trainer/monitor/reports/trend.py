@@ -8,6 +8,7 @@ NAMES = {"auc": "AUC", "logloss": "log loss", "rmse": "RMSE", "mae": "MAE"}
 NAMES |= {"gauc": "grouped AUC", "ndcg": "NDCG", "mrr": "MRR"}
 _RECALLS = {"recall_at_10": "recall at 10", "recall_at_50": "recall at 50"}
 NAMES |= _RECALLS
+_TELLING_ROWS = 500
 _OF_A_LABEL = (*NAMES, "pr_auc", "gauc_by_rows", "actual_rate", "predicted_rate")
 
 
@@ -67,6 +68,13 @@ def mean(passes: Sequence[Summary], key: str) -> float | None:
     defined = [each for each in passes if each["rows"] and each.get(key) is not None]
     rows = total(defined, "rows")
     return sum(each[key] * each["rows"] for each in defined) / rows if rows else None
+
+
+def worst(passes: Sequence[Summary], key: str) -> float | None:
+    """The worst value of a metric, which a mean would hide. Small healthy passes are left out, as noise."""
+    judged = (each for each in passes if each["rows"] >= _TELLING_ROWS or each["unhealthy"])
+    values = [each[key] for each in judged if each.get(key) is not None]
+    return (max if key == "rmse" else min)(values, default=None)
 
 
 def calibration(passes: Sequence[Summary]) -> float | None:
