@@ -97,15 +97,13 @@ def measure(name: str, log: Log, minutes: int, days: int | None) -> None:
     passes = dict(iter(rows.groupby(rows.time.dt.floor(f"{minutes}min"))))
     unguarded, guarded = (train(log, passes, minutes, overrides) for overrides in (NO_GUARD, []))
     held, sizes = sum(bool(each["held"]) for each in guarded), [len(each) for each in passes.values()]
-    print(
-        f"\n{name}, {len(passes):,} passes of {minutes} minutes, with a median of {np.median(sizes):,.0f} rows"
-    )
+    print(f"\n{name}, {len(passes):,} passes of {minutes} minutes, median {np.median(sizes):,.0f} rows")
     print(
         f"  untouched: {held} held ({held / len(passes):.2%}); served AUC {auc_by_day(guarded):.4f}, "
         f"and {auc_by_day(unguarded):.4f} with no guard"
     )
 
-    # Each break begins with a pass of at least the median size, and has as many passes to itself as the others.
+    # Each break begins with a pass of at least the median size, and they are evenly spread.
     cases, starts, draws = list(product(LENGTHS, KINDS)), list(passes), np.random.default_rng(0)
     room, broken = len(starts) // (len(cases) + 1), dict(passes)
     places = [

@@ -102,7 +102,7 @@ def judge(settings: GuardSettings, state: GuardState, evidence: Evidence, rollba
         }
         state = replace(state, tracks=state.tracks | trimmed)
     state = _with_observations(settings, replace(state, hold=hold), evidence)
-    if hold and not reason and evidence.rows:
+    if hold and not reason and evidence.rows and not _awaits_limits(settings, state, hold, evidence):
         state = _try_release(state, hold, evidence)
     return Verdict(action, reason, state)
 
@@ -162,6 +162,13 @@ def _with_observations(settings: GuardSettings, state: GuardState, evidence: Evi
             tracks[name] = Track(appended(track.usual, block, share))
         judged += has_limits * min(block.rows / settings.min_rows, 1)
     return replace(state, tracks=tracks, judged=judged, trained=state.trained or evidence.rows > 0)
+
+
+def _awaits_limits(settings: GuardSettings, state: GuardState, hold: Hold, evidence: Evidence) -> bool:
+    """Whether the user's limits have yet to see `guard.min_rows` rows since the hold began."""
+    names = (each.track for each in evidence.observations if each.has_limits and each.track in hold.tracks)
+    has_limits = (settings.min_auc, settings.max_auc_drop, settings.rate_band) != (None, None, None)
+    return has_limits and any(pooled(state.tracks[name].held).rows < settings.min_rows for name in names)
 
 
 def _try_release(state: GuardState, hold: Hold, evidence: Evidence) -> GuardState:

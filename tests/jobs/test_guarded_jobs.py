@@ -45,17 +45,6 @@ def test_a_flipped_pass_is_rolled_back_as_if_it_had_been_empty(sites, checkpoint
     assert rollback.dump.pass_ == rollback.checkpoint.pass_
 
 
-def test_a_hold_trains_on_and_publishes_only_after_a_healthy_pass(site):
-    site.write_pass(0, 4000)
-    site.write_pass(4, 50)  # too few rows to be judged
-    guarded(site, "hold", {3: flip}).train()
-    site.assert_each_row_trained_once()
-    published = site.passes("published")
-    assert published[:5] == [True, True, True, False, False]
-    assert published[-1]
-    assert [bool(each) for each in site.passes("held")] == [not each for each in published]
-
-
 def test_a_stop_commits_nothing_of_the_pass_and_a_rollback_by_hand_leaves_it_out(site):
     site.settings |= {"passes.checkpoint_steps": 2, "passes.save_predictions": True}
     console = guarded(site, "stop", {5: flip}).train(expect=1)
@@ -77,11 +66,11 @@ def test_a_stop_commits_nothing_of_the_pass_and_a_rollback_by_hand_leaves_it_out
     assert site.output.read("donefile.txt").startswith(donefile)
 
 
-def test_rollbacks_lower_the_rate_for_good_and_give_way_to_real_drift(site):
+def test_rollbacks_lower_the_rate_for_good_and_give_way_to_a_hold(site):
     site.settings |= {"guard.lr_factor": 0.5, "guard.max_rollbacks": 2, "passes.checkpoint_every": 4}
     guarded(site, "rollback", dict.fromkeys(range(5, 12), flip), days=3).train()
     assert [bool(each) for each in site.passes("skipped")] == [False] * 5 + [True] * 2 + [False] * 5
-    assert "real drift" in site.passes("held")[7]
+    assert "its rows are kept" in site.passes("held")[7]
     assert site.passes("lr_factor") == [1] * 5 + [0.5] + [0.25] * 6
     site.write_days(4, 10)
     site.train()
@@ -120,28 +109,6 @@ def test_a_rollback_does_not_publish_a_checkpoint_that_was_held(site):
     assert site.passes("held")[3]
     assert any(record.kind == "rollback" for record in site.records)
     assert "20240101/4" not in {str(record.dump.pass_) for record in site.records}
-
-
-ONE_LAYER = """
-import torch
-class Model(torch.nn.Module):
-    def __init__(self, schema):
-        super().__init__()
-        self.out = torch.nn.Linear(schema.width, 1)
-    def forward(self, batch):
-        return self.out(batch.embeddings)
-"""
-
-
-def test_fresh_dense_weights_are_not_held_to_the_auc_of_the_old_ones(site):
-    site.settings |= {"data.sparse": ["user", "item"], "model.name": "model.py:Model"}
-    (site.folder / "model.py").write_text(ONE_LAYER)
-    guarded(site, "rollback", {}).train()
-    site.settings |= {"data.sparse": ["user", "item", "tags"], "guard.max_auc_drop": 0.05, "seed": 1}
-    (site.folder / "model.py").write_text(ONE_LAYER.replace("self.out", "self.top"))
-    site.write_days(3, 700, 500)
-    assert "fresh" in site.train()
-    assert not site.passes("skipped")[8]
 
 
 def test_a_net_that_has_seen_no_row_is_not_published(site):
@@ -206,15 +173,19 @@ OVERFLOWING = POISONED.replace(" + batch.dense.sqrt()", " + (self.out.bias * 2 -
     ("ruin", "reason", "batch_size", "rows"),
     [
         (make_weights_infinite, "not finite", 32, 200),
-        (make_scores_overflow, "scores are not finite", 32, 200),
+        (make_scores_overflow, "are not finite", 32, 200),
         (make_scores_constant, "collapsed", 32, 200),
         (make_scores_constant, "collapsed", 4, 200),
         (make_scores_constant, "collapsed", 32, 3),
     ],
 )
-def test_a_broken_model_is_never_published_even_without_settings(site, ruin, reason, batch_size, rows):
+def test_a_broken_model_is_rolled_back_without_any_limit(site, ruin, reason, batch_size, rows):
     (site.folder / "model.py").write_text(OVERFLOWING)
-    site.settings |= {"model.name": "model.py:Model", "train.batch_size": batch_size}
+    site.settings |= {
+        "model.name": "model.py:Model",
+        "train.batch_size": batch_size,
+        "guard.action": "rollback",
+    }
     site.write_pass(2, rows)
     site.write_days(1, 200)
     site.train(ruin)
@@ -255,7 +226,12 @@ def test_a_following_predictor_a_fresh_one_and_the_trainer_agree(site, seed):
         "embedding.max_keys": 900,
         "embedding.admit_after": seed + 1,
     }
-    site.settings |= {"guard.max_auc_drop": 0.25, "guard.min_rows": 500, "cluster.servers": 1 + seed % 2}
+    site.settings |= {
+        "guard.max_auc_drop": 0.25,
+        "guard.min_rows": 500,
+        "guard.action": "rollback",
+        "cluster.servers": 1 + seed % 2,
+    }
     site.settings |= {"train.batch_size": 64, "passes.checkpoint_steps": 5 if seed else None}
     output, flipped, follower, compared = site.folder / "output", rng.randrange(5, 12), None, 0
     crashes, by_hand = rng.sample(range(2, 14), 3), rng.randrange(4, 14)

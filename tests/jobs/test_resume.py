@@ -217,8 +217,14 @@ def test_changes_are_honoured_or_refused_with_both_values(site):
     assert "has dim 9 in the checkpoint, but 4 in the config" in site.train(expect=2)
     site.settings = settings | {"model.args": {"hidden": [8]}}
     assert "[64" in site.train(expect=2)
-    site.settings = settings | {"data.sparse": ["row", "user", "item"]}
-    assert "Keep each column in its place" in site.train(expect=2)
+    site.settings = settings | {"model.args": {"hidden": [8]}, "data.sparse": ["row", "user", "item"]}
+    assert "[64" in site.train(expect=2)
+    site.settings = settings | {"model.name": "deepfm"}
+    assert "holds wide_deep, but the config names deepfm" in site.train(expect=2)
+    site.settings = settings | {"data.label": "row"}
+    assert 'predicts "click", but the config names "row"' in site.train(expect=2)
+    site.settings = settings | {"train.loss": "squared"}
+    assert 'predicts "click", but the config names "click" as a number' in site.train(expect=2)
 
     site.settings = settings | {"train.optimizer": {"lr": 0}, "embedding.optimizer": {"lr": 0}}
     site.settings["train.strategy"] = "half-async"

@@ -1,58 +1,210 @@
-import pytest
-from msgspec import structs
+"""The guard's decisions, on made-up passes whose metrics have the noise of their size."""
 
-from passes.guard import Evidence, GuardState, judge
+import numpy as np
+import pytest
+from sklearn.metrics import roc_auc_score
+
+from passes.guard.blocks import block_of
+from passes.guard.verdict import Evidence, GuardState, Observation, accepted, after_setback, judge
 from ps_trainer.config.passes import GuardSettings
+from ps_trainer.spec import LabelSpec
 from ps_trainer.wire.messages import Probe
 
-SEASONED = GuardState((0.8, 0.7, 0.81), judged=3, trained=True)
+CLICK, AMOUNT = LabelSpec("click"), LabelSpec("amount", losses=("squared",))
+SOUND = Probe(32, {"click": (0.1, 0.9)})
 
 
-def evidence(rows=5000, auc=0.8, predicted=0.1, **others):
-    before = {"rows": rows, "auc": auc, "actual_rate": 0.1, "predicted_rate": predicted}
-    return Evidence(rows, 0, True, before, None)._replace(**others)
+def metrics(labels, scores, label):
+    found = {"rows": len(labels), "actual_rate": labels.mean(), "predicted_rate": scores.mean()}
+    found |= {"label_std": labels.std(), "score_std": scores.std(), "auc": None, "logloss": None}
+    found |= {"mae": abs(labels - scores).mean(), "rmse": np.sqrt(((labels - scores) ** 2).mean())}
+    if not label.is_regression:
+        found["logloss"] = -np.log(np.where(labels == 1, scores, 1 - scores)).mean()
+        found["auc"] = roc_auc_score(labels, scores) if labels.std() else None
+    return found
+
+
+class Job:
+    """Its served model knows each row's true logit. Its trained model does too, unless it is `damaged`."""
+
+    def __init__(self, rows=3000, bias=-2.0, label=CLICK, **settings):
+        self.rows, self.bias, self.label, self.settings = rows, bias, label, GuardSettings(**settings)
+        self.state, self.draws, self.count = GuardState(), np.random.default_rng(0), 0
+
+    def run(self, passes=1, edit=None, shift=0.0, damaged=None, rollbacks=0, **evidence):
+        """Returns the verdicts. `shift` moves the true logits, and `edit` changes the labels."""
+        verdicts = []
+        for _ in range(passes):
+            logits = self.bias + 1.6 * self.draws.normal(size=self.rows)
+            if self.label.is_regression:
+                scores, labels = logits, logits + shift + self.draws.normal(size=self.rows)
+            else:
+                scores = 1 / (1 + np.exp(-logits))
+                labels = 1.0 * (self.draws.logistic(size=self.rows) < logits + shift)
+            labels = edit(labels) if edit else labels
+            served = metrics(labels, scores, self.label)
+            trained = metrics(labels, damaged(scores), self.label) if damaged else served
+            seen = Observation("the label", self.label, block_of(served, served, trained), has_limits=True)
+            found = Evidence(self.count, self.rows, 0, True, [seen], SOUND)._replace(**evidence)
+            verdicts.append(judge(self.settings, self.state, found, rollbacks))
+            self.state, self.count = verdicts[-1].state, self.count + 1
+        return verdicts
+
+    def published(self, *arguments, **options):
+        return [each.state.may_publish for each in self.run(*arguments, **options)]
+
+
+BREAKS = {
+    "flipped": lambda labels: 1 - labels,
+    "zeros": np.zeros_like,
+    "ones": np.ones_like,
+    "shuffled": np.random.default_rng(1).permutation,
+    "mostly lost": lambda labels: labels * (np.arange(len(labels)) % 10 == 0),
+    "a third flipped": lambda labels: abs(labels - (np.arange(len(labels)) % 3 == 0)),
+}
+
+
+@pytest.mark.parametrize("kind", BREAKS)
+@pytest.mark.parametrize(("rows", "bias"), [(3000, -2), (3000, 0), (30_000, -6)])
+def test_a_break_is_held_from_its_first_pass_for_as_long_as_it_lasts(kind, rows, bias):
+    job = Job(rows, bias)
+    assert all(job.published(7))
+    assert not any(job.published(6, BREAKS[kind]))
+    assert job.published(2) == [True, True]
+
+
+@pytest.mark.parametrize("kind", BREAKS)
+def test_small_passes_are_pooled_and_a_lasting_break_stays_held(kind):
+    job = Job(rows=20)
+    assert all(job.published(150))
+    assert not any(job.published(80, BREAKS[kind])[45 if kind in ("shuffled", "a third flipped") else 15 :])
+    assert all(job.published(60)[40:])
+
+
+def test_a_rare_label_is_judged_over_many_passes():
+    job = Job(rows=500, bias=-7)  # one or two positives in a pass
+    assert all(job.published(120))
+    assert not any(job.published(40, np.zeros_like)[25:])
+
+
+@pytest.mark.parametrize("shift", [-1.2, 1.5, 2.8])
+def test_drift_that_leaves_the_ranking_alone_is_published(shift):
+    job = Job()
+    assert all(job.published(7) + job.published(5, shift=shift) + job.published(5))
+
+
+def test_a_trained_model_that_has_learned_flipped_labels_does_not_end_the_hold():
+    job = Job(bias=0)
+    job.run(7)
+    assert not any(
+        job.published(1, BREAKS["flipped"]) + job.published(9, BREAKS["flipped"], damaged=lambda p: 1 - p)
+    )
+
+
+def test_a_hold_lasts_until_the_trained_model_is_as_good_as_the_served_one():
+    job = Job()
+    job.run(7)
+    job.run(1, np.ones_like)
+    assert not any(job.published(3, damaged=np.sqrt))
+    assert job.state.hold.recovering
+    assert job.published() == [True]
+
+
+def test_an_accepted_change_is_the_new_normal():
+    job = Job()
+    job.run(7)
+    assert not any(job.published(2, shift=-3))
+    job.state = accepted(job.state)
+    assert all(job.published(5, shift=-3))
+    assert not any(job.published(1, np.ones_like))
+
+
+def test_a_model_that_a_new_config_has_set_back_is_held_until_it_has_caught_up():
+    job = Job()
+    job.run(3)
+    job.state = after_setback(job.state, "why", 3)
+    assert job.published(2, damaged=np.flip) + job.published() == [False, False, True]
+
+
+def test_a_first_pass_of_one_class_does_not_make_the_real_data_a_break():
+    job = Job()
+    assert all(job.published(1, np.zeros_like) + job.published(5))
 
 
 @pytest.mark.parametrize(
-    ("limits", "bad", "fine"),
+    "edit",
+    [np.zeros_like, np.negative, lambda labels: 100 * labels, lambda labels: labels + 50, BREAKS["shuffled"]],
+)
+def test_a_regression_is_judged_too(edit):
+    job = Job(label=AMOUNT)
+    assert all(job.published(7) + job.published(2, shift=1))
+    assert not any(job.published(3, edit))
+    assert job.published() == [True]
+
+
+def test_heavy_tails_are_no_break():
+    job = Job(rows=300, label=AMOUNT)
+    assert all(job.published(200, lambda labels: np.exp(labels / 1.5)))
+
+
+@pytest.mark.parametrize("bias", [-50, 0, 50])
+def test_rate_band_spares_a_perfect_regression_whatever_its_mean(bias):
+    job = Job(bias=bias, label=AMOUNT, rate_band=(0.9, 1.1))
+    assert all(job.published(10))
+    assert "guard.rate_band" in job.run(shift=-7 if bias else 1)[0].reason
+
+
+@pytest.mark.parametrize(
+    ("limits", "change"),
     [
-        ({"min_auc": 0.6}, evidence(auc=0.59), evidence(auc=0.61)),
-        ({"max_auc_drop": 0.05}, evidence(auc=0.74), evidence(auc=0.76)),
-        ({"rate_band": (0.5, 2)}, evidence(predicted=0.21), evidence(predicted=0.19)),
-        ({"rate_band": (0.5, 2)}, evidence(predicted=0.04), evidence(predicted=0.06)),
+        ({"min_auc": 0.8}, {"edit": lambda labels: np.append(labels[:2400], labels[:600])}),
+        ({"max_auc_drop": 0.03}, {"edit": lambda labels: np.append(labels[:2400], labels[:600])}),
+        ({"rate_band": (0.7, 1.4)}, {"shift": 1}),
+        ({"rate_band": (0.7, 1.4)}, {"shift": -1}),
     ],
 )
-def test_a_limit_is_judged_on_enough_rows_and_not_on_a_new_model(limits, bad, fine):
-    settings = GuardSettings(**limits)
-    verdict = judge(settings, SEASONED, bad, 0)
-    assert verdict.action == "rollback"
-    assert f"guard.{next(iter(limits))}" in verdict.reason
-    assert judge(settings, SEASONED, fine, 0).cleared
-    assert judge(settings, GuardState(), bad, 0).action == "go on"
-    few = judge(settings, SEASONED, bad._replace(before=bad.before | {"rows": 999}), 0)
-    assert (few.action, few.cleared, few.state) == ("go on", False, SEASONED)
+def test_a_limit_catches_what_the_defaults_let_pass(limits, change):
+    plain, limited = Job(), Job(**limits)
+    assert all(plain.published(5) + limited.published(5) + plain.published(**change))
+    assert f"guard.{next(iter(limits))}" in limited.run(**change)[0].reason
 
 
-def test_a_pass_of_one_class_has_no_auc_to_judge():
-    verdict = judge(GuardSettings(min_auc=0.6, max_auc_drop=0.01), SEASONED, evidence(auc=None), 0)
-    assert (verdict.action, verdict.state.recent_aucs) == ("go on", SEASONED.recent_aucs)
+def test_a_limit_spares_a_new_model_and_pools_passes_below_min_rows():
+    assert Job(rows=400, min_auc=0.95, warmup_passes=2).published(7) == [True] * 5 + [False] * 2
 
 
 @pytest.mark.parametrize(
-    ("action", "rollbacks", "expected"),
-    [("hold", 0, "rollback"), ("rollback", 2, "rollback"), ("rollback", 3, "stop"), ("stop", 0, "stop")],
+    ("action", "rollbacks", "expected", "publishes"),
+    [
+        ("rollback", 2, "rollback", False),
+        ("rollback", 3, "hold", False),
+        ("stop", 0, "stop", False),
+        ("warn", 0, "warn", True),
+    ],
 )
-def test_non_finite_weights_are_never_trained_on(action, rollbacks, expected):
-    verdict = judge(GuardSettings(action=action), SEASONED, evidence(finite_weights=False), rollbacks)
-    assert verdict.action == expected
+def test_what_follows_a_break(action, rollbacks, expected, publishes):
+    job = Job(action=action)
+    job.run(3)
+    (verdict,) = job.run(1, np.ones_like, rollbacks=rollbacks)
+    assert (verdict.action, verdict.state.may_publish) == (expected, publishes)
 
 
-def test_a_pass_that_drops_most_of_its_rows_is_unhealthy():
-    assert judge(GuardSettings(), SEASONED, evidence(non_finite_rows=4000), 0).action == "go on"
-    assert "6,000 of 11,000" in judge(GuardSettings(), SEASONED, evidence(non_finite_rows=6000), 0).reason
+@pytest.mark.parametrize(
+    ("action", "rollbacks", "expected"), [("hold", 0, "rollback"), ("hold", 3, "stop"), ("stop", 0, "stop")]
+)
+def test_weights_that_are_not_finite_are_never_kept(action, rollbacks, expected):
+    assert Job(action=action).run(rollbacks=rollbacks, finite_weights=False)[0].action == expected
 
 
-def test_a_hold_ends_only_once_the_scores_were_seen_to_vary():
-    held = structs.replace(SEASONED, held="the scores have collapsed")
-    assert judge(GuardSettings(), held, evidence(), 0).state.held
-    assert not judge(GuardSettings(), held, evidence(after=Probe(32, (0.1, 0.2))), 0).state.held
+def test_a_pass_that_is_mostly_not_finite_is_unhealthy():
+    assert "not finite" in Job().run(non_finite_rows=4000)[0].reason
+    assert Job().run(non_finite_rows=2000)[0].reason is None
+
+
+@pytest.mark.parametrize("action", ["hold", "warn"])
+@pytest.mark.parametrize("scores", [(0.3, 0.3), None])
+def test_broken_scores_of_any_label_are_held_until_a_probe_finds_them_sound(action, scores):
+    job = Job(action=action)
+    (verdict,) = job.run(probe=Probe(32, {"click": (0.1, 0.9), "buy": scores}))
+    assert '"buy"' in verdict.reason and not verdict.state.hold.acceptable
+    assert job.published(probe=None) + job.published() == [False, True]

@@ -13,11 +13,11 @@ from worker.rate_shares import RateShares
         (list("abcdefghijklmnopqrst"), [1] * 20, [0.5] * 20),
         (["a", "b", "bag"], [1, 1, 80], [1, 1, 0.1]),
         (["a", {"name": "bag", "pooling": "mean"}], [1, 80], [1, 1]),
-        (["a", {"name": "bag", "optimizer": {"lr": 0.07}}], [1, 80], [1, 1]),
+        (["a", {"name": "bag", "optimizer": {"lr": 0.07}}], [1, 80], [1, 9 / 80]),
         (["a", {"name": "b", "table": "a"}], [15, 5], [0.5]),
     ],
 )
-def test_a_rows_ids_share_ten_full_steps_unless_the_config_names_the_rate(features, ids, shares):
+def test_a_rows_ids_share_ten_full_steps_whether_or_not_the_config_names_the_rate(features, ids, shares):
     offsets = np.cumsum([0, *ids, *ids])
     rows = Rows(np.zeros((2, 1)), np.zeros((2, 0)), np.zeros(offsets[-1], np.uint64), offsets)
     assert RateShares(make_config(features)).of(rows) == pytest.approx(shares)

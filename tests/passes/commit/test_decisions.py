@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 
 from passes.commit import records, resume, saves
-from passes.guard import GuardState
+from passes.guard.verdict import GuardState, Hold
 from passes.schedule import Due
 from passes.state import PassProgress, TrainerState
 from ps_trainer.config import Config
@@ -32,7 +32,10 @@ def record(checkpoint=None, dump=None, provisional=None, best=None, **fields):
 
 def state(finished=None, within=False, held=None):
     new = TrainerState.new(SPEC)
-    new.finished, new.guard = finished and hour(finished), GuardState(trained=True, held=held)
+    new.finished, new.guard = (
+        finished and hour(finished),
+        GuardState(trained=True, hold=held and Hold(held, 0, ())),
+    )
     new.progress = PassProgress(None) if within else None
     return new
 
