@@ -9,8 +9,8 @@ from passes.execution.cluster import Cluster
 from passes.execution.served import ServedDump
 from passes.execution.training import Training
 from passes.guard.blocks import Metrics, block_of
-from passes.guard.verdict import Evidence, Hold, Observation, Verdict, accepted, judge
-from passes.inputs.plan import PhasePlan, Plan
+from passes.guard.verdict import Evidence, Hold, Observation, Verdict, accepted, is_doubted, judge
+from passes.inputs.plan import Plan
 from passes.state import PassProgress, TrainerState
 from ps_trainer.clock import Pass
 from ps_trainer.config import Config
@@ -35,18 +35,37 @@ class Guard:
         self._config, self._state, self._training = config, state, training
         self._committer, self._cluster, self._monitor = committer, cluster, monitor
         self._served = ServedDump(config, committer.output)
+        self._scored: tuple[Pass | None, dict[str, Scorecard]] = None, {}
         self._next_look = 0.0
+
+    def doubted_phases(self, plan: Plan, progress: PassProgress) -> tuple[str, ...]:
+        """Before a pass is trained: the phases whose samples look broken, and those with the same rows."""
+        served = self.score_served(plan) if self._state.guard.hold else {}
+        doubted, paths = [], set[str]()
+        for name, own in plan.config.phases.items():
+            seen = []
+            if before := progress.before.get(name):
+                seen = self._observe(name, before, served[name].brief() if name in served else before, before)
+            if is_doubted(self._config.guard, self._state.guard, seen) or paths.intersection(own.data.path):
+                doubted.append(name)
+                paths.update(own.data.path)
+        return tuple(doubted)
 
     def score_served(self, plan: Plan) -> dict[str, Scorecard]:
         """By phase, how the served dump does on the pass's sample. Empty if it is the job's own weights."""
-        dump, scorecards = self._committer.last.dump, {}
-        is_behind = dump and dump.pass_.end + (not self._state.guard.hold) <= plan.pass_.start
-        if not is_behind and self._config.passes.dump_every == 1:
-            self._served.close()
-        for phase in plan.phases:
-            if dump and is_behind and phase.sample and (found := self._served.score(dump, phase.sample)):
-                scorecards[phase.name] = found
-        return scorecards
+        if self._scored[0] != plan.pass_:
+            self._committer.finish()
+            dump, start, scorecards = self._committer.last.dump, plan.pass_.start, {}
+            # Under a hold even the dump of the pass before may differ, since the config may have changed.
+            if dump and (dump.pass_.end < start or (dump.pass_.end == start and self._state.guard.hold)):
+                found = {
+                    each.name: self._served.score(dump, each.sample) for each in plan.phases if each.sample
+                }
+                scorecards = {name: each for name, each in found.items() if each}
+            elif self._config.passes.dump_every == 1:
+                self._served.close()
+            self._scored = plan.pass_, scorecards
+        return self._scored[1]
 
     def judge(
         self, plan: Plan, trained: PassProgress, served: dict[str, Scorecard], may_save: bool
@@ -54,14 +73,11 @@ class Guard:
         pass_, rows, state, settings = plan.pass_, trained.rows, self._state, self._config.guard
         # A probe costs as much as a tiny pass, so a tiny pass gets one only if its weights may be saved.
         probes = may_save or state.guard.hold or rows >= settings.min_rows
-        observations = [
-            observation
-            for phase, totals in zip(plan.phases, trained.phases, strict=True)
-            if phase.name in trained.before
-            for observation in self._observe(
-                phase, totals.scorecard, trained.before[phase.name], served.get(phase.name)
-            )
-        ]
+        observations = []
+        for phase, totals in zip(plan.phases, trained.phases, strict=True):
+            if before := trained.before.get(phase.name):
+                of_served = served[phase.name].brief() if phase.name in served else before
+                observations += self._observe(phase.name, totals.scorecard.brief(), of_served, before)
         evidence = Evidence(
             start=pass_.start,
             rows=rows,
@@ -105,15 +121,13 @@ class Guard:
             forget_acceptance(output)
             self._monitor.event("warning", f"the hold is accepted, and ends: {hold.reason}")
 
-    def _observe(
-        self, phase: PhasePlan, whole: Scorecard, trained: Metrics, served: Scorecard | None
-    ) -> list[Observation]:
-        labels, settings = self._config.dataset.labels, self._config.guard
-        summaries, found = (whole.brief(), served.brief() if served else trained, trained), []
-        is_first = phase.name == next(iter(self._config.phases))
+    def _observe(self, phase: str, whole: Metrics, served: Metrics, trained: Metrics) -> list[Observation]:
+        """The three metrics are by label."""
+        labels, settings, found = self._config.dataset.labels, self._config.guard, []
+        is_first = phase == next(iter(self._config.phases))
         for label in labels:
-            if block := block_of(*(each[label.name] for each in summaries)):
-                track = f'label "{label.name}"' + ("" if is_first else f' of phase "{phase.name}"')
+            if block := block_of(whole[label.name], served[label.name], trained[label.name]):
+                track = f'label "{label.name}"' + ("" if is_first else f' of phase "{phase}"')
                 found.append(
                     Observation(track, label, block, label.name == (settings.label or labels[0].name))
                 )

@@ -154,6 +154,7 @@ class PassLoop:
         progress = PassProgress(TaskTotals(Scorecard(self._config.dataset)))
         if not self._training.score_first(plan, progress):
             self._stop_between_passes()
+        progress.doubted = self._guard.doubted_phases(plan, progress)
         return progress
 
     def _await_save(self, outcome: Outcome) -> None:
@@ -193,9 +194,14 @@ class PassLoop:
         """Adds the pass's labels to the baseline. The servers settle the keys' stats, decay and evict."""
         pass_, state = outcome.pass_, self._state
         state.lr_factor *= resume.rate_cut(self._committer.last, pass_)
-        state.baseline = state.baseline.after(np.sum([phase.label_sums for phase in trained.phases], axis=0))
+        # The stats would remember broken labels for days, so they leave out a pass that is held for them.
+        counts = not (outcome.unhealthy and state.guard.hold)
+        if counts:
+            state.baseline = state.baseline.after(
+                np.sum([each.label_sums for each in trained.phases], axis=0)
+            )
         state.finish(pass_, outcome.scorecard or trained.totals.scorecard)
-        outcome.usage = self._cluster.ask_servers(EndPass(pass_, state.baseline.passes))
+        outcome.usage = self._cluster.ask_servers(EndPass(pass_, state.baseline.passes if counts else None))
 
     def _score_holdout(self, outcome: Outcome, trained_rows: int) -> None:
         settings, last = self._config.holdout, outcome.pass_.end == self._config.passes.span.end

@@ -67,7 +67,7 @@ class SparseShard:
             return found
         return self.find([each.keys for each in found])
 
-    def end_pass(self, pass_: Pass, passes: float) -> int:
+    def end_pass(self, pass_: Pass, passes: float | None) -> int:
         """Settles the stats, decays and evicts. Returns the number of evicted keys."""
         self.tables.settle_stats(passes)
         return (self.tables.end_day(pass_.day_number) if pass_.ends_day else 0) + self.tables.enforce_cap()

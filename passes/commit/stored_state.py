@@ -38,6 +38,7 @@ class StoredProgress(Struct):
     plan_digest: str
     before: dict[str, dict[str, Any]]
     prediction_files: int
+    doubted: tuple[str, ...]
     later: dict[str, StoredTotals]
 
     def load(self, data: DataSpec, arrays: Arrays) -> PassProgress:
@@ -47,7 +48,9 @@ class StoredProgress(Struct):
             for number, (name, each) in enumerate(self.later.items())
         }
         sample = _scorecard(data, own) if (own := under("sample/", arrays)) else None
-        return PassProgress(totals, self.plan_digest, self.before, sample, self.prediction_files, later)
+        return PassProgress(
+            totals, self.plan_digest, self.before, sample, self.prediction_files, self.doubted, later
+        )
 
 
 class StoredState(Struct):

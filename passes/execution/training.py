@@ -14,7 +14,7 @@ from passes.execution.dispatch import Dispatcher
 from passes.execution.predictions import Predictions, discard_predictions
 from passes.execution.rates import rates_of
 from passes.execution.totals import TaskTotals, no_replay_note
-from passes.guard.verdict import broken_scores
+from passes.guard.verdict import DOUBTED_WEIGHT, broken_scores
 from passes.inputs.plan import PhasePlan, Plan
 from passes.state import PassProgress, TrainerState
 from ps_trainer.clock import Pass
@@ -108,6 +108,7 @@ class Training:
             scores=scores,
             predictions=bool(totals.predictions),
             rows_done=totals.rows,
+            weight=DOUBTED_WEIGHT if phase.name in progress.doubted else 1.0,
             may_pause=True,
         )
         done = self._run(task, phase.splits, totals, progress)

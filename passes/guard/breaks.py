@@ -31,6 +31,7 @@ _INVERTED_AUC, _GONE_LIFT = 0.4, 0.15
 
 class Break(NamedTuple):
     reason: str
+    rows: float  # in which it has shown
     earlier_blocks: int = 0  # before the latest pass, that belong to it
 
 
@@ -41,7 +42,7 @@ def find_break(usual: Sequence[Block], latest: Block, regression: bool) -> Break
         if len(blocks) >= 2 * size and (
             reason := compare(blocks[-size:], blocks[:-size], regression, TO_HOLD)
         ):
-            return Break(reason, size - 1)
+            return Break(reason, pooled(blocks[-size:]).rows, size - 1)
     return None
 
 
@@ -53,13 +54,13 @@ def compare(
     return reason and f"{reason}, in the last {pooled(latest).rows:,.0f} rows"
 
 
-def is_enough(window: Block, usual: Sequence[Block], regression: bool) -> bool:
-    """Whether the window has so many rows that a break would show in it."""
+def is_enough(window: Block, usual: Sequence[Block], regression: bool, shown_in: float) -> bool:
+    """Whether a break would show in the window. `shown_in` are the rows that the last one took to show."""
     lift = usual_auc(usual) - 0.5
-    # The margin between a usual AUC and one of 0.5 must hold five standard errors.
-    least = min(max(25 / (12 * lift**2), 30), 200) if lift > _LEAST_AUC_DROP else 30
+    # The margin between the usual AUC and 0.5 must hold five standard errors.
+    for_auc = min(25 / (12 * lift**2), 200) if lift > _LEAST_AUC_DROP and window.rows < 2 * shown_in else 0
     share = 1 / 3 if regression else rare_share(usual) * (1 - rare_share(usual))
-    return window.rows * (share or 0.25) >= least
+    return window.rows * (share or 0.25) >= max(for_auc, 25)
 
 
 def rare_share(usual: Sequence[Block]) -> float:

@@ -5,6 +5,7 @@ learns nothing of a break, a break that lasts keeps looking like one. The hold e
 again, and the trained model does as well on it as the served one.
 """
 
+import math
 from itertools import accumulate
 from typing import Literal, NamedTuple
 
@@ -18,6 +19,9 @@ from ps_trainer.config.passes import GuardSettings
 from ps_trainer.spec import LabelSpec
 from ps_trainer.wire.messages import Probe
 
+# The weight of the rows of a pass that looks broken before it is trained. At full weight, an hour of wrong
+# labels takes six to unlearn, and its large gradients slow AdaGrad and Adam down for much longer.
+DOUBTED_WEIGHT = 0.1
 # How far the trained model may still be behind the served one when a hold ends.
 _AUC_MARGIN, _LOSS_MARGIN = 0.01, 0.03
 
@@ -34,6 +38,7 @@ class Hold(Struct, frozen=True):
     since: int  # the first minute of the pass that began it
     tracks: tuple[str, ...]  # those that must show that it is over
     acceptable: bool = True  # false while the model itself is broken
+    rows: float | None = None  # in which the break has shown
     recovering: bool = False  # the data is normal again, but the trained model is still worse
 
 
@@ -93,7 +98,10 @@ def judge(settings: GuardSettings, state: GuardState, evidence: Evidence, rollba
     hold = None if settings.action == "warn" and state.hold and state.hold.acceptable else state.hold
     if reason and action != "warn":
         tracks = tuple(dict.fromkeys([*(hold.tracks if hold else ()), *faults]))
-        hold = Hold(reason, hold.since if hold else evidence.start, tracks, not broken_scores(evidence.probe))
+        rows = max((found.rows for found in faults.values()), default=None)
+        hold = Hold(
+            reason, hold.since if hold else evidence.start, tracks, not broken_scores(evidence.probe), rows
+        )
         # The passes in which a break began unnoticed must not count as usual.
         trimmed = {
             name: Track(state.tracks[name].usual[: -found.earlier_blocks], state.tracks[name].held)
@@ -105,6 +113,10 @@ def judge(settings: GuardSettings, state: GuardState, evidence: Evidence, rollba
     if hold and not reason and evidence.rows and not _awaits_limits(settings, state, hold, evidence):
         state = _try_release(state, hold, evidence)
     return Verdict(action, reason, state)
+
+
+def is_doubted(settings: GuardSettings, state: GuardState, observations: list[Observation]) -> bool:
+    return settings.action == "hold" and any(_fault(settings, state, each) for each in observations)
 
 
 def accepted(state: GuardState) -> GuardState:
@@ -142,10 +154,10 @@ def _fault(settings: GuardSettings, state: GuardState, seen: Observation) -> bre
     track, regression = state.tracks.get(seen.track, Track()), seen.label.is_regression
     recent, is_warm = [*(track.held or track.usual), seen.block], state.judged >= settings.warmup_passes
     if seen.has_limits and (why := missed_limit(settings, track.usual, recent, is_warm)):
-        return breaks.Break(why)
+        return breaks.Break(why, settings.min_rows)
     if track.held and track.usual:
         why = breaks.compare([seen.block], track.usual, regression, breaks.TO_HOLD)
-        return breaks.Break(why) if why else None
+        return breaks.Break(why, seen.block.rows) if why else None
     return breaks.find_break(track.usual, seen.block, regression)
 
 
@@ -182,7 +194,7 @@ def _try_release(state: GuardState, hold: Hold, evidence: Evidence) -> GuardStat
     needed, is_behind = hold.tracks or tuple(observed)[:1], False
     for name in dict.fromkeys([*needed, *observed]):
         track, label = state.tracks[name], observed.get(name)
-        window = label and _latest_window(track, label)
+        window = label and _latest_window(track, label, hold)
         if not label or not window:
             if name in needed:
                 return replace(state, hold=hold)
@@ -199,11 +211,18 @@ def _try_release(state: GuardState, hold: Hold, evidence: Evidence) -> GuardStat
     return replace(state, tracks={name: Track(each.usual) for name, each in state.tracks.items()}, hold=None)
 
 
-def _latest_window(track: Track, label: LabelSpec) -> Block | None:
+def _latest_window(track: Track, label: LabelSpec, hold: Hold) -> Block | None:
     """The fewest of the latest blocks under the hold that are enough to judge."""
     windows = accumulate(reversed(track.held), lambda later, block: pooled([later, block]))
     usual = track.usual or track.held
-    return next((each for each in windows if breaks.is_enough(each, usual, label.is_regression)), None)
+    return next(
+        (
+            each
+            for each in windows
+            if breaks.is_enough(each, usual, label.is_regression, hold.rows or math.inf)
+        ),
+        None,
+    )
 
 
 def _is_behind(window: Block, label: LabelSpec) -> bool:

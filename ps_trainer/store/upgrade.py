@@ -113,6 +113,7 @@ def _state(state: Json, config: Json) -> Json:
             "later": {name: _totals(each) for name, each in progress.get("later_phases", ())},
             "plan_digest": progress["pin"],
             "before": {},
+            "doubted": [],
         }
     held = state["guard"]["held"]
     guard = state["guard"] | {"hold": held and {"reason": held, "since": 0, "tracks": []}}

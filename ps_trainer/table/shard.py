@@ -116,7 +116,7 @@ class Tables:
             self.admission.forget_changes()
         return Captured(self, self.nbytes, rows, [[] if full else each for each in deleted], blocks)
 
-    def settle_stats(self, passes: float) -> None:
+    def settle_stats(self, passes: float | None) -> None:
         for table in self if self.half_lives else ():
             table.settle_stats(passes)
 

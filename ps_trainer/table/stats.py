@@ -69,8 +69,14 @@ def label_sums(labels: np.ndarray, weights: np.ndarray | None) -> np.ndarray:
     return np.array([weight.sum(), weight @ label, weight @ label**2])
 
 
-def settle(stored: np.ndarray, rows: np.ndarray, half_lives: tuple[float, ...], passes: float) -> None:
-    """Moves these rows' pending sums into their counts. `passes` includes the one that has just ended."""
+def settle(stored: np.ndarray, rows: np.ndarray, half_lives: tuple[float, ...], passes: float | None) -> None:
+    """Moves these rows' pending sums into their counts. `passes` includes the one that has just ended.
+
+    With None, the sums are dropped.
+    """
+    if passes is None:
+        stored[rows, -PENDING:] = 0
+        return
     _settle(stored, rows, 1 / np.array(half_lives, np.float32), np.float32(passes))
 
 

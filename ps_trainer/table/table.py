@@ -108,7 +108,7 @@ class Table(RowMap):
     def shows(self, rows: np.ndarray) -> np.ndarray:
         return np.where(rows == ABSENT, 0, self._records["shows"][rows]).astype(np.float32)
 
-    def settle_stats(self, passes: float) -> None:
+    def settle_stats(self, passes: float | None) -> None:
         """Moves the pending sums of the pass that has just ended into the keys' stats."""
         for rows in self.changes.rows(Since.PASS, 1 << 16):
             settle(self._records["stats"], rows, self.half_lives, passes)

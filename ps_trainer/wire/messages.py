@@ -44,6 +44,7 @@ class Task(NamedTuple):
     rows_done: int = 0  # the rows that earlier tasks of the same pass have trained on
     batches_per_split: int | None = None  # None for all of them
     may_pause: bool = False  # for a provisional checkpoint, or because a signal stops the job
+    weight: float = 1.0  # the factor on all its gradients
 
 
 # From a worker to a server
@@ -232,7 +233,7 @@ class IsFinite(NamedTuple):  # -> bool
 
 class EndPass(NamedTuple):  # -> Usage, after decay and eviction
     pass_: Pass
-    passes: float  # the number of completed passes, including this one
+    passes: float | None  # the baseline's count, this pass included; None if the stats are to leave it out
 
 
 class Usage(NamedTuple):

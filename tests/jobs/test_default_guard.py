@@ -54,15 +54,15 @@ def served(site, rows, at=None):
 
 @pytest.mark.parametrize(("kind", "length"), [("flipped", 1), ("zeros", 1), ("ones", 4)])
 def test_a_break_is_never_served_and_the_job_finds_its_way_back(site, kind, length):
-    days(site, 22, dict.fromkeys(range(7, 7 + length), BREAKS[kind]))
+    days(site, 18, dict.fromkeys(range(7, 7 + length), BREAKS[kind]))
     console, published, fresh = site.train(), site.passes("published"), draw(99)
-    assert published[:7] == [True] * 7 and not any(published[7 : 7 + length]) and published[-1]
+    assert published[:7] == [True] * 7 and not any(published[7 : 7 + length]) and all(published[-3:])
     for number in np.flatnonzero(published)[6:] + 1:
         auc, rate = served(site, fresh, name(number))
         assert auc > 0.81 and rate == pytest.approx(fresh["click"].mean(), rel=0.3)
-    assert site.state()["item/shows"].sum() == 22 * 3000
+    assert site.state()["item/shows"].sum() == 18 * 3000
     assert f"ps-trainer accept {site.output.url}" in console
-    assert [bool(each) for each in site.passes("unhealthy")] == [7 <= at < 7 + length for at in range(22)]
+    assert [bool(each) for each in site.passes("unhealthy")] == [7 <= at < 7 + length for at in range(18)]
 
 
 def test_status_does_not_average_a_broken_pass_away(site):

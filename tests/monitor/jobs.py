@@ -43,7 +43,7 @@ def summary(pass_: Pass, **changes: Any) -> dict[str, Any]:
         "end": pass_.end,
         "finished_at": 1.7e9 + pass_.end - START,
         **METRICS,
-        **dict.fromkeys(("skipped", "held", "holdout", "day_metrics")),
+        **dict.fromkeys(("skipped", "unhealthy", "held", "holdout", "day_metrics")),
         "bad_rows": 0,
         "left_out": {},
         "missing": [],

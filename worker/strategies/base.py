@@ -79,6 +79,9 @@ class Computation(ABC):
         )
         if gradients:
             self.count_recall(gradients.retrieval, rows)
+            if self.task.weight != 1:
+                gradients.dense.mul_(self.task.weight)
+                gradients.embeddings[:] *= self.task.weight
             self.lookup.fold(indexed, gradients.embeddings, part.start, sums)
             if self.task.counts:
                 self.lookup.fold_stats(indexed, gradients.scores, part.start, sums)

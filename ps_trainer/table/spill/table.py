@@ -46,7 +46,7 @@ class SpillingTable(Table):
         self._cold.add(len(rows), ((self._records.take(part), self.changes.marks[part]) for part in parts))
         self._remove(rows)
 
-    def settle_stats(self, passes: float) -> None:
+    def settle_stats(self, passes: float | None) -> None:
         super().settle_stats(passes)
         for rows, records in self._cold.scan(Since.PASS, changing=True):
             settle(records["stats"], np.arange(len(rows), dtype=np.int32), self.half_lives, passes)

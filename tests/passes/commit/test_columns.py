@@ -115,9 +115,9 @@ def test_a_feature_that_shares_a_trained_table_gets_a_gate_only_where_it_would_m
 ):
     model = write_model_file(tmp_path, OWN_MODEL) if name == "own" else name
     old = configure(model, **OLD)
-    new = configure(model, dense=OLD["dense"], sparse=[{"name": "seen", "table": "item"}, *OLD["sparse"]])
+    new = configure(model, dense=OLD["dense"], sparse=[*OLD["sparse"], {"name": "seen", "table": "item"}])
     gated = changed(old, new, trained(old))["model/feature_gates.is_gated"]
-    assert gated.tolist() == [name != "own", False, False, False]
+    assert gated.tolist() == [False, False, False, name not in ("own", "shared_bottom", "mmoe", "ple")]
 
 
 def test_a_model_whose_scores_no_gate_can_keep_is_set_back(tmp_path):
