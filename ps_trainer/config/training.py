@@ -111,6 +111,6 @@ class TrainSettings(Section):
     precision: Literal["fp32", "bf16", "fp16"] = "fp32"
     """The precision of the model's arithmetic in training. Weights stay float32."""
     replay: bool = True
-    """On a CPU, full batches repeat a recording of the model's operators, and do not run its Python."""
+    """On a CPU, a model that declares itself `replayable` repeats a recording in place of its Python."""
     sync_batch_norm: bool = False
     """`collective` on GPUs: BatchNorm takes its mean and variance over the batches of all workers."""

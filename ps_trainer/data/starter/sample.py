@@ -48,7 +48,7 @@ def read_sample(file: DataFile, label: str | None) -> Sample:
             sample = max(sample, _of_text(source, "csv", keys), key=lambda x: (len(x.columns) > 1, x.rows))
     if not sample.rows:
         raise UserError(
-            f"{source.name}: has no rows that can be read as {kind}, within the limits in docs/data.md"
+            f"{source.name}: has no rows that can be read as {kind}, within the documented limits"
         )
     return sample
 
