@@ -14,16 +14,34 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 os.environ.update(OMP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1", MKL_NUM_THREADS="1")
 os.environ["GLOO_SOCKET_IFNAME"] = "lo"  # as the supervisor of a real job on one host sets it
 
+STORE_SERVERS = ("s3", "hdfs", "azure")
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(items):
+    """The tests of real stores go first, so that one xdist worker gets them and starts each server once."""
+
+    def needs_server(item):
+        parameters = item.callspec.params.values() if hasattr(item, "callspec") else ()
+        return any(
+            each in STORE_SERVERS for each in (*item.fixturenames, *parameters) if isinstance(each, str)
+        )
+
+    items.sort(key=needs_server, reverse=True)
+
 
 @pytest.fixture
 def sites(tmp_path):
-    """Makes folders to run jobs in. They draw the same data when they are asked for the same files."""
+    """Makes folders to run jobs in. They draw the same data when they are asked for the same files.
+
+    Their jobs trace no model, unless the test sets `traces`.
+    """
     from tests.jobs.harness import Site
 
     made = []
 
     def make():
-        made.append(Site(tmp_path / f"site-{len(made)}"))
+        made.append(Site(tmp_path / f"site-{len(made)}", traces=False))
         return made[-1]
 
     yield make

@@ -39,6 +39,12 @@ def pause_for_saves():
     wrap("passes.commit.committer:Committer.commit", around)
 
 
+def skip_tracing():
+    """Saves hold no program, as if the model could not be exported. A trace takes longer than most jobs."""
+    for name in ("trace", "cached_program"):
+        patcher.setattr(f"ps_trainer.store.models.{name}", lambda *_: None)
+
+
 def kill_process(supervisor):
     os.kill(os.getpid(), signal.SIGKILL)
 

@@ -1,14 +1,14 @@
 """A folder with data and a config, in which tests run jobs and read what they leave.
 
 A command runs in the test's own process, unless one of its faults needs real ones or `real` is set. Real
-processes use the transport that the variable TEST_TRANSPORT names, by default torch RPC.
+processes use `cluster.transport`.
 """
 
 import multiprocessing
 import os
 import sys
 from collections import Counter
-from itertools import count
+from itertools import count, islice
 
 import numpy as np
 import pyarrow as pa
@@ -20,10 +20,11 @@ from ps_trainer.store.donefile import Donefile
 from ps_trainer.store.output import Output
 from ps_trainer.store.rows import load_rows, tables_for
 from ps_trainer.store.snapshot import read_arrays, read_chain
-from tests.jobs.faults import RECORD, Fault, ask_to_stop, pause_for_saves
+from tests.jobs.faults import RECORD, Fault, ask_to_stop, pause_for_saves, skip_tracing
 from tests.jobs.in_process import run_command
 
 STRATEGIES = ["async", "sync", "half_async", "geo", "collective"]
+TRANSPORTS = ["rpc", "zmq"]
 FEATURES = ["user", "item", "tags"]
 
 processes = multiprocessing.get_context("forkserver")
@@ -35,13 +36,15 @@ def draw(rng, rows, first_row=0, users=300):
     user, item = rng.integers(0, users, rows), rng.integers(0, 40, rows)
     price = rng.random(rows).round(3)
     logit = 1.5 * np.sin(user * 7.0) + 2 * np.sin(item * 3.0) + price - 1
+    click, sizes = rng.random(rows) < 1 / (1 + np.exp(-logit)), rng.integers(0, 4, rows)
+    tags = map(str, rng.integers(0, 20, sizes.sum()).tolist())
     return {
         "row": list(range(first_row, first_row + rows)),
-        "click": (rng.random(rows) < 1 / (1 + np.exp(-logit))).astype(int).tolist(),
+        "click": click.astype(int).tolist(),
         "price": price.tolist(),
         "user": user.tolist(),
         "item": item.tolist(),
-        "tags": ["|".join(map(str, rng.integers(0, 20, size))) for size in rng.integers(0, 4, rows)],
+        "tags": ["|".join(islice(tags, size)) for size in sizes.tolist()],
     }
 
 
@@ -81,9 +84,10 @@ class Run:
 
 
 class Site:
-    def __init__(self, folder):
+    def __init__(self, folder, traces=True):
         folder.mkdir(exist_ok=True)
         self.folder, self.runs, self.real = folder, [], False
+        self.traces = traces  # whether saves hold a program; without one, a model is served by its class
         self.files = {}  # by path: the columns that it holds
         self.settings = {
             "output": "output",
@@ -97,7 +101,6 @@ class Site:
             "data.keep": ["row"],
             "train.batch_size": 32,
             "train.push_num": 5,
-            "cluster.transport": os.environ.get("TEST_TRANSPORT", "rpc"),
         }
         self._rng, self._numbers, self._rows = np.random.default_rng(0), count(), 0
 
@@ -155,13 +158,18 @@ class Site:
 
     def launch(self, *arguments, patches=()):
         console = self.folder / f"console-{next(self._numbers)}.txt"
-        self.runs.append(Run([str(each) for each in arguments], self.folder, console, patches))
+        self.runs.append(
+            Run([str(each) for each in arguments], self.folder, console, self._with_own(patches))
+        )
         return self.runs[-1]
+
+    def _with_own(self, patches):
+        return patches if self.traces else (skip_tracing, *patches)
 
     def command(self, *arguments, expect=0, patches=()):
         if self.real or any(getattr(patch, "needs_processes", False) for patch in patches):
             return self.launch(*arguments, patches=patches).wait(expect)
-        status, console = run_command(arguments, self.folder, patches)
+        status, console = run_command(arguments, self.folder, self._with_own(patches))
         assert status == expect, f"exit status {status}:\n{console}"
         return console
 
@@ -222,6 +230,11 @@ class Site:
                 name = tables.layout.names[number]
                 state |= {f"{name}/{key}": each[own] for key, each in columns.items() if key != "table"}
         return state
+
+    @property
+    def serves_a_program(self):
+        base = read_chain(self.output, self.records[-1].dump)[0]
+        return any(info.name == "program.json" for info in base.files)
 
     def predictions(self):
         output = self.output

@@ -38,10 +38,10 @@ def freeze_host(supervisor):
     faults.freeze_process(supervisor)
 
 
-@pytest.mark.parametrize("strategy", ["async", "sync"])
-def test_training_goes_on_without_a_lost_worker_host_and_with_a_new_one(site, strategy):
+@pytest.mark.parametrize(("strategy", "transport"), [("async", "zmq"), ("sync", "rpc")])
+def test_training_goes_on_without_a_lost_worker_host_and_with_a_new_one(site, strategy, transport):
     site.settings |= {"train.strategy": strategy, "cluster.timeout_seconds": 2, "model.name": "lr"}
-    site.settings |= {"passes.save_predictions": True, "passes.days": "20240101+1"}
+    site.settings |= {"passes.save_predictions": True, "cluster.transport": transport}
     site.write_pass(0, 600)  # one split, so the host that is lost has all the work
     start = partial(site.launch, "train", site.write_config())
     address, fault = f"127.0.0.1:{free_port()}", site.fault(faults.STEP, 5, action=freeze_host)

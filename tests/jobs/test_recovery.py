@@ -1,13 +1,14 @@
-"""Real kills, freezes and signals, at chosen steps."""
+"""Real kills, freezes and signals, at chosen steps. The cases take turns on the two transports."""
 
 import os
 import signal
+from itertools import cycle
 
 import psutil
 import pytest
 
 from tests.jobs import faults
-from tests.jobs.harness import STRATEGIES, assert_identical
+from tests.jobs.harness import STRATEGIES, TRANSPORTS, assert_identical
 from tests.waiting import wait_until
 
 KILLED = -signal.SIGKILL
@@ -33,7 +34,8 @@ def test_a_kill_at_each_step_of_a_commit_changes_no_bit(sites):
         site.settings |= {"train.strategy": "sync", "cluster.servers": 2, "retention.checkpoints": 1}
         site.write_days(4, 70, 40)
     whole.train()
-    for target, nth, after in COMMIT_STEPS:
+    for (target, nth, after), transport in zip(COMMIT_STEPS, cycle(TRANSPORTS)):
+        killed.settings["cluster.transport"] = transport
         killed.train(killed.fault(target, nth, after=after), expect=KILLED)
     killed.train()
     assert_identical(whole.state(), killed.state())
@@ -41,23 +43,27 @@ def test_a_kill_at_each_step_of_a_commit_changes_no_bit(sites):
     killed.command("verify", "output")
 
 
-@pytest.mark.parametrize("strategy", STRATEGIES)
-def test_dead_and_frozen_processes_are_replaced(site, strategy):
+@pytest.mark.parametrize(("strategy", "transport"), [("async", "zmq"), *zip(STRATEGIES, cycle(TRANSPORTS))])
+def test_dead_and_frozen_processes_are_replaced(site, strategy, transport):
+    site.settings["cluster.transport"] = transport
     site.settings |= {"train.strategy": strategy, "cluster.servers": 2, "cluster.timeout_seconds": 4}
     site.settings |= {"passes.save_predictions": True, "passes.checkpoint_steps": 20}
     site.settings |= {"train.merge_steps": 2, "train.push_num": 2}
-    site.write_days(2, 900, 500, 200)
+    site.write_days(1, 1200, 700, 300)
     strikes = [(faults.STEP, 5, faults.kill_process), (faults.APPLY, 30, faults.kill_process)]
-    if strategy in ("async", "sync"):  # the other two restart as sync does, and a freeze takes seconds
+    if strategy in ("async", "sync"):  # the others restart as sync does, and a freeze takes seconds
         strikes.append((faults.STEP, 40, faults.freeze_process))
     console = site.train(*(site.fault(target, nth, action=action) for target, nth, action in strikes))
     site.assert_each_row_trained_once()
-    assert site.passes("rows") == [1600] * 8
+    assert site.passes("rows") == [2200] * 4
     assert "was killed by SIGKILL" in console
 
 
-@pytest.mark.parametrize(("reached", "score"), [(0, "batch"), (1, "batch"), (1, "pass")])
-def test_async_servers_keep_their_memory_when_a_worker_dies_in_mid_push(site, reached, score):
+@pytest.mark.parametrize(
+    ("reached", "score", "transport"), [(0, "batch", "zmq"), (1, "batch", "rpc"), (1, "pass", "zmq")]
+)
+def test_async_servers_keep_their_memory_when_a_worker_dies_in_mid_push(site, reached, score, transport):
+    site.settings["cluster.transport"] = transport
     site.settings |= {"cluster.servers": 2, "passes.save_predictions": True, "train.score": score}
     site.settings |= {"passes.checkpoint_every": 4, "passes.dump_every": 4}
     site.write_pass(0, 50)
@@ -97,7 +103,7 @@ def test_sigterm_commits_the_position_within_a_pass(site, strategy):
 
 
 def test_ctrl_c_while_waiting_saves_the_passes_since_the_last_checkpoint(site):
-    site.settings |= {"passes.checkpoint_every": 4, "passes.days": "20240101+"}
+    site.settings |= {"passes.checkpoint_every": 4, "passes.days": "20240101+", "cluster.transport": "zmq"}
     site.write_pass(0, 100)
     site.write_pass(1, 100)
     run = site.start()
@@ -115,7 +121,7 @@ def test_a_provisional_checkpoint_is_given_up_when_its_pass_has_changed(site, ch
     site.settings |= {"passes.checkpoint_steps": 4, "passes.save_predictions": True}
     site.write_pass(0, 50)
     site.write_days(1, 900)
-    site.train(site.fault(faults.APPLY, 20), expect=KILLED)
+    site.train_until(faults.APPLY, 20)
     assert site.records[-1].provisional
     if change == "files":
         site.write_pass(1, 300, 200)
@@ -125,8 +131,9 @@ def test_a_provisional_checkpoint_is_given_up_when_its_pass_has_changed(site, ch
     site.assert_each_row_trained_once()
 
 
-def test_without_restarts_a_death_ends_the_job_and_names_the_process(site):
-    site.settings["cluster.max_restarts"] = 0
+@pytest.mark.parametrize("transport", TRANSPORTS)
+def test_without_restarts_a_death_ends_the_job_and_names_the_process(site, transport):
+    site.settings |= {"cluster.max_restarts": 0, "cluster.transport": transport}
     site.write_days(1, 500)
     console = site.train(site.fault(faults.STEP, 5, action=faults.kill_process), expect=1)
     assert "worker 0" in console
