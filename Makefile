@@ -3,13 +3,18 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
 
-.PHONY: demo test lint bench reference
+.PHONY: demo test kernels lint bench reference
 
 demo: .venv/.demo
 	$(BIN)/ps-trainer demo
 
-test: lint
+test: .venv/.test
+	$(MAKE) --no-print-directory --jobs 2 kernels lint
 	$(BIN)/pytest -n 3 --dist worksteal
+
+# Fills Numba's cache, or else each process of the tests would compile the same kernels at the same time.
+kernels: .venv/.test
+	$(BIN)/python -c 'import tests.jobs.preload'
 
 lint: .venv/.test
 	$(BIN)/ruff check
