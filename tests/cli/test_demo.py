@@ -2,10 +2,10 @@
 
 import json
 import shlex
-import subprocess
 import sys
 from importlib.util import find_spec
 from pathlib import Path
+from types import SimpleNamespace
 
 import pandas as pd
 import pytest
@@ -15,6 +15,7 @@ from ps_trainer.cli.flights import YEAR_END, YEAR_START, Flights
 from ps_trainer.config.days import parse_days, parse_pass
 from ps_trainer.monitor.reports.status import read_status
 from ps_trainer.store.output import Output
+from tests.jobs import faults
 
 
 def test_partitions_hold_the_flights_of_their_hour(tmp_path):
@@ -44,28 +45,32 @@ def test_partitions_hold_the_flights_of_their_hour(tmp_path):
     ]
 
 
+def as_a_module():
+    typed = SimpleNamespace(argv=["ps_trainer/__main__.py"], executable=sys.executable)
+    faults.patcher.setattr("ps_trainer.cli.demo.sys", typed)
+
+
 def test_the_demo_trains_goes_on_with_more_days_and_its_advice_runs(site, tmp_path):
     folder = tmp_path / "my 100% demo"
-    assert "predicts flight delays" in site.command("demo", "--dir", folder, "--days", 1, "cluster.workers=1")
+    assert "predicts flight delays" in site.launch("demo", "--dir", folder, "--days", 1).wait()
     donefile = (folder / "output/donefile.txt").read_text()
     assert donefile.count("\n") == 1
 
-    command = [sys.executable, "-m", "ps_trainer", "demo", "--dir", folder, "--days=2", "cluster.workers=1"]
-    second = subprocess.run(command, capture_output=True, text=True, timeout=280)
-    assert second.returncode == 0, second.stderr
+    second = site.command("demo", "--dir", folder, "--days=2", "cluster.workers=1", patches=[as_a_module])
+    program = [sys.executable, "-m", "ps_trainer"]
     assert (folder / "output/donefile.txt").read_text().startswith(donefile)
     rows = sum(len(path.read_text().splitlines()) - 1 for path in folder.glob("data/*/*/flights.csv"))
     assert sum(each["rows"] for each in read_status(Output(str(folder / "output")))["passes"]) == rows
-    assert f"Trained on {rows:,} flights in 48 passes" in second.stdout
+    assert f"Trained on {rows:,} flights in 48 passes" in second
     assert "<svg" in (folder / "report.html").read_text()
 
-    (predict,) = (line for line in second.stdout.splitlines() if " predict " in line)
-    assert shlex.split(predict)[:3] == command[:3]
+    (predict,) = (line for line in second.splitlines() if " predict " in line)
+    assert shlex.split(predict)[:3] == program
     site.command(*shlex.split(predict)[3:])
     assert len(pd.read_csv(folder / "scores.csv")) == len(pd.read_csv(folder / "sample.csv")) > 800
 
-    serve, curl = map(shlex.split, second.stdout.splitlines()[-2:])
-    assert serve == [*command[:3], "serve", str(folder / "output")]
+    serve, curl = map(shlex.split, second.splitlines()[-2:])
+    assert serve == [*program, "serve", str(folder / "output")]
     assert curl[:3] == ["curl", "localhost:8000/predict", "-d"]
     scores = Predictor(folder / "output").predict(**json.loads(curl[3]))
     assert scores == pytest.approx([pd.read_csv(folder / "scores.csv").score[0]], abs=1e-6)

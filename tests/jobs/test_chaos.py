@@ -1,14 +1,12 @@
-import subprocess
-import sys
+"""The chaos run of `benchmarks/`, with a few faults."""
+
 from pathlib import Path
 
 
-def test_a_short_chaos_run_stays_exact():
-    script = Path(__file__).parents[2] / "benchmarks/chaos.py"
-    done = subprocess.run(
-        [sys.executable, script, "--faults=4", "--setups=local", "--strategies=async"],
-        capture_output=True,
-        text=True,
-    )
-    assert done.returncode == 0, done.stdout + done.stderr
-    assert "async: exact over" in done.stdout
+def test_a_short_chaos_run_stays_exact(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(Path(__file__).parents[2] / "benchmarks")
+    import chaos
+
+    job = chaos.Job(tmp_path, network=None)
+    job.settings |= chaos.SETTINGS
+    assert chaos.survive(job, 4, seed="0 local-async").total() == 4

@@ -37,7 +37,7 @@ def pair(sites, **settings):
     made = sites(), sites()
     for site, strategy in zip(made, ("sync", "collective"), strict=True):
         (site.folder / "odd.py").write_text(ODD)
-        site.settings |= {"train.strategy": strategy, "cluster.workers": 3, **settings}
+        site.settings |= {"train.strategy": strategy, "cluster.workers": 3, "data.shuffle": False, **settings}
         site.write_pass(1)  # an empty partition
         site.write_pass(2, 50)  # two workers without any data
         site.write_days(1, 150, 40, 100)
@@ -69,26 +69,17 @@ def test_weights_buffers_and_optimizer_state_are_those_of_sync_through_a_stop(si
 
 @needs_mpirun
 def test_under_mpirun_too(sites):
-    sync, collective = pair(sites, **{"cluster.workers": 2})
+    sync, collective = pair(sites, **{"cluster.workers": 2, "model.name": "lr"})
     sync.train()
-    command = [
-        f"{BIN}/mpirun",
-        "-n",
-        "3",
-        sys.executable,
-        "-m",
-        "ps_trainer",
-        "train",
-        collective.write_config(),
-    ]
-    done = subprocess.run(command, capture_output=True, text=True)
+    train = [sys.executable, "-m", "ps_trainer", "train", collective.write_config()]
+    done = subprocess.run([f"{BIN}/mpirun", "-n", "3", *train], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     assert_close(sync.state(), collective.state())
 
 
 def test_the_bytes_to_the_servers_do_not_depend_on_the_dense_net(sites):
     sent = []
-    for hidden in ([4], [600, 600]):
+    for hidden in ([4], [200, 200]):
         site = sites()
         site.settings |= {"train.strategy": "collective", "model.args": {"hidden": hidden}}
         site.write_days(1, 100, 100)
@@ -125,7 +116,7 @@ def test_synchronised_batch_norm_is_called_by_all_workers_or_by_none(site):
 
     (site.folder / "odd.py").write_text(ODD)
     site.settings |= {"train.strategy": "collective", "train.sync_batch_norm": True, "cluster.workers": 3}
-    site.settings["model.name"] = "odd.py:Model"
+    site.settings |= {"model.name": "odd.py:Model", "data.shuffle": False}
     site.write_pass(0, 150, 40, 100)
     site.write_pass(1, 64, 33, 64)
     site.write_days(1)
@@ -164,7 +155,6 @@ class Model(torch.nn.Module):
 """
 
 
-@pytest.mark.filterwarnings("ignore:The tensor attributes")  # torch's export says so of any GRU
 @pytest.mark.parametrize("strategy", ["sync", "geo", "collective"])
 def test_a_model_that_moves_its_weights_learns_as_one_that_does_not(sites, strategy):
     states = []

@@ -31,15 +31,15 @@ def test_stats_follow_ids_whose_rates_keep_changing(sites):
     aucs = {}
     for stats in (None, []):
         site, rng, rates = sites(), np.random.default_rng(0), np.zeros(50)
-        only(site, days=12, sparse=["item"])
+        only(site, days=6, sparse=["item"])
         site.settings |= {"embedding.stats": stats, "train.score": "pass", "train.strategy": "sync"}
-        for index in range(48):
+        for index in range(24):
             rates, item = 0.7 * rates + rng.normal(size=50), rng.integers(0, 50, 1000)
             write(
                 site, index, {"item": item, "click": 1 * (rng.random(1000) < 1 / (1 + np.exp(-rates[item])))}
             )
         site.train()
-        aucs[stats is None] = np.mean(site.passes("auc")[36:])
+        aucs[stats is None] = np.mean(site.passes("auc")[16:])
     assert aucs[True] > aucs[False] + 0.03, aucs
 
 

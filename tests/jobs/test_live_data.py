@@ -1,5 +1,6 @@
 """Jobs on data that is late, bad, or more than is wanted; and `check`."""
 
+import gzip
 import json
 
 import pyarrow as pa
@@ -64,8 +65,6 @@ def test_a_few_bad_rows_are_counted_and_sampled_exactly_across_a_kill(site):
 
 @pytest.mark.parametrize("trouble", ["bad rows", "truncated file"])
 def test_nothing_of_a_failed_pass_stays_and_the_mended_one_carries_on(sites, trouble):
-    import gzip
-
     clean, site = sites(), sites()
     for each in (clean, site):
         each.settings |= {"train.strategy": "sync", "passes.checkpoint_steps": 3, "cluster.workers": 1}
@@ -159,7 +158,7 @@ def test_check_shows_the_plan_trains_two_batches_and_writes_nothing(site):
 
 def test_train_from_python_returns_the_status_or_raises(site):
     site.write_days(1, 100)
-    status = train(site.write_config(), {"cluster.workers": 1})
+    status = train(site.write_config(), {"cluster.workers": 1, "model.name": "lr"})
     assert (status["state"], [each["rows"] for each in status["passes"]]) == ("finished", [100] * 4)
     with pytest.raises(UserError, match=r"cluster\.workers"):
         train(site.write_config(), {"cluster.worker": 1})

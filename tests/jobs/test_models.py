@@ -11,10 +11,12 @@ import yaml
 from ps_trainer import Predictor
 from ps_trainer.models.builtin import BUILT_IN
 from tests.jobs import faults
-from tests.jobs.harness import STRATEGIES, assert_identical
+from tests.jobs.harness import STRATEGIES
+from tests.jobs.test_recipes import train_three_hours
 from tests.models.in_process import CHAIN
 
 ROOT = Path(__file__).parents[2]
+TESTED_ELSEWHERE = ("wide_deep", "ple", "two_tower")
 
 AWKWARD = """
 import torch
@@ -54,34 +56,32 @@ def assert_serving_scores_as_the_trainer_did(site):
     return served
 
 
-@pytest.mark.parametrize("name", [name for name in BUILT_IN if name not in ("ple", "two_tower")])
-def test_a_built_in_model_trains_resumes_and_serves(sites, name):
+@pytest.mark.parametrize("name", [name for name in BUILT_IN if name not in TESTED_ELSEWHERE])
+def test_a_built_in_model_trains_resumes_and_serves(site, name):
     def add_purchases(columns):
         columns["buy"] = [
             click * (item % 2) for click, item in zip(columns["click"], columns["item"], strict=True)
         ]
 
-    whole, resumed = sites(), sites()
-    for site in (whole, resumed):
-        site.settings |= {"model.name": name, "train.strategy": "sync", "cluster.servers": 2}
-        site.settings |= {"train.score": "pass", "passes.save_predictions": True}
-        if name == "din":
-            history = {"name": "tags", "separator": "|", "sequence": 2, "table": "item"}
-            site.settings["data.sparse"] = ["user", "item", history]
-        if name in ("shared_bottom", "mmoe", "esmm"):
-            site.settings["data.label"] = ["click", "buy"] if name == "shared_bottom" else CHAIN
-        site.write_days(1, 700, 500, edits=dict.fromkeys(range(4), add_purchases))
-    whole.train()
-    resumed.train_until(faults.RECORD, 2)
-    resumed.train()
-    assert_identical(whole.state(), resumed.state())
-    served = assert_serving_scores_as_the_trainer_did(resumed)
+    site.settings |= {"model.name": name, "train.strategy": "sync", "train.batch_size": 64}
+    site.settings |= {"train.score": "pass", "passes.save_predictions": True}
+    if name == "din":
+        history = {"name": "tags", "separator": "|", "sequence": 2, "table": "item"}
+        site.settings["data.sparse"] = ["user", "item", history]
+    if name in ("shared_bottom", "mmoe", "esmm"):
+        site.settings["data.label"] = ["click", "buy"] if name == "shared_bottom" else CHAIN
+    site.write_days(1, 500, 300, edits=dict.fromkeys(range(4), add_purchases))
+    site.train_until(faults.RECORD, 2)
+    site.traces = name == "lr"
+    assert "start fresh" not in site.train()
+    assert site.serves_a_program == site.traces
+    served = assert_serving_scores_as_the_trainer_did(site)
     if name == "shared_bottom":
-        np.testing.assert_allclose(served[:, 1], resumed.predictions()["score_buy"][-1200:], atol=1e-5)
-        assert resumed.passes("labels")[-1]["buy"]["auc"] > 0.7
+        np.testing.assert_allclose(served[:, 1], site.predictions()["score_buy"][-800:], atol=1e-5)
+        assert site.passes("labels")[-1]["buy"]["auc"] > 0.7
 
 
-@pytest.mark.parametrize("strategy", STRATEGIES)
+@pytest.mark.parametrize("strategy", ["async", "sync", "geo", "collective"])
 def test_an_awkward_model_beside_a_server_py_and_a_worker_py(site, strategy):
     code = site.folder / "code"
     code.mkdir()
@@ -99,7 +99,9 @@ def test_an_awkward_model_beside_a_server_py_and_a_worker_py(site, strategy):
     else:
         site.train_until(faults.RECORD, 1)
     early = site.state()
-    assert "cannot be exported" not in site.train()
+    site.traces = site.real
+    site.train()
+    assert site.serves_a_program == site.traces
     site.assert_each_row_trained_once()
 
     late = site.state()
@@ -116,7 +118,9 @@ def test_the_page_on_models_leads_to_a_running_job(site):
     page = (ROOT / "docs/guides/custom-model.md").read_text()
     model, config = (re.search(f"```{kind}\n(.*?)```", page, re.DOTALL)[1] for kind in ("python", "yaml"))
     (site.folder / "model.py").write_text(model)
+    site.traces = True
     run_an_example(site, config, site.folder / "job.yaml")
+    assert site.serves_a_program
 
 
 @pytest.mark.parametrize("strategy", STRATEGIES)
@@ -129,11 +133,8 @@ def test_an_example_config_runs(site, strategy):
 
 def run_an_example(site, config, path):
     path.write_text(config)
-    site.write_pass(3, 3000, 3000)
-    for hour in range(19, 24):
-        shutil.copytree(site.partition(3), site.partition(3).with_name(str(hour)))
-    site.command("train", path, "passes.days=202401011800..20240101", f"output={site.folder}/output")
-    assert site.passes("rows") == [6000] * 6
+    train_three_hours(site, path, 2000, 2000)
+    assert site.passes("rows") == [4000] * 3
     assert site.passes("auc")[-1] > 0.7
 
 

@@ -31,6 +31,7 @@ def in_phases(site, **settings):
         "model.name": "nets.py:Model",
         "train.phases": PHASES,
         "train.strategy": "sync",
+        "data.shuffle": False,
         **settings,
     }
     site.write_days(1, 320, 200)
@@ -74,7 +75,7 @@ def test_a_kill_in_the_second_phase_changes_no_bit(sites, checkpoint_steps):
     killed.settings["passes.checkpoint_steps"] = checkpoint_steps
     killed.train(killed.fault(faults.APPLY, 20 + 10 + 7), expect=-signal.SIGKILL)
     if checkpoint_steps:
-        within = read_manifest(killed.output, killed.records[-1].provisional).state["unfinished"]
+        within = read_manifest(killed.output, killed.records[-1].provisional).state["progress"]
         assert [name for name, _ in within["later_phases"]] == ["second"]
     killed.train()
     assert_identical(whole.state(), killed.state())
@@ -85,6 +86,7 @@ def test_a_kill_in_the_second_phase_changes_no_bit(sites, checkpoint_steps):
 
 def test_a_worker_killed_in_the_second_phase_under_async_leaves_every_count_exact(site):
     in_phases(site, **{"train.strategy": "async", "cluster.workers": 1, "cluster.servers": 2})
+    site.settings["cluster.transport"] = "zmq"
     site.train(site.fault(faults.STEP, 19 + 8, action=faults.kill_process))
     site.assert_each_row_trained_once()
     assert [each["second"]["rows"] for each in site.passes("phases")] == [520] * 4

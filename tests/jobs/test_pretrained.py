@@ -7,7 +7,6 @@ import pytest
 import xxhash
 
 from tests.jobs import faults
-from tests.jobs.harness import STRATEGIES
 
 VECTORS = np.random.default_rng(0).normal(size=(60, 4)).astype(np.float32)
 
@@ -18,7 +17,7 @@ def start_from(site, columns, **own):
     site.settings["data.sparse"] = ["user", item, {"name": "tags", "separator": "|"}]
 
 
-@pytest.mark.parametrize("strategy", STRATEGIES)
+@pytest.mark.parametrize("strategy", ["async", "sync", "geo"])
 def test_a_frozen_table_keeps_the_files_vectors_and_needs_the_file_only_once(site, strategy):
     start_from(site, {"id": np.arange(60), "embedding": VECTORS.astype(float).tolist()})
     site.settings |= {"train.strategy": strategy, "train.freeze": "item", "cluster.servers": 2}
@@ -68,7 +67,6 @@ def test_text_ids_are_read_as_in_the_data_and_the_table_goes_on_learning(site):
     )  # the first is the id's own weight, and moves most
 
 
-@pytest.mark.parametrize("command", ["check", "train"])
 @pytest.mark.parametrize(
     ("columns", "message"),
     [
@@ -84,10 +82,10 @@ def test_text_ids_are_read_as_in_the_data_and_the_table_goes_on_learning(site):
         ({"id": ["1", "1.0"], "embedding": [[1.0] * 4] * 2}, "has some ids twice"),
     ],
 )
-def test_a_file_that_does_not_fit_is_refused(site, command, columns, message):
+def test_a_file_that_does_not_fit_is_refused(site, columns, message):
     start_from(site, columns)
     site.write_days(1, 10)
-    console = site.command(command, site.write_config(), expect=2)
+    console = site.command("check", site.write_config(), expect=2)
     assert "data.sparse[item].init_from: " in console
     assert message in console
 

@@ -20,6 +20,14 @@ TASKS = {
 }
 
 
+def train_three_hours(site, config, *sizes, **options):
+    """The examples have hourly passes. Each of these holds the same rows."""
+    site.write_pass(3, *sizes, **options)
+    for hour in ("21", "22", "23"):
+        shutil.copytree(site.partition(3), site.partition(3).with_name(hour))
+    site.command("train", config, "passes.days=202401012100..20240101", f"output={site.folder}/output")
+
+
 def test_every_example_is_run_by_some_test():
     assert {path.stem for path in CONFIGS.iterdir()} == {*TASKS, *STRATEGIES}
 
@@ -28,8 +36,5 @@ def test_every_example_is_run_by_some_test():
 def test_an_example_learns(site, task):
     edit, metric, least = TASKS[task]
     config = shutil.copytree(CONFIGS, site.folder / "configs") / f"{task}.yaml"
-    site.write_pass(3, 5000, 5000, edit=edit, users=50)
-    for hour in range(19, 24):
-        shutil.copytree(site.partition(3), site.partition(3).with_name(str(hour)))
-    site.command("train", config, "passes.days=202401011800..20240101", f"output={site.folder}/output")
+    train_three_hours(site, config, 3000, 3000, edit=edit, users=50)
     assert site.passes(metric)[-1] > least

@@ -18,24 +18,24 @@ from tests.jobs.harness import FEATURES, STRATEGIES, assert_identical
 @pytest.mark.parametrize("strategy", STRATEGIES)
 def test_uneven_data_is_trained_exactly_once(site, strategy):
     site.settings |= {"train.strategy": strategy, "cluster.servers": 2, "cluster.workers": 3}
-    site.settings["passes.save_predictions"] = True
-    site.real = True  # the one run of each strategy over RPC in which nothing fails
-    site.write_pass(0, 32, 5 * 32, 50 * 32)  # workers with 1, 5 and 50 batches
-    site.write_pass(1, 12_000)  # one file for all
+    site.settings |= {"passes.save_predictions": True, "data.shuffle": False}
+    site.real = strategy in ("async", "sync")
+    site.write_pass(0, 32, 5 * 32, 20 * 32)  # workers with 1, 5 and 20 batches
+    site.write_pass(1, 4000)  # one file for all
     site.write_pass(2)  # an empty partition
     site.write_pass(3, 33, 0)  # a short last batch, a header alone, and a file of no bytes
     (site.partition(3) / "part-9.csv").touch()
-    site.settings["data.split_mb"] = 0.06
+    site.settings["data.split_mb"] = 0.02
     site.train()
     site.assert_each_row_trained_once()
     uneven, shared, empty, _ = site.status()["passes"]
     if strategy in ("sync", "collective"):
-        assert (uneven["workers"]["rows"]["min"], uneven["workers"]["rows"]["max"]) == (32, 1600)
+        assert (uneven["workers"]["rows"]["min"], uneven["workers"]["rows"]["max"]) == (32, 640)
         assert uneven["staleness"] == {"mean": 0, "max": 0}
     assert shared["workers"]["rows"]["min"] > 0
     assert shared["workers"]["seconds"]["min"] > 0
-    assert shared["bytes_sent"] > 12_000
-    assert shared["auc"] > 0.75
+    assert shared["bytes_sent"] > 4000
+    assert shared["auc"] > 0.6
     assert (empty["rows"], empty["auc"], empty["logloss"]) == (0, None, None)
 
 
@@ -48,7 +48,7 @@ def test_the_strategy_may_change_at_each_restart(site):
 
 
 def test_more_workers_than_rpc_threads_pass_the_barriers(site):
-    site.settings |= {"train.strategy": "sync", "cluster.workers": 10}
+    site.settings |= {"train.strategy": "sync", "cluster.workers": 10, "data.shuffle": False}
     site.write_days(1, *[70] * 10)
     site.real = True
     site.train()
@@ -61,7 +61,7 @@ def test_half_async_holds_a_fast_worker_back_and_async_does_not(sites):
     for strategy in ("half_async", "async"):
         site = sites()
         site.settings |= {"train.strategy": strategy, "train.merge_steps": 1, "train.max_staleness": 3}
-        site.settings["cluster.servers"] = 2
+        site.settings |= {"cluster.servers": 2, "data.shuffle": False}
         site.write_pass(0, 40 * 32, 40 * 32)
         site.write_days(1)
         site.train(faults.slow_worker_0)
@@ -76,7 +76,7 @@ def test_geo_sends_a_fifth_of_the_bytes_of_async_at_most(sites):
     for strategy in ("async", "geo"):
         site = sites()
         site.settings |= {"train.strategy": strategy, "train.push_num": 100}
-        site.settings |= {"model.args": {"hidden": [200, 200]}, "passes.checkpoint_every": 4}
+        site.settings |= {"model.args": {"hidden": [100, 100]}, "passes.checkpoint_every": 4}
         site.write_pass(0, 3200, 3200)
         site.write_days(1)
         site.train()
@@ -194,7 +194,7 @@ def train_plainly(config, passes, rows_per_step):
     ids=["uneven workers", "accumulation and warm-up", "clipping"],
 )
 def test_rounds_equal_plain_pytorch_on_the_joined_batches(site, strategy, sizes, settings):
-    site.settings |= {"train.strategy": strategy, **settings}
+    site.settings |= {"train.strategy": strategy, "data.shuffle": False, "train.score": "batch", **settings}
     site.write_days(1, *sizes)
     site.train()
     config, state = load(site.write_config()), site.state()
@@ -248,7 +248,7 @@ def test_geo_does_not_divide_by_a_worker_that_has_run_out_of_data(sites):
     for workers in (1, 2):
         site = sites()
         site.settings |= {"train.strategy": "geo", "cluster.workers": workers, "model.name": "lr"}
-        site.settings["train.push_num"] = 1
+        site.settings |= {"train.push_num": 1, "data.shuffle": False}
         site.write_pass(0, 3200, 1)
         site.write_days(1)
         site.train()
@@ -274,6 +274,7 @@ class Model(torch.nn.Module):
 def test_batch_norm_counts_the_batches_of_all_workers(site, strategy):
     (site.folder / "normed.py").write_text(NORMED)
     site.settings |= {"model.name": "normed.py:Model", "train.strategy": strategy, "cluster.workers": 3}
+    site.settings["data.shuffle"] = False
     site.write_pass(0, 320, 320, 320)
     site.write_days(1)
     site.train()

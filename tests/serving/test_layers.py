@@ -33,7 +33,8 @@ def test_every_stack_keeps_holding_what_its_changes_add_up_to(monkeypatch, tmp_p
     history = [(stack((), layer_of(list(held), 0.5, is_bottom=True, memory=memory)), held)]
     for number in range(1, 60):
         ids, deleted = (rng.choice(3000, rng.choice([0, 2, 10, 100]), replace=False) for _ in range(2))
-        held = {id_: value for id_, value in held.items() if id_ not in deleted} | dict.fromkeys(ids, number)
+        gone = set(deleted.tolist())
+        held = {id_: value for id_, value in held.items() if id_ not in gone} | dict.fromkeys(ids, number)
         history.append((stack(history[-1][0], layer_of(ids, number, deleted=deleted, memory=memory)), held))
     for stacked, held in history:
         values, absent = look_up(

@@ -95,14 +95,14 @@ def test_increments_across_any_resizing_restore_a_run_that_never_stopped(output,
 def test_a_capture_keeps_its_keys_while_pushes_change_them_and_the_table_grows(output, full):
     config, rng = make_config(), np.random.default_rng(0)
     tables, folder = Tables.of(config), fresh_folder("checkpoints", PASS)
-    push(tables, make_keys(np.arange(50_000)))
+    push(tables, make_keys(np.arange(20_000)))
     before, captured = contents(tables), tables.capture(Since.CHECKPOINT, full=full)
-    push(tables, make_keys(np.arange(0, 60_000, 7)))
+    push(tables, make_keys(np.arange(0, 24_000, 7)))
     writing = in_background("writer", lambda: write_checkpoint_rows(output, folder, captured))
     while not writing.done():
         push(tables, make_keys(np.unique(rng.integers(0, 2 * len(tables), 2000))))
     manifest = Manifest(folder, PASS, SPEC, files=tuple(writing.result()))
-    assert sum(info.count for info in manifest.files) == 50_000
+    assert sum(info.count for info in manifest.files) == 20_000
     assert contents(*load(output, [manifest], config)) == before
     assert contents(*load(output, [manifest, save(output, [tables], full=False)], config)) == contents(tables)
 
