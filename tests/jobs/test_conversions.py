@@ -40,7 +40,7 @@ def log_twice(columns):
 def predicted_over_true(site, edit):
     """For the items of the low rate and for those of the high one."""
     site.settings |= {"train.strategy": "sync", "train.batch_size": 256, "data.sparse": ["item"]}
-    site.settings |= {"embedding.stats": [], "train.optimizer": {"lr": 0.005}, "data.dense": []}
+    site.settings |= {"embedding.stats": [], "train.optimizer": {"lr": 0.015}, "data.dense": []}
     site.write_days(1, 40_000, edits=dict.fromkeys(range(4), edit))
     steps = sum(len(each["row"]) // 256 + 1 for each in site.files.values())
     site.settings["train.schedule"] = {"cosine_steps": steps}  # so that the last batches add no noise

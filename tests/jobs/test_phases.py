@@ -76,7 +76,7 @@ def test_a_kill_in_the_second_phase_changes_no_bit(sites, checkpoint_steps):
     killed.train(killed.fault(faults.APPLY, 20 + 10 + 7), expect=-signal.SIGKILL)
     if checkpoint_steps:
         within = read_manifest(killed.output, killed.records[-1].provisional).state["progress"]
-        assert [name for name, _ in within["later_phases"]] == ["second"]
+        assert list(within["later"]) == ["second"]
     killed.train()
     assert_identical(whole.state(), killed.state())
     killed.assert_each_row_trained_once()

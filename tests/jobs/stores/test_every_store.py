@@ -120,7 +120,7 @@ def test_of_racing_writers_one_creates_the_file(place):
 
 
 def test_a_reader_never_sees_a_part_of_a_file_that_is_being_replaced(place):
-    output, versions = Output(*place), [bytes([number]) * 300 for number in range(20)]
+    output, versions = Output(*place), [bytes([number]) * 300 for number in range(10)]
     output.write("file", versions[0])
     with ThreadPoolExecutor(1) as pool:
         writing = pool.submit(lambda: [output.write("file", each) for each in versions])

@@ -14,7 +14,11 @@ from tests.monitor.jobs import METRICS, NO_METRICS, commit, hour, summary
 def run_of(tmp_path):
     def write(name, changes):
         output = Output(tmp_path / name)
-        commit(output, [summary(hour(at), **own) for at, own in changes.items()], hour(max(changes)))
+        commit(
+            output,
+            [summary(hour(at), seen_before=False, **own) for at, own in changes.items()],
+            hour(max(changes)),
+        )
         return output
 
     return write
