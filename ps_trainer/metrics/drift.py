@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from ps_trainer.arrays import to_json_array
 from ps_trainer.metrics.features import EMPTY, ROWS, feature_names, no_counts, share, summarize_features
-from ps_trainer.metrics.scorecard import to_json_array
 from ps_trainer.spec import DataSpec
 
 _DECAY = 0.5 ** (1 / 24)  # a pass weighs half as much 24 passes later

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from ps_trainer.arrays import to_json_array
 from ps_trainer.data.rows import Breakdown
 from ps_trainer.metrics.features import feature_names, no_counts
 from ps_trainer.metrics.groups import (
@@ -186,10 +187,6 @@ def _brief(metrics: dict[str, Any]) -> dict[str, Any]:
     if "labels" in metrics:
         brief["labels"] = {name: _brief(own) for name, own in metrics["labels"].items()}
     return brief
-
-
-def to_json_array(value: Any) -> np.ndarray:
-    return np.frombuffer(json.dumps(value).encode(), np.uint8)
 
 
 def prefixed(prefix: str, arrays: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:

@@ -10,9 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from ps_trainer.arrays import Arrays
-from ps_trainer.metrics.recall import no_hits
-from ps_trainer.metrics.scorecard import to_json_array
+from ps_trainer.arrays import Arrays, to_json_array
 from ps_trainer.spec import ModelSpec
 
 Json = dict[str, Any]
@@ -125,7 +123,7 @@ def _scorecard(tallies: Arrays, prefix: str) -> Arrays:
     if f"{prefix}rows" not in tallies:
         return {}
     index: Json = {"group": None, "halvings": 0, "ranked": [], "slices": {}, "features": []}
-    lacking = {"index": to_json_array(index), "group_sums": np.empty(0), "hits": no_hits()}
+    lacking = {"index": to_json_array(index), "group_sums": np.empty(0), "hits": np.zeros(4)}
     own = (name for name in tallies if name.startswith(prefix) and name.endswith("/rows"))
     known = {name.removesuffix("rows") + "known": tallies[name] for name in own}
     return {prefix + name: array for name, array in lacking.items()} | known

@@ -56,6 +56,8 @@ def summary(pass_: Pass, **changes: Any) -> dict[str, Any]:
         "wait_seconds": 0.0,
         "train_seconds": 0.5,
         "save_seconds": 0.02,
+        "write_seconds": 0.0,
+        "seen_before": False,
         "published": True,
         "checkpointed": True,
         **changes,

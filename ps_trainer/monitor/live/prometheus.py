@@ -40,7 +40,7 @@ class PrometheusMetrics:
         self._trained_until = record.through.end if record.through else None
         self._served_until = record.dump.pass_.end if record.dump else None
         # A restart must not end the alert for a feature that is still empty.
-        self._features: Summary = next((each.get("features", {}) for each in earlier if each["rows"]), {})
+        self._features: Summary = next((each["features"] for each in earlier if each["rows"]), {})
 
     def add(self, summary: Summary) -> None:
         self._last, self._trained_until = summary, summary["end"]

@@ -79,9 +79,9 @@ def _without_old_details(newest_first: Iterable[Summary]) -> Iterator[Summary]:
     with_rows = 0
     for each in newest_first:
         if with_rows >= _DETAILED_PASSES:
+            each["features"] = {}
             for metrics in (each, each["holdout"] or {}):
                 metrics.pop("slices", None)
-                metrics.pop("features", None)
         with_rows += bool(each["rows"])
         yield each
 

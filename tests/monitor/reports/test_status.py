@@ -161,5 +161,5 @@ def test_a_brief_status_keeps_slices_and_features_for_the_latest_passes_and_for_
     brief = read_status(output, None, brief=True)["passes"]
     assert brief[30:230] == passes[30:]
     for each in brief[:30]:
-        assert not {"slices", "features"} & {*each, *each["holdout"]}
+        assert not each["features"] and "slices" not in {*each, *each["holdout"]}
         assert each["day_metrics"] == sliced
