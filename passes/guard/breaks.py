@@ -60,7 +60,7 @@ def is_enough(window: Block, usual: Sequence[Block], regression: bool, shown_in:
     # The margin between the usual AUC and 0.5 must hold five standard errors.
     for_auc = min(25 / (12 * lift**2), 200) if lift > _LEAST_AUC_DROP and window.rows < 2 * shown_in else 0
     share = 1 / 3 if regression else rare_share(usual) * (1 - rare_share(usual))
-    return window.rows * (share or 0.25) >= max(for_auc, 25)
+    return window.rows * (share or 0.25) >= max(for_auc, 20)
 
 
 def rare_share(usual: Sequence[Block]) -> float:
