@@ -9,8 +9,6 @@ data:
   sparse: [user, item, {name: tags, separator: "|"}]
 train:
   strategy: async       # servers apply each push as it arrives
-guard:
-  max_auc_drop: 0.2     # a pass this far below the recent ones is rolled back and left out
 cluster:
   servers: 1
   workers: 2

@@ -13,7 +13,5 @@ train:
   strategy: collective  # the updates are those of sync
   batch_size: 256       # for each worker
   device: auto          # gloo on CPUs, and NCCL where each worker has a GPU of its own
-guard:
-  max_auc_drop: 0.2
 cluster:
   workers: 2

@@ -12,6 +12,3 @@ data:
   sparse: [user, item, {name: tags, separator: "|"}]
 model:
   name: mmoe            # or ple; or esmm, for the first two labels alone
-guard:
-  label: buy            # the limit below is about this label
-  max_auc_drop: 0.2

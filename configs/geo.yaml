@@ -12,7 +12,5 @@ model:
 train:
   strategy: geo
   push_num: 100         # local steps between two pushes
-guard:
-  max_auc_drop: 0.2
 cluster:
   workers: 2

@@ -11,8 +11,5 @@ train:
   strategy: half_async
   merge_steps: 4        # batches whose gradients make one push
   max_staleness: 2      # pushes that a worker may be ahead of the slowest
-guard:
-  max_auc_drop: 0.2
-  action: hold          # train on, and publish again after a healthy pass
 cluster:
   workers: 2

@@ -12,7 +12,6 @@ train:
   strategy: sync        # one batch from each worker makes one update
   batch_size: 256       # for each worker, so an update covers 512 rows here
 guard:
-  max_auc_drop: 0.2
-  action: stop          # end the run, and leave the decision to a person
+  action: stop          # after a broken pass end the run, and leave the decision to a person
 cluster:
   workers: 2

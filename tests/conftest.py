@@ -50,5 +50,11 @@ def sites(tmp_path):
 
 
 @pytest.fixture
+def without_prior(monkeypatch):
+    """For a comparison with plain torch: a new model's logits get no offset in this process."""
+    monkeypatch.setattr("ps_trainer.models.objectives.base.Objective.has_prior", False)
+
+
+@pytest.fixture
 def site(sites):
     return sites()

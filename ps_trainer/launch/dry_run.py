@@ -5,7 +5,7 @@ import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
-from itertools import chain, islice
+from itertools import chain, islice, takewhile
 from logging.handlers import BufferingHandler
 
 from passes.commit import resume
@@ -121,12 +121,14 @@ def _resume_point(config: Config, net: DenseNet, output: Output, record: Record)
 
 
 def _passes_with_data(config: Config, minute: int | None) -> Iterator[Plan]:
-    """Yields the passes from `minute` on that have rows. If there are none, it starts at the first pass."""
+    """Yields the passes from `minute` on that have rows, or else the latest one before it."""
     partitions, no_waiting, awaited = Partitions(config), threading.Event(), list[str]()
     no_waiting.set()
+    since = minute and minute - _PASSES_SEARCHED * config.passes.minutes
+    trained = [*takewhile(lambda each: each.end <= (minute or 0), passes_from(config.passes, since))]
     found = False
-    for start in (minute, None):
-        for pass_ in islice(passes_from(config.passes, start), _PASSES_SEARCHED):
+    for passes in (islice(passes_from(config.passes, minute), _PASSES_SEARCHED), reversed(trained)):
+        for pass_ in passes:
             stage = config.at(pass_)
             arrival = partitions.wait(pass_, stage.awaited, lambda what, _: awaited.append(what), no_waiting)
             if arrival is None:
@@ -134,6 +136,8 @@ def _passes_with_data(config: Config, minute: int | None) -> Iterator[Plan]:
             if (plan := plan_pass(stage, pass_, arrival)).splits:
                 found = True
                 yield plan
+                if pass_.end <= (minute or 0):  # an earlier one may lack a column that is new
+                    return
         if found:
             return
     cause = f"the job would wait for {awaited[0]}" if awaited else "its partitions hold no files"

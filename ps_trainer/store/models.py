@@ -91,7 +91,7 @@ def read_model_files(output: Output, manifest: Manifest) -> ModelFiles:
     contents = {info.name: read_bytes(output, manifest.folder, info) for info in ours}
     if _DESCRIPTION not in contents:
         raise DamageError(f"{manifest.folder}: its manifest lists no {_DESCRIPTION}")
-    description = upgrade.model_description(manifest.version, json.loads(contents[_DESCRIPTION]))
+    description = upgrade.model_description(json.loads(contents[_DESCRIPTION]))
     source = {path: text.encode(errors="surrogateescape") for path, text in description["source"].items()}
     program = Program(contents[_GRAPH], contents[_CONSTANTS]) if _GRAPH in contents else None
     return ModelFiles(description["fingerprint"], program, source, description["towers"])

@@ -49,8 +49,9 @@ def arrays(version: int, role: str, stored: Arrays, spec: ModelSpec) -> Arrays:
     return stored
 
 
-def model_description(version: int, stored: Json) -> Json:
-    return stored if version >= 3 else {"towers": {}} | stored
+def model_description(stored: Json) -> Json:
+    """A rollback copies this file as it is, so a manifest of any format may name an old one."""
+    return {"towers": {}} | stored
 
 
 def summary(version: int, stored: Json) -> Json:

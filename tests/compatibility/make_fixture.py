@@ -102,7 +102,13 @@ def prepare_two_labels(site):
         "data.sparse": ["user", "item", {"name": "tags", "separator": "|", "sequence": 2}],
         "model": {"name": "shared_bottom", "args": {"hidden": [4], "head": [4]}},
         "passes.checkpoint_steps": 1,
-        "guard": {"rate_band": [0.1, 5], "min_rows": 50, "warmup_passes": 1, "lr_factor": 0.5},
+        "guard": {
+            "rate_band": [0.1, 5],
+            "min_rows": 50,
+            "warmup_passes": 1,
+            "lr_factor": 0.5,
+            "action": "rollback",
+        },
         "holdout": {"path": "data/20240101/18", "keep_best": True},
     }
 
@@ -214,7 +220,6 @@ def make(job, folder, target):
             "--out",
             target / "expected-vectors.csv",
         )
-    expected["scores_after_a_warm_start"] = warm_start(site).tolist()
     site.train()
     expected["scores_after_resuming"] = Predictor(folder / "output").predict(site.partition(3)).tolist()
     expected["shows_after_resuming"] = site.state()["item/shows"].tolist()

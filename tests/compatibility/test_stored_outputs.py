@@ -57,8 +57,13 @@ def test_a_stored_retrieval_model_gives_the_vectors_that_it_gave(site):
 def old_defaults(site):
     """The changelog's steps for a job that is to go on exactly as it did."""
     if b'"version":1' not in (site.folder / "output/donefile.txt").read_bytes():
-        return []
-    return ["embedding.stats=[]", "embedding.optimizer.lr=0.15", "embedding.optimizer.initial_sum=0.3"]
+        return ["data.shuffle=false"]
+    return [
+        "data.shuffle=false",
+        "embedding.stats=[]",
+        "embedding.optimizer.lr=0.15",
+        "embedding.optimizer.initial_sum=0.3",
+    ]
 
 
 def resume(site, expected, *overrides):
@@ -86,9 +91,13 @@ def test_an_output_from_before_stats_takes_them_up_with_its_config_unchanged(sit
 
 
 def test_a_warm_start_from_a_stored_output_takes_over_all_weights(site, expected):
-    # Without stats the scores stay. With them, the counts have aged by a pass.
+    """Format 2 aged the stats in that job's empty pass, so its own scores after it are no reference."""
+    scores = warm_start(site)
+    if (checkpoint := site.records[-1].checkpoint).pass_ == site.records[-1].dump.pass_:
+        np.testing.assert_allclose(scores, expected["scores"], atol=1e-5)
+    site.command("rollback", "output", "--to", checkpoint.pass_)
     np.testing.assert_allclose(
-        warm_start(site), expected.get("scores_after_a_warm_start", expected["scores"]), atol=1e-5
+        scores, Predictor(site.folder / "output").predict(site.partition(3)), atol=1e-6
     )
 
 

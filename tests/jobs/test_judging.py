@@ -144,7 +144,7 @@ def test_a_warm_start_over_days_that_were_learned_warns(site):
     assert "the metrics flatter" in site.command("status", "again")
     printed = site.command("compare", "output", "again")
     assert "run 2 had a warm start that flatters 4 of these passes" in printed
-    assert "train.score is pass in run 2, but batch in run 1" in printed
+    assert "train.score is pass in run 2, but served in run 1" in printed
     assert "two or more" in site.command("compare", "output", expect=2)
 
     site.settings |= {"output": "behind", "warm_start": "again", "passes.days": "20240101+1"}

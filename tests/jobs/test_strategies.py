@@ -193,7 +193,7 @@ def train_plainly(config, passes, rows_per_step):
     ],
     ids=["uneven workers", "accumulation and warm-up", "clipping"],
 )
-def test_rounds_equal_plain_pytorch_on_the_joined_batches(site, strategy, sizes, settings):
+def test_rounds_equal_plain_pytorch_on_the_joined_batches(site, strategy, sizes, settings, without_prior):
     site.settings |= {"train.strategy": strategy, "data.shuffle": False, "train.score": "batch", **settings}
     site.write_days(1, *sizes)
     site.train()

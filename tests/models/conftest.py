@@ -12,3 +12,8 @@ def one_thread() -> Iterator[None]:
     torch.set_num_threads(1)
     yield
     torch.set_num_threads(threads)
+
+
+@pytest.fixture(autouse=True)
+def _plain_logits(without_prior):
+    """These tests compare gradients with formulas. tests/jobs/test_default_guard.py has the prior."""

@@ -49,7 +49,7 @@ def assert_agrees_with_plain_torch(config, loss, count=50):
         tensors = torch.tensor(rows.dense), leaf, torch.tensor(lengths), torch.tensor(stats)
         logits = model(Batch(Schema.of(config.spec), *tensors, ""))
         total = (loss(logits, torch.tensor(rows.labels)).sum(1) * torch.tensor(rows.weights)).sum()
-        sparse, *dense = torch.autograd.grad(total, [leaf, *model.parameters()])
+        sparse, *dense = torch.autograd.grad(total, [leaf, *model.parameters()], materialize_grads=True)
         scores = logits if config.spec.data.regressions[0] else logits.sigmoid()
         np.testing.assert_allclose(gradients.scores, scores.detach(), atol=1e-6)
         np.testing.assert_allclose(gradients.embeddings, sparse, atol=1e-5)

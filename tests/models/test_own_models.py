@@ -105,7 +105,7 @@ def test_a_model_needs_no_parameters(tmp_path):
     """
     config = configure(write_model_file(tmp_path, code))
     gradients = learn(network_of(config), random_inputs(config, 3))
-    assert len(gradients.dense) == 0
+    assert not gradients.used.any()
     assert gradients.embeddings.all()
 
 

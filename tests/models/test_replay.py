@@ -166,7 +166,10 @@ def test_a_users_model_runs_its_own_python_by_default(tmp_path, top):
     code = SMALL.format(top=top, declaration="", factor="max(count() - 4, 1)")
     config = configure(write_model_file(tmp_path, code))
     network, inputs = network_of(config), random_inputs(config, config.train.batch_size)
-    (rows, embeddings, *_), (*weights, bias) = inputs, network.state.weights.tolist()
+    (rows, embeddings, *_), (*weights, bias) = (
+        inputs,
+        network.state.weights[:-2].tolist(),
+    )  # without the gates
     for factor in (1, 1, 1, 1, 1, 2, 3):
         scores = 1 / (1 + np.exp(-factor * (embeddings @ weights + bias)))
         expected = factor * np.outer(scores - rows.labels[:, 0], weights)
