@@ -201,7 +201,8 @@ class PassLoop:
                 np.sum([each.label_sums for each in trained.phases], axis=0)
             )
         state.finish(pass_, outcome.scorecard or trained.totals.scorecard)
-        outcome.usage = self._cluster.ask_servers(EndPass(pass_, state.baseline.passes if counts else None))
+        passes, day_had_rows = state.baseline.passes if counts else None, state.day_scorecard.rows > 0
+        outcome.usage = self._cluster.ask_servers(EndPass(pass_, passes, day_had_rows))
 
     def _score_holdout(self, outcome: Outcome, trained_rows: int) -> None:
         settings, last = self._config.holdout, outcome.pass_.end == self._config.passes.span.end

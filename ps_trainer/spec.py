@@ -42,6 +42,11 @@ class SparseSpec(FeatureSpec, frozen=True):
     def table_name(self) -> str:
         return self.table or self.name
 
+    @property
+    def is_list(self) -> bool:
+        """Whether the config says that a cell may hold several ids."""
+        return bool(self.sequence or self.separator or self.brackets)
+
 
 class LabelSpec(Struct, frozen=True):
     name: str
@@ -120,6 +125,7 @@ class TableSpec(Struct, frozen=True):
     optimizer: str  # the name of the one whose state a checkpoint holds
     click_weight: float
     pretrained: bool  # whether a feature names an `init_from` for it
+    frozen: bool = False  # whether it is pretrained, and no phase trains it
 
 
 class ModelSpec(Struct, frozen=True, dict=True):
@@ -139,6 +145,14 @@ class ModelSpec(Struct, frozen=True, dict=True):
     def half_lives(self) -> tuple[float, ...]:
         """In passes, shortest first. A model without stats has none."""
         return tuple(map(float, self.stats))
+
+    @property
+    def counts_items(self) -> bool:
+        """Whether keys count how often they are a retrieval model's item, apart from their shows.
+
+        A user's model may name its towers in its code. The two counts differ only if a table is shared.
+        """
+        return "towers" in self.args or (":" in self.name and len(self.tables) < len(self.data.sparse))
 
     @property
     def stats_inputs(self) -> list[str]:

@@ -103,7 +103,7 @@ class Server:
         return self._writing[0]
 
     def _end_pass(self, request: messages.EndPass) -> messages.Usage:
-        evicted = self._shard.sparse.end_pass(request.pass_, request.passes)
+        evicted = self._shard.sparse.end_pass(request.pass_, request.passes, request.day_had_rows)
         if (resident := self._process.memory_info().rss) > self._resident + _WORTH_A_TRIM:
             trim_heap()
             resident = self._resident = self._process.memory_info().rss

@@ -67,10 +67,11 @@ class SparseShard:
             return found
         return self.find([each.keys for each in found])
 
-    def end_pass(self, pass_: Pass, passes: float | None) -> int:
+    def end_pass(self, pass_: Pass, passes: float | None, day_had_rows: bool = True) -> int:
         """Settles the stats, decays and evicts. Returns the number of evicted keys."""
         self.tables.settle_stats(passes)
-        return (self.tables.end_day(pass_.day_number) if pass_.ends_day else 0) + self.tables.enforce_cap()
+        evicted = self.tables.end_day(pass_.day_number, day_had_rows) if pass_.ends_day else 0
+        return evicted + self.tables.enforce_cap()
 
     def load(self, output: Output, checkpoint: Ref, reset: Sequence[str], relabelled: bool) -> int:
         return load_rows(output, read_chain(output, checkpoint), self.tables, reset, relabelled)

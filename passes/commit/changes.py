@@ -98,7 +98,9 @@ def _gates(inputs: InputChange, stored: Arrays, *, close: bool) -> Arrays:
 def _essential(names: set[str], spec: ModelSpec) -> list[str]:
     """Leaves out our own layers, and the stats of a built-in model, which start at zero."""
     optional = (*_OF_LABELS, "stats.") if spec.name in BUILT_IN else _OF_LABELS
-    return sorted(name for name in names if not name.startswith(optional))
+    return sorted(
+        name for name in names if not name.startswith(optional) and not name.endswith(".firsts.chosen")
+    )
 
 
 def _class_of(spec: ModelSpec) -> str:

@@ -11,10 +11,11 @@ def check(config: ConfigFile, overrides: Overrides = None) -> None:
 
     settings = load(config, parse_overrides(overrides or ()))
 
+    from ps_trainer.launch.completion import completed
     from ps_trainer.launch.dry_run import WARNING, dry_run
 
     verdict = "All is in order."
-    for heading, text in dry_run(settings):
+    for heading, text in dry_run(completed(settings)):
         typer.echo(f"{heading:<9} {text}")
         if heading == WARNING:
             verdict = "The job can start, but read the warnings first."
@@ -27,6 +28,7 @@ def train(config: ConfigFile, overrides: Overrides = None) -> None:
 
     settings = load(config, parse_overrides(overrides or ()))
 
+    from ps_trainer.launch.completion import completed
     from ps_trainer.launch.job import run
 
-    raise typer.Exit(run(settings))
+    raise typer.Exit(run(completed(settings)))

@@ -18,6 +18,8 @@ from pydantic import (
 from ps_trainer.config.section import Section
 
 FLOAT16_MAX = 65504
+MOST_DIM = 16_384
+USUAL_BOUNDS = (-10.0, 10.0)
 HalfLife = Annotated[float, Field(ge=0.1, allow_inf_nan=True), WithJsonSchema({"type": ["number", "string"]})]
 
 
@@ -47,15 +49,15 @@ class SparseOptimizer(Section):
 class TableSettings(Section):
     """What a feature may set for its own table."""
 
-    dim: int = Field(9, ge=1, le=512)
-    """Weights per key."""
+    dim: int = Field(9, ge=1, le=MOST_DIM)
+    """Weights per key. A table with `init_from` takes it from that file."""
     dtype: Literal["float32", "float16"] = "float32"
     """What servers and checkpoints keep the weights as. Updates are computed in float32 either way."""
     optimizer: SparseOptimizer = SparseOptimizer()
     init_range: NonNegativeFloat = 0.01
     """A new key's weights are uniform within plus and minus this."""
-    bounds: tuple[float, float] = (-10.0, 10.0)
-    """Weights are clipped to this range after each update."""
+    bounds: tuple[float, float] | None = None
+    """Weights are clipped to this range after each update. By default ±10, or with `init_from` not at all."""
     admit_after: int = Field(1, ge=1, le=255)
     """An id becomes a key once it was seen this often."""
     expire_days: PositiveInt | None = None
@@ -69,7 +71,7 @@ class TableSettings(Section):
 
     @model_validator(mode="after")
     def _bounds_fit_the_type(self) -> Self:
-        if self.dtype == "float16" and max(map(abs, self.bounds)) > FLOAT16_MAX:
+        if self.dtype == "float16" and max(map(abs, self.bounds or USUAL_BOUNDS)) > FLOAT16_MAX:
             raise ValueError(
                 f"float16 holds nothing beyond {FLOAT16_MAX}; narrow bounds, or set dtype to float32"
             )

@@ -1,6 +1,7 @@
 """The settings of a whole job, and how stages change them from one pass to another."""
 
 from bisect import bisect_left
+from fnmatch import fnmatchcase
 from functools import cached_property
 from typing import Any, Self, TypeVar
 
@@ -12,7 +13,7 @@ from ps_trainer.config import conflicts
 from ps_trainer.config.cluster import ClusterSettings, MonitorSettings
 from ps_trainer.config.data import DataSettings, SparseFeature
 from ps_trainer.config.days import parse_pass
-from ps_trainer.config.embedding import EmbeddingSettings, TableSettings
+from ps_trainer.config.embedding import FLOAT16_MAX, EmbeddingSettings, TableSettings
 from ps_trainer.config.labels import LossTerm, is_ranking
 from ps_trainer.config.passes import (
     DumpSettings,
@@ -56,9 +57,15 @@ class Config(Section):
 
     @cached_property
     def spec(self) -> ModelSpec:
-        pretrained = {each.table_name for each in self.data.sparse if each.init_from}
         tables = {
-            name: TableSpec(each.dim, each.dtype, each.optimizer.name, each.click_weight, name in pretrained)
+            name: TableSpec(
+                each.dim,
+                each.dtype,
+                each.optimizer.name,
+                each.click_weight,
+                name in self._pretrained,
+                name in self._pretrained and all(own._freezes(name) for own in self.phases.values()),
+            )
             for name, each in self.tables.items()
         }
         return ModelSpec(
@@ -104,7 +111,17 @@ class Config(Section):
                     )
         given = {name: TableSettings(**common | own) for name, own in chosen.items() if own}
         plain = _with_defaults(TableSettings(**common))
-        return {name: _with_defaults(given[name]) if name in given else plain for name in chosen}
+        tables = {name: _with_defaults(given[name]) if name in given else plain for name in chosen}
+        return tables | {name: _unbounded(tables[name]) for name in self._pretrained}
+
+    @cached_property
+    def _pretrained(self) -> set[str]:
+        return {each.table_name for each in self.data.sparse if each.init_from}
+
+    def _freezes(self, table: str) -> bool:
+        return not self.tables[table].optimizer.lr or any(
+            fnmatchcase(table, each) for each in self.train.freeze
+        )
 
     def at(self, pass_: Pass) -> "Config":
         """Returns the settings of a pass, with stages applied. All passes of a stage get the same object."""
@@ -197,6 +214,12 @@ def _own_settings(common: dict[str, Any], feature: SparseFeature) -> dict[str, A
 
 def _with_defaults(table: TableSettings) -> TableSettings:
     return _changed(table, optimizer=table.optimizer.with_defaults())
+
+
+def _unbounded(table: TableSettings) -> TableSettings:
+    """Pretrained vectors may have any scale, so by default only their type bounds them."""
+    most = float(FLOAT16_MAX) if table.dtype == "float16" else 3e38
+    return _changed(table, bounds=table.bounds or (-most, most))
 
 
 def _changed(section: _S, **values: Any) -> _S:

@@ -8,6 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from ps_trainer.config.data import SparseFeature
+from ps_trainer.config.embedding import MOST_DIM
 from ps_trainer.data.features.columns import suggest
 from ps_trainer.data.files import list_named
 from ps_trainer.data.formats.parquet import open_parquet
@@ -20,10 +21,17 @@ _VALUES_AT_ONCE = 1 << 20
 _LISTS = (pa.ListType, pa.LargeListType, pa.FixedSizeListType)
 
 
+def read_dim(feature: SparseFeature, storage_options: dict[str, Any]) -> int:
+    """The length of the first vector."""
+    for _, vectors in read_vectors(feature, None, storage_options):
+        return vectors.shape[1]
+    raise UserError(f"data.sparse[{feature.name}].init_from: holds no vectors; name a file that has some")
+
+
 def read_vectors(
-    feature: SparseFeature, dim: int, storage_options: dict[str, Any]
+    feature: SparseFeature, dim: int | None, storage_options: dict[str, Any]
 ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    """Yields ids, and their vectors as float32 [ids, dim]."""
+    """Yields ids, and their vectors as float32 [ids, dim]. Without a `dim`, it yields one at a time."""
     settings = Dataset(sparse=(SparseSpec("id", type=feature.type),), storage_options=storage_options)
     reader = Reader(settings, batch_size=1)
     try:
@@ -39,7 +47,7 @@ def read_vectors(
                             f'{source.name}: there is no column "{name}"; {suggest(name, present)}'
                         )
                     for batch in parquet.iter_batches(
-                        -(-_VALUES_AT_ONCE // dim), columns=["id", "embedding"]
+                        -(-_VALUES_AT_ONCE // dim) if dim else 1, columns=["id", "embedding"]
                     ):
                         place = f"{source.name} rows {first:,} to {first + len(batch) - 1:,}"
                         yield _ids(batch["id"], reader, place), _vectors(batch["embedding"], dim, place)
@@ -61,13 +69,19 @@ def _ids(column: pa.Array, reader: Reader, place: str) -> np.ndarray:
     return rows.ids
 
 
-def _vectors(column: pa.Array, dim: int, place: str) -> np.ndarray:
+def _vectors(column: pa.Array, dim: int | None, place: str) -> np.ndarray:
     kind = column.type.value_type if isinstance(column.type, _LISTS) else pa.null()
     if not (pa.types.is_floating(kind) or pa.types.is_integer(kind)):
         raise UserError(f'{place}: column "embedding" holds {column.type}, but must hold lists of numbers')
     sizes = np.unique(pc.list_value_length(column).fill_null(0)).tolist()
+    if not 0 < (dim := dim or sizes[0]) <= MOST_DIM:
+        raise UserError(f"{place}: a vector has {dim:,} numbers; give each from 1 to {MOST_DIM:,}")
     if sizes != [dim]:
-        fix = f"give the feature `dim: {sizes[0]}`" if len(sizes) == 1 else "make them equally long"
+        fix = (
+            "remove the feature's `dim`, or make all vectors that long"
+            if len(sizes) == 1
+            else "make them equally long"
+        )
         found = " and ".join(map(str, sizes[:3]))
         raise UserError(f"{place}: the vectors have {found} numbers, but the table's dim is {dim}; {fix}")
     with np.errstate(over="ignore"):

@@ -5,6 +5,7 @@ import sys
 
 from ps_trainer.config import Config
 from ps_trainer.launch.channel import Channel, Termination
+from ps_trainer.launch.completion import completed
 from ps_trainer.launch.interpreter import JobRequest
 from ps_trainer.launch.job import run
 
@@ -18,7 +19,7 @@ def main(descriptor: int) -> int:
     # A model may live in a module that only the caller can import. Its paths go last, to shadow nothing.
     sys.path += [entry for entry in request.sys_path if entry not in sys.path]
     try:
-        return run(Config.model_validate(request.config))
+        return run(completed(Config.model_validate(request.config)))
     except Exception as error:
         ending = Termination.of(error, "the job's supervisor")
         caller.send(ending)

@@ -25,6 +25,7 @@ class Schema:
     stats_size: int  # the columns of `Batch.stats`: equally many for each sparse feature
     dense_sizes: dict[str, int]  # by feature
     phases: tuple[str, ...]
+    frozen: tuple[str, ...] = ()  # the sparse features whose vectors are pretrained, and are not trained
 
     @classmethod
     def of(cls, spec: ModelSpec) -> "Schema":
@@ -38,6 +39,7 @@ class Schema:
             stats_size=len(data.sparse) * len(spec.stats_inputs),
             dense_sizes={feature.name: feature.size for feature in data.dense},
             phases=spec.phases,
+            frozen=tuple(each.name for each in data.sparse if spec.tables[each.table_name].frozen),
         )
 
     @property
@@ -122,15 +124,18 @@ class Batch:
 
 
 class Towers(nn.Module, ABC):
-    """The base of a retrieval model. `towers` names the features of the query, and then those of the item."""
+    """The base of a retrieval model. `towers` names the features of the query, and then those of the item.
+
+    A job puts `model.args.towers` into that order before it builds the model.
+    """
 
     def __init__(self, schema: Schema, towers: Mapping[str, Sequence[str]]) -> None:
         super().__init__()
         is_pair = isinstance(towers, Mapping) and len(towers) == 2
         if not is_pair or not all(own and isinstance(own, list | tuple) for own in towers.values()):
             raise UserError(
-                "model.args.towers: give two lists of features, the query's first, such as "
-                "{user: [user, history], item: [item, price]}"
+                "model.args.towers: give two lists of features, such as "
+                "{query: [user, history], item: [item, price]}"
             )
         self.towers = {str(name): list(map(str, own)) for name, own in towers.items()}
         known = [*schema.sparse_dims, *schema.dense_sizes]

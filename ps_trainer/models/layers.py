@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from itertools import pairwise
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -45,17 +46,40 @@ class Standardize(nn.Module):
 
 
 class FirstOrder(nn.Module):
-    """The sum of the first component of every feature's embedding, as [rows, 1]."""
+    """The sum of the first component of every feature's embedding, as [rows, 1].
 
-    selector: Tensor
+    Frozen pretrained vectors are left out: their first component is no weight, and cannot become one.
+    """
 
     def __init__(self, schema: Schema) -> None:
         super().__init__()
-        selector = [float(column == 0) for dim in schema.sparse_dims.values() for column in range(dim)]
-        self.register_buffer("selector", torch.tensor(selector), persistent=False)
+        self.firsts = _ColumnSum(
+            [
+                column == 0 and (dim == 1 or name not in schema.frozen)
+                for name, dim in schema.sparse_dims.items()
+                for column in range(dim)
+            ]
+        )
 
     def forward(self, batch: Batch) -> Tensor:
-        return (batch.pooled @ self.selector).unsqueeze(1)
+        return self.firsts(batch.pooled)
+
+
+class _ColumnSum(nn.Module):
+    """The choice of columns is saved with the weights, so freezing a table later changes no score."""
+
+    chosen: Tensor
+
+    def __init__(self, chosen: list[bool]) -> None:
+        super().__init__()
+        self.register_buffer("chosen", torch.tensor(chosen, dtype=torch.float32))
+
+    def forward(self, input: Tensor) -> Tensor:
+        return (input @ self.chosen).unsqueeze(1)
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *others: Any) -> None:
+        """Weights that do not hold the choice leave it as the schema made it."""
+        super()._load_from_state_dict({f"{prefix}chosen": self.chosen} | state_dict, prefix, *others)
 
 
 class SecondOrder(nn.Module):

@@ -71,7 +71,7 @@ def describe_model(spec: ModelSpec, model: nn.Module) -> ModelFiles:
         if schema.sequences or towers
         else (schema.dense_size, schema.widths, len(schema.labels), schema.stats_size)
     )
-    key = _digest(name, _built_in_code(), spec.args, inputs, spec.data.regressions)
+    key = _digest(name, _built_in_code(), spec.args, inputs, spec.data.regressions, *towers)
     program = cached_program(key, lambda: _try_to_trace(model, schema, name))
     return ModelFiles(model_fingerprint(spec), program, {}, towers)
 

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ps_trainer.config.data import SparseFeature
-from ps_trainer.config.embedding import EmbeddingSettings, SparseOptimizer, TableSettings
+from ps_trainer.config.embedding import FLOAT16_MAX, EmbeddingSettings, SparseOptimizer, TableSettings
 from ps_trainer.config.passes import DumpSettings
 from ps_trainer.errors import UserError
 from ps_trainer.spec import ModelSpec
@@ -124,6 +124,11 @@ def load_pretrained(
     number, expected = tables.layout.names.index(feature.table_name), len(tables)
     group = next(at for at, each in enumerate(tables.layout.groups) if number in each.tables)
     for ids, vectors in read_vectors(feature, tables[group].dim, storage_options):
+        if tables[group].settings.dtype == "float16" and np.abs(vectors).max(initial=0) > FLOAT16_MAX:
+            raise UserError(
+                f"data.sparse[{feature.name}].init_from: its vectors have numbers beyond {FLOAT16_MAX}, "
+                "which float16 cannot hold; give the feature `dtype: float32`"
+            )
         ours = held_by(ids, tables.shard, tables.servers)
         keys = Keys(ids[ours], np.full(count := int(ours.sum()), number, np.uint16))
         columns = {
@@ -198,6 +203,8 @@ def _restore(table: Table, chunk: StoredKeys) -> None:
     records = table.records
     for name in _COUNTERS:
         records[name][rows] = chunk.columns[name]
+    if table.counts_items:  # a checkpoint without that column has only the shows to go by
+        records["item_shows"][rows] = chunk.columns.get("item_shows", chunk.columns["shows"])
     same_optimizer = chunk.optimizer == table.settings.optimizer.name
     records["weights"][rows] = _as_type(chunk.columns["weights"], table.settings.dtype)
     records["state"][rows] = chunk.columns["state"] if same_optimizer else table.optimizer.fresh_state
@@ -217,7 +224,8 @@ def _live_keys(captured: Captured) -> Iterator[tuple[Table, KeyColumns]]:
     for table, captures in zip(captured.tables, captured.rows, strict=True):
         limit = max(chunk_bytes // table.row_type.itemsize, 64)
         for records in (records for capture in captures for records in capture.chunks(limit)):
-            yield table, {name: records[name] for name in _CHECKPOINT_COLUMNS}
+            names = _CHECKPOINT_COLUMNS + ("item_shows",) * table.counts_items
+            yield table, {name: records[name] for name in names}
 
 
 def _as_type(weights: np.ndarray, dtype: str) -> np.ndarray:

@@ -37,7 +37,7 @@ def arrays(version: int, role: str, stored: Arrays, spec: ModelSpec) -> Arrays:
     if version >= 3:
         return stored
     if role == "dense":
-        return _label_scale(stored, spec.data.regressions) | _idle_layers(spec) | stored
+        return _label_scale(stored, spec.data.regressions) | _idle_layers(spec) | _first_order(spec) | stored
     if role == "tallies":
         # The sum of the labels' squares came last to a tally's sums.
         sums = {
@@ -146,6 +146,14 @@ def _idle_layers(spec: ModelSpec) -> Arrays:
         "model/label_prior.counts": np.zeros((4, labels)),
         "model/label_prior.is_open": np.zeros(labels, bool),
     }
+
+
+def _first_order(spec: ModelSpec) -> Arrays:
+    """These built-in models added the first number of every embedding to the logit."""
+    if spec.name not in ("lr", "fm", "wide_deep", "deepfm", "dcn_v2", "dlrm", "din"):
+        return {}
+    dims = [spec.tables[each.table_name].dim for each in spec.data.sparse]
+    return {"model/wide.firsts.chosen": np.array([at == 0 for dim in dims for at in range(dim)], np.float32)}
 
 
 def _scorecard(tallies: Arrays, prefix: str) -> Arrays:

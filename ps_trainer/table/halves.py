@@ -12,7 +12,7 @@ from numba import types
 
 from ps_trainer.config.embedding import FLOAT16_MAX
 from ps_trainer.kernels import intrinsic, kernel
-from ps_trainer.table.intrinsics import AHEAD, prefetch
+from ps_trainer.table.intrinsics import AHEAD, prefetch, stretches
 from ps_trainer.table.keys import GOLDEN, mix
 
 _DROPPED_BITS = 13  # of a float32's fraction
@@ -28,27 +28,31 @@ def to_nearest(weights: np.ndarray) -> np.ndarray:
     return weights.clip(-FLOAT16_MAX, FLOAT16_MAX).astype(np.float16)
 
 
-def _vectors(dim: Any) -> list[Any]:
+def _vectors(lanes: int) -> list[Any]:
     """The types of a key's weights as float16's bits, as float32's bits, and as float32."""
-    return [ir.VectorType(each, dim.count) for each in (ir.IntType(16), ir.IntType(32), ir.FloatType())]
+    return [ir.VectorType(each, lanes) for each in (ir.IntType(16), ir.IntType(32), ir.FloatType())]
 
 
-def _address(context: Any, builder: Any, array_type: Any, array: Any, vector: Any) -> Any:
-    return builder.bitcast(context.make_array(array_type)(context, builder, array).data, vector.as_pointer())
+def _address(context: Any, builder: Any, array_type: Any, array: Any, vector: Any, offset: Any) -> Any:
+    data = context.make_array(array_type)(context, builder, array).data
+    return builder.bitcast(builder.gep(data, [offset]), vector.as_pointer())
 
 
 @intrinsic
 def _widen_key(_: Any, halves: Any, weights: Any, dim: Any) -> Any:
     def generate(context: Any, b: Any, signature: Any, values: Any) -> None:
-        short, whole, real = _vectors(dim)
-        half = b.zext(b.load(_address(context, b, halves, values[0], short), align=1, typ=short), whole)
-        size = b.and_(half, whole(0x7FFF))
-        bias = b.select(b.icmp_signed("<", size, whole(_INFINITY)), whole(_BIAS), whole(2 * _BIAS))
-        normal = b.add(b.shl(size, whole(_DROPPED_BITS)), bias)
-        subnormal = b.bitcast(b.fmul(b.sitofp(size, real), real(_SUBNORMAL_STEP)), whole)
-        bits = b.select(b.icmp_signed("<", size, whole(_LEAST_NORMAL)), subnormal, normal)
-        sign = b.shl(b.xor(half, size), whole(16))
-        b.store(b.or_(bits, sign), _address(context, b, weights, values[1], whole), align=4)
+        for lanes, offset in stretches(context, b, dim, values[2]):
+            short, whole, real = _vectors(lanes)
+            half = b.zext(
+                b.load(_address(context, b, halves, values[0], short, offset), align=1, typ=short), whole
+            )
+            size = b.and_(half, whole(0x7FFF))
+            bias = b.select(b.icmp_signed("<", size, whole(_INFINITY)), whole(_BIAS), whole(2 * _BIAS))
+            normal = b.add(b.shl(size, whole(_DROPPED_BITS)), bias)
+            subnormal = b.bitcast(b.fmul(b.sitofp(size, real), real(_SUBNORMAL_STEP)), whole)
+            bits = b.select(b.icmp_signed("<", size, whole(_LEAST_NORMAL)), subnormal, normal)
+            sign = b.shl(b.xor(half, size), whole(16))
+            b.store(b.or_(bits, sign), _address(context, b, weights, values[1], whole, offset), align=4)
 
     return types.void(halves, weights, dim), generate
 
@@ -58,19 +62,25 @@ def _round_key(_: Any, halves: Any, weights: Any, random: Any, dim: Any) -> Any:
     """Rounds stochastically, by adding noise to the dropped bits. A weight out of range becomes NaN."""
 
     def generate(context: Any, b: Any, signature: Any, values: Any) -> None:
-        short, whole, real = _vectors(dim)
-        bits = b.load(_address(context, b, weights, values[1], whole), align=4, typ=whole)
-        size = b.and_(bits, whole(0x7FFFFFFF))
-        normal = b.sub(size, whole(_BIAS))
-        subnormal = b.fptosi(b.fmul(b.bitcast(size, real), real(2**_DROPPED_BITS / _SUBNORMAL_STEP)), whole)
-        fine = b.select(b.icmp_signed("<", normal, whole(_LEAST_NORMAL << _DROPPED_BITS)), subnormal, normal)
-        seed = b.insert_element(whole(None), values[2], ir.IntType(32)(0))
-        odd_factors = whole([pow(_SPREAD, lane, 2**32) for lane in range(dim.count)])
-        chances = b.mul(b.shuffle_vector(seed, seed, whole(None)), odd_factors)
-        half = b.lshr(b.add(fine, b.lshr(chances, whole(32 - _DROPPED_BITS))), whole(_DROPPED_BITS))
-        half = b.select(b.icmp_signed("<", half, whole(_INFINITY)), half, whole(_NAN))
-        signed = b.or_(half, b.lshr(b.xor(bits, size), whole(16)))
-        b.store(b.trunc(signed, short), _address(context, b, halves, values[0], short), align=1)
+        for lanes, offset in stretches(context, b, dim, values[3]):
+            short, whole, real = _vectors(lanes)
+            bits = b.load(_address(context, b, weights, values[1], whole, offset), align=4, typ=whole)
+            size = b.and_(bits, whole(0x7FFFFFFF))
+            normal = b.sub(size, whole(_BIAS))
+            subnormal = b.fptosi(
+                b.fmul(b.bitcast(size, real), real(2**_DROPPED_BITS / _SUBNORMAL_STEP)), whole
+            )
+            fine = b.select(
+                b.icmp_signed("<", normal, whole(_LEAST_NORMAL << _DROPPED_BITS)), subnormal, normal
+            )
+            own_random = b.add(values[2], b.mul(b.trunc(offset, ir.IntType(32)), ir.IntType(32)(_SPREAD)))
+            seed = b.insert_element(whole(None), own_random, ir.IntType(32)(0))
+            odd_factors = whole([pow(_SPREAD, lane, 2**32) for lane in range(lanes)])
+            chances = b.mul(b.shuffle_vector(seed, seed, whole(None)), odd_factors)
+            half = b.lshr(b.add(fine, b.lshr(chances, whole(32 - _DROPPED_BITS))), whole(_DROPPED_BITS))
+            half = b.select(b.icmp_signed("<", half, whole(_INFINITY)), half, whole(_NAN))
+            signed = b.or_(half, b.lshr(b.xor(bits, size), whole(16)))
+            b.store(b.trunc(signed, short), _address(context, b, halves, values[0], short, offset), align=1)
 
     return types.void(halves, weights, types.uint32, dim), generate
 

@@ -1,7 +1,9 @@
 """The machine operations that the tables' kernels need and Numba lacks."""
 
+from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
@@ -10,11 +12,30 @@ from ps_trainer.kernels import intrinsic
 
 # The prefetch distance, in keys.
 AHEAD = 24
+_MOST_CONSTANT, _LANES = 128, 16
 
 
-def as_constant(number: int) -> tuple[int, ...]:
-    """Encodes a number as a tuple of that length, which makes it a compile-time constant of a kernel."""
-    return (0,) * number
+def as_constant(number: int) -> Any:
+    """Encodes a number as a tuple of that length, which makes it a compile-time constant of a kernel.
+
+    A large number becomes an array of that length, since Numba is slow with long tuples, or refuses them.
+    """
+    return (0,) * number if number <= _MOST_CONSTANT else np.zeros(number, np.uint8)
+
+
+def stretches(context: Any, builder: Any, dim_type: Any, dim: Any) -> Iterator[tuple[int, Any]]:
+    """Covers `dim` weights with SIMD vectors: yields the size and the offset of each one to emit code for.
+
+    A constant `dim` is one vector. Otherwise the caller's code lands in two loops, the second for the rest.
+    """
+    if isinstance(dim_type, types.BaseTuple):
+        yield dim_type.count, cgutils.intp_t(0)
+        return
+    stop = context.make_array(dim_type)(context, builder, dim).nitems
+    rest = builder.and_(stop, stop.type(-_LANES))
+    for size, first, last in ((_LANES, stop.type(0), rest), (1, rest, stop)):
+        with cgutils.for_range_slice(builder, first, last, stop.type(size)) as (offset, _):
+            yield size, offset
 
 
 @intrinsic
@@ -40,14 +61,14 @@ class _Vectors:
     Arrays are contiguous float32, `dim` comes from `as_constant`, and nothing checks bounds.
     """
 
-    def __init__(self, context: Any, builder: Any, dim: Any) -> None:
-        self._context, self._builder = context, builder
-        self._type = ir.VectorType(ir.FloatType(), dim.count)
+    def __init__(self, context: Any, builder: Any, size: int, offset: Any) -> None:
+        self._context, self._builder, self._offset = context, builder, offset
+        self._type = ir.VectorType(ir.FloatType(), size)
 
     def address(self, array_type: Any, array: Any, start_type: Any, start: Any) -> Any:
         data = self._context.make_array(array_type)(self._context, self._builder, array).data
         first = self._builder.gep(data, [self._context.cast(self._builder, start, start_type, types.intp)])
-        return self._builder.bitcast(first, self._type.as_pointer())
+        return self._builder.bitcast(self._builder.gep(first, [self._offset]), self._type.as_pointer())
 
     def load(self, address: Any) -> Any:
         return self._builder.load(address, align=4, typ=self._type)
@@ -72,11 +93,12 @@ def add_scaled(_: Any, target: Any, at: Any, source: Any, start: Any, scale: Any
     """`target.flat[at : at + dim] += scale * source.flat[start : start + dim]`"""
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
-        vectors = _Vectors(context, builder, dim)
-        into = vectors.address(target, values[0], at, values[1])
-        added = vectors.load(vectors.address(source, values[2], start, values[3]))
-        product = builder.fmul(added, vectors.repeat(scale, values[4]))
-        vectors.store(builder.fadd(vectors.load(into), product), into)
+        for stretch in stretches(context, builder, dim, values[5]):
+            vectors = _Vectors(context, builder, *stretch)
+            into = vectors.address(target, values[0], at, values[1])
+            added = vectors.load(vectors.address(source, values[2], start, values[3]))
+            product = builder.fmul(added, vectors.repeat(scale, values[4]))
+            vectors.store(builder.fadd(vectors.load(into), product), into)
 
     return (
         (types.void(target, at, source, start, scale, dim), generate) if _are_flat(target, source) else None
@@ -88,11 +110,12 @@ def clip(_: Any, target: Any, at: Any, low: Any, high: Any, dim: Any) -> Any:
     """Brings `target.flat[at : at + dim]` within bounds. A NaN stays one."""
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
-        vectors = _Vectors(context, builder, dim)
-        into = vectors.address(target, values[0], at, values[1])
-        vector = vectors.load(into)
-        for beyond, bound in (("<", vectors.repeat(low, values[2])), (">", vectors.repeat(high, values[3]))):
-            vector = builder.select(builder.fcmp_ordered(beyond, vector, bound), bound, vector)
-        vectors.store(vector, into)
+        for stretch in stretches(context, builder, dim, values[4]):
+            vectors = _Vectors(context, builder, *stretch)
+            into = vectors.address(target, values[0], at, values[1])
+            vector, bounds = vectors.load(into), map(vectors.repeat, (low, high), values[2:4])
+            for beyond, bound in zip("<>", bounds, strict=True):
+                vector = builder.select(builder.fcmp_ordered(beyond, vector, bound), bound, vector)
+            vectors.store(vector, into)
 
     return (types.void(target, at, low, high, dim), generate) if _are_flat(target) else None

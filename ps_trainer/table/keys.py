@@ -26,10 +26,10 @@ class Sums(NamedTuple):
     shows: np.ndarray
     clicks: np.ndarray
     pending: np.ndarray | None = None  # the increments of the keys' stats; None without stats
+    item_shows: np.ndarray | None = None  # the shows as a retrieval model's item; None for other models
 
     def take(self, which: slice) -> "Sums":
-        pending = None if self.pending is None else self.pending[which]
-        return Sums(self.values[which], self.shows[which], self.clicks[which], pending)
+        return Sums._make(None if each is None else each[which] for each in self)
 
 
 @inlined

@@ -32,6 +32,7 @@ class Indexed(NamedTuple):
 
 class Lookup:
     def __init__(self, spec: ModelSpec, layout: Layout) -> None:
+        self._counts_items = spec.counts_items
         features = spec.data.sparse
         numbers = {name: number for number, name in enumerate(layout.names)}
         self.groups = layout.groups
@@ -111,7 +112,9 @@ class Lookup:
         for keys, dim in zip(indexed.keys, self._dims, strict=True):
             n = len(keys.ids)
             pending = np.zeros((n, PENDING), "f4") if self._stats_dim else None
-            sums.append(Sums(np.zeros((n, len(dim)), "f4"), np.zeros(n, "f4"), np.zeros(n, "f4"), pending))
+            item_shows = np.zeros(n, "f4") if self._counts_items else None
+            shows, clicks = np.zeros(n, "f4"), np.zeros(n, "f4")
+            sums.append(Sums(np.zeros((n, len(dim)), "f4"), shows, clicks, pending, item_shows))
         return sums
 
     def fold(self, indexed: Indexed, gradient: np.ndarray, start: int, into: list[Sums]) -> None:
@@ -120,6 +123,12 @@ class Lookup:
         cells = rows.offsets[start * features :], features, indexed.places, rows.id_weights
         for plan, dim, sums in zip(self._plans, self._dims, into, strict=True):
             _fold(gradient, rows.labels[start:], *cells, plan, *sums[:3], dim)
+
+    def fold_items(self, indexed: Indexed, feature: int, start: int, stop: int, into: list[Sums]) -> None:
+        """Counts the first id of a feature in each of the rows [start, stop) as that row's item."""
+        if (item_shows := into[self.feature_groups[feature]].item_shows) is not None:
+            filled, at = indexed.rows.first_ids(feature)
+            np.add.at(item_shows, indexed.places[at[(start <= filled) & (filled < stop)]], np.float32(1))
 
     def fold_stats(self, indexed: Indexed, scores: np.ndarray, start: int, into: list[Sums]) -> None:
         """Adds the weight, label and residual of each row from `start` on to its keys' pending stats."""
@@ -142,7 +151,7 @@ def _counted_features(features: tuple[SparseSpec, ...]) -> np.ndarray:
 
     A history of items that shares the item's table would blur each item's rate with the rates of others.
     """
-    is_list = [bool(each.sequence or each.separator) for each in features]
+    is_list = [each.is_list for each in features]
     of_single_ids = {each.table_name for each, many in zip(features, is_list, strict=True) if not many}
     return np.array(
         [

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ps_trainer.config.embedding import TableSettings
+from ps_trainer.config.embedding import USUAL_BOUNDS, TableSettings
 from ps_trainer.kernels import inlined, kernel
 from ps_trainer.table.intrinsics import AHEAD, add_scaled, as_constant, clip, prefetch
 
@@ -106,7 +106,7 @@ class Optimizer:
         self.fresh_state = np.array([start for start, _ in state], np.float32)
         self._floors = np.array([floor for _, floor in state], np.float32)
         self._dim = as_constant(dim)
-        single = np.array([chosen.eps, chosen.l1, chosen.l2, *settings.bounds], np.float32)
+        single = np.array([chosen.eps, chosen.l1, chosen.l2, *(settings.bounds or USUAL_BOUNDS)], np.float32)
         self._constants = Constants(single[0], *np.array(chosen.betas), *single[1:])
 
     def step(

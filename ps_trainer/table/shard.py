@@ -47,6 +47,7 @@ class Tables:
         published_from: float = 0.0,
         threads: int = 1,
         may_spill: bool = False,
+        counts_items: bool = False,
     ) -> None:
         """Without `may_spill`, all keys stay in memory whatever `embedding.memory_mb` says.
 
@@ -59,7 +60,7 @@ class Tables:
             # The salts ignore the job's seed, so that stored counts stay valid if the seed changes.
             self.admission = Admission(embedding.admission_mb, self.layout.salts(0), shard, servers)
         self.half_lives = embedding.stats
-        shared = self.layout.salts(seed), self.admission, self.half_lives, Threads(threads)
+        shared = self.layout.salts(seed), self.admission, self.half_lives, Threads(threads), counts_items
         self.budget = budget = Budget(embedding) if may_spill and embedding.memory_mb else None
         self._spilling = [
             SpillingTable(budget.scratch, budget.buffer_bytes, group.settings, *shared)
@@ -79,6 +80,7 @@ class Tables:
     def of(cls, config: Config, *share: int, **options: Any) -> "Tables":
         """A job's tables. `share` is the server's number and the number of servers."""
         seed, least = config.seed, config.dump.min_score
+        options["counts_items"] = config.spec.counts_items
         return cls(config.tables, config.embedding, *share, seed=seed, published_from=least, **options)
 
     def __getitem__(self, group: int) -> Table:
@@ -120,11 +122,14 @@ class Tables:
         for table in self if self.half_lives else ():
             table.settle_stats(passes)
 
-    def end_day(self, day: int) -> int:
-        """Ages all counts, and returns how many keys were evicted."""
-        if self.admission:
+    def end_day(self, day: int, had_rows: bool = True) -> int:
+        """Ages all counts, and returns how many keys were evicted.
+
+        A day without rows ages nothing, or a gap in the data would wear every key down below `min_score`.
+        """
+        if self.admission and had_rows:
             self.admission.age()
-        for table in self:
+        for table in self if had_rows else ():
             eviction.decay(table, self._published_from)
         return sum(eviction.expire(table, day) for table in self)
 

@@ -7,7 +7,7 @@ from weakref import WeakSet
 
 import numpy as np
 
-from ps_trainer.config.embedding import TableSettings
+from ps_trainer.config.embedding import USUAL_BOUNDS, TableSettings
 from ps_trainer.kernels import allocating_kernel, kernel
 from ps_trainer.table import halves
 from ps_trainer.table.bounds.admission import Admission
@@ -57,6 +57,7 @@ class Table(RowMap):
         admission: Admission | None,
         half_lives: tuple[float, ...],
         threads: Threads,
+        counts_items: bool = False,
     ) -> None:
         self.settings, self.half_lives, self.count_width = settings, half_lives, count_width(half_lives)
         self.optimizer = Optimizer(settings)
@@ -65,14 +66,17 @@ class Table(RowMap):
         self._salts, self._threads, self._is_half = salts, threads, settings.dtype == "float16"
         self._captures: WeakSet[CopyOnWrite] = WeakSet()
         self._moving = threading.Lock()
-        self._first_range = np.clip([-settings.init_range, settings.init_range], *settings.bounds).tolist()
+        bounds = settings.bounds or USUAL_BOUNDS
+        self._first_range = np.clip([-settings.init_range, settings.init_range], *bounds).tolist()
         self._admission = admission if settings.admit_after > 1 else None
         self._no_values = np.concatenate([np.zeros(settings.dim, np.float32), self.optimizer.fresh_state])
         self._no_counts = np.zeros(self.count_width, np.float32)
         values = [("weights", settings.dtype, (settings.dim,)), ("state", np.float32, (self.state_size,))]
         stats = ("stats", np.float32, (self.count_width + PENDING if half_lives else 0,))
+        self.counts_items = counts_items
+        item_shows = [("item_shows", np.float32)] * counts_items
         # float16 is chosen to save memory, so such a table also has unpadded rows and a fuller index.
-        row_type = np.dtype([*values, *_COUNTERS, stats], align=not self._is_half)
+        row_type = np.dtype([*values, *_COUNTERS, stats, *item_shows], align=not self._is_half)
         super().__init__(settings.dim, row_type, tight=self._is_half)
 
     @property
@@ -106,7 +110,9 @@ class Table(RowMap):
         return counts
 
     def shows(self, rows: np.ndarray) -> np.ndarray:
-        return np.where(rows == ABSENT, 0, self._records["shows"][rows]).astype(np.float32)
+        """How often each key was a retrieval model's item. Its shows in a history do not count."""
+        counts = self._records["item_shows" if self.counts_items else "shows"]
+        return np.where(rows == ABSENT, 0, counts[rows]).astype(np.float32)
 
     def settle_stats(self, passes: float | None) -> None:
         """Moves the pending sums of the pass that has just ended into the keys' stats."""
@@ -186,12 +192,15 @@ class Table(RowMap):
             capture.preserve(rows)
 
         def apply(part: slice) -> None:
-            records, (values, shows, clicks, pending) = self._records, sums.take(part)
+            records, (values, shows, clicks, pending, item_shows) = self._records, sums.take(part)
             stored = records["shows"], records["clicks"], records["day"], records["stats"][:, -PENDING:]
             if day is None:
                 self.changes.marks[rows[part][rows[part] != ABSENT]] = CHANGED
             else:
                 _count(*stored, self.changes.marks, rows[part], shows, clicks, pending, day)
+                if item_shows is not None:
+                    is_kept = rows[part] != ABSENT
+                    records["item_shows"][rows[part][is_kept]] += item_shows[is_kept]
             self._change(rule, rows[part], values, keys.tables[part], rates)
 
         self._threads.share(len(rows), apply)

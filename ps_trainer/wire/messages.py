@@ -234,6 +234,7 @@ class IsFinite(NamedTuple):  # -> bool
 class EndPass(NamedTuple):  # -> Usage, after decay and eviction
     pass_: Pass
     passes: float | None  # the baseline's count, this pass included; None if the stats are to leave it out
+    day_had_rows: bool = True
 
 
 class Usage(NamedTuple):

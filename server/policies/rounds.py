@@ -57,10 +57,13 @@ def _join(parts: list[tuple[list[Found], Update]]) -> tuple[list[Found], Update]
 def _join_group(found: list[Found], updates: list[Sums]) -> tuple[Found, Sums]:
     ids, tables, places = distinct(*map(np.concatenate, zip(*(each.keys for each in found), strict=True)))
     rows = np.empty(len(ids), found[0].rows.dtype)
-    totals = [np.zeros((len(ids), *part.shape[1:]), np.float32) for part in updates[0] if part is not None]
+    totals = [
+        None if part is None else np.zeros((len(ids), *part.shape[1:]), np.float32) for part in updates[0]
+    ]
     for each, update in zip(found, updates, strict=True):
         own, places = places[: len(each.rows)], places[len(each.rows) :]
         rows[own] = each.rows
-        for total, part in zip(totals, update, strict=False):
-            add_by_place(total, part, own, as_constant(math.prod(total.shape[1:])))
-    return Found(Keys(ids, tables), rows), Sums(*totals)
+        for total, part in zip(totals, update, strict=True):
+            if total is not None:
+                add_by_place(total, part, own, as_constant(math.prod(total.shape[1:])))
+    return Found(Keys(ids, tables), rows), Sums._make(totals)

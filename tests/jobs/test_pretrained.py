@@ -72,7 +72,7 @@ def test_text_ids_are_read_as_in_the_data_and_the_table_goes_on_learning(site):
     [
         (
             {"id": [1], "embedding": [[1.0, 2.0]]},
-            "have 2 numbers, but the table's dim is 4; give the feature `dim: 2`",
+            "have 2 numbers, but the table's dim is 4; remove the feature's `dim`",
         ),
         ({"id": [1, 2], "embedding": [[1.0] * 4, None]}, "have 0 and 4 numbers"),
         ({"id": [1], "embedding": [[1.0, None, 1.0, 1.0]]}, "holds a null, a NaN or an infinity"),
@@ -96,3 +96,32 @@ def test_a_missing_file_and_two_files_for_one_table_are_refused(site):
     assert "nothing.parquet" in site.train(expect=2)
     site.settings["data.sparse"] += [{"name": "user", "table": "item", "init_from": "other.parquet"}]
     assert 'the table "item" has init_from twice' in site.train(expect=2)
+
+
+@pytest.mark.parametrize(("dim", "dtype"), [(4, "float32"), (1027, "float32"), (1027, "float16")])
+def test_the_file_sets_the_dim_and_its_large_numbers_are_not_clipped(site, dim, dtype):
+    vectors = np.random.default_rng(0).integers(-40, 40, (40, dim)).astype(np.float32)
+    start_from(site, {"id": np.arange(40), "embedding": vectors.tolist()}, dtype=dtype)
+    del site.settings["data.sparse"][1]["dim"]
+    site.settings["embedding.optimizer"] = {"name": "sgd", "lr": 1e-6}
+    site.write_days(1, 64)
+    site.train()
+    (site.folder / "items.parquet").unlink()
+    site.write_days(2, 64)
+    site.train()
+    weights = site.state()["item/weights"]
+    np.testing.assert_allclose(weights, vectors, atol=0.1)
+    assert (weights != vectors).any()
+
+
+def test_the_first_number_of_a_frozen_vector_adds_no_noise_and_thawing_changes_no_score(site):
+    vectors = np.column_stack([3 * VECTORS[:40, 0], VECTORS[:40, 1:] / 10])
+    start_from(site, {"id": np.arange(40), "embedding": vectors.tolist()})
+    site.settings |= {"train.freeze": "item", "train.strategy": "sync"}
+    site.write_days(1, 600)
+    site.train()
+    assert site.passes("auc")[-1] > 0.75
+    site.settings["train.freeze"] = []
+    site.write_days(2, 600)
+    site.train()
+    assert min(site.passes("auc")[3:]) > 0.75

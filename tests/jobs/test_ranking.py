@@ -104,7 +104,7 @@ def test_embed_gives_vectors_whose_products_are_the_scores(site):
     assert (
         (site.folder / "titled.csv").read_text().startswith('"title","item","price","embedding"\n"a",3,0.5,')
     )
-    assert 'no tower "items"; choose from item, user' in embed("items.parquet", "items", expect=2)
+    assert 'no tower "items"; choose from user, item' in embed("items.parquet", "items", expect=2)
     assert 'there is no column "price"' in embed("users.csv", "item", expect=2)
 
 

@@ -83,6 +83,8 @@ class Computation(ABC):
                 gradients.dense.mul_(self.task.weight)
                 gradients.embeddings[:] *= self.task.weight
             self.lookup.fold(indexed, gradients.embeddings, part.start, sums)
+            if item is not None:
+                self.lookup.fold_items(indexed, item, part.start, part.stop, sums)
             if self.task.counts:
                 self.lookup.fold_stats(indexed, gradients.scores, part.start, sums)
         return gradients

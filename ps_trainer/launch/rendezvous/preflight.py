@@ -66,7 +66,7 @@ def _request(config: Config, size: int, token: str, location: Location) -> JoinR
 
 def _flatten(settings: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, str]]:
     for key, value in settings.items():
-        if isinstance(value, dict):
+        if isinstance(value, dict) and key != "towers":  # the order of the towers must agree too
             yield from _flatten(value, f"{prefix}{key}.")
         else:
             yield f"{prefix}{key}", json.dumps(value)

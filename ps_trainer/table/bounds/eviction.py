@@ -23,6 +23,8 @@ def decay(table: Table, published_from: float) -> None:
             published = table.scores(records) >= published_from
             records["shows"] *= table.settings.decay
             records["clicks"] *= table.settings.decay
+            if table.counts_items:
+                records["item_shows"] *= table.settings.decay
             fallen = published & (table.scores(records) < published_from)
             if published_from and fallen.any():
                 part.changes.deleted[Since.DUMP].append(Keys(records["id"], records["table"]).take(fallen))

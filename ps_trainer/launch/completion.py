@@ -1,0 +1,70 @@
+"""Fills in what a config leaves to files: a pretrained table's dim, and which tower is the query.
+
+A checkpoint decides both, so that a job goes on as it was trained, and needs its `init_from` only once.
+"""
+
+from contextlib import suppress
+from functools import partial
+
+from ps_trainer.config import Config
+from ps_trainer.config.data import SparseFeature
+from ps_trainer.config.towers import query_of, towers_in
+from ps_trainer.errors import Failure
+from ps_trainer.launch.channel import Message
+from ps_trainer.launch.children import in_child
+from ps_trainer.spec import ModelSpec
+
+_SECONDS = 600
+
+
+class Completion(Message):
+    query: str | None
+    dims: dict[str, int]  # by feature
+
+
+def completed(config: Config) -> Config:
+    """The files are read in a fork, since the caller must start no thread before it forks the roles."""
+    if not towers_in(config.model.args) and not _without_dim(config):
+        return config
+    found = in_child(partial(_find, config), _SECONDS, "reading the checkpoint and init_from")
+    settings = config.model_dump()
+    if found.query is not None:
+        args = settings["model"]["args"]
+        args["towers"] = dict(sorted(args["towers"].items(), key=lambda tower: str(tower[0]) != found.query))
+    for feature in settings["data"]["sparse"]:
+        if feature["name"] in found.dims:
+            feature["embedding"]["dim"] = found.dims[feature["name"]]
+    return Config.model_validate(settings)
+
+
+def _without_dim(config: Config) -> list[SparseFeature]:
+    given = {each.table_name for each in config.data.sparse if "dim" in each.embedding}
+    return [each for each in config.data.sparse if each.init_from and each.table_name not in given]
+
+
+def _find(config: Config) -> Completion:
+    from ps_trainer.data.pretrained import read_dim
+
+    stored, towers, dims = _stored_spec(config), towers_in(config.model.args), {}
+    for feature in _without_dim(config):
+        table = stored and stored.tables.get(feature.table_name)
+        dims[feature.name] = table.dim if table else read_dim(feature, config.data.storage_options)
+    trained = towers_in(stored.args) if stored else None
+    return Completion(query=query_of(towers, config.dataset.sparse, trained) if towers else None, dims=dims)
+
+
+def _stored_spec(config: Config) -> ModelSpec | None:
+    """That of the model that the job goes on from. If it cannot be read, the job itself reports why."""
+    from ps_trainer.store.donefile import Donefile
+    from ps_trainer.store.output import Output
+    from ps_trainer.store.snapshot import read_manifest, read_warm_start
+
+    with suppress(Failure):
+        output = Output(config.output, config.storage_options)
+        for record in Donefile(output).newest_first():
+            for ref in filter(None, (record.provisional, record.checkpoint)):
+                with suppress(Failure):
+                    return read_manifest(output, ref).spec
+        if config.warm_start:
+            return read_warm_start(config.warm_start, config.storage_options, read_manifest).spec
+    return None
