@@ -37,6 +37,7 @@ class SparseSpec(FeatureSpec, frozen=True):
     table: str | None = None
     pooling: Literal["sum", "mean"] = "sum"
     sequence: int | None = None
+    padding: str | None = None
 
     @property
     def table_name(self) -> str:
@@ -54,11 +55,22 @@ class LabelSpec(Struct, frozen=True):
     given: str | None = None
     weight: float = 1.0
     losses: tuple[str, ...] = ("logloss",)  # the names of the terms of its loss
+    implied: bool = False  # it has no column, and is 1 in every row
 
     @property
     def is_regression(self) -> bool:
         """Whether the label is any number, and not one of two classes."""
         return self.losses[0] == "squared"
+
+    @property
+    def is_graded(self) -> bool:
+        """Whether the label may be any grade from 0 up, since its losses only compare rows."""
+        return {"pairwise", "softmax"}.issuperset(self.losses)
+
+    @property
+    def is_late(self) -> bool:
+        """Whether a row is logged as a negative at once, and again if this label turns out to be 1."""
+        return "fake_negative" in self.losses
 
 
 class DataSpec(Struct, frozen=True, dict=True):
@@ -80,6 +92,9 @@ class DataSpec(Struct, frozen=True, dict=True):
     command: tuple[str, ...] | None = None
     columns: tuple[str, ...] | None = None
     max_bad_rows: float = 0.01
+    # The config has no keys for these two rules, and always turns them on.
+    missing_by_value: bool = False  # a number in `missing_words` matches however it is spelt or stored
+    keeps_gaps: bool = False  # a missing item of a sequence keeps its place
 
     @cached_property
     def label_names(self) -> tuple[str, ...]:

@@ -29,6 +29,7 @@ class Chunk(NamedTuple):
     batches: list[BatchRange]
     left_out: dict[str, int]
     bad_samples: list[BadRow]
+    classes: dict[str, int]
 
 
 class _NumberedBatch(NamedTuple):
@@ -66,7 +67,7 @@ def read_chunks(
 
 def _chunk(batches: list[_NumberedBatch]) -> Chunk:
     parts, ranges, start = list[BatchSlice](), dict[int, BatchRange](), 0
-    left_out, bad_samples = Counter[str](), list[BadRow]()
+    left_out, bad_samples, classes = Counter[str](), list[BadRow](), Counter[str]()
     for split, index, batch in batches:
         if len(batch.rows):
             parts.append(BatchSlice(split, index, start, start := start + len(batch.rows)))
@@ -74,5 +75,6 @@ def _chunk(batches: list[_NumberedBatch]) -> Chunk:
         ranges[split] = BatchRange(split, first, DONE if batch.last else index + 1)
         left_out.update(batch.left_out)
         bad_samples += batch.bad_samples
+        classes.update(batch.classes)
     rows = batches[0].batch.rows if len(batches) == 1 else Rows.concat([each.batch.rows for each in batches])
-    return Chunk(rows, parts, list(ranges.values()), dict(left_out), bad_samples)
+    return Chunk(rows, parts, list(ranges.values()), dict(left_out), bad_samples, dict(classes))

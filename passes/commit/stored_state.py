@@ -27,9 +27,11 @@ class StoredTotals(Struct):
     left_out: dict[str, int]
     label_sums: list[float]
     bad_samples: list[BadRow]
+    classes: dict[str, int] = {}
 
     def load(self, scorecard: Scorecard) -> TaskTotals:
-        fields: dict[str, Any] = asdict(self) | {"left_out": Counter(self.left_out)}
+        fields: dict[str, Any] = asdict(self)
+        fields |= {"left_out": Counter(self.left_out), "classes": Counter(self.classes)}
         return TaskTotals(scorecard, **fields)
 
 

@@ -19,6 +19,7 @@ class TaskTotals:
     rows: int = 0
     left_out: Counter[str] = field(default_factory=Counter)
     bad_samples: list[BadRow] = field(default_factory=list)
+    classes: Counter[str] = field(default_factory=Counter)  # good and bad rows, by `data.classes.key`
     probe: Probe | None = None
     label_sums: list[float] = field(default_factory=lambda: [0.0] * 3)  # what the rows add to the baseline
     # The remaining fields measure throughput and staleness. Checkpoints do not store them.
@@ -35,7 +36,8 @@ class TaskTotals:
     why_no_replay: str | None = None
 
     def add_push(self, push: Applied) -> None:
-        rows, left_out, bad_samples, counts, scored, self.probe, features, label_sums, hits = push.report
+        rows, left_out, bad_samples, counts, scored, self.probe, features, label_sums, hits, _ = push.report
+        self.classes.update(push.report.classes)
         self.positions.update((batches.split, batches.stop) for batches in push.batches)
         self.last_splits[push.worker] = push.batches[-1].split
         self.rows += rows

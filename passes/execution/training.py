@@ -9,7 +9,7 @@ from itertools import count
 from operator import attrgetter
 from typing import Any
 
-from passes.execution.bad_rows import refuse_bad_rows, save_bad_rows
+from passes.execution.bad_rows import QuietPasses, refuse_bad_rows, save_bad_rows
 from passes.execution.dispatch import Dispatcher
 from passes.execution.predictions import Predictions, discard_predictions
 from passes.execution.rates import rates_of
@@ -43,7 +43,7 @@ class Training:
 
     def start_from(self, state: TrainerState) -> None:
         """Forgets the recently trained splits, which the restored weights may not have seen."""
-        self._state = state
+        self._state, self._quiet_passes = state, QuietPasses()
         self._trained: list[Split] = []  # the largest split of the last pass, and the largest since the probe
         self._probed: list[Split] = []  # the split that the last conclusive probe read
         self._probe: Probe | None = None  # of the weights as they are now
@@ -82,10 +82,12 @@ class Training:
                 done = self._train_phase(plan.pass_, phase, totals, progress, lr_factor, scores=phase.counts)
         if done:
             counted = [each for phase, each in zip(plan.phases, progress.phases, strict=True) if phase.counts]
-            if any(each.bad_samples for each in counted):
-                warning = save_bad_rows(self._output, plan.pass_, counted)
-                for each in counted:
-                    refuse_bad_rows(each, self._config.data.max_bad_rows, f"pass {plan.pass_}")
+            has_bad_rows = any(each.bad_samples for each in counted)
+            warning = save_bad_rows(self._output, plan.pass_, counted) if has_bad_rows else None
+            for each in counted:
+                refuse_bad_rows(each, self._config.dataset, f"pass {plan.pass_}")
+            self._quiet_passes.refuse_lost_classes(counted[0], self._config.dataset, f"pass {plan.pass_}")
+            if warning:
                 self._monitor.event("warning", warning, plan.pass_)
         return done
 
@@ -136,7 +138,7 @@ class Training:
     def score_holdout(self, pass_: Pass, splits: list[Split]) -> dict[str, Any]:
         self._monitor.working(pass_, "scoring held-out data", None)
         totals = self._score(pass_, splits, None)
-        refuse_bad_rows(totals, self._config.data.max_bad_rows, "holdout.path")
+        refuse_bad_rows(totals, self._config.dataset, "holdout.path")
         return self._summary(totals)
 
     def discard_predictions(self, pass_: Pass) -> None:

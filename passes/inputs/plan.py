@@ -10,7 +10,8 @@ from passes.inputs.partitions import Arrival
 from ps_trainer.clock import Pass
 from ps_trainer.config import Config
 from ps_trainer.data.files import DataFile, list_files
-from ps_trainer.data.splits import Split, cut, sample
+from ps_trainer.data.planning import training_splits
+from ps_trainer.data.splits import Split, cut_final, sample
 from ps_trainer.errors import UserError
 from ps_trainer.store.record import checksum
 
@@ -60,7 +61,7 @@ def plan_pass(config: Config, pass_: Pass, arrival: Arrival) -> Plan:
         if own.data.path == config.data.path:  # it also takes late files from the paths of earlier stages
             paths |= set(arrival.sources.values()).difference(awaited)
         files = [file for file in arrival.files if arrival.sources[file.path] in paths]
-        splits = cut(files, config.dataset, seed=seed, max_batches=config.passes.max_batches)
+        splits = training_splits(files, config.dataset, seed, config.passes.max_batches)
         counts = counted.isdisjoint(paths)
         phases.append(PhasePlan(name, splits, counts, sample(files, config.dataset, seed) if counts else []))
         counted |= paths
@@ -77,4 +78,4 @@ def list_holdout(config: Config) -> list[DataFile]:
 
 
 def cut_holdout(config: Config) -> list[Split]:
-    return cut(list_holdout(config), config.dataset)
+    return cut_final(list_holdout(config), config.dataset)

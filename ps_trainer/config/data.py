@@ -70,6 +70,8 @@ class SparseFeature(Feature):
     """How the embeddings of several ids become one."""
     sequence: int | None = Field(None, gt=0, le=16_384)
     """Instead of pooling, the model gets the last so many ids one by one, with a mask."""
+    padding: str | None = Field(None, min_length=1)
+    """An id that stands for nothing, such as the 0 that fills lists up to one length. It is left out."""
     init_from: str | None = Field(None, min_length=1)
     """A Parquet file, or a folder of them, with the columns `id` and `embedding`. A new table starts so."""
     embedding: dict[str, Any] = Field(default_factory=dict)
@@ -92,10 +94,12 @@ class SparseFeature(Feature):
     def _check_transforms(self) -> Self:
         if any(low >= high for low, high in pairwise(self.buckets)):
             raise ValueError(f'the buckets of "{self.name}" must rise from each to the next')
+        if self.padding and self.buckets:
+            raise ValueError(f'"{self.name}" has buckets, so its column holds no ids; remove its padding')
         if len(self.cross) == 1:
             raise ValueError(f'the cross "{self.name}" needs two or more names')
         reading = "column", "separator", "brackets", "type", "weight_separator", "buckets", "missing"
-        for key in reading if self.cross else ():
+        for key in (*reading, "padding") if self.cross else ():
             if getattr(self, key):
                 raise ValueError(f'"{self.name}" is a cross: set {key} on what it crosses')
         return self
@@ -132,8 +136,8 @@ class DataSettings(Section):
     """A program and its arguments. Each file is piped through it, and what it prints is read."""
     columns: tuple[str, ...] | None = None
     """Names in order, for files that carry none."""
-    label: tuple[Label, ...] = Field(min_length=1)
-    """The column to predict, or a list of names and mappings. The first counts as the click."""
+    label: tuple[Label, ...] = ()
+    """The column to predict, or a list of them. The first counts as the click. Retrieval needs none."""
     weight: str | None = None
     """A column of sample weights."""
     dense: tuple[DenseFeature, ...] = ()
@@ -147,11 +151,11 @@ class DataSettings(Section):
     slices: tuple[str, ...] = ()
     """Columns whose values each get metrics of their own, such as the country."""
     missing_words: tuple[str, ...] = ()
-    """Texts that count as an empty cell, such as `NULL`."""
+    """Texts and numbers that count as an empty cell, such as `NULL` or `-1`."""
     max_bad_rows: float = Field(0.01, ge=0, le=1)
-    """A pass fails when more than this share of its rows, and more than 10, cannot be read."""
-    shuffle: bool = False
-    """Mixes the rows of all of a pass's files, by `seed`."""
+    """A pass fails when more than this share of its rows, and more than 10, are bad, or much of a class."""
+    shuffle: bool = True
+    """Trains a pass's rows in a random order, by `seed`. With false, they keep the order of the files."""
     negative_rate: float = Field(1.0, gt=0, le=1)
     """The share of negative rows to train on. Those kept are weighted to make up for the rest."""
     split_mb: PositiveFloat = 8
@@ -160,7 +164,9 @@ class DataSettings(Section):
     def to_dataset(self, loss: tuple[LossTerm, ...] = (LossTerm(),)) -> Dataset:
         """`loss` is that of the labels that have none of their own."""
         labels = [vars(each) | {"losses": [term.name for term in each.loss or loss]} for each in self.label]
-        return msgspec.convert(vars(self) | {"labels": labels}, Dataset, from_attributes=True)
+        implied = {"name": "label", "implied": True, "losses": [term.name for term in loss]}
+        derived = {"labels": labels or [implied], "missing_by_value": True, "keeps_gaps": True}
+        return msgspec.convert(vars(self) | derived, Dataset, from_attributes=True)
 
     @field_validator("columns", "keep", "slices")
     @classmethod
@@ -216,7 +222,7 @@ class DataSettings(Section):
             sources = getattr(feature, "cross", ())
             if nested := crosses.intersection(sources):
                 raise ValueError(f'"{feature.name}" crosses the cross "{min(nested)}"; list all its parts')
-            if leaked := set(data.label_names).intersection(sources or [feature.column_name]):
+            if leaked := {each.name for each in self.label}.intersection(sources or [feature.column_name]):
                 raise ValueError(f'"{min(leaked)}" is a label, so it cannot be a feature too')
             column = feature.column_name
             is_list = feature.separator or feature.brackets or getattr(feature, "size", 1) > 1

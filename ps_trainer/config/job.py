@@ -14,7 +14,7 @@ from ps_trainer.config.cluster import ClusterSettings, MonitorSettings
 from ps_trainer.config.data import DataSettings, SparseFeature
 from ps_trainer.config.days import parse_pass
 from ps_trainer.config.embedding import FLOAT16_MAX, EmbeddingSettings, TableSettings
-from ps_trainer.config.labels import LossTerm, is_ranking
+from ps_trainer.config.labels import LABEL_REQUIRED, LossTerm, is_ranking
 from ps_trainer.config.passes import (
     DumpSettings,
     GuardSettings,
@@ -88,7 +88,7 @@ class Config(Section):
     @cached_property
     def losses(self) -> tuple[tuple[LossTerm, ...], ...]:
         """The terms of each label's loss."""
-        return tuple(label.loss or self.train.loss for label in self.data.label)
+        return tuple(label.loss or self.train.loss for label in self.data.label) or (self.train.loss,)
 
     @cached_property
     def ranks_within_groups(self) -> bool:
@@ -188,6 +188,8 @@ class Config(Section):
             *conflicts.of_phases(train, data, stages),
             *conflicts.of_sizes(data, self.embedding, self.tables, self.cluster.servers),
         ]
+        if not data.label and self.model.name != "two_tower" and ":" not in self.model.name:
+            found.append(LABEL_REQUIRED)
         if found:
             raise ValueError("\n".join(found))
         return self

@@ -6,6 +6,8 @@ from pydantic import AfterValidator, Field, NonNegativeFloat, PositiveFloat
 
 from ps_trainer.config.section import Section
 
+LABEL_REQUIRED = "data.label: is required, unless the model is one for retrieval; name the column to predict"
+
 
 class LossTerm(Section):
     name: Literal["logloss", "focal", "squared", "fake_negative", "pairwise", "softmax"] = "logloss"

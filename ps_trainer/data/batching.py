@@ -1,40 +1,39 @@
-"""Samples, shuffles and groups the rows of a split into batches.
+"""Samples and groups the rows of a split into batches.
 
 Rows arrive in pieces whose size depends on the format. What happens to a row depends only on the rows before
 it, never on the pieces, so all formats give the same batches.
 """
 
-import heapq
 from collections import Counter, deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from itertools import chain
-from operator import itemgetter
 
 import numpy as np
 import xxhash
 
-from ps_trainer import progress
 from ps_trainer.data.rows import BATCH_IDS, NO_VALUE, BadRow, Rows, SplitBatch
 from ps_trainer.data.splits import Split
 from ps_trainer.errors import UserError
 from ps_trainer.storage import redact
 
-SHUFFLE_BYTES = 32 << 20
-_SHUFFLE_STEP, _MIXING_STEP = 1024, 256
-
-Regroup = Callable[[Iterable[Rows], int], Iterator[Rows]]
+SAMPLES_PER_SPLIT = 20
 
 
 class LeftOut:
-    """The rows that were left out since the last batch."""
+    """The rows that were left out since the last batch, and the classes of all that were read."""
 
     def __init__(self) -> None:
         self.counts: Counter[str] = Counter()
+        self.classes: Counter[str] = Counter()
         self.samples: list[BadRow] = []
+        self.room = SAMPLES_PER_SPLIT  # for samples in the rest of the split
 
     def close(self, rows: Rows, last: bool) -> SplitBatch:
-        batch = SplitBatch(rows, dict(+self.counts), tuple(self.samples), last)  # + drops counts of zero
-        self.counts, self.samples = Counter(), []
+        counts = dict(+self.counts)  # + drops counts of zero
+        batch = SplitBatch(rows, counts, tuple(self.samples), last, dict(self.classes))
+        self.counts.clear()
+        self.classes.clear()
+        self.samples.clear()
         return batch
 
 
@@ -51,9 +50,9 @@ def seeded(pieces: Iterator[Rows], *seeds: int) -> tuple[Iterator[Rows], list[np
 def sample(
     pieces: Iterable[Rows], rate: float, classes: np.ndarray, draws: np.random.Generator, left_out: LeftOut
 ) -> Iterator[Rows]:
-    """Keeps a share of the rows in which no label of `classes` is 1, and weights them by 1 / rate."""
+    """Keeps a share of the rows in which no label of `classes` is positive, and weights them by 1 / rate."""
     for rows in pieces:
-        negative = ~(rows.labels[:, classes] == 1).any(axis=1)
+        negative = ~(rows.labels[:, classes] > 0).any(axis=1)
         kept = np.flatnonzero(~negative | (draws.random(len(rows)) < rate))
         left_out.counts["sampled"] += len(rows) - len(kept)
         factors = np.where(negative, np.float32(1 / rate), np.float32(1))
@@ -68,58 +67,6 @@ def thin(pieces: Iterable[Rows], share: float, draws: np.random.Generator) -> It
         if rows.breakdown and (groups := rows.breakdown.groups) is not None:
             lots = np.where(groups == NO_VALUE, lots, groups * np.uint64(0x9E3779B97F4A7C15) / 2.0**64)
         yield rows.take(np.flatnonzero(lots < share))
-
-
-def mix(
-    parts: Sequence[Callable[[LeftOut], Iterator[Rows]]], left_out: LeftOut, regroup: Regroup
-) -> Iterator[Rows]:
-    """Interleaves the rows of all parts, in proportion to their sizes.
-
-    That needs each part's row count, so a part that does not fit in memory is read twice.
-    """
-    room, streams = SHUFFLE_BYTES, []
-    for number, read in enumerate(parts):
-        held, count, counted = [], 0, LeftOut()
-        for rows in read(counted):
-            with progress.working():
-                count, room = count + len(rows), room - rows.nbytes
-                held += [rows] * (room >= 0)
-        if room >= 0:
-            left_out.counts.update(counted.counts)
-            left_out.samples += counted.samples
-        # Neighbouring parts tend to be alike, so their turns are staggered by multiples of the golden ratio.
-        steps = regroup(held if room >= 0 else read(left_out), _MIXING_STEP)
-        streams.append(_with_shares(steps, count, number * 0.618 % 1))
-    yield from map(itemgetter(1), heapq.merge(*streams, key=itemgetter(0)))
-
-
-def _with_shares(steps: Iterable[Rows], count: int, within: float) -> Iterator[tuple[float, Rows]]:
-    """Pairs each step with its position in the part, from 0 to 1. `within` picks the point in the step."""
-    done = 0
-    for rows in steps:
-        yield (done + len(rows) * within) / max(count, 1), rows
-        done += len(rows)
-
-
-def shuffle(
-    pieces: Iterable[Rows], draws: np.random.Generator, regroup: Regroup, by_run: bool
-) -> Iterator[Rows]:
-    """Shuffles rows or runs within windows of a bounded size. An uncompressed split usually fits in one."""
-    steps = regroup(pieces, _SHUFFLE_STEP)
-    while window := _take_bytes(steps, SHUFFLE_BYTES):
-        rows = Rows.concat(window)
-        sizes = np.diff(rows.run_starts(), append=len(rows)) if by_run else np.ones(len(rows), int)
-        order = np.argsort(draws.random(len(sizes)).repeat(sizes), kind="stable")
-        for start in range(0, len(rows), _SHUFFLE_STEP):
-            yield rows.take(order[start : start + _SHUFFLE_STEP])
-
-
-def _take_bytes(pieces: Iterator[Rows], size: int) -> list[Rows]:
-    taken = []
-    while size > 0 and (rows := next(pieces, None)) is not None:
-        taken.append(rows)
-        size -= rows.nbytes
-    return taken
 
 
 def most_ids(size: int) -> int:

@@ -1,23 +1,26 @@
 """Reads splits into batches."""
 
 import logging
+from collections import Counter
 from collections.abc import Generator, Iterator, Mapping
 from contextlib import suppress
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 import xxhash
 
-from ps_trainer.data import batching, formats
+from ps_trainer.data import batching, classes, formats
 from ps_trainer.data.cells.block import CELL, ROW, Block, Fault
 from ps_trainer.data.cells.intrinsics import padded
 from ps_trainer.data.features.columns import Columns
+from ps_trainer.data.features.labels import LabelReader
 from ps_trainer.data.features.transforms import Features
 from ps_trainer.data.files import any_local_file
 from ps_trainer.data.formats.lines import Parser
 from ps_trainer.data.grouping import regroup_runs, whole_runs
 from ps_trainer.data.rows import BadRow, Rows, SplitBatch
+from ps_trainer.data.shuffling import shuffle
 from ps_trainer.data.sources.custom import find_reader, read_with_function
 from ps_trainer.data.sources.source import Source, open_source
 from ps_trainer.data.splits import Split
@@ -26,7 +29,6 @@ from ps_trainer.errors import Failure, UserError
 from ps_trainer.spec import Dataset
 from ps_trainer.storage import redact
 
-SAMPLES_PER_SPLIT = 20
 _MOST_PARSERS = 128
 log = logging.getLogger("ps_trainer")
 
@@ -53,7 +55,7 @@ class Reader:
         self._keeps_groups, self._regroup = keeps_groups, regroup_runs if keeps_groups else batching.regroup
         self._classes = ~np.array(data.regressions, bool)
         self._columns = Columns(data, labelled=not labels_optional)
-        self._features = Features(self._columns)
+        self._features, self._labels = Features(self._columns), LabelReader(self._columns)
         self._no_rows = self._features.read(_empty_block())
         self._has_looked_for_empty_columns = False
         self._paused: batching.OpenSplit | None = None
@@ -75,6 +77,16 @@ class Reader:
             yield from reading.read_from(position)
         self._paused = reading if rewind else None  # after an error this is not reached, so a retry reopens
 
+    def peek(self, split: Split, size: int) -> Generator[Rows, None, None]:
+        """Yields the good rows at the start of a split, and says nothing of the others.
+
+        Of a text file that can be cut, no more than `size` bytes are read.
+        """
+        for block in self._blocks(split, size):
+            for _, rows in self._features.read_in_pieces(block):
+                self._labels.finish(rows.labels, has_repeats=True)
+                yield rows
+
     def is_cut_short(self, batch: SplitBatch) -> bool:
         """Whether a batch has so many ids that it ended before it had all its rows."""
         is_heavy = not self._keeps_groups or 2 * len(batch.rows.ids) > batching.most_ids(self._batch_size)
@@ -86,12 +98,7 @@ class Reader:
 
     def _batches_from_start(self, split: Split) -> Iterator[SplitBatch]:
         left_out = batching.LeftOut()
-        parts = [partial(self._rows_of, part) for part in split.parts]
-        pieces = (
-            batching.mix(parts, left_out, self._regroup)
-            if split.mixed_with
-            else self._rows_of(split, left_out)
-        )
+        pieces: Iterator[Rows] = (rows for part in split.parts for rows in self._rows_of(part, left_out))
         if split.share < 1:
             pieces = batching.thin(pieces, split.share, np.random.default_rng([self._seed, split.start]))
         if self._rate < 1 or self._shuffles:
@@ -99,13 +106,13 @@ class Reader:
             if self._rate < 1:
                 pieces = batching.sample(pieces, self._rate, self._classes, for_sampling, left_out)
             if self._shuffles:
-                pieces = batching.shuffle(pieces, for_shuffling, self._regroup, self._keeps_groups)
+                pieces = shuffle(pieces, for_shuffling, self._batch_size, by_run=self._keeps_groups)
         batches = self._regroup(pieces, self._batch_size)
         yield from batching.account(batches, self._no_rows, split.max_batches, left_out)
 
     def _rows_of(self, part: Split, left_out: batching.LeftOut) -> Iterator[Rows]:
         def read(piece: Split, counted: batching.LeftOut) -> Iterator[Rows]:
-            return self._good_rows(self._blocks(piece), redact(piece.path), counted)
+            return self._good_rows(self._blocks(piece), redact(piece.path), counted, not piece.is_final)
 
         if not self._keeps_groups:
             return read(part, left_out)
@@ -120,7 +127,8 @@ class Reader:
             names = set().union(*table) or self._columns.names
             table = {name: [row.get(name) for row in table] for name in sorted(names, key=str)}
         left_out = batching.LeftOut()
-        pieces = self._good_rows(arrow.blocks([table], self._columns, "the input"), "the input", left_out)
+        blocks = arrow.blocks([table], self._columns, "the input")
+        pieces = self._good_rows(blocks, "the input", left_out, has_repeats=False)
         return batching.account(batching.regroup(pieces, self._batch_size), self._no_rows, None, left_out)
 
     def from_columns(self, columns: Any) -> Rows:
@@ -140,16 +148,28 @@ class Reader:
         columns = Columns(self._data.replace(keep=()), labelled=False)
         return columns, Features(columns)
 
-    def _good_rows(self, blocks: Iterator[Block], place: str, left_out: batching.LeftOut) -> Iterator[Rows]:
-        room = SAMPLES_PER_SPLIT
+    def _good_rows(
+        self, blocks: Iterator[Block], place: str, left_out: batching.LeftOut, has_repeats: bool
+    ) -> Iterator[Rows]:
+        seen: Counter[str] = Counter()
         for block, rows in self._read(blocks, place):
+            is_minus_one = (rows.labels == -1) & self._classes
+            counts = self._labels.finish(rows.labels, has_repeats=has_repeats)
+            seen.update(counts)
+            left_out.classes.update(counts)
+            for problem in classes.ambiguous_labels(self._data, seen):
+                # If this block has no -1, then it has the first 0.
+                marks = is_minus_one if is_minus_one.any() else (rows.labels == 0) & self._classes
+                row = np.flatnonzero(block.rows["fault"] == Fault.NONE)[marks.any(axis=1).argmax()]
+                raise UserError(f"{place} line {block.line_of(row)}: {problem}")
             if len(rows) < len(block.rows):
                 bad = np.flatnonzero(block.rows["fault"] > Fault.BLANK)
                 left_out.counts["bad"] += len(bad)
-                for row in bad[:room]:
+                left_out.classes.update(self._labels.count_bad(block))
+                for row in bad[: left_out.room]:
                     reason = self._columns.explain(block, row)
                     left_out.samples.append(BadRow(place, block.line_of(row), reason))
-                room = max(room - len(bad), 0)
+                left_out.room = max(left_out.room - len(bad), 0)
             if len(rows) >= 100 and not self._has_looked_for_empty_columns:
                 self._warn_of_empty_columns(place, block)
             if len(rows):
@@ -162,7 +182,7 @@ class Reader:
                 waste.add(block, len(block.rows) - len(rows), self._columns.explain)
                 yield block, rows
 
-    def _blocks(self, split: Split) -> Iterator[Block]:
+    def _blocks(self, split: Split, size: int | None = None) -> Iterator[Block]:
         if self._data.reader:
             from ps_trainer.data.formats import arrow
 
@@ -170,6 +190,8 @@ class Reader:
             yield from arrow.blocks(tables, self._columns.for_file(split.path), redact(split.path))
             return
         with open_source(split.file, self._data, split.start, split.stop) as source:
+            if size and source.stream.seekable():
+                source.stop = min(source.stop, source.start + size)
             if not source.is_blank:
                 yield from self._parser(source)(source)
 
@@ -199,6 +221,7 @@ class Reader:
 def warm_up(data: Dataset) -> None:
     """Loads or compiles the kernels, so that forked processes have them. It starts no thread."""
     reader = Reader(data, batch_size=1)
+    reader._no_rows.take(np.arange(0))
     if data.reader:
         find_reader(data.reader)
         return

@@ -61,8 +61,9 @@ class RequestReader:
             for number, row in enumerate(rows, 1):
                 if not isinstance(row, Mapping):
                     raise UserError(f"row {number} of the input: got {type(row).__name__}; give a dict")
-        # Arrow does not compare numbers with `missing_words`, and the size of a request must not matter.
-        if not self.columns.data.missing_words and (few := self._few_rows(rows)) is not None:
+        # Without `missing_by_value`, a number is a missing word in JSON but not in Arrow.
+        data = self.columns.data
+        if (data.missing_by_value or not data.missing_words) and (few := self._few_rows(rows)) is not None:
             with suppress(msgspec.ValidationError, UnicodeEncodeError):
                 plain = msgspec.convert([context, *few], _PlainRows)
                 return self.encode(plain[1:], plain[0], " of the input")

@@ -1,11 +1,12 @@
 """Rows of data as flat arrays, which is what every format is read into."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from itertools import accumulate
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
+
+from ps_trainer.kernels import allocating_kernel, kernel
 
 if TYPE_CHECKING:
     import pyarrow as pa
@@ -117,17 +118,22 @@ class Rows:
 
     def take(self, which: np.ndarray) -> "Rows":
         """Copies the rows with these numbers, in this order."""
-        cells = (which[:, None] * self.features + np.arange(self.features)).ravel()
-        places, offsets = self.places_of(cells)
+        offsets = _offsets_of(self.offsets, self.features, which)
+        ids = np.empty(offsets[-1], np.uint64)
+        _gather(self.ids, self.offsets, self.features, which, ids)
+        id_weights = None
+        if self.id_weights is not None:
+            id_weights = np.empty(len(ids), np.float32)
+            _gather(self.id_weights, self.offsets, self.features, which, id_weights)
         return Rows(
-            self.labels[which],
-            self.dense[which],
-            self.ids[places],
+            self.labels.take(which, axis=0),
+            self.dense.take(which, axis=0),
+            ids,
             offsets,
-            None if self.id_weights is None else self.id_weights[places],
+            id_weights,
             None if self.weights is None else self.weights[which],
             None if self.keep is None else self.keep.take(which),
-            None if self.dense_empty is None else self.dense_empty[which],
+            None if self.dense_empty is None else self.dense_empty.take(which, axis=0),
             self.breakdown and self.breakdown.take(which),
         )
 
@@ -142,19 +148,48 @@ class Rows:
         """Joins one or more parts. A single part is returned as it is."""
         if len(parts) == 1:
             return parts[0]
-        firsts = accumulate((len(part.ids) for part in parts), initial=0)
-        ends = [part.offsets[1:] + first for part, first in zip(parts, firsts, strict=False)]
+        offsets, cell = np.empty(sum(len(part.offsets) - 1 for part in parts) + 1, np.int64), 0
+        offsets[0] = 0
+        for part in parts:
+            np.add(part.offsets[1:], offsets[cell], out=offsets[cell + 1 : cell + len(part.offsets)])
+            cell += len(part.offsets) - 1
         return Rows(
             np.concatenate([part.labels for part in parts]),
             np.concatenate([part.dense for part in parts]),
             np.concatenate([part.ids for part in parts]),
-            np.concatenate([[0], *ends]),
+            offsets,
             _join_weights([(part.id_weights, len(part.ids)) for part in parts]),
             _join_weights([(part.weights, len(part)) for part in parts]),
             _join_tables([part.keep for part in parts if part.keep is not None]),
             _join_arrays([part.dense_empty for part in parts]),
             parts[0].breakdown and Breakdown.concat([part.breakdown for part in parts if part.breakdown]),
         )
+
+
+@allocating_kernel
+def _offsets_of(offsets: np.ndarray, features: int, which: np.ndarray) -> np.ndarray:
+    """The offsets that these rows have when they are put one after another."""
+    taken = np.empty(len(which) * features + 1, np.int64)
+    taken[0] = 0
+    for number, row in enumerate(which):
+        source, target = row * features, number * features
+        shift = taken[target] - offsets[source]
+        for cell in range(1, features + 1):  # unsigned indices let the compiler vectorize this
+            taken[np.uintp(target + cell)] = offsets[np.uintp(source + cell)] + shift
+    return taken
+
+
+@kernel
+def _gather(
+    values: np.ndarray, offsets: np.ndarray, features: int, which: np.ndarray, taken: np.ndarray
+) -> None:
+    """Copies the ids of these rows, or their weights."""
+    count = 0
+    for row in which:
+        start, stop = offsets[row * features], offsets[(row + 1) * features]
+        for at in range(stop - start):
+            taken[np.uintp(count + at)] = values[np.uintp(start + at)]
+        count += stop - start
 
 
 def _join_arrays(parts: list[np.ndarray | None]) -> np.ndarray | None:
@@ -201,3 +236,4 @@ class SplitBatch(NamedTuple):
     left_out: dict[str, int]  # rows by reason: "bad", "sampled" or "capped"
     bad_samples: tuple[BadRow, ...]
     last: bool  # whether the split ends with this batch
+    classes: Mapping[str, int] = {}  # the rows read since the previous batch, as `classes.key` names them

@@ -1,6 +1,5 @@
 """Cuts files into splits, the pieces of work that workers take."""
 
-import math
 import random
 from collections.abc import Iterable
 from itertools import accumulate, pairwise
@@ -12,9 +11,8 @@ from ps_trainer.errors import UserError
 from ps_trainer.spec import Dataset
 
 _MOST_SPLITS = 100_000  # of one file
-# The target and the maximum number of parts in a shuffled split. A worker keeps them all open at once.
-_USUAL_PARTS, _MOST_PARTS = 16, 32
-_LEAST_UNCUT_PARTS = 4
+_MOST_PARTS = 16_384  # of all the mixed splits of a pass
+_LEAST_PART_BYTES = 32 << 10
 # A sample has so many bytes, or that share of them all if that is more. It is drawn from many places.
 _SAMPLE_BYTES, _SAMPLE_SHARE = 4 << 20, 0.04
 _SAMPLE_PIECES, _LEAST_SAMPLE_PIECES = 64, 16
@@ -31,6 +29,7 @@ class Split(NamedTuple):
     max_batches: int | None = None
     mixed_with: tuple["Split", ...] = ()  # under `data.shuffle`: more parts, whose rows belong to it too
     share: float = 1.0  # of its rows, that a sample takes
+    is_final: bool = False  # its labels are final, so no row repeats another for a late label
 
     @property
     def parts(self) -> tuple["Split", ...]:
@@ -46,15 +45,28 @@ class Split(NamedTuple):
 
 
 def cut(
-    files: Iterable[DataFile], data: Dataset, *, seed: int | None = None, max_batches: int | None = None
+    files: Iterable[DataFile],
+    data: Dataset,
+    *,
+    seed: int | None = None,
+    parts: int = 32,
+    max_batches: int | None = None,
 ) -> list[Split]:
-    """Cuts files into splits of about `data.split_mb`. `data.shuffle` applies only if there is a seed."""
+    """Cuts files into splits of about `data.split_mb`.
+
+    With a seed and `data.shuffle`, each split is made of about `parts` parts from all over the files.
+    """
     files, target = [file for file in files if file.size], max(data.split_mb * 2**20, 1)
     if data.shuffle and seed is not None and files:
-        splits = _mix(files, data, round(sum(file.size for file in files) / target), seed)
+        splits = _mix(files, data, target, parts, seed)
     else:
         splits = [split for file in files for split in _cut_file(file, data, target)]
     return splits if max_batches is None else _share_out(splits, max_batches)
+
+
+def cut_final(files: Iterable[DataFile], data: Dataset) -> list[Split]:
+    """Cuts files that a model is judged on, in which each row comes once, with its final labels."""
+    return [split._replace(is_final=True) for split in cut(files, data)]
 
 
 def sample(files: Iterable[DataFile], data: Dataset, seed: int) -> list[Split]:
@@ -77,21 +89,16 @@ def sample(files: Iterable[DataFile], data: Dataset, seed: int) -> list[Split]:
     return [pieces[at]._replace(share=stride * wanted / total) for at in places if at < len(pieces)]
 
 
-def _mix(files: list[DataFile], data: Dataset, count: int, seed: int) -> list[Split]:
-    """Makes about `count` splits, each of parts from all over the files."""
-
-    def cut_for(count: int) -> list[list[Split]]:
-        each = _USUAL_PARTS * count // len(files) if count > 1 else 1
-        return [_cut_file(file, data, file.size / max(each, 1)) for file in files]
-
-    by_file = cut_for(count := max(count, 1))
-    # Files that cannot be cut finely would be missing from most splits, so there are fewer splits instead.
-    enough = min(count, _USUAL_PARTS * count // len(files))
-    coarse = sum(len(parts) for parts in by_file if 2 * len(parts) <= enough)
-    if coarse and coarse // _LEAST_UNCUT_PARTS < count:
-        by_file = cut_for(count := max(coarse // _LEAST_UNCUT_PARTS, 1))
-    parts = [part for each in by_file for part in each]
-    count = max(min(count, len(parts)), math.ceil(len(parts) / _MOST_PARTS))
+def _mix(files: list[DataFile], data: Dataset, target: float, each: int, seed: int) -> list[Split]:
+    """Makes splits of about `each` parts. Where the parts cannot be small, there are fewer splits instead."""
+    total = sum(file.size for file in files)
+    size = max(target / each, min(_LEAST_PART_BYTES, target / 32), total / _MOST_PARTS)
+    count, parts = round(total / size / each), []
+    if count > 1:
+        parts = [part for file in files for part in _cut_file(file, data, size)]
+        count = min(count, 2 * total // (each * max(part.size for part in parts)))
+    if count <= 1:
+        count, parts = 1, [Split(file.path, 0, file.size, file.size, file.modified) for file in files]
     draws = random.Random(seed)  # unlike `shuffle`, `random` gives the same in every Python version
     hands: list[list[Split]] = [[] for _ in range(count)]
     # Neighbours tend to be alike, so consecutive parts are dealt to different splits.

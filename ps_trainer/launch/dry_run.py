@@ -159,7 +159,8 @@ def _train(config: Config, plan: Plan, pretrained: list[str]) -> Iterator[Line]:
     """Runs one server and one worker. They load no checkpoint, whose tables may not fit in memory."""
     train = config.train.model_copy(update={"strategy": "sync", "accumulate": 1})
     cluster = config.cluster.model_copy(update={"servers": 1})
-    config = config.model_copy(update={"train": train, "cluster": cluster})
+    data = config.data.model_copy(update={"shuffle": False})  # a shuffle would first read a whole split
+    config = config.model_copy(update={"train": train, "cluster": cluster, "data": data})
     net, peers, pushes = DenseNet(config), dict[int, Transport](), list[Applied]()
     server, worker = InProcess(0, peers), Worker(config, InProcess(1, peers), 0)
     server.serve(Server(config, 0, Observer(pushes.append, threading.Event())).handlers())
@@ -179,7 +180,7 @@ def _train(config: Config, plan: Plan, pretrained: list[str]) -> Iterator[Line]:
             notes = "".join(f", {count:,} left out ({why})" for why, count in left_out.items() if count)
             yield "Batch", f"trained {rows:,} rows{name and f' in phase {name}'}{notes}"
         pushes.clear()
-    refuse_bad_rows(totals, config.data.max_bad_rows, f"the first batches of pass {plan.pass_}")
+    refuse_bad_rows(totals, config.dataset, f"the first batches of pass {plan.pass_}")
     if totals.why_no_replay:
         yield "Speed", no_replay_note(totals.why_no_replay)
     yield "Keys", f"{server.ask_self(EndPass(plan.pass_, 1)).keys:,} so far"

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from ps_trainer.data.classes import ambiguous_labels, lost_classes
 from ps_trainer.data.rows import Rows, too_many_bad
 from ps_trainer.errors import UserError
 from ps_trainer.metrics.features import ROWS, feature_names, no_counts, summarize_features
@@ -88,6 +89,10 @@ def _labelled_rows(model: ServedModel, given: Any, skipped: SkippedRows) -> Iter
     total = good + skipped.count
     if too_many_bad(skipped.count, total, model.spec.data.max_bad_rows) or skipped.count == total > 0:
         raise UserError(f"{skipped.count:,} of {total:,} rows cannot be read. The first: {skipped.first}")
+    for problem in ambiguous_labels(model.spec.data, skipped.classes):
+        raise UserError(problem)
+    for problem in lost_classes(model.spec.data, skipped.classes):
+        raise UserError(f"{problem}. Mend the rows. The first: {skipped.first}")
 
 
 def _hits(model: ServedModel, rows: Rows) -> np.ndarray:

@@ -1,8 +1,9 @@
 """Scores data files, in the order of their rows."""
 
 import os
+from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,7 @@ import pyarrow as pa
 from ps_trainer.data.files import list_named
 from ps_trainer.data.reader import Reader
 from ps_trainer.data.rows import Rows, SplitBatch
-from ps_trainer.data.splits import cut
+from ps_trainer.data.splits import cut_final
 from ps_trainer.errors import UserError
 from ps_trainer.serving.model import ServedModel
 from ps_trainer.serving.results import PART_ROWS, ResultFile
@@ -31,6 +32,7 @@ class SkippedRows:
 
     count: int = 0
     first: str = ""
+    classes: Counter[str] = field(default_factory=Counter)  # of the good rows too
 
 
 def as_paths(given: Any) -> Paths:
@@ -52,12 +54,14 @@ def read_rows(
     reader = Reader(data, batch_size=PART_ROWS, training=False, labels_optional=not labelled)
     sources: list[tuple[str, Iterator[SplitBatch]]]
     if paths := as_paths(given):
-        splits = cut([file for path in paths for file in list_named(os.fspath(path), data)], data)
+        splits = cut_final([file for path in paths for file in list_named(os.fspath(path), data)], data)
         sources = [(redact(split.path), reader.batches(split)) for split in splits]
     else:
         sources = [("the input", reader.batches_of_table(given))]
     for place, batches in sources:
         for batch in batches:
+            if skipped:
+                skipped.classes.update(batch.classes)
             if bad := batch.left_out.get("bad"):
                 cause = str(batch.bad_samples[0]) if batch.bad_samples else place
                 if skipped is None:

@@ -103,6 +103,7 @@ class Report(NamedTuple):
     features: np.ndarray | None = None  # what a FeatureCounter counted, if the task's reports carry scores
     label_sums: np.ndarray | None = None  # the rows' contribution to the baseline, if they were trained on
     hits: np.ndarray | None = None  # the counts behind a retrieval model's recall
+    classes: dict[str, int] | None = None  # the good and the bad rows of each label's classes
 
 
 class Push(NamedTuple):

@@ -22,7 +22,7 @@ from ps_trainer.config import parse_overrides
         (["cluster.workers"], 'the override "cluster.workers" is not KEY=VALUE'),
         (["cluster.workers=many"], 'cluster.workers: is "many", but must be a whole number'),
         (["cluster.workers=yes"], "cluster.workers: must be a number"),
-        (["data.label="], "data.label: is empty"),
+        (["data.label="], "data.label: is required"),
         (["guard.rate_band=[2]"], "guard.rate_band: has too few items"),
         (["data.label=no"], "data.label[0].name: is false, but must be text; put it in quotes"),
         (["train.strategy=asnyc"], "did you mean async?"),

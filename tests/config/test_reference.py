@@ -58,7 +58,7 @@ def test_the_schema_accepts_shorthands_full_configs_and_the_examples(schema, loa
 
 @pytest.mark.parametrize(
     ("right", "wrong"),
-    [("dim: 4", "dims: 4"), ("dim: 4", "dim: 0"), ("sgd", "sdg"), ("  label: click\n", "")],
+    [("dim: 4", "dims: 4"), ("dim: 4", "dim: 0"), ("sgd", "sdg"), ("  path: data/%Y%m%d/%H\n", "")],
 )
 def test_the_schema_refuses_mistakes(schema, right, wrong):
     assert not schema.is_valid(yaml.safe_load(SHORTHANDS.replace(right, wrong)))

@@ -68,7 +68,8 @@ NO_LABEL = (
 
 
 def settings(**keys: Any) -> Dataset:
-    return DataSettings(**{"path": "unused", "label": "y"} | keys).to_dataset()
+    """Rows keep their order, so that a test can compare them with what it wrote."""
+    return DataSettings(**{"path": "unused", "label": "y", "shuffle": False} | keys).to_dataset()
 
 
 def read_splits(reader: Reader, splits: list[Split]) -> Result:

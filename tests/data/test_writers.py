@@ -109,7 +109,7 @@ def test_init_writes_a_config_that_reads_the_true_values_from_the_file_and_from_
 ):
     WRITERS[writer](columns := draw(seed), path := tmp_path / writer)
     (tmp_path / "job.yaml").write_text(text := starter_config(str(path)))
-    data = load(tmp_path / "job.yaml").dataset
+    data = load(tmp_path / "job.yaml").dataset.replace(shuffle=False)
     names = set(without_lists(FEATURES) if writer in ("polars.csv", "numpy.csv") else FEATURES)
     if loses_digits(writer, seed):
         names.remove("device")

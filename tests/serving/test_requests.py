@@ -13,6 +13,7 @@ from ps_trainer import Predictor, UserError
 from ps_trainer.config.data import DataSettings
 from ps_trainer.data.reader import Reader
 from ps_trainer.data.requests import RequestReader
+from ps_trainer.spec import DataSpec, LabelSpec, SparseSpec
 from ps_trainer.table.lookup import Lookup
 from tests.serving.ranking import CANDIDATES, CONTEXT, ROWS, publish_ranker, scores_of_a_file
 
@@ -138,11 +139,17 @@ def test_the_shortcut_for_few_rows_reads_every_value_as_arrow_does(feature):
 
 
 @pytest.mark.parametrize("rows", [1, 1000])
-def test_missing_words_match_texts_and_not_numbers_in_a_request_of_any_size(rows):
+def test_missing_words_match_texts_and_numbers_in_a_request_of_any_size(rows):
     data = DataSettings(path="data", label="click", sparse=["x"], missing_words=["NULL", "-1"])
     requests = RequestReader(data.to_dataset())
-    for value, ids in ("NULL", []), ("-1", []), ("7", [7]), (-1, [2**64 - 1]):
+    for value, ids in ("NULL", []), ("-1", []), ("7", [7]), (-1, []), (-1.0, []), (-2, [2**64 - 2]):
         assert requests.join([requests.read({"x": [value] * rows})]).ids.tolist() == ids * rows
+
+
+@pytest.mark.parametrize("rows", [1, 1000])
+def test_a_model_that_learned_a_stored_number_as_an_id_still_gets_it(rows):
+    requests = RequestReader(DataSpec((LabelSpec("y"),), sparse=(SparseSpec("x"),), missing_words=("7",)))
+    assert requests.join([requests.read({"x": [7] * rows})]).ids.tolist() == [7] * rows
 
 
 def test_no_rows_get_no_scores(predictor):

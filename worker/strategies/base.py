@@ -123,7 +123,8 @@ class Computation(ABC):
                 breakdown = rows.breakdown and rows.breakdown.with_own_names()
                 scored = Scored(rows.labels, joined, rows.weights, keep, breakdown)
         hits, self._hits = np.sum(self._hits, axis=0) if self._hits else None, []
-        return Report(used, left_out, chunk.bad_samples, counts, scored, label_sums=sums, hits=hits)
+        report = Report(used, left_out, chunk.bad_samples, counts, scored, label_sums=sums, hits=hits)
+        return report._replace(classes=chunk.classes or None)
 
 
 def _kept_columns(rows: Rows) -> bytes | None:

@@ -59,6 +59,7 @@ class Fault(IntEnum):
     NUMBER_COUNT = "does not hold exactly {size}, as its `size` says"
     EMPTY = "is empty or absent"
     LABEL = "holds {text}, which is not a label (0 or 1, -1 or 1, false or true)"
+    GRADE = "holds {text}, which is not a grade (0 or more)"
     NEGATIVE_WEIGHT = "holds {text}, but a weight cannot be negative"
     THOUSANDS = "holds {text}, but the file has decimal commas; save it without thousands separators"
     OPEN_LIST = "holds {text}, a list with a quote that does not close"

@@ -120,6 +120,12 @@ def _parse_decimal(text: np.ndarray, start: int, stop: int) -> tuple[int, Fault]
 
 
 @inlined
+def is_plain_number(text: np.ndarray, start: int, stop: int) -> bool:
+    """Whether a text is a decimal that is its own id."""
+    return _parse_decimal(text, start, stop)[1] != Fault.NOT_AN_ID
+
+
+@inlined
 def is_space(value: int) -> bool:
     return value <= 32 and (value == 32 or 9 <= value <= 13)
 

@@ -1,6 +1,8 @@
 """The columns that a config reads, and where each one's values go."""
 
+import re
 from collections.abc import Sequence
+from contextlib import suppress
 from copy import copy
 from typing import Any
 from urllib.parse import unquote
@@ -15,7 +17,9 @@ from ps_trainer.errors import UserError
 from ps_trainer.spec import DataSpec, LabelSpec, SparseSpec
 
 # What a column of numbers must hold.
-FEATURE, CLASS, TARGET, WEIGHT = range(4)
+FEATURE, CLASS, GRADE, TARGET, WEIGHT = range(5)
+
+_USUAL_LABELS = ("label", "click", "clicked")
 
 # The fast path for a column's cells. A cell that does not fit it takes the general path.
 NO_SHORTCUT, ONE_ID, ONE_NUMBER = range(3)
@@ -34,6 +38,8 @@ COLUMN = np.dtype(
         ("weight_separator", "u2"),
         ("optional", "u4"),  # whether a label may be empty
         ("given", "i4"),  # the place of the label that must be 1 for this one to exist
+        ("is_late", "u2"),  # whether a 1 in this label marks a row that repeats an earlier one
+        ("keeps_gaps", "u2"),  # whether a missing item of a list of ids keeps its place
     ]
 )
 
@@ -43,7 +49,9 @@ class Columns:
 
     def __init__(self, data: DataSpec, *, labelled: bool = True) -> None:
         self.data = data
-        self.labels = data.label_names if labelled else ()
+        self.implies_label = labelled and any(label.implied for label in data.labels)
+        labels = data.labels if labelled and not self.implies_label else ()
+        self.labels = tuple(label.name for label in labels)
         self.weight = data.weight if labelled else None
         by_name = {feature.name: feature for feature in data.sparse}
         self.parts = [
@@ -52,8 +60,7 @@ class Columns:
         ]
         """For each sparse feature, the features that it crosses, or else only itself."""
         parts = [part for feature in self.parts for part in feature]
-        roles = (TARGET if each else CLASS for each in data.regressions)
-        numbers = [(name, 1, role) for name, role in zip(self.labels, roles, strict=False)]
+        numbers = [(label.name, 1, _role(label)) for label in labels]
         numbers += [(self.weight, 1, WEIGHT)] if self.weight else []
         numbers += [(feature.column_name, feature.size, FEATURE) for feature in data.dense]
         numbers += [(part.column_name, 1, FEATURE) for part in parts if part.buckets]
@@ -71,8 +78,8 @@ class Columns:
         self.width, self.block_rows = 0, rows_per_block(data.row_width)
         for name, size, role in numbers:
             self._add_numbers(name, size, role)
-        for label in data.labels if labelled else ():
-            self[label.name]["optional"] = label.optional
+        for label in labels:
+            self[label.name]["optional"], self[label.name]["is_late"] = label.optional, label.is_late
             self[label.name]["given"] = self[label.given]["place"] if label.given else UNUSED
         for field, name in enumerate(self.id_names):
             self[name]["field"] = field
@@ -84,6 +91,9 @@ class Columns:
             True
         )
         self._add_id_rules([part for part in parts if not part.buckets])
+        for feature, own in zip(data.sparse, self.parts, strict=True):
+            for part in own if feature.sequence and data.keeps_gaps else ():
+                self[part.column_name]["keeps_gaps"] = not part.buckets
         self.cuts_ids = any(self[name]["in_pieces"] for name in self.id_names)
         as_ids, as_numbers = self.table["field"] != UNUSED, self.table["place"] != UNUSED
         is_simple = (as_ids != as_numbers) & (self.table["separator_size"] == 0) & (not data.missing_words)
@@ -91,6 +101,7 @@ class Columns:
         self.table["shortcut"] = np.where(is_simple, np.where(as_ids, ONE_ID, ONE_NUMBER), NO_SHORTCUT)
         hashes = [xxhash.xxh64_intdigest(text.strip().encode()) for text in data.missing_words]
         self.missing_words = np.array(hashes, np.uint64)
+        self.missing_numbers = np.array(_as_numbers(data.missing_words) if data.missing_by_value else [])
 
     @classmethod
     def as_ids(cls, names: Sequence[str], **keys: Any) -> "Columns":
@@ -112,6 +123,12 @@ class Columns:
 
     def find(self, header: Sequence[str], place: str) -> np.ndarray:
         """Maps each name of a header to its column, or to UNUSED. Spaces and letter case may differ."""
+        for name in header if self.implies_label else ():
+            if loosely(name) in _USUAL_LABELS and loosely(name) not in map(loosely, self.names):
+                raise UserError(
+                    f'{place}: has the column "{name}", but without data.label every row is a positive; '
+                    "name it in data.label, or in data.keep if it is no label"
+                )
         found = np.array([self.index.get(name, UNUSED) for name in header], np.int64)
         if len(set(header)) == len(header) and np.count_nonzero(found != UNUSED) == len(self.names):
             return found
@@ -183,6 +200,20 @@ class Columns:
         if column["separator_size"] and column["separator"] != value:
             raise UserError(f'data: column "{name}" is given two different separators; pick one')
         column["separator"], column["separator_size"], column["in_pieces"] = value, len(separator), True
+
+
+def _role(label: LabelSpec) -> int:
+    return TARGET if label.is_regression else GRADE if label.is_graded else CLASS
+
+
+def _as_numbers(words: Sequence[str]) -> list[float]:
+    """The values of the words that are numbers. One such as `007` or `1_0` is only a text."""
+    numbers = []
+    for word in words:
+        with suppress(ValueError):
+            if "_" not in word and not re.match(r"\s*[-+]?0\d", word):
+                numbers.append(float(word))
+    return numbers
 
 
 def folder_columns(path: str) -> dict[str, str | None]:

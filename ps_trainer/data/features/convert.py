@@ -5,15 +5,17 @@ from typing import NamedTuple
 import numpy as np
 
 from ps_trainer.data.cells.block import MAX_ROW_IDS, ROUNDED, SIGNED, TEXT, UNUSED, WEIGHTED, Block, Fault
-from ps_trainer.data.cells.ids import AS_TEXT, read_id, read_typed_id, trim, xxh64
+from ps_trainer.data.cells.ids import AS_NUMBER, AS_TEXT, is_plain_number, read_id, read_typed_id, trim, xxh64
 from ps_trainer.data.cells.intrinsics import byte, int64, out_of_line, word
 from ps_trainer.data.cells.numbers import first_bytes, is_nan, read_number
 from ps_trainer.data.cells.spellings import NARROW_FLOAT, spelling_of
-from ps_trainer.data.features.columns import CLASS, FEATURE, ONE_ID, ONE_NUMBER, WEIGHT, Columns
+from ps_trainer.data.features.columns import CLASS, FEATURE, GRADE, ONE_ID, ONE_NUMBER, WEIGHT, Columns
 from ps_trainer.data.features.lists import split_lists
+from ps_trainer.data.rows import NO_VALUE
 from ps_trainer.kernels import called, inlined, kernel
 
 _BETWEEN_NUMBERS = np.isin(np.arange(256), list(b" \t\r\n,;|[]"))
+_GAP, _SPACE = np.uint64(NO_VALUE), np.uint64(ord(" "))
 
 
 class Values(NamedTuple):
@@ -31,6 +33,7 @@ class _CellSource(NamedTuple):
     cells: np.ndarray
     columns: np.ndarray
     missing_words: np.ndarray  # their hashes
+    missing_numbers: np.ndarray
 
 
 class _RowBuffers(NamedTuple):
@@ -57,9 +60,10 @@ def _convert_block(block: Block, columns: Columns) -> Values:
     fields, width = len(columns.id_names), columns.width
     room = len(block.cells)
     if columns.cuts_ids:
-        room += int((block.cells["stop"] - block.cells["start"]).sum()) // 2
+        size = int((block.cells["stop"] - block.cells["start"]).sum())
+        room += size if columns.table["keeps_gaps"].any() else size // 2  # a gap takes only its separator
     # Numba finds the type of a plain tuple much faster than that of a named one.
-    inputs = block.text, block.cells, columns.table, columns.missing_words
+    inputs = block.text, block.cells, columns.table, columns.missing_words, columns.missing_numbers
     outputs = numbers, ids, weights, *_ = (
         np.empty(len(block.rows) * width, np.float32),
         np.empty(2 * room, np.uint64),  # twice the room, because sorting a row's ids copies them
@@ -112,7 +116,7 @@ def _read_simple_cells(
 ) -> tuple[int, int]:
     """Reads cells for as long as each is exactly one good value. Reading spends nearly all its time here."""
     out_of_line()
-    text, cells, columns, _ = given
+    text, cells, columns = given.text, given.cells, given.columns
     for at in range(first, stop):
         cell = cells[np.uintp(at)]
         column, start, end, kind = columns[cell.column], int64(cell.start), int64(cell.stop), cell.kind
@@ -137,29 +141,34 @@ def _read_cell(
 ) -> int:
     """Reads any cell: one with several values, padded, missing, both a number and an id, or bad."""
     out_of_line()
-    text, _, columns, missing_words = given
-    column, at, end, kind = columns[cell.column], int64(cell.start), int64(cell.stop), cell.kind
-    while at < end:
+    text, column = given.text, given.columns[cell.column]
+    at, end, kind, is_last = int64(cell.start), int64(cell.stop), cell.kind, False
+    while not is_last:
         start, stop, at = at, end, end
-        if kind < SIGNED:
-            if column.in_pieces:
-                stop, at = _piece_end(text, start, end, column)
-            if kind == TEXT:
-                start, stop = trim(text, start, stop)
-            if start == stop:
-                continue
-            if len(missing_words) and xxh64(text, start, stop) in missing_words:
-                if column.size > 1:  # it keeps its place among the other numbers
-                    _add_number(np.nan, column, cell.column, base, output)
-                continue
+        if kind < SIGNED and column.in_pieces:
+            stop, at = _piece_end(text, start, end, column)
+        is_last, is_piece = stop == end, start > cell.start or stop < end
+        if kind == TEXT:
+            start, stop = trim(text, start, stop)
+        if start == stop:
+            # Spaces may come in runs, but between two other separators an item is missing.
+            if not is_piece or (column.separator_size and column.separator != _SPACE):
+                count = _add_gap(column, cell.column, base, count, output)
+            continue
+        if len(given.missing_words) and _is_missing_word(given, start, stop, int64(kind), column):
+            count = _add_gap(column, cell.column, base, count, output)
+            continue
         fault, is_missing = Fault.NONE, is_nan(text, start, stop, kind)
         if column.place != UNUSED:
             number, fault = read_number(text, start, stop, kind)
             _add_number(number, column, cell.column, base, output)
             if is_missing:
+                count = _add_id(_GAP, 1.0, column, count, output) if column.keeps_gaps else count
                 continue
         # As the text of an id, `nan` is a word like any other, unless the feature's type says otherwise.
         is_missing &= column.type > AS_TEXT if kind == TEXT else kind != WEIGHTED
+        if is_missing and column.keeps_gaps:
+            count = _add_id(_GAP, 1.0, column, count, output)
         if column.field != UNUSED and fault == Fault.NONE and not is_missing:
             id_stop, factor = stop, 1.0
             if column.weight_separator and kind == TEXT:
@@ -175,6 +184,35 @@ def _read_cell(
             row.fault, row.detail, row.start, row.stop, row.kind = fault, cell.column, start, stop, kind
             break
     return count
+
+
+@called
+def _is_missing_word(given: _CellSource, start: int, stop: int, kind: int, column: np.record) -> bool:
+    """A number matches by its value, so that `-1`, `-1.0` and a stored -1 are all missing, or none is."""
+    text = given.text
+    if kind < SIGNED and xxh64(text, start, stop) in given.missing_words:
+        return True
+    if not len(given.missing_numbers):
+        return False
+    is_id = column.place == UNUSED
+    # As ids, `007` and `1e3` are texts, and not the numbers that they look like.
+    is_text = kind == WEIGHTED or (kind < SIGNED and not is_plain_number(text, start, stop))
+    if is_id and is_text and (column.type != AS_NUMBER or kind == WEIGHTED):
+        return False
+    number = read_number(text, start, stop, kind)[0]
+    is_exact = is_id and kind != ROUNDED
+    for missing in given.missing_numbers:
+        if number == missing or (not is_exact and np.float32(number) == np.float32(missing)):
+            return True
+    return False
+
+
+@inlined
+def _add_gap(column: np.record, index: int, base: int, count: int, output: _RowBuffers) -> int:
+    """Keeps the place of a missing item, among several numbers or in a sequence."""
+    if column.size > 1 and output.filled[index] < column.size:
+        _add_number(np.nan, column, index, base, output)
+    return _add_id(_GAP, 1.0, column, count, output) if column.keeps_gaps else count
 
 
 @inlined
@@ -221,30 +259,47 @@ def _add_number(number: float, column: np.record, index: int, base: int, output:
 
 @inlined
 def _close_numbers(columns: np.ndarray, base: int, output: _RowBuffers) -> tuple[Fault, int]:
-    """Makes labels 0 or 1 and what is unknown NaN, and clears `filled`. Returns the first column at fault."""
+    """Checks the labels, makes unknowns NaN, and clears `filled`. Returns the first column at fault."""
     first_fault, at_fault, numbers = Fault.NONE, 0, output.numbers
+    is_repeat = _is_repeat(columns, base, output)
     for index in range(len(columns)):
         column = columns[index]
         if column.place == UNUSED:
             break  # the columns of numbers come first
         fault, place, filled = Fault.NONE, base + column.place, output.filled[index]
         output.filled[index] = 0
-        if column.given != UNUSED and numbers[base + column.given] != 1:
+        # A row that comes again for a late label may lack the others, even the one that it is given.
+        is_awaited = column.is_late and filled == 1 and numbers[place] == 1
+        if column.given != UNUSED and not numbers[base + column.given] > 0 and not is_awaited:
             numbers[place] = np.nan
         elif not filled or (filled == 1 and np.isnan(numbers[place])):
-            fault = Fault.NONE if column.role == FEATURE or column.optional else Fault.EMPTY
+            may_be_empty = column.role == FEATURE or column.optional or (is_repeat and column.role != WEIGHT)
+            fault = Fault.NONE if may_be_empty else Fault.EMPTY
             for offset in range(column.size):
                 numbers[place + offset] = np.nan
         elif filled != column.size:
             fault = Fault.NUMBER_COUNT
         elif column.role == CLASS:
             fault = Fault.NONE if (numbers[place] == 0) | (abs(numbers[place]) == 1) else Fault.LABEL
-            numbers[place] = numbers[place] == 1
+        elif column.role == GRADE:
+            fault = Fault.NONE if numbers[place] >= 0 or numbers[place] == -1 else Fault.GRADE
         elif column.role == WEIGHT and numbers[place] < 0:
             fault = Fault.NEGATIVE_WEIGHT
         if fault != Fault.NONE and first_fault == Fault.NONE:
             first_fault, at_fault = fault, index
     return first_fault, at_fault
+
+
+@inlined
+def _is_repeat(columns: np.ndarray, base: int, output: _RowBuffers) -> bool:
+    """Whether a late label is 1. The labels are the first columns."""
+    for index in range(len(columns)):
+        column = columns[index]
+        if column.role == FEATURE:
+            break
+        if column.is_late and output.filled[index] == 1 and output.numbers[base + column.place] == 1:
+            return True
+    return False
 
 
 @inlined

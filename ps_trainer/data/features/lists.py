@@ -48,7 +48,8 @@ def _split(
                 if is_nan(text, start, stop, TEXT):  # pandas' word for a missing list
                     count = add_cell(items, count, cell.column, start, stop, NUMERIC)
                     continue
-            count = add_cell(items, count, cell.column, start, stop, cell.kind)
+            item, count = items[count], count + 1  # even an empty cell, which may be a gap in a typed list
+            item.start, item.stop, item.column, item.kind = start, stop, cell.column, cell.kind
         first, row.cells_stop = int64(row.cells_stop), count
     return count
 
@@ -70,6 +71,8 @@ def _add_items(
             at, end = _unquote(text, at, stop)
             if at > stop:
                 return count, Fault.OPEN_LIST
+            if end == start:  # a blank cell keeps the place of an empty text
+                text[start], end = ord(" "), start + 1
         if not _IS_QUOTE[value] or byte(text, at) == COLON:  # after a quoted name, a colon brings its weight
             at, end = _move_bare(text, at, stop, end, by_spaces)
         special = -1 if _IS_QUOTE[value] else which_word(text, start, end, _NO_ITEMS)

@@ -12,12 +12,15 @@ from ps_trainer.data.cells.intrinsics import PADDING, int64, padded
 from ps_trainer.data.features.breakdown import BreakdownReader, only_first_fields
 from ps_trainer.data.features.columns import Columns
 from ps_trainer.data.features.convert import Values, convert
-from ps_trainer.data.rows import BATCH_IDS, Rows
+from ps_trainer.data.rows import BATCH_IDS, NO_VALUE, Rows
 from ps_trainer.errors import UserError
 from ps_trainer.kernels import kernel
 from ps_trainer.spec import SparseSpec
 
 _MOST_CROSSED = 8 * BATCH_IDS  # the most crossed ids in a block that cannot be read in pieces
+# For each column of ids: the id to leave out, if it has one, and the id that a gap in a sequence gets.
+_LIST_RULE = np.dtype([("is_padded", "u8"), ("padding", "u8"), ("gap", "u8")])
+_GAP = np.uint64(NO_VALUE)
 _DOUBTS = {
     spellings.BOOLEAN: ("booleans, and True, true and 1 are three ids", "`type: boolean`"),
     spellings.EXPONENT: (
@@ -65,6 +68,7 @@ class Features:
         self._warned: set[tuple[int, int]] = set()
         self._ids_are_features = is_plain and self._sources == list(range(len(parts)))
         self._breakdown = BreakdownReader(columns) if columns.breakdown else None
+        self._list_rules = self._rules_of_lists(parts)
 
     def read_in_pieces(self, block: Block) -> Iterator[tuple[Block, Rows]]:
         """Reads a block in as many pieces as its crosses need to fit in memory."""
@@ -80,9 +84,16 @@ class Features:
         yield from self.read_in_pieces(block.slice(middle, len(block.rows)))
 
     def read(self, block: Block, most_ids: int = _MOST_CROSSED) -> Rows:
-        """Returns the block's good rows, and sets the fault of each of its other rows."""
+        """Returns the block's good rows, and sets the fault of each of its other rows.
+
+        The labels are as the file has them, until a `LabelReader` finishes them.
+        """
         columns = self._columns
         values = convert(block, columns)
+        if self._list_rules is not None:
+            count = _tidy_lists(values.ids, values.id_weights, values.offsets, self._list_rules)
+            id_weights = None if values.id_weights is None else values.id_weights[:count]
+            values = values._replace(ids=values.ids[:count], id_weights=id_weights)
         numbers, breakdown = values.numbers, self._breakdown.read(block, values) if self._breakdown else None
         if values.spellings.any():
             self._warn_of_spellings(values.spellings)
@@ -97,7 +108,8 @@ class Features:
         if columns.labels:
             labels = numbers[:, : len(columns.labels)].copy()
         else:
-            labels = np.full((len(numbers), len(columns.data.label_names)), np.nan, np.float32)
+            shape = len(numbers), len(columns.data.labels)
+            labels = np.full(shape, 1 if columns.implies_label else np.nan, np.float32)
         weights = numbers[:, columns[columns.weight]["place"]].copy() if columns.weight else None
         dense, empty = self._read_dense(numbers)
         rows = Rows(labels, dense, values.ids, values.offsets, values.id_weights, weights)
@@ -118,6 +130,24 @@ class Features:
                     self._columns.names[column],
                     *_DOUBTS[found[column]],
                 )
+
+    def _rules_of_lists(self, parts: list[SparseSpec]) -> np.ndarray | None:
+        """None if no column has padding or keeps gaps."""
+        rules = np.zeros(len(self._columns.id_names), _LIST_RULE)
+        rules["gap"] = NO_VALUE
+        for part in (part for part in parts if not part.buckets):
+            column = self._columns[part.column_name]
+            rule = rules[column["field"]]
+            if part.missing and column["keeps_gaps"]:
+                rule["gap"] = self._missing_id(part)
+            if part.padding:
+                padding = id_of(part.padding, int(column["type"]))
+                if rule["is_padded"] and rule["padding"] != padding:
+                    raise UserError(
+                        f'data: column "{part.column_name}" is given two values of padding; pick one'
+                    )
+                rule["is_padded"], rule["padding"] = True, padding
+        return rules if rules["is_padded"].any() or self._columns.table["keeps_gaps"].any() else None
 
     def _missing_id(self, part: SparseSpec) -> int:
         type_ = UNTYPED if part.buckets else int(self._columns[part.column_name]["type"])
@@ -186,6 +216,26 @@ def id_of(text: str, type_: int = UNTYPED) -> int:
 def _id_of(text: np.ndarray, start: int, stop: int, type_: int) -> tuple[int, Fault]:
     value, _, fault = read_typed_id(text, start, stop, int64(TEXT), type_)
     return value, fault
+
+
+@kernel
+def _tidy_lists(ids: np.ndarray, weights: np.ndarray | None, offsets: np.ndarray, rules: np.ndarray) -> int:
+    """Removes padding and gives gaps their id, in place. Returns the number of ids that are left."""
+    count = start = field = 0
+    for cell in range(len(offsets) - 1):
+        rule, first, stop, is_gap = rules[field], count, offsets[cell + 1], False
+        for at in range(start, stop):
+            if not (rule.is_padded and ids[at] == rule.padding):
+                is_gap = ids[at] == _GAP
+                ids[count] = rule.gap if is_gap else ids[at]
+                if weights is not None:
+                    weights[count] = weights[at]
+                count += 1
+        if is_gap and count == first + 1:  # text cannot tell a list of one missing item from a missing list
+            count = first
+        offsets[cell + 1], start = count, stop
+        field = field + 1 if field + 1 < len(rules) else 0
+    return count
 
 
 @kernel

@@ -92,10 +92,12 @@ def _to_array(values: Any, name: str, place: str) -> pa.Array:
 
 
 def _texts(value: Any) -> list[bytes]:
+    """A missing value is an empty text, which keeps its place in a list."""
     if isinstance(value, list | tuple | np.ndarray):
-        return [text for item in value if item is not None for text in _texts(item)]
-    if isinstance(value, float | np.floating) and value != value:
-        return []
+        return [text for item in value for text in _texts(item)]
+    is_nan = isinstance(value, float | np.floating) and value != value
+    if value is None or is_nan or type(value).__name__ in ("NAType", "NaTType"):  # pandas may be absent
+        return [b""]
     if isinstance(value, float | np.floating) and value.is_integer():
         return [b"%.1f" % value]
     if isinstance(value, bool | np.bool_):
@@ -134,7 +136,7 @@ def _to_block(arrays: list[pa.Array], columns: Columns, place: str, first_row: i
     count = 0
     for (kind, as_ids), members in _alike(arrays, columns).items():
         try:
-            flat, starts = _flatten(pa.concat_arrays([arrays[index] for index in members]), not as_ids)
+            flat, starts = _flatten(pa.concat_arrays([arrays[index] for index in members]))
             values.append(_to_cells(flat, text, as_ids).view(np.uint8))
         except pa.ArrowException:
             raise UserError(
@@ -164,26 +166,30 @@ def _plain(array: pa.Array) -> pa.Array:
     return array.dictionary_decode() if isinstance(array, pa.DictionaryArray) else array
 
 
-def _flatten(array: pa.Array, as_numbers: bool = False) -> tuple[pa.Array, np.ndarray]:
-    """Returns an array's values that are not null, and the offset at which each row's values start.
+def _flatten(array: pa.Array) -> tuple[pa.Array, np.ndarray]:
+    """Returns an array's values, and the offset at which each row's values start.
 
-    In a list of numbers, a null becomes NaN instead, so that it keeps its place.
+    A row that is null has no values, but a null within a list is one.
     """
     array, offsets = _plain(array), np.arange(len(array) + 1)
+    if array.null_count and not is_list(array):
+        return array.drop_null(), running_total(array.is_valid().to_numpy(zero_copy_only=False))
     while is_list(array):
         offsets = running_total(pc.list_value_length(array).fill_null(0).to_numpy())[offsets]
         array = _plain(array.flatten())
-        if as_numbers and array.null_count and isinstance(array, pa.NumericArray):
-            array = array.cast(pa.float64(), safe=False).fill_null(np.nan)
-    if array.null_count:
-        offsets = running_total(array.is_valid().to_numpy(zero_copy_only=False))[offsets]
-        array = array.drop_null()
     return array, offsets
 
 
 def _to_cells(array: pa.Array, text: _BlockText, as_ids: bool) -> np.ndarray:
     if not len(array):
         return np.empty(0, CELL)
+    if array.null_count and not as_ids and isinstance(array, pa.NumericArray):
+        array = array.cast(pa.float64(), safe=False).fill_null(np.nan)
+    if array.null_count:  # any other null becomes an empty text
+        cells = np.zeros(len(array), CELL)
+        cells["start"] = cells["stop"] = PADDING
+        cells[array.is_valid().to_numpy(zero_copy_only=False)] = _to_cells(array.drop_null(), text, as_ids)
+        return cells
     if pa.types.is_signed_integer(array.type):
         return text.add_numbers(array.to_numpy().astype(np.int64, copy=False), SIGNED)
     if pa.types.is_unsigned_integer(array.type):
@@ -218,7 +224,8 @@ def as_lists_of_text(array: pa.Array) -> list[list[str]]:
     """Lists each row's values as text. In a column of a type that cannot be read, every list is empty."""
     try:
         flat, offsets = _flatten(array)
-        texts = [text.decode(errors="replace") for text in as_text(flat).cast(pa.binary()).to_pylist()]
+        contents = as_text(flat).cast(pa.binary()).to_pylist()
+        texts = [(text or b"").decode(errors="replace") for text in contents]
     except pa.ArrowException:
         return [[] for _ in array]
     return [texts[start:stop] for start, stop in pairwise(offsets)]

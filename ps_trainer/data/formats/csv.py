@@ -52,9 +52,12 @@ class _CsvDialect(NamedTuple):
 
 
 def likeness(line: str, wanted: Collection[str]) -> float:
-    """Only a header line with wanted names gets a score, which is higher than that of any other format."""
+    """A header with wanted names beats every other format, and any other delimited line loses to them.
+
+    Such lines add up, so that rows outweigh a header such as `user:token`, which looks like slot text.
+    """
     cells = _BETWEEN_NAMES.split(line.strip('"')) if not line.startswith("{") else ()
-    return 1e6 if sum(cell in wanted for cell in cells) > 1 else 0
+    return 1e6 if sum(cell in wanted for cell in cells) > 1 else 0.4 * (len(cells) > 1)
 
 
 def names(source: Source) -> list[str]:
@@ -76,7 +79,7 @@ def parser(source: Source, columns: Columns) -> Parser:
         found,
         commas,
         np.where(is_kept, np.where(is_read, _SPACES, _ALL), _NOTHING).astype(np.int8),
-        loosely(columns.data.label_names[0]) in map(loosely, header.names),
+        columns.data.labels[0].implied or loosely(columns.data.label_names[0]) in map(loosely, header.names),
         name_table(first_fields),
         np.array([first_fields[name] for name in names], np.int64),
     )

@@ -109,13 +109,15 @@ def _value(text: np.ndarray, at: int, cells: np.ndarray, count: int, column: int
         start = stop = after = at
         if byte(text, at) == QUOTE:
             start, (stop, after) = at + 1, _string(text, at)
+            if depth and start == stop and after >= 0:  # a blank cell keeps the place of an empty text
+                text[at], start = SPACE, at
         elif byte(text, at) == _OPEN:
             if column != UNUSED:
                 return at, count, Fault.NESTED
             after = _skip_object(text, at)
         elif not depth or byte(text, at) != _CLOSE_LIST:
             stop, after = _literal(text, at, column != UNUSED)
-            if depth and stop < after:  # a null keeps its place in a list of numbers
+            if depth and stop < after:  # a null keeps its place in a list
                 count = add_cell(cells, count, column, start, put_nan(text, start), NUMERIC)
         if after < 0:
             return at, count, Fault.NOT_JSON

@@ -116,6 +116,8 @@ def _place(column: Column, sample: Sample, labels: np.ndarray, result: Guess) ->
         result.unused[name] = reason
     elif column.holds_times:
         result.sparse.append(feature | {"type": "time"})
+    elif not is_named(name, names.AMOUNT) and (padding := column.padding):
+        result.sparse.append(feature | {"padding": padding})
     elif len(column.sizes) == 1 and _are_amounts(column, labels, is_tabular):
         result.dense.append(feature | ({"size": max(column.sizes)} if column.sizes != {1} else {}))
     elif column.has_lost_digits(sample.exact_up_to.get(name)):

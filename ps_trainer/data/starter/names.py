@@ -38,6 +38,7 @@ AMOUNT = re.compile(
 
 
 def is_named(name: str, pattern: re.Pattern[str]) -> bool:
-    """`userID`, `User ID` and `user-id` are all matched as `user_id`."""
+    """`userID`, `User ID` and `user-id` are all matched as `user_id`, as is RecBole's `user_id:token`."""
+    name = re.sub(r":(token|float)(_seq)?$", "", name)
     words = re.findall(r"[^\W_]+", re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name[:200]))
     return bool(pattern.fullmatch("_".join(words).lower()))

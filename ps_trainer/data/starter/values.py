@@ -18,6 +18,7 @@ NANS = {"nan", "NaN", "NAN", "-nan"}
 _MISSING = NANS | {"NA", "N/A", "n/a", "#N/A", "<NA>", "NaT", "NULL", "null", "None", "\\N", "?"}
 _MISSING |= {"inf", "-inf", "Inf", "-Inf", "Infinity", "-Infinity"}  # as a division by zero leaves them
 _TRUTHS = {"false": 0.0, "true": 1.0, "no": 0.0, "yes": 1.0}
+_PADDING = re.compile(r"(0|-1)(\.0+)?|[<\[_]*pad(ding)?[>\]_]*", re.IGNORECASE)
 _SEPARATORS = ("::", "|", "^", "\x02", ";", ",", " ")
 _WEIGHT = re.compile(r"([:=]) ?(-?\d*\.?\d+(?:[eE][-+]?\d+)?)$")
 _EXPONENT = re.compile(r"-?(\d)(?:\.(\d+?)0*[eE]\+?|[eE]\+)0*(\d{1,2})")
@@ -51,6 +52,21 @@ class Column:
     @property
     def holds_classes(self) -> bool:
         return mostly(number in (0, 1, -1) for number in self.one_number_each())
+
+    @property
+    def padding(self) -> str | None:
+        """The id that fills lists up: it stands in runs at one end of them, and hardly anywhere else."""
+        if self.sizes == {1} or not all(number.is_integer() for number in self.numbers):
+            return None
+        for word in sorted(filter(_PADDING.fullmatch, set(self.values))):
+            lists = [(cell, cell.count(word)) for cell in self.cells if word in cell]
+            counts = [count for cell, count in lists if count < len(cell)]
+            if len(counts) < 0.1 * len(self.cells) or max(counts) < 2:
+                continue
+            ends = [cell[-count:] for cell, count in lists], [cell[:count] for cell, count in lists]
+            if any(mostly(set(run) == {word} for run in runs) for runs in ends):
+                return word
+        return None
 
     def one_number_each(self) -> np.ndarray:
         """Returns each row's number or boolean as a float, and NaN for a row without exactly one."""

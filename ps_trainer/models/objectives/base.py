@@ -13,7 +13,9 @@ import numpy as np
 from torch import Tensor
 
 from ps_trainer.config import Config
+from ps_trainer.config.labels import LABEL_REQUIRED
 from ps_trainer.data.rows import Rows
+from ps_trainer.errors import UserError
 from ps_trainer.models.contract import Batch, Schema
 from ps_trainer.models.scores import to_logits
 from ps_trainer.spec import ModelSpec
@@ -49,9 +51,11 @@ class Objective(ABC):
         self.schema = Schema.of(config.spec)
         self._label_weights = np.array([label.weight for label in config.spec.data.labels], np.float32)
 
-    @staticmethod  # noqa: B027
+    @staticmethod
     def check(spec: ModelSpec) -> None:
         """Raises a UserError if this objective cannot train the spec's labels."""
+        if spec.data.labels[0].implied:
+            raise UserError(LABEL_REQUIRED)
 
     def run(self, model: Any, batch: Batch) -> Tensor:
         """Calls the model. In half precision, only this method runs under autocast."""

@@ -25,7 +25,8 @@ FRAME = pd.DataFrame(
 
 
 def settings(**more):
-    return DataSettings(**{"path": "%Y%m%d%H", "label": "click", "sparse": ["user"]} | more).to_dataset()
+    keys = {"path": "%Y%m%d%H", "label": "click", "sparse": ["user"], "shuffle": False}
+    return DataSettings(**keys | more).to_dataset()
 
 
 def read(path, data):

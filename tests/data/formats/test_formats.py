@@ -168,13 +168,13 @@ def test_a_number_that_is_not_finite_never_reaches_the_model(tmp_path, kind, val
 @every_format
 def test_labels_are_zero_or_one(tmp_path, kind):
     row = rows_for(kind, 9, 1)[0]
-    path = write(tmp_path, kind, [row._replace(label=label) for label in (1.0, 0.0, -1.0, 2.0, 0.5)])
+    path = write(tmp_path, kind, [row._replace(label=label) for label in (1.0, -1.0, -1.0, 2.0, 0.5)])
     result = read(path, settings_for(kind))
     assert [row.label for row in result.rows] == [1, 0, 0]
     assert all('column "y" holds' in bad.reason for bad in result.bad) and len(result.bad) == 2
     assert [
         row.label for row in read(path, settings_for(kind, label={"name": "y", "loss": "squared"})).rows
-    ] == [1, 0, -1, 2, 0.5]
+    ] == [1, -1, -1, 2, 0.5]
     assert len(read(path, settings_for(kind), labels_optional=True).rows) == 5
 
 

@@ -158,3 +158,29 @@ def test_a_hive_folder_is_a_feature_unless_it_is_the_time(tmp_path, start):
     data, _ = start(tmp_path / "logs")
     assert [feature.name for feature in data.sparse] == ["user", "country"]
     assert data.path == tuple(f"{tmp_path}/logs/country={name}/dt=%Y-%m-%d" for name in ("de", "fr"))
+
+
+def padded(filler, *, left=False):
+    def make(*_):
+        items = [draws.randint(1, 50) for _ in range(draws.randint(1, 6))]
+        filling = [filler] * (6 - len(items))
+        return filling + items if left else items + filling
+
+    return make
+
+
+def test_the_id_that_fills_lists_up_is_their_padding(tmp_path, start):
+    def anywhere(*_):
+        return [draws.randrange(3) for _ in range(draws.randint(2, 6))]
+
+    log(right=padded(0), left=padded(-1, left=True), codes=anywhere).to_parquet(tmp_path / "rows")
+    paddings = {each.name: each.padding for each in start(tmp_path / "rows")[0].sparse}
+    assert paddings == {"user": None, "right": "0", "left": "-1", "codes": None}
+
+
+def test_a_header_with_types_is_not_slot_text(tmp_path, start):
+    frame = log(item_id=below(50), price=lambda *_: draws.random(), timestamp=lambda row, _: 1e9 + row)
+    frame.columns = ["label:float", "user:token", "item_id:token", "price:float", "timestamp:float"]
+    frame.to_csv(tmp_path / "rows", sep="\t", index=False)
+    data, _ = start(tmp_path / "rows", "label:float")
+    assert [each.name for each in (*data.sparse, *data.dense)] == [*frame.columns[1:4]]

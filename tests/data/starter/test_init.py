@@ -43,7 +43,7 @@ def test_columns_are_sorted_into_label_numbers_and_ids(tmp_path):
 @pytest.mark.parametrize("kind", WRITERS)
 def test_every_format_gets_a_config_that_reads_all_rows(tmp_path, kind):
     (path := tmp_path / "part").write_bytes(WRITERS[kind](rows_for(kind, 1, 100)))
-    data = start(tmp_path, path).dataset
+    data = start(tmp_path, path).dataset.replace(shuffle=False)
     assert data.format in (kind, "auto")
     assert [row.label for row in read(path, data).rows] == [row.label for row in rows_for(kind, 1, 100)]
 
