@@ -83,7 +83,7 @@ class Reader:
         Of a text file that can be cut, no more than `size` bytes are read.
         """
         for block in self._blocks(split, size):
-            for _, rows in self._features.read_in_pieces(block):
+            for _, rows in self._quiet_features.read_in_pieces(block):
                 self._labels.finish(rows.labels, has_repeats=True)
                 yield rows
 
@@ -147,6 +147,10 @@ class Reader:
     def features_only(self) -> tuple[Columns, Features]:
         columns = Columns(self._data.replace(keep=()), labelled=False)
         return columns, Features(columns)
+
+    @cached_property
+    def _quiet_features(self) -> Features:
+        return Features(self._columns, warns=False)
 
     def _good_rows(
         self, blocks: Iterator[Block], place: str, left_out: batching.LeftOut, has_repeats: bool

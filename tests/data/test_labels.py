@@ -134,5 +134,6 @@ def test_a_loss_that_only_compares_rows_takes_grades(tmp_path, loss, labels):
 def test_without_a_label_every_row_is_positive_unless_the_file_has_one(tmp_path):
     rows = read_text(tmp_path, "user,item\nu1,3\nu2,4\n", sparse=["user", "item"], label=[]).joined
     assert_array_equal(rows.labels, np.ones((2, 1)))
-    with pytest.raises(UserError, match=r'has the column "Click", but without data\.label'):
-        read_text(tmp_path, "user,item,Click\nu1,3,0\n", sparse=["user", "item"], label=[])
+    for text in "user,item,Click\nu1,3,0\n", '{"user": 1, "item": 3, "Click": 0}\n':
+        with pytest.raises(UserError, match=r'has the column "Click", but without data\.label'):
+            read_text(tmp_path, text, sparse=["user", "item"], label=[])

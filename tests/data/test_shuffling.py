@@ -93,6 +93,16 @@ def test_files_that_are_alike_or_drift_keep_their_plain_splits(tmp_path, rates):
     assert [len(split.parts) for split in read_pass(tmp_path, defaults())[1]] == [1] * 4
 
 
+def test_planning_a_pass_repeats_no_warning_of_the_workers(tmp_path, caplog):
+    for name in "a.csv", "b.csv":
+        write(tmp_path / name, [0, 1], ["True", "False"])
+    data = defaults()
+    splits = training_splits(list_files(str(tmp_path), data), data, seed=1)
+    assert not caplog.records
+    read_splits(Reader(data, batch_size=9), splits)
+    assert len(caplog.records) == 1
+
+
 def test_the_order_follows_the_seed_and_the_rows_and_not_the_format(tmp_path, monkeypatch):
     monkeypatch.setattr(shuffling, "WINDOW_BYTES", 30_000)
     path, data = write_numbered(tmp_path / "part", 5000), defaults(keep="a", slices="a")

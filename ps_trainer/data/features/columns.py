@@ -123,12 +123,7 @@ class Columns:
 
     def find(self, header: Sequence[str], place: str) -> np.ndarray:
         """Maps each name of a header to its column, or to UNUSED. Spaces and letter case may differ."""
-        for name in header if self.implies_label else ():
-            if loosely(name) in _USUAL_LABELS and loosely(name) not in map(loosely, self.names):
-                raise UserError(
-                    f'{place}: has the column "{name}", but without data.label every row is a positive; '
-                    "name it in data.label, or in data.keep if it is no label"
-                )
+        self.refuse_forgotten_label(header, place)
         found = np.array([self.index.get(name, UNUSED) for name in header], np.int64)
         if len(set(header)) == len(header) and np.count_nonzero(found != UNUSED) == len(self.names):
             return found
@@ -147,6 +142,14 @@ class Columns:
                 raise UserError(f'{place}: there is no column "{name}"; {suggest(name, header)}')
             found[matches[0]] = column
         return found
+
+    def refuse_forgotten_label(self, header: Sequence[str], place: str) -> None:
+        for name in header if self.implies_label else ():
+            if loosely(name) in _USUAL_LABELS and loosely(name) not in map(loosely, self.names):
+                raise UserError(
+                    f'{place}: has the column "{name}", but without data.label every row is a positive; '
+                    "name it in data.label, or in data.keep if it is no label"
+                )
 
     def header_of(self, names: Sequence[str], width: int) -> tuple[str, ...]:
         """Names the fields of a file without a header. A file to score may lack the labels and the weight."""

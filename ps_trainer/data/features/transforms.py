@@ -45,8 +45,8 @@ class TooManyIdsError(UserError):
 class Features:
     """Turns blocks of cells into `Rows`."""
 
-    def __init__(self, columns: Columns) -> None:
-        self._columns, data = columns, columns.data
+    def __init__(self, columns: Columns, *, warns: bool = True) -> None:
+        self._columns, data, self._warns = columns, columns.data, warns
         sizes = [feature.size for feature in data.dense]
         places = [columns[feature.column_name]["place"] + np.arange(feature.size) for feature in data.dense]
         self._dense = np.concatenate(places or [np.empty(0, np.intp)])
@@ -95,7 +95,7 @@ class Features:
             id_weights = None if values.id_weights is None else values.id_weights[:count]
             values = values._replace(ids=values.ids[:count], id_weights=id_weights)
         numbers, breakdown = values.numbers, self._breakdown.read(block, values) if self._breakdown else None
-        if values.spellings.any():
+        if self._warns and values.spellings.any():
             self._warn_of_spellings(values.spellings)
         if not self._ids_are_features:
             values, too_many = self._combine(values, most_ids)

@@ -91,6 +91,7 @@ def column_named(text: np.ndarray, start: int, stop: int, table: np.ndarray) -> 
 
 def name_table_as_spelt(source: Source, columns: Columns, present: list[str]) -> np.ndarray:
     """Builds a name table that also has the spellings of the names that are `present` in the first rows."""
+    columns.refuse_forgotten_label(present, source.name)
     by_spelling = {loosely(name): columns.index[name] for name in sorted(columns.index.keys() - present)}
     others = {name: by_spelling[loosely(name)] for name in present if loosely(name) in by_spelling}
     if present and not others and not columns.index.keys() & present:
