@@ -59,12 +59,19 @@ class HoldoutFiles:
 
 
 def note_result(settings: HoldoutSettings, state: TrainerState, metrics: dict[str, Any]) -> bool:
-    """Whether this is the best so far. A pass on which the metric is undefined does not count."""
-    value, best = metrics[settings.metric], (state.best_holdout or {}).get(settings.metric)
+    """Whether this is the best so far. A pass on which the metric is undefined does not count.
+
+    Scores that give only an order have no log loss or RMSE, so recall or NDCG takes their place.
+    """
+    others = () if settings.metric == "auc" else ("recall_at_10", "ndcg")
+    key = next(
+        (each for each in (settings.metric, *others) if metrics.get(each) is not None), settings.metric
+    )
+    value, best = metrics[key], (state.best_holdout or {}).get(key)
     if value is None:
         return False
-    if best is None or (value > best if settings.metric == "auc" else value < best):
-        state.best_holdout, state.passes_since_best = {settings.metric: value}, 0
+    if best is None or (value < best if key in ("logloss", "rmse") else value > best):
+        state.best_holdout, state.passes_since_best = {key: value}, 0
         return True
     state.passes_since_best += 1
     return False

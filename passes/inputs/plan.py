@@ -11,6 +11,7 @@ from ps_trainer.clock import Pass
 from ps_trainer.config import Config
 from ps_trainer.data.files import DataFile, list_files
 from ps_trainer.data.planning import training_splits
+from ps_trainer.data.scatter import with_whole_groups
 from ps_trainer.data.splits import Split, cut_final, sample
 from ps_trainer.errors import UserError
 from ps_trainer.store.record import checksum
@@ -62,6 +63,8 @@ def plan_pass(config: Config, pass_: Pass, arrival: Arrival) -> Plan:
             paths |= set(arrival.sources.values()).difference(awaited)
         files = [file for file in arrival.files if arrival.sources[file.path] in paths]
         splits = training_splits(files, config.dataset, seed, config.passes.max_batches)
+        if config.ranks_within_groups:
+            splits = with_whole_groups(splits, files, config.dataset, config.passes.max_batches)
         counts = counted.isdisjoint(paths)
         phases.append(PhasePlan(name, splits, counts, sample(files, config.dataset, seed) if counts else []))
         counted |= paths

@@ -1,18 +1,65 @@
-"""Keeps the adjacent rows of one `data.group` together, for the losses that compare them.
+"""Keeps the rows of one `data.group` together, for the losses that compare them.
 
-Such rows are a *run*. A row whose cell is empty is a run by itself.
+Adjacent rows of one group are a *run*. A row whose cell is empty is a run by itself. Where a group has
+several runs, a split is a *lot*: it reads whole files, and gathers its share of their groups in memory.
 """
 
 from collections.abc import Callable, Iterable, Iterator
 
 import numpy as np
 
-from ps_trainer.data.batching import most_ids, regroup
-from ps_trainer.data.rows import Rows
-from ps_trainer.data.splits import Split
+from ps_trainer import progress
+from ps_trainer.data.batching import LeftOut, most_ids, regroup
+from ps_trainer.data.rows import NO_VALUE, Rows
+from ps_trainer.data.splits import Lot, Split
+from ps_trainer.errors import UserError
+from ps_trainer.storage import redact
 
 MOST_RUN_ROWS = 4096
 _FIRST_LOOK_BYTES = 1 << 15
+LOT_BYTES = 128 << 20  # what a lot's rows are planned to take in memory
+_MOST_EXCESS = 4  # the factor by which they may exceed that
+
+
+def groups_of(rows: Rows) -> np.ndarray:
+    assert rows.breakdown and rows.breakdown.groups is not None
+    return rows.breakdown.groups
+
+
+def spread(groups: np.ndarray) -> np.ndarray:
+    """A one-to-one hash whose high bits are uniform."""
+    return groups * np.uint64(0x9E3779B97F4A7C15)
+
+
+def gathered(lot: Lot, read: Callable[[Split, LeftOut], Iterator[Rows]], left_out: LeftOut) -> Iterator[Rows]:
+    """A lot's rows, with each group as one run, in the order in which the groups first occur."""
+    held, size, seen = [], 0, 0
+    for file in lot.files:
+        # Every lot meets every bad row, and the first counts them.
+        for rows in read(Split.whole(file), LeftOut() if lot.number else left_out):
+            with progress.working():
+                keys = spread(_keys(rows, seen)) >> np.uint64(32)
+                held.append(rows.take(np.flatnonzero(keys * np.uint64(lot.lots) >> 32 == lot.number)))
+                size, seen = size + held[-1].nbytes, seen + len(rows)
+            if size > _MOST_EXCESS * LOT_BYTES:
+                raise UserError(
+                    f"data.group: in {redact(file.path)}, the rows of a group are scattered, and some groups "
+                    "are too large to gather for the ranking loss. Sort the rows by that column"
+                )
+    if held:
+        rows = Rows.concat(held)
+        held.clear()
+        _, firsts, inverse = np.unique(groups_of(rows), return_index=True, return_inverse=True)
+        places = np.where(groups_of(rows) == NO_VALUE, np.arange(len(rows)), firsts[inverse])
+        order = np.argsort(places, kind="stable")
+        for start in range(0, len(rows), MOST_RUN_ROWS):
+            yield rows.take(order[start : start + MOST_RUN_ROWS])
+
+
+def _keys(rows: Rows, first: int) -> np.ndarray:
+    """Each row's group, or its own number if it is in none."""
+    numbers = np.arange(first, first + len(rows), dtype=np.uint64)
+    return np.where(groups_of(rows) == NO_VALUE, numbers, groups_of(rows))
 
 
 def regroup_runs(pieces: Iterable[Rows], size: int) -> Iterator[Rows]:

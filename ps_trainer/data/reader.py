@@ -18,7 +18,7 @@ from ps_trainer.data.features.labels import LabelReader
 from ps_trainer.data.features.transforms import Features
 from ps_trainer.data.files import any_local_file
 from ps_trainer.data.formats.lines import Parser
-from ps_trainer.data.grouping import regroup_runs, whole_runs
+from ps_trainer.data.grouping import gathered, regroup_runs, whole_runs
 from ps_trainer.data.rows import BadRow, Rows, SplitBatch
 from ps_trainer.data.shuffling import shuffle
 from ps_trainer.data.sources.custom import find_reader, read_with_function
@@ -114,6 +114,8 @@ class Reader:
         def read(piece: Split, counted: batching.LeftOut) -> Iterator[Rows]:
             return self._good_rows(self._blocks(piece), redact(piece.path), counted, not piece.is_final)
 
+        if part.lot:
+            return gathered(part.lot, read, left_out)
         if not self._keeps_groups:
             return read(part, left_out)
         # A bad row beyond the part's end is counted by the part that it lies in.

@@ -18,6 +18,14 @@ _SAMPLE_BYTES, _SAMPLE_SHARE = 4 << 20, 0.04
 _SAMPLE_PIECES, _LEAST_SAMPLE_PIECES = 64, 16
 
 
+class Lot(NamedTuple):
+    """One of `lots` shares of the groups in some files. A group's hash decides which it belongs to."""
+
+    files: tuple[DataFile, ...]
+    number: int
+    lots: int
+
+
 class Split(NamedTuple):
     """The rows, or in Parquet the row groups, that belong to the bytes [start, stop) of a file."""
 
@@ -30,13 +38,20 @@ class Split(NamedTuple):
     mixed_with: tuple["Split", ...] = ()  # under `data.shuffle`: more parts, whose rows belong to it too
     share: float = 1.0  # of its rows, that a sample takes
     is_final: bool = False  # its labels are final, so no row repeats another for a late label
+    lot: Lot | None = None  # where groups are scattered: the split's rows, in place of those of its bytes
 
     @property
     def parts(self) -> tuple["Split", ...]:
         return self._replace(mixed_with=()), *self.mixed_with
 
+    @staticmethod
+    def whole(file: DataFile) -> "Split":
+        return Split(file.path, 0, file.size, file.size, file.modified)
+
     @property
     def size(self) -> int:
+        if self.lot:
+            return -(-sum(file.size for file in self.lot.files) // self.lot.lots)
         return self.stop - self.start + sum(part.size for part in self.mixed_with)
 
     @property
@@ -61,7 +76,7 @@ def cut(
         splits = _mix(files, data, target, parts, seed)
     else:
         splits = [split for file in files for split in _cut_file(file, data, target)]
-    return splits if max_batches is None else _share_out(splits, max_batches)
+    return splits if max_batches is None else with_cap(splits, max_batches)
 
 
 def cut_final(files: Iterable[DataFile], data: Dataset) -> list[Split]:
@@ -140,7 +155,7 @@ def _boundaries(file: DataFile, data: Dataset, target: float) -> list[int]:
         return [*boundaries, file.size]
 
 
-def _share_out(splits: list[Split], batches: int) -> list[Split]:
+def with_cap(splits: list[Split], batches: int) -> list[Split]:
     """Divides a cap on batches among splits by their size. The shares add up to exactly `batches`."""
     ends = [0, *accumulate(split.size for split in splits)]
     shares = [-(-batches * end // max(ends[-1], 1)) for end in ends]

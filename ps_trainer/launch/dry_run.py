@@ -60,7 +60,7 @@ def dry_run(config: Config) -> Iterator[Line]:
     passes = _passes_with_data(config, resume.next_minute(record))
     plan = next(passes)
     pass_, splits = plan.pass_, plan.splits
-    files = len({part.path for split in splits for part in split.parts})
+    files = len({part.path for split in splits for part in (split.lot.files if split.lot else split.parts)})
     size = sum(split.size for split in splits)
     yield "Data", f"pass {pass_} has {plural(files, 'file')}, {size / 1e6:,.1f} MB"
     is_new = not (record.provisional or record.checkpoint or config.warm_start)

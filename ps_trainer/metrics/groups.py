@@ -10,14 +10,14 @@ from ps_trainer.kernels import allocating_kernel
 
 MOST_ROWS = 2_000_000
 
-# The sums over groups. WITH_BOTH counts groups that have both classes, and RELEVANT those with a positive.
+# The sums over groups. WITH_BOTH counts groups whose labels differ, and RELEVANT those with a positive.
 GROUPS, WITH_BOTH, AUC, WEIGHT, WEIGHTED_AUC, RELEVANT, NDCG, RECIPROCAL_RANK = range(GROUP_SUMS := 8)
 
 
 class GroupedRows(NamedTuple):
     hashes: np.ndarray  # uint64: of each row's group
     labels: np.ndarray  # float32 [rows, labels]
-    scores: np.ndarray  # float32 [rows, labels]
+    scores: np.ndarray  # [rows, labels]
     weights: np.ndarray  # float32
     slices: np.ndarray  # uint16 [rows, columns of `data.slices`]: the number of the row's value
 
@@ -79,7 +79,8 @@ def sum_groups(rows: GroupedRows, values: list[int]) -> list[np.ndarray]:
     numbers = np.unique(rows.hashes, return_inverse=True)[1]
     for label in range(labels):
         truth, scores = rows.labels[:, label], rows.scores[:, label]
-        order = np.argsort(numbers << 32 | _falling(scores))
+        scores = scores.astype(np.float64)
+        order = np.argsort(numbers << 32 | np.unique(-scores, return_inverse=True)[1])
         order = order[~np.isnan(truth[order])]
         for into, slices in zip(sums, (np.zeros(len(scores), np.uint16), *rows.slices.T), strict=True):
             own = order[np.argsort(slices[order], kind="stable")]
@@ -101,12 +102,6 @@ def summarize_groups(sums: np.ndarray, regression: bool) -> dict[str, Any]:
         "ndcg": mean(NDCG, RELEVANT, needs_classes=False),
         "mrr": mean(RECIPROCAL_RANK, RELEVANT),
     }
-
-
-def _falling(scores: np.ndarray) -> np.ndarray:
-    """Maps scores to 32-bit keys in descending order, so that one sort can order by group and by score."""
-    bits = (scores + np.float32(0)).view(np.uint32)  # the sum turns -0 into 0
-    return np.where(scores < 0, bits, 0x7FFFFFFF - bits).astype(np.int64)
 
 
 @allocating_kernel
@@ -131,44 +126,72 @@ def _rank(
 
 @allocating_kernel
 def _add_group(labels: np.ndarray, scores: np.ndarray, weights: np.ndarray, sums: np.ndarray) -> None:
-    """Adds one group's metrics to the sums. Tied scores get the mean over all their possible orders."""
-    positives = negatives = area = gain = reciprocal_rank = 0.0
-    start = relevant = 0
+    """Adds one group's metrics to the sums. Tied scores get the mean over all their possible orders.
+
+    With grades, AUC is over the pairs whose grades differ, and MRR is of the group's highest grade.
+    """
+    grades = np.sort(labels)
+    gain = reciprocal_rank = 0.0
+    start = 0
     while start < len(labels):
-        stop, hits, positive, negative, tied_gain, discounts = start, 0, 0.0, 0.0, 0.0, 0.0
+        stop, hits, tied_gain, discounts = start, 0, 0.0, 0.0
         while stop == start or (stop < len(labels) and scores[stop] == scores[start]):
-            hits += labels[stop] > 0
-            positive += weights[stop] * np.float64(labels[stop])
-            negative += weights[stop] * (1 - np.float64(labels[stop]))
+            hits += labels[stop] == grades[-1]
             tied_gain += max(labels[stop], 0)
             discounts += 1 / math.log2(stop + 2)
             stop += 1
-        area += negative * (positives + positive / 2)
         gain += tied_gain * discounts / (stop - start)
-        if hits and not relevant:
+        if hits and not reciprocal_rank:
             none_yet = 1.0
             for rank in range(start, stop - hits + 1):
                 chance = hits / (stop - rank)
                 reciprocal_rank += none_yet * chance / (rank + 1)
                 none_yet *= 1 - chance
-        positives, negatives, relevant, start = (
-            positives + positive,
-            negatives + negative,
-            relevant + hits,
-            stop,
-        )
+        start = stop
 
     sums[GROUPS] += 1
-    if positives > 0 and negatives > 0:
-        auc, weight = area / (positives * negatives), positives + negatives
+    if grades[0] < grades[-1]:
+        auc, weight = _share_in_order(labels, scores, weights, grades), weights.astype(np.float64).sum()
         sums[WITH_BOTH] += 1
         sums[AUC] += auc
         sums[WEIGHT] += weight
         sums[WEIGHTED_AUC] += weight * auc
-    if relevant:
+    if grades[-1] > 0:
         best = 0.0
-        for rank, value in enumerate(np.sort(labels[labels > 0])[::-1]):
-            best += value / math.log2(rank + 2)
+        for rank, value in enumerate(grades[::-1]):
+            best += max(value, 0) / math.log2(rank + 2)
         sums[RELEVANT] += 1
         sums[NDCG] += gain / best
         sums[RECIPROCAL_RANK] += reciprocal_rank
+
+
+@allocating_kernel
+def _share_in_order(labels: np.ndarray, scores: np.ndarray, weights: np.ndarray, grades: np.ndarray) -> float:
+    """Of the pairs whose labels differ, the weighted share in which the higher one scores more.
+
+    Rows come by falling score. A Fenwick tree holds the weight of the rows so far by the rank of their
+    label among `grades`, the sorted labels, so a large group takes no quadratic time.
+    """
+    ranks = len(grades) - np.searchsorted(grades, labels)  # the highest label has the lowest
+    tree, by_rank = np.zeros(len(grades) + 1), np.zeros(len(grades) + 1)
+    area = pairs = total = 0.0
+    start = 0
+    for stop in range(1, len(labels) + 1):
+        if stop < len(labels) and scores[stop] == scores[start]:
+            continue
+        # Looking before and after the tied rows are added counts the pairs among them by half.
+        for is_added in (False, True):
+            for row in range(start, stop):
+                at = ranks[row] - 1
+                while at:
+                    area += weights[row] * tree[at] / 2
+                    at -= at & -at
+            for row in range(start, start if is_added else stop):
+                at = ranks[row]
+                pairs += weights[row] * (total - by_rank[at])
+                total, by_rank[at] = total + weights[row], by_rank[at] + weights[row]
+                while at < len(tree):
+                    tree[at] += weights[row]
+                    at += at & -at
+        start = stop
+    return min(area / pairs, 1.0) if pairs > 0 else 0.5

@@ -19,6 +19,7 @@ from ps_trainer.metrics.groups import (
 )
 from ps_trainer.metrics.recall import no_hits, summarize_recall
 from ps_trainer.metrics.slices import Slices
+from ps_trainer.metrics.summary import drop_probability_metrics
 from ps_trainer.metrics.tally import Counts, Tally
 from ps_trainer.spec import DataSpec
 
@@ -162,7 +163,8 @@ class Scorecard:
         if not self._pending:
             return
         *columns, breakdowns = zip(*self._pending, strict=True)
-        labels, scores, weights = (np.concatenate(parts, dtype=np.float32) for parts in columns)
+        labels, scores, weights = map(np.concatenate, columns)
+        labels, weights = labels.astype(np.float32, copy=False), weights.astype(np.float32, copy=False)
         groups, ids, names = Breakdown.concat(breakdowns)
         self._pending, self._pending_rows = [], 0
         numbers = np.empty(ids.shape, np.uint16)
@@ -193,6 +195,10 @@ class Scorecard:
             for own, total in [(metrics, sums[0]), *zip(labels, sums, strict=True)]:
                 usable = total if own["rmse"] is not None else np.zeros_like(total)  # a score may be NaN
                 own.update(summarize_groups(usable, regression=own["logloss"] is None))
+        by_label = metrics.get("labels", {}).values()
+        for own, label in [(metrics, self._data.labels[0]), *zip(by_label, self._data.labels, strict=False)]:
+            if label.is_graded or self.hits.any():
+                drop_probability_metrics(own)
         return metrics
 
 

@@ -16,6 +16,10 @@ _KEYS = (
     *("f1", "accuracy", "confusion", "mae", "rmse", "normalized_entropy", "calibration"),
     *("label_std", "score_std", "score_min", "score_max"),
 )
+_OF_PROBABILITIES = (
+    *("logloss", "predicted_rate", "precision", "recall", "specificity", "f1", "accuracy", "confusion"),
+    *("mae", "rmse", "normalized_entropy", "calibration"),
+)
 
 
 def summarize(sums: np.ndarray, extremes: np.ndarray, bins: np.ndarray, threshold: float) -> dict[str, Any]:
@@ -46,6 +50,11 @@ def summarize(sums: np.ndarray, extremes: np.ndarray, bins: np.ndarray, threshol
     return metrics
 
 
+def drop_probability_metrics(metrics: dict[str, Any]) -> None:
+    """For scores that give only an order, as those of two towers or of a ranking loss do."""
+    metrics.update(dict.fromkeys(_OF_PROBABILITIES))
+
+
 def _of_histogram(bins: np.ndarray, threshold: float) -> dict[str, Any]:
     """Computes the ranking and threshold metrics. All rows of a bin count as if they had its mean score."""
     filled = bins[np.flatnonzero(bins[:, kernels.NEGATIVE] + bins[:, kernels.POSITIVE])[::-1]]
@@ -56,7 +65,7 @@ def _of_histogram(bins: np.ndarray, threshold: float) -> dict[str, Any]:
     false_alarms, hits, _ = filled[flagged].sum(axis=0).tolist()
     rejections, misses, _ = filled[~flagged].sum(axis=0).tolist()
     negatives, positives = false_alarms + rejections, hits + misses
-    return {
+    metrics = {
         "auc": _ratio((negative * (positives_so_far - positive / 2)).sum(), positives * negatives),
         "pr_auc": _ratio((positive * positives_so_far / weight_so_far).sum(), positives),
         "precision": _ratio(hits, hits + false_alarms),
@@ -67,6 +76,8 @@ def _of_histogram(bins: np.ndarray, threshold: float) -> dict[str, Any]:
         "confusion": {"tp": hits, "fp": false_alarms, "fn": misses, "tn": rejections},
         "calibration": _calibration(filled, means),
     }
+    # Without negatives any scores are precise, and the other two only repeat the recall.
+    return metrics if negatives else metrics | dict.fromkeys(("pr_auc", "precision", "f1", "accuracy"))
 
 
 def _calibration(bins: np.ndarray, means: np.ndarray) -> list[dict[str, float]]:

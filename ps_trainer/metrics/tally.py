@@ -7,6 +7,7 @@ import numpy as np
 
 from ps_trainer.metrics import kernels
 from ps_trainer.metrics.summary import summarize
+from ps_trainer.sigmoid import logits_of
 
 
 class Counts(NamedTuple):
@@ -34,11 +35,21 @@ class Tally:
         """Labels and scores are [rows, labels]. A label below 1 counts as that share of a positive."""
         shape = (len(labels), len(self._labels))
         labels = np.ascontiguousarray(labels, np.float32).reshape(shape)
-        scores = np.ascontiguousarray(scores, np.float32).reshape(shape)
+        scores = np.ascontiguousarray(scores).reshape(shape)
+        logits = logits_of(scores)
+        scores = scores.astype(np.float64)
         weights = np.ones(len(labels), np.float32) if weights is None else weights
         weights = np.ascontiguousarray(weights, np.float32).reshape(len(labels))
         kernels.count(
-            labels, scores, weights, self._sums, self._range, self._bins, self._has_classes, self._known
+            labels,
+            scores,
+            logits,
+            weights,
+            self._sums,
+            self._range,
+            self._bins,
+            self._has_classes,
+            self._known,
         )
         self.rows += len(labels)
 

@@ -43,7 +43,8 @@ def build_model(
     if any(regressions := spec.data.regressions):
         scale_labels = objective.scales_labels if scale_labels is None else scale_labels
         label_scale.attach(model, [scale_labels and each for each in regressions])
-    label_prior.attach(model, [objective.has_prior and not each for each in regressions])
+    has_rate = [not (label.is_regression or label.is_graded) for label in spec.data.labels]
+    label_prior.attach(model, [objective.has_prior and each for each in has_rate])
     model.add_module(gates.NAME, gates.FeatureGates(schema))
     _check_state(model, name)
     return model.train()

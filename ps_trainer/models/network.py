@@ -19,7 +19,7 @@ from ps_trainer.models.contract import Batch, Schema
 from ps_trainer.models.dense import DenseState
 from ps_trainer.models.objectives import objective_of
 from ps_trainer.models.objectives.base import LossInputs, Retrieval
-from ps_trainer.models.scores import to_logits, to_scores
+from ps_trainer.models.scores import score_type, to_logits, to_scores
 from ps_trainer.models.step.autograd import Autograd, Inputs
 from ps_trainer.models.step.recording import Unrepeatable
 from ps_trainer.models.step.replay import Replay, is_replayable
@@ -35,7 +35,7 @@ _FP16_SCALES = (64.0, 1.0, 1 / 64, 1 / 4096)
 class Gradients(NamedTuple):
     """The gradients of the weighted sum of the rows' losses. The next batch may overwrite the arrays."""
 
-    scores: np.ndarray  # float32 [rows, labels]
+    scores: np.ndarray  # [rows, labels]
     dense: Tensor  # laid out as `DenseState.weights`, and on its device; zeros where not used
     used: np.ndarray  # bool [parameters]: which are trainable and took part
     embeddings: np.ndarray  # float32 [rows, width]
@@ -52,7 +52,7 @@ class StepOptions(NamedTuple):
 class Network:
     def __init__(self, config: Config, model: nn.Module, device: torch.device = CPU) -> None:
         self._settings, self._schema = config.train, Schema.of(config.spec)
-        self._regressions = config.spec.data.regressions
+        self._regressions, self._score_type = config.spec.data.regressions, score_type(config.spec)
         self.objective = objective_of(model)(config, model)
         self._device = device
         if device.type == "cuda":
@@ -74,11 +74,12 @@ class Network:
     def score(
         self, dense: np.ndarray, embeddings: np.ndarray, lengths: np.ndarray, stats: np.ndarray
     ) -> np.ndarray:
-        """The scores as serving computes them: float32 [rows, labels]."""
+        """The scores as serving computes them: [rows, labels]."""
         if not len(dense):
-            return np.empty((0, len(self._schema.labels)), np.float32)
+            return np.empty((0, len(self._schema.labels)), self._score_type)
         output = self._run(self._model, dense, embeddings, lengths, stats)
-        return to_scores(to_logits(output, len(dense), self._schema).numpy(force=True), self._regressions)
+        logits = to_logits(output, len(dense), self._schema).numpy(force=True)
+        return to_scores(logits, self._regressions, self._score_type)
 
     def retrieval(self, *arrays: np.ndarray) -> Retrieval | None:
         """The vectors of a retrieval model, as serving computes them. The arguments are those of `score`."""
@@ -113,7 +114,10 @@ class Network:
         if not len(rows):
             nothing = torch.zeros_like(self.state.weights)
             return Gradients(
-                rows.labels.copy(), nothing, np.zeros(len(options.trainable), bool), embeddings.copy()
+                rows.labels.astype(self._score_type),
+                nothing,
+                np.zeros(len(options.trainable), bool),
+                embeddings.copy(),
             )
         with np.errstate(all="ignore"):
             self._enter("learn" if len(rows) > 1 else "learn from one row")
@@ -185,7 +189,8 @@ class Network:
         targets = np.where(np.isnan(targets), np.float32(0), targets)
         logits, root = step.forward(Inputs(*map(self._tensor, (rows.dense, *sparse, targets))))
         in_units = logits if units is None else (units[0] + units[1] * logits).float()
-        scores, at_root = to_scores(in_units.numpy(force=True), self._regressions), root.numpy(force=True)
+        scores = to_scores(in_units.numpy(force=True), self._regressions, self._score_type)
+        at_root = root.numpy(force=True)
         root_gradient = self.objective.gradient(LossInputs(rows, at_root, scores, targets, item_shows))
         root_gradient *= scale
         dense, used, by_embedding = step.backward(self._tensor(root_gradient))

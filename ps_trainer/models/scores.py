@@ -5,6 +5,8 @@ from torch import Tensor
 
 from ps_trainer.errors import UserError
 from ps_trainer.models.contract import Schema
+from ps_trainer.sigmoid import ordered_sigmoid
+from ps_trainer.spec import ModelSpec
 
 
 def to_logits(output: object, rows: int, schema: Schema) -> Tensor:
@@ -22,11 +24,23 @@ def to_logits(output: object, rows: int, schema: Schema) -> Tensor:
     )
 
 
-def to_scores(logits: np.ndarray, regressions: tuple[bool, ...]) -> np.ndarray:
+def score_type(spec: ModelSpec) -> type[np.floating]:
+    """Float32 does for calibrated scores, whose logits are small. Any others need float64 to stay in order.
+
+    Nothing bounds the logits of two towers, of a ranking loss, or of a user's own model.
+    """
+    may_be_large = (
+        spec.name == "two_tower" or ":" in spec.name or any(each.is_graded for each in spec.data.labels)
+    )
+    return np.float64 if may_be_large and not all(spec.data.regressions) else np.float32
+
+
+def to_scores(
+    logits: np.ndarray, regressions: tuple[bool, ...], dtype: type[np.floating] = np.float32
+) -> np.ndarray:
     """Applies the sigmoid, except to the labels that are regressions."""
-    if any(regressions):
-        return np.ascontiguousarray(np.where(regressions, logits, sigmoid(logits)))
-    return np.ascontiguousarray(sigmoid(logits))
+    scores = ordered_sigmoid(logits, dtype)
+    return np.ascontiguousarray(np.where(regressions, logits, scores) if any(regressions) else scores)
 
 
 @np.errstate(over="ignore")

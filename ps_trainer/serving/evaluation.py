@@ -137,8 +137,7 @@ def _label_metrics(model: ServedModel, rows: Rows) -> dict[str, dict[str, Any]]:
     for start in range(0, len(rows), PART_ROWS):
         part = rows.slice(start, start + PART_ROWS)
         scorecard.add(part.labels, model.score(part), part.weights, None)
-    metrics = scorecard.summary()
-    return dict(metrics.get("labels", {"": metrics}))
+    return scorecard.brief()
 
 
 def _loss(intact: dict[str, Any], shuffled: dict[str, Any]) -> dict[str, float | None]:

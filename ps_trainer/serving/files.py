@@ -84,5 +84,5 @@ def predict_files(model: ServedModel, paths: Paths, result: ResultFile, skipped:
 
     batches = read_rows(model.spec.data, paths, keep=True, skipped=skipped)
     no_keep = pa.table({name: pa.array([], pa.string()) for name in model.spec.data.keep})
-    empty = to_arrow(np.empty((0, len(labels)), np.float32), no_keep)
+    empty = to_arrow(np.empty((0, len(labels)), model.score_type), no_keep)
     return result.write((to_arrow(model.score(rows), rows.keep) for rows in batches), empty)

@@ -10,6 +10,7 @@ from ps_trainer.data.requests import Request, RequestReader
 from ps_trainer.data.rows import Rows
 from ps_trainer.metrics.features import FeatureCounter, no_counts
 from ps_trainer.models.contract import Schema
+from ps_trainer.models.scores import score_type
 from ps_trainer.serving.layers import Layer, look_up, stack
 from ps_trainer.store.models import ModelFiles, Scorer, load_scorer, load_towers, read_model_files
 from ps_trainer.store.output import Output
@@ -51,6 +52,7 @@ class ServedModel:
     def __init__(self, dump: LoadedDump) -> None:
         self.dump, self.name = dump, str(dump.manifest.pass_)
         self.spec = spec = dump.manifest.spec
+        self.score_type = score_type(spec)
         self.requests = RequestReader(spec.data)
         self._shared_columns = lru_cache(64)(partial(_find_shared_columns, self.requests, Schema.of(spec)))
         self._lookup = Lookup(spec, Layout(spec.tables))
@@ -59,7 +61,7 @@ class ServedModel:
         self._stats = InputReader(dump.manifest.read_baseline(), spec.data.regressions[0])
 
     def score(self, rows: Rows) -> np.ndarray:
-        """The rows' scores: float32 [rows, labels]."""
+        """The rows' scores: [rows, labels] of `score_type`."""
         indexed, values, _ = self._look_up(rows)
         return self._scorer(*self._inputs(indexed, values))
 

@@ -48,7 +48,8 @@ class Predictor:
         """Scores a list of dicts, a dict of columns, an Arrow table, a pandas frame, or paths of files.
 
         `context` holds the columns that all rows share, such as the user's, each with one value.
-        The scores are float32, of shape [rows], or [rows, labels] if there are several labels.
+        The scores have the shape [rows], or [rows, labels] if there are several labels. They are float32,
+        or float64 where that would lose their order: for towers, ranking losses and a user's own model.
         A row that cannot be read raises `UserError`.
         """
         model = self._follower.model
@@ -57,6 +58,6 @@ class Predictor:
         elif context:
             raise UserError("context: files must hold all their columns; or read them into a table first")
         else:
-            nothing = np.empty((0, len(model.spec.data.label_names)), np.float32)
+            nothing = np.empty((0, len(model.spec.data.label_names)), model.score_type)
             scores = np.concatenate([nothing, *map(model.score, read_rows(model.spec.data, paths))])
         return scores[:, 0] if scores.shape[1] == 1 else scores

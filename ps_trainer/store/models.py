@@ -20,7 +20,7 @@ from ps_trainer.models.builtin import BUILT_IN
 from ps_trainer.models.contract import Batch, Schema, Towers
 from ps_trainer.models.program import Forward, OnTensors, Program, bind, trace
 from ps_trainer.models.program_cache import cached_program
-from ps_trainer.models.scores import to_logits, to_scores
+from ps_trainer.models.scores import score_type, to_logits, to_scores
 from ps_trainer.spec import ModelSpec
 from ps_trainer.store import upgrade
 from ps_trainer.store.output import Output
@@ -99,7 +99,7 @@ def read_model_files(output: Output, manifest: Manifest) -> ModelFiles:
 
 def load_scorer(files: ModelFiles, spec: ModelSpec, state_dict: Mapping[str, np.ndarray]) -> Scorer:
     """A function that scores as `Network.score` does, on a copy of the weights. It is thread-safe."""
-    schema = Schema.of(spec)
+    schema, dtype = Schema.of(spec), score_type(spec)
     weights = {name: torch.tensor(array) for name, array in state_dict.items()}
     forward, factors = _forward(files, spec, weights), gates.stored_factors(state_dict, schema)
 
@@ -107,12 +107,14 @@ def load_scorer(files: ModelFiles, spec: ModelSpec, state_dict: Mapping[str, np.
         dense: np.ndarray, embeddings: np.ndarray, lengths: np.ndarray, stats: np.ndarray
     ) -> np.ndarray:
         if not len(dense):
-            return np.empty((0, len(schema.labels)), np.float32)
+            return np.empty((0, len(schema.labels)), dtype)
         embeddings = gates.gated(embeddings, factors)
         inputs = (dense, embeddings, lengths, stats) if schema.stats_size else (dense, embeddings, lengths)
         with torch.no_grad():
             output = forward(*map(torch.from_numpy, inputs))
-            return to_scores(to_logits(output, len(dense), schema).numpy(force=True), spec.data.regressions)
+        return to_scores(
+            to_logits(output, len(dense), schema).numpy(force=True), spec.data.regressions, dtype
+        )
 
     return score
 

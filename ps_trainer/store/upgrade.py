@@ -15,6 +15,8 @@ from ps_trainer.spec import ModelSpec
 
 Json = dict[str, Any]
 
+_TAIL_BINS = 2048  # that format 3 has on each side of a histogram
+
 
 def manifest(stored: Json) -> Json:
     """Formats 1 and 2 stored the job's whole config, in dumps too, and the baseline within the state."""
@@ -43,7 +45,8 @@ def arrays(version: int, role: str, stored: Arrays, spec: ModelSpec) -> Arrays:
         sums = {
             name: np.pad(each, ((0, 0), (0, 1))) for name, each in stored.items() if name.endswith("/sums")
         }
-        return _scorecard(stored, "day/") | _scorecard(stored, "pass/") | stored | sums
+        bins = {name: _bin_numbers(each) for name, each in stored.items() if name.endswith("/filled")}
+        return _scorecard(stored, "day/") | _scorecard(stored, "pass/") | stored | sums | bins
     if "about" in stored:  # a file of keys; those of format 1 have no stats
         return stored | {"about": to_json_array({"half_lives": []} | json.loads(stored["about"].tobytes()))}
     return stored
@@ -154,6 +157,12 @@ def _first_order(spec: ModelSpec) -> Arrays:
         return {}
     dims = [spec.tables[each.table_name].dim for each in spec.data.sparse]
     return {"model/wide.firsts.chosen": np.array([at == 0 for dim in dims for at in range(dim)], np.float32)}
+
+
+def _bin_numbers(filled: np.ndarray) -> np.ndarray:
+    """A label's histogram had 8,192 bins, and no tails."""
+    label, number = np.divmod(filled, 8192)
+    return label * (8192 + 2 * _TAIL_BINS) + _TAIL_BINS + number
 
 
 def _scorecard(tallies: Arrays, prefix: str) -> Arrays:

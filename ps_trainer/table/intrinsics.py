@@ -28,8 +28,8 @@ def stretches(context: Any, builder: Any, dim_type: Any, dim: Any) -> Iterator[t
 
     A constant `dim` is one vector. Otherwise the caller's code lands in two loops, the second for the rest.
     """
-    if isinstance(dim_type, types.BaseTuple):
-        yield dim_type.count, cgutils.intp_t(0)
+    if isinstance(dim_type, types.UniTuple | types.Tuple):
+        yield len(dim_type), cgutils.intp_t(0)
         return
     stop = context.make_array(dim_type)(context, builder, dim).nitems
     rest = builder.and_(stop, stop.type(-_LANES))

@@ -87,7 +87,8 @@ class InputReader:
         self._decay_rates = 1 / np.array(baseline.half_lives, np.float32)  # in half-lives per pass
         self._passes, self._width = np.float32(baseline.passes), len(stats_inputs(baseline.half_lives))
         weight, label, square = baseline.sums[baseline.sums[:, 0].argmax()] if self._width else np.zeros(3)
-        if regression:
+        # Only labels beyond 0 and 1 have larger squares. Such grades have a mean, and no rate.
+        if regression := regression or bool(square > 1.0001 * label):
             overall = label / weight if weight else 0.0
             variance = square / weight - overall**2 if weight else 0.0
             self._deviation = np.float32(max(math.sqrt(max(variance, 0)), 1e-4 * abs(overall), 1e-20))

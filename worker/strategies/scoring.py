@@ -2,6 +2,9 @@
 
 import numpy as np
 
+from ps_trainer.models.objectives.in_batch import InBatchSoftmax
+from ps_trainer.models.scores import sigmoid
+from ps_trainer.sigmoid import logits_of
 from ps_trainer.table.lookup import Indexed
 from ps_trainer.wire.messages import Probe, Report, Update, Weights
 from worker.chunks import Chunk
@@ -27,7 +30,21 @@ class Scoring(Computation):
         if self.task.probe and any((inputs != inputs[:1]).any() for inputs in (dense, embeddings)):
             ranges = {
                 label: (float(own.min()), float(own.max())) if len(own) else None
-                for label, own in zip(self.config.dataset.label_names, scores[finite].T, strict=True)
+                for label, own in zip(
+                    self.config.dataset.label_names, self._probed(scores[finite]).T, strict=True
+                )
             }
             report = report._replace(probe=Probe(int(finite.sum()) or len(scores), ranges))
         return None, report
+
+    def _probed(self, scores: np.ndarray) -> np.ndarray:
+        """What must vary in a sound model: the logits if only their order counts, and else the probabilities.
+
+        Those of a model that has diverged all round to 0 or to 1, though its scores still differ.
+        """
+        dataset, logits = self.config.dataset, logits_of(scores)
+        is_retrieval = isinstance(self.network.objective, InBatchSoftmax)
+        only_orders = [is_retrieval or label.is_graded for label in dataset.labels]
+        with np.errstate(over="ignore"):
+            of_classes = np.where(only_orders, logits, sigmoid(logits.astype(np.float32)))
+        return np.where(dataset.regressions, scores, of_classes)

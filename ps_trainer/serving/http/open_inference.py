@@ -98,8 +98,8 @@ class Inference:
 
     def write_reply(self, model: str, scores: np.ndarray, dump: str) -> tuple[bytes, bytes]:
         """The JSON, and the binary tensor that follows it, which may be empty."""
-        binary = scores.astype("<f4").tobytes() if self._wants_binary else b""
-        output: dict[str, Any] = {"name": _OUTPUT, "datatype": "FP32", "shape": scores.shape}
+        binary = scores.astype(f"<f{scores.itemsize}").tobytes() if self._wants_binary else b""
+        output: dict[str, Any] = {"name": _OUTPUT, "datatype": _datatype(scores.dtype), "shape": scores.shape}
         output |= (
             {"parameters": {"binary_data_size": len(binary)}} if binary else {"data": scores.ravel().tolist()}
         )
@@ -127,13 +127,20 @@ def describe(name: str, model: ServedModel) -> dict[str, Any]:
         for column in columns.names
     ]
     about = {"name": name, "versions": [VERSION], "platform": "ps-trainer"}
-    return about | {"inputs": inputs, "outputs": [_metadata(_OUTPUT, "FP32", len(labels))]}
+    return about | {
+        "inputs": inputs,
+        "outputs": [_metadata(_OUTPUT, _datatype(model.score_type), len(labels))],
+    }
 
 
 def warm_up() -> None:
     """Loads or compiles the kernels that read bodies, so that no request waits for that."""
     check_json(b"{}")
     _from_binary(_InputTensor("", [0], "BYTES"), np.frombuffer(b"", np.uint8))
+
+
+def _datatype(dtype: Any) -> str:
+    return f"FP{8 * np.dtype(dtype).itemsize}"
 
 
 def _metadata(name: str, datatype: str, size: int) -> dict[str, Any]:
