@@ -86,7 +86,8 @@ def test_a_stored_output_resumes_as_it_would_have(site, expected):
 
 @pytest.mark.parametrize("expected", sorted(FORMATS[0].iterdir()), ids=lambda path: path.name, indirect=True)
 def test_an_output_from_before_stats_takes_them_up_with_its_config_unchanged(site, expected):
-    np.testing.assert_allclose(resume(site, expected), expected["scores_after_resuming"], atol=0.1)
+    scores = resume(site, expected, "data.shuffle=false")  # admission depends on the order of the rows
+    np.testing.assert_allclose(scores, expected["scores_after_resuming"], atol=0.1)
     assert site.state()["item/stats"].any()
 
 

@@ -72,6 +72,18 @@ def test_a_late_conversion_does_not_count_its_click_again(site, repeated_click):
     assert judged["labels"]["click"]["actual_rate"] == 0.5
 
 
+@pytest.mark.parametrize("loss", ["softmax", "pairwise"])
+def test_scores_rise_with_the_grade(site, loss):
+    def make(random):
+        item = np.concatenate([random.permutation(4) for _ in range(200)])
+        return {"request": np.arange(800) // 4, "item": item, "grade": item}
+
+    write_passes(site, make)
+    site.settings |= {"data.label": "grade", "data.group": "request", "train.loss": loss}
+    site.train()
+    assert (np.diff(scores(site, item=[0, 1, 2, 3])) > 0).all()
+
+
 def test_only_a_retrieval_model_needs_no_label(site):
     def make(random):
         user = random.integers(0, 4, 1500)
