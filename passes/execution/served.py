@@ -55,7 +55,7 @@ class ServedDump:
 
     def _score(self, model: ServedModel, splits: list[Split]) -> Scorecard:
         dataset, stored = self._config.dataset, model.spec.data
-        own = dataset.replace(dense=stored.dense, sparse=stored.sparse, keep=())
+        own = dataset.replace(dense=stored.dense, sparse=stored.sparse, keeps_gaps=stored.keeps_gaps, keep=())
         reader, scorecard = Reader(own, batch_size=_BATCH_ROWS, training=False), Scorecard(dataset)
         for split in splits:
             for batch in reader.batches(split):
