@@ -1,5 +1,6 @@
 """Gathers the evidence on a pass, asks the guard, and reports its verdict."""
 
+import logging
 import shlex
 import time
 
@@ -18,6 +19,8 @@ from ps_trainer.metrics.scorecard import Scorecard
 from ps_trainer.monitor.live.monitor import Monitor
 from ps_trainer.store.acceptance import accepted_until, forget_acceptance
 from ps_trainer.wire.messages import IsFinite
+
+log = logging.getLogger("ps_trainer")
 
 _LOOK_SECONDS = 1.0  # between two looks for an `accept`, while the job waits for data
 
@@ -92,6 +95,8 @@ class Guard:
             self._monitor.event("warning", str(verdict.reason), pass_)
         elif verdict.action == "hold" and state.guard.hold and not was_held:
             self._announce(state.guard.hold, pass_)
+        elif was_held and not state.guard.hold:
+            log.info("%s: the hold is over, and publishing goes on", pass_)
         # Only a healthy pass after the one that was left out shows that the trouble is over.
         if rows and not state.guard.hold and resume.is_past_skips(self._committer.last, pass_):
             state.rollbacks = 0
@@ -119,7 +124,7 @@ class Guard:
             state.guard, state.rollbacks = accepted(state.guard), 0
             self._committer.publish_accepted(state)
             forget_acceptance(output)
-            self._monitor.event("warning", f"the hold is accepted, and ends: {hold.reason}")
+            self._monitor.accepted()
 
     def _observe(self, phase: str, whole: Metrics, served: Metrics, trained: Metrics) -> list[Observation]:
         """The three metrics are by label."""

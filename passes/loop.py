@@ -194,8 +194,7 @@ class PassLoop:
         """Adds the pass's labels to the baseline. The servers settle the keys' stats, decay and evict."""
         pass_, state = outcome.pass_, self._state
         state.lr_factor *= resume.rate_cut(self._committer.last, pass_)
-        # The stats would remember broken labels for days, so they leave out a pass that is held for them.
-        counts = not (outcome.unhealthy and state.guard.hold)
+        counts = not trained.doubted  # the stats would remember nonsense for days
         if counts:
             state.baseline = state.baseline.after(
                 np.sum([each.label_sums for each in trained.phases], axis=0)

@@ -97,7 +97,7 @@ def reported_scorecard(plan: Plan, trained: PassProgress, served: dict[str, Scor
 def _explain(hold: Hold) -> str:
     if hold.recovering:
         return f"the model is still worse than the served one, after this: {hold.reason}"
-    return hold.reason + "; if that is real, run `ps-trainer accept`" * hold.acceptable
+    return hold.reason + "; if that is real, run `ps-trainer accept OUTPUT`" * hold.acceptable
 
 
 def _spread(values: list[float]) -> dict[str, float]:

@@ -23,7 +23,7 @@ class PassProgress:
     before: dict[str, dict[str, Any]] = field(default_factory=dict)
     sample: Scorecard | None = None  # all that was measured on the first phase's sample
     prediction_files: int = 0
-    doubted: tuple[str, ...] = ()  # the phases whose samples look broken, and whose rows weigh little
+    doubted: tuple[str, ...] = ()  # the phases whose labels look like nonsense, and weigh little
     later: dict[str, TaskTotals] = field(default_factory=dict)  # of the other phases that have begun
 
     @property

@@ -32,6 +32,7 @@ _INVERTED_AUC, _GONE_LIFT = 0.4, 0.15
 class Break(NamedTuple):
     reason: str
     rows: float  # in which it has shown
+    is_nonsense: bool = False  # the labels are constant or inverted, which is hardly ever a real change
     earlier_blocks: int = 0  # before the latest pass, that belong to it
 
 
@@ -40,18 +41,20 @@ def find_break(usual: Sequence[Block], latest: Block, regression: bool) -> Break
     blocks = [*usual, latest]
     for size in _WINDOWS:
         if len(blocks) >= 2 * size and (
-            reason := compare(blocks[-size:], blocks[:-size], regression, TO_HOLD)
+            found := compare(blocks[-size:], blocks[:-size], regression, TO_HOLD)
         ):
-            return Break(reason, pooled(blocks[-size:]).rows, size - 1)
+            return found._replace(earlier_blocks=size - 1)
     return None
 
 
 def compare(
     latest: Sequence[Block], usual: Sequence[Block], regression: bool, tolerance: Tolerance
-) -> str | None:
-    level = _changed_scale if regression else _changed_rate
-    reason = level(latest, usual, tolerance) or _lost_ranking(latest, usual, regression, tolerance)
-    return reason and f"{reason}, in the last {pooled(latest).rows:,.0f} rows"
+) -> Break | None:
+    window, level = pooled(latest), _changed_scale if regression else _changed_rate
+    if reason := level(latest, usual, tolerance) or _lost_ranking(latest, usual, regression, tolerance):
+        is_nonsense = not window.pairs or window.served_auc < _INVERTED_AUC
+        return Break(f"{reason}, in the last {window.rows:,.0f} rows", window.rows, is_nonsense)
+    return None
 
 
 def is_enough(window: Block, usual: Sequence[Block], regression: bool, shown_in: float) -> bool:

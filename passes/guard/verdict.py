@@ -19,7 +19,7 @@ from ps_trainer.config.passes import GuardSettings
 from ps_trainer.spec import LabelSpec
 from ps_trainer.wire.messages import Probe
 
-# The weight of the rows of a pass that looks broken before it is trained. At full weight, an hour of wrong
+# The weight of the rows of a pass whose labels are constant or inverted. At full weight, an hour of such
 # labels takes six to unlearn, and its large gradients slow AdaGrad and Adam down for much longer.
 DOUBTED_WEIGHT = 0.1
 # How far the trained model may still be behind the served one when a hold ends.
@@ -116,7 +116,9 @@ def judge(settings: GuardSettings, state: GuardState, evidence: Evidence, rollba
 
 
 def is_doubted(settings: GuardSettings, state: GuardState, observations: list[Observation]) -> bool:
-    return settings.action == "hold" and any(_fault(settings, state, each) for each in observations)
+    """Other breaks are learned in full, so that the model is ready if the user accepts them."""
+    faults = (_fault(settings, state, each) for each in observations)
+    return settings.action == "hold" and any(each and each.is_nonsense for each in faults)
 
 
 def accepted(state: GuardState) -> GuardState:
@@ -152,13 +154,14 @@ def _not_finite(settings: GuardSettings, evidence: Evidence) -> str | None:
 def _fault(settings: GuardSettings, state: GuardState, seen: Observation) -> breaks.Break | None:
     """Under a hold a pass is judged alone, since those just before it may be broken."""
     track, regression = state.tracks.get(seen.track, Track()), seen.label.is_regression
+    if track.held and track.usual:
+        found = breaks.compare([seen.block], track.usual, regression, breaks.TO_HOLD)
+    else:
+        found = breaks.find_break(track.usual, seen.block, regression)
     recent, is_warm = [*(track.held or track.usual), seen.block], state.judged >= settings.warmup_passes
     if seen.has_limits and (why := missed_limit(settings, track.usual, recent, is_warm)):
-        return breaks.Break(why, settings.min_rows)
-    if track.held and track.usual:
-        why = breaks.compare([seen.block], track.usual, regression, breaks.TO_HOLD)
-        return breaks.Break(why, seen.block.rows) if why else None
-    return breaks.find_break(track.usual, seen.block, regression)
+        return found._replace(reason=why) if found else breaks.Break(why, settings.min_rows)
+    return found
 
 
 def _with_observations(settings: GuardSettings, state: GuardState, evidence: Evidence) -> GuardState:

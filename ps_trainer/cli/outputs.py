@@ -89,6 +89,7 @@ def rollback(
     without = f", without {', '.join(skips)}" if skips else ""
     typer.echo(f"Rolled back to {record.through!s}. Serving follows at its next refresh.")
     typer.echo(f"Run the job again to train on from there{without}.")
+    typer.echo("If you are undoing a change of the config, put the old config back first.")
 
 
 def accept(output: OutputFolder) -> None:

@@ -167,7 +167,7 @@ class Lease:
             if latest != claim:
                 raise UserError(
                     f"another job is writing to {self._output.url} (pid {latest.pid} on {latest.host}); "
-                    "stop it first, or choose another output"
+                    "stop it first. Two jobs need two outputs"
                 )
         return True
 

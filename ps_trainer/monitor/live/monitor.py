@@ -39,6 +39,7 @@ class Monitor:
         with contextlib.suppress(Failure):  # the job starts even if the events of earlier runs are unreadable
             earlier = JobState.read(output)
             self._state.events, self._state.event_counts = earlier.events, earlier.event_counts
+        self._metrics: Any = None  # those of Prometheus, if `monitor.port` is set
         self._exporters = self._start_exporters()
         self._console = next((h for h in log.handlers if isinstance(h, ConsoleLog)), ConsoleLog(plain=True))
         self._measure: Measure | None = None
@@ -91,6 +92,11 @@ class Monitor:
             elif was_away and not self._awaited:
                 log.info("no longer waiting for the store, after %.0f s", time.time() - self._outage_since)
 
+    def accepted(self) -> None:
+        log.info("the hold is accepted, and the model is published")
+        if self._metrics:
+            self._metrics.note_acceptance()
+
     def damage(self, what: str) -> None:
         self.event("warning", f"{what}. The job still holds the weights, and will save them again")
 
@@ -142,7 +148,7 @@ class Monitor:
             from ps_trainer.monitor.live.endpoint import Endpoint, PrometheusMetrics
 
             earlier = History(self._output).newest_first()
-            metrics = PrometheusMetrics(self._state, Donefile(self._output).last, earlier)
+            self._metrics = metrics = PrometheusMetrics(self._state, Donefile(self._output).last, earlier)
             exporters.append(Endpoint(settings.host, settings.port, metrics))
         return exporters
 

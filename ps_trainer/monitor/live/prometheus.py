@@ -52,6 +52,9 @@ class PrometheusMetrics:
         self._totals.update({phase: summary[f"{phase}_seconds"] for phase in PHASES})
         self._totals.update(passes=1, rows=summary["rows"], bad_rows=summary["bad_rows"])
 
+    def note_acceptance(self) -> None:
+        self._held, self._served_until = False, self._trained_until
+
     def collect(self) -> Iterator[Metric]:
         state, last, totals = self.state, self._last, self._totals
         busy = time.time() - (state.since or time.time())

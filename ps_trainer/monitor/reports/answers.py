@@ -95,7 +95,7 @@ def _serving(status: Status) -> str:
     if status["dump"]:
         text = f"the dump of {pass_name(status['dump'])}{_behind(status, 'dump_lag_minutes')}"
     for each in reversed(status["passes"]):
-        if each["published"]:
+        if each["published"] or (status["dump"] and pass_name(each) == pass_name(status["dump"])):
             break
         if each["held"]:
             return f"{text}; {pass_name(each)} is held back: {each['held']}"
@@ -104,6 +104,8 @@ def _serving(status: Status) -> str:
 
 def _checkpoint(status: Status) -> str:
     text = pass_name(status["checkpoint"]) if status["checkpoint"] else "none yet"
+    if status["oldest_checkpoint"] not in (None, status["checkpoint"]):
+        text += f"; the oldest that is kept is {pass_name(status['oldest_checkpoint'])}"
     return f"{text}; the best is {pass_name(status['best'])}" if status["best"] else text
 
 
@@ -111,7 +113,8 @@ def _rollback(status: Status) -> str | None:
     rollback, parts = status["last_rollback"], []
     if rollback:
         target = pass_name(rollback["to"]) if rollback["to"] else "the start"
-        parts.append(f"the last went to {target}: {rollback['reason'] or 'no reason is recorded'}")
+        reason = (rollback["reason"] or "no reason is recorded").removeprefix(f"rolled back to {target} ")
+        parts.append(f"the last went to {target}: {reason}")
     if status["lr_factor"] != 1:
         parts.append(f"learning rates are scaled by {status['lr_factor']:g}")
     return "; ".join(parts)

@@ -2,13 +2,14 @@
 
 import os
 from collections.abc import Iterable, Iterator, Mapping
-from itertools import islice
+from itertools import islice, takewhile
 from typing import Any
 
 from ps_trainer.errors import UserError
 from ps_trainer.monitor.state import SHOWN, JobState
 from ps_trainer.monitor.wording import Summary, place_of
 from ps_trainer.store.donefile import Donefile, Record, Ref
+from ps_trainer.store.folders import list_folders
 from ps_trainer.store.history import History
 from ps_trainer.store.lease import cut_off_since, is_held
 from ps_trainer.store.output import Output
@@ -47,6 +48,7 @@ def read_status(output: Output, limit: int | None = 1000, *, brief: bool = False
         "lag_minutes": _lag_minutes(state, trained_until),
         "dump_lag_minutes": _lag_minutes(state, record.dump.pass_.end if record.dump else None),
         **{kind: _snapshot(getattr(record, kind)) for kind in ("checkpoint", "dump", "best")},
+        "oldest_checkpoint": _snapshot(_oldest_checkpoint(output, donefile)),
         "lr_factor": record.lr_factor,
         "last_rollback": _last_rollback(donefile),
         "processes": state.processes,
@@ -84,6 +86,14 @@ def _without_old_details(newest_first: Iterable[Summary]) -> Iterator[Summary]:
                 metrics.pop("slices", None)
         with_rows += bool(each["rows"])
         yield each
+
+
+def _oldest_checkpoint(output: Output, donefile: Donefile) -> Ref | None:
+    """How far back a rollback can go. The search ends with the day of the oldest folder."""
+    folders = [each for each in list_folders(output) if each.startswith("checkpoints/")]
+    first_day = min(folders, default="~").removeprefix("checkpoints/")[:8]
+    recent = takewhile(lambda ref: ref.pass_.day >= first_day, donefile.checkpoints())
+    return [None, *(ref for ref in recent if ref.path in folders)][-1]
 
 
 def _last_rollback(donefile: Donefile) -> dict[str, Any] | None:
