@@ -6,7 +6,6 @@ data:
   path: ../data/%Y%m%d/%H
   label: click
   group: request        # metrics gain gauc, ndcg and mrr
-  shuffle: true         # mixes whole requests
   dense: [price]
   sparse: [user, item, {name: tags, separator: "|"}]
 train:

@@ -6,7 +6,6 @@ passes:
 data:
   path: ../data/%Y%m%d/%H
   label: click          # a row with 1 is a query, and every row's item is a negative for the others
-  shuffle: true         # or a batch would hold the rows of a few users
   dense: [price]
   sparse:
     - user

@@ -94,7 +94,10 @@ def scores_alike(change: InputChange, stored: Arrays, carried: Arrays, initial: 
         for model, spec, arrays in zip(
             change.models(), (change.old, change.new), (stored, carried), strict=True
         ):
-            weights = {name: arrays.get(WEIGHTS + name, initial.get(name)) for name in model.state_dict()}
+            weights = {
+                name: arrays[key] if (key := WEIGHTS + name) in arrays else initial[name]
+                for name in model.state_dict()
+            }
             model.load_state_dict({name: torch.tensor(array) for name, array in weights.items()})
             batch = change.first_batch(spec)
             if (factors := gates.stored_factors(weights, batch.schema)) is not None:
