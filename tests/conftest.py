@@ -1,6 +1,7 @@
 import os
 import signal
 
+import fsspec
 import pytest
 
 from tests.azurite import azure, azure_server  # noqa: F401
@@ -28,6 +29,14 @@ def pytest_collection_modifyitems(items):
         )
 
     items.sort(key=needs_server, reverse=True)
+
+
+@pytest.fixture(autouse=True)
+def _no_cached_clients():
+    """A fork drops fsspec's cached clients, and some then wait for a thread that it does not have."""
+    yield
+    for filesystem in fsspec.registry.values():
+        filesystem.clear_instance_cache()
 
 
 @pytest.fixture

@@ -36,8 +36,7 @@ output: output
 passes:
   days: 20130101+{DEFAULT_DAYS}
   minutes: 60                # one pass an hour
-  checkpoint_every: 24       # one checkpoint and one dump a day
-  dump_every: 24
+  checkpoint_every: 24       # one checkpoint a day; every pass is published
 data:
   path: data/%Y%m%d/%H       # the scheduled hour, in UTC
   label: delayed             # left more than 15 minutes late

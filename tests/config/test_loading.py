@@ -63,7 +63,7 @@ def test_one_item_a_name_or_nothing_stands_for_a_list_or_a_group(loaded):
     config = loaded(more=more)
     assert (config.train.strategy, config.train.optimizer.name) == ("half_async", "sgd")
     assert (config.train.loss[0].name, config.train.freeze, config.model.name) == ("focal", ("deep.*",), "fm")
-    assert (config.guard.action, config.stages) == ("rollback", ())
+    assert (config.guard.action, config.stages) == ("hold", ())
 
 
 def test_python_takes_what_plain_pyyaml_makes_of_a_file():

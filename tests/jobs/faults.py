@@ -81,6 +81,7 @@ class Fault:
     nth: int = 1
     action: object = kill_job
     after: bool = False
+    while_scoring: bool = False  # whether a worker's steps count in scoring, in place of those in training
 
     @property
     def fired(self):
@@ -91,9 +92,15 @@ class Fault:
         return self.action is not ask_to_stop
 
     def __call__(self):
-        supervisor, calls = os.getpid(), [0]
+        supervisor, calls, is_counted = os.getpid(), [0], [True]
+
+        def note_task(original, worker, work):
+            is_counted[0] = work.task.learn != self.while_scoring
+            return original(worker, work)
 
         def around(original, *args, **kwargs):
+            if not is_counted[0]:
+                return original(*args, **kwargs)
             calls[0] += 1
             due = calls[0] == self.nth
             if due and not self.after:
@@ -103,6 +110,8 @@ class Fault:
                 self._fire(supervisor)
             return result
 
+        if self.target == STEP:
+            wrap("worker.loop:Worker.work", note_task)
         wrap(self.target, around)
 
     def _fire(self, supervisor):

@@ -107,6 +107,7 @@ def run_command(arguments, folder, patches=()):
     ):
         patch.setattr("sys.argv", ["ps-trainer", *map(str, arguments)])
         patch.setattr("ps_trainer.launch.job.run", run_job)
+        patch.setattr("ps_trainer.launch.completion.in_child", lambda work, *_: work())
         patch.setattr(faults, "patcher", patch)
         patch.setattr(log, "handlers", [logging.StreamHandler(console)])
         patch.setattr(log, "propagate", False)

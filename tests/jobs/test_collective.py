@@ -101,7 +101,7 @@ def test_the_guard_sees_the_workers_net_and_a_rollback_restores_it(sites):
     assert_close(sync.state(), collective.state())
 
 
-def test_synchronised_batch_norm_is_called_by_all_workers_or_by_none(site):
+def test_synchronised_batch_norm_is_called_by_all_workers_or_by_none(site, without_prior):
     """torch's layer runs only on GPUs, so a stand-in waits for all three workers as it would."""
     everyone, sizes = threading.Barrier(3, timeout=60), []
 

@@ -127,7 +127,7 @@ def test_the_guard_watches_the_label_that_it_is_given(site):
     site.settings["train.batch_size"] = 128
     site.write_days(1, 3000, edits={0: add_labels, 1: add_labels, 2: flip_purchases, 3: add_labels})
     assert "is below guard.min_auc" in site.train()
-    assert site.passes("rows") == [3000, 3000, 0, 3000]
+    assert 'label "buy"' in site.passes("unhealthy")[2] and not site.passes("published")[2]
 
 
 @pytest.mark.parametrize(
@@ -181,5 +181,7 @@ def test_a_label_that_turns_from_a_number_into_classes_loses_its_scale(site):
     site.train()
     site.settings["data.label"][1] = "watched"
     site.write_days(2, 1500, edits=dict.fromkeys(range(8), as_classes))
-    assert "changed to or from squared" in site.train()
+    assert '"watched" as a number' in site.train(expect=2)
+    site.settings |= {"output": "later", "warm_start": "output", "passes.days": "20240102+1"}
+    site.train()
     assert site.passes("labels")[-1]["watched"]["auc"] > 0.7

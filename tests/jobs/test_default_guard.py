@@ -91,7 +91,7 @@ def test_accept_publishes_without_a_job_and_the_change_stays_accepted(site):
     assert Predictor(site.output.url).dump == name(5)
     assert 'label "click": its rate is' in site.command("accept", "output")
     assert Predictor(site.output.url).dump == name(8)
-    assert served(site, draw(99, bias=-5.5))[1] < 0.06  # the model has been learning the rate of 0.016
+    assert served(site, draw(99, bias=-5.5))[1] < 0.08  # it has gone most of the way from 0.2 to 0.016
     assert "held back" not in site.command("status", "output")
     assert "no hold" in site.command("accept", "output", expect=2)
     days(site, 11, {10: np.ones_like}, first=8, bias=-5.5)

@@ -136,7 +136,7 @@ def test_a_batch_with_a_non_finite_loss_is_dropped_and_counted(site, strategy):
 
     (site.folder / "model.py").write_text(POISONED)
     site.settings |= {"model.name": "model.py:Model", "train.strategy": strategy, "cluster.servers": 2}
-    site.settings["passes.save_predictions"] = True
+    site.settings |= {"passes.save_predictions": True, "data.shuffle": False}
     site.write_days(1, 300, 100, edits={1: poison})
     site.train()
     assert site.passes("left_out") == [{}, {"non_finite": 64}, {}, {}]

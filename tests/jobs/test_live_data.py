@@ -55,7 +55,8 @@ def test_an_overdue_partition_fails_the_run_or_is_skipped_on_record(site):
 def test_a_few_bad_rows_are_counted_and_sampled_exactly_across_a_kill(site):
     site.settings |= {"data.split_mb": 0.004, "cluster.servers": 2}
     site.write_days(1, 600, edits={2: spoil(3)})
-    site.train(site.fault(faults.STEP, 30, action=faults.kill_process))
+    in_scoring = site.fault(faults.STEP, 5, action=faults.kill_process, while_scoring=True)
+    site.train(in_scoring, site.fault(faults.STEP, 30, action=faults.kill_process))
     assert site.passes("bad_rows") == [0, 0, 3, 0]
     assert site.passes("rows") == [600, 600, 597, 600]
     sample = site.output.read("bad_rows/20240101/0003.txt").decode().splitlines()
@@ -80,7 +81,9 @@ def test_nothing_of_a_failed_pass_stays_and_the_mended_one_carries_on(sites, tro
     console = site.train(expect=2)
     assert str(file) in console
     assert "Traceback" not in console
-    assert [record.kind for record in site.records[-2:]] == ["provisional", "abandon"]
+    if trouble == "bad rows":  # a truncated file fails already when the pass is scored
+        assert [record.kind for record in site.records[-2:]] == ["provisional", "abandon"]
+    assert (site.records[-1].provisional, str(site.records[-1].through)) == (None, "20240101/2")
     file.write_text(to_csv(site.files[file]))
     site.train()
     assert_identical(clean.state(), site.state())

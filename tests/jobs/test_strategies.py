@@ -173,7 +173,7 @@ def train_plainly(config, passes, rows_per_step):
             if clip_norm:
                 leaves = [*model.parameters(), *(each for table in tables for each in table.pulled.values())]
                 torch.nn.utils.clip_grad_norm_(leaves, clip_norm * len(labels))
-            for parameter in model.parameters():
+            for parameter in (each for each in model.parameters() if each.grad is not None):
                 parameter.grad /= len(labels)
             for table in tables:
                 table.update(schedule.get_last_lr()[0] / 0.001)

@@ -63,8 +63,8 @@ def test_the_sender_may_change_an_array_at_once_and_the_receiver_copies_nothing(
         b"\xff",
         [],
         [Saved([FileInfo("a", 1, "b", "dense")])],
-        EndPass(Pass(0, 60, 60), 1),
-        Probe(1, (-math.inf, math.nan)),
+        EndPass(Pass(0, 60, 60), 1.0),
+        Probe(1, {"click": (-math.inf, math.nan)}),
         Assignment(0, Split(ODD_NAME, 0, 1, 2, mixed_with=(Split("é", 0, 1, 2),)), DONE, (1, 2)),
         Report(1, {ODD_NAME: 2}, [BadRow(ODD_NAME, 3, "\ud83d\ude00 is not 😀")], None, None),
         Scored(

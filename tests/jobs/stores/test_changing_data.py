@@ -48,7 +48,7 @@ def test_a_file_that_changes_while_it_is_read_is_never_committed(site, monkeypat
     site.write_days(1, 10)
     path = site.partition(0) / "part-0.csv"
     content = path.read_text()
-    console = site.train(Meanwhile(faults.STEP, 12, lambda: change(path)), expect=2)
+    console = site.train(Meanwhile(faults.APPLY, 12, lambda: change(path)), expect=2)
     assert "part-0.csv: has changed since it was listed" in console
     assert site.records[-1].refs == []
     path.write_text(content)

@@ -32,7 +32,7 @@ def test_workers_train_on_while_the_tally_is_stuck(site):
             applied.release()
 
         def tally(original, *arguments):
-            if not waits:
+            if not waits and arguments[1].report.label_sums is not None:  # of training, and not of scoring
                 waits.extend(applied.acquire(timeout=60) for _ in range(10))
             original(*arguments)
 
