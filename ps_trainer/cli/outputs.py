@@ -79,13 +79,15 @@ def rollback(
     ] = None,
 ) -> None:
     """Return to an earlier checkpoint. It is then served, and resumed from. No job may be running."""
+    from ps_trainer.store.acceptance import forget_acceptance
     from ps_trainer.store.rollback import roll_back
 
     # An option takes one value, so in `--skip A B` the parser leaves B over.
     if context.args and not skip:
         raise UserError(f'unexpected argument "{context.args[0]}"; passes to leave out follow --skip')
     skips = [*(skip or ()), *context.args]
-    record = roll_back(Output(output), to, skips)
+    record = roll_back(folder := Output(output), to, skips)
+    forget_acceptance(folder)  # or the passes that are trained again would be accepted unseen
     without = f", without {', '.join(skips)}" if skips else ""
     typer.echo(f"Rolled back to {record.through!s}. Serving follows at its next refresh.")
     typer.echo(f"Run the job again to train on from there{without}.")

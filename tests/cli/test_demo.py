@@ -54,7 +54,7 @@ def test_the_demo_trains_goes_on_with_more_days_and_its_advice_runs(site, tmp_pa
     folder = tmp_path / "my 100% demo"
     assert "predicts flight delays" in site.launch("demo", "--dir", folder, "--days", 1).wait()
     donefile = (folder / "output/donefile.txt").read_text()
-    assert donefile.count("\n") == 1
+    assert donefile.count("\n") == 14  # the first ten hours have no flights
 
     second = site.command("demo", "--dir", folder, "--days=2", "cluster.workers=1", patches=[as_a_module])
     program = [sys.executable, "-m", "ps_trainer"]

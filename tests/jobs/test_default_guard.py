@@ -99,6 +99,15 @@ def test_accept_publishes_without_a_job_and_the_change_stays_accepted(site):
     assert site.passes("published")[8:] == [True, True, False]
 
 
+def test_a_rollback_takes_back_an_accept(site):
+    days(site, 7, dict.fromkeys((5, 6), np.ones_like))
+    site.train()
+    site.command("accept", "output")
+    site.command("rollback", "output", "--to", name(5))
+    site.train()
+    assert Predictor(site.output.url).dump == name(5)
+
+
 def test_accept_reaches_a_running_job(site):
     from ps_trainer.store.acceptance import accept
 
