@@ -58,6 +58,7 @@ class TrainerState:
     # A checkpoint stores the fields above, and the donefile's record the two below.
     finished: Pass | None = None  # the last whole pass, if there was one since the restore
     rollbacks: int = 0  # since the last healthy pass
+    ids_by_value: bool = True  # stored in the spec; false for a model that was first trained without it
 
     @classmethod
     def new(cls, spec: ModelSpec) -> "TrainerState":

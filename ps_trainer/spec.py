@@ -92,9 +92,10 @@ class DataSpec(Struct, frozen=True, dict=True):
     command: tuple[str, ...] | None = None
     columns: tuple[str, ...] | None = None
     max_bad_rows: float = 0.01
-    # The config has no keys for these two rules, and always turns them on.
+    # The config has no keys for these rules, and turns them on.
     missing_by_value: bool = False  # a number in `missing_words` matches however it is spelt or stored
     keeps_gaps: bool = False  # a missing item of a sequence keeps its place
+    ids_by_value: bool = False  # a value has one id however it is spelt; a trained model keeps what it has
 
     @cached_property
     def label_names(self) -> tuple[str, ...]:

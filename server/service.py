@@ -72,7 +72,7 @@ class Server:
         for feature in self._config.data.sparse:
             if feature.name in request.pretrained:
                 day = Pass(minute, minute + 1, 1).day_number
-                load_pretrained(tables, feature, self._config.data.storage_options, day)
+                load_pretrained(tables, feature, self._config.data.storage_options, day, request.ids_by_value)
         return len(tables)
 
     def _begin(self, begin: messages.Begin) -> None:

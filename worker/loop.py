@@ -15,6 +15,7 @@ from ps_trainer.data.reader import Reader
 from ps_trainer.metrics.features import FeatureCounter
 from ps_trainer.models.build import build_model
 from ps_trainer.models.network import Network, pick_device
+from ps_trainer.spec import Dataset
 from ps_trainer.strategies import STRATEGIES
 from ps_trainer.table.layout import Layout
 from ps_trainer.table.lookup import Lookup
@@ -36,12 +37,11 @@ class Worker:
         model = build_model(config.spec, scale_labels=config.train.scale_labels)
         self._network = Network(config, model, device)
         self._dense: DenseSync = resolve_name(strategy.dense.sync)(config.train, self._network, index)
-        self._counter = FeatureCounter(config.dataset, self._lookup.feature_groups)
         on_servers = self._dense.weights_on_servers
         with_shows = self._network.objective.item_feature is not None
         self._client = Client(transport, index, config.cluster.servers, self._lookup, on_servers, with_shows)
         self._inbox: SimpleQueue[tuple[object, Future]] = SimpleQueue()
-        self._readers: dict[tuple[bool, float], Reader] = {}
+        self._readers: dict[tuple[bool, bool, float], Reader] = {}
         self._handlers = self._dense.handlers() | {Work: self.work}
 
     def handlers(self) -> Handlers:
@@ -65,20 +65,24 @@ class Worker:
     def work(self, work: Work) -> WorkDone:
         started, bytes_before = time.perf_counter(), self._client.bytes_sent
         config, task = self._config.at(work.task.pass_).phases[work.task.phase], work.task
+        data = config.dataset.replace(ids_by_value=task.ids_by_value)
         kind = self._training if task.learn else Scoring
         computation = kind(config, task, self._lookup, self._network, self._dense)
         chunks = read_chunks(
-            self._reader(config, task.learn),
+            self._reader(config, data, task.learn),
             self._assignments(work),
             computation.batches_per_push,
             cross_splits=computation.cross_splits,
             limit=task.batches_per_split,
         )
-        self._step_through(map(self._client.index, chunks), computation)
+        counter = FeatureCounter(data, self._lookup.feature_groups)
+        self._step_through(map(self._client.index, chunks), computation, counter)
         seconds, sent = time.perf_counter() - started, self._client.bytes_sent - bytes_before
         return WorkDone(seconds, sent, self._network.why_no_replay)
 
-    def _step_through(self, chunks: Iterator[IndexedChunk], computation: Computation) -> None:
+    def _step_through(
+        self, chunks: Iterator[IndexedChunk], computation: Computation, counter: FeatureCounter
+    ) -> None:
         """Each call pushes one chunk's result, and pulls the weights for a later chunk."""
         client, paused = self._client, False
         in_flight = deque(client.send(None, chunk) for chunk in islice(chunks, computation.calls_in_flight))
@@ -92,7 +96,7 @@ class Worker:
                 _, chunk, indexed = exchange.pulled
                 update, report = computation.compute(chunk, indexed, weights)
                 if report.counts:
-                    counts = self._counter.count(chunk.rows, indexed.places, weights.absent)
+                    counts = counter.count(chunk.rows, indexed.places, weights.absent)
                     report = report._replace(features=counts)
                 result = Result(exchange.pulled, update, report)
                 in_flight.append(client.send(result, None if paused else upcoming))
@@ -105,11 +109,11 @@ class Worker:
         while work.ask_for_more and (assignment := self._transport.call(0, request).answer()):
             yield assignment
 
-    def _reader(self, config: Config, training: bool) -> Reader:
-        key = training, config.data.negative_rate  # a stage can change no other setting of a reader
+    def _reader(self, config: Config, data: Dataset, training: bool) -> Reader:
+        key = training, data.ids_by_value, data.negative_rate  # nothing else of a reader can change
         if key not in self._readers:
             self._readers[key] = Reader(
-                config.dataset,
+                data,
                 batch_size=config.train.batch_size,
                 seed=config.seed,
                 training=training,

@@ -104,7 +104,8 @@ class Committer:
         extendable = restored.chain and read_setup(restored.chain[-1]).layout == self._setup.layout
         self._checkpoint, self._dump = restored.checkpoint if extendable else None, None
         self._chain_keys = [_count_keys(manifest) for manifest in restored.chain]
-        self._saving = None
+        data = self._spec.data.replace(ids_by_value=restored.state.ids_by_value)
+        self._spec, self._saving = structs.replace(self._spec, data=data), None
         self._watch()
 
     def capture(self, pass_: Pass, state: TrainerState, due: Due, best: bool = False) -> PendingSave:

@@ -43,6 +43,11 @@ class Stored(NamedTuple):
     notes: list[str]  # tell the user what starts fresh or is dropped
     setback: str | None  # why the model may now be worse than the checkpoint's
 
+    @property
+    def ids_by_value(self) -> bool:
+        """A model keeps the rule that its keys were made by."""
+        return self.chain[-1].spec.data.ids_by_value
+
 
 class Restorer:
     def __init__(
@@ -77,6 +82,7 @@ class Restorer:
         started = time.perf_counter()
         stored = read_stored(self._config, self._net, self._output, ref, warm=False)
         state = read_state(self._config.spec, stored.chain[-1], stored.tallies)
+        state.ids_by_value = stored.ids_by_value
         if stored.setback:
             state.guard = after_setback(
                 state.guard, stored.setback, ref.pass_.start if state.progress else ref.pass_.end
@@ -102,6 +108,7 @@ class Restorer:
         log.info("warm start: loaded %s keys from %s", f"{keys:,}", output.path(ref.path))
         for note in stored.notes:
             self._monitor.event("warning", f"warm start: {note}")
+        state.ids_by_value = stored.ids_by_value
         state.guard, state.seen_until = GuardState(trained=not stored.setback), _seen_until(stored.chain[-1])
         if means_the_same(stored.chain[-1].spec.data.labels[0], self._config.spec.data.labels[0]):
             state.baseline = stored.chain[-1].read_baseline().carried_to(self._config.spec.half_lives)
@@ -112,8 +119,9 @@ class Restorer:
         whole, offsets = self._cluster.dense.load(whole, self._net.offsets, steps, workers)
         old, new = stored.chain[-1].spec if stored else self._config.spec, self._config.spec
         dropped = reset_tables(old, new), not means_the_same(old.data.labels[0], new.data.labels[0])
+        by_value = old.data.ids_by_value
         requests = [
-            Restore(ref, warm, each, offsets, steps, pretrained, *dropped)
+            Restore(ref, warm, each, offsets, steps, pretrained, *dropped, by_value)
             for each in cut(whole, self._cluster.servers)
         ]
         return sum(self._cluster.ask_each_server(requests))

@@ -55,7 +55,8 @@ class ServedDump:
 
     def _score(self, model: ServedModel, splits: list[Split]) -> Scorecard:
         dataset, stored = self._config.dataset, model.spec.data
-        own = dataset.replace(dense=stored.dense, sparse=stored.sparse, keeps_gaps=stored.keeps_gaps, keep=())
+        own = dataset.replace(dense=stored.dense, sparse=stored.sparse, keep=())
+        own = own.replace(keeps_gaps=stored.keeps_gaps, ids_by_value=stored.ids_by_value)
         reader, scorecard = Reader(own, batch_size=_BATCH_ROWS, training=False), Scorecard(dataset)
         for split in splits:
             for batch in reader.batches(split):

@@ -34,7 +34,7 @@ class Feature(Section):
     separator: str | None = Field(None, min_length=1)
     """What stands between several values in one cell."""
     brackets: bool = False
-    """A cell such as `[3, 7]`, `[3 7]` or `['a', 'b']` is a list of values."""
+    """A cell such as `(3, 7)` or `{a, b}` is a list of values. Ids in square brackets need no mention."""
 
     @field_validator("separator")
     @classmethod
@@ -55,7 +55,7 @@ class DenseFeature(Feature):
 
 class SparseFeature(Feature):
     type: Literal["text", "number", "boolean", "time"] | None = None
-    """What the values are. A `number`, `boolean` or `time` has one id however it is spelt."""
+    """What the values are. By default each cell shows it. `text` keeps `1.10` apart from `1.1`."""
     weight_separator: str | None = Field(None, pattern=r"^[!-~]$")
     """The character between an id and its weight, as the colon in `sports:0.5`."""
     missing: str | None = Field(None, min_length=1)
@@ -165,7 +165,8 @@ class DataSettings(Section):
         """`loss` is that of the labels that have none of their own."""
         labels = [vars(each) | {"losses": [term.name for term in each.loss or loss]} for each in self.label]
         implied = {"name": "label", "implied": True, "losses": [term.name for term in loss]}
-        derived = {"labels": labels or [implied], "missing_by_value": True, "keeps_gaps": True}
+        rules = dict.fromkeys(("missing_by_value", "keeps_gaps", "ids_by_value"), True)
+        derived = {"labels": labels or [implied]} | rules
         return msgspec.convert(vars(self) | derived, Dataset, from_attributes=True)
 
     @field_validator("columns", "keep", "slices")

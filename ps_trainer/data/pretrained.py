@@ -29,11 +29,11 @@ def read_dim(feature: SparseFeature, storage_options: dict[str, Any]) -> int:
 
 
 def read_vectors(
-    feature: SparseFeature, dim: int | None, storage_options: dict[str, Any]
+    feature: SparseFeature, dim: int | None, storage_options: dict[str, Any], ids_by_value: bool = True
 ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
     """Yields ids, and their vectors as float32 [ids, dim]. Without a `dim`, it yields one at a time."""
     settings = Dataset(sparse=(SparseSpec("id", type=feature.type),), storage_options=storage_options)
-    reader = Reader(settings, batch_size=1)
+    reader = Reader(settings.replace(ids_by_value=ids_by_value), batch_size=1)
     try:
         files = list_named(feature.init_from or "", settings)
         for file in files:

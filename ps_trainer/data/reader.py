@@ -55,7 +55,8 @@ class Reader:
         self._keeps_groups, self._regroup = keeps_groups, regroup_runs if keeps_groups else batching.regroup
         self._classes = ~np.array(data.regressions, bool)
         self._columns = Columns(data, labelled=not labels_optional)
-        self._features, self._labels = Features(self._columns), LabelReader(self._columns)
+        self._features = Features(self._columns, refuses_versions=training)
+        self._labels = LabelReader(self._columns)
         self._no_rows = self._features.read(_empty_block())
         self._has_looked_for_empty_columns = False
         self._paused: batching.OpenSplit | None = None

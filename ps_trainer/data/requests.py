@@ -14,6 +14,7 @@ import numpy as np
 import pyarrow as pa
 
 from ps_trainer.data.cells.block import MAX_LINE_BYTES, UNUSED, Block
+from ps_trainer.data.cells.ids import AS_TEXT, BY_VALUE
 from ps_trainer.data.formats import arrow, jsonl, tokens
 from ps_trainer.data.reader import Reader
 from ps_trainer.data.rows import Rows
@@ -48,6 +49,7 @@ class RequestReader:
         self._reader = Reader(Dataset.of(data), batch_size=1, training=False, labels_optional=True)
         columns, self._features = self._reader.features_only
         self.columns, self._names = columns, frozenset(columns.names)
+        self._texts = [name for name in columns.id_names if columns[name]["rule"] == BY_VALUE + AS_TEXT]
         self._name_table = tokens.name_table(columns.index)
         self._sources = [{part.column_name for part in parts} for parts in columns.parts]
         self._dense_columns = [feature.column_name for feature in data.dense for _ in range(feature.size)]
@@ -66,7 +68,9 @@ class RequestReader:
         if (data.missing_by_value or not data.missing_words) and (few := self._few_rows(rows)) is not None:
             with suppress(msgspec.ValidationError, UnicodeEncodeError):
                 plain = msgspec.convert([context, *few], _PlainRows)
-                return self.encode(plain[1:], plain[0], " of the input")
+                # JSON would give a float a spelling, and so hide it from a feature that takes only text.
+                if not any(type(row.get(name)) is float for name in self._texts for row in plain):
+                    return self.encode(plain[1:], plain[0], " of the input")
         return self._read_with_arrow(rows, context)
 
     def encode(self, rows: list[Row], context: Row, source: str = "") -> Request:

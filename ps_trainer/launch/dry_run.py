@@ -25,6 +25,7 @@ from ps_trainer.errors import UserError
 from ps_trainer.launch.security import prepare_transport, what_stays_open
 from ps_trainer.metrics.scorecard import Scorecard
 from ps_trainer.monitor.wording import plural
+from ps_trainer.spec import Dataset
 from ps_trainer.store.donefile import Donefile, Record
 from ps_trainer.store.output import Output
 from ps_trainer.store.snapshot import despite_retention, read_warm_start
@@ -54,9 +55,10 @@ def dry_run(config: Config) -> Iterator[Line]:
     yield from _plan(config, net)
     for text in what_stays_open(config, secret, over_tcp=bool(config.cluster.address)):
         yield WARNING, text
-    yield from despite_retention(
-        lambda: Donefile(output).last, lambda last: [*_resume_point(config, net, output, last)]
+    lines, ids_by_value = despite_retention(
+        lambda: Donefile(output).last, lambda last: _resume_point(config, net, output, last)
     )
+    yield from lines
     passes = _passes_with_data(config, resume.next_minute(record))
     plan = next(passes)
     pass_, splits = plan.pass_, plan.splits
@@ -66,8 +68,8 @@ def dry_run(config: Config) -> Iterator[Line]:
     is_new = not (record.provisional or record.checkpoint or config.warm_start)
     pretrained = features_to_initialise(config, None) if is_new else []
     with _logged_warnings() as logged:
-        yield from _train(plan.config, plan, pretrained)
-        yield from _survey(config, chain([plan], passes))
+        yield from _train(plan.config, plan, pretrained, ids_by_value)
+        yield from _survey(config.dataset.replace(ids_by_value=ids_by_value), chain([plan], passes))
     yield from ((WARNING, text) for text in dict.fromkeys(each.getMessage() for each in logged))
     net.try_export()
 
@@ -100,10 +102,10 @@ def _every(passes: int) -> str:
     return "every pass" if passes == 1 else f"every {passes:,} passes"
 
 
-def _resume_point(config: Config, net: DenseNet, output: Output, record: Record) -> Iterator[Line]:
-    notes = []
+def _resume_point(config: Config, net: DenseNet, output: Output, record: Record) -> tuple[list[Line], bool]:
+    """The lines on where the job starts, and its model's `ids_by_value`."""
     if ref := record.provisional or record.checkpoint:
-        yield "Resume", f"{'within' if record.provisional else 'after'} pass {ref.pass_}, in {output.url}"
+        start = f"{'within' if record.provisional else 'after'} pass {ref.pass_}, in {output.url}"
         stored = read_stored(config, net, output, ref, warm=False)
         notes = [*changed_settings(stored.chain[-1].settings, config.public()), *stored.notes]
         notes += filter(None, [resume.gap(config.passes, record)])
@@ -113,11 +115,11 @@ def _resume_point(config: Config, net: DenseNet, output: Output, record: Record)
             config.storage_options,
             lambda source, ref: (source.path(ref.path), read_stored(config, net, source, ref, warm=True)),
         )
-        yield "Resume", f"a new job in {output.url}, warm started from {path}"
+        start = f"a new job in {output.url}, warm started from {path}"
         notes = stored.notes
     else:
-        yield "Resume", f"a new job in {output.url}"
-    yield from (("Change", note) for note in notes)
+        return [("Resume", f"a new job in {output.url}")], True
+    return [("Resume", start), *(("Change", note) for note in notes)], stored.ids_by_value
 
 
 def _passes_with_data(config: Config, minute: int | None) -> Iterator[Plan]:
@@ -144,9 +146,9 @@ def _passes_with_data(config: Config, minute: int | None) -> Iterator[Plan]:
     raise UserError(f"data.path: there are no rows to try; {cause}")
 
 
-def _survey(config: Config, passes: Iterator[Plan]) -> Iterator[Line]:
+def _survey(data: Dataset, passes: Iterator[Plan]) -> Iterator[Line]:
     """A small pass has too few rows to judge a feature by, so later ones are read too."""
-    survey = Survey(config.dataset)
+    survey = Survey(data)
     for plan in islice(passes, _PASSES_SURVEYED):
         survey.read(plan.splits)
         if survey.has_enough:
@@ -155,7 +157,7 @@ def _survey(config: Config, passes: Iterator[Plan]) -> Iterator[Line]:
     yield from ((WARNING, text) for text in survey.warnings())
 
 
-def _train(config: Config, plan: Plan, pretrained: list[str]) -> Iterator[Line]:
+def _train(config: Config, plan: Plan, pretrained: list[str], ids_by_value: bool) -> Iterator[Line]:
     """Runs one server and one worker. They load no checkpoint, whose tables may not fit in memory."""
     train = config.train.model_copy(update={"strategy": "sync", "accumulate": 1})
     cluster = config.cluster.model_copy(update={"servers": 1})
@@ -169,6 +171,7 @@ def _train(config: Config, plan: Plan, pretrained: list[str]) -> Iterator[Line]:
     for number, (name, splits, counts, _) in enumerate(plan.phases):
         rates = rates_of(config, name, net.state.trainable(config.phases[name].train.freeze), 1.0)
         task = Task(number, plan.pass_, rates, baseline, name, counts, learn=True, may_pause=True)
+        task = task._replace(ids_by_value=ids_by_value)
         # A worker that is told to pause still trains the batch whose weights came with that answer.
         server.ask_self(Begin(task, {}, [0], pause_after_steps=BATCHES - 1))
         totals.add_work(0, worker.work(Work(task, unfinished(splits, {}), ask_for_more=False)))

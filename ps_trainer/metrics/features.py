@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from ps_trainer.data.features.transforms import id_of
+from ps_trainer.data.features.transforms import missing_id
 from ps_trainer.data.rows import NO_VALUE, Rows
 from ps_trainer.kernels import inlined, kernel
 from ps_trainer.spec import DataSpec
@@ -32,7 +32,7 @@ class FeatureCounter:
     def __init__(self, data: DataSpec, groups: np.ndarray) -> None:
         """`groups` holds the number of each sparse feature's group of tables."""
         self._groups, self._features = groups, len(data.sparse) + len(data.dense)
-        stand_ins = [id_of(feature.missing) if feature.missing else NO_VALUE for feature in data.sparse]
+        stand_ins = [missing_id(feature, data) if feature.missing else NO_VALUE for feature in data.sparse]
         self._stand_ins = np.array(stand_ins, np.uint64)
         sizes = [feature.size for feature in data.dense]
         self._dense_features = np.repeat(np.arange(len(data.sparse), self._features, dtype=np.uint32), sizes)

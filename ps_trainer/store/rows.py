@@ -116,14 +116,14 @@ def load_rows(
 
 
 def load_pretrained(
-    tables: Tables, feature: SparseFeature, storage_options: dict[str, Any], day: int
+    tables: Tables, feature: SparseFeature, storage_options: dict[str, Any], day: int, ids_by_value: bool
 ) -> None:
     """Fills a feature's empty table with this server's share of its `init_from`, as if seen on that day."""
     from ps_trainer.data.pretrained import read_vectors  # only such jobs need to load pyarrow
 
     number, expected = tables.layout.names.index(feature.table_name), len(tables)
     group = next(at for at, each in enumerate(tables.layout.groups) if number in each.tables)
-    for ids, vectors in read_vectors(feature, tables[group].dim, storage_options):
+    for ids, vectors in read_vectors(feature, tables[group].dim, storage_options, ids_by_value):
         if tables[group].settings.dtype == "float16" and np.abs(vectors).max(initial=0) > FLOAT16_MAX:
             raise UserError(
                 f"data.sparse[{feature.name}].init_from: its vectors have numbers beyond {FLOAT16_MAX}, "

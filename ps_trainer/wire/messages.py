@@ -45,6 +45,7 @@ class Task(NamedTuple):
     batches_per_split: int | None = None  # None for all of them
     may_pause: bool = False  # for a provisional checkpoint, or because a signal stops the job
     weight: float = 1.0  # the factor on all its gradients
+    ids_by_value: bool = True  # the model's rule for ids, which the config does not know
 
 
 # From a worker to a server
@@ -197,6 +198,7 @@ class Restore(NamedTuple):  # -> the number of keys
     relabelled: bool = (
         False  # whether the stored stats and clicks are about another label, and are not loaded
     )
+    ids_by_value: bool = True  # the rule for the ids of `init_from`
 
 
 class Begin(NamedTuple):  # -> None

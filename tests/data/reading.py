@@ -95,8 +95,8 @@ def read_text(folder: Path, content: str | bytes, **keys: Any) -> Result:
     return read(path, settings(**keys))
 
 
-def ids_of(values, **keys):
-    reader = Reader(settings(sparse=[{"name": "x", **keys}]), batch_size=1)
+def ids_of(values, by_value=True, **keys):
+    reader = Reader(settings(sparse=[{"name": "x", **keys}]).replace(ids_by_value=by_value), batch_size=1)
     return [row.ids[0] for row in as_lists(reader.from_columns({"x": values}))]
 
 

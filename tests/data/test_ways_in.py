@@ -2,6 +2,8 @@
 
 import json
 import random
+import unicodedata
+from datetime import UTC, datetime, timedelta, timezone
 
 import numpy as np
 import pandas as pd
@@ -14,6 +16,7 @@ from ps_trainer.data.requests import RequestReader
 from ps_trainer.data.rows import NO_VALUE, Rows
 from tests.data.reading import as_lists, ids_of, plain_id, read, settings
 
+EAST = timezone(timedelta(hours=5, minutes=30))
 DATA = settings(
     label=["y", {"name": "liked", "optional": True}],
     missing_words=["NULL", "-1", "-999.9"],
@@ -28,6 +31,7 @@ DATA = settings(
         {"name": "tags", "separator": "|", "brackets": True},
         {"name": "items", "separator": "|", "brackets": True, "sequence": 4, "padding": 0},
         {"name": "kinds", "separator": "|", "brackets": True, "sequence": 4, "missing": "none"},
+        *("member", "size", "day", "zip", "town", "basket"),
         {"name": "band", "column": "price", "buckets": [0.1, 1, 10]},
         {"name": "crossed", "cross": ["tags", "band", "user"]},
     ],
@@ -55,6 +59,12 @@ def draw(seed, count):
             "tags": some("a", "b c", "NULL", "", "12"),
             "items": some(0, -1, 5, draws.getrandbits(40)),
             "kinds": some("x", "y", "", "NULL", "3"),
+            "member": one(True, False),
+            "size": one(1.5, 2.0, -1.0, 1e-7, 12345678.0, round(draws.random(), 3)),
+            "day": one(datetime(2024, 1, 1, tzinfo=UTC) + timedelta(seconds=draws.randrange(10**7))),
+            "zip": one(1234, 7, 98765),
+            "town": one("Zürich", "서울", "北京", "12e45678"),
+            "basket": some("é", "b c", "12"),
         }
         for _ in range(count)
     ]
@@ -68,9 +78,28 @@ def joined(items):
     return "|".join("" if item is None else str(item) for item in items)
 
 
+def respelt(rows, seed):
+    """The same values as text, each in one of the ways that programs print it."""
+    draws = random.Random(seed)
+    ways = {
+        "member": [str, json.dumps, lambda value: str(value).upper(), lambda value: str(int(value))],
+        "size": [str, "{:.9f}".format, "{:.18e}".format],
+        "day": [str, "{:%Y-%m-%dT%H:%M:%S.000Z}".format, lambda day: day.astimezone(EAST).isoformat()],
+        "zip": [str, "{:05}".format, "{:.1f}".format],
+        "town": [str, lambda name: unicodedata.normalize("NFD", name)],
+        "basket": [repr, json.dumps, lambda items: unicodedata.normalize("NFD", repr(items))],
+    }
+    return [
+        row | {name: draws.choice(ways[name])(row[name]) for name in ways if row[name] is not None}
+        for row in rows
+    ]
+
+
 def files(rows, folder):
     pq.write_table(pa.Table.from_pylist(rows), folder / "arrow.parquet", row_group_size=7)
     pd.DataFrame(rows).to_parquet(folder / "pandas.parquet")
+    rows = respelt(rows, 0)
+    pq.write_table(pa.Table.from_pylist(rows), folder / "texts.parquet")
     for name, spell in ("joined", joined), ("printed", repr), ("json", json.dumps):
         pd.DataFrame(with_lists_as(rows, spell)).to_csv(folder / f"{name}.csv", index=False)
     sparse = [{name: cell for name, cell in row.items() if cell is not None} for row in rows]
@@ -90,8 +119,9 @@ def tables(rows):
         "nullable": pd.DataFrame(rows).convert_dtypes(),
         "frame of arrays": table.to_pandas(),
         "dicts of a frame": table.to_pandas().to_dict("records"),
-        "joined": with_lists_as(rows, joined),
-        "half joined": with_lists_as(rows[::2], joined)[:1] + rows[1:],
+        "joined": with_lists_as(respelt(rows, 1), joined),
+        "half joined": with_lists_as(respelt(rows, 2), joined)[:1] + rows[1:],
+        "frame of texts": pd.DataFrame(respelt(rows, 3)),
     }
 
 
@@ -117,7 +147,7 @@ def test_every_way_in_gives_the_same_rows(tmp_path, seed):
         batches = Reader(DATA, batch_size=64).batches_of_table(table)
         assert everything(Rows.concat([batch.rows for batch in batches])) == everything(expected), name
         assert features(requests.join([requests.read(table)])) == features(expected), name
-    assert features(requests.join([requests.encode(rows, {})])) == features(expected)
+    assert features(requests.join([requests.encode(respelt(rows, 4), {})])) == features(expected)
     assert features(requests.join([requests.read(rows * 4)])) == features(expected) * 4
     alone = [requests.read(pd.DataFrame([row])) for row in rows[:25]]
     assert features(requests.join(alone)) == features(expected)[:25]
@@ -147,5 +177,5 @@ def test_padding_is_left_out():
 
 def test_a_missing_number_matches_no_id_that_only_resembles_it():
     reader = Reader(settings(sparse="x", missing_words=["7", "99999999"]), batch_size=1)
-    assert reader.from_columns({"x": ["7.0", "007"]}).ids.tolist() == [plain_id("007")]
+    assert reader.from_columns({"x": ["7.0", "007", "7e0"]}).ids.tolist() == [plain_id("7e0")]
     assert reader.from_columns({"x": [99999999, 100000000]}).ids.tolist() == [100000000]

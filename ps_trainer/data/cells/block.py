@@ -54,6 +54,7 @@ class Fault(IntEnum):
     NOT_AN_ID = "holds {text}, which is not a plain decimal id"
     ID_RANGE = "holds {text}, which does not fit 64 bits"
     LOST_DIGITS = "holds {text}, a float that has lost digits; store ids as integers or text"
+    FLOAT_AS_TEXT = "holds the float {text}, but has `type: text`, where 1.10 is not 1.1; give it as text"
     NOT_UTF8 = "holds {text}, which is not UTF-8; if the file has another encoding, set data.encoding"
     ID_WEIGHT = "holds {text}, which is not an id with a finite weight after it"
     NUMBER_COUNT = "does not hold exactly {size}, as its `size` says"

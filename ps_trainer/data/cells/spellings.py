@@ -19,14 +19,14 @@ from ps_trainer.data.cells.numbers import (
 from ps_trainer.kernels import called, inlined
 
 PLAIN, BOOLEAN, EXPONENT, TIME, LIST, NAN, NARROW_FLOAT = range(7)
-_BOOLEANS, _UTC = as_words(b"false", b"true"), as_words(b"z", b" utc")
+BOOLEANS, _UTC = as_words(b"false", b"true"), as_words(b"z", b" utc")
 
 
 @inlined
 def spelling_of(text: np.ndarray, start: int, stop: int) -> int:
     """Runs for every id that is hashed, so each test starts with a byte that few texts have."""
     first, last = byte(text, start), byte(text, stop - 1)
-    if stop - start <= 5 and last | 32 == ord("e") and which_word(text, start, stop, _BOOLEANS) >= 0:
+    if stop - start <= 5 and last | 32 == ord("e") and which_word(text, start, stop, BOOLEANS) >= 0:
         return BOOLEAN
     if stop - start <= 4 and last | 32 == ord("n") and is_nan(text, start, stop, TEXT):
         return NAN
@@ -40,6 +40,29 @@ def spelling_of(text: np.ndarray, start: int, stop: int) -> int:
         number = parse_number(text, start, stop)
         return EXPONENT if np.floor(number) == number else PLAIN
     return PLAIN
+
+
+@inlined
+def is_numeral(text: np.ndarray, start: int, stop: int) -> bool:
+    """Whether a text that `parse_number` reads is a number beyond doubt, as the hash `12e45678` is not."""
+    at, has_point = start, False
+    while at < stop and byte(text, at) | 32 != ord("e"):
+        at, has_point = at + 1, has_point or byte(text, at) == DOT
+    has_sign = byte(text, at + 1) == PLUS or byte(text, at + 1) == MINUS
+    return has_point if at == stop else (has_point or has_sign) and stop - at - has_sign <= 3
+
+
+@inlined
+def is_list(text: np.ndarray, start: int, stop: int) -> bool:
+    """Whether a text starts with a square bracket that closes at its end, and not before."""
+    if start == stop or byte(text, start) != ord("[") or byte(text, stop - 1) != ord("]"):
+        return False
+    depth = 1
+    for at in range(start + 1, stop - 1):
+        depth += (byte(text, at) == ord("[")) - (byte(text, at) == ord("]"))
+        if not depth:
+            return False
+    return True
 
 
 @called

@@ -1,12 +1,14 @@
 """Reads `data.group` and `data.slices`, the columns that metrics are broken down by."""
 
+import re
+import unicodedata
 from contextlib import suppress
 
 import numpy as np
 import xxhash
 
 from ps_trainer.data.cells.block import FLOAT, SIGNED, TEXT, Block, Fault
-from ps_trainer.data.cells.ids import AS_NUMBER, AS_TIME
+from ps_trainer.data.cells.ids import AS_NUMBER, AS_TIME, BY_VALUE
 from ps_trainer.data.features.columns import Columns
 from ps_trainer.data.features.convert import Values
 from ps_trainer.data.rows import MOST_SLICES, NO_VALUE, Breakdown
@@ -44,11 +46,11 @@ class BreakdownReader:
         rows = np.sort(np.unique(ids, return_index=True)[1])[:_MOST_NAMES]
         if new := [row for row in rows.tolist() if int(ids[row]) not in self._names]:
             own = np.flatnonzero(block.cells["column"] == column)
-            type_ = self._columns.table[column]["type"]
+            rule = int(self._columns.table[column]["rule"])
             first_cells = np.append(0, block.rows["cells_stop"][:-1])[block.rows["fault"] == Fault.NONE]
             cells = block.cells[own[np.searchsorted(own, first_cells[new])]]
             for id_, (start, stop, _, kind) in zip(ids[new].tolist(), cells.tolist(), strict=True):
-                self._names[id_] = _name(id_, block.text[start:stop].tobytes().strip(), kind, type_)
+                self._names[id_] = _name(id_, block.text[start:stop].tobytes().strip(), kind, rule)
 
 
 def only_first_fields(values: Values, kept: int, fields: int) -> Values:
@@ -63,10 +65,16 @@ def only_first_fields(values: Values, kept: int, fields: int) -> Values:
     return values._replace(ids=values.ids[stays], id_weights=weights, offsets=offsets)
 
 
-def _name(id_: int, cell: bytes, kind: int, type_: int) -> str:
+def _name(id_: int, cell: bytes, kind: int, rule: int) -> str:
     """The label of a slice: the text that was hashed to the id, or else the id as a time or a number."""
-    if kind == TEXT and xxhash.xxh64_intdigest(cell) == id_:
-        return cell.decode(errors="replace")[:_LONGEST_NAME]
+    text, type_ = cell.decode(errors="replace") if kind == TEXT else "", rule % BY_VALUE
+    for form in text, unicodedata.normalize("NFC", text), text[1:-1].strip():
+        if xxhash.xxh64_intdigest(form.encode()) == id_:
+            return form[:_LONGEST_NAME]
+    if rule == BY_VALUE:  # the cell shows its type
+        if text.lower() in ("true", "false"):
+            return text.lower()
+        type_ = AS_TIME if re.match(r"\d{4}-", text) else AS_NUMBER
     if type_ == AS_TIME:
         return str(np.uint64(id_).view("datetime64[us]")).removesuffix(".000000")
     if type_ == AS_NUMBER and kind < SIGNED:

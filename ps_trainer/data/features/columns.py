@@ -12,7 +12,9 @@ import xxhash
 
 from ps_trainer.config.problems import nearest
 from ps_trainer.data.cells.block import UNUSED, Block, Fault, rows_per_block
-from ps_trainer.data.cells.ids import AS_TEXT, TYPES, UNTYPED
+from ps_trainer.data.cells.ids import AS_TEXT, BY_VALUE, TYPES, UNTYPED, id_of_word, rule_of
+from ps_trainer.data.features.lists import ALL_LISTS, SQUARE_LISTS
+from ps_trainer.data.rows import NO_VALUE
 from ps_trainer.errors import UserError
 from ps_trainer.spec import DataSpec, LabelSpec, SparseSpec
 
@@ -33,7 +35,8 @@ COLUMN = np.dtype(
         ("size", "u4"),  # numbers per row
         ("role", "u4"),
         ("field", "i4"),  # its place among the columns that are read as ids
-        ("shortcut", "u4"),
+        ("shortcut", "u2"),
+        ("rule", "u2"),  # of its ids: its type, and whether they go by value
         ("type", "u2"),  # of its ids
         ("weight_separator", "u2"),
         ("optional", "u4"),  # whether a label may be empty
@@ -86,11 +89,12 @@ class Columns:
         for feature in (*data.dense, *parts):
             if feature.separator:
                 self._add_separator(feature.column_name, feature.separator.encode())
-        self.has_lists = np.zeros(len(self.names), bool)
-        self.has_lists[[self.index[each.column_name] for each in (*data.dense, *parts) if each.brackets]] = (
-            True
-        )
         self._add_id_rules([part for part in parts if not part.buckets])
+        bracketed = [self.index[each.column_name] for each in (*data.dense, *parts) if each.brackets]
+        self.expects_lists = bool(bracketed)
+        reads_values = (self.table["rule"] >= BY_VALUE) & (self.table["type"] != AS_TEXT)
+        self.has_lists = (SQUARE_LISTS * (reads_values & (self.table["place"] == UNUSED))).astype(np.uint8)
+        self.has_lists[bracketed] = ALL_LISTS
         for feature, own in zip(data.sparse, self.parts, strict=True):
             for part in own if feature.sequence and data.keeps_gaps else ():
                 self[part.column_name]["keeps_gaps"] = not part.buckets
@@ -102,6 +106,10 @@ class Columns:
         hashes = [xxhash.xxh64_intdigest(text.strip().encode()) for text in data.missing_words]
         self.missing_words = np.array(hashes, np.uint64)
         self.missing_numbers = np.array(_as_numbers(data.missing_words) if data.missing_by_value else [])
+        words = data.missing_words if data.ids_by_value else ()
+        ids = [id_of_word(word, rule_of(type_, True)) for type_ in TYPES for word in words]
+        self.missing_ids = np.array([NO_VALUE if each is None else each for each in ids], np.uint64)
+        self.missing_ids = self.missing_ids.reshape(len(TYPES), len(words))
 
     @classmethod
     def as_ids(cls, names: Sequence[str], **keys: Any) -> "Columns":
@@ -197,6 +205,9 @@ class Columns:
                         f'data: column "{part.column_name}" is given two values of {key}; pick one'
                     )
                 column[key] = value or column[key]
+        self.table["rule"] = self.table["type"]
+        for part in parts if self.data.ids_by_value else ():
+            self[part.column_name]["rule"] |= BY_VALUE
 
     def _add_separator(self, name: str, separator: bytes) -> None:
         column, value = self[name], int.from_bytes(separator, "little")

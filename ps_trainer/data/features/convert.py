@@ -5,17 +5,32 @@ from typing import NamedTuple
 import numpy as np
 
 from ps_trainer.data.cells.block import MAX_ROW_IDS, ROUNDED, SIGNED, TEXT, UNUSED, WEIGHTED, Block, Fault
-from ps_trainer.data.cells.ids import AS_NUMBER, AS_TEXT, is_plain_number, read_id, read_typed_id, trim, xxh64
+from ps_trainer.data.cells.ids import (
+    AS_NUMBER,
+    AS_TEXT,
+    BY_VALUE,
+    is_plain_number,
+    is_tenth,
+    read_id,
+    read_typed_id,
+    reads_values,
+    trim,
+    xxh64,
+)
 from ps_trainer.data.cells.intrinsics import byte, int64, out_of_line, word
 from ps_trainer.data.cells.numbers import first_bytes, is_nan, read_number
-from ps_trainer.data.cells.spellings import NARROW_FLOAT, spelling_of
+from ps_trainer.data.cells.spellings import NARROW_FLOAT, is_list, spelling_of
+from ps_trainer.data.cells.utf8 import may_compose
 from ps_trainer.data.features.columns import CLASS, FEATURE, GRADE, ONE_ID, ONE_NUMBER, WEIGHT, Columns
+from ps_trainer.data.features.composing import blame_original, composed
 from ps_trainer.data.features.lists import split_lists
 from ps_trainer.data.rows import NO_VALUE
 from ps_trainer.kernels import called, inlined, kernel
 
 _BETWEEN_NUMBERS = np.isin(np.arange(256), list(b" \t\r\n,;|[]"))
 _GAP, _SPACE = np.uint64(NO_VALUE), np.uint64(ord(" "))
+# What a column of ids by value may turn out to hold, as bits.
+HAS_LIST, MAY_COMPOSE, HAS_TENTH = 1, 2, 4
 
 
 class Values(NamedTuple):
@@ -26,6 +41,7 @@ class Values(NamedTuple):
     id_weights: np.ndarray | None
     offsets: np.ndarray  # [rows * fields + 1]
     spellings: np.ndarray  # for each column, a doubtful spelling that one of its ids had, or PLAIN
+    findings: np.ndarray  # for each column, the bits of what it holds
 
 
 class _CellSource(NamedTuple):
@@ -34,6 +50,7 @@ class _CellSource(NamedTuple):
     columns: np.ndarray
     missing_words: np.ndarray  # their hashes
     missing_numbers: np.ndarray
+    missing_ids: np.ndarray  # for each type, the ids of those words, if ids go by value
 
 
 class _RowBuffers(NamedTuple):
@@ -43,14 +60,30 @@ class _RowBuffers(NamedTuple):
     fields: np.ndarray  # the field of each id
     filled: np.ndarray  # how many numbers each column has had in this row
     spellings: np.ndarray
+    findings: np.ndarray
 
 
 def convert(block: Block, columns: Columns) -> Values:
-    """Converts a block's good rows, and sets the fault of each row that turns out to be bad."""
-    if not columns.has_lists.any():
-        return _convert_block(block, columns)
-    items = split_lists(block, columns.has_lists)
-    values = _convert_block(items, columns)
+    """Converts a block's good rows, and sets the fault of each row that turns out to be bad.
+
+    Lists that the config does not announce, and text that is not composed, are rare. So a block is first
+    converted as it is, and only converted again if it has those.
+    """
+    faults, items = block.rows["fault"].copy(), block
+    if not columns.expects_lists:
+        values = _convert_block(block, columns)
+        if not values.findings.any():
+            return values
+    if columns.expects_lists or (values.findings & HAS_LIST).any():
+        block.rows["fault"] = faults
+        items = split_lists(block, columns.has_lists)
+        faults, values = items.rows["fault"].copy(), _convert_block(items, columns)
+    is_doubtful = values.findings & MAY_COMPOSE > 0
+    if is_doubtful.any() and (copy := composed(items, is_doubtful)):
+        copy.rows["fault"] = faults
+        values = _convert_block(copy, columns)
+        blame_original(items, copy)
+        items = copy
     for name in "fault", "detail", "start", "stop", "kind":
         block.rows[name] = items.rows[name]
     return values
@@ -63,13 +96,15 @@ def _convert_block(block: Block, columns: Columns) -> Values:
         size = int((block.cells["stop"] - block.cells["start"]).sum())
         room += size if columns.table["keeps_gaps"].any() else size // 2  # a gap takes only its separator
     # Numba finds the type of a plain tuple much faster than that of a named one.
-    inputs = block.text, block.cells, columns.table, columns.missing_words, columns.missing_numbers
+    missing = columns.missing_words, columns.missing_numbers, columns.missing_ids
+    inputs = block.text, block.cells, columns.table, *missing
     outputs = numbers, ids, weights, *_ = (
         np.empty(len(block.rows) * width, np.float32),
         np.empty(2 * room, np.uint64),  # twice the room, because sorting a row's ids copies them
         np.empty(2 * room, np.float32),
         np.empty(room, np.uint32),
         np.zeros(len(columns.table), np.uint32),
+        np.zeros(len(columns.table), np.uint8),
         np.zeros(len(columns.table), np.uint8),
     )
     offsets = np.zeros(len(block.rows) * fields + 1, np.int64)
@@ -80,7 +115,7 @@ def _convert_block(block: Block, columns: Columns) -> Values:
         ids[:count],
         weights[:count] if (weights[:count] != 1).any() else None,
         offsets[: rows * fields + 1],
-        outputs[-1],
+        *outputs[-2:],
     )
 
 
@@ -121,7 +156,7 @@ def _read_simple_cells(
         cell = cells[np.uintp(at)]
         column, start, end, kind = columns[cell.column], int64(cell.start), int64(cell.stop), cell.kind
         if column.shortcut == ONE_ID:
-            value, weight, fault = read_id(text, start, end, kind)
+            value, weight, fault = read_id(text, start, end, kind, int64(column.rule))
             if fault != Fault.NONE:
                 return at, count
             count = _add_id(value, weight, column, count, output)
@@ -143,6 +178,9 @@ def _read_cell(
     out_of_line()
     text, column = given.text, given.columns[cell.column]
     at, end, kind, is_last = int64(cell.start), int64(cell.stop), cell.kind, False
+    rule = int64(column.rule)
+    if rule >= BY_VALUE and kind == TEXT:
+        output.findings[cell.column] |= _findings(text, at, end, rule)
     while not is_last:
         start, stop, at = at, end, end
         if kind < SIGNED and column.in_pieces:
@@ -165,15 +203,26 @@ def _read_cell(
             if is_missing:
                 count = _add_id(_GAP, 1.0, column, count, output) if column.keeps_gaps else count
                 continue
-        # As the text of an id, `nan` is a word like any other, unless the feature's type says otherwise.
-        is_missing &= column.type > AS_TEXT if kind == TEXT else kind != WEIGHTED
+        # As the text of an id, `nan` is a word like any other, unless the column's rule says otherwise.
+        is_missing &= (column.type > AS_TEXT or reads_values(rule)) if kind == TEXT else kind != WEIGHTED
         if is_missing and column.keeps_gaps:
             count = _add_id(_GAP, 1.0, column, count, output)
         if column.field != UNUSED and fault == Fault.NONE and not is_missing:
             id_stop, factor = stop, 1.0
             if column.weight_separator and kind == TEXT:
                 id_stop, factor, fault = _cut_weight(text, start, stop, column.weight_separator)
-            value, weight, id_fault = read_typed_id(text, start, id_stop, int64(kind), int64(column.type))
+            value, weight, id_fault = read_id(text, start, id_stop, int64(kind), rule)
+            if id_fault != Fault.NONE or column.type > AS_TEXT:
+                value, weight, id_fault = read_typed_id(text, start, id_stop, int64(kind), rule)
+            is_bare = id_fault == Fault.NONE and id_stop == stop and kind != WEIGHTED
+            if (
+                is_bare
+                and rule >= BY_VALUE
+                and column.place == UNUSED
+                and _is_missing_id(given, value, column)
+            ):
+                count = _add_gap(column, cell.column, base, count, output)
+                continue
             count = _add_id(value, weight * factor, column, count, output)
             if id_fault == Fault.SPELLING:
                 spelling = NARROW_FLOAT if kind == ROUNDED else spelling_of(text, start, id_stop)
@@ -184,6 +233,22 @@ def _read_cell(
             row.fault, row.detail, row.start, row.stop, row.kind = fault, cell.column, start, stop, kind
             break
     return count
+
+
+@inlined
+def _findings(text: np.ndarray, start: int, stop: int, rule: int) -> int:
+    start, stop = trim(text, start, stop)
+    has_list = reads_values(rule) and is_list(text, start, stop)
+    has_tenth = rule == BY_VALUE and is_tenth(text, stop)
+    return HAS_LIST * has_list | MAY_COMPOSE * may_compose(text, start, stop) | HAS_TENTH * has_tenth
+
+
+@inlined
+def _is_missing_id(given: _CellSource, value: int, column: np.record) -> bool:
+    is_missing = False
+    for at in range(given.missing_ids.shape[1]):
+        is_missing |= value == given.missing_ids[column.type, at]
+    return is_missing
 
 
 @called

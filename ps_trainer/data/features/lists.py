@@ -11,8 +11,10 @@ from ps_trainer.data.cells.escapes import BACKSLASH, put_utf8, read_escape, read
 from ps_trainer.data.cells.ids import is_space, trim
 from ps_trainer.data.cells.intrinsics import byte, distance, int64
 from ps_trainer.data.cells.numbers import COLON, DOT, as_words, is_nan, parse_number, put_nan, which_word
+from ps_trainer.data.cells.spellings import is_list
 from ps_trainer.kernels import called, inlined, kernel
 
+NO_LISTS, SQUARE_LISTS, ALL_LISTS = range(3)  # which brackets make a list in a column
 _COMMA, _ROUND = b",("
 _DEPTH = np.isin(np.arange(256), list(b"[({")).astype(np.int64) - np.isin(np.arange(256), list(b"])}"))
 _IS_QUOTE = np.isin(np.arange(256), list(b"'\""))
@@ -21,8 +23,8 @@ _NUMPY = as_words(b"np.")
 
 
 def split_lists(block: Block, has_lists: np.ndarray) -> Block:
-    """Returns a copy of a block with a cell for each item, in the columns for which `has_lists` is true."""
-    own = block.cells[has_lists[block.cells["column"]]]
+    """Returns a copy of a block with a cell for each item. `has_lists` is uint8, by column."""
+    own = block.cells[has_lists[block.cells["column"]] != NO_LISTS]
     items = np.empty(len(block.cells) + int((own["stop"] - own["start"]).sum()) // 2, CELL)
     text, rows = block.text.copy(), block.rows.copy()
     return block._replace(
@@ -40,7 +42,8 @@ def _split(
             start, stop = int64(cell.start), int64(cell.stop)
             if has_lists[cell.column] and cell.kind == TEXT:
                 start, stop = trim(text, start, stop)
-                if start < stop and _DEPTH[byte(text, start)] > 0 and _DEPTH[byte(text, stop - 1)] < 0:
+                is_enclosed = start < stop and _DEPTH[byte(text, start)] > 0 > _DEPTH[byte(text, stop - 1)]
+                if is_enclosed and (has_lists[cell.column] == ALL_LISTS or is_list(text, start, stop)):
                     count, fault = _add_items(text, start + 1, stop - 1, int64(cell.column), items, count)
                     if fault != Fault.NONE and row.fault == Fault.NONE:
                         row.fault, row.detail, row.start, row.stop = fault, cell.column, start, stop

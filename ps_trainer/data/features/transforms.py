@@ -6,16 +6,17 @@ from collections.abc import Iterator
 import numpy as np
 
 from ps_trainer.data.cells import spellings
-from ps_trainer.data.cells.block import MAX_ROW_IDS, TEXT, Block, Fault
-from ps_trainer.data.cells.ids import UNTYPED, read_typed_id, xxh64
-from ps_trainer.data.cells.intrinsics import PADDING, int64, padded
+from ps_trainer.data.cells.block import MAX_ROW_IDS, Block, Fault
+from ps_trainer.data.cells.ids import UNTYPED, id_of_word, rule_of, xxh64
+from ps_trainer.data.cells.intrinsics import PADDING, int64
 from ps_trainer.data.features.breakdown import BreakdownReader, only_first_fields
 from ps_trainer.data.features.columns import Columns
-from ps_trainer.data.features.convert import Values, convert
+from ps_trainer.data.features.convert import HAS_TENTH, Values, convert
+from ps_trainer.data.features.versions import refuse_versions
 from ps_trainer.data.rows import BATCH_IDS, NO_VALUE, Rows
 from ps_trainer.errors import UserError
 from ps_trainer.kernels import kernel
-from ps_trainer.spec import SparseSpec
+from ps_trainer.spec import DataSpec, SparseSpec
 
 _MOST_CROSSED = 8 * BATCH_IDS  # the most crossed ids in a block that cannot be read in pieces
 # For each column of ids: the id to leave out, if it has one, and the id that a gap in a sequence gets.
@@ -45,7 +46,8 @@ class TooManyIdsError(UserError):
 class Features:
     """Turns blocks of cells into `Rows`."""
 
-    def __init__(self, columns: Columns, *, warns: bool = True) -> None:
+    def __init__(self, columns: Columns, *, warns: bool = True, refuses_versions: bool = False) -> None:
+        self._refuses_versions = refuses_versions
         self._columns, data, self._warns = columns, columns.data, warns
         sizes = [feature.size for feature in data.dense]
         places = [columns[feature.column_name]["place"] + np.arange(feature.size) for feature in data.dense]
@@ -90,6 +92,8 @@ class Features:
         """
         columns = self._columns
         values = convert(block, columns)
+        for column in np.flatnonzero(values.findings & HAS_TENTH).tolist() if self._refuses_versions else ():
+            refuse_versions(block, column, columns.names[column])
         if self._list_rules is not None:
             count = _tidy_lists(values.ids, values.id_weights, values.offsets, self._list_rules)
             id_weights = None if values.id_weights is None else values.id_weights[:count]
@@ -141,7 +145,7 @@ class Features:
             if part.missing and column["keeps_gaps"]:
                 rule["gap"] = self._missing_id(part)
             if part.padding:
-                padding = id_of(part.padding, int(column["type"]))
+                padding = id_of(part.padding, int(column["rule"]))
                 if rule["is_padded"] and rule["padding"] != padding:
                     raise UserError(
                         f'data: column "{part.column_name}" is given two values of padding; pick one'
@@ -150,8 +154,8 @@ class Features:
         return rules if rules["is_padded"].any() or self._columns.table["keeps_gaps"].any() else None
 
     def _missing_id(self, part: SparseSpec) -> int:
-        type_ = UNTYPED if part.buckets else int(self._columns[part.column_name]["type"])
-        return id_of(part.missing, type_) if part.missing else 0
+        rule = UNTYPED if part.buckets else int(self._columns[part.column_name]["rule"])
+        return id_of(part.missing, rule) if part.missing else 0
 
     def _read_dense(self, numbers: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         dense = numbers.take(self._dense, axis=1)
@@ -201,21 +205,17 @@ class Features:
         return np.concatenate([*ids, self._missing_ids]), start, np.maximum(count, self._has_missing)
 
 
-def id_of(text: str, type_: int = UNTYPED) -> int:
+def id_of(text: str, rule: int = UNTYPED) -> int:
     """Returns the id that a cell with this text would get."""
-    content = text.strip().encode()
-    value, fault = _id_of(padded(content), PADDING, PADDING + len(content), type_)
-    if fault == Fault.NOT_A_TIME:  # a word may stand for a missing time too
-        return id_of(text)
-    if fault not in (Fault.NONE, Fault.SPELLING):
+    if (value := id_of_word(text, rule)) is None:
         raise UserError(f'data.sparse: "{text}" cannot be the id of an empty cell; choose a word or a number')
     return value
 
 
-@kernel
-def _id_of(text: np.ndarray, start: int, stop: int, type_: int) -> tuple[int, Fault]:
-    value, _, fault = read_typed_id(text, start, stop, int64(TEXT), type_)
-    return value, fault
+def missing_id(feature: SparseSpec, data: DataSpec) -> int:
+    """The id of a feature's `missing`, which it must have."""
+    rule = UNTYPED if feature.buckets else rule_of(feature.type, data.ids_by_value)
+    return id_of(feature.missing or "", rule)
 
 
 @kernel

@@ -22,6 +22,7 @@ from ps_trainer.data.cells.block import (
     Fault,
     bad_row,
 )
+from ps_trainer.data.cells.ids import AS_TEXT, BY_VALUE
 from ps_trainer.data.cells.intrinsics import PADDING
 from ps_trainer.data.features.columns import Columns
 from ps_trainer.data.formats.sizes import is_list, running_total, steps
@@ -84,7 +85,7 @@ def _to_array(values: Any, name: str, place: str) -> pa.Array:
         return pa.FixedSizeListArray.from_arrays(pa.array(values.ravel()), values.shape[1])
     try:
         array = values if isinstance(values, _ARRAYS) else pa.array(values)
-    except (pa.ArrowException, OverflowError, UnicodeError):  # mixed types, ids past 2^63, or broken text
+    except (pa.ArrowException, OverflowError, ValueError):  # mixed types, ids past 2^63, NaT or broken text
         is_missing = values.isna() if hasattr(values, "isna") else [value is None for value in values]
         texts = [[] if missing else _texts(value) for value, missing in zip(values, is_missing, strict=True)]
         array = pa.array(texts, pa.list_(pa.binary()))
@@ -134,10 +135,10 @@ def _to_block(arrays: list[pa.Array], columns: Columns, place: str, first_row: i
     text, rows = _BlockText(), np.zeros(len(arrays[0]), ROW)
     values, offsets = [], np.zeros((len(arrays), len(rows) + 1), np.int64)
     count = 0
-    for (kind, as_ids), members in _alike(arrays, columns).items():
+    for (kind, as_ids, is_text), members in _alike(arrays, columns).items():
         try:
             flat, starts = _flatten(pa.concat_arrays([arrays[index] for index in members]))
-            values.append(_to_cells(flat, text, as_ids).view(np.uint8))
+            values.append(_to_cells(flat, text, as_ids, is_text).view(np.uint8))
         except pa.ArrowException:
             raise UserError(
                 f'{place}: column "{columns.names[members[0]]}" is of type {kind}; '
@@ -153,12 +154,13 @@ def _to_block(arrays: list[pa.Array], columns: Columns, place: str, first_row: i
     return Block(content, cells, rows, lambda: first_row, keep=pa.table(keep) if keep else None)
 
 
-def _alike(arrays: list[pa.Array], columns: Columns) -> dict[tuple[pa.DataType, bool], list[int]]:
+def _alike(arrays: list[pa.Array], columns: Columns) -> dict[tuple[pa.DataType, bool, bool], list[int]]:
     """Groups columns by type. Each group is handled as one array, since calls dominate for few rows."""
-    groups: dict[tuple[pa.DataType, bool], list[int]] = {}
-    for index, (place, field) in enumerate(columns.table[["place", "field"]].tolist()):
+    groups: dict[tuple[pa.DataType, bool, bool], list[int]] = {}
+    for index, (place, field, rule) in enumerate(columns.table[["place", "field", "rule"]].tolist()):
         if place != UNUSED or field != UNUSED:
-            groups.setdefault((arrays[index].type, field != UNUSED), []).append(index)
+            key = arrays[index].type, field != UNUSED, rule == BY_VALUE + AS_TEXT
+            groups.setdefault(key, []).append(index)
     return groups
 
 
@@ -180,7 +182,8 @@ def _flatten(array: pa.Array) -> tuple[pa.Array, np.ndarray]:
     return array, offsets
 
 
-def _to_cells(array: pa.Array, text: _BlockText, as_ids: bool) -> np.ndarray:
+def _to_cells(array: pa.Array, text: _BlockText, as_ids: bool, is_text: bool) -> np.ndarray:
+    """With `is_text` a fraction stays a float, which is refused, since its spelling is lost."""
     if not len(array):
         return np.empty(0, CELL)
     if array.null_count and not as_ids and isinstance(array, pa.NumericArray):
@@ -188,7 +191,8 @@ def _to_cells(array: pa.Array, text: _BlockText, as_ids: bool) -> np.ndarray:
     if array.null_count:  # any other null becomes an empty text
         cells = np.zeros(len(array), CELL)
         cells["start"] = cells["stop"] = PADDING
-        cells[array.is_valid().to_numpy(zero_copy_only=False)] = _to_cells(array.drop_null(), text, as_ids)
+        is_valid = array.is_valid().to_numpy(zero_copy_only=False)
+        cells[is_valid] = _to_cells(array.drop_null(), text, as_ids, is_text)
         return cells
     if pa.types.is_signed_integer(array.type):
         return text.add_numbers(array.to_numpy().astype(np.int64, copy=False), SIGNED)
@@ -200,7 +204,7 @@ def _to_cells(array: pa.Array, text: _BlockText, as_ids: bool) -> np.ndarray:
     cells = text.add_numbers(numbers, FLOAT)
     if as_ids and array.type != pa.float64():
         cells["kind"][np.abs(numbers) >= exact_up_to(array.type)] = ROUNDED
-    if as_ids and len(fractions := np.flatnonzero(np.floor(numbers) < numbers)):
+    if as_ids and not is_text and len(fractions := np.flatnonzero(np.floor(numbers) < numbers)):
         cells[fractions] = text.add_texts(array.take(fractions).cast(pa.string()))  # as a text file has them
     return cells
 

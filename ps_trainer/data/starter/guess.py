@@ -67,7 +67,7 @@ def guess(file: DataFile, label: str | None = None, folders: Mapping[str, str | 
         reasons = "".join(f'; "{name}": {reason}' for name, reason in list(result.unused.items())[:5])
         raise UserError(f'{place}: has no column to learn from beside the label "{result.label}"{reasons}')
     for feature in (*result.dense, *result.sparse):
-        reads_nan = "type" in feature or "brackets" in feature or feature in result.dense
+        reads_nan = feature.get("type") != "text"
         result.missing_words |= columns[feature["name"]].missing_words - (NANS if reads_nan else set())
     return result
 
@@ -116,6 +116,8 @@ def _place(column: Column, sample: Sample, labels: np.ndarray, result: Guess) ->
         result.unused[name] = reason
     elif column.holds_times:
         result.sparse.append(feature | {"type": "time"})
+    elif is_tabular and _holds_versions(column) and name not in sample.exact_up_to:
+        result.sparse.append(feature | {"type": "text"})
     elif not is_named(name, names.AMOUNT) and (padding := column.padding):
         result.sparse.append(feature | {"padding": padding})
     elif len(column.sizes) == 1 and _are_amounts(column, labels, is_tabular):
@@ -129,6 +131,15 @@ def _place(column: Column, sample: Sample, labels: np.ndarray, result: Guess) ->
         result.sparse.append(feature | ({"type": kind} if kind else {}))
         if is_tabular and (doubt := _doubt_of_ids(column)):
             result.doubts[name] = doubt
+
+
+def _holds_versions(column: Column) -> bool:
+    """Whether it has values such as 1.10, which is not 1.1."""
+    values = set(column.values)
+    if is_named(column.name, names.VERSION):
+        return any("." in value for value in values)
+    has_both = any(re.fullmatch(r"\d+\.10", value) and value[:-1] in values for value in values)
+    return has_both and not is_named(column.name, names.AMOUNT)
 
 
 def _doubt_of_ids(column: Column) -> str | None:

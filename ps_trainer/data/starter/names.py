@@ -28,6 +28,7 @@ ENTITY = re.compile(
     r"|user|item|ad|product|sku|shop|seller|brand|author|video|movie|campaign|site|app|device|city|category"
     r"|visitor|customer|cookie|member|account|query|url|title"
 )
+VERSION = re.compile(r"(.*_)?(version|ver|release|firmware|sdk)")
 AMOUNT = re.compile(
     r"i\d+|(n|num|nb)_.*|(.*_)?(count|cnt|num|price|amount|amt|cost|total|sum|avg|mean|age|day(?=s)|score|rate"
     r"|ratio|ctr|duration|ms|sec|second(?=s)|minute(?=s)|hour(?=s)|month(?=s)|year(?=s)|length|size|distance|km"

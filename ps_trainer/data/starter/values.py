@@ -11,7 +11,7 @@ import numpy as np
 
 from ps_trainer.data.cells.block import CELL, ROW, Block
 from ps_trainer.data.cells.intrinsics import PADDING, padded
-from ps_trainer.data.features.lists import split_lists
+from ps_trainer.data.features.lists import ALL_LISTS, split_lists
 from ps_trainer.data.starter.sample import Cells, cells_by_row
 
 NANS = {"nan", "NaN", "NAN", "-nan"}
@@ -119,7 +119,8 @@ def _split_brackets(cells: Cells) -> Cells:
     ends = PADDING + np.cumsum([0, *map(len, texts)])
     whole, rows = np.zeros(len(texts), CELL), np.zeros(len(texts), ROW)
     whole["start"], whole["stop"], rows["cells_stop"] = ends[:-1], ends[1:], np.arange(len(texts)) + 1
-    items = split_lists(Block(padded(b"".join(texts)), whole, rows, lambda: 1), np.ones(1, bool))
+    block = Block(padded(b"".join(texts)), whole, rows, lambda: 1)
+    items = split_lists(block, np.full(1, ALL_LISTS, np.uint8))
     return [row.get(0, []) for row, _ in cells_by_row(items)]
 
 

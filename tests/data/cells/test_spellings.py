@@ -1,4 +1,4 @@
-"""With a `type`, all spellings of a value are one id. Without one, ids stay as they were, with a warning."""
+"""With a `type`, all spellings of a value are one id. An older model warns of a feature without one."""
 
 import random
 from datetime import UTC, datetime, timedelta, timezone
@@ -85,18 +85,20 @@ def test_what_is_no_iso_time_is_refused(text):
         ("[3, 7]", "brackets: true"),
     ],
 )
-def test_without_a_type_a_doubtful_spelling_keeps_its_id_and_is_warned_of(caplog, text, fix):
-    assert ids_of([text], type="text") == [[plain_id(text)]] and not caplog.messages
-    assert ids_of([text] * 5000) == [[plain_id(text)]] * 5000
+def test_in_an_older_model_a_doubtful_spelling_keeps_its_id_and_is_warned_of(caplog, text, fix):
+    assert ids_of([text], by_value=False, type="text") == [[plain_id(text)]] and not caplog.messages
+    assert ids_of([text] * 5000, by_value=False) == [[plain_id(text)]] * 5000
     (warning,) = caplog.messages
     assert 'column "x"' in warning and fix in warning
 
 
-def test_a_float32_past_its_exact_range_is_warned_of(caplog):
-    assert ids_of(np.array([2**24 - 1], np.float32)) == [[2**24 - 1]] and not caplog.messages
-    assert ids_of(np.array([2**24 + 1], np.float32)) == [[2**24]] and "as float32" in caplog.text
+def test_in_an_older_model_a_float32_past_its_exact_range_is_warned_of(caplog):
+    assert ids_of(np.array([2**24 - 1], np.float32), False) == [[2**24 - 1]] and not caplog.messages
+    assert ids_of(np.array([2**24 + 1], np.float32), False) == [[2**24]] and "as float32" in caplog.text
 
 
 def test_ordinary_ids_are_not_warned_of(caplog):
-    ids_of(["u7", "12e45678", "3.9", "1.5e", "a9f3e1c2", "2024-01-01", "blue", "Anne", "[x", "10.0.0.1"])
+    ids_of(
+        ["u7", "12e45678", "3.9", "1.5e", "a9f3e1c2", "2024-01-01", "blue", "Anne", "[x", "10.0.0.1"], False
+    )
     assert not caplog.messages

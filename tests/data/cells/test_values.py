@@ -4,6 +4,7 @@ import json
 import random
 import struct
 from decimal import Decimal
+from functools import partial
 
 import numpy as np
 import pyarrow as pa
@@ -12,6 +13,7 @@ import pytest
 from ps_trainer.data.features.transforms import id_of
 from ps_trainer.data.reader import Reader
 from ps_trainer.errors import UserError
+from tests.data import reading
 from tests.data.reading import NO_LABEL, ids_of, plain_id, read_text, settings
 
 
@@ -48,7 +50,7 @@ def test_ids_agree_with_the_plain_rule():
         f"{sign}{edge + step}" for edge in (2**63, 2**64, 10**19) for step in (-1, 0, 1) for sign in "-+ "
     ]
     texts += [str(draws.getrandbits(bits)) for bits in range(1, 80) for _ in range(20)]
-    assert ids_of(texts) == [[plain_id(text.strip())] for text in texts]
+    assert ids_of(texts, by_value=False) == [[plain_id(text.strip())] for text in texts]
 
 
 def test_seven_is_one_id_however_it_is_stored(tmp_path):
@@ -64,7 +66,8 @@ def test_an_empty_text_is_no_id():
     assert ids_of(["", "a", " ", "-", ""]) == [[], [plain_id("a")], [], [plain_id("-")], []]
 
 
-def test_other_types_are_the_ids_of_their_text():
+def test_in_an_older_model_other_types_are_the_ids_of_their_text():
+    ids_of = partial(reading.ids_of, by_value=False)
     assert ids_of([3.9, -2.0, None]) == [[plain_id("3.9")], [2**64 - 2], []]
     assert ids_of(np.array([3.9], np.float32)) == [[plain_id("3.9")]]
     assert ids_of([True, False]) == [[plain_id("true")], [plain_id("false")]]

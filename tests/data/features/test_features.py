@@ -44,7 +44,7 @@ def log(value):
 
 NONE = plain_id("none")
 EXPECTED = [
-    ([log(0.1), 1, 2], [[5, 6], [1], [cross(5, 7), cross(6, 7)], [cross(7, 1)], [plain_id("0.1")]]),
+    ([log(0.1), 1, 2], [[5, 6], [1], [cross(5, 7), cross(6, 7)], [cross(7, 1)], [0x3FB999999999999A]]),
     ([log(-3), 0, 0], [[NONE], [], [cross(NONE, 8)], [], []]),
     ([log(50), 3, 4], [[5], [2], [], [], [50]]),
 ]

@@ -37,7 +37,7 @@ WORDS = [
     "a,b",
     "it's",
     'a "b"',
-    "[x]",
+    "[x] y",
     "back\\slash",
     "é€😀",
     "None",
