@@ -249,11 +249,11 @@ def main() -> None:
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--setups", nargs="+", choices=SETUPS, default=SETUPS)
     parser.add_argument("--strategies", nargs="+", choices=STRATEGIES, default=list(STRATEGIES))
-    parser.add_argument("--transport", choices=("rpc", "zmq"), default="rpc")
-    parser.add_argument("--secret", action="store_true", help="needs --transport zmq")
+    parser.add_argument("--transport", choices=("rpc", "zmq"), help="on several hosts, zmq needs --secret")
+    parser.add_argument("--secret", action="store_true", help="selects zmq")
     arguments = parser.parse_args()
-    if arguments.secret and arguments.transport != "zmq":
-        parser.error("--secret needs --transport zmq")
+    if arguments.secret and arguments.transport == "rpc":
+        parser.error("--transport rpc cannot use --secret")
     runs = list(itertools.product(arguments.setups, arguments.strategies))
     WORK.mkdir(exist_ok=True)
     folder, total = Path(tempfile.mkdtemp(prefix="chaos-", dir=WORK)).resolve(), Counter[str]()

@@ -11,7 +11,7 @@ COPY passes passes
 RUN pip install --no-cache-dir "uv>=0.8" \
     && python -m venv /opt/ps-trainer \
     && uv pip install --no-cache --compile-bytecode --python /opt/ps-trainer \
-        --torch-backend "$TORCH" --constraint constraints.txt ".[s3,serve,zmq]"
+        --torch-backend "$TORCH" --constraint constraints.txt ".[s3,serve]"
 
 FROM python:3.11-slim
 # tini reaps the data commands that a killed worker leaves behind.

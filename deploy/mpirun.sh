@@ -3,6 +3,10 @@
 # hosts that still answer.
 #
 #   deploy/mpirun.sh HOSTFILE CONFIG [KEY=VALUE...]
+#
+# On several hosts the config or a KEY=VALUE must say who may connect:
+#   cluster.secret_file=job.secret    only who has that file, which every host needs
+#   cluster.transport=rpc             everyone, for a trusted network
 set -u
 if (($# < 2)); then
     echo "usage: $0 HOSTFILE CONFIG [KEY=VALUE...]" >&2

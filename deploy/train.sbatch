@@ -3,6 +3,10 @@
 #
 #   sbatch deploy/train.sbatch CONFIG [KEY=VALUE...]
 #
+# On several nodes the config or a KEY=VALUE must say who may connect:
+#   cluster.secret_file=job.secret    only who has that file, which every node needs
+#   cluster.transport=rpc             everyone, for a trusted network
+#
 #SBATCH --job-name=ps-trainer
 #SBATCH --nodes=3
 #SBATCH --ntasks-per-node=2

@@ -94,6 +94,8 @@ class Job(Site):
         arguments, patches = ["train", "config.yaml"], []
         if self.network:
             arguments += placed(rank, SERVERS + WORKERS, RANK_0)
+            if not (self.settings.get("cluster.secret_file") or self.settings.get("cluster.transport")):
+                arguments.append("cluster.transport=rpc")
             patches.append(partial(enter, self.network.pids[HOSTS[rank]]))
         afresh = partial(os.execv, COMMAND[0], [*COMMAND, *arguments])
         patches += [hang_on_cue, poll_often] if self.forks else [afresh]

@@ -19,8 +19,7 @@ data:
       world_size: 4            # rank 0, and the replicas that ps-trainer-ranks starts with
       address: ps-trainer-lead:29400
       min_workers: 1           # with fewer, the job waits
-      transport: zmq
-      secret_file: /etc/ps-trainer-secret/secret
+      secret_file: /etc/ps-trainer-secret/secret    # or, on a trusted network, transport: rpc
     monitor:
       host: 0.0.0.0            # the kubelet probes the pod's address; "::" where that is IPv6
       port: 9400

@@ -54,10 +54,23 @@ class ClusterSettings(Section):
     """The network interface of a job of several hosts. By default the one that leads to rank 0."""
     join_seconds: PositiveFloat | None = None
     """How long ranks wait for each other at the start. By default 25 under a launcher, 120 with `rank`."""
-    transport: Literal["rpc", "zmq"] = "rpc"
-    """What carries the calls: torch RPC, or ZeroMQ, which can keep others out and needs the extra `zmq`."""
+    transport: Literal["rpc", "zmq"] | None = None
+    """By default one host opens no port, and several need a secret. `rpc` opens them, for a safe network."""
     secret_file: str | None = Field(None, min_length=1)
-    """With `zmq`, a file of 32 random bytes or more. Only its holders can connect or read the traffic."""
+    """A file of 32 random bytes or more, which selects `zmq`. Only its holders can connect or listen in."""
+
+    @property
+    def uses_zeromq(self) -> bool:
+        """Whether the settings ask for it. A default job also falls back to it without a private network."""
+        return self.transport == "zmq" or self.secret_file is not None
+
+    @property
+    def trusts_network(self) -> bool:
+        return self.transport == "rpc"
+
+    @property
+    def may_open_ports(self) -> bool:
+        return self.trusts_network or self.secret_file is not None
 
     @property
     def is_elastic(self) -> bool:
@@ -86,7 +99,7 @@ class ClusterSettings(Section):
         if self.secret_file and self.transport == "rpc":
             raise ValueError(
                 "torch RPC cannot use cluster.secret_file, and its ports would stay open to all; "
-                "set cluster.transport to zmq"
+                "remove cluster.transport, and the secret selects ZeroMQ"
             )
         return self
 

@@ -5,7 +5,7 @@ import logging
 import os
 import sys
 import time
-from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
+from contextlib import AbstractContextManager, ExitStack, suppress
 from functools import partial
 from pathlib import Path
 
@@ -13,6 +13,7 @@ from ps_trainer.config import Config
 from ps_trainer.errors import Failure
 from ps_trainer.launch.channel import Channel, Termination
 from ps_trainer.launch.children import in_child
+from ps_trainer.launch.namespaces import new_network, shared_network
 from ps_trainer.launch.plan import RankPlan, local_plan, rank_plan
 from ps_trainer.launch.private_folder import folder_path, private_folder
 from ps_trainer.launch.rendezvous import network
@@ -21,7 +22,7 @@ from ps_trainer.launch.rendezvous.joining import join, rejoin
 from ps_trainer.launch.rendezvous.messages import Welcome
 from ps_trainer.launch.rendezvous.placement import Placement, find_placement
 from ps_trainer.launch.rendezvous.server import RendezvousServer
-from ps_trainer.launch.security import prepare_transport, what_stays_open
+from ps_trainer.launch.security import prepare_transport, refuse_open_all_reduce, what_stays_open
 from ps_trainer.launch.signals import STOP_SIGNALS, handling
 from ps_trainer.launch.supervision.supervisor import Load, Play, Supervisor
 from ps_trainer.wire.secret import Secret
@@ -69,8 +70,14 @@ def run(config: Config, load: Load = _load_roles) -> int:
 
 
 def _run_alone(config: Config, secret: Secret | None, load: Load) -> Termination:
-    with private_folder(folder_path()) if config.cluster.transport == "zmq" else nullcontext() as folder:
-        return _supervise(config, local_plan(config.cluster, folder, secret), {}, load)
+    cluster = config.cluster
+    with ExitStack() as stack:
+        if not (private_network := stack.enter_context(new_network(config))):
+            refuse_open_all_reduce(config)
+        needs_folder = cluster.uses_zeromq or not (cluster.trusts_network or private_network)
+        folder = stack.enter_context(private_folder(folder_path())) if needs_folder else None
+        plan = local_plan(cluster, folder, secret)._replace(private_network=private_network)
+        return _supervise(config, plan, {}, load)
 
 
 def _run_rank_0(config: Config, placement: Placement, load: Load) -> Termination:
@@ -79,8 +86,7 @@ def _run_rank_0(config: Config, placement: Placement, load: Load) -> Termination
             rendezvous = RendezvousServer(config, placement, stack)
             outcome = rendezvous.start()
         if isinstance(outcome, Welcome):
-            plan = rank_plan(config.cluster, outcome, 0, placement.secret)
-            outcome = _supervise(config, plan, rendezvous.peers, load, rendezvous)
+            outcome = _supervise_rank(config, placement, outcome, rendezvous.peers, load, rendezvous)
     # Launchers kill all ranks once one exits with an error, so rank 0, which prints it, must exit first.
     for peer in rendezvous.peers.values():
         peer.socket.detach()  # the connection now closes only when this process exits
@@ -91,8 +97,7 @@ def _run_other_rank(config: Config, placement: Placement, load: Load) -> Termina
     with _exiting_on_signals():
         outcome, rank_0 = join(config, placement)
     while isinstance(outcome, Welcome):
-        plan = rank_plan(config.cluster, outcome, placement.rank, placement.secret)
-        outcome = _supervise(config, plan, {0: rank_0}, load)
+        outcome = _supervise_rank(config, placement, outcome, {0: rank_0}, load)
         if outcome.lost_rank == 0 and config.cluster.is_elastic:
             rank_0.close()
             with _exiting_on_signals():
@@ -109,6 +114,22 @@ def _exiting_on_signals() -> AbstractContextManager[None]:
     return handling(STOP_SIGNALS, lambda number: sys.exit(128 + number))
 
 
+def _supervise_rank(
+    config: Config,
+    placement: Placement,
+    welcome: Welcome,
+    peers: dict[int, Channel],
+    load: Load,
+    rendezvous: RendezvousServer | None = None,
+) -> Termination:
+    plan = rank_plan(config.cluster, welcome, placement.rank, placement.secret)
+    with shared_network(welcome.folder if welcome.has_private_network else None) as private_network:
+        if welcome.has_private_network and not private_network:
+            error = f"rank {plan.rank} cannot enter the job's private network; if rank 0 still runs, "
+            return Termination(status=1, error=f"{error}set cluster.transport to zmq on all ranks")
+        return _supervise(config, plan._replace(private_network=private_network), peers, load, rendezvous)
+
+
 def _supervise(
     config: Config,
     plan: RankPlan,
@@ -122,6 +143,8 @@ def _supervise(
     interface = network.interface_of(plan.address) or "lo"
     os.environ.update(TP_SOCKET_IFNAME=interface, GLOO_SOCKET_IFNAME=interface)
     os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={interface}")
+    if plan.private_network:  # a connection that is made later, by another thread, would be on the host
+        os.environ.update(NCCL_SOCKET_IFNAME="=lo", NCCL_RUNTIME_CONNECT="0", TORCH_GLOO_LAZY_INIT="0")
     ending = Supervisor(config, plan, peers, rendezvous).run(load)
     if plan.rank == 0 and ending.error is not None:
         from ps_trainer.monitor.live.monitor import record_failure

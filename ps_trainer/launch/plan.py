@@ -8,6 +8,7 @@ from ps_trainer.config.cluster import ClusterSettings
 from ps_trainer.launch.rendezvous import network
 from ps_trainer.launch.rendezvous.cores import fair_share, own_cores
 from ps_trainer.launch.rendezvous.messages import Welcome
+from ps_trainer.wire.private_network import PrivateNetwork
 from ps_trainer.wire.secret import Secret
 
 
@@ -29,8 +30,9 @@ class RankPlan(NamedTuple):
     address: str = network.LOOPBACK
     is_alone: bool = True  # whether the job is a local cluster
     is_late: bool = False  # whether the job was running before this rank came
-    folder: str | None = None  # if set, the roles use Unix sockets in it, and no ports
+    folder: str | None = None  # if set, the job's Unix sockets lie in it, and it opens no port on the host
     secret: Secret | None = None
+    private_network: PrivateNetwork | None = None  # if set, torch's ports lie in it
 
 
 def local_plan(settings: ClusterSettings, folder: str | None, secret: Secret | None) -> RankPlan:

@@ -44,8 +44,8 @@ def play(config: Config, link: Link) -> None:
 
 
 def _transport(settings: ClusterSettings, link: Link, rank: int) -> Transport:
-    """Imports only the transport in use, since the other's library may be missing."""
-    if settings.transport == "zmq":
+    """Imports only the transport in use, so that ZeroMQ works with a torch that has no RPC."""
+    if settings.uses_zeromq or not (settings.trusts_network or link.has_private_network):
         from ps_trainer.wire.zeromq.transport import ZeroMq
 
         return ZeroMq(rank, settings.timeout_seconds, link.address, link.folder, link.secret)

@@ -10,6 +10,7 @@ import torch.distributed as dist
 
 from ps_trainer import progress
 from ps_trainer.wire.addresses import listen_at_free_port
+from ps_trainer.wire.private_network import inside
 from ps_trainer.wire.transport import TransportError
 
 # A worker may rightly wait for hours, such as through another's storage outage. Heartbeats find dead ones.
@@ -18,6 +19,10 @@ _NO_TIMEOUT = timedelta(days=20)
 
 def open_rendezvous(host: str, timeout: timedelta = _NO_TIMEOUT) -> dist.TCPStore:
     """Opens a rendezvous that listens only on `host`. By itself, torch would bind all addresses."""
+    return inside(lambda: _open_store(host, timeout))
+
+
+def _open_store(host: str, timeout: timedelta) -> dist.TCPStore:
     listener = listen_at_free_port(host)
     port = listener.getsockname()[1]
     return dist.TCPStore(
@@ -34,7 +39,7 @@ class WorkerGroup:
     """All workers must make the same calls in the same order. Each call waits for the others."""
 
     def __init__(self, host: str, port: int, rank: int, size: int, device: torch.device) -> None:
-        with _waiting_for_workers():
+        def connect() -> None:
             rendezvous = dist.TCPStore(host, port, timeout=_NO_TIMEOUT)
             self._gloo: Any = dist.ProcessGroupGloo(rendezvous, rank, size, _NO_TIMEOUT)
             if device.type == "cuda":  # this is torch's default group, which SyncBatchNorm uses too
@@ -46,6 +51,9 @@ class WorkerGroup:
                     timeout=_NO_TIMEOUT,
                     device_id=device,
                 )
+
+        with _waiting_for_workers():
+            inside(connect)
 
     def add_up(self, tensor: torch.Tensor) -> None:
         with _waiting_for_workers():

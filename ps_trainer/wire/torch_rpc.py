@@ -1,4 +1,4 @@
-"""The transport of `cluster.transport: rpc`. This is the only module that imports torch.distributed.rpc."""
+"""Calls over torch RPC, the default transport. This is the only module that imports torch.distributed.rpc."""
 
 import pickle
 from concurrent.futures import Future
@@ -11,6 +11,7 @@ import torch.distributed as dist
 from torch.distributed import rpc
 
 from ps_trainer.wire.all_reduce import open_rendezvous
+from ps_trainer.wire.private_network import inside
 from ps_trainer.wire.transport import Transport, TransportError
 
 _THREADS = 4
@@ -42,9 +43,11 @@ class TorchRpc(Transport):
             num_worker_threads=_THREADS, _transports=["uv"], _channels=["basic"]
         )
         try:
-            rendezvous = dist.TCPStore(host, port, timeout=self._timeout)
+            rendezvous = inside(lambda: dist.TCPStore(host, port, timeout=self._timeout))
+            # The constructor starts the handlers' threads, which need the host's network to reach stores.
+            # The agent's sockets and their thread come only with the next line.
             agent = rpc.TensorPipeAgent(rendezvous, f"rank{self.rank}", self.rank, size, options, {}, [])
-            rpc.api._init_rpc_states(agent)
+            inside(lambda: rpc.api._init_rpc_states(agent))
         except RuntimeError as error:
             raise _lost(error) from None
 

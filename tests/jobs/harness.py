@@ -24,7 +24,7 @@ from tests.jobs.faults import RECORD, Fault, ask_to_stop, pause_for_saves, skip_
 from tests.jobs.in_process import run_command
 
 STRATEGIES = ["async", "sync", "half_async", "geo", "collective"]
-TRANSPORTS = ["rpc", "zmq"]
+TRANSPORTS = [None, "zmq"]  # the default is torch RPC in a private network
 FEATURES = ["user", "item", "tags"]
 
 processes = multiprocessing.get_context("forkserver")

@@ -1,4 +1,4 @@
-"""Real jobs on `cluster.transport: zmq`: who gets in, what stays open, and where the secret goes."""
+"""Real jobs on ZeroMQ: who gets in, what stays open, and where the secret goes."""
 
 import os
 import socket
@@ -14,7 +14,7 @@ import pytest
 
 from tests.jobs import faults
 from tests.jobs.harness import assert_identical
-from tests.launch.stage import free_port, listening_ports, placed, write_secret
+from tests.launch.stage import TRUSTED, free_port, listening_ports, placed, write_secret
 from tests.waiting import wait_until
 
 
@@ -56,7 +56,7 @@ def test_a_local_job_has_only_private_sockets_needs_no_torch_rpc_and_survives_ki
 def test_strangers_and_noise_change_nothing_and_the_secret_shows_nowhere(site):
     secret = write_secret(site.folder / "secret")
     write_secret(site.folder / "wrong")
-    site.settings |= {"cluster.transport": "zmq", "cluster.secret_file": "secret", "cluster.servers": 2}
+    site.settings |= {"cluster.secret_file": "secret", "cluster.servers": 2}
     site.settings |= {"model.name": "lr", "passes.save_predictions": True}
     site.write_pass(1, 3000, 3000, ready=False)
     site.write_days(1, 300, 200)
@@ -66,7 +66,8 @@ def test_strangers_and_noise_change_nothing_and_the_secret_shows_nowhere(site):
     before, family = site.status()["processes"], family_of(*ranks)
     shown = [str((process.cmdline(), process.environ())).encode() for process in family]
 
-    wrong, none = (start(*placed(4, 4, address), f"cluster.secret_file={name}") for name in ("wrong", "null"))
+    wrong = start(*placed(4, 4, address), "cluster.secret_file=wrong")
+    none = start(*placed(4, 4, address), "cluster.secret_file=null", TRUSTED)
     assert "cannot join: its secret is not that of rank 0; give all ranks" in wrong.wait(2)
     assert "cannot join: rank 0 asks for a secret, and this rank has none" in none.wait(2)
 
@@ -104,10 +105,14 @@ def test_strangers_and_noise_change_nothing_and_the_secret_shows_nowhere(site):
     ("overrides", "warning"),
     [
         ([], None),
-        (["cluster.address=[::1]:29400"], "uses TCP ports and has no cluster.secret_file"),
+        (["cluster.address=[::1]:29400"], None),
         (["cluster.address=[::1]:29400", "cluster.secret_file=secret"], None),
         (["cluster.secret_file=public"], "every user of this host may read /"),
-        (["cluster.secret_file=secret", "train.strategy=collective"], "which no secret protects"),
+        (["train.strategy=collective"], None),
+        (
+            ["cluster.address=[::1]:29400", "cluster.secret_file=secret", "train.strategy=collective"],
+            "which no secret protects",
+        ),
     ],
 )
 def test_check_says_what_stays_open(site, overrides, warning):
@@ -115,7 +120,7 @@ def test_check_says_what_stays_open(site, overrides, warning):
     write_secret(site.folder / "public")
     os.chmod(site.folder / "public", 0o644)
     site.write_pass(0, 500)
-    console = site.command("check", site.write_config(), "cluster.transport=zmq", *overrides)
+    console = site.command("check", site.write_config(), *overrides)
     found = [line for line in console.splitlines() if "secret_file" in line or "protects" in line]
     assert len(found) == bool(warning) and all(
         line.startswith("Warning") and warning in line for line in found
@@ -131,14 +136,14 @@ def test_check_says_what_stays_open(site, overrides, warning):
         ("\n", "seed=0", "secret holds 0 bytes"),
         ("hunter2hunter2", "seed=0", "secret holds 14 bytes"),
         ("x" * 5000, "seed=0", "seems to be another file"),
-        ("x" * 32, "cluster.transport=rpc", "set cluster.transport to zmq"),
+        ("x" * 32, "cluster.transport=rpc", "remove cluster.transport"),
     ],
     ids=["missing", "pasted", "folder", "empty", "short", "long", "rpc"],
 )
 def test_a_secret_that_would_not_protect_the_job_is_refused(site, content, override, words):
     if content:
         (site.folder / "secret").write_text(content)
-    site.settings |= {"cluster.transport": "zmq", "cluster.secret_file": "secret"}
+    site.settings |= {"cluster.secret_file": "secret"}
     for console in (
         site.command("check", site.write_config(), override, expect=2),
         site.launch("train", site.write_config(), override).wait(2),
@@ -147,10 +152,6 @@ def test_a_secret_that_would_not_protect_the_job_is_refused(site, content, overr
         assert "rpc" in override or "openssl rand -hex 32" in console
 
 
-def test_zmq_without_its_extra_names_it(site):
-    def uninstall():
-        faults.patcher.setitem(sys.modules, "zmq", None)
-        faults.patcher.delitem(sys.modules, "ps_trainer.wire.zeromq.transport", raising=False)
-
-    arguments = "check", site.write_config(), "cluster.transport=zmq"
-    assert "pip install 'ps-trainer[zmq]'" in site.command(*arguments, expect=2, patches=[uninstall])
+def test_check_asks_for_a_choice_if_other_hosts_may_join(site):
+    console = site.command("check", site.write_config(), "cluster.address=node1:29400", expect=2)
+    assert "  cluster.secret_file: job.secret " in console and "  cluster.transport: rpc " in console

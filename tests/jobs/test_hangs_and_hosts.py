@@ -38,7 +38,7 @@ def freeze_host(supervisor):
     faults.freeze_process(supervisor)
 
 
-@pytest.mark.parametrize(("strategy", "transport"), [("async", "zmq"), ("sync", "rpc")])
+@pytest.mark.parametrize(("strategy", "transport"), [("async", "zmq"), ("sync", None)])
 def test_training_goes_on_without_a_lost_worker_host_and_with_a_new_one(site, strategy, transport):
     site.settings |= {"train.strategy": strategy, "cluster.timeout_seconds": 2, "model.name": "lr"}
     site.settings |= {"passes.save_predictions": True, "cluster.transport": transport}

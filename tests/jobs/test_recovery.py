@@ -60,7 +60,7 @@ def test_dead_and_frozen_processes_are_replaced(site, strategy, transport):
 
 
 @pytest.mark.parametrize(
-    ("reached", "score", "transport"), [(0, "batch", "zmq"), (1, "batch", "rpc"), (1, "pass", "zmq")]
+    ("reached", "score", "transport"), [(0, "batch", "zmq"), (1, "batch", None), (1, "pass", None)]
 )
 def test_async_servers_keep_their_memory_when_a_worker_dies_in_mid_push(site, reached, score, transport):
     site.settings["cluster.transport"] = transport
@@ -131,7 +131,7 @@ def test_a_provisional_checkpoint_is_given_up_when_its_pass_has_changed(site, ch
     site.assert_each_row_trained_once()
 
 
-@pytest.mark.parametrize("transport", TRANSPORTS)
+@pytest.mark.parametrize("transport", [*TRANSPORTS, "rpc"])
 def test_without_restarts_a_death_ends_the_job_and_names_the_process(site, transport):
     site.settings |= {"cluster.max_restarts": 0, "cluster.transport": transport}
     site.write_days(1, 500)

@@ -25,6 +25,7 @@ from ps_trainer.launch.rendezvous import preflight
 from ps_trainer.launch.supervision.link import Link
 from ps_trainer.monitor.live.monitor import Monitor
 from ps_trainer.store.output import Output
+from ps_trainer.wire.private_network import PrivateNetwork, inside
 
 preflight.VISIBLE_SECONDS, preflight.CONNECT_SECONDS = 0.2, 0.5
 
@@ -62,6 +63,7 @@ def play(config: Config, link: Link) -> None:
         host=socket.gethostname(),
         address=link.address,
         folder=link.folder,
+        network=inside(lambda: os.readlink("/proc/thread-self/ns/net")),
         interface=os.environ["TP_SOCKET_IFNAME"],
         workers=link.workers,
         local_worker=link.local_worker,
@@ -105,6 +107,10 @@ def load_roles(config: Config):
     if "ACTOR_CANNOT_LOAD" in os.environ:
         raise UserError("model.py is missing here")
     return play
+
+
+def forbidden(*_: object) -> None:
+    raise PermissionError
 
 
 def serve() -> None:
@@ -152,6 +158,8 @@ if __name__ == "__main__":
     if len(sys.argv) == 1:
         serve()
     os.chdir(Path(sys.argv[1]).parent)
+    if "ACTOR_CANNOT_ENTER" in os.environ:
+        PrivateNetwork.adopt = forbidden
     try:
         status = run(load(sys.argv[1], parse_overrides(sys.argv[2:])), load_roles)
     except Failure as failure:

@@ -23,6 +23,7 @@ BIN = Path(sys.executable).parent
 ACTOR = [sys.executable, "-P", str(Path(__file__).with_name("actor.py"))]
 TIMEOUT = 1
 SHORT_TIMEOUT = f"cluster.timeout_seconds={TIMEOUT}"
+TRUSTED = "cluster.transport=rpc"
 CONFIG = """
 output: output
 passes: {days: 20240101+1, minutes: 720}
@@ -30,6 +31,20 @@ data: {path: "data/%Y%m%d/%H", partition_minutes: 720, label: click, sparse: [us
 """
 
 needs_mpirun = pytest.mark.skipif(not shutil.which("mpirun", path=BIN), reason="needs the extra mpich")
+
+
+def can_make_namespaces(**options: Any) -> bool:
+    """`options` may name another user. Root needs no user namespace."""
+    command = ["unshare", "-rn" if options or os.geteuid() else "-n", "true"]
+    return (
+        bool(shutil.which("unshare"))
+        and not subprocess.run(command, capture_output=True, **options).returncode
+    )
+
+
+needs_namespaces = pytest.mark.skipif(
+    not can_make_namespaces(), reason="needs unshare, and the right to make network namespaces"
+)
 
 
 def state_of(pid: int) -> str:

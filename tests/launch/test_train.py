@@ -48,7 +48,7 @@ def test_a_script_without_a_main_guard_stops_on_ctrl_c_and_resumes_under_torchru
     script = project.start(sys.executable, "script.py")
     family = project.first_commit(script)
     connections = [each for member in family for each in member.net_connections()]
-    assert {each.laddr.ip for each in connections if each.status == "LISTEN"} == {"127.0.0.1"}
+    assert not [each.laddr for each in connections if each.status == "LISTEN"]
     [supervisor] = psutil.Process(script.pid).children()
     assert supervisor.num_threads() == 1  # or forking it would not be safe
     script.send_signal(signal.SIGINT)

@@ -12,13 +12,16 @@ from typing import Any
 
 import msgspec
 
+from ps_trainer.config import Config
 from ps_trainer.config.cluster import ClusterSettings, split_address
 from ps_trainer.errors import Failure, UserError
 from ps_trainer.launch.children import in_child
+from ps_trainer.launch.namespaces import new_network, share
 from ps_trainer.launch.private_folder import folder_path, private_folder
 from ps_trainer.launch.rendezvous import network
 from ps_trainer.launch.rendezvous.messages import RendezvousAddress
 from ps_trainer.launch.rendezvous.placement import Placement
+from ps_trainer.launch.security import require_choice
 from ps_trainer.wire.addresses import family_of, with_port
 
 Listeners = Mapping[socket.AddressFamily, socket.socket]
@@ -29,17 +32,19 @@ _Choose = Callable[[str, bool], RendezvousAddress]
 
 
 def open_address(
-    settings: ClusterSettings, placement: Placement, stack: ExitStack
+    config: Config, placement: Placement, stack: ExitStack
 ) -> tuple[RendezvousAddress, socket.socket]:
-    """On rank 0: the address, and a socket that listens there. A private folder lasts as long as `stack`."""
+    """On rank 0: the address, and a socket that listens there. `stack` owns what is private to the job."""
     with ExitStack() as candidates:
         listeners = {}
         for family in (socket.AF_INET, socket.AF_INET6, socket.AF_UNIX):
             with suppress(OSError):  # a kernel may lack IPv6
                 listeners[family] = candidates.enter_context(socket.socket(family))
-        address = find_address(settings, placement, listeners)
+        address = find_address(config.cluster, placement, listeners)
         if address.folder:
             stack.enter_context(private_folder(address.folder))
+            if private_network := stack.enter_context(new_network(config)):
+                share(private_network, address.folder)
             listeners[socket.AF_UNIX].bind(address.socket_path)
             listeners[socket.AF_UNIX].listen(socket.SOMAXCONN)
         chosen = (
@@ -52,21 +57,26 @@ def find_address(settings: ClusterSettings, placement: Placement, listeners: Lis
     """The address of rank 0. On rank 0, a TCP address is also bound to one of `listeners`."""
     if settings.address:
         host, port = split_address(settings.address)
+        is_private = not settings.may_open_ports and _is_one_host(placement, host)
     elif placement.port:
         host, port = network.LOOPBACK if placement.one_host else placement.host, placement.port
-        if placement.one_host and settings.transport == "zmq":
-            folder = folder_path(agreed_on=f"{network.host_id()} {port}")
-            return RendezvousAddress(host=host, port=0, token=placement.token, folder=folder)
+        is_private = not settings.trusts_network and _is_one_host(placement, host)
     else:
         # MPI and torch start threads, so a fork makes the exchange. It inherits `listeners`.
         uses_mpi = placement.launcher == "mpirun"
         if not uses_mpi:
+            if not _is_one_host(placement, placement.host):  # every rank says it, so none waits in vain
+                require_choice(settings)
             import torch.distributed  # noqa: F401  (before the fork, so that it is loaded only once)
         choose = partial(_choose_address, settings, listeners)
         ask = partial(_ask_mpi if uses_mpi else _ask_torchrun, placement, choose)
         what = f"the meeting of the ranks through {placement.launcher}"
         # MPICH signs off from mpirun in an exit handler. Without that, the first rank to end kills the rest.
         return in_child(ask, placement.join_seconds, what, exit_handlers=uses_mpi)
+    if is_private:  # the port only names the folder
+        folder = folder_path(agreed_on=f"{network.host_id()} {port}")
+        return RendezvousAddress(host=host, port=0, token=placement.token, folder=folder)
+    require_choice(settings)
     if placement.rank == 0:
         _listen(listeners, network.own_address(host, settings.interface, placement.one_host), port)
     return RendezvousAddress(host=host, port=port, token=placement.token)
@@ -75,7 +85,10 @@ def find_address(settings: ClusterSettings, placement: Placement, listeners: Lis
 def too_late(who_failed: str, address: RendezvousAddress, placement: Placement, reason: str = "") -> Failure:
     advice = "If they were, check the firewall, cluster.address and cluster.interface"
     if address.folder:
-        advice = "Ranks that do not share that folder, as in containers of their own, need cluster.address"
+        advice = (
+            "Ranks that do not share that folder, as on other hosts or in containers of their own, need "
+            "cluster.address and cluster.secret_file"
+        )
     elif network.is_loopback(network.resolve(address.host) or "0.0.0.0"):
         advice = "That address is loopback: a job of several hosts needs another in cluster.address"
     return Failure(
@@ -83,6 +96,11 @@ def too_late(who_failed: str, address: RendezvousAddress, placement: Placement, 
         f"seconds{reason}; check that every rank was started, or allow more time with "
         f"cluster.join_seconds. {advice}"
     )
+
+
+def _is_one_host(placement: Placement, rank_0_host: str) -> bool:
+    """Where the launcher does not say, a loopback address shows that no other host is expected."""
+    return network.means_loopback(rank_0_host) if placement.one_host is None else placement.one_host
 
 
 def _start_mpi(size: int) -> Any:
@@ -132,15 +150,17 @@ def _ask_torchrun(placement: Placement, choose: _Choose) -> RendezvousAddress:
     agent = TCPStore(host, int(os.environ["MASTER_PORT"]), timeout=timedelta(days=1))
     key = "ps-trainer/address"  # has no restart count in it, since torchrun's hosts may disagree on that
     if placement.rank == 0:
-        agent.set(key, msgspec.json.encode(choose(host, bool(placement.one_host))).decode())
+        agent.set(key, msgspec.json.encode(choose(host, _is_one_host(placement, host))).decode())
     return msgspec.json.decode(agent.get(key), type=RendezvousAddress)
 
 
 def _choose_address(
     settings: ClusterSettings, listeners: Listeners, host_name: str, one_host: bool
 ) -> RendezvousAddress:
+    if not one_host:
+        require_choice(settings)
     host = network.LOOPBACK if one_host else network.outward_address(host_name, settings.interface)
-    folder = folder_path() if one_host and settings.transport == "zmq" else None
+    folder = folder_path() if one_host and not settings.trusts_network else None
     port = 0 if folder else _listen(listeners, host, 0)
     return RendezvousAddress(host=host, port=port, token=secrets.token_hex(8), folder=folder)
 

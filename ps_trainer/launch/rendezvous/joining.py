@@ -59,7 +59,7 @@ def rejoin(config: Config, placement: Placement, loss: str) -> JoinReply:
 
 def _ask(config: Config, placement: Placement, deadline: float, *, returning: bool) -> tuple[Any, Channel]:
     address, rank_0 = _connect(config, placement, deadline)
-    with preflight.introducing(config, placement, address.token, rank_0.socket) as request:
+    with preflight.introducing(config, placement, address, rank_0.socket) as request:
         request.returning = returning
         rank_0.send(request)
         seconds = placement.join_seconds + preflight.CHECK_SECONDS

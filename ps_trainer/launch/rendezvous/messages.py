@@ -14,7 +14,7 @@ class RendezvousAddress(Message):
     port: int
     token: str
     folder: str | None = None
-    """If set, the whole job uses Unix sockets in this folder, and no ports."""
+    """If set, the ranks meet at a Unix socket in this folder, and the job opens no port on the host."""
 
     @property
     def socket_path(self) -> str:
@@ -50,6 +50,7 @@ class JoinRequest(Message):
     settings: dict[str, str]
     location: Location
     returning: bool = False  # whether this rank was in the job before, and has lost rank 0
+    has_private_network: bool = False  # whether it can enter the one that rank 0 shares
 
 
 class RankTaken(Message):
@@ -64,5 +65,6 @@ class Welcome(Message):
     job: str
     locations: dict[int, Location]  # by rank
     on_loopback: bool  # whether the roles listen on loopback, and not at their locations' addresses
-    folder: str | None  # if set, the roles use Unix sockets in it, and no ports
+    folder: str | None  # if set, the job's Unix sockets lie in it, and it opens no port on the host
+    has_private_network: bool  # whether the roles use the one that rank 0 shares in that folder
     is_running: bool  # whether the job has started without this rank

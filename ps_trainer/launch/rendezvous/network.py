@@ -34,6 +34,14 @@ def is_loopback(address: str) -> bool:
     return ipaddress.ip_address(address).is_loopback
 
 
+def means_loopback(name: str) -> bool:
+    """Whether a name or an address is loopback on every host. A host's own name may be so only there."""
+    try:
+        return is_loopback(name)
+    except ValueError:
+        return name == "localhost"
+
+
 def interfaces() -> dict[str, list[str]]:
     """The addresses of each interface that has any, IPv4 first. Link-local IPv6 addresses are left out."""
     found = {
@@ -80,7 +88,7 @@ def resolve(host: str) -> str | None:
 def own_address(name: str, interface: str | None, one_host: bool | None) -> str:
     """On rank 0's host: the address that the other ranks mean when they call this host `name`."""
     address = resolve(name)
-    if name in ("localhost", "::1") or name.startswith("127."):
+    if means_loopback(name):
         if one_host is False:
             raise UserError(
                 f"the job has several hosts, but rank 0's address is {name}, which is loopback; "

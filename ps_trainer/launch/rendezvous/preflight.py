@@ -14,9 +14,10 @@ from ps_trainer.config.cluster import ClusterSettings
 from ps_trainer.errors import Failure, UserError
 from ps_trainer.launch.channel import Channel, Message, Termination
 from ps_trainer.launch.children import in_child
+from ps_trainer.launch.namespaces import shared_network
 from ps_trainer.launch.rendezvous import network
 from ps_trainer.launch.rendezvous.cores import own_cores
-from ps_trainer.launch.rendezvous.messages import JoinRequest, Location, Welcome
+from ps_trainer.launch.rendezvous.messages import JoinRequest, Location, RendezvousAddress, Welcome
 from ps_trainer.launch.rendezvous.placement import Placement
 from ps_trainer.store.donefile import Donefile
 from ps_trainer.store.output import Output
@@ -39,19 +40,22 @@ _MARK = "logs/.preflight-"
 
 @contextmanager
 def introducing(
-    config: Config, placement: Placement, token: str, to_others: socket.socket
+    config: Config, placement: Placement, rank_0: RendezvousAddress, to_others: socket.socket
 ) -> Iterator[JoinRequest]:
     """Yields this rank's request to join, and keeps a port open with which other hosts test the route."""
     interfaces, own_address = network.interfaces(), network.address_of(to_others)
     interface = config.cluster.interface or network.interface_of(own_address) or own_address
     addresses = interfaces.get(interface, [network.LOOPBACK])
     # torch always binds an interface's first address, even if another one leads to rank 0.
-    address = own_address if config.cluster.transport == "zmq" and own_address in addresses else addresses[0]
+    address = own_address if config.cluster.uses_zeromq and own_address in addresses else addresses[0]
     host = socket.gethostname(), network.host_id(), network.machine_id(), own_cores()
     with nullcontext() if to_others.family == socket.AF_UNIX else listen_at_free_port(address) as trial:
         port = trial.getsockname()[1] if trial else 0
         location = Location(placement.rank, *host, list(interfaces), interface, address, port)
-        yield _request(config, placement.size, token, location)
+        request = _request(config, placement.size, rank_0.token, location)
+        with shared_network(rank_0.folder) as private_network:
+            request.has_private_network = private_network is not None
+        yield request
 
 
 def _request(config: Config, size: int, token: str, location: Location) -> JoinRequest:

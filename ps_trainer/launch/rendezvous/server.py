@@ -16,6 +16,7 @@ from ps_trainer.launch.rendezvous.acceptor import Acceptor
 from ps_trainer.launch.rendezvous.address import open_address, too_late
 from ps_trainer.launch.rendezvous.messages import JoinRequest, Location, RankTaken, Welcome
 from ps_trainer.launch.rendezvous.placement import Placement
+from ps_trainer.launch.security import refuse_open_all_reduce
 
 log = logging.getLogger("ps_trainer")
 
@@ -29,16 +30,16 @@ class RendezvousServer:
         self._config, self._placement, self._job = config, placement, secrets.token_hex(8)
         self.peers: dict[int, Channel] = {}
         """The connection to each other rank. The supervisor removes the ranks that it loses."""
-        self._address, self._listener = open_address(config.cluster, placement, stack)
+        self._address, self._listener = open_address(config, placement, stack)
         self.acceptor = Acceptor(self._listener, self._address.token, placement.secret, placement.size)
         self._requests: dict[int, JoinRequest] = {}
-        self._on_loopback = False
+        self._on_loopback = self._has_private_network = False
 
     def start(self) -> Welcome | Termination:
         """Gathers and checks the ranks, and sends all the outcome. Only an elastic job keeps listening."""
         config = self._config
         try:
-            with preflight.introducing(config, self._placement, self._address.token, self._listener) as own:
+            with preflight.introducing(config, self._placement, self._address, self._listener) as own:
                 self._requests[0] = own
                 self._gather()
                 self._check_fit()
@@ -114,6 +115,9 @@ class RendezvousServer:
         for _, request in sorted(self._requests.items()):
             preflight.check_fit(request, own, self._on_loopback)
         preflight.check_size(cluster, own.size)
+        self._has_private_network = all(each.has_private_network for each in self._requests.values())
+        if self._address.folder and not self._has_private_network:
+            refuse_open_all_reduce(self._config)
 
     def _try_out(self) -> None:
         welcome = self._welcome(is_running=False)
@@ -131,5 +135,6 @@ class RendezvousServer:
             locations=locations,
             on_loopback=self._on_loopback,
             folder=self._address.folder,
+            has_private_network=self._has_private_network,
             is_running=is_running,
         )

@@ -31,6 +31,7 @@ class Link:
         self.role, self.index, self.local_worker = role
         self.address, self.job, self.threads = plan.address, plan.job, plan.threads
         self.folder, self.secret = plan.folder, plan.secret
+        self.has_private_network = plan.private_network is not None
         self.supervisor_pid = os.getppid()
         self.stopping = threading.Event()
         self.workers = start.workers

@@ -196,6 +196,8 @@ class Supervisor:
             peer.close()
         if self._rendezvous:
             self._rendezvous.acceptor.close()
+        if self._plan.private_network:
+            self._plan.private_network.adopt()
         keep_freed_memory(128 if role.kind == "worker" else 16)
         Link(channel, self._plan, role, start, self._config.cluster).run(partial(self._play, self._config))
 

@@ -1,6 +1,6 @@
 import socket
 
-from tests.launch.stage import free_port
+from tests.launch.stage import TRUSTED, free_port
 from tests.waiting import wait_until
 
 
@@ -15,7 +15,7 @@ def test_ranks_meet_after_a_restart_by_torchrun_although_their_hosts_count_resta
     torchrun = {"WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": "2", "TORCHELASTIC_USE_AGENT_STORE": "True"}
     torchrun |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port)}
     stage.cue("server-0", "finish")
-    second = stage.act(RANK="1", TORCHELASTIC_RESTART_COUNT="0", **torchrun)
+    second = stage.act(TRUSTED, RANK="1", TORCHELASTIC_RESTART_COUNT="0", **torchrun)
     wait_until(lambda: sum(second.cpu_times()[2:4]), "a fork of rank 1 has read the old address")
-    first = stage.act(RANK="0", TORCHELASTIC_RESTART_COUNT="1", **torchrun)
+    first = stage.act(TRUSTED, RANK="0", TORCHELASTIC_RESTART_COUNT="1", **torchrun)
     assert [stage.outcome(first), stage.outcome(second)] == [(0, "")] * 2

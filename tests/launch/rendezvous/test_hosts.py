@@ -8,13 +8,13 @@ from functools import partial
 import pytest
 
 from tests.launch.network import ADDRESSES, RANK_0, SWITCH, enter
-from tests.launch.stage import SHORT_TIMEOUT, all_dead, needs_mpirun, placed, write_secret
+from tests.launch.stage import SHORT_TIMEOUT, TRUSTED, all_dead, needs_mpirun, placed, write_secret
 from tests.waiting import wait_until
 
 
 def start_ranks(stage, network, *extra, hosts="abc", address=RANK_0):
     return [
-        stage.act(*placed(rank, len(hosts), address), *extra, host_pid=network.pids[host])
+        stage.act(*placed(rank, len(hosts), address), TRUSTED, *extra, host_pid=network.pids[host])
         for rank, host in enumerate(hosts)
     ]
 
@@ -27,6 +27,7 @@ def start_real_ranks(site, network, hosts, address):
 
 def test_hosts_train_on_their_own_addresses_and_replace_a_dead_role(site, network):
     site.settings |= {"model.name": "lr", "passes.minutes": 720, "data.partition_minutes": 720}
+    site.settings["cluster.transport"] = "rpc"
     site.write_pass(0, 100, 100)
     ranks = start_real_ranks(site, network, "ab", RANK_0)
     wait_until(lambda: site.records or ranks[0].process.exitcode)
@@ -44,7 +45,7 @@ def test_hosts_train_on_their_own_addresses_and_replace_a_dead_role(site, networ
 
 @needs_mpirun
 def test_a_rank_that_fails_for_good_ends_mpirun_on_every_host(stage, network):
-    job = stage.start(*network.mpirun, *stage.actor)
+    job = stage.start(*network.mpirun, *stage.actor, TRUSTED)
     roles = stage.generation(1, roles=2)
     for role in roles.values():
         assert role["address"] == ADDRESSES[role["host"]]
@@ -75,7 +76,7 @@ def test_ranks_find_rank_0_by_a_name_that_is_loopback_on_its_own_host(stage, net
     ("address", "settings"),
     [
         ("a:29400", {"cluster.transport": "rpc"}),
-        ("[fd77:0::a]:29400", {"cluster.transport": "zmq", "cluster.secret_file": "secret"}),
+        ("[fd77:0::a]:29400", {"cluster.secret_file": "secret"}),
     ],
 )
 def test_hosts_that_have_only_ipv6_train_together(site, network, address, settings):
@@ -111,7 +112,7 @@ def test_a_new_host_that_is_set_up_wrongly_ends_only_itself(stage, network, faul
     start_ranks(stage, network, hosts="ab")
     stage.generation(1, roles=2)
     network.run("c", fault.format(output=shlex.quote(str(stage.folder / "output"))))
-    status, console = stage.outcome(stage.act(*placed(2, 2, RANK_0), host_pid=network.pids["c"]))
+    status, console = stage.outcome(stage.act(*placed(2, 2, RANK_0), TRUSTED, host_pid=network.pids["c"]))
     assert status == expected and words in console
     assert len(stage.pids()) == 2 and not all_dead(stage.pids())
 

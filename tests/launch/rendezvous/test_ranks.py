@@ -9,7 +9,7 @@ from contextlib import ExitStack, suppress
 import psutil
 import pytest
 
-from tests.launch.stage import SHORT_TIMEOUT, TIMEOUT, all_dead, free_port, needs_mpirun, placed
+from tests.launch.stage import SHORT_TIMEOUT, TIMEOUT, TRUSTED, all_dead, free_port, needs_mpirun, placed
 from tests.waiting import wait_until
 
 
@@ -66,7 +66,7 @@ def test_ranks_that_were_all_frozen_do_not_blame_each_other(stage):
 
 def test_stray_connections_do_not_hurt_the_job(stage):
     port = free_port()
-    first = stage.act(*placed(0, 2, f"127.0.0.1:{port}"))
+    first = stage.act(*placed(0, 2, f"127.0.0.1:{port}"), TRUSTED)
 
     def connect():
         with suppress(ConnectionRefusedError):
@@ -86,7 +86,7 @@ def test_stray_connections_do_not_hurt_the_job(stage):
         ):
             strays.enter_context(wait_until(connect)).sendall(noise)
         stage.cue("server-0", "finish")
-        second = stage.act(*placed(1, 2, f"127.0.0.1:{port}"))
+        second = stage.act(*placed(1, 2, f"127.0.0.1:{port}"), TRUSTED)
         assert [stage.outcome(first), stage.outcome(second)] == [(0, "")] * 2
 
 
@@ -116,7 +116,7 @@ def test_a_rank_that_differs_ends_the_job_before_any_role_starts(stage, override
     ("rank", "words"), [(0, "rank 1 of 2 did not reach rank 0"), (1, "could not reach rank 0 at 127.0.0.1:")]
 )
 def test_a_rank_does_not_wait_for_ever_for_the_others(stage, rank, words):
-    alone = stage.act(*placed(rank, 2, f"127.0.0.1:{free_port()}"), "cluster.join_seconds=0.2")
+    alone = stage.act(*placed(rank, 2, f"127.0.0.1:{free_port()}"), TRUSTED, "cluster.join_seconds=0.2")
     status, console = stage.outcome(alone)
     assert status == 1
     assert words in console and "That address is loopback" in console
@@ -132,7 +132,7 @@ def test_two_processes_that_claim_one_rank_are_refused(stage):
 def test_a_port_that_is_taken_is_named(stage):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         address = f"127.0.0.1:{taken.getsockname()[1]}"
-        status, console = stage.outcome(stage.act(*placed(0, 2, address)))
+        status, console = stage.outcome(stage.act(*placed(0, 2, address), TRUSTED))
     assert status == 2 and f"cannot listen on {address}" in console
 
 

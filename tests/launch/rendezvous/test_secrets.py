@@ -14,8 +14,17 @@ import pytest
 from ps_trainer.launch.channel import Done, Termination
 from ps_trainer.launch.rendezvous.tls import TlsChannel
 from ps_trainer.wire.secret import Secret
-from tests.launch.network import ADDRESSES
-from tests.launch.stage import all_dead, free_port, listening_ports, needs_mpirun, placed, write_secret
+from tests.launch.network import ADDRESSES, RANK_0
+from tests.launch.stage import (
+    TRUSTED,
+    all_dead,
+    free_port,
+    listening_ports,
+    needs_mpirun,
+    needs_namespaces,
+    placed,
+    write_secret,
+)
 from tests.waiting import wait_until
 
 ZMQ = "cluster.transport=zmq"
@@ -34,7 +43,9 @@ def start(stage):
     (stage.folder / "copy").write_text(f" {write_secret(stage.folder / 'right')}\r\n\n")
     write_secret(stage.folder / "wrong")
     address = f"[::1]:{free_port()}"
-    return lambda rank, name: stage.act(*placed(rank, 2, address), ZMQ, f"cluster.secret_file={name}")
+    return lambda rank, name: stage.act(
+        *placed(rank, 2, address), TRUSTED if name == "null" else ZMQ, f"cluster.secret_file={name}"
+    )
 
 
 @pytest.mark.parametrize(
@@ -50,11 +61,10 @@ def test_a_rank_with_another_secret_is_told_so_and_the_job_starts_without_it(sta
     status, console = stage.outcome(start(1, other))
     assert status == 2 and words in console
     worker = start(1, "copy" if own == "right" else own)
-    assert {role["address"] for role in stage.generation(1, roles=2).values()} == {"::1"}
+    addresses = {role["address"] for role in stage.generation(1, roles=2).values()}
+    assert addresses == {"::1" if own == "right" else "127.0.0.1"}  # torch takes an interface's first
     stage.cue("server-0", "finish")
-    status, console = stage.outcome(lead)
-    assert (status, stage.outcome(worker)) == (0, (0, ""))
-    assert ("warning: the job uses TCP ports and has no cluster.secret_file" in console) == (own == "null")
+    assert [stage.outcome(lead), stage.outcome(worker)] == [(0, "")] * 2
 
 
 def test_a_rank_returns_to_a_new_rank_0_only_if_that_has_the_same_secret(stage, start):
@@ -113,22 +123,69 @@ def assert_private_until_the_end(stage, jobs):
 
 @needs_mpirun
 def test_under_mpirun_on_one_host_the_ranks_meet_in_a_private_folder(stage):
-    assert_private_until_the_end(stage, [stage.start("mpirun", "-n", 2, *stage.actor, ZMQ)])
+    assert_private_until_the_end(stage, [stage.start("mpirun", "-n", 2, *stage.actor)])
 
 
 @needs_mpirun
 def test_under_mpirun_on_several_hosts_they_use_ports_and_the_secret(stage, network):
     write_secret(stage.folder / "secret")
-    job = stage.start(*network.mpirun, *stage.actor, ZMQ, "cluster.secret_file=secret")
+    job = stage.start(*network.mpirun, *stage.actor, "cluster.secret_file=secret")
     roles = stage.generation(1, roles=2).values()
     assert {(role["address"], role["folder"]) for role in roles} == {(ADDRESSES[host], None) for host in "ab"}
     stage.cue("server-0", "finish")
     assert stage.outcome(job) == (0, "")
 
 
+def assert_asked_to_choose(outcome):
+    status, console = outcome
+    assert status == 2, console
+    assert "\n  cluster.secret_file: job.secret " in console and "\n  cluster.transport: rpc " in console
+
+
+@needs_mpirun
+def test_under_mpirun_several_hosts_do_not_start_without_a_choice(stage, network):
+    assert_asked_to_choose(stage.outcome(stage.start(*network.mpirun, *stage.actor)))
+    assert not stage.pids()
+
+
+TORCHRUN = {"WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": "1", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "29500"}
+SLURM = {"SLURM_STEP_NUM_TASKS": "2", "SLURM_STEP_NUM_NODES": "2", "SLURM_STEP_NODELIST": "localhost"}
+
+
+@pytest.mark.parametrize(
+    ("overrides", "environment"),
+    [
+        (placed(0, 2, RANK_0), {}),
+        ([*placed(0, 2, RANK_0), ZMQ], {}),
+        ([], TORCHRUN | {"RANK": "0"}),
+        ([], TORCHRUN | {"RANK": "1", "TORCHELASTIC_USE_AGENT_STORE": "True"}),
+        ([], SLURM | {"SLURM_PROCID": "0", "SLURM_JOB_ID": "1", "SLURM_STEP_ID": "0"}),
+    ],
+)
+def test_nor_do_they_when_they_are_started_otherwise(stage, overrides, environment):
+    assert_asked_to_choose(stage.outcome(stage.act(*overrides, **environment)))
+
+
+@needs_namespaces
+@pytest.mark.parametrize("environment", [{}, {"ACTOR_CANNOT_ENTER": "1"}])
+def test_ranks_on_loopback_share_a_private_network_if_all_can_enter_it(stage, environment):
+    address = f"localhost:{free_port()}"
+    jobs = [stage.act(*placed(0, 2, address)), stage.act(*placed(1, 2, address), **environment)]
+    (network,) = {role["network"] for role in stage.generation(1, roles=2).values()}
+    assert (network == os.readlink("/proc/self/ns/net")) == bool(environment)
+    assert_private_until_the_end(stage, jobs)
+
+
+def test_ranks_without_a_private_network_refuse_to_all_reduce(stage):
+    settings = [f"cluster.address=localhost:{free_port()}", "train.strategy=collective"]
+    jobs = [stage.act(*settings, PMI_SIZE="2", PMI_RANK=rank, ACTOR_CANNOT_ENTER="1") for rank in "01"]
+    (status, console), other = map(stage.outcome, jobs)
+    assert (status, other) == (2, (2, "")) and console.endswith("\n  cluster.transport: rpc\n")
+
+
 def start_as_torchrun_does(stage, port, **environment):
     environment |= {"WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1"}
-    return [stage.act(ZMQ, RANK=rank, MASTER_PORT=str(port), **environment) for rank in "01"]
+    return [stage.act(RANK=rank, MASTER_PORT=str(port), **environment) for rank in "01"]
 
 
 def test_under_torchrun_on_one_host_too_even_if_the_temporary_folder_is_too_long(stage):
