@@ -33,9 +33,10 @@ def fair_share(own: Cores, machine: Sequence[Cores]) -> int:
 
 
 def keep_libraries_single_threaded() -> None:
-    """Must run before numpy and torch are imported, since their thread pools would not survive a fork."""
+    """Must run before numpy, torch and pyarrow are imported, since their threads would not survive a fork."""
     for library in ("OMP", "MKL", "OPENBLAS"):
         os.environ[f"{library}_NUM_THREADS"] = "1"
+    os.environ["JE_ARROW_MALLOC_CONF"] = "background_thread:false"  # pyarrow's allocator would start one
 
 
 def _cgroups(root: Path) -> list[Path]:
