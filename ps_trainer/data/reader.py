@@ -15,6 +15,7 @@ from ps_trainer.data.cells.block import CELL, ROW, Block, Fault
 from ps_trainer.data.cells.intrinsics import padded
 from ps_trainer.data.features.columns import Columns
 from ps_trainer.data.features.labels import LabelReader
+from ps_trainer.data.features.misspelt import respelt
 from ps_trainer.data.features.transforms import Features
 from ps_trainer.data.files import any_local_file
 from ps_trainer.data.formats.lines import Parser
@@ -127,6 +128,7 @@ class Reader:
         from ps_trainer.data.formats import arrow
 
         if isinstance(table, list | tuple) and all(isinstance(row, Mapping) for row in table):
+            table = respelt(table, self._columns, " of the input")
             names = set().union(*table) or self._columns.names
             table = {name: [row.get(name) for row in table] for name in sorted(names, key=str)}
         left_out = batching.LeftOut()

@@ -15,6 +15,7 @@ import pyarrow as pa
 
 from ps_trainer.data.cells.block import MAX_LINE_BYTES, UNUSED, Block
 from ps_trainer.data.cells.ids import AS_TEXT, BY_VALUE
+from ps_trainer.data.features.misspelt import respelt
 from ps_trainer.data.formats import arrow, jsonl, tokens
 from ps_trainer.data.reader import Reader
 from ps_trainer.data.rows import Rows
@@ -78,6 +79,9 @@ class RequestReader:
         if not rows:
             return Request(b"", 0, frozenset())
         names = set().union(*rows)
+        if not names <= self._names:
+            rows = list(respelt(rows, self.columns, source))
+            names = set().union(*rows)
         if not self._names <= names.union(context):
             spelling = self._spelling(names, context, "row 1" + source)
             context, *rows = ({spelling.get(key, key): row[key] for key in row} for row in (context, *rows))
@@ -164,6 +168,7 @@ class RequestReader:
         if isinstance(rows, list | tuple):
             if not (count := len(rows)):
                 return self.encode([], {})
+            rows = respelt(rows, self.columns, " of the input")
             rows = {name: [row.get(name) for row in rows] for name in set().union(*rows)}
         if not context:
             read = self._reader.from_columns(rows)

@@ -10,6 +10,7 @@ import numpy as np
 import pyarrow as pa
 
 from ps_trainer.data.files import list_named
+from ps_trainer.data.formats.absent import refuse_absent
 from ps_trainer.data.reader import Reader
 from ps_trainer.data.rows import Rows, SplitBatch
 from ps_trainer.data.splits import cut_final
@@ -54,7 +55,9 @@ def read_rows(
     reader = Reader(data, batch_size=PART_ROWS, training=False, labels_optional=not labelled)
     sources: list[tuple[str, Iterator[SplitBatch]]]
     if paths := as_paths(given):
-        splits = cut_final([file for path in paths for file in list_named(os.fspath(path), data)], data)
+        files = [file for path in paths for file in list_named(os.fspath(path), data)]
+        refuse_absent(files, reader.features_only[0], data)
+        splits = cut_final(files, data)
         sources = [(redact(split.path), reader.batches(split)) for split in splits]
     else:
         sources = [("the input", reader.batches_of_table(given))]

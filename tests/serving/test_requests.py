@@ -98,6 +98,19 @@ def test_a_wrong_request_names_the_place(predictor, form, change, context, messa
         predictor.predict(form([*CANDIDATES[:2], CANDIDATES[2] | change]), context)
 
 
+@pytest.mark.parametrize("form", [list, with_an_odd_value, lambda rows: rows * 300])
+def test_a_key_that_one_row_spells_otherwise_is_not_dropped(predictor, form):
+    def renamed(name):
+        return form([ROWS[0], {name if key == "user" else key: value for key, value in ROWS[1].items()}])
+
+    with pytest.raises(UserError, match=r'^row 2 of the input: has "usr" where other rows have "user"'):
+        predictor.predict(renamed("usr"))
+    assert_array_equal(predictor.predict(renamed("User")), predictor.predict(renamed("user")))
+    without = predictor.predict(form([ROWS[0], ROWS[1] | {"user": None}]))
+    assert_array_equal(predictor.predict(renamed("note")), without)
+    assert_array_equal(predictor.predict(form([ROWS[0] | {"users": 1}])[:1] + renamed("users")[1:]), without)
+
+
 def test_what_is_no_list_of_dicts_is_refused(predictor):
     with pytest.raises(UserError, match="row 2 of the input: got int"):
         predictor.predict([ROWS[0], 5])

@@ -17,6 +17,7 @@ from ps_trainer.data.cells.intrinsics import PADDING, byte, int64, padded, word
 from ps_trainer.data.cells.numbers import COLON, as_words, first_bytes, put_nan, read_digits
 from ps_trainer.data.features.columns import Columns
 from ps_trainer.data.formats import tokens
+from ps_trainer.data.formats.absent import refuse_misspelt
 from ps_trainer.data.formats.lines import Parser, scan
 from ps_trainer.data.formats.tokens import NEWLINE, QUOTE, RETURN, SPACE, TAB, find, skip_spaces
 from ps_trainer.data.sources.source import Source
@@ -38,7 +39,12 @@ def names(source: Source) -> list[str]:
 
 
 def parser(source: Source, columns: Columns) -> Parser:
-    return partial(scan, _tokenize, tokens.name_table_as_spelt(source, columns, _keys(source, 5)))
+    keys = _keys(source, 5)
+    if not columns.index.keys() <= set(keys):
+        keys = _keys(source, 200)
+    table = tokens.name_table_as_spelt(source, columns, keys)
+    refuse_misspelt(source, columns, keys)
+    return partial(scan, _tokenize, table)
 
 
 def block_of(lines: bytes, count: int, table: np.ndarray) -> Block:

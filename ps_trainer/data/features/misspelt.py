@@ -1,0 +1,61 @@
+"""Tells a misspelt key from an optional one, where each row names its own columns."""
+
+import re
+from collections.abc import Mapping, Sequence
+from difflib import get_close_matches
+from functools import lru_cache
+from typing import Any
+
+from ps_trainer.data.features.columns import Columns, loosely
+from ps_trainer.errors import UserError
+
+_MOST_KEYS, _LONGEST_KEY = 200, 200  # more unknown keys, or longer ones, are not looked at
+
+
+def unknown_keys(keys: set[Any], columns: Columns) -> list[str]:
+    """The keys that the config does not name."""
+    data = columns.data
+    others = keys.difference(columns.names, data.label_names, data.keep, data.breakdown, [data.weight])
+    return sorted(key for key in others if isinstance(key, str) and len(key) <= _LONGEST_KEY)[:_MOST_KEYS]
+
+
+@lru_cache(maxsize=4096)
+def resembled(key: str, names: tuple[str, ...], likeness: float) -> tuple[str, ...]:
+    """The names that a key may be a misspelling of. `C27` is none of `C2`, nor `time` of `item`."""
+    key = loosely(key)
+    stem = re.sub(r"\d", "", key)
+    by_spelling = {
+        own: name
+        for name, own in zip(names, map(loosely, names), strict=True)
+        if own == key or (own[:1] == key[:1] and re.sub(r"\d", "", own) != stem)
+    }
+    return tuple(by_spelling[each] for each in get_close_matches(key, by_spelling, cutoff=likeness))
+
+
+def respelt(rows: Sequence[Mapping[str, Any]], columns: Columns, source: str) -> Sequence[Any]:
+    """Mends a key that some rows write in another case, and refuses one that they misspell.
+
+    A key that stands beside the right one in any row is a column of its own.
+    """
+    keys = set().union(*rows)
+    if sum(map(len, rows)) == len(keys) * len(rows):
+        return rows
+    renamed, names = {}, tuple(columns.names)
+    for key in unknown_keys(keys, columns):
+        for name in resembled(key, names, 0.6):
+            right = next((each for each in (name, *keys) if each in keys and _is_same(each, name)), key)
+            if right == key or any(key in row and right in row for row in rows):
+                continue
+            if not _is_same(key, name):
+                number = next(number for number, row in enumerate(rows, 1) if key in row)
+                raise UserError(
+                    f'row {number}{source}: has "{key}" where other rows have "{right}"; '
+                    f'correct it, or give the row "{right}": null if that is another column'
+                )
+            renamed[key] = right
+            break
+    return [{renamed.get(key, key): row[key] for key in row} for row in rows] if renamed else rows
+
+
+def _is_same(key: Any, name: str) -> bool:
+    return loosely(str(key)) == loosely(name)
