@@ -1,5 +1,6 @@
 """Reads a sample of a job's data for `check`, and finds what would quietly spoil the model."""
 
+import json
 from collections.abc import Iterator, Sequence
 from contextlib import closing
 from itertools import islice
@@ -10,7 +11,7 @@ from ps_trainer.data.features import leaks
 from ps_trainer.data.reader import Reader
 from ps_trainer.data.rows import BadRow, Rows
 from ps_trainer.data.splits import Split
-from ps_trainer.spec import Dataset
+from ps_trainer.spec import Dataset, SparseSpec
 
 _ROWS, _BYTES, _SPLITS = 20_000, 64 << 20, 8  # limits on the sample from one pass
 _ENOUGH_ROWS = 5000
@@ -23,6 +24,7 @@ class Survey:
         self._data = data
         self._reader = Reader(data, batch_size=500, training=False)
         self._parts: list[Rows] = []
+        self._first_split: Split | None = None
         self._first_bad: BadRow | None = None
         self.rows = self._bad = self._bytes = 0
 
@@ -33,6 +35,7 @@ class Survey:
     def read(self, splits: Sequence[Split]) -> None:
         """Adds the first rows of some splits, which are taken from all over a pass."""
         chosen = splits[:: -(-len(splits) // _SPLITS)]
+        self._first_split = self._first_split or chosen[0]._replace(max_batches=None)
         for split in chosen:
             most_rows, most_bytes = self.rows + _ROWS // len(chosen), self._bytes + _BYTES // len(chosen)
             with closing(self._reader.batches(split._replace(max_batches=None))) as batches:
@@ -61,14 +64,32 @@ class Survey:
         totals = np.concatenate([np.zeros(1, np.uint64), np.cumsum(rows.ids + np.uint64(1))])
         sums = np.diff(totals[rows.offsets]).reshape(len(rows), -1)
         counts = np.diff(rows.offsets).reshape(len(rows), -1)
+        texts = self._first_texts()
         for feature, ids, count in zip(self._data.sparse, sums.T, counts.T, strict=True):
-            if warning := self._leak(feature.name, ids, rows.labels, as_numbers=False):
+            warning = self._leak(feature.name, ids, rows.labels, as_numbers=False)
+            if not warning and count.max() == 1:
+                warning = _uncut_list(feature, texts, _never_recur(ids[count == 1]))
+            if warning:
                 yield warning
             elif (count == 1).all() and _never_recur(ids):
                 yield (
                     f'no id of feature "{feature.name}" comes again after its own rows. '
                     "If it names a row or a request, move it to data.keep or data.group"
                 )
+
+    def _first_texts(self) -> dict[str, list[str]]:
+        """The first values, as text, of the features that have no separator."""
+        from ps_trainer.data.formats.arrow import as_lists_of_text
+
+        plain = (each for each in self._data.sparse if not (each.separator or each.cross or each.buckets))
+        names = tuple(dict.fromkeys(each.column_name for each in plain if not each.type))
+        if not names or not self._first_split:
+            return {}
+        reader = Reader(self._data.replace(keep=names), batch_size=500, training=False)
+        with closing(reader.batches(self._first_split)) as batches:
+            kept = next(batches).rows.keep
+        cells = {name: as_lists_of_text(kept[name].combine_chunks()) for name in names} if kept else {}
+        return {name: [text.strip() for cell in own for text in cell] for name, own in cells.items()}
 
     def _leak(self, name: str, values: np.ndarray, labels: np.ndarray, *, as_numbers: bool) -> str | None:
         for label, own in zip(self._data.label_names, labels.T, strict=True):
@@ -78,6 +99,22 @@ class Survey:
                     "Remove it, unless it is known before the label"
                 )
         return None
+
+
+def _uncut_list(feature: SparseSpec, texts: dict[str, list[str]], never_recurs: bool) -> str | None:
+    """Names the separator that a feature's cells seem to have, although each is read as one id."""
+    from ps_trainer.data.starter.values import holds_times, separator_of
+
+    values = texts.get(feature.column_name, [])
+    if feature.cross or feature.buckets or holds_times(values) or not (separator := separator_of(values)):
+        return None
+    if separator in ", " and not (never_recurs or feature.is_list):  # those also stand in names
+        return None
+    example = json.dumps(next(value for value in values if separator in value)[:40], ensure_ascii=False)
+    return (
+        f'feature "{feature.name}" reads a cell such as {example} as one id. '
+        f"If it is a list, give the feature `separator: {json.dumps(separator)}`"
+    )
 
 
 def _never_recur(ids: np.ndarray) -> bool:

@@ -103,7 +103,7 @@ def read_column(name: str, cells: Cells, may_hold_lists: bool) -> Column:
     if may_hold_lists and not holds_times(values):
         if 2 * sum(value[:1] + value[-1:] in ("[]", "()", "{}") for value in values) > len(values):
             keys["brackets"], cells = True, _split_brackets(cells)
-        elif all(len(cell) <= 1 for cell in cells) and (separator := _separator(values)):
+        elif all(len(cell) <= 1 for cell in cells) and (separator := separator_of(values)):
             keys["separator"] = separator
             cells = [[item.strip() for value in cell for item in value.split(separator)] for cell in cells]
         if mark := _weight_separator(cells):
@@ -124,7 +124,7 @@ def _split_brackets(cells: Cells) -> Cells:
     return [row.get(0, []) for row, _ in cells_by_row(items)]
 
 
-def _separator(values: list[str]) -> str | None:
+def separator_of(values: list[str]) -> str | None:
     """A comma or a space may be part of a name, so it counts only between codes or words that recur."""
     for separator in _SEPARATORS:
         joined = [value for value in values if separator in value]
