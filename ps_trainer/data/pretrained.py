@@ -1,6 +1,7 @@
 """Reads the Parquet files of `init_from`: the ids and vectors that a table starts with."""
 
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,13 +12,12 @@ from ps_trainer.config.data import SparseFeature
 from ps_trainer.config.embedding import MOST_DIM
 from ps_trainer.data.features.columns import suggest
 from ps_trainer.data.files import list_named
-from ps_trainer.data.formats.parquet import open_parquet
+from ps_trainer.data.formats import parquet
 from ps_trainer.data.reader import Reader
 from ps_trainer.data.sources.source import open_source
 from ps_trainer.errors import UserError
 from ps_trainer.spec import Dataset, SparseSpec
 
-_VALUES_AT_ONCE = 1 << 20
 _LISTS = (pa.ListType, pa.LargeListType, pa.FixedSizeListType)
 
 
@@ -31,7 +31,7 @@ def read_dim(feature: SparseFeature, storage_options: dict[str, Any]) -> int:
 def read_vectors(
     feature: SparseFeature, dim: int | None, storage_options: dict[str, Any], ids_by_value: bool = True
 ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    """Yields ids, and their vectors as float32 [ids, dim]. Without a `dim`, it yields one at a time."""
+    """Yields ids, and their vectors as float32 [ids, dim]. Without a `dim`, only each batch's first."""
     settings = Dataset(sparse=(SparseSpec("id", type=feature.type),), storage_options=storage_options)
     reader = Reader(settings.replace(ids_by_value=ids_by_value), batch_size=1)
     try:
@@ -40,20 +40,19 @@ def read_vectors(
             with open_source(file, settings) as source:
                 if source.table_format != "parquet":
                     raise UserError(f"{source.name}: is not Parquet; save it so, as `export` can")
-                with open_parquet(source) as parquet:
-                    present, first = parquet.schema_arrow.names, 1
-                    if name := next((each for each in ("id", "embedding") if each not in present), None):
-                        raise UserError(
-                            f'{source.name}: there is no column "{name}"; {suggest(name, present)}'
-                        )
-                    for batch in parquet.iter_batches(
-                        -(-_VALUES_AT_ONCE // dim) if dim else 1, columns=["id", "embedding"]
-                    ):
-                        place = f"{source.name} rows {first:,} to {first + len(batch) - 1:,}"
-                        yield _ids(batch["id"], reader, place), _vectors(batch["embedding"], dim, place)
-                        first += len(batch)
+                for before, whole in parquet.batches(source, partial(_choose, source.name)):
+                    batch = whole if dim else whole[:1]
+                    place = f"{source.name} rows {before + 1:,} to {before + len(batch):,}"
+                    yield _ids(batch["id"], reader, place), _vectors(batch["embedding"], dim, place)
     except UserError as error:
         raise UserError(f"data.sparse[{feature.name}].init_from: {error}") from None
+
+
+def _choose(place: str, present: list[str]) -> list[str]:
+    for name in "id", "embedding":
+        if name not in present:
+            raise UserError(f'{place}: there is no column "{name}"; {suggest(name, present)}')
+    return ["id", "embedding"]
 
 
 def _ids(column: pa.Array, reader: Reader, place: str) -> np.ndarray:

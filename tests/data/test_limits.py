@@ -7,11 +7,13 @@ import pyarrow as pa
 import pytest
 from pyarrow import parquet
 
+from ps_trainer.config.data import SparseFeature
 from ps_trainer.data import waste
 from ps_trainer.data.features.transforms import Features
 from ps_trainer.data.files import list_files
 from ps_trainer.data.formats import lines
 from ps_trainer.data.partition.cutting import Partitioner
+from ps_trainer.data.pretrained import read_dim
 from ps_trainer.data.reader import Reader
 from ps_trainer.data.rows import BATCH_IDS
 from ps_trainer.errors import UserError
@@ -36,6 +38,15 @@ def test_a_small_parquet_file_that_unpacks_hugely_is_refused_unread(tmp_path, mo
     monkeypatch.setattr("ps_trainer.data.formats.arrow.blocks", None)
     with pytest.raises(UserError, match='column "a" of row group 1 unpacks to over the limit of 128 MiB'):
         read(tmp_path, settings(sparse="a"))
+
+
+def test_init_from_has_the_same_limit(tmp_path):
+    vector = pa.ListArray.from_arrays([0, 17_000_000], np.zeros(17_000_000, np.int8))
+    parquet.write_table(pa.table({"id": [1], "embedding": vector}), tmp_path / "part", compression="zstd")
+    with pytest.raises(
+        UserError, match=r'init_from: .* "embedding" of row group 1 unpacks to over the limit'
+    ):
+        read_dim(SparseFeature(name="a", init_from=str(tmp_path / "part")), {})
 
 
 def test_large_cells_of_a_table_are_unpacked_a_few_at_a_time(monkeypatch):
