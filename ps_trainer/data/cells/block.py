@@ -41,6 +41,7 @@ class Fault(IntEnum):
     OPEN_QUOTE = f"opens a quote that does not end its cell within {MAX_QUOTED_BYTES >> 10} KiB: {{text}}"
     BACKSLASH = "has a quote after a backslash, as Spark writes it; set data.escape to backslash: {text}"
     OTHER_HEADER = "is a second header with the columns in another order; keep such files apart"
+    TOTALS = "is a row of totals; remove it: {text}"
     SLOT_SIZE = 'has {text} where the count of slot "{slot}" should be'
     SLOT_CUT = 'ends before slot "{slot}" does'
     LEFT_OVER = "goes on with {text} after the last slot of data.columns"
@@ -62,7 +63,10 @@ class Fault(IntEnum):
     LABEL = "holds {text}, which is not a label (0 or 1, -1 or 1, false or true)"
     GRADE = "holds {text}, which is not a grade (0 or more)"
     NEGATIVE_WEIGHT = "holds {text}, but a weight cannot be negative"
-    THOUSANDS = "holds {text}, but the file has decimal commas; save it without thousands separators"
+    THOUSANDS = (
+        "holds {text}, but with decimal commas or semicolons a point may stand between thousands; "
+        "save it without thousands separators, or with commas between the cells"
+    )
     OPEN_LIST = "holds {text}, a list with a quote that does not close"
     CUT_LIST = "holds a list that was shortened with ... when it was printed; save it whole, or as Parquet"
     NOT_A_TIME = "holds {text}, which is not a time such as 2024-01-31 10:00:00+01:00"

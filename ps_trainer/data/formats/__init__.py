@@ -9,6 +9,7 @@ from ps_trainer.data.features.folders import with_constants
 from ps_trainer.data.formats import csv, jsonl, multislot, pairs
 from ps_trainer.data.formats.lines import Parser
 from ps_trainer.data.sources.source import Source
+from ps_trainer.errors import UserError
 
 _SAMPLE_LINES, _SAMPLE_BYTES = 12, 600
 
@@ -40,6 +41,10 @@ def detect(source: Source, wanted: Collection[str] = (), setting: str = "auto") 
     """Names a file's format. Only the start of the file counts, so that all of its splits agree."""
     if source.table_format:
         return source.table_format  # whatever the setting says, since it can be nothing else
+    if setting == "parquet":
+        raise UserError(
+            f"{source.name}: is not Parquet, as data.format says; remove that key to read it as text"
+        )
     if setting != "auto":
         return setting
     lines, is_quoted = [], False

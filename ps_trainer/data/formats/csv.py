@@ -27,6 +27,7 @@ from ps_trainer.data.formats.tokens import (
     name_table,
     skip_bom,
 )
+from ps_trainer.data.formats.totals import marking_totals
 from ps_trainer.data.sources.source import Source
 from ps_trainer.errors import UserError
 from ps_trainer.kernels import called, inlined, kernel
@@ -87,7 +88,8 @@ def parser(source: Source, columns: Columns) -> Parser:
 
 
 def _read(layout: _CsvDialect, first_row: int, source: Source) -> Iterator[Block]:
-    for block in scan(_tokenize, tuple(layout), source, first_row, partial(_next_row, layout)):
+    blocks = scan(_tokenize, tuple(layout), source, first_row, partial(_next_row, layout))
+    for block in marking_totals(blocks) if source.stop >= source.file.size else blocks:
         for row in np.flatnonzero(block.rows["fault"] == Fault.OTHER_HEADER)[:1]:
             raise UserError(f"{source.name} line {block.line_of(row)}: {Fault.OTHER_HEADER.words}")
         yield block

@@ -19,6 +19,7 @@ _NUMBER = re.compile(r"[-+]?[\d.,]+(e[-+]?\d+)?", re.IGNORECASE)
 _VALUE = re.compile(_NUMBER.pattern + r"|true|false|nan|null|\\N", re.IGNORECASE)  # no column has such a name
 _VOWPAL_WABBIT = re.compile(rb"([-\d.]+ +){1,3}('\S+ +|[^\s|]*)(\|\w\S* .*|\| [^|]*)|\|\w+ .*", re.DOTALL)
 _DECIMAL_COMMA = re.compile(r"[-+]?(?![1-9]\d{0,2},\d{3}$)\d+,\d+([eE][-+]?\d+)?")
+_THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2}(\.\d{3})+(,\d+)?")
 _CELL = rb'(?: *"(?:[^"]|"")*+"[ \r]*|[^\n,;|\t\x01]*+)'
 _ROW = re.compile(_CELL + rb"(?:[,;|\t\x01]" + _CELL + rb")*+\n")
 
@@ -43,13 +44,13 @@ def find_header(source: Source, columns: Columns | None = None) -> Header:
 
 
 def has_decimal_commas(source: Source, header: Header, fields: Sequence[int]) -> bool:
-    """Looks for decimal commas in these fields. `1,234` proves nothing, but semicolons suggest them."""
+    """Looks for decimal commas in these fields. `1,234` and `1.234` prove nothing; semicolons hint."""
     if (b'"' if header.delimiter == "," else b",") not in source.head and header.delimiter != ";":
         return False
     cells = [row[at] for row in _rows_below(source, header, 100) for at in fields if at < len(row)]
     if any(map(_DECIMAL_COMMA.fullmatch, cells)):
         return True
-    return header.delimiter == ";" and not any("." in cell for cell in cells)
+    return header.delimiter == ";" and all(_THOUSANDS.fullmatch(cell) for cell in cells if "." in cell)
 
 
 def _by_shape(source: Source, keys: frozenset[str], columns: Columns | None) -> Header:

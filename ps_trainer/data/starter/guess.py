@@ -3,7 +3,7 @@
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from itertools import groupby
+from itertools import compress, groupby
 from typing import Any
 
 import numpy as np
@@ -22,6 +22,7 @@ TABULAR = ("csv", "jsonl", "parquet", "orc", "arrow")  # the formats whose colum
 _TOKEN = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}|(?!\d+$)[0-9a-f]{16,}", re.IGNORECASE)
 _CODE = re.compile(r"[\w-]+")
 _FORMATTED = re.compile(r"[-+]?[$€£¥]? ?\d{1,3}([,. ']\d{3})*([.,]\d+)? ?[%€]?")
+_GROUPED = re.compile(r"[-+]?[1-9]\d{0,2}([\s'\u2019]\d{3})+([.,]\d+)?")
 
 
 @dataclass
@@ -51,6 +52,11 @@ def guess(file: DataFile, label: str | None = None, folders: Mapping[str, str | 
     has_text = sample.format in (*TABULAR, "slot")
     columns = {name: read_column(name, cells, has_text) for name, cells in sample.columns.items()}
     target = columns.pop(_find_label(columns, label, sample, place))
+    # Training leaves out a row without a label, such as one of units, so it says nothing of the columns.
+    if not (is_labelled := ~np.isnan(target.one_number_each())).all():
+        sample.columns = {name: list(compress(cells, is_labelled)) for name, cells in sample.columns.items()}
+        columns = {name: read_column(name, cells, has_text) for name, cells in sample.columns.items()}
+        target = columns.pop(target.name)
     result = Guess(sample.format, sample.rows, sample.keys, label=target.name)
     result.regression = not target.holds_classes
     if label and loosely(label) != loosely(target.name):
@@ -151,6 +157,12 @@ def _doubt_of_ids(column: Column) -> str | None:
             else "if those stand for missing numbers, add them to `missing_words` and make it dense"
         )
         return f"it has both numbers and words such as {words[0][:20]!a}; {fix}"
+    if words and len(column.numbers) >= 0.9 * len(column.values) and not is_named(column.name, names.ENTITY):
+        return f"it has numbers and words like {words[0][:20]!a}; if they are amounts, make it dense"
+    if mostly(bool(_FORMATTED.fullmatch(value)) for value in words) and not is_named(
+        column.name, names.ENTITY
+    ):
+        return f"it has numbers such as {words[0][:20]!a}; for a dense feature, save them plainly"
     if len(set(column.values)) == len(column.values) >= 100:
         return "no value comes twice in these rows; if it names a row, move it to `keep`"
     return None
@@ -190,7 +202,16 @@ def _why_unused(column: Column) -> str | None:
     is_text = not column.is_numeric or column.keys.get("separator") in (",", " ")
     if is_text and is_named(name, names.AMOUNT) and mostly(map(bool, map(_FORMATTED.fullmatch, texts))):
         return "its numbers have units or thousands separators; save them plainly"
+    if is_text and not is_named(name, names.ENTITY) and _has_gaps_between_thousands(texts):
+        return "its numbers have thousands separators; save them plainly"
     return None
+
+
+def _has_gaps_between_thousands(texts: list[str]) -> bool:
+    """Whether they are numbers such as `1 500`, and not lists of ids, which need not have three digits."""
+    others = [text for text in texts if as_number(text.replace(",", ".")) is None]
+    is_uneven = any(not re.fullmatch(r"\d{3}( \d{3})+", text) for text in others)
+    return is_uneven and all(map(_GROUPED.fullmatch, others))
 
 
 def _is_epoch(number: float) -> bool:

@@ -159,3 +159,31 @@ def test_splits_agree_on_a_row_at_the_limit(tmp_path, extra):
     for position in 85, 86, 100_000, 84 + len(row) - 1, 84 + len(row), 400_000:
         result = read_splits(Reader(data, batch_size=4096), cut_at(path, position))
         assert result.joined.ids.tobytes() == expected.joined.ids.tobytes() and result.bad == expected.bad
+
+
+def test_among_semicolons_a_point_before_three_digits_is_not_guessed(tmp_path):
+    result = read_text(tmp_path, "y;x\n1;1.500\n0;20\n", dense="x")
+    assert [row.dense for row in result.rows] == [[20]] and "between thousands" in result.bad[0].reason
+    result = read_text(tmp_path, "y;x\n1;1.500\n0;0.250\n", dense="x")
+    assert [row.dense for row in result.rows] == [[1.5], [0.25]]
+
+
+@pytest.mark.parametrize("last", ["Total,3.5\n", '"Grand Total",3.5\r\n\r\n,\r\n', "SUM,"])
+def test_a_row_of_totals_is_not_scored(tmp_path, last):
+    (path := tmp_path / "rows").write_text("a,x\nu1,1.5\nu2,2\n" + last)
+    result = read(path, settings(sparse="a", dense="x"), labels_optional=True)
+    assert len(result.joined.ids) == 2 and result.bad[0].line == 4 and "row of totals" in result.bad[0].reason
+
+
+@pytest.mark.parametrize(
+    "rows", [["Total,1"], ["Total,1", "Esso,2", "Total,3"], ["u,1"] * 4095 + ["Total,1", "u,2"]]
+)
+def test_total_may_be_an_id(tmp_path, rows):
+    (path := tmp_path / "rows").write_text("\n".join(["a,x", *rows]))
+    result = read(path, settings(sparse="a", dense="x"), labels_optional=True)
+    assert [row.dense for row in result.rows] == [[float(row[-1])] for row in rows]
+
+
+def test_a_text_file_that_is_said_to_be_parquet_is_refused(tmp_path):
+    with pytest.raises(UserError, match=r"is not Parquet, as data\.format says"):
+        read_text(tmp_path, "y,x\n1,2\n", dense="x", format="parquet")

@@ -184,3 +184,29 @@ def test_a_header_with_types_is_not_slot_text(tmp_path, start):
     frame.to_csv(tmp_path / "rows", sep="\t", index=False)
     data, _ = start(tmp_path / "rows", "label:float")
     assert [each.name for each in (*data.sparse, *data.dense)] == [*frame.columns[1:4]]
+
+
+def test_a_row_of_units_does_not_turn_numbers_into_ids(tmp_path):
+    rows = "".join(f"{row % 2},u{row % 7},{row * 37 % 50 + 0.5},{row * 11 % 13}\n" for row in range(40))
+    (path := tmp_path / "log.csv").write_text("click,user,depth,age\n,,m,years\n" + rows)
+    (tmp_path / "job.yaml").write_text(starter_config(str(path), None))
+    assert [each.name for each in load(tmp_path / "job.yaml").data.dense] == ["depth", "age"]
+
+
+@pytest.mark.parametrize("gap", [" ", "\u00a0", "\u202f", "'"])
+def test_numbers_with_gaps_between_thousands_do_not_become_ids(start, tmp_path, gap):
+    frame = log(
+        mileage=lambda *_: f"{draws.randrange(30_000):,}".replace(",", gap),
+        seen=joined(" ", lambda: draws.randrange(100, 130)),
+    )
+    frame.to_csv(tmp_path / "log.csv", index=False)
+    data, text = start(tmp_path / "log.csv")
+    assert [each.name for each in data.sparse] == ["user", "seen"] and "thousands separators" in text
+
+
+def test_versions_are_text(start, tmp_path):
+    log(app=one_of("1.1", "1.9", "1.10"), os_version=one_of("17.2", "16.10")).to_csv(
+        tmp_path / "log.csv", index=False
+    )
+    data, _ = start(tmp_path / "log.csv")
+    assert [each.type for each in data.sparse] == [None, "text", "text"]
