@@ -32,6 +32,7 @@ data:
 | Relative paths start at the config file's folder, in overrides too. | `model.name=net.py:Net` |
 | So do the arguments of `data.command` that hold a `.` or `/` and name a file there. | `command: [python, parse.py]` |
 | `${NAME}` reads the environment, and `$${` is the text `${`. An unset or empty variable is an error. | `output: ${RUNS}/ctr` |
+| In `data.command` and your own model's `args`, the job stores `${env.NAME}` and [not the value](limits.md#secrets-in-a-config). | `command: [fetch, "${TOKEN}"]` |
 | One item stands for a list of one. | `label: click` |
 | A name stands for a group with only that name. | `optimizer: sgd` |
 | A sparse feature may set keys of `embedding`. Another optimizer starts from its own defaults. | `{name: user, dim: 16}` |

@@ -6,6 +6,7 @@ from contextlib import suppress
 from typing import Any
 from urllib.parse import unquote
 
+from ps_trainer import variables
 from ps_trainer.errors import OutageError, UserError
 from ps_trainer.outages import is_transient, retrying
 
@@ -87,7 +88,8 @@ def outage(problem: str) -> OutageError:
 
 
 def redact(text: str) -> str:
-    """A URL, or a text that quotes URLs, without logins and query strings."""
+    """A URL, or a text that quotes URLs, without logins, query strings and tokens from the environment."""
+    text = variables.hide_in_urls(text)
     return _QUERY.sub(r"\1", _HTTP_TOKEN.sub(r"\1", _LOGIN.sub("", text)))
 
 
@@ -99,7 +101,7 @@ def describe(error: BaseException, url: str = "", options: Mapping[str, Any] | N
 
 def mask(text: str, url: str = "", options: Mapping[str, Any] | None = None) -> str:
     """A text without the logins of any URL, and without the secrets of this URL and these options."""
-    text = redact(text)
+    text = variables.hide(redact(text))
     passwords = [login["password"] for login in _LOGIN.finditer(url)]
     secrets = {*passwords, *map(unquote, passwords), *_secrets(options)}
     for secret in sorted(secrets, key=len, reverse=True):

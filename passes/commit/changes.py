@@ -39,7 +39,7 @@ def fit(
     notes, carried, inputs = (
         list(differences.notes(old, new)),
         stored,
-        InputChange(old, new, old_files.source),
+        InputChange(old, new, old_files),
     )
     if inputs.differ:
         carried = carry_columns(inputs, stored, initial) | _gates(inputs, stored, close=False)

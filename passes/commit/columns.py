@@ -8,7 +8,6 @@ until it has caught up.
 
 import logging
 from collections import Counter
-from collections.abc import Mapping
 from itertools import chain
 from typing import NamedTuple
 
@@ -24,8 +23,10 @@ from ps_trainer.models import gates
 from ps_trainer.models.build import build_model
 from ps_trainer.models.contract import Batch, Schema
 from ps_trainer.models.layers import Standardize
+from ps_trainer.models.program import bind
 from ps_trainer.models.scores import to_logits
 from ps_trainer.spec import ModelSpec
+from ps_trainer.store.models import ModelFiles, source_to_rebuild
 from ps_trainer.store.snapshot import WEIGHTS
 
 log = logging.getLogger("ps_trainer")
@@ -47,8 +48,8 @@ class ColumnMap(NamedTuple):
 class InputChange:
     """Makes random rows for both models. A feature has the same values in both if it is defined alike."""
 
-    def __init__(self, old: ModelSpec, new: ModelSpec, old_source: Mapping[str, bytes]) -> None:
-        self.old, self.new, self._old_source = old, new, old_source
+    def __init__(self, old: ModelSpec, new: ModelSpec, old_files: ModelFiles) -> None:
+        self.old, self.new, self._old_files = old, new, old_files
         before, now = _features(old), _features(new)
         self.differ = before != now or old.half_lives != new.half_lives
         self.only_removes = set(now) < set(before)
@@ -76,7 +77,16 @@ class InputChange:
         }
 
     def models(self) -> tuple[nn.Module, nn.Module]:
-        return build_model(self.old, self._old_source).eval(), build_model(self.new).eval()
+        source = source_to_rebuild(self._old_files, self.old, self.new)
+        return build_model(self.old, source).eval(), build_model(self.new).eval()
+
+    def old_output(self, model: nn.Module, batch: Batch) -> Tensor:
+        """A user's model is rebuilt with today's siblings and variables, so its stored program decides."""
+        files = self._old_files
+        if not (files.own_file and files.program):
+            return model(batch)
+        stats = [batch.stats] if batch.schema.stats_size else []
+        return bind(files.program, model.state_dict())(batch.dense, batch.embeddings, batch.lengths, *stats)
 
     def faint_batch(self, spec: ModelSpec) -> Batch:
         """A feature that only one model has is so faint that it changes no sum over all features."""
@@ -89,18 +99,22 @@ class InputChange:
 
 def scores_alike(change: InputChange, stored: Arrays, carried: Arrays, initial: Arrays) -> bool:
     """Whether the new model with the carried weights gives the old model's scores."""
-    outputs = []
+    outputs: list[Tensor] = []
     try:
         for model, spec, arrays in zip(
             change.models(), (change.old, change.new), (stored, carried), strict=True
         ):
-            weights = {name: arrays.get(WEIGHTS + name, initial.get(name)) for name in model.state_dict()}
+            weights = {
+                name: arrays[WEIGHTS + name] if WEIGHTS + name in arrays else initial[name]
+                for name in model.state_dict()
+            }
             model.load_state_dict({name: torch.tensor(array) for name, array in weights.items()})
             batch = change.first_batch(spec)
             if (factors := gates.stored_factors(weights, batch.schema)) is not None:
                 batch.embeddings *= torch.from_numpy(factors)
             with torch.no_grad():
-                outputs.append(to_logits(model(batch), _ROWS, batch.schema))
+                output = model(batch) if outputs else change.old_output(model, batch)
+                outputs.append(to_logits(output, _ROWS, batch.schema))
     except Exception:  # a user's model may raise anything for rows that it does not expect
         log.debug("the old and the new model cannot be compared", exc_info=True)
         return False

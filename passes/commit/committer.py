@@ -259,7 +259,7 @@ class Committer:
         for role, named in snapshot.arrays.items():
             files.append(write_arrays(output, folder, f"{role}.safetensors", named, role=role))
         if snapshot.model:
-            files += write_model(output, folder, snapshot.model)
+            files += write_model(output, folder, snapshot.model, checkpoint=folder.startswith("checkpoints"))
         manifest = structs.replace(snapshot.manifest, files=tuple(files))
         return write_manifest(output, manifest), _count_keys(manifest)
 

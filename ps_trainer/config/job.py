@@ -1,5 +1,6 @@
 """The settings of a whole job, and how stages change them from one pass to another."""
 
+import re
 from bisect import bisect_left
 from fnmatch import fnmatchcase
 from functools import cached_property
@@ -27,8 +28,14 @@ from ps_trainer.config.section import Section
 from ps_trainer.config.training import ModelSettings, Override, Stage, TrainSettings
 from ps_trainer.spec import Dataset, DataSpec, ModelSpec, TableSpec
 from ps_trainer.storage import redact
+from ps_trainer.variables import REFERENCE
 
 _S = TypeVar("_S", bound=Section)
+
+# A URL's login or whole query, if it holds references in place of the credentials.
+_BY_REFERENCE = re.compile(
+    rf"(?<=://)(?:[^/:@\s]*:)?{REFERENCE.pattern}@|\?(?:[^\s=&]+={REFERENCE.pattern}&?)+(?![^\s'\"])"
+)
 
 
 class Config(Section):
@@ -233,4 +240,14 @@ def _without_secrets(value: Any) -> Any:
         return {key: _without_secrets(item) for key, item in value.items() if key != "storage_options"}
     if isinstance(value, list | tuple):
         return [_without_secrets(item) for item in value]
-    return redact(value) if isinstance(value, str) else value
+    return _redacted(value) if isinstance(value, str) else value
+
+
+def _redacted(text: str) -> str:
+    """Keeps the logins and queries that are only references, since serving needs them."""
+    kept = {f"\0{number}\0": match[0] for number, match in enumerate(_BY_REFERENCE.finditer(text))}
+    marks = iter(kept)
+    text = redact(_BY_REFERENCE.sub(lambda _: next(marks), text))
+    for mark, original in kept.items():
+        text = text.replace(mark, original)
+    return text

@@ -8,13 +8,14 @@ from typing import Any
 
 from pydantic import ValidationError
 
+from ps_trainer import variables
 from ps_trainer.config.job import Config
 from ps_trainer.config.problems import describe
+from ps_trainer.config.references import expand_arguments, expand_text
 from ps_trainer.config.text import MOST_LEVELS, read_file, read_value
 from ps_trainer.errors import UserError
 from ps_trainer.storage import is_url
 
-_REFERENCE = re.compile(r"\$(\$?)\{([^}]*)\}")
 _KEY = re.compile(r"[\w-]+(\.[\w-]+|\[\d+\])*")
 
 
@@ -80,25 +81,11 @@ def _expand(node: Any, key: str, written: dict[str, str]) -> Any:
         return {name: _expand(item, f"{key}.{name}".lstrip("."), written) for name, item in node.items()}
     if isinstance(node, list | tuple):
         return [_expand(item, f"{key}[{index}]", written) for index, item in enumerate(node)]
-    if not isinstance(node, str) or not _REFERENCE.search(node):
-        return node
-    text = _REFERENCE.sub(lambda match: match[0][1:] if match[1] else _variable(match[2], key), node)
-    written[text] = node
-    # Pydantic converts text to each key's type, but a model's arguments have no type and are read as YAML.
-    return read_value(text, key) if key.startswith("model.args") and _REFERENCE.fullmatch(node) else text
+    return expand_text(node, key, written) if isinstance(node, str) else node
 
 
 def _too_deep(key: str) -> UserError:
     return UserError(f"{key[:40]}...: is nested deeper than the limit of {MOST_LEVELS} levels")
-
-
-def _variable(name: str, key: str) -> str:
-    if not name.isidentifier():
-        raise UserError(f"{key}: only a plain ${{NAME}} reads the environment; write $${{ for the text ${{")
-    if not os.environ.get(name):
-        state = "is empty" if name in os.environ else "is not set"
-        raise UserError(f"{key}: the environment variable {name} {state}; export it, or write the value here")
-    return os.environ[name]
 
 
 def _anchor(settings: dict[str, Any], folder: Path) -> dict[str, Any]:
@@ -114,6 +101,8 @@ def _anchor(settings: dict[str, Any], folder: Path) -> dict[str, Any]:
     for feature in data["sparse"]:
         if feature["init_from"]:
             feature["init_from"] = _absolute(feature["init_from"], folder)
+    if ":" not in model["name"]:  # a built-in model takes no credentials, and serves without the variables
+        model["args"] = expand_arguments(model["args"], are_secret=False)
     model["name"] = _absolute_source(model["name"], folder)
     if data["reader"]:
         data["reader"] = _absolute_source(data["reader"], folder)
@@ -136,8 +125,11 @@ def _absolute(path: str, folder: Path, template: bool = False) -> str:
 
 def _absolute_argument(argument: str, folder: Path) -> str:
     """Makes an argument absolute if it looks like a path and names a file. A word such as `cat` stays."""
-    looks_like_path = "." in argument or "/" in argument
-    return _absolute(argument, folder) if looks_like_path and os.path.isfile(folder / argument) else argument
+    text = variables.expand(argument, "data.command")
+    is_relative_file = (
+        ("." in text or "/" in text) and not text.startswith("/") and os.path.isfile(folder / text)
+    )
+    return _absolute(argument, folder) if is_relative_file else argument
 
 
 def _absolute_source(name: str, folder: Path) -> str:

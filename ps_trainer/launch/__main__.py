@@ -3,6 +3,7 @@
 import socket
 import sys
 
+from ps_trainer import variables
 from ps_trainer.config import Config
 from ps_trainer.launch.channel import Channel, Termination
 from ps_trainer.launch.completion import completed
@@ -18,6 +19,7 @@ def main(descriptor: int) -> int:
         return 1
     # A model may live in a module that only the caller can import. Its paths go last, to shadow nothing.
     sys.path += [entry for entry in request.sys_path if entry not in sys.path]
+    variables.url_parts.update(request.url_parts)
     try:
         return run(completed(Config.model_validate(request.config)))
     except Exception as error:

@@ -12,7 +12,9 @@ from typing import Self, Union
 
 import msgspec
 
+from ps_trainer import variables
 from ps_trainer.errors import Failure, UserError
+from ps_trainer.storage import mask
 
 LONGEST_LINE = 1 << 22
 SEND_SECONDS = 5.0
@@ -37,9 +39,9 @@ class Termination(Message):
     @classmethod
     def of(cls, exception: BaseException, who: str) -> Self:
         if isinstance(exception, Failure):
-            return cls(status=exception.exit_status, error=str(exception))
+            return cls(status=exception.exit_status, error=variables.hide(str(exception)))
         details = "".join(traceback.format_exception(exception)).rstrip()
-        return cls(status=1, error=f"{who} failed:\n{details}")
+        return cls(status=1, error=f"{who} failed:\n{mask(details)}")
 
     def exception(self) -> Failure:
         return (UserError if self.status == UserError.exit_status else Failure)(self.error)

@@ -26,6 +26,7 @@ from ps_trainer.launch.security import prepare_transport, what_stays_open
 from ps_trainer.metrics.scorecard import Scorecard
 from ps_trainer.monitor.wording import plural
 from ps_trainer.spec import Dataset
+from ps_trainer.storage import mask
 from ps_trainer.store.donefile import Donefile, Record
 from ps_trainer.store.output import Output
 from ps_trainer.store.snapshot import despite_retention, read_warm_start
@@ -70,8 +71,8 @@ def dry_run(config: Config) -> Iterator[Line]:
     with _logged_warnings() as logged:
         yield from _train(plan.config, plan, pretrained, ids_by_value)
         yield from _survey(config.dataset.replace(ids_by_value=ids_by_value), chain([plan], passes))
+        net.try_export()
     yield from ((WARNING, text) for text in dict.fromkeys(each.getMessage() for each in logged))
-    net.try_export()
 
 
 @contextmanager
@@ -107,7 +108,7 @@ def _resume_point(config: Config, net: DenseNet, output: Output, record: Record)
     if ref := record.provisional or record.checkpoint:
         start = f"{'within' if record.provisional else 'after'} pass {ref.pass_}, in {output.url}"
         stored = read_stored(config, net, output, ref, warm=False)
-        notes = [*changed_settings(stored.chain[-1].settings, config.public()), *stored.notes]
+        notes = [*map(mask, changed_settings(stored.chain[-1].settings, config.public())), *stored.notes]
         notes += filter(None, [resume.gap(config.passes, record)])
     elif config.warm_start:
         path, stored = read_warm_start(

@@ -11,6 +11,7 @@ from contextlib import closing
 from pathlib import Path
 from typing import Any
 
+from ps_trainer import variables
 from ps_trainer.config import Config, load
 from ps_trainer.launch.channel import Channel, Message, Termination
 from ps_trainer.launch.children import KillSwitch, describe_exit, flush_console
@@ -20,6 +21,7 @@ from ps_trainer.launch.signals import STOP_SIGNALS, handling
 class JobRequest(Message):
     config: dict[str, Any]
     sys_path: list[str]
+    url_parts: dict[str, str]  # what the job must hide in its messages and files
 
 
 def train(source: str | Path | Config, overrides: Mapping[str, Any] | None = None) -> dict[str, Any]:
@@ -38,7 +40,9 @@ def train(source: str | Path | Config, overrides: Mapping[str, Any] | None = Non
             process = _start(far)
         with closing(KillSwitch(process.pid)):
             channel = Channel(near)
-            channel.send(JobRequest(config=config.model_dump(mode="json"), sys_path=list(map(str, sys.path))))
+            channel.send(
+                JobRequest(config.model_dump(mode="json"), list(map(str, sys.path)), variables.url_parts)
+            )
             _wait(process, channel)
     return read_status(Output(config.output, config.storage_options))
 

@@ -1,12 +1,15 @@
 """Finds the class that `model.name` stands for, and builds the model."""
 
 import inspect
+import traceback
 from collections.abc import Mapping
 
 import torch
 from torch import nn
 
+from ps_trainer import variables
 from ps_trainer.config.problems import nearest
+from ps_trainer.config.references import expand_arguments
 from ps_trainer.errors import UserError
 from ps_trainer.models import gates, label_prior, label_scale
 from ps_trainer.models.builtin import BUILT_IN, check_labels
@@ -24,7 +27,7 @@ def build_model(
     `copy` is a snapshot's copy of the model's files, to use instead of those that `model.name` points to.
     `scale_labels` is `train.scale_labels`. It is kept in a buffer, so loading a checkpoint overrides it.
     """
-    schema, name, args = Schema.of(spec), spec.name, spec.args
+    schema, name, args = Schema.of(spec), spec.name, expand_arguments(spec.args)
     model_class = find_class(name, copy)
     _check_arguments(model_class, spec)
     check_labels(name, spec.data.labels)
@@ -32,8 +35,10 @@ def build_model(
         torch.default_generator.manual_seed(spec.seed % 2**64)
         try:
             model = model_class(schema, **args)
-        except (TypeError, ValueError, RuntimeError) as error:
-            if name not in BUILT_IN:
+        except Exception as error:
+            if variables.hide(details := traceback.format_exc().rstrip()) != details:
+                raise UserError(f"model.args: {name} cannot be built:\n{variables.hide(details)}") from None
+            if name not in BUILT_IN or not isinstance(error, TypeError | ValueError | RuntimeError):
                 raise  # the traceback leads into the user's own code
             raise UserError(f"model.args: {name} cannot be built with {args}: {error}") from error
         if any(nn.parameter.is_lazy(tensor) for tensor in (*model.parameters(), *model.buffers())):

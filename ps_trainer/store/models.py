@@ -1,8 +1,9 @@
-"""The files that let a snapshot be scored without the user's code: a program, and the source behind it."""
+"""The files that let a snapshot be scored without the user's code: a program, or else the source."""
 
 import json
 import logging
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from typing import NamedTuple
@@ -13,7 +14,7 @@ import xxhash
 from torch import nn
 
 import ps_trainer.models
-from ps_trainer.errors import DamageError
+from ps_trainer.errors import DamageError, UserError
 from ps_trainer.models import gates
 from ps_trainer.models.build import build_model, find_class
 from ps_trainer.models.builtin import BUILT_IN
@@ -22,6 +23,7 @@ from ps_trainer.models.program import Forward, OnTensors, Program, bind, trace
 from ps_trainer.models.program_cache import cached_program
 from ps_trainer.models.scores import score_type, to_logits, to_scores
 from ps_trainer.spec import ModelSpec
+from ps_trainer.storage import mask
 from ps_trainer.store import upgrade
 from ps_trainer.store.output import Output
 from ps_trainer.store.snapshot import FileInfo, Manifest, read_bytes, write_bytes
@@ -32,13 +34,22 @@ log = logging.getLogger("ps_trainer")
 Scorer = Callable[..., np.ndarray]  # from the arrays of a batch to scores
 
 _DESCRIPTION, _GRAPH, _CONSTANTS = "model.json", "program.json", "constants.safetensors"
+_OWN_FILE = "own-file.json"
+
+
+class OwnFile(NamedTuple):
+    """What a checkpoint keeps of a model that is served without source. Its siblings may hold secrets."""
+
+    text: str
+    siblings: list[str]  # only their paths, from its folder
 
 
 class ModelFiles(NamedTuple):
     fingerprint: str
     program: Program | None  # None if the model cannot be exported
-    source: dict[str, bytes]  # a user's model file and its siblings, by path from its folder
+    source: dict[str, bytes]  # a user's model file and its siblings by path, only if serving runs them
     towers: dict[str, list[str]]  # a retrieval model's features, by tower
+    own_file: OwnFile | None = None  # only in checkpoints, to carry the weights over to other features
 
 
 def model_fingerprint(spec: ModelSpec) -> str:
@@ -62,9 +73,8 @@ def describe_model(spec: ModelSpec, model: nn.Module) -> ModelFiles:
     name, schema = spec.name, Schema.of(spec)
     towers = model.towers if isinstance(model, Towers) else {}
     if name not in BUILT_IN:
-        return ModelFiles(
-            model_fingerprint(spec), _try_to_trace(model, schema, name), _source_of(name), towers
-        )
+        files = ModelFiles(model_fingerprint(spec), _try_to_trace(model, schema, name), {}, towers)
+        return _with_source(files, name)
     # Without sequences or towers no built-in model reads the features' names, so jobs share a program.
     inputs = (
         schema
@@ -76,25 +86,62 @@ def describe_model(spec: ModelSpec, model: nn.Module) -> ModelFiles:
     return ModelFiles(model_fingerprint(spec), program, {}, towers)
 
 
-def write_model(output: Output, folder: str, files: ModelFiles) -> list[FileInfo]:
+def _with_source(files: ModelFiles, name: str) -> ModelFiles:
+    place = Path(name.rpartition(":")[0])
+    if place.suffix != ".py":  # an installed module is imported wherever it is needed
+        return files
+    source = _source_of(name)
+    if files.program and not files.towers:
+        text = source[place.name].decode(errors="surrogateescape")
+        return files._replace(own_file=OwnFile(text, sorted(source.keys() - {place.name})))
+    log.warning(
+        "every dump and checkpoint holds a copy of %s, since serving runs the model's %s; keep secrets "
+        "out of that code, and pass them as ${NAME} in model.args",
+        ", ".join(sorted(source)),
+        "towers" if files.program else "source",
+    )
+    return files._replace(source=source)
+
+
+def source_to_rebuild(files: ModelFiles, old: ModelSpec, new: ModelSpec) -> dict[str, bytes]:
+    """The source of a checkpoint's model. Siblings that it does not hold are read as they are now."""
+    if not files.own_file:
+        return files.source
+    old_file, new_file = (Path(spec.name.rpartition(":")[0]) for spec in (old, new))
+    source = {old_file.name: files.own_file.text.encode(errors="surrogateescape")}
+    for sibling in files.own_file.siblings:
+        for folder in (new_file.parent, old_file.parent) if new_file.suffix == ".py" else [old_file.parent]:
+            with suppress(OSError):
+                source.setdefault(sibling, (folder / sibling).read_bytes())
+    return source
+
+
+def write_model(
+    output: Output, folder: str, files: ModelFiles, *, checkpoint: bool = False
+) -> list[FileInfo]:
     source = {path: content.decode(errors="surrogateescape") for path, content in files.source.items()}
     description = {"fingerprint": files.fingerprint, "source": source, "towers": files.towers}
     contents = {_DESCRIPTION: json.dumps(description).encode()}
     if files.program:
         contents |= {_GRAPH: files.program.graph, _CONSTANTS: files.program.constants}
-    return [write_bytes(output, folder, name, content, role="model") for name, content in contents.items()]
+    written = [write_bytes(output, folder, name, content, role="model") for name, content in contents.items()]
+    if checkpoint and files.own_file:  # under another role, since a rollback copies the others into a dump
+        content = json.dumps(files.own_file._asdict()).encode()
+        written.append(write_bytes(output, folder, _OWN_FILE, content, role="source"))
+    return written
 
 
 def read_model_files(output: Output, manifest: Manifest) -> ModelFiles:
     """Reads the model from a full checkpoint or a base dump; other snapshots do not hold it."""
-    ours = [info for info in manifest.files if info.role == "model"]
+    ours = [info for info in manifest.files if info.role in ("model", "source")]
     contents = {info.name: read_bytes(output, manifest.folder, info) for info in ours}
     if _DESCRIPTION not in contents:
         raise DamageError(f"{manifest.folder}: its manifest lists no {_DESCRIPTION}")
     description = upgrade.model_description(json.loads(contents[_DESCRIPTION]))
     source = {path: text.encode(errors="surrogateescape") for path, text in description["source"].items()}
     program = Program(contents[_GRAPH], contents[_CONSTANTS]) if _GRAPH in contents else None
-    return ModelFiles(description["fingerprint"], program, source, description["towers"])
+    own_file = OwnFile(**json.loads(contents[_OWN_FILE])) if _OWN_FILE in contents else None
+    return ModelFiles(description["fingerprint"], program, source, description["towers"], own_file)
 
 
 def load_scorer(files: ModelFiles, spec: ModelSpec, state_dict: Mapping[str, np.ndarray]) -> Scorer:
@@ -144,10 +191,24 @@ def _forward(files: ModelFiles, spec: ModelSpec, weights: dict[str, torch.Tensor
             return bind(files.program, weights)
         except Exception as error:  # torch has no one type for a program that it cannot read
             version, cause = torch.__version__, _first_line(error)
-            log.warning("torch %s cannot load the model's program (%s); using its source", version, cause)
+            problem = f"torch {version} cannot load the model's program ({cause})"
+            if not (files.source or spec.name in BUILT_IN or _is_unchanged(files, spec)):
+                raise UserError(
+                    f"{problem}, and the dump holds no source. Serve it with the torch that trained it, put "
+                    f"the code that it was trained with at {spec.name}, or let the job write a new dump"
+                ) from None
+            log.warning("%s; using its source", problem)
     model = build_model(spec, files.source)
     model.load_state_dict(weights)
     return OnTensors(model, Schema.of(spec)).eval()
+
+
+def _is_unchanged(files: ModelFiles, spec: ModelSpec) -> bool:
+    """Whether the code that `model.name` points to is here, and is what was trained."""
+    try:
+        return model_fingerprint(spec) == files.fingerprint
+    except UserError:
+        return False
 
 
 def _try_to_trace(model: nn.Module, schema: Schema, name: str) -> Program | None:
@@ -187,4 +248,4 @@ def _digest(*parts: object) -> str:
 
 
 def _first_line(error: Exception) -> str:
-    return f"{type(error).__name__}: {str(error).strip()}".splitlines()[0][:300]
+    return f"{type(error).__name__}: {mask(str(error)).strip()}".splitlines()[0][:300]

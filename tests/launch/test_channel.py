@@ -20,7 +20,7 @@ def test_messages_arrive_whole_and_as_their_own_class(ends):
     sent = [
         Done(),
         Termination.of(UserError(odd_name), "a"),
-        JobRequest(config={"a": math.inf}, sys_path=[odd_name]),
+        JobRequest(config={"a": math.inf}, sys_path=[odd_name], url_parts={}),
     ]
     broadcast(ends[:1], *sent)
     assert [ends[1].receive(0) for _ in range(4)] == [*sent, None]

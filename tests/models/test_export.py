@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 from ps_trainer.clock import Pass
+from ps_trainer.errors import UserError
 from ps_trainer.models.build import build_model
 from ps_trainer.models.builtin import BUILT_IN
 from ps_trainer.models.network import Network
@@ -61,6 +62,7 @@ def publish(config, folder):
     output = Output(str(folder / "output"))
     written = tuple(write_model(output, "dump", files))
     manifest = Manifest("dump", Pass(0, 60, 60), config.spec, None, written)
+    files = files._replace(own_file=None)
     assert read_model_files(output, manifest) == files
     return network, files
 
@@ -101,7 +103,7 @@ def test_a_program_needs_none_of_the_users_code(tmp_path):
     config = configure(write_model_file(tmp_path, EVERYTHING))
     network, files = publish(config, tmp_path)
     (tmp_path / "model.py").unlink()
-    assert_scores_alike(config, network, files._replace(source={}))
+    assert_scores_alike(config, network, files)
     assert json.loads(files.program.graph)["graph_module"]
     assert str(tmp_path).encode() not in files.program.graph
 
@@ -122,17 +124,27 @@ def test_a_model_that_cannot_be_exported_is_told_so_and_served_from_its_source(
     assert_scores_alike(config, network, files)
 
 
-def test_the_source_stands_in_for_a_program_that_this_torch_cannot_load(tmp_path, caplog):
+def test_towers_keep_their_source_beside_the_program_and_say_so(tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr(models, "trace", lambda *_: "a program")
+    name = write_model_file(tmp_path, "from ps_trainer.models.builtin.two_tower import TwoTower as Net")
+    spec = configure(name, args={"towers": {"user": ["user", "age"], "item": ["item"]}}).spec
+    assert list(describe_model(spec, build_model(spec)).source) == ["model.py"]
+    assert "holds a copy of model.py, since serving runs the model's towers" in caplog.text
+
+
+def test_unchanged_code_stands_in_for_a_program_that_this_torch_cannot_load(tmp_path, caplog):
     config = with_siblings(tmp_path / "code")
     network, files = publish(config, tmp_path)
-    shutil.rmtree(tmp_path / "code")
-    assert_scores_alike(config, network, files)
-    assert "ps_trainer" not in caplog.text
+    assert not files.source and "ps_trainer" not in caplog.text
     graph = json.loads(files.program.graph) | {"schema_version": {"major": 1, "minor": 0}}
-    assert_scores_alike(
-        config, network, files._replace(program=files.program._replace(graph=json.dumps(graph).encode()))
-    )
+    files = files._replace(program=files.program._replace(graph=json.dumps(graph).encode()))
+    assert_scores_alike(config, network, files)
     assert "cannot load the model's program" in caplog.text
+    (model := tmp_path / "code/model.py").write_text(model.read_text().replace("0.25", "0.5"))
+    for _ in ("edited", "gone"):
+        with pytest.raises(UserError, match="the dump holds no source"):
+            assert_scores_alike(config, network, files)
+        model.unlink(missing_ok=True)
 
 
 def test_the_fingerprint_follows_code_arguments_and_inputs_but_not_the_folder(tmp_path):

@@ -12,7 +12,7 @@ from contextlib import contextmanager
 from functools import cache
 from typing import IO, Any, BinaryIO, cast
 
-from ps_trainer import user_code
+from ps_trainer import user_code, variables
 from ps_trainer.data.files import DataFile
 from ps_trainer.data.sources.opening import local_copy
 from ps_trainer.data.sources.streams import from_pieces, pieces_of
@@ -25,9 +25,10 @@ from ps_trainer.storage import describe, redact
 def piped(file: DataFile, data: Dataset) -> Iterator[BinaryIO]:
     """Streams what `data.command` prints. If the command fails, the stream raises instead of ending."""
     command = data.command or ()
+    arguments = [variables.expand(each, "data.command") for each in command]
     with local_copy(file, data) as path, open(path, "rb") as content, tempfile.TemporaryFile() as errors:
         try:
-            process = subprocess.Popen(command, stdin=content, stdout=subprocess.PIPE, stderr=errors)
+            process = subprocess.Popen(arguments, stdin=content, stdout=subprocess.PIPE, stderr=errors)
         except OSError as error:
             raise UserError(f"data.command: {command[0]} cannot be started: {describe(error)}") from None
 
@@ -37,7 +38,7 @@ def piped(file: DataFile, data: Dataset) -> Iterator[BinaryIO]:
                 ending = f"exit status {status}" if status > 0 else signal.strsignal(-status)
                 raise UserError(
                     f"{redact(file.path)}: data.command {redact(shlex.join(command))} failed ({ending})"
-                    + _end_of_stderr(errors)
+                    + variables.hide(_end_of_stderr(errors))
                 )
 
         with process:
