@@ -18,6 +18,7 @@ from ps_trainer.storage import open_url, redact, walk
 _WITHOUT_FOLDERS = {"s3", "gs", "gcs", "abfs", "az", "memory"}
 _HADOOP = {"hdfs", "viewfs"}
 _S3_MULTIPART_BYTES = 100 << 20  # from this size on, s3fs uploads in parts
+_ONE_REQUEST_BYTES = 32 << 20  # a file up to this size is uploaded from memory
 
 
 class Remote:
@@ -108,13 +109,29 @@ class Remote:
         self.fs.pipe_file(self.path(name), data, **options)
 
     def _upload(self, spool: IO[bytes], name: str) -> None:
+        """An upload that fails leaves the old object as it was."""
+        size = spool.seek(0, os.SEEK_END)
         spool.seek(0)
         self._make_parent(name)
-        if self._is_hadoop:
+        if self._has_folders:
             self._write_and_rename(name, spool, overwrite=True)
+        elif size <= _ONE_REQUEST_BYTES:
+            self._put(name, spool.read())
         else:
-            with self.fs.open(self.path(name), "wb") as target:
-                shutil.copyfileobj(spool, target)
+            self._upload_in_parts(spool, name)
+
+    def _upload_in_parts(self, content: IO[bytes], name: str) -> None:
+        """Closing an fsspec file commits what it has got so far, and so does collecting it as garbage."""
+        target = self.fs.open(self.path(name), "wb")
+        try:
+            shutil.copyfileobj(content, target)
+            target.close()
+        except BaseException:
+            with suppress(Exception):  # The first error is the one to report.
+                target.discard()
+            with suppress(AttributeError):
+                target.closed = True
+            raise
 
     def _write_and_rename(self, name: str, content: IO[bytes], overwrite: bool) -> None:
         """HDFS shows a file from the moment that it is opened, so a crash would leave it empty."""
@@ -124,8 +141,8 @@ class Remote:
                 shutil.copyfileobj(content, target, 1 << 22)
             if not overwrite and self.exists(name):  # Unlike hdfs-native, pyarrow's client always overwrites.
                 raise FileExistsError(name)
-            self.fs.mv(temporary, self.path(name), overwrite=overwrite)
-        except Exception:
+            self.fs.mv(temporary, self.path(name), **({"overwrite": overwrite} if self._is_hadoop else {}))
+        except BaseException:
             with suppress(Exception):  # The first error is the one to report.
                 self.fs.rm_file(temporary)
             raise
