@@ -7,7 +7,7 @@ from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 
 import typer
 
-from ps_trainer.clock import MINUTES_PER_DAY, to_datetime
+from ps_trainer.clock import MINUTES_PER_DAY
 from ps_trainer.errors import Failure, UserError
 from ps_trainer.storage import describe, is_url
 
@@ -18,10 +18,18 @@ def partition(
     out: Annotated[str, typer.Option(metavar="DIR", help="The local folder to write the partitions to.")],
     time_format: Annotated[
         str | None,
-        typer.Option(metavar="PATTERN", help="Such as %y%m%d%H. Epoch and ISO times need none."),
+        typer.Option(
+            metavar="PATTERN", help="Such as %y%m%d%H. Epoch times and unambiguous dates need none."
+        ),
     ] = None,
-    minutes: Annotated[int, typer.Option(min=1, help="Data per partition. It divides 1440.")] = 60,
-    timezone: Annotated[str, typer.Option(metavar="ZONE", help="The clock to name partitions by.")] = "UTC",
+    minutes: Annotated[
+        int | None,
+        typer.Option(min=1, help="Data per partition. It divides 1440. By default as before, or 60."),
+    ] = None,
+    timezone: Annotated[
+        str | None,
+        typer.Option(metavar="ZONE", help="The clock to name partitions by. By default as before, or UTC."),
+    ] = None,
     columns: Annotated[
         str | None, typer.Option(metavar="A,B,...", help="Names in order, for files that carry none.")
     ] = None,
@@ -29,18 +37,22 @@ def partition(
         str | None, typer.Option(metavar="backslash", help="For CSV from Spark, as `data.escape`.")
     ] = None,
 ) -> None:
-    """Cut flat logs into time partitions with ready markers."""
-    if MINUTES_PER_DAY % minutes:
+    """Cut flat logs into time partitions with ready markers. A later cut adds the rows that are new."""
+    if minutes and MINUTES_PER_DAY % minutes:
         raise UserError(f"--minutes: {minutes} does not divide a day; try 5, 15, 60 or 1440")
     if escape not in (None, "backslash"):
         raise UserError("--escape: the only choice is backslash")
     if is_url(out):
         raise UserError("--out: must be a local folder; copy it to the store afterwards, markers last")
 
+    from ps_trainer.config.days import format_days
     from ps_trainer.data.files import list_named
     from ps_trainer.data.partition.cutting import Partitioner
+    from ps_trainer.data.partition.folder import Layout, read_layout
     from ps_trainer.data.partition.times import NO_TIME
 
+    before = read_layout(out) or Layout()
+    minutes, timezone = minutes or before.minutes, timezone or before.timezone
     names = columns.split(",") if columns else None
     cutter = Partitioner(time_column, Path(out), minutes, time_format, _zone(timezone), names, escape)
     try:
@@ -54,12 +66,20 @@ def partition(
 
     rejected = cutter.rows.pop(NO_TIME, 0)
     typer.echo(
-        f"Wrote {cutter.rows.total():,} rows to {len(starts):,} partitions, "
-        f"{len(starts) - len(cutter.rows):,} of them empty: {Path(out) / cutter.template}, days "
-        f"{to_datetime(starts[0]):%Y%m%d}..{to_datetime(starts[-1]):%Y%m%d}, in {timezone}."
+        f"Wrote {cutter.rows.total() - cutter.repeats:,} rows to {len(starts):,} partitions, "
+        f"{len(starts) - len(cutter.rows):,} of them empty: {Path(out) / cutter.folder.layout.template}, "
+        f"days {format_days(starts.start, starts.stop)}, in {timezone}."
     )
+    if cutter.repeats:
+        typer.echo(f"{cutter.repeats:,} more were there already.")
+    if cutter.extended:
+        typer.echo(
+            f"Partitions that were ready have got more rows: {len(cutter.extended):,}, from "
+            f"{cutter.folder.path(cutter.extended[0])} on. A job that is past them trains these "
+            "as late files, within data.late_hours."
+        )
     if rejected:
-        place = cutter.rejected_folder(starts)
+        place = cutter.folder.rejected(starts[0])
         typer.echo(
             f"{rejected:,} more had no time, and are in {place}. The first: {cutter.first_rejected}", err=True
         )

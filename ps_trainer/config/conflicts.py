@@ -1,7 +1,9 @@
 """Settings of different sections that do not fit together. Each function yields a message for each."""
 
+import posixpath
 from collections.abc import Iterator, Sequence
-from itertools import pairwise
+from datetime import datetime
+from itertools import pairwise, permutations
 
 from ps_trainer.config.data import DataSettings
 from ps_trainer.config.days import parse_pass
@@ -9,6 +11,7 @@ from ps_trainer.config.embedding import EmbeddingSettings, TableSettings
 from ps_trainer.config.passes import GuardSettings, HoldoutSettings, PassSettings
 from ps_trainer.config.training import Stage, TrainSettings
 from ps_trainer.spec import Dataset
+from ps_trainer.storage import redact
 from ps_trainer.strategies import STRATEGIES
 
 
@@ -24,6 +27,8 @@ def of_time(passes: PassSettings, data: DataSettings, stages: Sequence[Stage]) -
             f"passes.days: starts in the middle of a partition of {partition} minutes; "
             "start where a partition does"
         )
+    elif (passes.span.end or 0) % partition:
+        yield f"passes.days: ends in the middle of a partition of {partition} minutes; end where one does"
     starts = []
     for index, stage in enumerate(stages):
         try:
@@ -51,15 +56,29 @@ def of_training(train: TrainSettings, tables: dict[str, TableSettings]) -> Itera
         yield "train.sync_batch_norm: would hang when fp16 repeats a batch; use train.precision bf16"
 
 
+def lies_within(inner: str, outer: str) -> bool:
+    """Whether the partitions of the template `outer` hold all the files of those of `inner`."""
+    moment = datetime(2001, 2, 3, 4, 5)
+    inner, outer = (posixpath.normpath(moment.strftime(each)) + "/" for each in (inner, outer))
+    below = inner.removeprefix(outer).split("/")
+    return inner.startswith(outer) and not any(name.startswith((".", "_", "#")) for name in below)
+
+
 def of_phases(train: TrainSettings, data: DataSettings, stages: Sequence[Stage]) -> Iterator[str]:
     names = [phase.name for phase in train.phases]
     if twice := [name for name in names if names.count(name) > 1]:
         yield f'train.phases: two are named "{twice[0]}"; give each a name of its own'
+    for paths in filter(None, (data.path, *(each.path for each in (*stages, *train.phases)))):
+        for inner, outer in permutations(paths, 2):
+            if lies_within(inner, outer) and not lies_within(outer, inner):
+                yield f"data.path: {redact(inner)} lies within {redact(outer)}; remove the inner one"
     for usual in filter(None, (data.path, *(stage.path for stage in stages))):
         earlier: set[str] = set()
         for phase in train.phases:
             own = set(phase.path or usual)
-            if own & earlier and own - earlier:
+            new = {path for path in own if not any(lies_within(path, each) for each in earlier)}
+            holds_earlier = any(lies_within(each, path) for path in new for each in earlier)
+            if new and (new != own or holds_earlier):
                 yield (
                     f"train.phases[{phase.name}].path: mixes rows that an earlier phase has counted "
                     "with new ones; train the new paths in a phase of their own"

@@ -4,7 +4,7 @@ import re
 from datetime import date, datetime
 from typing import Any, NamedTuple
 
-from ps_trainer.clock import MINUTES_PER_DAY, to_minute
+from ps_trainer.clock import MINUTES_PER_DAY, to_datetime, to_minute
 
 _MOMENT = re.compile(r"(\d{4})([-/]?)(\d\d)\2(\d\d)(?:[T ]?(\d\d)(?::?(\d\d)(?::00)?)?)?", re.ASCII)
 _LAST_MINUTE = to_minute(datetime(9999, 1, 1))
@@ -32,7 +32,7 @@ def parse_days(text: str) -> MinuteRange:
     if not sign:
         return MinuteRange(start, start - start % MINUTES_PER_DAY + MINUTES_PER_DAY)
     if sign == "..":
-        end = _parse_day(rest, f"a range ends with a whole day; {_FORMS}") + MINUTES_PER_DAY
+        end = _parse_moment(rest, _FORMS) + (0 if _has_time(rest) else MINUTES_PER_DAY)
         if end <= start:
             raise ValueError(f'"{text}" ends before it starts; put the earlier day first')
         return MinuteRange(start, end)
@@ -55,9 +55,20 @@ def parse_pass(text: str, minutes: int) -> int:
     return start + (int(number or 1) - 1) * minutes
 
 
+def format_days(start: int, end: int) -> str:
+    """The text that `parse_days` reads as the minutes [start, end)."""
+    first = f"{to_datetime(start):%Y%m%d%H%M}" if start % MINUTES_PER_DAY else f"{to_datetime(start):%Y%m%d}"
+    last = f"{to_datetime(end):%Y%m%d%H%M}" if end % MINUTES_PER_DAY else f"{to_datetime(end - 1):%Y%m%d}"
+    return f"{first}..{last}"
+
+
+def _has_time(text: str) -> bool:
+    return sum(map(str.isdigit, text)) > len("YYYYMMDD")
+
+
 def _parse_day(text: str, fix: str) -> int:
     minute = _parse_moment(text, fix)
-    if sum(map(str.isdigit, text)) > len("YYYYMMDD"):
+    if _has_time(text):
         raise ValueError(f'"{text}" has a time of day; {fix}')
     return minute
 

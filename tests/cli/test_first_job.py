@@ -34,12 +34,15 @@ def clicks(rows=400):
 
 
 def test_a_csv_from_pandas_is_served_as_it_was_trained(tmp_path, command):
-    (frame := clicks()).to_csv(tmp_path / "log.csv", index=False, na_rep="NaN")
-    (tmp_path / "job.yaml").write_text(command("init", "log.csv"))
+    (frame := clicks()).to_csv(tmp_path / "clicks.csv", index=False, na_rep="NaN")
+    (tmp_path / "job.yaml").write_text(command("init", "clicks.csv"))
     assert "All is in order" in command("check", "job.yaml")
     command("train", "job.yaml", "train.batch_size=16", "train.strategy=sync")
-    command("predict", "runs/first", "log.csv", "--out", "scores.parquet")
-    scores, predictor = pd.read_parquet(tmp_path / "scores.parquet").score, Predictor(tmp_path / "runs/first")
+    command("predict", "runs/clicks", "clicks.csv", "--out", "scores.parquet")
+    scores, predictor = (
+        pd.read_parquet(tmp_path / "scores.parquet").score,
+        Predictor(tmp_path / "runs/clicks"),
+    )
     for request in frame, frame.to_dict("records"), frame.map(str):
         np.testing.assert_allclose(predictor.predict(request), scores, atol=1e-6)
     assert scores[frame.member].mean() > 0.6 and scores[~frame.member].mean() < 0.25

@@ -22,6 +22,7 @@ NEW_YEAR = to_minute(datetime(2024, 1, 1))
         ("{20240101..20240107}", 0, 168),
         ("'{20240101..20240107}'", 0, 168),
         ("{2024-01-01..2024-03-01}", 0, 61 * 24),
+        ("20240101..202401021300", 0, 37),
         ("202401011300", 13, 24),
         ("202401011300+", 13, None),
         ("202401011300+1", 13, 37),
@@ -46,7 +47,7 @@ def test_days_are_read_as_written(loaded, days, first_hour, last_hour):
         ("20240101+1.5", "is not a number of days"),
         ("20240101+20240107", "is not a number of days"),
         ("20240107..20240101", "ends before it starts"),
-        ("20240101..202401021300", "a range ends with a whole day"),
+        ("20240101..202401021330", "ends in the middle of a partition"),
     ],
 )
 def test_days_that_could_mean_anything_are_refused(refused, days, expected):

@@ -1,6 +1,7 @@
 """Cuts flat logs into time partitions in bounded memory. No partition appears until all logs were read."""
 
-import shutil
+import os
+import stat
 import tempfile
 from collections import Counter, defaultdict
 from collections.abc import Sequence
@@ -13,16 +14,16 @@ import numpy as np
 
 from ps_trainer.clock import MINUTES_PER_DAY, to_datetime
 from ps_trainer.data.features.columns import Columns
-from ps_trainer.data.files import MARKER, DataFile
-from ps_trainer.data.partition.logs import TableLog, TextLog
+from ps_trainer.data.files import DataFile
+from ps_trainer.data.partition.folder import Layout, PartitionFolder
+from ps_trainer.data.partition.logs import Log, open_log
+from ps_trainer.data.partition.repeats import drop_repeats
 from ps_trainer.data.partition.times import NO_TIME, to_minutes
 from ps_trainer.data.rows import too_many_bad
-from ps_trainer.data.sources.source import open_source
 from ps_trainer.data.waste import MOST_LINES
 from ps_trainer.errors import UserError
-from ps_trainer.spec import Dataset
+from ps_trainer.storage import is_url
 
-REJECTED = "_rejected"
 HELD_BYTES = 64 << 20
 _MOST_REJECTED = 0.01  # as a share of all rows
 _LONGEST_QUIET = 366 * MINUTES_PER_DAY
@@ -39,32 +40,30 @@ class Partitioner:
     escape: str | None = None
     rows: Counter[int] = field(default_factory=Counter, init=False)
     """The count of rows in each partition, by its first minute. NO_TIME counts the rejected rows."""
+    repeats: int = field(default=0, init=False)
+    """How many of those rows an earlier cut has written already."""
+    extended: list[int] = field(default_factory=list, init=False)
+    """The partitions that were ready before, and have got more rows."""
     first_rejected: str = field(default="", init=False)
 
     @property
-    def template(self) -> str:
-        if self.minutes == MINUTES_PER_DAY:
-            return "%Y%m%d"
-        return "%Y%m%d/%H%M" if self.minutes % 60 else "%Y%m%d/%H"
+    def folder(self) -> PartitionFolder:
+        return PartitionFolder(self.out, Layout(self.minutes, self.zone.key))
 
     def run(self, files: Sequence[DataFile]) -> range:
-        """Writes partitions for whole days, as `passes.days` counts them, and returns their first minutes."""
+        """Writes the partitions from the first row's midnight to the last row, and returns their starts."""
         self.out.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix=".partition-", dir=self.out) as folder:
-            staging, columns = (
-                Path(folder),
-                Columns.as_ids([self.time_column], columns=self.columns, escape=self.escape),
-            )
+        columns = Columns.as_ids([self.time_column], columns=self.columns, escape=self.escape)
+        with self.folder.locked(), tempfile.TemporaryDirectory(prefix=".partition-", dir=self.out) as staging:
             for number, file in enumerate(files):
-                with open_source(file, Dataset.of(columns.data)) as source:
-                    if not source.is_blank:
-                        log = (TableLog if source.table_format else TextLog)(source, columns)
-                        self._spread(log, staging, f"part-{number:05}")
+                with open_log(file, columns) as log:
+                    if log:
+                        self._spread(log, file, Path(staging), f"part-{number:05}")
             starts = self._starts()
-            self._publish(staging, starts)
+            self._publish(Path(staging), starts, columns)
         return starts
 
-    def _spread(self, log: TextLog | TableLog, staging: Path, name: str) -> None:
+    def _spread(self, log: Log, file: DataFile, staging: Path, name: str) -> None:
         held: defaultdict[int, bytearray] = defaultdict(bytearray)
         for times in log.times():
             minutes = to_minutes(times, self.time_format, self.zone)
@@ -83,13 +82,14 @@ class Partitioner:
         _append(held, staging)
         for appended in list(staging.glob("*.rows")):
             (staging / appended.stem).mkdir(exist_ok=True)
-            log.finish(appended, staging / appended.stem / f"{name}.{log.suffix}")
+            log.finish(appended, target := staging / appended.stem / f"{name}.{log.suffix}")
+            _restrict(target, file)
             appended.unlink()
 
-    def _why_rejected(self, log: TextLog | TableLog, row: int, value: object) -> str:
+    def _why_rejected(self, log: Log, row: int, value: object) -> str:
         if value is None:
             return f'{log.describe(row)}: there is no value of "{self.time_column}"'
-        expected = self.time_format or "epoch seconds or milliseconds, or an ISO time"
+        expected = self.time_format or "epoch seconds or milliseconds, or a date with its year in full"
         return f"{log.describe(row)}: {str(value)[:60]!r} is not {expected}; see --time-format"
 
     def _too_many_rejected(self) -> UserError:
@@ -108,27 +108,33 @@ class Partitioner:
                     f"no row lies between {to_datetime(before)} and {to_datetime(after)}, over a year; "
                     "mend the rows with a stray time, or cut the two periods separately"
                 )
-        first, last = (start - start % MINUTES_PER_DAY for start in (starts[0], starts[-1]))
-        return range(first, last + MINUTES_PER_DAY, self.minutes)
+        return range(starts[0] - starts[0] % MINUTES_PER_DAY, starts[-1] + self.minutes, self.minutes)
 
-    def _publish(self, staging: Path, starts: range) -> None:
-        for day in starts[:: MINUTES_PER_DAY // self.minutes]:
-            if (folder := self.out / f"{to_datetime(day):%Y%m%d}").exists():
-                raise UserError(
-                    f"{folder} exists, and a job may have trained on it; cut all logs of a day in one go, "
-                    "after removing that folder, or choose another --out"
-                )
-        for start in starts:
-            folder = self.out / to_datetime(start).strftime(self.template)
-            folder.parent.mkdir(exist_ok=True)
-            (staging / str(start)).mkdir(exist_ok=True)
-            (staging / str(start) / MARKER).touch()
-            (staging / str(start)).rename(folder)
+    def _publish(self, staging: Path, starts: range, columns: Columns) -> None:
+        folder = self.folder
+        for start in sorted(self.rows.keys() - {NO_TIME}):
+            self.repeats += drop_repeats(staging / str(start), folder.files(start), columns, self.rows[start])
+        folder.write_layout()
+        for start in folder.to_mark(starts):
+            if folder.add(start, staging / str(start)):
+                self.extended.append(start)
         if self.rows[NO_TIME]:
-            shutil.copytree(staging / str(NO_TIME), self.rejected_folder(starts), dirs_exist_ok=True)
+            folder.add_rejected(starts[0], staging / str(NO_TIME))
 
-    def rejected_folder(self, starts: range) -> Path:
-        return self.out / REJECTED / f"{to_datetime(starts[0]):%Y%m%d}"
+
+def _restrict(target: Path, log: DataFile) -> None:
+    """Lets nobody read a partition's file who may not read the log that it was cut from."""
+    if is_url(log.path):
+        return
+    source = os.stat(log.path)
+    mode = stat.S_IMODE(target.stat().st_mode) & (source.st_mode | stat.S_IRWXU)
+    if mode & stat.S_IRGRP and not mode & stat.S_IROTH:
+        try:
+            os.chown(target, -1, source.st_gid)
+        except OSError:  # the file stays in another group than the log's
+            mode &= ~stat.S_IRWXG
+    if mode != stat.S_IMODE(target.stat().st_mode):
+        target.chmod(mode)
 
 
 def _append(held: dict[int, bytearray], staging: Path) -> None:

@@ -1,7 +1,8 @@
 """Reads a flat log's rows with their times, in a form that can be written out again unchanged."""
 
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from itertools import islice
 from pathlib import Path
 
@@ -9,15 +10,18 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
+import xxhash
 
 from ps_trainer.data import formats
 from ps_trainer.data.cells.block import Fault
 from ps_trainer.data.features.columns import Columns
+from ps_trainer.data.files import DataFile
 from ps_trainer.data.formats import tables
 from ps_trainer.data.formats.arrow import kept_text
 from ps_trainer.data.sources.source import Source, open_source
 from ps_trainer.data.waste import Waste
 from ps_trainer.errors import UserError
+from ps_trainer.spec import Dataset
 
 _PARQUET_ROWS = 65_536
 
@@ -58,6 +62,10 @@ class TextLog:
         """Returns some rows as bytes to append to a staging file."""
         return b"".join(self._texts[self._real[which]])
 
+    def hashes(self) -> np.ndarray:
+        """A number for each row, which is the same for rows that are."""
+        return _hashes(map(bytes.rstrip, self._texts[self._real]))
+
     def describe(self, row: int) -> str:
         """Says where a row is, and what is wrong with it apart from its time."""
         block, row = self._block, self._real[row]
@@ -90,6 +98,14 @@ class TableLog:
             writer.write(self._batch.take(which))
         return sink.getvalue().to_pybytes()
 
+    def hashes(self) -> np.ndarray:
+        # Python's times have no nanoseconds, so times are compared as numbers.
+        columns = [
+            (each.cast(pa.int64()) if pa.types.is_timestamp(each.type) else each).to_pylist()
+            for each in self._batch.columns
+        ]
+        return _hashes(map(str.encode, map(repr, zip(*columns, strict=True))))
+
     def describe(self, row: int) -> str:
         return f"{self._source.name} row {self._rows_before + row + 1}"
 
@@ -102,3 +118,17 @@ class TableLog:
                     group += pa.ipc.open_stream(streams)
                     rows += len(group[-1])
                 writer.write_table(pa.Table.from_batches(group))
+
+
+Log = TextLog | TableLog
+
+
+@contextmanager
+def open_log(file: DataFile, columns: Columns) -> Iterator[Log | None]:
+    """Gives None for a blank file."""
+    with open_source(file, Dataset.of(columns.data)) as source:
+        yield None if source.is_blank else (TableLog if source.table_format else TextLog)(source, columns)
+
+
+def _hashes(rows: Iterable[bytes]) -> np.ndarray:
+    return np.fromiter(map(xxhash.xxh3_64_intdigest, rows), np.uint64)

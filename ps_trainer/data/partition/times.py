@@ -11,13 +11,14 @@ import pyarrow.compute as pc
 
 from ps_trainer.clock import to_minute
 from ps_trainer.data.formats.arrow import as_text
+from ps_trainer.data.partition.dates import to_iso
 from ps_trainer.errors import UserError
 
 NO_TIME = -1
 _YEAR_SECONDS = 366 * 86400
 _EARLIEST_EPOCH = 20 * _YEAR_SECONDS
 _NUMBER = r"^\d+(\.\d*)?([eE]\+?\d+)?$"
-_SECONDS = r"([T ]\d\d:\d\d):[0-6]\d([.,]\d+)?"
+_SECONDS = r"((?:[T ]|\d{4}:)\d?\d:\d\d):[0-6]\d([.,]\d+)?"
 
 
 def to_minutes(values: pa.Array, pattern: str | None, zone: ZoneInfo) -> np.ndarray:
@@ -54,7 +55,7 @@ def _to_minute(text: str, pattern: str | None, zone: ZoneInfo) -> int:
         elif text.isascii() and text.isdigit():
             moment = datetime.fromtimestamp(60 * int(text), zone)
         else:
-            moment = datetime.fromisoformat(text.replace(" UTC", "Z"))
+            moment = datetime.fromisoformat(to_iso(text) or text.replace(" UTC", "Z"))
         local = moment.astimezone(zone).replace(tzinfo=None) if moment.tzinfo else moment
     except (ValueError, OverflowError):
         return NO_TIME

@@ -2,15 +2,18 @@
 
 import glob
 import re
+import time
 from collections.abc import Collection
 from contextlib import suppress
-from datetime import datetime, timedelta
+from datetime import datetime
 from math import gcd
 from typing import NamedTuple
 
-from ps_trainer.clock import MINUTES_PER_DAY, to_minute
+from ps_trainer.clock import MINUTES_PER_DAY, to_datetime, to_minute
 from ps_trainer.data.features.columns import folder_columns
-from ps_trainer.data.files import MARKER
+from ps_trainer.data.files import DEFAULTS, MARKER, list_files
+from ps_trainer.data.partition.folder import read_layout
+from ps_trainer.data.starter.zones import guess_zone, local_zone
 from ps_trainer.storage import open_url
 
 _FOLDER = re.compile(
@@ -22,11 +25,12 @@ _HIVE_VALUE = re.compile(r"(?<==)[^/]*(?=/)")
 
 class Partitioning(NamedTuple):
     templates: list[str]  # several where folders such as `country=de` stand above the times
-    first: datetime
-    last: datetime
+    start: int  # the first minute of the first partition
+    end: int  # of the last one that is ready
     minutes: int
+    timezone: str | None  # None if nothing shows it
     has_markers: bool
-    has_gaps: bool  # whether a partition is absent before the end of the last day
+    has_gaps: bool  # whether a partition between those two is absent, or lacks its marker
     columns: set[str]  # the names in its folders that stand for the time, such as `dt` and `hour`
 
 
@@ -40,23 +44,47 @@ def find_partitioning(file: str, others: Collection[str]) -> Partitioning | None
     alike = sorted(top for top in tops if _HIVE_VALUE.sub("", top) == _HIVE_VALUE.sub("", match["before"]))
     fields = {"month": "%m", "day": "%d", "hour": "%H", "minute": "%M"}
     times = "%Y" + "".join(match[name] + field for name, field in fields.items() if match[name] is not None)
-    system, marker = open_url(f"{match.string}/{MARKER}")
-    each = [_starts(top, times) for top in alike]
-    starts = sorted({start for own in each for start in own})
+    present = [_starts(top, times) for top in alike]
+    starts = sorted(set().union(*present))
     if not starts:
         return None
-    coarsest = 60 if match["hour"] is not None else MINUTES_PER_DAY
-    minutes = gcd(coarsest, *map(to_minute, starts))
-    end = starts[-1].replace(hour=0, minute=0) + timedelta(days=1)
+    marked = [_starts(top, f"{times}/{MARKER}") for top in alike]
+    has_markers = uses_markers(present, marked)
+    ready = marked if has_markers else present
+    layout = read_layout(match["before"].rpartition("/")[0])
+    minutes = gcd(60 if match["hour"] is not None else MINUTES_PER_DAY, *starts)
+    if layout and layout.template == times and not any(start % layout.minutes for start in starts):
+        minutes = layout.minutes
+    end = max(set().union(*ready)) + minutes
+    top = next(top for top, own in zip(alike, present, strict=True) if starts[-1] in own)
+    newest = top + to_datetime(starts[-1]).strftime(times)
+    is_over = has_markers and end > starts[-1]
     return Partitioning(
         [top.replace("%", "%%") + times for top in alike],
         starts[0],
-        starts[-1],
+        end,
         minutes,
-        system.exists(marker),
-        min(map(len, each)) < (end - starts[0]) // timedelta(minutes=minutes),
+        layout.timezone if layout else _zone_of(newest, starts[-1], minutes, is_over),
+        has_markers,
+        any(not own.issuperset(range(starts[0], end, minutes)) for own in ready),
         set(folder_columns(f"{match['before'].rpartition('/')[2]}{times}/")),
     )
+
+
+def uses_markers(present: list[set[int]], marked: list[set[int]]) -> bool:
+    """Whether the writer marks what it has finished. Its newest partitions may be unfinished."""
+    if not (newest := max(set().union(*marked), default=None)):
+        return False
+    finished = sum(start <= newest for own in present for start in own)
+    return 2 * sum(map(len, marked)) > finished
+
+
+def _zone_of(newest: str, start: int, minutes: int, is_over: bool) -> str | None:
+    files = list_files(f"{newest}/{MARKER}" if is_over else newest, DEFAULTS)
+    written = max((file.modified for file in files), default=0)
+    if minutes > 60 or time.time() - written > 3 * 3600:  # only a live folder shows its clock
+        return None
+    return guess_zone(start + minutes * is_over, written, local_zone())
 
 
 def _partition_of(file: str) -> re.Match[str] | None:
@@ -67,10 +95,10 @@ def _partition_of(file: str) -> re.Match[str] | None:
     return match
 
 
-def _starts(top: str, times: str) -> list[datetime]:
+def _starts(top: str, times: str) -> set[int]:
     system, path = open_url(top + "x")
-    before, starts = path.removesuffix("x"), []
+    before, starts = path.removesuffix("x"), set()
     for name in system.glob(glob.escape(before) + re.sub("%.", "[0-9]" * 2, times.replace("%Y", "%y%y"))):
         with suppress(ValueError):  # digits that are no date
-            starts.append(datetime.strptime(name.removeprefix(before), times))
+            starts.add(to_minute(datetime.strptime(name.removeprefix(before), times)))
     return starts

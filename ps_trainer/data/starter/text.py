@@ -6,8 +6,10 @@ import re
 import textwrap
 from collections.abc import Iterator
 from itertools import groupby
+from math import lcm
 from typing import Any
 
+from ps_trainer.config.days import format_days
 from ps_trainer.data.features.columns import folder_columns
 from ps_trainer.data.files import list_named
 from ps_trainer.data.starter.guess import TABULAR, Guess, guess
@@ -15,6 +17,7 @@ from ps_trainer.data.starter.partitions import Partitioning, find_partitioning
 from ps_trainer.storage import is_url, redact
 
 _KEY_COMMENTS = {"escape": "quotes in cells are written as Spark does", "delimiter": "between cells"}
+_COMMON_NAMES = {"data", "log", "logs", "out", "partitions", "train"}
 _NUMBERED = re.compile(r"(.*?)(0|[1-9]\d{0,30})")
 _PLAIN = re.compile(r"(?!(true|false|yes|no|on|off|null)$)[a-z_/][\w./%=-]*|\d+\.\.\d+", re.IGNORECASE)
 
@@ -28,10 +31,11 @@ def starter_config(path: str, label: str | None = None) -> str:
     folders = folder_columns(file.path.removeprefix(path))
     times = partitioning.columns if partitioning else set()
     found = guess(file, label, {name: value for name, value in folders.items() if name not in times})
+    name = _output_name(partitioning.templates[0].partition("%Y")[0] if partitioning else path)
     lines = [
         f"# Guessed from {found.rows:,} rows of {_text(redact(file.path))}.",
         "# Check the label and the features, then run: ps-trainer train THIS_FILE",
-        _line("output: runs/first", "checkpoints and served models; relative to this file"),
+        _line(f"output: {_text(f'runs/{name}')}", "checkpoints and served models; relative to this file"),
         *(_partitions(partitioning) if partitioning else _one_pass(path)),
         *_features(found),
         "model:",
@@ -44,21 +48,33 @@ def starter_config(path: str, label: str | None = None) -> str:
     return "\n".join([*lines, "cluster:", "  workers: 2"])
 
 
+def _output_name(path: str) -> str:
+    """Names an output after its data. A folder such as `data` says little, so the one above it is added."""
+    *above, last = ["", *(part for part in redact(path).split("/") if part and "=" not in part)]
+    name = last.partition(".")[0]
+    if name.lower() in _COMMON_NAMES and above:
+        name = f"{above[-1]}-{name}"
+    return re.sub(r"[^\w-]+", "-", name).strip("-") or "model"
+
+
 def _partitions(partitioning: Partitioning) -> Iterator[str]:
-    first = f"{partitioning.first:%Y%m%d%H%M}".removesuffix("0000")
+    days = format_days(partitioning.start, partitioning.end)
     yield "passes:"
-    yield _line(f"  days: {first}..{partitioning.last:%Y%m%d}", f"what is there now; {first}+ waits for more")
-    yield _line(f"  minutes: {max(partitioning.minutes, 60)}", "data per pass")
+    yield _line(f"  days: {days}", f"what is there now; {days.partition('..')[0]}+ waits for more")
+    yield _line(f"  minutes: {lcm(partitioning.minutes, 60)}", "data per pass")
+    doubt = "" if partitioning.timezone else "; nothing in them shows it"
+    yield _line(f"  timezone: {partitioning.timezone or 'UTC'}", f"the clock of the folders' names{doubt}")
     yield "data:"
     paths = [_text(redact(template)) for template in partitioning.templates]
     yield f"  path: {paths[0]}" if len(paths) == 1 else "\n    - ".join(["  path:", *paths])
     yield f"  partition_minutes: {partitioning.minutes}"
     if not partitioning.has_markers:
         yield _line(
-            "  ready_marker: null", "there is no _SUCCESS, so a partition is ready when its time is over"
+            "  ready_marker: null",
+            "there is no _SUCCESS, so a partition is ready when it is over and at rest",
         )
     if partitioning.has_gaps:
-        yield _line("  on_missing: skip", "some partitions of these days are absent")
+        yield _line("  on_missing: skip", "some partitions between the first and the last are absent")
 
 
 def _one_pass(path: str) -> Iterator[str]:

@@ -4,6 +4,7 @@ import gzip
 import json
 from datetime import UTC, datetime, timedelta
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -12,6 +13,7 @@ from typer.testing import CliRunner
 from ps_trainer.cli.app import app
 from ps_trainer.config import load
 from ps_trainer.data.partition import cutting, logs
+from ps_trainer.data.partition.repeats import find_repeats
 from ps_trainer.data.starter.text import starter_config
 from ps_trainer.errors import UserError
 from tests.data.reading import read, settings
@@ -45,22 +47,30 @@ def log_of(times):
         (lambda time: time.timestamp() + 0.25, []),
         (lambda time: f"{time:%Y-%m-%d %H:%M:%S}", []),
         (lambda time: f"{time - timedelta(hours=5):%Y-%m-%dT%H:%M:%S.123}-05:00", []),
+        (lambda time: f"{time:%Y/%m/%d %H:%M:%S}", []),
+        (lambda time: f"{time:%d.%m.%Y %-H:%M:%S}", []),
+        (lambda time: f"{time:%d %b %Y %I:%M %p}", []),
+        (lambda time: f"{time + timedelta(hours=1):%d/%b/%Y:%H:%M:%S} +0100", []),
+        (lambda time: f'"{time:%a, %d %B %Y %H:%M:%S} GMT"', []),
         (lambda time: f"{time:%y%m%d%H}", ["--time-format", "%y%m%d%H"]),
     ],
 )
 def test_times_in_their_usual_spellings(tmp_path, spell, options):
     result = partition(tmp_path, log_of(map(spell, TIMES)), *options)
     assert ids_by_partition(tmp_path) == EXPECTED
-    assert "5 rows to 48 partitions, 45 of them empty" in result.stdout
-    assert len(list((tmp_path / "out").glob("*/*/_SUCCESS"))) == 48
-    assert sorted(path.name for path in (tmp_path / "out").iterdir()) == ["20240101", "20240102"]
+    assert "5 rows to 26 partitions, 23 of them empty" in result.stdout
+    assert len(list((tmp_path / "out").glob("*/*/_SUCCESS"))) == 26
+    assert sorted(path.name for path in (tmp_path / "out").glob("[!_]*")) == ["20240101", "20240102"]
 
 
 def test_init_takes_up_the_result(tmp_path):
     partition(tmp_path, log_of(TIMES))
     (tmp_path / "job.yaml").write_text(starter_config(str(tmp_path / "out")))
     config = load(tmp_path / "job.yaml")
-    assert (config.passes.days, config.data.path) == ("20240101..20240102", (f"{tmp_path}/out/%Y%m%d/%H",))
+    assert (config.passes.days, config.data.path) == (
+        "20240101..202401020200",
+        (f"{tmp_path}/out/%Y%m%d/%H",),
+    )
     assert (config.data.ready_marker, config.data.on_missing) == ("_SUCCESS", "wait")
 
 
@@ -106,6 +116,7 @@ def test_a_few_rows_without_a_time_are_set_aside(tmp_path):
         (log_of([14102100]), "'14102100' is not epoch .* see --time-format"),
         (log_of([202401011300]), "see --time-format"),
         (log_of([START, "1999-01-01"]), "no row lies between 1999-01-01"),
+        (log_of(["13/01/2024", "01/02/2024"]), '"01/02/2024" is ambiguous.*%d/%m/%Y or %m/%d/%Y'),
         (log_of([]), "hold no rows"),
         ("y,when\n1,2\n", 'no column "at"'),
     ],
@@ -116,9 +127,61 @@ def test_nothing_is_written_of_a_log_that_cannot_be_cut(tmp_path, content, messa
     assert not list((tmp_path / "out").iterdir())
 
 
-def test_a_day_is_never_written_twice(tmp_path):
-    partition(tmp_path, log_of(TIMES))
-    with pytest.raises(UserError, match="20240102 exists"):
-        partition(tmp_path, log_of(TIMES[:1]))
+@pytest.mark.parametrize("date", ["2024/01/13", "13.01.2024", "13 Jan 2024", "13/01/2024", "1/13/2024"])
+def test_a_date_with_one_meaning_needs_no_format(tmp_path, date):
+    partition(tmp_path, log_of([date]))
+    assert ids_by_partition(tmp_path) == {"20240113/00": [0]}
+
+
+def as_parquet(times):
+    sink = pa.BufferOutputStream()
+    pq.write_table(pa.table({"y": [1] * len(times), "a": range(len(times)), "at": times}), sink)
+    return sink.getvalue().to_pybytes()
+
+
+@pytest.mark.parametrize("write", [log_of, as_parquet])
+def test_a_later_cut_adds_only_the_new_rows_and_changes_no_file(tmp_path, write):
+    partition(tmp_path, write(TIMES[:3]))
+    before = {path: path.read_bytes() for path in (tmp_path / "out").glob("*/*/part-*")}
+    assert "Wrote 2 rows" in partition(tmp_path, write(TIMES)).stdout
+    assert "Wrote 0 rows" in partition(tmp_path, write(TIMES)).stdout
+    assert ids_by_partition(tmp_path) == EXPECTED
+    assert {path: path.read_bytes() for path in before} == before
+
+
+def test_a_day_is_marked_to_its_end_only_once_a_later_one_has_begun(tmp_path):
+    def marked():
+        return [len(list(tmp_path.glob(f"out/2024010{day}/*/_SUCCESS"))) for day in (1, 2, 3)]
+
+    partition(tmp_path, log_of(["2024-01-01 11:59"]))
+    assert marked() == [12, 0, 0]
     partition(tmp_path, log_of(["2024-01-03 05:00"]))
-    assert ids_by_partition(tmp_path) == EXPECTED | {"20240103/05": [0]}
+    assert marked() == [24, 0, 6]
+    partition(tmp_path, log_of(["2024-01-02 05:00"]))
+    assert marked() == [24, 24, 6]
+
+
+@pytest.mark.parametrize("kinds", [30, 2**62])
+@pytest.mark.parametrize(("first", "stop"), [(0, 150), (80, 170), (100, 200), (20, 60), (-50, 10)])
+def test_equal_rows_are_repeats_only_where_the_logs_overlap(kinds, first, stop):
+    log = np.random.default_rng(0).integers(0, kinds, 300).astype(np.uint64)
+    repeated = find_repeats([log[50:150]], log[50 + first : 50 + stop])
+    assert repeated.tolist() == [0 <= row < 100 for row in range(first, stop)]
+
+
+def test_the_zone_and_the_length_reach_init_and_later_cuts(tmp_path):
+    partition(tmp_path, log_of(TIMES[1:2]), "--timezone", "Asia/Tokyo", "--minutes", "120")
+    partition(tmp_path, log_of(TIMES[1:3]))
+    assert ids_by_partition(tmp_path) == {"20240102/06": [0], "20240102/08": [1]}
+    (tmp_path / "job.yaml").write_text(starter_config(str(tmp_path / "out")))
+    config = load(tmp_path / "job.yaml")
+    assert (config.passes.timezone, config.data.partition_minutes) == ("Asia/Tokyo", 120)
+    with pytest.raises(UserError, match="was cut with --minutes 120 --timezone Asia/Tokyo"):
+        partition(tmp_path, log_of(TIMES), "--timezone", "UTC")
+
+
+def test_a_private_log_gives_private_files(tmp_path):
+    (tmp_path / "log").touch(0o600)
+    partition(tmp_path, log_of([*TIMES[:3]]))
+    partition(tmp_path, log_of([*TIMES, "soon"]))
+    assert [path.stat().st_mode & 0o777 for path in tmp_path.glob("out/*/*/part-*")] == [0o600] * 6

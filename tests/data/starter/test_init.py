@@ -1,10 +1,15 @@
 """The config that `init` prints loads as it is, and reads every row."""
 
+import os
+import time
+from datetime import UTC, datetime, timedelta
+
 import pytest
 from typer.testing import CliRunner
 
 from passes.inputs.template import Template, refuse_repeats
 from ps_trainer.cli.app import app
+from ps_trainer.clock import to_minute
 from ps_trainer.config import load
 from ps_trainer.data.starter.text import starter_config
 from ps_trainer.errors import UserError
@@ -86,8 +91,13 @@ def test_the_label_is_asked_for_when_it_is_not_plain(tmp_path):
     ("folders", "template", "minutes", "days"),
     [
         (["20240101/00", "20240102/23"], "%Y%m%d/%H", 60, "20240101..20240102"),
-        (["20240101/1300", "20240101/1305"], "%Y%m%d/%H%M", 5, "202401011300..20240101"),
-        (["dt=2024-01-31/hour=00", "dt=2024-02-01/hour=07"], "dt=%Y-%m-%d/hour=%H", 60, "20240131..20240201"),
+        (["20240101/1300", "20240101/1305"], "%Y%m%d/%H%M", 5, "202401011300..202401011310"),
+        (
+            ["dt=2024-01-31/hour=00", "dt=2024-02-01/hour=07"],
+            "dt=%Y-%m-%d/hour=%H",
+            60,
+            "20240131..202402010800",
+        ),
         (["2024/01/01", "2024/01/03"], "%Y/%m/%d", 1440, "20240101..20240103"),
     ],
 )
@@ -99,4 +109,33 @@ def test_time_partitions_are_recognized(tmp_path, folders, template, minutes, da
         config = start(tmp_path, path)
         assert (config.data.path, config.passes.days) == ((f"{tmp_path}/data/{template}",), days)
         assert (config.data.partition_minutes, config.data.ready_marker) == (minutes, None)
-        assert config.data.on_missing == "skip"
+        assert config.data.on_missing == ("wait" if minutes == 5 else "skip")
+
+
+@pytest.mark.parametrize(
+    ("host", "offset", "zone"),
+    [("UTC", 0, "UTC"), ("UTC", -5, "Etc/GMT+5"), ("UTC", 8, "Etc/GMT-8"), ("Asia/Tokyo", 9, "Asia/Tokyo")],
+)
+def test_a_live_folder_is_followed_by_its_markers_and_its_clock(tmp_path, monkeypatch, host, offset, zone):
+    monkeypatch.setenv("TZ", host)
+    now = time.time()
+    hour = datetime.fromtimestamp(now, UTC).replace(minute=0, second=0, microsecond=0, tzinfo=None)
+    hour += timedelta(hours=offset)
+    for ago in range(5):
+        (folder := tmp_path / f"data/{hour - timedelta(hours=ago):%Y%m%d/%H}").mkdir(parents=True)
+        (folder / "part.csv").write_text(LOG if ago else LOG + LOG.partition("\n")[2])
+        os.utime(folder / "part.csv", (now, now))
+        if ago:
+            (folder / "_SUCCESS").touch()
+    config = start(tmp_path, tmp_path / "data")
+    assert (config.data.ready_marker, config.data.on_missing) == ("_SUCCESS", "wait")
+    assert config.passes.span == (to_minute(hour) - 240, to_minute(hour))
+    assert config.passes.timezone == zone
+
+
+def test_outputs_are_named_after_their_data(tmp_path):
+    for name in ("clicks.csv", "shop/data/20240101/00/a.csv", "views/dt=2024-01-01/a.csv"):
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(LOG)
+    outputs = [start(tmp_path, tmp_path / name).output for name in ("clicks.csv", "shop/data", "views")]
+    assert outputs == [f"{tmp_path}/runs/{name}" for name in ("clicks", "shop-data", "views")]
