@@ -92,7 +92,6 @@ class PassLoop:
         self._repair()
         self._guard.take_acceptance(at_once=True)
         if outcome.skipped:
-            self._state.partitions = self._partitions.leave_out(outcome.pass_, self._state.partitions)
             return Arrival([], [], {})
         with outcome.timing("wait"):
             data = self._config.at(outcome.pass_).awaited
@@ -103,10 +102,11 @@ class PassLoop:
                 self._stopping,
                 self._state.partitions,
                 self._while_waiting,
+                resume.left_out_files(self._committer.last),
             )
         if arrival is None:
             self._stop_between_passes()
-        outcome.missing = arrival.missing
+        outcome.missing, outcome.late_files = arrival.missing, list(arrival.late)
         for partition in arrival.missing:
             self._monitor.event("skip", f"{partition} is overdue", outcome.pass_)
         return arrival

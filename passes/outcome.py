@@ -22,6 +22,7 @@ class Outcome:
     due: Due
     skipped: str | None
     missing: list[str] = field(default_factory=list)
+    late_files: list[str] = field(default_factory=list)
     usage: list[Usage] = field(default_factory=list)  # by server
     features: dict[str, dict[str, Any]] = field(default_factory=dict)
     scorecard: Scorecard | None = None  # of the metrics that are reported
@@ -65,6 +66,7 @@ class Outcome:
             "checkpointed": self.due.checkpoint,
             "skipped": self.skipped,
             "missing": self.missing,
+            "late_files": self.late_files,
             "staleness": {"mean": totals.staleness_sum / max(1, totals.pushes), "max": totals.staleness_max},
             "max_lead": totals.max_lead,
             "bytes_sent": totals.bytes_sent,

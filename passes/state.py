@@ -5,7 +5,7 @@ from typing import Any
 
 from passes.execution.totals import TaskTotals
 from passes.guard.verdict import GuardState
-from passes.inputs.late import TrainedPartitions
+from passes.inputs.trained import TrainedPartitions
 from ps_trainer.clock import Pass
 from ps_trainer.metrics.drift import FeatureHistory
 from ps_trainer.metrics.scorecard import Scorecard
@@ -54,7 +54,7 @@ class TrainerState:
     holdout_digest: str | None = None  # of the held-out files that the two above are about
     seen_until: int = 0  # the minute up to which the warm start's source was trained
     progress: PassProgress | None = None
-    partitions: TrainedPartitions = field(default_factory=dict)  # those whose late files are still trained
+    partitions: TrainedPartitions = field(default_factory=dict)  # the latest, with their trained files
     # A checkpoint stores the fields above, and the donefile's record the two below.
     finished: Pass | None = None  # the last whole pass, if there was one since the restore
     rollbacks: int = 0  # since the last healthy pass

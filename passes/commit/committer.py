@@ -4,14 +4,15 @@ Only the capture holds up training: a thread takes the other two steps, for one 
 the donefile or the history first waits for that thread.
 
 Nothing that is written counts until the donefile's record names it. So a crash at any point before that
-leaves only files that nobody refers to, which the retention removes after the next commit.
+leaves only files that nobody refers to, which the next run removes before it saves anything.
 """
 
 import json
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future, wait
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any, Literal, NamedTuple
 
@@ -32,6 +33,7 @@ from ps_trainer.background import in_background
 from ps_trainer.clock import Pass
 from ps_trainer.config import Config
 from ps_trainer.errors import Failure
+from ps_trainer.outages import single_attempt
 from ps_trainer.store.donefile import Donefile
 from ps_trainer.store.history import History, Summary
 from ps_trainer.store.lease import Lease
@@ -180,6 +182,19 @@ class Committer:
             record = self._write(self.capture(pass_, state, due, self._is_best(pass_)))
             self._append(replace(record, kind="pass", reason="a hold was accepted"))
 
+    def reopen(self, earlier: Ref | None) -> None:
+        """Gives up the passes after this checkpoint, so that they are trained again. Serving stays."""
+        self.finish()
+        self._append(records.going_back(self.last, earlier, resume.FOR_LATE_FILES))
+
+    def publish_reopened(self, state: TrainerState) -> None:
+        """At the end of a run, publishes a pass that was trained again after `reopen`."""
+        self.finish()
+        is_outdated = resume.is_dump_outdated(self.donefile.newest_first(), self.last)
+        if is_outdated and state.guard.may_publish and (pass_ := saves.latest_pass(state, self.last)):
+            record = self._write(self.capture(pass_, state, Due(checkpoint=False, dump=True)))
+            self._append(replace(record, kind="pass", reason="late files were trained"))
+
     def abandon_pass(self, reason: str) -> None:
         """Gives up the provisional checkpoints of the pass under way."""
         self.finish()
@@ -192,12 +207,19 @@ class Committer:
             self._append(record)
         self.history.rewind(resume.covered_until(self._config.passes, self.last))
 
-    def roll_back(self, restored: Restored, bad: Pass, reason: str) -> None:
+    def roll_back(self, restored: Restored, bad: Pass, reason: str, late_files: Sequence[str]) -> None:
         """Leaves a pass out. If serving is ahead of the restored weights, they are published in its place."""
         record, checkpoint, state = self.last, restored.checkpoint, restored.state
         if checkpoint and saves.republishes(checkpoint, record, state.guard.may_publish):
             record = self._write(self.capture(checkpoint.pass_, state, Due(checkpoint=False, dump=True)))
-        self._append(records.leaving_out(record, checkpoint, bad, reason, self._config.guard.lr_factor))
+        lr_factor = self._config.guard.lr_factor
+        self._append(records.leaving_out(record, checkpoint, bad, reason, lr_factor, late_files))
+
+    def remove_unretained(self) -> None:
+        """Removes old snapshots, and the leftovers of failed saves. No save may be under way."""
+        remove_unretained(
+            self.output, self.donefile, self._config.retention, self._lease, self.checker.damaged
+        )
 
     def _snapshot(
         self,
@@ -217,6 +239,16 @@ class Committer:
 
     def _write(self, pending: PendingSave) -> Record:
         """Completes the snapshots, and returns the record that would commit them."""
+        try:
+            return self._write_snapshots(pending)
+        except Failure:
+            # If the disk is full, the next run needs this room even to take the lease.
+            for snapshot in filter(None, (pending.dump, pending.checkpoint)):
+                with suppress(Failure), single_attempt():
+                    self.output.remove(snapshot.manifest.folder)
+            raise
+
+    def _write_snapshots(self, pending: PendingSave) -> Record:
         dump = checkpoint = None
         shares = pending.await_keys()
         if pending.dump:
@@ -236,9 +268,7 @@ class Committer:
         if record.kind != "abandon":
             self._cluster.supervisor.committed()
         self._watch()
-        remove_unretained(
-            self.output, self.donefile, self._config.retention, self._lease, self.checker.damaged
-        )
+        self.remove_unretained()
 
     def _watch(self) -> None:
         newest = filter(None, (self.last.provisional, self.last.checkpoint, self.last.dump))

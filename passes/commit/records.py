@@ -1,5 +1,6 @@
 """What the next record of the donefile says, given the last one. These are pure functions."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 from passes.commit import resume
@@ -83,12 +84,19 @@ def going_back(record: Record, checkpoint: Ref | None, reason: str) -> Record:
     )
 
 
-def leaving_out(record: Record, checkpoint: Ref | None, bad: Pass, reason: str, lr_factor: float) -> Record:
+def leaving_out(
+    record: Record,
+    checkpoint: Ref | None,
+    bad: Pass,
+    reason: str,
+    lr_factor: float,
+    late_files: Sequence[str] = (),
+) -> Record:
     """Goes back to the checkpoint, and notes that the bad pass is to be skipped."""
     return replace(
         going_back(replace(record, day=bad.day), checkpoint, reason),
         kind="rollback",
-        skips=(*record.skips, Skip(bad.start, bad.end, reason, lr_factor)),
+        skips=(*record.skips, Skip(bad.start, bad.end, reason, lr_factor, tuple(late_files))),
         rollbacks=record.rollbacks + 1,
     )
 

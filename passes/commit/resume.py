@@ -8,6 +8,9 @@ from ps_trainer.clock import Pass, to_datetime
 from ps_trainer.config.passes import PassSettings
 from ps_trainer.store.record import Record, Ref
 
+FOR_LATE_FILES = "files landed late, and no pass was left"
+"""The reason in the record with which a finished job goes back, to train its last pass again."""
+
 
 def next_minute(record: Record) -> int | None:
     """The start of the first pass that no whole-pass checkpoint holds. None before the first checkpoint."""
@@ -25,6 +28,12 @@ def has_own_dump(newest_first: Iterable[Record], pass_: Pass) -> bool:
     """Whether this very pass was published, before a crash made the job train it again."""
     dumps = takewhile(lambda dump: dump and dump.pass_.end >= pass_.end, (each.dump for each in newest_first))
     return any(dump and dump.pass_.end == pass_.end for dump in dumps)
+
+
+def is_dump_outdated(newest_first: Iterable[Record], last: Record) -> bool:
+    """Whether the served dump's pass has been trained again for late files, which that dump lacks."""
+    since_the_dump = takewhile(lambda each: each.dump == last.dump, newest_first)
+    return any(each.reason == FOR_LATE_FILES for each in since_the_dump)
 
 
 def candidates(
@@ -57,6 +66,11 @@ def gap(settings: PassSettings, record: Record) -> str | None:
 def skip_reason(record: Record, pass_: Pass) -> str | None:
     overlapping = (skip for skip in record.skips if skip.start < pass_.end and pass_.start < skip.end)
     return next((skip.reason for skip in overlapping), None)
+
+
+def left_out_files(record: Record) -> set[str]:
+    """The late files that passes had taken before a rollback left these out."""
+    return {path for skip in record.skips for path in skip.late_files}
 
 
 def is_past_skips(record: Record, pass_: Pass) -> bool:

@@ -12,7 +12,7 @@ from msgspec.structs import asdict
 
 from passes.execution.totals import TaskTotals
 from passes.guard.verdict import GuardState
-from passes.inputs.late import TrainedPartition
+from passes.inputs.trained import TrainedPartition
 from passes.state import PassProgress, TrainerState
 from ps_trainer.arrays import Arrays
 from ps_trainer.data.rows import BadRow

@@ -1,114 +1,93 @@
-"""Finds files that land in a partition after its pass. For `data.late_hours` they are still trained."""
+"""Finds the files that have landed in a partition after its pass, so that a later pass trains them."""
 
-import logging
-import time
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Iterator
+from typing import NamedTuple
 
-from msgspec import Struct
-from msgspec.structs import replace
-
+from passes.inputs.lookups import kind_of, list_if_there, ready_path
+from passes.inputs.template import Template
+from passes.inputs.too_late import LateWarnings
+from passes.inputs.trained import TrainedPartition, TrainedPartitions
 from ps_trainer.clock import Pass
-from ps_trainer.config.data import DataSettings
-from ps_trainer.data.files import DataFile, list_files
-from ps_trainer.errors import Failure
-from ps_trainer.outages import single_attempt
-from ps_trainer.storage import redact
+from ps_trainer.config import Config
+from ps_trainer.data.files import DataFile
+from ps_trainer.storage import is_url, redact
 
-logger = logging.getLogger("ps_trainer")
-
-WATCHED_PARTITIONS = 24
-LEAST_PAUSE_SECONDS, MOST_PAUSE_SECONDS = 2.0, 300.0
-SHARE_OF_TIME = 0.004
-
-OnLate = Callable[[str, Pass], None]  # called with a warning about untrained files, and their pass
+# How often partitions are listed again, as `TrainedPartition.is_due` takes it. A store's listings cost more.
+LOCAL_LOOKS, REMOTE_LOOKS = 12, 2
 
 
-class TrainedPartition(Struct, frozen=True, rename={"pass_": "pass"}):
-    """Checkpoints store it under these field names."""
+class LateFiles(NamedTuple):
+    template: Template
+    partition: TrainedPartition
+    files: list[DataFile]
 
-    start: int
-    end: int
-    pass_: Pass
-    sizes: dict[str, int]  # of the files that were trained, by their paths within the partition
-
-    def with_files(self, path: str, files: list[DataFile]) -> "TrainedPartition":
-        return replace(self, sizes=self.sizes | _sizes(path, files))
-
-    def unknown(self, path: str, files: list[DataFile]) -> list[DataFile]:
-        """Those of the files that are new, or have another size by now."""
-        return [file for file in files if self.sizes.get(_name(path, file)) != file.size]
-
-    def was_rewritten(self, path: str, files: list[DataFile]) -> bool:
-        """If a trained file is gone or has changed, a new one may hold its rows again."""
-        return not self.sizes.items() <= _sizes(path, files).items()
-
-    def takes_late_files(self, minute: int, data: DataSettings) -> bool:
-        """Whether a pass that starts at this minute still trains the partition's late files."""
-        return data.late_hours > 0 and minute - self.end < 60 * data.late_hours
+    @property
+    def path(self) -> str:
+        return self.template.name(self.partition.start)
 
 
-TrainedPartitions = dict[str, TrainedPartition]  # by path, without any login
+class LateSearch:
+    def __init__(self, config: Config, templates: list[Template], warnings: LateWarnings) -> None:
+        self._config, self._data, self._templates, self._warnings = config, config.data, templates, warnings
 
+    def take_over(self, trained: TrainedPartitions) -> TrainedPartitions:
+        """Begins to watch a checkpoint's partitions, and returns them under the paths that they have now.
 
-class LateWarnings:
-    """Watches the latest partitions, and warns once of each late file that no pass will train."""
+        One that is nowhere in the config's paths any more is forgotten.
+        """
+        kept: TrainedPartitions = {}
+        for shown, partition in trained.items():
+            if template := self._template_of(shown, partition) or self._moved_to(partition, trained | kept):
+                kept[redact(path := template.name(partition.start))] = partition
+                self._warnings.watch(path, partition)
+        return kept
 
-    def __init__(self, data: DataSettings, on_late: OnLate) -> None:
-        self._data, self._on_late = data, on_late
-        self._watched: dict[str, TrainedPartition] = {}
-        self._next_look = 0.0
+    def find(self, trained: TrainedPartitions, pass_: Pass | None) -> Iterator[LateFiles]:
+        """Lists the partitions that are due in this pass. Without a pass, all that still take late files."""
+        hours = self._data.late_hours
+        minute = pass_.start if pass_ else max((each.end for each in trained.values()), default=0)
+        for shown, partition in trained.items():
+            looks = REMOTE_LOOKS if is_url(shown) else LOCAL_LOOKS
+            is_due = not pass_ or partition.is_due(pass_, hours, looks)
+            if not is_due or not partition.takes_late_files(minute, hours):
+                continue
+            if (template := self._template_of(shown, partition)) and (
+                files := self._new_files(template.name(partition.start), partition)
+            ):
+                yield LateFiles(template, partition, files)
 
-    def watch(self, path: str, partition: TrainedPartition) -> None:
-        known = self._watched.get(path, partition).sizes
-        self._watched[path] = replace(partition, sizes=partition.sizes | known)
+    def has_all(self, trained: TrainedPartitions) -> bool:
+        """Whether these partitions are ready, and hold their trained files unchanged."""
+        for shown, partition in trained.items():
+            if not (template := self._template_of(shown, partition)):
+                return False
+            path = template.name(partition.start)
+            is_ready = self._data.on_missing == "skip" or kind_of(ready_path(path, self._data), self._data)
+            if not is_ready or partition.was_rewritten(path, list_if_there(path, self._data)):
+                return False
+        return True
 
-    def forget(self, path: str) -> None:
-        """For a partition that is about to be trained again, with all the files that it holds by now."""
-        self._watched.pop(path, None)
-
-    def look_if_due(self, minute: int) -> None:
-        if time.monotonic() >= self._next_look:
-            self.look(minute)
-
-    def look(self, minute: int) -> None:
-        """Checks the partitions that are too old to give late files to the pass that starts at `minute`."""
-        began = time.monotonic()
-        closed = [
-            path for path, each in self._watched.items() if not each.takes_late_files(minute, self._data)
-        ]
-        for path in closed[:-WATCHED_PARTITIONS]:
-            del self._watched[path]
-        for path in closed[-WATCHED_PARTITIONS:]:
-            # Users delete old data, and a failed listing must not fail the job just for a warning.
-            with suppress(OSError, Failure), single_attempt():
-                self.warn(path, list_files(path, self._data))
-        # Remote listings cost more, so they are taken less often.
-        pause = (time.monotonic() - began) / SHARE_OF_TIME
-        self._next_look = time.monotonic() + min(max(pause, LEAST_PAUSE_SECONDS), MOST_PAUSE_SECONDS)
-
-    def warn(self, path: str, files: list[DataFile]) -> None:
-        partition = self._watched[path]
-        if not (late := partition.unknown(path, files)):
-            return
-        self._watched[path] = partition.with_files(path, late)
-        names = redact(late[0].path) + (f" and {len(late) - 1} more" if len(late) > 1 else "")
+    def _new_files(self, path: str, partition: TrainedPartition) -> list[DataFile]:
+        files = list_if_there(path, self._data)
         if partition.was_rewritten(path, files):
-            fix = "Files that the pass read have changed or gone, so these may repeat their rows"
-        else:
-            change = "raise" if self._data.late_hours else "set"
-            fix = f"Move them into a partition still to come, and {change} data.late_hours for next time"
-        text = f"{names} landed or changed after pass {partition.pass_}; the new rows are not trained. {fix}"
-        self._on_late(text, partition.pass_)
+            self._warnings.warn(path, files)
+            return []
+        late = partition.unknown(path, files)
+        # A partition that was skipped as overdue is not read until it has its marker.
+        return late if late and (partition.sizes or kind_of(ready_path(path, self._data), self._data)) else []
 
+    def _template_of(self, shown: str, partition: TrainedPartition) -> Template | None:
+        return next((each for each in self._templates if redact(each.name(partition.start)) == shown), None)
 
-def log_late(text: str, _: Pass) -> None:
-    logger.warning("%s", text)
-
-
-def _name(path: str, file: DataFile) -> str:
-    return file.path.removeprefix(path.rstrip("/")).lstrip("/")
-
-
-def _sizes(path: str, files: list[DataFile]) -> dict[str, int]:
-    return {_name(path, file): file.size for file in files}
+    def _moved_to(self, partition: TrainedPartition, known: TrainedPartitions) -> Template | None:
+        """The template of a new place that holds all the files that were trained."""
+        for template in map(Template, self._config.at(partition.pass_).awaited.path):
+            path = template.name(partition.start)
+            if redact(path) in known:
+                continue
+            files = list_if_there(path, self._data)
+            # Among several places, one with files could be taken for another that was empty.
+            is_certain = partition.sizes or not files or len(self._config.awaited.path) == 1
+            if is_certain and not partition.was_rewritten(path, files):
+                return template
+        return None

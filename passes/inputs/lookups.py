@@ -1,10 +1,12 @@
 """Looks up paths in the data's store. Unlike fsspec's `exists`, an error never counts as a missing file."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 from passes.inputs.template import Template
 from ps_trainer.config.data import DataSettings
+from ps_trainer.data.files import DataFile, list_files
 from ps_trainer.errors import Failure, UserError
 from ps_trainer.outages import is_transient, retrying, unmounted
 from ps_trainer.storage import describe, open_url, outage, redact
@@ -33,6 +35,22 @@ def await_root(template: Template, data: DataSettings) -> None:
 def kind_of(url: str, data: DataSettings) -> str | None:
     """`file`, `directory` or None."""
     return _ask_store(url, data, lambda fs, path: fs.info(path)["type"])
+
+
+def ready_path(path: str, data: DataSettings) -> str:
+    """What must exist for the partition to be ready."""
+    return f"{path.rstrip('/')}/{data.ready_marker}" if data.ready_marker else path
+
+
+def list_if_there(path: str, data: DataSettings) -> list[DataFile]:
+    """A partition that is gone has no files, since users delete old data."""
+    with suppress(FileNotFoundError):
+        return list_files(path, data)
+    return []
+
+
+def first_bytes(file: DataFile, count: int, data: DataSettings) -> bytes | None:
+    return _ask_store(file.path, data, lambda fs, path: fs.cat_file(path, start=0, end=min(count, file.size)))
 
 
 def first_stored(urls: set[str], data: DataSettings) -> str | None:

@@ -2,21 +2,35 @@
 
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from threading import Event
 from typing import NamedTuple
 from zoneinfo import ZoneInfo
 
-from passes.inputs.late import LateWarnings, OnLate, TrainedPartition, TrainedPartitions, log_late
-from passes.inputs.lookups import await_root, first_stored, kind_of, require_root, unreadable
-from passes.inputs.template import Template, refuse_repeats
+from msgspec.structs import replace
+
+from passes.inputs.frontier import Frontier
+from passes.inputs.growth import QUIET_SECONDS, Growth, age_of
+from passes.inputs.identity import fingerprint
+from passes.inputs.late import LateFiles, LateSearch
+from passes.inputs.lookups import (
+    await_root,
+    first_stored,
+    kind_of,
+    list_if_there,
+    ready_path,
+    require_root,
+    unreadable,
+)
+from passes.inputs.template import Template, paths_with_spans, refuse_repeats, templates_of
+from passes.inputs.too_late import LateWarnings, OnLate, log_late
+from passes.inputs.trained import TrainedPartition, TrainedPartitions, remembered
 from passes.schedule import Ending, ending
 from ps_trainer import progress
-from ps_trainer.clock import Pass, to_datetime
+from ps_trainer.clock import MINUTES_PER_DAY, Pass, to_datetime
 from ps_trainer.config import Config
 from ps_trainer.config.data import DataSettings
-from ps_trainer.config.days import MinuteRange, parse_pass
 from ps_trainer.data.files import DataFile, list_files
 from ps_trainer.data.sources.opening import changed
 from ps_trainer.errors import Failure, UserError
@@ -34,7 +48,8 @@ OnWait = Callable[[str, float], None]  # called with what is awaited, and since 
 class Arrival(NamedTuple):
     files: list[DataFile]
     missing: list[str]  # partitions that were overdue, and are skipped
-    sources: dict[str, str]  # by a file's path: the template that led to it
+    sources: dict[str, set[str]]  # by a file's path: the templates that led to it
+    late: Sequence[str] = ()  # those of the files that belong to earlier passes, without any login
 
 
 class _Partition(NamedTuple):
@@ -42,24 +57,33 @@ class _Partition(NamedTuple):
     start: int
     path: str
     ending: Ending | None
+    growth: Growth
 
 
 class Partitions:
     def __init__(
-        self, config: Config, now: Callable[[], float] = time.time, on_late: OnLate = log_late
+        self,
+        config: Config,
+        now: Callable[[], float] = time.time,
+        on_late: OnLate = log_late,
+        is_dry_run: bool = False,
     ) -> None:
-        self._zone = ZoneInfo(config.passes.timezone)
-        self._first = config.passes.span.start
-        self._now = now
+        self._zone, self._now, self._is_dry_run = ZoneInfo(config.passes.timezone), now, is_dry_run
+        self._first, self._last = config.passes.span
         self._data, self._late = config.data, LateWarnings(config.data, on_late)
-        self._templates = [Template(path) for paths, _ in _paths_with_spans(config) for path in paths]
+        self._search, self._frontier = LateSearch(config, templates_of(config), self._late), Frontier()
         self._minute = self._first  # the start of the pass that is awaited, or that comes next
+        self._finished: int | None = None  # the end of the pass that `finish` was last called for
         # The files that the current pass reads from each partition, and the record of those trained so far.
         self._taken: dict[str, list[DataFile]] = {}
         self._trained: TrainedPartitions = {}
-        self._sources: dict[str, str] = {}
+        self._sources: dict[str, set[str]] = {}
+        self._newest: dict[str, str] = {}  # by template: the pass's last own partition with rows
         self._found: set[str] = set()
-        for paths, span in _paths_with_spans(config):
+        self._left_out: set[str] = set()  # the files that were reported as such
+        self.late_files: list[str] = []
+        """Those of the current pass, as in its `Arrival`."""
+        for paths, span in paths_with_spans(config):
             refuse_repeats([Template(path) for path in paths], span, config.data.partition_minutes)
 
     def wait(
@@ -70,10 +94,12 @@ class Partitions:
         stopping: Event,
         trained: TrainedPartitions | None = None,
         on_poll: Callable[[], None] = lambda: None,
+        left_out: Collection[str] = (),
     ) -> Arrival | None:
         """Returns None if `stopping` is set while it waits.
 
         `data` is that of the pass's stage, and `trained` is what `finish` returned for the pass before.
+        `left_out` are the late files of passes that a rollback has left out.
         """
         partitions, self._minute = self._of(pass_, data), pass_.start
         find_root = await_root if follows_commit() and not self._found else require_root
@@ -82,6 +108,8 @@ class Partitions:
             if partition.template.root not in self._found:
                 find_root(partition.template, data)
                 self._found.add(partition.template.root)
+        follows_on = pass_.start == self._finished
+        known = dict(trained or {}) if follows_on else self._search.take_over(trained or {})
         self._late.look_if_due(pass_.start)
         ready = []
         for partition in partitions:
@@ -92,18 +120,30 @@ class Partitions:
                 return None
             ready.append(found)
         # Files are listed after all the waiting, so that those that landed meanwhile are trained too.
-        self._taken, self._trained, self._sources, missing = {}, {}, {}, []
-        for file, own in self._take_late_files(pass_.start, trained or {}):
-            logger.info("%s landed after pass %s; pass %s trains it", file, own, pass_)
+        # The first and the last pass of a run search every partition that still takes late files.
+        late = [*self._search.find(known, pass_ if follows_on and pass_.end != self._last else None)]
+        if (whole := self._without_growing(late, stopping)) is None:
+            return None
+        self._taken, self._trained, self._sources, self._newest, missing = {}, known, {}, {}, []
+        for each in whole:
+            self._take(each.template, each.partition, each.files, left_out)
+            for file in self._taken[each.path]:
+                text = "%s landed after pass %s; pass %s trains it"
+                logger.info(text, redact(file.path), each.partition.pass_, pass_)
+        self.late_files = [redact(path) for path in self._sources]
         for partition, found in zip(partitions, ready, strict=True):
             self._refuse_finer_partitions(partition, data)
             files = _list_partition(partition, data) if found else []
             if not found and partition.ending:
                 missing.append(redact(partition.path))
             end = partition.start + data.partition_minutes
-            self._take(partition.template, TrainedPartition(partition.start, end, pass_, {}), files)
+            self._take(partition.template, TrainedPartition(partition.start, end, pass_, {}), files, left_out)
+            if any(file.size for file in self._taken[partition.path]):
+                self._newest[partition.template.text] = partition.path
         self._minute = pass_.end
-        return Arrival([file for files in self._taken.values() for file in files], missing, self._sources)
+        # A file is listed twice if one phase's path lies within another's.
+        distinct = {file.path: file for files in self._taken.values() for file in files}
+        return Arrival([*distinct.values()], missing, self._sources, tuple(self.late_files))
 
     def finish(self) -> TrainedPartitions:
         """Raises if a file has changed since `wait` listed it. Returns what the next pass needs to know.
@@ -112,64 +152,68 @@ class Partitions:
         """
         for path, files in self._taken.items():
             if files:
-                now = {file.path: file for file in self._list_if_there(path)}
+                now = {file.path: file for file in list_if_there(path, self._data)}
                 for file in files:
                     if now.get(file.path, file) != file:
                         raise changed(file)
-        return {
-            path: each
-            for path, each in self._trained.items()
-            if each.takes_late_files(self._minute, self._data)
-        }
+        for path in self._newest.values():
+            mark = fingerprint(path, next(file for file in self._taken[path] if file.size), self._data)
+            self._trained[redact(path)] = replace(self._trained[redact(path)], fingerprint=mark)
+        self._finished = self._minute
+        self._late.close(self._minute)
+        return remembered(self._trained, self._minute, self._data.late_hours)
 
-    def leave_out(self, pass_: Pass, trained: TrainedPartitions) -> TrainedPartitions:
-        """Replaces `wait` and `finish` for a pass that is left out. Its late files are left out too."""
-        self._taken, self._trained, self._minute = {}, {}, pass_.end
-        for file, own in self._take_late_files(pass_.start, trained):
-            logger.warning("%s landed after pass %s, and is left out with pass %s", file, own, pass_)
-        return dict(self._trained)
-
-    def warn_of_late_files(self, trained: TrainedPartitions) -> None:
-        """Call it when the run ends, with what `finish` returned last."""
-        self._late.look(self._minute)
+    def find_waiting_files(
+        self, trained: TrainedPartitions, left_out: Collection[str] = ()
+    ) -> list[LateFiles]:
+        """The late files that the next pass would train. Call it when the run ends."""
         with suppress(Failure), single_attempt():
-            for file, own in self._take_late_files(self._minute, trained):
-                logger.warning("%s landed after pass %s; to train it, add a day to passes.days", file, own)
-
-    def _take(self, template: Template, partition: TrainedPartition, files: list[DataFile]) -> None:
-        path = template.name(partition.start)
-        self._taken[path] = files
-        self._sources |= {file.path: template.text for file in files}
-        self._trained[redact(path)] = partition = partition.with_files(path, files)
-        self._late.watch(path, partition)
-
-    def _take_late_files(self, minute: int, trained: TrainedPartitions) -> list[tuple[str, Pass]]:
-        """Adds late files to the pass that starts at this minute. Returns their names and own passes."""
-        found = []
-        for shown, partition in trained.items():
-            # A partition that no template in data.path matches any more is forgotten.
-            template = next(
-                (each for each in self._templates if redact(each.name(partition.start)) == shown), None
-            )
-            if not template or not partition.takes_late_files(minute, self._data):
-                continue
-            path = template.name(partition.start)
-            # A partition that was skipped as overdue is not read until it has its marker.
-            is_ready = partition.sizes or kind_of(_ready_path(path, self._data), self._data)
-            files = self._list_if_there(path) if is_ready else []
-            if partition.was_rewritten(path, files):
-                self._take(template, partition, [])
-                self._late.warn(path, files)
-                continue
-            self._take(template, partition, late := partition.unknown(path, files))
-            found += [(redact(file.path), partition.pass_) for file in late]
-        return found
-
-    def _list_if_there(self, path: str) -> list[DataFile]:
-        """A partition that is gone has no files, since users delete old data."""
-        with suppress(FileNotFoundError):
-            return list_files(path, self._data)
+            known = self._search.take_over(trained)
+            self._late.look(max((each.end for each in known.values()), default=self._minute))
+            found = [
+                each._replace(files=[file for file in each.files if redact(file.path) not in left_out])
+                for each in self._search.find(known, None)
+            ]
+            return [each for each in found if each.files]
         return []
+
+    def is_intact(self, trained: TrainedPartitions, start: int, end: int) -> bool:
+        """Whether the minutes [start, end) can be trained again, since all that they read is still there."""
+        own = {shown: each for shown, each in trained.items() if each.start >= start}
+        starts = {each.start for each in own.values()}
+        return starts == set(range(start, end, self._data.partition_minutes)) and self._search.has_all(own)
+
+    def _take(
+        self,
+        template: Template,
+        partition: TrainedPartition,
+        files: list[DataFile],
+        left_out: Collection[str],
+    ) -> None:
+        path = template.name(partition.start)
+        self._late.watch(path, partition.with_files(path, files))
+        self._taken[path] = []
+        for file in files:
+            if (shown := redact(file.path)) not in left_out:
+                self._taken[path].append(file)
+                self._sources.setdefault(file.path, set()).add(template.text)
+            elif shown not in self._left_out:
+                self._left_out.add(shown)
+                logger.warning("%s is left out with the pass that took it; to train it, rename it", shown)
+        self._trained[redact(path)] = partition.with_files(path, self._taken[path])
+
+    def _without_growing(self, late: list[LateFiles], stopping: Event) -> list[LateFiles] | None:
+        """No marker says that a late file is whole, so a fresh one is watched a while. None on a stop."""
+        age = age_of([file for each in late for file in each.files], self._now())
+        if age >= QUIET_SECONDS:
+            return late
+        with progress.waiting():
+            if stopping.wait(QUIET_SECONDS - age):
+                return None
+        return [
+            each._replace(files=sorted(set(each.files) & set(list_if_there(each.path, self._data))))
+            for each in late
+        ]
 
     def _of(self, pass_: Pass, data: DataSettings) -> list[_Partition]:
         minutes = data.partition_minutes
@@ -179,7 +223,9 @@ class Partitions:
                 f"the middle of a partition of {minutes} minutes; keep the old value until that day is over"
             )
         return [
-            _Partition(template, start, template.name(start), ending(start, start + minutes, self._zone))
+            _Partition(
+                template, start, template.name(start), ending(start, start + minutes, self._zone), Growth()
+            )
             for start in range(pass_.start, pass_.end, minutes)
             for template in map(Template, data.path)
         ]
@@ -189,7 +235,25 @@ class Partitions:
         # When the clock is set back, an hour's marker may be from the first time that the hour passed.
         if end and (data.ready_marker is None or end.repeated) and self._now() < end.time:
             return False
-        return kind_of(_ready_path(partition.path, data), data) is not None
+        if kind_of(ready_path(partition.path, data), data) is None:
+            return False
+        if data.ready_marker or self._is_dry_run or not end:
+            return True
+        now, files = self._now(), list_if_there(partition.path, data)
+        return partition.growth.has_stopped(files, now, is_live=now < end.time + 60 * data.overdue_minutes)
+
+    def _is_given_up(self, partition: _Partition, data: DataSettings, has_warned: bool) -> bool:
+        """Applies `data.on_missing` to an overdue partition."""
+        if not has_warned:
+            _refuse_marker_in_file(partition, data)
+        # A run without an end that skipped all that is overdue would race past the data, and lose it.
+        latest = int(self._now() // 60) + MINUTES_PER_DAY  # in any time zone
+        skips = data.on_missing == "skip" and (
+            self._last is not None or self._frontier.is_past(partition.start, partition.path, data, latest)
+        )
+        if skips or not has_warned:
+            _report_overdue(partition, data, skips, self._is_dry_run)
+        return skips
 
     def _wait_for(
         self,
@@ -214,13 +278,14 @@ class Partitions:
             if self._is_ready(partition, data):
                 self._late.look(self._minute)
                 return True
-            if is_late and not overdue:
-                overdue = True
-                if _give_up(partition, data):
+            # Without markers, a partition that exists is not missing, but still being written.
+            if is_late and (data.ready_marker or not kind_of(partition.path, data)):
+                if self._is_given_up(partition, data, has_warned=overdue):
                     return False
+                overdue = True
             if not announced:
                 announced = True
-                on_wait(redact(_ready_path(partition.path, data)), self._now())
+                on_wait(redact(ready_path(partition.path, data)), self._now())
             self._late.look_if_due(self._minute)
             on_poll()
             with progress.waiting():
@@ -240,18 +305,6 @@ class Partitions:
             )
 
 
-def _paths_with_spans(config: Config) -> list[tuple[tuple[str, ...], MinuteRange]]:
-    first, last = config.passes.span
-    stages = [stage for stage in config.stages if stage.path]
-    paths = [config.data.path, *(stage.path or () for stage in stages)]
-    starts = [first, *(max(first, parse_pass(stage.start, config.passes.minutes)) for stage in stages)]
-    ends = [*(start if last is None else min(start, last) for start in starts[1:]), last]
-    own = [(phase.path, config.passes.span) for phase in config.train.phases if phase.path]
-    return [
-        (path, MinuteRange(start, end)) for path, start, end in zip(paths, starts, ends, strict=True)
-    ] + own
-
-
 def _list_partition(partition: _Partition, data: DataSettings) -> list[DataFile]:
     with suppress(FileNotFoundError):
         return list_files(partition.path, data)
@@ -262,25 +315,20 @@ def _list_partition(partition: _Partition, data: DataSettings) -> list[DataFile]
         raise unreadable(partition.path, data, error) from None
 
 
-def _ready_path(path: str, data: DataSettings) -> str:
-    """What must exist for the partition to be ready."""
-    return f"{path.rstrip('/')}/{data.ready_marker}" if data.ready_marker else path
-
-
-def _give_up(partition: _Partition, data: DataSettings) -> bool:
-    """Applies `data.on_missing` to an overdue partition."""
-    _refuse_marker_in_file(partition, data)
-    problem = f"{redact(_ready_path(partition.path, data))} is overdue"
+def _report_overdue(partition: _Partition, data: DataSettings, skips: bool, is_dry_run: bool) -> None:
+    problem = f"{redact(ready_path(partition.path, data))} is overdue"
     unmarked = kind_of(partition.path, data) is not None
     if unmarked:
         problem += " (the partition is there; if its writer leaves no marker, set data.ready_marker to null)"
     if data.on_missing == "fail":
         raise UserError(f"{problem}; supply it and run again, or set data.on_missing to wait or skip")
+    waits = "the job would wait for it" if is_dry_run else "waiting on"
     if data.on_missing == "wait":
-        logger.warning("%s; waiting on. With data.on_missing=skip the run would go on without it", problem)
+        logger.warning("%s; %s. With data.on_missing=skip the run would go on without it", problem, waits)
+    elif not skips:
+        logger.warning("%s; %s. It is skipped once a later partition is there", problem, waits)
     elif unmarked:
         logger.warning("%s; its files are left out", problem)
-    return data.on_missing == "skip"
 
 
 def _refuse_marker_in_file(partition: _Partition, data: DataSettings) -> None:

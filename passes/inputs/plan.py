@@ -9,6 +9,7 @@ import msgspec
 from passes.inputs.partitions import Arrival
 from ps_trainer.clock import Pass
 from ps_trainer.config import Config
+from ps_trainer.config.conflicts import lies_within
 from ps_trainer.data.files import DataFile, list_files
 from ps_trainer.data.planning import training_splits
 from ps_trainer.data.scatter import with_whole_groups
@@ -60,12 +61,12 @@ def plan_pass(config: Config, pass_: Pass, arrival: Arrival) -> Plan:
     for name, own in config.phases.items():
         paths = set(own.data.path)
         if own.data.path == config.data.path:  # it also takes late files from the paths of earlier stages
-            paths |= set(arrival.sources.values()).difference(awaited)
-        files = [file for file in arrival.files if arrival.sources[file.path] in paths]
+            paths |= set().union(*arrival.sources.values()).difference(awaited)
+        files = [file for file in arrival.files if arrival.sources[file.path] & paths]
         splits = training_splits(files, config.dataset, seed, config.passes.max_batches)
         if config.ranks_within_groups:
             splits = with_whole_groups(splits, files, config.dataset, config.passes.max_batches)
-        counts = counted.isdisjoint(paths)
+        counts = not any(lies_within(path, earlier) for path in paths for earlier in counted)
         phases.append(PhasePlan(name, splits, counts, sample(files, config.dataset, seed) if counts else []))
         counted |= paths
     return Plan(config, pass_, arrival.files, phases)

@@ -4,7 +4,8 @@ import re
 from collections.abc import Sequence
 
 from ps_trainer.clock import MINUTES_PER_DAY, to_datetime
-from ps_trainer.config.days import MinuteRange
+from ps_trainer.config import Config
+from ps_trainer.config.days import MinuteRange, parse_pass
 from ps_trainer.errors import UserError
 from ps_trainer.storage import redact
 
@@ -47,6 +48,23 @@ class Template:
         """The names that shorter partitions within this one would have."""
         inner = range(start - start % self._resolution + self._resolution, start + minutes, self._resolution)
         return {self.name(minute) for minute in inner} - {self.name(start)}
+
+
+def paths_with_spans(config: Config) -> list[tuple[tuple[str, ...], MinuteRange]]:
+    """The paths of the job, its stages and its phases, each with the minutes for which they are read."""
+    first, last = config.passes.span
+    stages = [stage for stage in config.stages if stage.path]
+    paths = [config.data.path, *(stage.path or () for stage in stages)]
+    starts = [first, *(max(first, parse_pass(stage.start, config.passes.minutes)) for stage in stages)]
+    ends = [*(start if last is None else min(start, last) for start in starts[1:]), last]
+    own = [(phase.path, config.passes.span) for phase in config.train.phases if phase.path]
+    return [
+        (path, MinuteRange(start, end)) for path, start, end in zip(paths, starts, ends, strict=True)
+    ] + own
+
+
+def templates_of(config: Config) -> list[Template]:
+    return [Template(path) for paths, _ in paths_with_spans(config) for path in paths]
 
 
 def refuse_repeats(templates: Sequence[Template], span: MinuteRange, minutes: int) -> None:

@@ -113,13 +113,13 @@ class DataSettings(Section):
     partition_minutes: PositiveInt = 60
     """Data per partition. It divides `passes.minutes`."""
     ready_marker: str | None = "_SUCCESS"
-    """The file that marks a partition as ready. With null, it is ready once its time is over."""
+    """The file that marks a partition as ready. With null: once its time is over and its files rest."""
     on_missing: Literal["wait", "skip", "fail"] = "wait"
     """What to do about a partition that is overdue."""
     overdue_minutes: NonNegativeFloat = 60
     """A partition that is not ready so long after its end is overdue."""
-    late_hours: NonNegativeFloat = 0
-    """For so long after a partition's end, a file that lands in it is still trained, with the next pass."""
+    late_hours: NonNegativeFloat = 72
+    """For so long after a partition's end, a file that lands in it is still trained, by a later pass."""
     format: Literal["auto", "csv", "parquet", "jsonl", "slot", "feasign", "multislot", "libsvm", "libffm"] = (
         "auto"
     )

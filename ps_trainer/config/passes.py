@@ -82,7 +82,7 @@ class DumpSettings(Section):
 class RetentionSettings(Section):
     checkpoints: PositiveInt = 3
     """How many of the newest checkpoints are kept."""
-    days: NonNegativeInt = 0
+    days: NonNegativeInt = 7
     """Day-end checkpoints are kept for so many days as well."""
     dumps: PositiveInt = 3
     """How many of the newest dumps are kept."""

@@ -16,6 +16,7 @@ from passes.execution.bad_rows import refuse_bad_rows
 from passes.execution.dispatch import unfinished
 from passes.execution.rates import check_freeze, rates_of
 from passes.execution.totals import TaskTotals, no_replay_note
+from passes.inputs.identity import refuse_other_data
 from passes.inputs.partitions import Partitions
 from passes.inputs.plan import Plan, cut_holdout, plan_pass
 from passes.schedule import passes_from
@@ -51,6 +52,7 @@ def dry_run(config: Config) -> Iterator[Line]:
     output = Output(config.output, config.storage_options)
     donefile = Donefile(output)
     net, record = DenseNet(config), donefile.last
+    refuse_other_data(config, output, record)
     check_freeze(config, net.state)
     cut_holdout(config)
     yield from _plan(config, net)
@@ -125,7 +127,7 @@ def _resume_point(config: Config, net: DenseNet, output: Output, record: Record)
 
 def _passes_with_data(config: Config, minute: int | None) -> Iterator[Plan]:
     """Yields the passes from `minute` on that have rows, or else the latest one before it."""
-    partitions, no_waiting, awaited = Partitions(config), threading.Event(), list[str]()
+    partitions, no_waiting, awaited = Partitions(config, is_dry_run=True), threading.Event(), list[str]()
     no_waiting.set()
     since = minute and minute - _PASSES_SEARCHED * config.passes.minutes
     trained = [*takewhile(lambda each: each.end <= (minute or 0), passes_from(config.passes, since))]

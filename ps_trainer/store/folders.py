@@ -40,6 +40,8 @@ def find_retained(output: Output, newest_first: Iterable[Ref], text: str, kind: 
         if str(ref.pass_) == wanted:
             return ref
     names = list(dict.fromkeys(str(ref.pass_) for ref in retained))
-    choices = ", ".join(names[:_LISTED]) + (f" and {len(names) - _LISTED} older" * (len(names) > _LISTED))
+    day_ends = {str(ref.pass_) for ref in retained if ref.pass_.ends_day}
+    listed = [*names[:_LISTED], *[name for name in names[_LISTED:] if name in day_ends][:_LISTED]]
+    choices = ", ".join(listed) + f" and {len(names) - len(listed)} older" * (len(names) > len(listed))
     fix = f"choose one of {choices}" if names else "it has none"
     raise UserError(f"{output.url} retains no {kind} of {wanted}; {fix}")

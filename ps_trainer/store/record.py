@@ -45,6 +45,8 @@ class Skip(NamedTuple):
     reason: str
     lr_factor: float = 1.0
     """All learning rates are multiplied by this from there on."""
+    late_files: tuple[str, ...] = ()
+    """The files of earlier partitions that were trained in these minutes, and are left out with them."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -108,6 +110,7 @@ def format_line(record: Record, output_url: str) -> bytes:
 
     details = {"version": VERSION} | msgspec.to_builtins(record)
     del details["day"], details["base_key"]  # these have fields of their own
+    details["skips"] = [skip if skip.late_files else skip[:-1] for skip in record.skips]
     checkpoint = record.checkpoint
     fields = (
         record.day,

@@ -8,12 +8,13 @@ from dataclasses import replace
 
 import numpy as np
 
+from ps_trainer.clock import Pass
 from ps_trainer.config.passes import DumpSettings
 from ps_trainer.errors import UserError
 from ps_trainer.store import snapshot
 from ps_trainer.store.donefile import Donefile, Record, Ref
 from ps_trainer.store.folders import find_retained, named_pass
-from ps_trainer.store.history import History
+from ps_trainer.store.history import History, Summary
 from ps_trainer.store.lease import Lease
 from ps_trainer.store.output import Output
 from ps_trainer.store.record import Skip
@@ -36,7 +37,8 @@ def roll_back(output: Output, to: str, skip: Sequence[str] = ()) -> Record:
                 f"--skip {trained[0]}: the checkpoint of {target.pass_} has trained on that pass; "
                 "roll back to one before it"
             )
-        skips = {Skip(pass_.start, pass_.end, "left out by hand") for pass_ in left_out}
+        summaries = History(output).read(None) if left_out else []
+        skips = {_skip(pass_, summaries) for pass_ in left_out}
         record = replace(
             last,
             kind="rollback",
@@ -53,6 +55,13 @@ def roll_back(output: Output, to: str, skip: Sequence[str] = ()) -> Record:
         record = donefile.append(record, lease)
         History(output).rewind(target.pass_.end)
     return record
+
+
+def _skip(pass_: Pass, summaries: Sequence[Summary]) -> Skip:
+    """The late files that the pass took are left out with it, since they may be what spoilt it."""
+    own = (each for each in summaries if pass_.start <= each["start"] < pass_.end)
+    late_files = tuple(path for each in own for path in each.get("late_files", ()))
+    return Skip(pass_.start, pass_.end, "left out by hand", late_files=late_files)
 
 
 def publish(output: Output, chain: list[Manifest]) -> Ref:

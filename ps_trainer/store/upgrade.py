@@ -63,6 +63,7 @@ def summary(version: int, stored: Json) -> Json:
         return stored
     lacking = {
         "features": {},
+        "late_files": [],
         "seen_before": False,
         "write_seconds": 0.0,
         "label_std": None,

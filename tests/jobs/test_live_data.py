@@ -156,6 +156,11 @@ def test_check_shows_the_plan_trains_two_batches_and_writes_nothing(site):
     assert sorted((path, path.stat().st_mtime_ns) for path in (site.folder / "output").rglob("*")) == before
 
 
+def test_check_does_not_claim_to_wait(site):
+    site.write_pass(0, 100)
+    assert "_SUCCESS is overdue; the job would wait for it" in site.command("check", site.write_config())
+
+
 def test_train_from_python_returns_the_status_or_raises(site):
     site.write_days(1, 100)
     status = train(site.write_config(), {"cluster.workers": 1, "model.name": "lr"})

@@ -172,10 +172,18 @@ def test_after_any_history_exactly_the_retained_chains_are_there(remote, seed):
                 lineage.append(snapshot(remote, number, parent))
                 writer.append(kind="pass", day="20240101", checkpoint=lineage[-1], provisional=None)
             before = list_folders(remote)
-            writer.remove_unretained(checkpoints=2)
+            writer.remove_unretained(checkpoints=2, days=0)
             due = [ref for ref in lineage[-2:] + writer.donefile.last.refs if ref.path in before]
             chain = {manifest.folder for ref in lineage[-1:] for manifest in read_chain(remote, ref)}
             due += [ref for ref in lineage if ref.path in before and ref.path not in chain][-1:]
             needed = {manifest.folder for ref in due for manifest in read_chain(remote, ref)}
             assert set(writer.donefile.last.refs) <= set(due)
             assert set(list_folders(remote)) == needed
+
+
+def test_by_default_a_week_of_day_ends_is_kept(local):
+    with Writer(local) as writer:
+        for number in range(12, 9 * 24 + 1, 12):
+            writer.commit(number)
+            writer.remove_unretained()
+    assert [number // 24 for number in kept(local) if number % 24 == 0] == [3, 4, 5, 6, 7, 8, 9]

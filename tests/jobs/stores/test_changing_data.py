@@ -18,6 +18,7 @@ def land(site, index, name, rows=7):
     columns = draw(np.random.default_rng(rows), rows, first_row=10_000 * len(site.files))
     site.files[site.partition(index) / name] = columns
     (site.partition(index) / name).write_text(to_csv(columns))
+    os.utime(site.partition(index) / name, (1, 1))  # a fresh file is watched for some seconds
 
 
 def cut_short(path):
@@ -48,7 +49,7 @@ def test_a_file_that_changes_while_it_is_read_is_never_committed(site, monkeypat
     site.write_days(1, 10)
     path = site.partition(0) / "part-0.csv"
     content = path.read_text()
-    console = site.train(Meanwhile(faults.STEP, 12, lambda: change(path)), expect=2)
+    console = site.train(Meanwhile(faults.APPLY, 11, lambda: change(path)), expect=2)
     assert "part-0.csv: has changed since it was listed" in console
     assert site.records[-1].refs == []
     path.write_text(content)
@@ -70,7 +71,7 @@ def test_a_split_that_is_shorter_when_it_is_read_again_fails_the_pass(site):
 
 
 def test_a_late_file_is_trained_once_with_the_next_pass_across_stops(site):
-    site.settings |= {"data.late_hours": 12, "passes.save_predictions": True}
+    site.settings |= {"passes.save_predictions": True}
     site.write_days(1, 100)
     console = site.train(Meanwhile(WAIT, 3, lambda: land(site, 0, "late.csv")))
     assert "late.csv landed after pass 20240101/1; pass 20240101/3 trains it" in console
@@ -83,20 +84,23 @@ def test_a_late_file_is_trained_once_with_the_next_pass_across_stops(site):
     site.assert_each_row_trained_once()
 
 
-def test_a_late_file_is_left_out_with_the_pass_that_took_it(site):
-    site.settings |= {"data.late_hours": 24, "retention.checkpoints": 8}
+def test_a_skipped_pass_leaves_out_the_late_files_that_it_took_and_no_others(site):
+    site.settings |= {"retention.checkpoints": 8}
     site.write_days(1, 100)
     site.train(Meanwhile(WAIT, 3, lambda: land(site, 0, "late.csv")))
     site.command("rollback", "output", "--to", "20240101/2", "--skip", "20240101/3")
-    assert "late.csv landed after pass 20240101/1, and is left out with pass 20240101/3" in site.train()
+    land(site, 1, "innocent.csv", 9)
+    assert site.train().count("late.csv is left out with the pass that took it") == 1
+    assert site.passes("late_files") == [[], [], [], [str(site.partition(1) / "innocent.csv")]]
     del site.files[site.partition(0) / "late.csv"]
     site.forget(2)
     site.assert_each_row_trained_once()
 
 
 def test_a_skipped_partition_is_trained_late_once_it_is_marked(site):
-    site.settings |= {"data.late_hours": 24, "data.on_missing": "skip"}
+    site.settings |= {"data.on_missing": "skip"}
     site.write_pass(0, 5, ready=False)
+    os.utime(site.partition(0) / "part-0.csv", (1, 1))
     site.write_days(1, 100)
     site.train(Meanwhile(WAIT, 3, (site.partition(0) / "_SUCCESS").touch))
     assert site.passes("rows") == [0, 100, 105, 100]
@@ -104,7 +108,6 @@ def test_a_skipped_partition_is_trained_late_once_it_is_marked(site):
 
 
 def test_a_partition_that_is_compacted_is_not_trained_twice(site):
-    site.settings["data.late_hours"] = 24
     site.write_days(1, 100)
     old = site.partition(0) / "part-0.csv"
     console = site.train(Meanwhile(WAIT, 2, lambda: old.rename(old.with_name("compact.csv"))))
@@ -142,3 +145,75 @@ def test_held_out_rows_may_be_replaced_at_any_time(site, target):
     assert "holdout.path has changed" in site.train(Meanwhile(target, 3, lambda: replace(400)))
     assert [each["rows"] for each in site.passes("holdout")] == [300, 300, 400, 400]
     site.assert_each_row_trained_once()
+
+
+@pytest.mark.parametrize("checkpoint_every", [1, 4])
+def test_a_finished_job_trains_and_serves_a_late_file_when_it_is_run_again(site, checkpoint_every):
+    site.settings |= {"passes.checkpoint_every": checkpoint_every, "passes.save_predictions": True}
+    site.write_days(1, 100)
+    site.train()
+    before = site.records[-1].dump
+    land(site, 0, "late.csv")
+    assert "trained already" not in site.train()
+    site.assert_each_row_trained_once()
+    assert site.records[-1].dump != before and site.records[-1].dump.pass_ == before.pass_
+    records = site.records
+    assert "trained already" in site.train()
+    assert site.records == records
+
+
+def test_a_last_pass_whose_files_are_gone_is_not_trained_again(site):
+    site.write_days(1, 100)
+    site.train()
+    (site.partition(3) / "part-0.csv").unlink()
+    land(site, 0, "late.csv")
+    assert "late.csv landed after pass 20240101/1, and no pass of this run is left" in site.train()
+    site.write_days(2, 10)
+    site.train()
+    site.assert_each_row_trained_once()
+
+
+def test_a_file_that_lands_too_late_between_two_runs_gets_a_warning(site):
+    site.write_days(4, 10)
+    site.train()
+    land(site, 0, "late.csv")
+    assert "late.csv landed or changed after pass 20240101/1" in site.train()
+
+
+@pytest.mark.parametrize("place", ["other", "data"])
+def test_a_second_data_set_is_refused_even_if_its_files_have_the_same_names_and_sizes(site, place):
+    site.write_days(1, 50)
+    site.train()
+    records = site.records
+    for path in site.files:
+        reverse_rows(path)
+    (site.folder / "data").rename(site.folder / place)
+    site.settings["data.path"] = f"{place}/%Y%m%d/%H"
+    for command in ("check", "train"):
+        assert "was trained on other data" in site.command(command, site.write_config(), expect=2)
+    assert site.records == records
+
+
+def test_data_that_has_moved_goes_on_and_keeps_its_late_files(site):
+    site.write_days(1, 50)
+    site.train()
+    land(site, 1, "late.csv")
+    site.write_days(2, 50)
+    (site.folder / "data").rename(site.folder / "moved")
+    site.settings["data.path"] = "moved/%Y%m%d/%H"
+    site.train()
+    site.assert_each_row_trained_once()
+
+
+def test_a_phase_within_the_jobs_path_takes_no_rows_from_the_first_and_counts_none_again(site):
+    site.settings["train.phases"] = [{"name": "all"}, {"name": "inner", "path": "data/%Y%m%d/%H/inner"}]
+    site.write_days(1, 50)
+    for index in range(4):
+        (site.partition(index) / "inner").mkdir()
+        land(site, index, "inner/part.csv")
+        (site.partition(index) / "inner/_SUCCESS").touch()
+    site.train()
+    assert [(each["all"]["rows"], each["inner"]["rows"]) for each in site.passes("phases")] == [(57, 7)] * 4
+    site.assert_each_row_trained_once()
+    site.settings["train.phases"].reverse()
+    assert "train.phases[all].path: mixes rows" in site.train(expect=2)

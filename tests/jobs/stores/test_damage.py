@@ -110,7 +110,10 @@ def test_a_damaged_dump_is_published_again_by_the_next_train_as_its_errors_say(s
 @pytest.mark.parametrize("reader", ["export", "predict", "check", "warm start"])
 def test_a_reader_survives_the_removal_of_what_it_reads(sites, reader):
     site, other = sites(), sites()
-    site.settings |= {"retention": {"checkpoints": 1, "dumps": 1}, "passes.full_checkpoint_every": 1}
+    site.settings |= {
+        "retention": {"checkpoints": 1, "dumps": 1, "days": 0},
+        "passes.full_checkpoint_every": 1,
+    }
     site.write_days(1, 50)
     site.train()
     old, aside = site.folder / "old", site.folder / "new"

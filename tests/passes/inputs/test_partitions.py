@@ -1,17 +1,21 @@
 """Waiting for partitions. Time is a value that the tests move, so none of them sleeps."""
 
+import os
 import random
 import threading
 from datetime import datetime, timedelta
+from itertools import pairwise
 from pathlib import Path
 
 import fsspec
 import pytest
 
+from passes.inputs.late import REMOTE_LOOKS
 from passes.inputs.partitions import Partitions
+from passes.inputs.trained import TrainedPartition
 from passes.schedule import passes_from
 from ps_trainer import Config, UserError
-from ps_trainer.clock import to_minute
+from ps_trainer.clock import Pass, to_minute
 from ps_trainer.errors import OutageError
 
 
@@ -30,6 +34,7 @@ class Job(threading.Event):
         self.root, self.awaited, self.pauses, self.script = str(root), [], [], []
         self.set_clock("2024-01-01 00:00Z")
         self.partitions = Partitions(self.config, now=lambda: self.now)
+        self.trained = {}
         self.passes = passes_from(self.config.passes, None)
 
     def set_clock(self, moment):
@@ -46,7 +51,15 @@ class Job(threading.Event):
         self.script = list(script)
         pass_ = pass_ or next(self.passes)
         data = self.config.at(pass_).data
-        return self.partitions.wait(pass_, data, lambda what, since: self.awaited.append((what, since)), self)
+        arrival = self.partitions.wait(
+            pass_, data, lambda *what: self.awaited.append(what), self, self.trained
+        )
+        if arrival:
+            self.trained = self.partitions.finish()
+        return arrival
+
+    def later(self, seconds):
+        self.now += seconds
 
     def files(self, *script, pass_=None):
         arrival = self.arrival(*script, pass_=pass_)
@@ -58,6 +71,7 @@ def land(root, folder, *names, marker="_SUCCESS"):
     (root / folder).mkdir(parents=True, exist_ok=True)
     for name in names:
         (root / folder / name).write_text("y,a\n1,2\n")
+        os.utime(root / folder / name, (1, 1))
     if marker:
         (root / folder / marker).touch()
 
@@ -80,7 +94,7 @@ def test_a_stop_ends_the_wait(tmp_path):
 
 def test_an_empty_partition_is_not_a_missing_one(tmp_path):
     land(tmp_path, "20240101/00")
-    assert Job(tmp_path).arrival() == ([], [], {})
+    assert Job(tmp_path).arrival() == ([], [], {}, ())
 
 
 @pytest.mark.parametrize("seed", range(8))
@@ -169,7 +183,7 @@ def test_a_later_stage_reads_its_own_path_which_need_not_exist_before(tmp_path):
 def test_the_hour_that_daylight_saving_skips_is_empty(tmp_path):
     job = Job(tmp_path, "202403100200", passes={"timezone": "America/New_York"}, on_missing="fail")
     job.set_clock("2024-04-01 00:00Z")
-    assert job.arrival() == ([], [], {})
+    assert job.arrival() == ([], [], {}, ())
 
 
 def test_the_hour_that_daylight_saving_repeats_is_over_after_its_second_time(tmp_path):
@@ -184,13 +198,13 @@ def test_the_hour_that_daylight_saving_repeats_is_over_after_its_second_time(tmp
     assert files == ["20241103/01/first.csv", "20241103/01/second.csv"]
 
 
-def test_a_file_that_lands_in_a_trained_partition_gets_one_warning(tmp_path, caplog):
-    job = Job(tmp_path)
+def test_a_file_that_lands_too_late_gets_one_warning(tmp_path, caplog):
+    job = Job(tmp_path, late_hours=0)
     land(tmp_path, "20240101/00", "a.csv")
     job.files()
     job.files(lambda: land(tmp_path, "20240101/00", "late.csv"), lambda: land(tmp_path, "20240101/01"))
     assert len(caplog.messages) == 1
-    job.partitions.warn_of_late_files({})
+    job.partitions.find_waiting_files(job.trained)
     (warning,) = caplog.messages
     assert "20240101/00/late.csv landed" in warning
 
@@ -201,8 +215,9 @@ def test_a_pass_that_is_trained_again_takes_its_new_files_without_a_warning(tmp_
     land(tmp_path, "20240101/00", "a.csv")
     job.files(pass_=pass_)
     land(tmp_path, "20240101/00", "b.csv")
+    job.trained = {}
     assert len(job.files(pass_=pass_)) == 2
-    job.partitions.warn_of_late_files({})
+    job.partitions.find_waiting_files(job.trained)
     assert not caplog.messages
 
 
@@ -214,7 +229,7 @@ def test_partitions_are_found_at_a_url(tmp_path):
         assert opened.read() == b"y,a\n1,2\n"
 
 
-def test_what_another_process_writes_to_s3_is_seen(s3, caplog):
+def test_what_another_process_writes_to_s3_is_seen(s3):
     writer = fsspec.filesystem("s3", **s3.options, skip_instance_cache=True)
 
     def put(name):
@@ -223,8 +238,7 @@ def test_what_another_process_writes_to_s3_is_seen(s3, caplog):
     put("00/a.csv")()
     job = Job(f"{s3.url}/logs", storage_options=s3.options)
     assert job.files(put("00/b.csv"), put("00/_SUCCESS")) == ["20240101/00/a.csv", "20240101/00/b.csv"]
-    assert job.files(put("00/late.csv"), put("01/_SUCCESS")) == []
-    assert "00/late.csv landed" in caplog.text
+    assert job.files(put("00/late.csv"), put("01/_SUCCESS"), lambda: None) == ["20240101/00/late.csv"]
     with pytest.raises(UserError, match="lgos/ does not exist"):
         Job(f"{s3.url}/lgos", storage_options=s3.options).arrival()
     writer.rm(f"{s3.url}/logs", recursive=True)
@@ -277,3 +291,52 @@ def test_resuming_in_the_middle_of_a_partition_is_refused(tmp_path):
     pass_ = next(passes_from(job.config.passes, to_minute(datetime(2024, 1, 1, 5, 30))))
     with pytest.raises(UserError, match="goes on from 2024-01-01 05:30"):
         job.arrival(pass_=pass_)
+
+
+def append_row(job, path):
+    with path.open("a") as file:
+        file.write("1,2\n")
+    os.utime(path, (job.now, job.now))
+
+
+@pytest.mark.parametrize("clock", ["2024-01-01 01:00Z", "2024-06-01 00:00Z"])
+def test_without_a_marker_a_partition_that_grows_is_neither_ready_nor_skipped(tmp_path, clock):
+    job = Job(tmp_path, ready_marker=None, on_missing="skip")
+    job.set_clock(clock)
+    land(tmp_path, "20240101/00", "a.csv", marker=None)
+    append_row(job, path := tmp_path / "20240101/00/a.csv")
+    steps = [lambda: (job.later(4), append_row(job, path)), lambda: job.later(20)] * 3
+    (file,) = job.arrival(*steps, lambda: job.later(10)).files
+    assert (job.script, file.size) == ([], path.stat().st_size)
+
+
+def test_a_late_file_that_grows_is_left_to_a_later_pass(tmp_path):
+    job = Job(tmp_path)
+    for hour in range(3):
+        land(tmp_path, f"20240101/0{hour}")
+    job.files()
+    land(tmp_path, "20240101/00", "growing.csv", "whole.csv")
+    append_row(job, path := tmp_path / "20240101/00/growing.csv")
+    assert job.files(lambda: append_row(job, path)) == ["20240101/00/whole.csv"]
+    job.later(60)
+    assert job.files() == ["20240101/00/growing.csv"]
+
+
+def test_a_run_without_an_end_skips_a_hole_but_not_what_is_still_to_come(tmp_path):
+    job = Job(tmp_path, "20240101+", on_missing="skip")
+    job.set_clock("2024-02-01 00:00Z")
+    pass_ = next(job.passes)
+    assert job.arrival(*[lambda: None] * 9, pass_=pass_) is None
+    land(tmp_path, "20240120/07")
+    assert job.arrival(*[lambda: None] * 9, pass_=pass_).missing == [f"{tmp_path}/20240101/00"]
+
+
+def test_with_one_minute_passes_few_partitions_are_listed_and_each_a_last_time():
+    def is_due(age):
+        partition = TrainedPartition(-age - 1, -age, Pass(-age - 1, -age, 1), {})
+        return partition.is_due(Pass(0, 1, 1), 72, REMOTE_LOOKS)
+
+    ages = [age for age in range(72 * 60) if is_due(age)]
+    assert len(ages) < 30
+    assert (ages[0], ages[-1]) == (0, 72 * 60 - 1)
+    assert all(later - age <= max(age / 2, 1) for age, later in pairwise(ages))

@@ -1,0 +1,75 @@
+"""What a job remembers of the partitions that it has trained, and when it lists them again. All is pure."""
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from ps_trainer.clock import Pass
+from ps_trainer.data.files import DataFile
+
+WATCHED_PARTITIONS = 24  # that are too old to give late files, and still get a warning for one
+FINGERPRINTS = 8  # that are kept however old their partitions are
+
+
+class TrainedPartition(Struct, frozen=True, rename={"pass_": "pass"}, omit_defaults=True):
+    """Checkpoints store it under these field names."""
+
+    start: int
+    end: int
+    pass_: Pass
+    sizes: dict[str, int]  # of the files that were trained, by their paths within the partition
+    closed: bool = False  # whether it has been searched for late files for the last time
+    fingerprint: tuple[str, str] | None = None  # one of those paths, and a checksum of the file's start
+
+    def with_files(self, path: str, files: list[DataFile]) -> "TrainedPartition":
+        return replace(self, sizes=self.sizes | _sizes(path, files)) if files else self
+
+    def unknown(self, path: str, files: list[DataFile]) -> list[DataFile]:
+        """Those of the files that are new, or have another size by now."""
+        return [file for file in files if self.sizes.get(name_within(path, file)) != file.size]
+
+    def was_rewritten(self, path: str, files: list[DataFile]) -> bool:
+        """If a trained file is gone or has changed, a new one may hold its rows again."""
+        return not self.sizes.items() <= _sizes(path, files).items()
+
+    def is_recent(self, minute: int, late_hours: float) -> bool:
+        return minute - self.end < 60 * late_hours
+
+    def takes_late_files(self, minute: int, late_hours: float) -> bool:
+        """Whether a pass that starts at this minute still trains the partition's late files.
+
+        Only a trained pass closes a partition, so passes that are left out cost it no late file.
+        """
+        return late_hours > 0 and (not self.closed or self.is_recent(minute, late_hours))
+
+    def is_due(self, pass_: Pass, late_hours: float, always: int) -> bool:
+        """Whether this pass lists the partition again.
+
+        The first `2 * always` passes after it do, then every second one for as long again, then every fourth,
+        and so on. So a window that is twice as long costs a pass only `always` more passes' listings.
+        """
+        age = (pass_.start - self.end) // pass_.minutes
+        stride = 1 << max((age // always).bit_length() - 1, 0)
+        return age % stride == 0 or not self.is_recent(pass_.end, late_hours)
+
+
+TrainedPartitions = dict[str, TrainedPartition]  # by path, without any login, oldest first
+
+
+def remembered(trained: TrainedPartitions, minute: int, late_hours: float) -> TrainedPartitions:
+    """What a job keeps after the pass that ends at this minute."""
+    old = [path for path, each in trained.items() if not each.is_recent(minute, late_hours)]
+    forgotten = set(old[:-WATCHED_PARTITIONS]).difference(newest_fingerprinted(trained))
+    closed = {path: replace(trained[path], closed=True) for path in old}
+    return {path: each for path, each in (trained | closed).items() if path not in forgotten}
+
+
+def newest_fingerprinted(trained: TrainedPartitions) -> list[str]:
+    return [path for path, each in trained.items() if each.fingerprint][-FINGERPRINTS:]
+
+
+def name_within(path: str, file: DataFile) -> str:
+    return file.path.removeprefix(path.rstrip("/")).lstrip("/")
+
+
+def _sizes(path: str, files: list[DataFile]) -> dict[str, int]:
+    return {name_within(path, file): file.size for file in files}
