@@ -21,8 +21,8 @@ from ps_trainer.storage import redact
 TABULAR = ("csv", "jsonl", "parquet", "orc", "arrow")  # the formats whose columns may hold anything
 _TOKEN = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}|(?!\d+$)[0-9a-f]{16,}", re.IGNORECASE)
 _CODE = re.compile(r"[\w-]+")
-_FORMATTED = re.compile(r"[-+]?[$€£¥]? ?\d{1,3}([,. ']\d{3})*([.,]\d+)? ?[%€]?")
-_GROUPED = re.compile(r"[-+]?[1-9]\d{0,2}([\s'\u2019]\d{3})+([.,]\d+)?")
+_FORMATTED = re.compile(r"[-+]?[$€£¥]? ?\d+([,. ']\d{3})*([.,]\d+)? ?[%€]?")
+_GROUPED = re.compile(r"[-+]?[1-9]\d{0,2}([\s,'\u2019]\d{3})+([.,]\d+)?")
 
 
 @dataclass
@@ -202,15 +202,19 @@ def _why_unused(column: Column) -> str | None:
     is_text = not column.is_numeric or column.keys.get("separator") in (",", " ")
     if is_text and is_named(name, names.AMOUNT) and mostly(map(bool, map(_FORMATTED.fullmatch, texts))):
         return "its numbers have units or thousands separators; save them plainly"
-    if is_text and not is_named(name, names.ENTITY) and _has_gaps_between_thousands(texts):
+    if (
+        is_text
+        and ("separator" in column.keys or not is_named(name, names.ENTITY))
+        and _are_in_thousands(texts)
+    ):
         return "its numbers have thousands separators; save them plainly"
     return None
 
 
-def _has_gaps_between_thousands(texts: list[str]) -> bool:
-    """Whether they are numbers such as `1 500`, and not lists of ids, which need not have three digits."""
-    others = [text for text in texts if as_number(text.replace(",", ".")) is None]
-    is_uneven = any(not re.fullmatch(r"\d{3}( \d{3})+", text) for text in others)
+def _are_in_thousands(texts: list[str]) -> bool:
+    """Whether they are numbers like `1 500`, and not lists of ids, which need not have three digits."""
+    others = [text for text in texts if as_number(text) is None]
+    is_uneven = any(not re.fullmatch(r"\d{3}([ ,]\d{3})+", text) for text in others)
     return is_uneven and all(map(_GROUPED.fullmatch, others))
 
 

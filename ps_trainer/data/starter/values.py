@@ -22,7 +22,7 @@ _PADDING = re.compile(r"(0|-1)(\.0+)?|[<\[_]*pad(ding)?[>\]_]*", re.IGNORECASE)
 _SEPARATORS = ("::", "|", "^", "\x02", ";", ",", " ")
 _WEIGHT = re.compile(r"([:=]) ?(-?\d*\.?\d+(?:[eE][-+]?\d+)?)$")
 _EXPONENT = re.compile(r"-?(\d)(?:\.(\d+?)0*[eE]\+?|[eE]\+)0*(\d{1,2})")
-_DATE = re.compile(r"\d{4}-\d\d-\d\d|\d\d?[./]\d\d?[./]\d{4}")
+_DATE = re.compile(r"\d{4}[-/]\d\d[-/]\d\d|\d\d?[./]\d\d?[./]\d{4}|\d\d?[ -][A-Z][a-z]{2}[ -]\d{4}")
 
 
 @dataclass

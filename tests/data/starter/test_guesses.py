@@ -193,7 +193,7 @@ def test_a_row_of_units_does_not_turn_numbers_into_ids(tmp_path):
     assert [each.name for each in load(tmp_path / "job.yaml").data.dense] == ["depth", "age"]
 
 
-@pytest.mark.parametrize("gap", [" ", "\u00a0", "\u202f", "'"])
+@pytest.mark.parametrize("gap", [" ", "\u00a0", "\u202f", "'", ","])
 def test_numbers_with_gaps_between_thousands_do_not_become_ids(start, tmp_path, gap):
     frame = log(
         mileage=lambda *_: f"{draws.randrange(30_000):,}".replace(",", gap),
