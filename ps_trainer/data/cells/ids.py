@@ -137,7 +137,7 @@ def _read_float_or_weighted_id(
 def parse_id(text: np.ndarray, start: int, stop: int, may_be_text: bool, rule: int) -> tuple[int, Fault]:
     """A plain decimal is its own id. Any other text, which must be trimmed, gets its XXH64 with seed 0."""
     value, is_digits = read_digits(text, start, stop)
-    if is_digits and (byte(text, start) != ZERO or stop - start == 1 or (may_be_text and rule >= BY_VALUE)):
+    if is_digits and (byte(text, start) != ZERO or stop - start == 1):
         return value, Fault.NONE
     return _parse_any_id(text, start, stop, may_be_text, rule)
 

@@ -129,7 +129,7 @@ def _convert(
         at, stop = first, int64(row.cells_stop)
         base, count = good * width, offsets[good * fields]
         while at < stop and row.fault == Fault.NONE:
-            at, count = _read_simple_cells(given, at, stop, base, count, output)
+            at, count = _read_simple_cells(inputs[:3], at, stop, base, count, output)
             if at < stop:
                 count = _read_cell(given, given.cells[at], row, base, count, output)
                 at += 1
@@ -147,11 +147,11 @@ def _convert(
 
 @called
 def _read_simple_cells(
-    given: _CellSource, first: int, stop: int, base: int, count: int, output: _RowBuffers
+    source: tuple, first: int, stop: int, base: int, count: int, output: _RowBuffers
 ) -> tuple[int, int]:
     """Reads cells for as long as each is exactly one good value. Reading spends nearly all its time here."""
     out_of_line()
-    text, cells, columns = given.text, given.cells, given.columns
+    text, cells, columns = source  # only these, since each array adds to the cost of the call
     for at in range(first, stop):
         cell = cells[np.uintp(at)]
         column, start, end, kind = columns[cell.column], int64(cell.start), int64(cell.stop), cell.kind
