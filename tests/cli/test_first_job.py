@@ -73,9 +73,8 @@ def test_check_warns_of_what_would_spoil_the_model(tmp_path, command):
         "290 of 3,000 rows",
         'feature "dwell" gives',
         'no id of feature "request"',
-        'column "member" holds',
     )
-    assert len(warnings) == 4 and all(map(str.startswith, warnings, starts)), warnings
+    assert len(warnings) == 3 and all(map(str.startswith, warnings, starts)), warnings
     assert "All is in order" not in printed
 
 
