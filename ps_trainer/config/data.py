@@ -34,7 +34,7 @@ class Feature(Section):
     separator: str | None = Field(None, min_length=1)
     """What stands between several values in one cell."""
     brackets: bool = False
-    """A cell such as `[3, 7]`, `[3 7]` or `['a', 'b']` is a list of values."""
+    """A cell such as `(3, 7)` or `{a, b}` is a list of values. Ids in square brackets need no mention."""
 
     @field_validator("separator")
     @classmethod
@@ -55,7 +55,7 @@ class DenseFeature(Feature):
 
 class SparseFeature(Feature):
     type: Literal["text", "number", "boolean", "time"] | None = None
-    """What the values are. A `number`, `boolean` or `time` has one id however it is spelt."""
+    """What the values are. By default each cell shows it. `text` keeps `1.10` apart from `1.1`."""
     weight_separator: str | None = Field(None, pattern=r"^[!-~]$")
     """The character between an id and its weight, as the colon in `sports:0.5`."""
     missing: str | None = Field(None, min_length=1)
@@ -113,13 +113,13 @@ class DataSettings(Section):
     partition_minutes: PositiveInt = 60
     """Data per partition. It divides `passes.minutes`."""
     ready_marker: str | None = "_SUCCESS"
-    """The file that marks a partition as ready. With null, it is ready once its time is over."""
+    """The file that marks a partition as ready. With null: once its time is over and its files rest."""
     on_missing: Literal["wait", "skip", "fail"] = "wait"
     """What to do about a partition that is overdue."""
     overdue_minutes: NonNegativeFloat = 60
     """A partition that is not ready so long after its end is overdue."""
-    late_hours: NonNegativeFloat = 0
-    """For so long after a partition's end, a file that lands in it is still trained, with the next pass."""
+    late_hours: NonNegativeFloat = 72
+    """For so long after a partition's end, a file that lands in it is still trained, by a later pass."""
     format: Literal["auto", "csv", "parquet", "jsonl", "slot", "feasign", "multislot", "libsvm", "libffm"] = (
         "auto"
     )
@@ -165,7 +165,8 @@ class DataSettings(Section):
         """`loss` is that of the labels that have none of their own."""
         labels = [vars(each) | {"losses": [term.name for term in each.loss or loss]} for each in self.label]
         implied = {"name": "label", "implied": True, "losses": [term.name for term in loss]}
-        derived = {"labels": labels or [implied], "missing_by_value": True, "keeps_gaps": True}
+        rules = dict.fromkeys(("missing_by_value", "keeps_gaps", "ids_by_value"), True)
+        derived = {"labels": labels or [implied]} | rules
         return msgspec.convert(vars(self) | derived, Dataset, from_attributes=True)
 
     @field_validator("columns", "keep", "slices")

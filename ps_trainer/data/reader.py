@@ -15,6 +15,7 @@ from ps_trainer.data.cells.block import CELL, ROW, Block, Fault
 from ps_trainer.data.cells.intrinsics import padded
 from ps_trainer.data.features.columns import Columns
 from ps_trainer.data.features.labels import LabelReader
+from ps_trainer.data.features.misspelt import respelt
 from ps_trainer.data.features.transforms import Features
 from ps_trainer.data.files import any_local_file
 from ps_trainer.data.formats.lines import Parser
@@ -55,7 +56,8 @@ class Reader:
         self._keeps_groups, self._regroup = keeps_groups, regroup_runs if keeps_groups else batching.regroup
         self._classes = ~np.array(data.regressions, bool)
         self._columns = Columns(data, labelled=not labels_optional)
-        self._features, self._labels = Features(self._columns), LabelReader(self._columns)
+        self._features = Features(self._columns, refuses_versions=training)
+        self._labels = LabelReader(self._columns)
         self._no_rows = self._features.read(_empty_block())
         self._has_looked_for_empty_columns = False
         self._paused: batching.OpenSplit | None = None
@@ -126,6 +128,7 @@ class Reader:
         from ps_trainer.data.formats import arrow
 
         if isinstance(table, list | tuple) and all(isinstance(row, Mapping) for row in table):
+            table = respelt(table, self._columns, " of the input")
             names = set().union(*table) or self._columns.names
             table = {name: [row.get(name) for row in table] for name in sorted(names, key=str)}
         left_out = batching.LeftOut()

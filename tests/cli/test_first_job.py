@@ -34,12 +34,15 @@ def clicks(rows=400):
 
 
 def test_a_csv_from_pandas_is_served_as_it_was_trained(tmp_path, command):
-    (frame := clicks()).to_csv(tmp_path / "log.csv", index=False, na_rep="NaN")
-    (tmp_path / "job.yaml").write_text(command("init", "log.csv"))
+    (frame := clicks()).to_csv(tmp_path / "clicks.csv", index=False, na_rep="NaN")
+    (tmp_path / "job.yaml").write_text(command("init", "clicks.csv"))
     assert "All is in order" in command("check", "job.yaml")
     command("train", "job.yaml", "train.batch_size=16", "train.strategy=sync")
-    command("predict", "runs/first", "log.csv", "--out", "scores.parquet")
-    scores, predictor = pd.read_parquet(tmp_path / "scores.parquet").score, Predictor(tmp_path / "runs/first")
+    command("predict", "runs/clicks", "clicks.csv", "--out", "scores.parquet")
+    scores, predictor = (
+        pd.read_parquet(tmp_path / "scores.parquet").score,
+        Predictor(tmp_path / "runs/clicks"),
+    )
     for request in frame, frame.to_dict("records"), frame.map(str):
         np.testing.assert_allclose(predictor.predict(request), scores, atol=1e-6)
     assert scores[frame.member].mean() > 0.6 and scores[~frame.member].mean() < 0.25
@@ -70,9 +73,8 @@ def test_check_warns_of_what_would_spoil_the_model(tmp_path, command):
         "290 of 3,000 rows",
         'feature "dwell" gives',
         'no id of feature "request"',
-        'column "member" holds',
     )
-    assert len(warnings) == 4 and all(map(str.startswith, warnings, starts)), warnings
+    assert len(warnings) == 3 and all(map(str.startswith, warnings, starts)), warnings
     assert "All is in order" not in printed
 
 

@@ -41,6 +41,7 @@ class Fault(IntEnum):
     OPEN_QUOTE = f"opens a quote that does not end its cell within {MAX_QUOTED_BYTES >> 10} KiB: {{text}}"
     BACKSLASH = "has a quote after a backslash, as Spark writes it; set data.escape to backslash: {text}"
     OTHER_HEADER = "is a second header with the columns in another order; keep such files apart"
+    TOTALS = "is a row of totals; remove it: {text}"
     SLOT_SIZE = 'has {text} where the count of slot "{slot}" should be'
     SLOT_CUT = 'ends before slot "{slot}" does'
     LEFT_OVER = "goes on with {text} after the last slot of data.columns"
@@ -54,6 +55,7 @@ class Fault(IntEnum):
     NOT_AN_ID = "holds {text}, which is not a plain decimal id"
     ID_RANGE = "holds {text}, which does not fit 64 bits"
     LOST_DIGITS = "holds {text}, a float that has lost digits; store ids as integers or text"
+    FLOAT_AS_TEXT = "holds the float {text}, but has `type: text`, where 1.10 is not 1.1; give it as text"
     NOT_UTF8 = "holds {text}, which is not UTF-8; if the file has another encoding, set data.encoding"
     ID_WEIGHT = "holds {text}, which is not an id with a finite weight after it"
     NUMBER_COUNT = "does not hold exactly {size}, as its `size` says"
@@ -61,7 +63,10 @@ class Fault(IntEnum):
     LABEL = "holds {text}, which is not a label (0 or 1, -1 or 1, false or true)"
     GRADE = "holds {text}, which is not a grade (0 or more)"
     NEGATIVE_WEIGHT = "holds {text}, but a weight cannot be negative"
-    THOUSANDS = "holds {text}, but the file has decimal commas; save it without thousands separators"
+    THOUSANDS = (
+        "holds {text}, but with decimal commas or semicolons a point may stand between thousands; "
+        "save it without thousands separators, or with commas between the cells"
+    )
     OPEN_LIST = "holds {text}, a list with a quote that does not close"
     CUT_LIST = "holds a list that was shortened with ... when it was printed; save it whole, or as Parquet"
     NOT_A_TIME = "holds {text}, which is not a time such as 2024-01-31 10:00:00+01:00"

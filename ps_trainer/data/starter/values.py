@@ -11,7 +11,7 @@ import numpy as np
 
 from ps_trainer.data.cells.block import CELL, ROW, Block
 from ps_trainer.data.cells.intrinsics import PADDING, padded
-from ps_trainer.data.features.lists import split_lists
+from ps_trainer.data.features.lists import ALL_LISTS, split_lists
 from ps_trainer.data.starter.sample import Cells, cells_by_row
 
 NANS = {"nan", "NaN", "NAN", "-nan"}
@@ -22,7 +22,7 @@ _PADDING = re.compile(r"(0|-1)(\.0+)?|[<\[_]*pad(ding)?[>\]_]*", re.IGNORECASE)
 _SEPARATORS = ("::", "|", "^", "\x02", ";", ",", " ")
 _WEIGHT = re.compile(r"([:=]) ?(-?\d*\.?\d+(?:[eE][-+]?\d+)?)$")
 _EXPONENT = re.compile(r"-?(\d)(?:\.(\d+?)0*[eE]\+?|[eE]\+)0*(\d{1,2})")
-_DATE = re.compile(r"\d{4}-\d\d-\d\d|\d\d?[./]\d\d?[./]\d{4}")
+_DATE = re.compile(r"\d{4}[-/]\d\d[-/]\d\d|\d\d?[./]\d\d?[./]\d{4}|\d\d?[ -][A-Z][a-z]{2}[ -]\d{4}")
 
 
 @dataclass
@@ -103,7 +103,7 @@ def read_column(name: str, cells: Cells, may_hold_lists: bool) -> Column:
     if may_hold_lists and not holds_times(values):
         if 2 * sum(value[:1] + value[-1:] in ("[]", "()", "{}") for value in values) > len(values):
             keys["brackets"], cells = True, _split_brackets(cells)
-        elif all(len(cell) <= 1 for cell in cells) and (separator := _separator(values)):
+        elif all(len(cell) <= 1 for cell in cells) and (separator := separator_of(values)):
             keys["separator"] = separator
             cells = [[item.strip() for value in cell for item in value.split(separator)] for cell in cells]
         if mark := _weight_separator(cells):
@@ -119,11 +119,12 @@ def _split_brackets(cells: Cells) -> Cells:
     ends = PADDING + np.cumsum([0, *map(len, texts)])
     whole, rows = np.zeros(len(texts), CELL), np.zeros(len(texts), ROW)
     whole["start"], whole["stop"], rows["cells_stop"] = ends[:-1], ends[1:], np.arange(len(texts)) + 1
-    items = split_lists(Block(padded(b"".join(texts)), whole, rows, lambda: 1), np.ones(1, bool))
+    block = Block(padded(b"".join(texts)), whole, rows, lambda: 1)
+    items = split_lists(block, np.full(1, ALL_LISTS, np.uint8))
     return [row.get(0, []) for row, _ in cells_by_row(items)]
 
 
-def _separator(values: list[str]) -> str | None:
+def separator_of(values: list[str]) -> str | None:
     """A comma or a space may be part of a name, so it counts only between codes or words that recur."""
     for separator in _SEPARATORS:
         joined = [value for value in values if separator in value]
