@@ -16,7 +16,7 @@ from ps_trainer.metrics.scorecard import Scorecard
 from ps_trainer.models.contract import Schema
 from ps_trainer.models.objectives.in_batch import item_feature
 from ps_trainer.serving.dumps import DumpFollower
-from ps_trainer.serving.files import SkippedRows, read_rows
+from ps_trainer.serving.files import SkippedRows, read_rows, warning_of_unknown
 from ps_trainer.serving.model import ServedModel
 from ps_trainer.serving.results import PART_ROWS
 from ps_trainer.store.output import Output
@@ -39,7 +39,7 @@ def evaluate(
     follower = DumpFollower(Output(output, storage_options), at)
     model, skipped = follower.model, SkippedRows()
     scorecard = Scorecard(model.spec.data)
-    for batch in _labelled_rows(model, rows, skipped):
+    for batch in warning_of_unknown(model, _labelled_rows(model, rows, skipped)):
         add_scores(scorecard, model, batch)
     dump = {"day": follower.pass_.day, "pass": follower.pass_.number}
     return scorecard.summary(model.spec.threshold) | {"bad_rows": skipped.count, "dump": dump}

@@ -1,5 +1,6 @@
 """Scores data files, in the order of their rows."""
 
+import logging
 import os
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -15,12 +16,15 @@ from ps_trainer.data.reader import Reader
 from ps_trainer.data.rows import Rows, SplitBatch
 from ps_trainer.data.splits import cut_final
 from ps_trainer.errors import UserError
+from ps_trainer.metrics.features import FIRST_BUCKET, UNKNOWN
 from ps_trainer.serving.model import ServedModel
 from ps_trainer.serving.results import PART_ROWS, ResultFile
 from ps_trainer.spec import Dataset, DataSpec
 from ps_trainer.storage import redact
 
 Paths = Sequence[str | os.PathLike[str]]
+_TELLING_IDS = 10  # fewer may all be new by chance
+log = logging.getLogger("ps_trainer")
 
 
 class BadRowError(UserError):
@@ -74,6 +78,23 @@ def read_rows(
                 yield batch.rows
 
 
+def warning_of_unknown(model: ServedModel, batches: Iterator[Rows]) -> Iterator[Rows]:
+    """Passes the batches on, and names the features of which the model knows no value in the first.
+
+    That is how a column looks that a spreadsheet has rewritten, such as dates in a local form.
+    """
+    if (first := next(batches, None)) is None:
+        return
+    for feature, counts in zip(model.spec.data.sparse, model.count_features(first), strict=False):
+        if counts[UNKNOWN] == counts[FIRST_BUCKET:].sum() >= _TELLING_IDS:
+            log.warning(
+                f'feature "{feature.name}": the model knows none of its values in the first {len(first):,} '
+                "rows. Unless they are all new, write them as they were in training"
+            )
+    yield first
+    yield from batches
+
+
 def predict_files(model: ServedModel, paths: Paths, result: ResultFile, skipped: SkippedRows | None) -> int:
     """Writes the scores and the columns of `data.keep`, and returns the number of rows."""
     labels = model.spec.data.label_names
@@ -85,7 +106,7 @@ def predict_files(model: ServedModel, paths: Paths, result: ResultFile, skipped:
             columns |= {f"kept_{name}" if name in names else name: keep[name] for name in keep.column_names}
         return pa.table(columns)
 
-    batches = read_rows(model.spec.data, paths, keep=True, skipped=skipped)
+    batches = warning_of_unknown(model, read_rows(model.spec.data, paths, keep=True, skipped=skipped))
     no_keep = pa.table({name: pa.array([], pa.string()) for name in model.spec.data.keep})
     empty = to_arrow(np.empty((0, len(labels)), model.score_type), no_keep)
     return result.write((to_arrow(model.score(rows), rows.keep) for rows in batches), empty)

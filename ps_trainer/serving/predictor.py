@@ -8,7 +8,7 @@ import numpy as np
 
 from ps_trainer.errors import UserError
 from ps_trainer.serving.dumps import DumpFollower, memory_at
-from ps_trainer.serving.files import as_paths, read_rows
+from ps_trainer.serving.files import as_paths, read_rows, warning_of_unknown
 from ps_trainer.store.output import Output
 
 
@@ -59,5 +59,6 @@ class Predictor:
             raise UserError("context: files must hold all their columns; or read them into a table first")
         else:
             nothing = np.empty((0, len(model.spec.data.label_names)), model.score_type)
-            scores = np.concatenate([nothing, *map(model.score, read_rows(model.spec.data, paths))])
+            batches = warning_of_unknown(model, read_rows(model.spec.data, paths))
+            scores = np.concatenate([nothing, *map(model.score, batches)])
         return scores[:, 0] if scores.shape[1] == 1 else scores

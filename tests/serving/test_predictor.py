@@ -68,6 +68,17 @@ def test_dicts_arrow_pandas_and_files_score_alike(job, tmp_path):
     assert predictor.predict({name: [] for name in REQUEST}).shape == (0,)
 
 
+def test_a_file_whose_column_was_rewritten_in_another_form_is_not_scored_silently(job, tmp_path, caplog):
+    predictor, frame = Predictor(tmp_path), pd.DataFrame(REQUEST)
+    frame.to_csv(tmp_path / "clean.csv", index=False)
+    frame.assign(user="31/01/2024").to_csv(tmp_path / "saved.csv", index=False)
+    predictor.predict(tmp_path / "clean.csv")
+    assert caplog.messages == []
+    predictor.predict(tmp_path / "saved.csv")
+    [message] = caplog.messages
+    assert message.startswith(f'feature "user": the model knows none of its values in the first {IDS} rows')
+
+
 def test_several_labels_give_a_column_each(tmp_path):
     job = Publisher(tmp_path, job_config({"label": ["click", "buy"]}, {"model": {"name": "shared_bottom"}}))
     job.run_pass()
