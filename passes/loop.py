@@ -220,7 +220,8 @@ class PassLoop:
     def _commit(self, outcome: Outcome, trained: PassProgress) -> None:
         pass_, state, committer, pending = outcome.pass_, self._state, self._committer, None
         due = saves.after_pass(outcome.due, pass_, committer.last, state.guard.may_publish)
-        outcome.published = due.dump or resume.has_own_dump(committer.donefile.newest_first(), pass_)
+        was_published = resume.has_own_dump(committer.donefile.newest_first(), pass_)
+        outcome.published = due.dump or (was_published and state.guard.may_publish)
         if any(due):
             self._monitor.working(pass_, "saving")
             with outcome.timing("save"):

@@ -9,13 +9,14 @@ from typing import NamedTuple
 
 import msgspec
 
-from passes.inputs.lookups import first_bytes, list_if_there
+from passes.inputs.lookups import first_bytes, kind_of, list_if_there
 from passes.inputs.template import Template, templates_of
 from passes.inputs.trained import TrainedPartition, TrainedPartitions, name_within, newest_fingerprinted
 from ps_trainer.config import Config
 from ps_trainer.config.data import DataSettings
 from ps_trainer.config.days import parse_days
 from ps_trainer.data.files import DataFile
+from ps_trainer.data.partition.folder import LAYOUT
 from ps_trainer.errors import DamageError, UserError
 from ps_trainer.storage import redact
 from ps_trainer.store.output import Output
@@ -30,6 +31,7 @@ class Evidence(NamedTuple):
 
     same_paths: bool  # the config still names the places that were trained
     other_files: bool  # the config's places for those partitions hold other files
+    cut_anew: bool  # `partition`, which never changes a file, has written other ones under the same names
     nothing_to_train: bool  # `passes.days` ends at the checkpoint or before it
     days_before: bool  # it ends before the days that were trained
     days_after: bool  # it starts after them
@@ -37,7 +39,7 @@ class Evidence(NamedTuple):
     @property
     def is_other_data(self) -> bool:
         if self.same_paths:  # a job that goes on may have had its history compacted or rewritten
-            return self.days_before or (self.other_files and self.nothing_to_train)
+            return self.days_before or self.cut_anew or (self.other_files and self.nothing_to_train)
         return self.other_files or self.nothing_to_train or self.days_after
 
 
@@ -56,7 +58,7 @@ def _compare(config: Config, output: Output, checkpoint: Manifest) -> None:
     trained = msgspec.convert(checkpoint.state["partitions"], TrainedPartitions)
     if not (newest := newest_fingerprinted(trained)):
         return
-    templates, same_paths, other_files = templates_of(config), False, False
+    templates, same_paths, other_files, same_names = templates_of(config), False, False, False
     for shown in reversed(newest):
         partition = trained[shown]
         same = [path for each in templates if redact(path := each.name(partition.start)) == shown]
@@ -67,10 +69,12 @@ def _compare(config: Config, output: Output, checkpoint: Manifest) -> None:
             if any(_is_fingerprinted(path, file, partition, config.data) for file in files):
                 return
             other_files |= bool(files)
+            same_names |= any(name_within(path, file) in partition.sizes for file in files)
+    cut_anew = same_names and any(kind_of(f"{each.root}/{LAYOUT}", config.data) for each in templates)
     (first, last), until = config.passes.span, checkpoint.pass_.end
     began = parse_days(checkpoint.settings["passes"]["days"]).start
     ends_by = [last is not None and last <= minute for minute in (until, began)]
-    if Evidence(same_paths, other_files, ends_by[0], ends_by[1], first >= until).is_other_data:
+    if Evidence(same_paths, other_files, cut_anew, ends_by[0], ends_by[1], first >= until).is_other_data:
         raise UserError(
             f"output: {output.url} was trained on other data: pass {trained[newest[-1]].pass_} read "
             f"{newest[-1]}, and data.path does not hold those files. Give this data an output of its own, "

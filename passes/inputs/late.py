@@ -7,6 +7,7 @@ from passes.inputs.lookups import kind_of, list_if_there, ready_path
 from passes.inputs.template import Template
 from passes.inputs.too_late import LateWarnings
 from passes.inputs.trained import TrainedPartition, TrainedPartitions
+from passes.inputs.vetting import objection
 from ps_trainer.clock import Pass
 from ps_trainer.config import Config
 from ps_trainer.data.files import DataFile
@@ -74,7 +75,15 @@ class LateSearch:
             return []
         late = partition.unknown(path, files)
         # A partition that was skipped as overdue is not read until it has its marker.
-        return late if late and (partition.sizes or kind_of(ready_path(path, self._data), self._data)) else []
+        if not late or not (partition.sizes or kind_of(ready_path(path, self._data), self._data)):
+            return []
+        trained, sound = sorted(set(files).difference(late)), []
+        for file in late:
+            if text := objection(file, trained, self._config.dataset):
+                self._warnings.leave_out(file, text)
+            else:
+                sound.append(file)
+        return sound
 
     def _template_of(self, shown: str, partition: TrainedPartition) -> Template | None:
         return next((each for each in self._templates if redact(each.name(partition.start)) == shown), None)

@@ -29,6 +29,7 @@ class LateWarnings:
     def __init__(self, data: DataSettings, on_late: OnLate) -> None:
         self._data, self._on_late = data, on_late
         self._watched: dict[str, TrainedPartition] = {}
+        self._left_out: set[DataFile] = set()
         self._next_look = 0.0
 
     def watch(self, path: str, partition: TrainedPartition) -> None:
@@ -63,6 +64,11 @@ class LateWarnings:
         # Remote listings cost more, so they are taken less often.
         pause = (time.monotonic() - began) / SHARE_OF_TIME
         self._next_look = time.monotonic() + min(max(pause, LEAST_PAUSE_SECONDS), MOST_PAUSE_SECONDS)
+
+    def leave_out(self, file: DataFile, why: str) -> None:
+        if file not in self._left_out:
+            self._left_out.add(file)
+            logger.warning("%s", why)
 
     def warn(self, path: str, files: list[DataFile]) -> None:
         partition = self._watched.get(path)

@@ -1,6 +1,7 @@
 """A log that comes in pieces, through `partition`, `init` and `train` with what these choose by default."""
 
 import os
+import shutil
 from datetime import datetime, timedelta
 
 import numpy as np
@@ -39,6 +40,14 @@ def test_a_log_that_ends_at_noon_is_extended_by_later_cuts(site):
         site.command("train", "job.yaml", *FEATURES)
         assert site.records[-1].through.number == log["time"][rows - 1].hour + 1
         site.assert_each_row_trained_once()
+
+
+def test_another_log_that_is_cut_into_the_same_folder_does_not_continue_the_model(site):
+    deliver(site, write_log(100, 2, np.random.default_rng(0)), range(100))
+    site.command("train", "job.yaml", *FEATURES)
+    shutil.rmtree(site.folder / "clicks")
+    deliver(site, write_log(200, 4, np.random.default_rng(1)), range(200))
+    assert "was trained on other data" in site.command("train", "job.yaml", *FEATURES, expect=2)
 
 
 @pytest.mark.parametrize("seed", range(2))

@@ -1,8 +1,10 @@
 """Reads a flat log's rows with their times, in a form that can be written out again unchanged."""
 
+import re
 import shutil
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from itertools import islice
 from pathlib import Path
 
@@ -24,6 +26,8 @@ from ps_trainer.errors import UserError
 from ps_trainer.spec import Dataset
 
 _PARQUET_ROWS = 65_536
+# One empty cell makes pandas write a column's 7 as 7.0, also in the rows that an earlier export held.
+_without_zero_fractions = partial(re.compile(rb"\.0+(?![\w.])").sub, b"")
 
 
 class TextLog:
@@ -131,4 +135,4 @@ def open_log(file: DataFile, columns: Columns) -> Iterator[Log | None]:
 
 
 def _hashes(rows: Iterable[bytes]) -> np.ndarray:
-    return np.fromiter(map(xxhash.xxh3_64_intdigest, rows), np.uint64)
+    return np.fromiter(map(xxhash.xxh3_64_intdigest, map(_without_zero_fractions, rows)), np.uint64)

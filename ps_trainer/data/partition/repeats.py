@@ -1,8 +1,10 @@
 """Finds the rows of a cut that an earlier cut has written to the same partition, and drops them."""
 
 import filecmp
+import math
 import os
 import shutil
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
@@ -12,7 +14,7 @@ from ps_trainer.data.files import DEFAULTS, DataFile, list_files
 from ps_trainer.data.partition.logs import open_log
 
 _LEAST_EXCESS = 3  # so many times more rows than chance explains must be there already
-_MOST_CHANCE = 1e-3  # that the end of one log equals the start of another which does not overlap it
+_MOST_CHANCE = 1e-3  # that rows which are taken for repeats are different events
 
 
 def drop_repeats(staged: Path, old: list[DataFile], columns: Columns, rows: int) -> int:
@@ -39,28 +41,54 @@ def find_repeats(files: list[np.ndarray], new: np.ndarray) -> np.ndarray:
     """Which of the new rows the files hold already. Rows are given as hashes.
 
     A row that the files hold twice and the cut three times is new once. In a log with coarse times and few
-    columns, different events may also be equal rows. If that explains the matches, only a run of rows with
-    which one log ends and the other begins is taken for an overlap.
+    columns, different events may also be equal rows. If that explains the matches, only rows that come in
+    the same order in both are taken for an overlap.
     """
     old = np.sort(np.concatenate(files))
     order = np.argsort(new, kind="stable")
     ordered, repeated = new[order], np.zeros(len(new), bool)
     held = np.searchsorted(old, ordered, "right") - np.searchsorted(old, ordered)
     repeated[order] = _equal_before(ordered) < held
-    matches = int(repeated.sum())
-    if matches in (0, len(new), len(old)):
+    matches, equal_pairs = int(repeated.sum()), int(_equal_before(old).sum() + _equal_before(ordered).sum())
+    if not matches or not equal_pairs:
         return repeated
-    pairs = (len(old) * (len(old) - 1) + len(new) * (len(new) - 1)) / 2
-    chance = int(_equal_before(old).sum() + _equal_before(ordered).sum()) / pairs  # that two events are equal
-    if matches > _LEAST_EXCESS * chance * len(old) * len(new):
+    chance = 2 * equal_pairs / (len(old) * (len(old) - 1) + len(new) * (len(new) - 1))  # of two equal events
+    if _is_excess(matches, chance * len(old) * len(new)) or _holds_all(matches, old, ordered):
         return repeated
     repeated[:] = False
-    for file in files:
-        if chance ** (head := _overlap(file, new)) < _MOST_CHANCE:
-            repeated[:head] = True
-        if chance ** (tail := _overlap(new, file)) < _MOST_CHANCE:
-            repeated[len(new) - tail :] = True
+    for start, stop, places in _shared_runs(files, new):
+        if places * chance ** (stop - start) < _MOST_CHANCE:
+            repeated[start:stop] = True
     return repeated
+
+
+def _is_excess(found: int, expected: float) -> bool:
+    """Whether so many matches are beyond chance, by Chernoff's bound for a Poisson count."""
+    log_chance = found * math.log(expected / found) + found - expected
+    return found > _LEAST_EXCESS * expected and log_chance < math.log(_MOST_CHANCE)
+
+
+def _holds_all(matches: int, old: np.ndarray, new: np.ndarray) -> bool:
+    """Whether one log holds all rows of the other, and not because it holds nearly every possible row."""
+    smaller, larger = sorted((old, new), key=len)
+    # The share of rows that are there only once estimates how often a fresh event is none of them.
+    unseen = np.count_nonzero(np.unique(larger, return_counts=True)[1] == 1) / len(larger)
+    return matches == len(smaller) and (matches == len(larger) or (1 - unseen) ** matches < _MOST_CHANCE)
+
+
+def _shared_runs(files: list[np.ndarray], new: np.ndarray) -> Iterator[tuple[int, int, int]]:
+    """The runs of new rows that the files hold in the same order, and in how many places each was sought."""
+    if (old := np.concatenate(files)).tobytes().find(new.tobytes()) >= 0:
+        yield 0, len(new), len(old)
+    for number, file in enumerate(files):
+        if (start := new.tobytes().find(file.tobytes()) // new.itemsize) >= 0:
+            yield start, start + len(file), len(new)
+        yield len(new) - _overlap(new, file), len(new), 1
+        # A log that grows has left one more file at each cut, perhaps among those of other logs.
+        stop = _overlap(file, new)
+        for later in files[number + 1 :] if stop else ():
+            stop += len(later) * np.array_equal(later, new[stop : stop + len(later)])
+        yield 0, stop, 1
 
 
 def _equal_before(ordered: np.ndarray) -> np.ndarray:

@@ -18,6 +18,11 @@ NO_TIME = -1
 _YEAR_SECONDS = 366 * 86400
 _EARLIEST_EPOCH = 20 * _YEAR_SECONDS
 _NUMBER = r"^\d+(\.\d*)?([eE]\+?\d+)?$"
+# Ten digits of this kind are not read, since they could be epoch seconds.
+_COMPACT = {
+    r"^((?:19|20)\d\d)(\d\d)(\d\d)$": r"\1-\2-\3",
+    r"^((?:19|20)\d\d)(\d\d)(\d\d)(\d\d)(\d\d)(\d\d)?$": r"\1-\2-\3T\4:\5",
+}
 _SECONDS = r"((?:[T ]|\d{4}:)\d?\d:\d\d):[0-6]\d([.,]\d+)?"
 
 
@@ -28,6 +33,8 @@ def to_minutes(values: pa.Array, pattern: str | None, zone: ZoneInfo) -> np.ndar
     except pa.ArrowException:
         raise UserError(f"--time-column: is of type {values.type}; name a column of times") from None
     if not pattern:  # seconds are dropped first, so that few distinct values are left for Python to parse
+        for compact, iso in _COMPACT.items():
+            texts = pc.replace_substring_regex(texts, compact, iso)
         is_number = pc.match_substring_regex(texts, _NUMBER)
         epochs = _epoch_minutes(pc.if_else(is_number, texts, "0").cast(pa.float64()).to_numpy())
         without_seconds = pc.replace_substring_regex(texts, _SECONDS, r"\1")

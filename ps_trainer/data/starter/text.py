@@ -51,7 +51,7 @@ def starter_config(path: str, label: str | None = None) -> str:
 def _output_name(path: str) -> str:
     """Names an output after its data. A folder such as `data` says little, so the one above it is added."""
     *above, last = ["", *(part for part in redact(path).split("/") if part and "=" not in part)]
-    name = last.partition(".")[0]
+    name = re.sub(r"(\.[a-z]\w*)?(\.(gz|bz2|xz|zst|zip|lz4))?$", "", last, count=1, flags=re.IGNORECASE)
     if name.lower() in _COMMON_NAMES and above:
         name = f"{above[-1]}-{name}"
     return re.sub(r"[^\w-]+", "-", name).strip("-") or "model"

@@ -3,8 +3,10 @@
 import gzip
 import json
 from datetime import UTC, datetime, timedelta
+from itertools import pairwise
 
 import numpy as np
+import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -114,7 +116,7 @@ def test_a_few_rows_without_a_time_are_set_aside(tmp_path):
     ("content", "message"),
     [
         (log_of([14102100]), "'14102100' is not epoch .* see --time-format"),
-        (log_of([202401011300]), "see --time-format"),
+        (log_of([2124010113]), "see --time-format"),
         (log_of([START, "1999-01-01"]), "no row lies between 1999-01-01"),
         (log_of(["13/01/2024", "01/02/2024"]), '"01/02/2024" is ambiguous.*%d/%m/%Y or %m/%d/%Y'),
         (log_of([]), "hold no rows"),
@@ -127,7 +129,10 @@ def test_nothing_is_written_of_a_log_that_cannot_be_cut(tmp_path, content, messa
     assert not list((tmp_path / "out").iterdir())
 
 
-@pytest.mark.parametrize("date", ["2024/01/13", "13.01.2024", "13 Jan 2024", "13/01/2024", "1/13/2024"])
+@pytest.mark.parametrize(
+    "date",
+    ["2024/01/13", "13.01.2024", "13 Jan 2024", "13/01/2024", "1/13/2024", "20240113", "20240113005959"],
+)
 def test_a_date_with_one_meaning_needs_no_format(tmp_path, date):
     partition(tmp_path, log_of([date]))
     assert ids_by_partition(tmp_path) == {"20240113/00": [0]}
@@ -167,6 +172,36 @@ def test_equal_rows_are_repeats_only_where_the_logs_overlap(kinds, first, stop):
     log = np.random.default_rng(0).integers(0, kinds, 300).astype(np.uint64)
     repeated = find_repeats([log[50:150]], log[50 + first : 50 + stop])
     assert repeated.tolist() == [0 <= row < 100 for row in range(first, stop)]
+
+
+@pytest.mark.parametrize("kinds", [25, 2000, 2**62])
+def test_logs_that_grow_side_by_side_give_each_row_once(kinds):
+    logs, files = np.random.default_rng(1).integers(0, kinds, (2, 600)).astype(np.uint64), []
+    for before, size in pairwise([0, 200, 201, 400, 600]):
+        for log in logs:
+            repeated = find_repeats(files, log[:size]) if files else np.zeros(size, bool)
+            assert repeated.tolist() == [row < before for row in range(size)]
+            files.append(log[:size][~repeated])
+
+
+@pytest.mark.parametrize("kinds", [9, 10_000])
+def test_small_pieces_of_a_coarse_log_are_no_repeats(kinds):
+    log = np.random.default_rng(2).integers(0, kinds, 600).astype(np.uint64)
+    assert not any(find_repeats([log[:at]], log[at : at + 2]).any() for at in range(500, 600, 2))
+
+
+def test_a_coarse_log_that_is_exported_again_in_another_order_is_recognized():
+    log = np.random.default_rng(3).integers(0, 300, 400).astype(np.uint64)
+    assert find_repeats([log[:300]], np.sort(log)).sum() == 300
+
+
+@pytest.mark.parametrize("write", ["to_csv", "to_parquet"])
+def test_a_column_that_pandas_has_turned_into_floats_makes_no_row_new(tmp_path, write):
+    rows = {"y": [1] * 5, "at": TIMES, "a": range(5)}
+    partition(tmp_path, getattr(pd.DataFrame(rows | {"age": [7] * 5})[:4], write)(index=False))
+    again = getattr(pd.DataFrame(rows | {"age": [7, 7, 7, 7, None]}), write)(index=False)
+    assert "Wrote 1 rows" in partition(tmp_path, again).stdout
+    assert ids_by_partition(tmp_path) == EXPECTED
 
 
 def test_the_zone_and_the_length_reach_init_and_later_cuts(tmp_path):

@@ -1,5 +1,6 @@
 """Files that change, land late or are replaced while a job runs."""
 
+import gzip
 import os
 import re
 import shlex
@@ -81,6 +82,22 @@ def test_a_late_file_is_trained_once_with_the_next_pass_across_stops(site):
     assert site.records[-1].provisional
     assert "not trained" not in site.train()
     assert site.passes("rows") == [100, 100, 107, 100, 300, 100, 100, 100]
+    site.assert_each_row_trained_once()
+
+
+def test_a_late_copy_or_a_stray_file_is_left_out_and_one_that_is_mended_is_trained(site):
+    site.write_days(1, 100)
+    site.train()
+    rows = (site.partition(0) / "part-0.csv").read_bytes()
+    strays = {"part-0.csv.gz": gzip.compress(rows), "copy.csv": rows, "NOTES.txt": b"Sent again on Monday\n"}
+    for name, content in (strays | {"late.csv": rows.replace(b"item", b"page", 1)}).items():
+        (site.partition(0) / name).write_bytes(content)
+    site.write_days(2, 10)
+    console = site.train()
+    assert console.count("is left out as a copy of") == console.count("left out until it is mended") == 2
+    site.assert_each_row_trained_once()
+    land(site, 0, "late.csv")
+    site.train()
     site.assert_each_row_trained_once()
 
 
