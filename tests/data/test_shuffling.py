@@ -96,7 +96,7 @@ def test_files_that_are_alike_or_drift_keep_their_plain_splits(tmp_path, rates):
 def test_planning_a_pass_repeats_no_warning_of_the_workers(tmp_path, caplog):
     for name in "a.csv", "b.csv":
         write(tmp_path / name, [0, 1], ["True", "False"])
-    data = defaults()
+    data = defaults().replace(ids_by_value=False)  # the rule of older outputs, which warns of such cells
     splits = training_splits(list_files(str(tmp_path), data), data, seed=1)
     assert not caplog.records
     read_splits(Reader(data, batch_size=9), splits)

@@ -9,6 +9,7 @@ import subprocess
 import sys
 from collections.abc import Sequence
 from contextlib import suppress
+from glob import glob
 from pathlib import Path
 from typing import Any
 
@@ -55,7 +56,9 @@ def state_of(pid: int) -> str:
 
 
 def all_dead(pids: Sequence[int]) -> bool:
-    return all(state_of(pid) in (psutil.STATUS_DEAD, psutil.STATUS_ZOMBIE) for pid in pids)
+    """A process shows as a zombie once its first thread has ended, while the others still hold its files."""
+    states = psutil.STATUS_DEAD, psutil.STATUS_ZOMBIE
+    return all(state_of(pid) in states and len(glob(f"/proc/{pid}/task/*")) <= 1 for pid in pids)
 
 
 def free_port() -> int:

@@ -1,36 +1,22 @@
-"""Finds the features that a JSON Lines file never names. Read without them, it would get wrong scores."""
+"""Refuses JSON Lines files that would be scored without one of the model's features."""
 
-import json
 import logging
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable
 
 from ps_trainer.data import formats
-from ps_trainer.data.features.columns import Columns, loosely
-from ps_trainer.data.features.misspelt import resembled, unknown_keys
+from ps_trainer.data.features.columns import Columns
 from ps_trainer.data.files import DataFile
-from ps_trainer.data.sources.source import Source, open_source
+from ps_trainer.data.formats.json_keys import search_keys, unnamed_columns
+from ps_trainer.data.sources.source import open_source
 from ps_trainer.errors import UserError
 from ps_trainer.spec import Dataset
 
 _ENOUGH_ROWS = 1000  # among fewer, a rare feature may well be absent
-_OVERLAP = 4096  # of the pieces that are searched, so that no key is cut in two
 log = logging.getLogger("ps_trainer")
 
 
-def refuse_misspelt(source: Source, columns: Columns, keys: Collection[str]) -> None:
-    """Refuses a file that never names a column, if one of the `keys` of its first rows is much like it."""
-    lacking, own = _lacking(columns, keys), set(map(loosely, columns.names))
-    others = [key for key in unknown_keys(set(keys), columns) if lacking and loosely(key) not in own]
-    if suspects := {name: key for key in others for name in resembled(key, lacking, 0.75)}:
-        for name in _search(source, suspects)[0]:
-            raise UserError(
-                f'{source.name}: no row has "{name}"; did you mean "{suspects[name]}"? '
-                f'If that is another column, write "{name}": null in a row'
-            )
-
-
 def refuse_absent(files: Iterable[DataFile], columns: Columns, data: Dataset) -> None:
-    """For files that are to be scored: refuses them if they have many rows, and none names a feature."""
+    """Refuses the files if they have many rows, and none names a feature."""
     absent, rows, place = set(columns.names), 0, ""
     for file in files if not data.reader else ():
         with open_source(file, data) as source:
@@ -39,9 +25,9 @@ def refuse_absent(files: Iterable[DataFile], columns: Columns, data: Dataset) ->
             if formats.detect(source, columns.index, data.format) != "jsonl":
                 return
             absent.intersection_update(
-                _lacking(columns.for_file(file.path), formats.TEXT_FORMATS["jsonl"].names(source))
+                unnamed_columns(columns.for_file(file.path), formats.TEXT_FORMATS["jsonl"].names(source))
             )
-            rest, count = _search(source, absent) if absent else ([], 0)
+            rest, count = search_keys(source, absent) if absent else ([], 0)
         absent, rows, place = set(rest), rows + count, place or source.name
         if not absent:
             return
@@ -52,23 +38,3 @@ def refuse_absent(files: Iterable[DataFile], columns: Columns, data: Dataset) ->
         )
     if rows:
         log.warning('%s: no row has "%s", so it counts as empty', place, '", "'.join(sorted(absent)[:10]))
-
-
-def _lacking(columns: Columns, keys: Collection[str]) -> tuple[str, ...]:
-    present = set(map(loosely, [*keys, *columns.folders]))
-    return tuple(name for name in columns.names if loosely(name) not in present)
-
-
-def _search(source: Source, names: Iterable[str]) -> tuple[list[str], int]:
-    """Returns the names that the file never has in quotes and, if there are any, its count of lines."""
-    wanted = {
-        name: {json.dumps(name, ensure_ascii=each).encode() for each in (True, False)} for name in names
-    }
-    text, lines = b"", 0
-    with open_source(source.file, source.data) as again:
-        if again.stream.seekable():
-            again.stream.seek(0)
-        while wanted and (piece := again.stream.read(4 << 20)):
-            text, lines = text[-_OVERLAP:] + piece, lines + piece.count(b"\n")
-            wanted = {name: own for name, own in wanted.items() if not any(each in text for each in own)}
-    return sorted(wanted), lines + (not text.endswith(b"\n"))

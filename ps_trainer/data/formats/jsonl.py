@@ -17,7 +17,7 @@ from ps_trainer.data.cells.intrinsics import PADDING, byte, int64, padded, word
 from ps_trainer.data.cells.numbers import COLON, as_words, first_bytes, put_nan, read_digits
 from ps_trainer.data.features.columns import Columns
 from ps_trainer.data.formats import tokens
-from ps_trainer.data.formats.absent import refuse_misspelt
+from ps_trainer.data.formats.json_keys import refuse_misspelt
 from ps_trainer.data.formats.lines import Parser, scan
 from ps_trainer.data.formats.tokens import NEWLINE, QUOTE, RETURN, SPACE, TAB, find, skip_spaces
 from ps_trainer.data.sources.source import Source
