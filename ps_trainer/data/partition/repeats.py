@@ -72,7 +72,7 @@ def _holds_all(matches: int, old: np.ndarray, new: np.ndarray) -> bool:
     """Whether one log holds all rows of the other, and not because it holds nearly every possible row."""
     smaller, larger = sorted((old, new), key=len)
     # The share of rows that are there only once estimates how often a fresh event is none of them.
-    unseen = np.count_nonzero(np.unique(larger, return_counts=True)[1] == 1) / len(larger)
+    unseen = int(np.count_nonzero(np.unique(larger, return_counts=True)[1] == 1)) / len(larger)
     return matches == len(smaller) and (matches == len(larger) or (1 - unseen) ** matches < _MOST_CHANCE)
 
 
