@@ -26,6 +26,7 @@ TO_RELEASE = Tolerance(factor=3, kept_lift=0.6, deviations=0)
 _WINDOWS = (1, 2, 4, 8, 16)  # the latest so many blocks are judged together
 _LEAST_AUC_DROP = 0.05
 _TAILS = 2  # where a few users make most of a pass, its AUC strays further than a normal distribution would
+_SHORT_PAST = 8  # blocks
 _INVERTED_AUC, _GONE_LIFT = 0.4, 0.15
 
 
@@ -159,7 +160,8 @@ def _lost_ranking(
         return None
     tails = 1 if auc < 1 - before + 0.1 else _TAILS  # no swing makes a mirror image of the usual AUC
     swing = math.hypot(tails * _swing(_auc_variance, ranked, len(latest)), 0.025 + 0.03 / len(ranked))
-    chance = (1 / window.pairs + 1 / pooled(ranked).pairs) / 12
+    # A short past of small blocks may be that of a few users, and says less than its rows suggest.
+    chance = (1 / window.pairs + (1 + (_SHORT_PAST / len(ranked)) ** 2) / pooled(ranked).pairs) / 12
     # Drift rarely leaves no ranking at all over many blocks, so less noise is allowed for that.
     is_gone = len(latest) == _WINDOWS[-1] and auc < 0.5 + _GONE_LIFT * (before - 0.5)
     if before - auc < tolerance.deviations * math.sqrt(swing**2 + chance) / (1 + is_gone):

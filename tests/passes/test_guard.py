@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 from sklearn.metrics import roc_auc_score
 
-from passes.guard.blocks import block_of
+from passes.guard.blocks import Block, block_of
+from passes.guard.breaks import find_break
 from passes.guard.verdict import Evidence, GuardState, Observation, accepted, after_setback, judge
 from ps_trainer.config.passes import GuardSettings
 from ps_trainer.spec import LabelSpec
@@ -79,6 +80,17 @@ def test_small_passes_are_pooled_and_a_lasting_break_stays_held(kind):
     assert all(job.published(150))
     assert not any(job.published(80, BREAKS[kind])[45 if kind in ("shuffled", "a third flipped") else 15 :])
     assert all(job.published(60)[40:])
+
+
+def test_the_auc_of_a_jobs_first_few_hundred_rows_sets_no_standard():
+    def block(rows, rate, auc):
+        pairs, positives = rows * rate * (1 - rate), rows * rate
+        return Block(rows, positives, 0, positives, positives, 0, 0, pairs, pairs * auc, pairs * auc)
+
+    # The first hours of the Online Retail data, in each of which a few orders make all the rows.
+    past = [block(149, 0.42, 0.7), block(114, 0.38, 0.69), block(369, 0.054, 0.96), block(420, 0.081, 0.51)]
+    assert not find_break(past, block(268, 0.26, 0.29), regression=False)
+    assert find_break([block(1000, 0.26, 0.7)] * 4, block(268, 0.26, 0.29), regression=False)
 
 
 def test_a_rare_label_is_judged_over_many_passes():
