@@ -117,8 +117,8 @@ def measure(name: str, log: Log, minutes: int, days: int | None) -> None:
     found = train(log, broken, minutes, [])
     assert [each["start"] for each in found] == [to_minute(each.to_pydatetime()) for each in starts]
     print("  break      passes  rows  published (rows)  held after  served after: AUC, log loss (untouched)")
-    for (length, kind), place in zip(cases, places, strict=True):
-        within, later = found[place : place + length], slice(place + length, place + length + 24)
+    for (length, kind), place, end in zip(cases, places, [*places[1:], len(starts)], strict=True):
+        within, later = found[place : place + length], slice(place + length, min(place + length + 24, end))
         published = [each["rows"] for each in within if each["published"]]
         held = len(list(takewhile(lambda each: each["held"], found[later.start :])))
         figures = "{:.3f} {:.3f} ({:.3f} {:.3f})".format(
