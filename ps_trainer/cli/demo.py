@@ -58,7 +58,9 @@ def demo(
 ) -> None:
     """Train on real, drifting data: flight delays, hour by hour. Run it again to resume."""
     from ps_trainer.config import load, parse_overrides
+    from ps_trainer.launch.rendezvous.cores import keep_libraries_single_threaded
 
+    keep_libraries_single_threaded()
     changes = parse_overrides(overrides or ())
     typer.echo(INTRODUCTION, err=True)
     try:

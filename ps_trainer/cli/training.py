@@ -25,7 +25,9 @@ def check(config: ConfigFile, overrides: Overrides = None) -> None:
 def train(config: ConfigFile, overrides: Overrides = None) -> None:
     """Train, or resume. Alone it starts a local cluster; under a launcher it is one rank."""
     from ps_trainer.config import load, parse_overrides
+    from ps_trainer.launch.rendezvous.cores import keep_libraries_single_threaded
 
+    keep_libraries_single_threaded()
     settings = load(config, parse_overrides(overrides or ()))
 
     from ps_trainer.launch.completion import completed

@@ -15,6 +15,7 @@ from ps_trainer import variables
 from ps_trainer.config import Config, load
 from ps_trainer.launch.channel import Channel, Message, Termination
 from ps_trainer.launch.children import KillSwitch, describe_exit, flush_console
+from ps_trainer.launch.rendezvous.cores import SINGLE_THREADED
 from ps_trainer.launch.signals import STOP_SIGNALS, handling
 
 
@@ -54,7 +55,13 @@ def _start(connection: socket.socket) -> subprocess.Popen[bytes]:
     flush_console()
     # Without a session of its own, the job would get each Ctrl-C twice: from the terminal and from here.
     command = [sys.executable, "-P", "-m", "ps_trainer.launch", str(connection.fileno())]
-    return subprocess.Popen(command, stdin=subprocess.DEVNULL, pass_fds=inherited, start_new_session=True)
+    return subprocess.Popen(
+        command,
+        stdin=subprocess.DEVNULL,
+        pass_fds=inherited,
+        start_new_session=True,
+        env=os.environ | SINGLE_THREADED,
+    )
 
 
 def _wait(process: subprocess.Popen[bytes], channel: Channel) -> None:

@@ -8,7 +8,6 @@ from itertools import chain, islice, repeat
 from typing import Any
 
 from ps_trainer.clock import to_datetime
-from ps_trainer.store import upgrade
 from ps_trainer.store.output import Output
 from ps_trainer.store.record import VERSION, refuse_newer
 
@@ -87,6 +86,8 @@ class History:
         return [f"{_FOLDER}/{day:08}.jsonl" for day in self._output.numbered(_FOLDER, ".jsonl")]
 
     def _read_day(self, name: str) -> list[Summary]:
+        from ps_trainer.store import upgrade  # it loads NumPy, whose threads a command must limit first
+
         by_start = {}
         for line in self._output.read_or_empty(name).splitlines():
             with suppress(ValueError, KeyError, TypeError, AttributeError):  # A torn line.

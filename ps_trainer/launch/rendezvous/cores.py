@@ -8,6 +8,10 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
+# With a thread for each core in every worker, NumPy's matrix products make training three times slower.
+SINGLE_THREADED = {f"{library}_NUM_THREADS": "1" for library in ("OMP", "MKL", "OPENBLAS")}
+SINGLE_THREADED["JE_ARROW_MALLOC_CONF"] = "background_thread:false"  # pyarrow's allocator would start one
+
 
 class Cores(NamedTuple):
     cpus: Sequence[int]
@@ -34,9 +38,7 @@ def fair_share(own: Cores, machine: Sequence[Cores]) -> int:
 
 def keep_libraries_single_threaded() -> None:
     """Must run before numpy, torch and pyarrow are imported, since their threads would not survive a fork."""
-    for library in ("OMP", "MKL", "OPENBLAS"):
-        os.environ[f"{library}_NUM_THREADS"] = "1"
-    os.environ["JE_ARROW_MALLOC_CONF"] = "background_thread:false"  # pyarrow's allocator would start one
+    os.environ.update(SINGLE_THREADED)
 
 
 def _cgroups(root: Path) -> list[Path]:
