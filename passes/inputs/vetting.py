@@ -13,6 +13,7 @@ from ps_trainer.storage import redact
 
 _TRIED_BYTES = 64 << 10
 _MOST_COMPARED = 8
+_LEAST_COPY_BYTES = 256  # smaller files may be equal by chance
 
 
 def objection(file: DataFile, trained: list[DataFile], data: Dataset) -> str | None:
@@ -33,7 +34,8 @@ def objection(file: DataFile, trained: list[DataFile], data: Dataset) -> str | N
 def _may_be_copies(one: DataFile, other: DataFile) -> bool:
     """They have the same size, or names such as `a.csv` and `a.csv.gz`."""
     first, second = PurePosixPath(one.path), PurePosixPath(other.path)
-    return one.size == other.size or first.stem == second.name or first.name == second.stem
+    same_size = one.size == other.size >= _LEAST_COPY_BYTES
+    return same_size or first.stem == second.name or first.name == second.stem
 
 
 def _head(file: DataFile, data: Dataset) -> bytes:
