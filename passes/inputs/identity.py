@@ -9,12 +9,12 @@ from typing import NamedTuple
 
 import msgspec
 
-from passes.inputs.lookups import first_bytes, kind_of, list_if_there
-from passes.inputs.template import Template, templates_of
 from passes.inputs.trained import TrainedPartition, TrainedPartitions, name_within, newest_fingerprinted
 from ps_trainer.config import Config
 from ps_trainer.config.data import DataSettings
 from ps_trainer.config.days import parse_days
+from ps_trainer.data.arrival.lookups import first_bytes, kind_of, list_if_there
+from ps_trainer.data.arrival.template import Template, templates_of
 from ps_trainer.data.files import DataFile
 from ps_trainer.data.partition.folder import LAYOUT
 from ps_trainer.errors import DamageError, UserError

@@ -3,13 +3,13 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from passes.inputs.lookups import kind_of, list_if_there, ready_path
-from passes.inputs.template import Template
 from passes.inputs.too_late import LateWarnings
 from passes.inputs.trained import TrainedPartition, TrainedPartitions
 from passes.inputs.vetting import objection
 from ps_trainer.clock import Pass
 from ps_trainer.config import Config
+from ps_trainer.data.arrival.lookups import kind_of, list_if_there, ready_path
+from ps_trainer.data.arrival.template import Template
 from ps_trainer.data.files import DataFile
 from ps_trainer.storage import is_url, redact
 

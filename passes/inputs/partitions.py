@@ -10,11 +10,18 @@ from zoneinfo import ZoneInfo
 
 from msgspec.structs import replace
 
-from passes.inputs.frontier import Frontier
-from passes.inputs.growth import QUIET_SECONDS, Growth, age_of
 from passes.inputs.identity import fingerprint
 from passes.inputs.late import LateFiles, LateSearch
-from passes.inputs.lookups import (
+from passes.inputs.too_late import LateWarnings, OnLate, log_late
+from passes.inputs.trained import TrainedPartition, TrainedPartitions, remembered
+from passes.schedule import Ending, ending
+from ps_trainer import progress
+from ps_trainer.clock import MINUTES_PER_DAY, Pass, to_datetime
+from ps_trainer.config import Config
+from ps_trainer.config.data import DataSettings
+from ps_trainer.data.arrival.frontier import Frontier
+from ps_trainer.data.arrival.growth import QUIET_SECONDS, Growth, age_of
+from ps_trainer.data.arrival.lookups import (
     await_root,
     first_stored,
     kind_of,
@@ -23,14 +30,7 @@ from passes.inputs.lookups import (
     require_root,
     unreadable,
 )
-from passes.inputs.template import Template, paths_with_spans, refuse_repeats, templates_of
-from passes.inputs.too_late import LateWarnings, OnLate, log_late
-from passes.inputs.trained import TrainedPartition, TrainedPartitions, remembered
-from passes.schedule import Ending, ending
-from ps_trainer import progress
-from ps_trainer.clock import MINUTES_PER_DAY, Pass, to_datetime
-from ps_trainer.config import Config
-from ps_trainer.config.data import DataSettings
+from ps_trainer.data.arrival.template import Template, paths_with_spans, refuse_repeats, templates_of
 from ps_trainer.data.files import DataFile, list_files
 from ps_trainer.data.sources.opening import changed
 from ps_trainer.errors import Failure, UserError
@@ -248,8 +248,10 @@ class Partitions:
             _refuse_marker_in_file(partition, data)
         # A run without an end that skipped all that is overdue would race past the data, and lose it.
         latest = int(self._now() // 60) + MINUTES_PER_DAY  # in any time zone
+        templates, step = [Template(each) for each in data.path], data.partition_minutes
         skips = data.on_missing == "skip" and (
-            self._last is not None or self._frontier.is_past(partition.start, partition.path, data, latest)
+            self._last is not None
+            or self._frontier.is_past(partition.start, partition.path, templates, step, data, latest)
         )
         if skips or not has_warned:
             _report_overdue(partition, data, skips, self._is_dry_run)

@@ -2,9 +2,9 @@
 
 import os
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from pydantic import ValidationError
 
@@ -12,17 +12,29 @@ from ps_trainer import variables
 from ps_trainer.config.job import Config
 from ps_trainer.config.problems import describe
 from ps_trainer.config.references import expand_arguments, expand_text
+from ps_trainer.config.section import Section
 from ps_trainer.config.text import MOST_LEVELS, read_file, read_value
 from ps_trainer.errors import UserError
 from ps_trainer.storage import is_url
 
 _KEY = re.compile(r"[\w-]+(\.[\w-]+|\[\d+\])*")
+_S = TypeVar("_S", bound=Section)
 
 
 def load(source: str | Path | Config, overrides: Mapping[str, Any] = {}) -> Config:
     """Relative paths start at the file's folder, or for a Config at the working folder."""
+    return load_as(Config, source, overrides, _anchor)
+
+
+def load_as(
+    root: type[_S],
+    source: str | Path | _S,
+    overrides: Mapping[str, Any],
+    anchor: Callable[[dict[str, Any], Path], dict[str, Any]],
+) -> _S:
+    """Loads any kind of config. `anchor` makes the paths among its settings absolute, from a folder."""
     written: dict[str, str] = {}
-    if isinstance(source, Config):
+    if isinstance(source, Section):
         document, folder, place = source.model_dump(), Path.cwd(), ""
     else:
         path = Path(source).expanduser()
@@ -31,14 +43,14 @@ def load(source: str | Path | Config, overrides: Mapping[str, Any] = {}) -> Conf
         if key.count(".") + key.count("[") > MOST_LEVELS:
             raise _too_deep(key)
         # A Config's own variables were expanded when it was loaded, so only its overrides are expanded.
-        value = _expand(value, key, written) if isinstance(source, Config) else value
+        value = _expand(value, key, written) if isinstance(source, Section) else value
         document = _with(document, re.split(r"[.\[]", key.replace("]", "")), value, key)
-    if not isinstance(source, Config):
+    if not isinstance(source, Section):
         document = _expand(document, "", written)
     try:
-        return Config.model_validate(_anchor(Config.model_validate(document).model_dump(), folder))
+        return root.model_validate(anchor(root.model_validate(document).model_dump(), folder))
     except ValidationError as error:
-        lines = describe(error, Config, written)
+        lines = describe(error, root, written)
         raise UserError("\n".join(place + line for line in lines)) from None
 
 
@@ -92,15 +104,15 @@ def _anchor(settings: dict[str, Any], folder: Path) -> dict[str, Any]:
     data, model = settings["data"], settings["model"]
     paths = [(settings, "output"), (settings, "warm_start"), (settings["holdout"], "path")]
     for section, key in *paths, (settings["cluster"], "secret_file"):
-        section[key] = section[key] and _absolute(section[key], folder)
+        section[key] = section[key] and absolute(section[key], folder)
     if spill_path := settings["embedding"]["spill_path"]:
-        settings["embedding"]["spill_path"] = _absolute(spill_path, folder)
+        settings["embedding"]["spill_path"] = absolute(spill_path, folder)
     for section in data, *settings["stages"], *settings["train"]["phases"]:
         if section["path"]:
-            section["path"] = [_absolute(path, folder, template=True) for path in section["path"]]
+            section["path"] = [absolute(path, folder, template=True) for path in section["path"]]
     for feature in data["sparse"]:
         if feature["init_from"]:
-            feature["init_from"] = _absolute(feature["init_from"], folder)
+            feature["init_from"] = absolute(feature["init_from"], folder)
     if ":" not in model["name"]:  # a built-in model takes no credentials, and serves without the variables
         model["args"] = expand_arguments(model["args"], are_secret=False)
     model["name"] = _absolute_source(model["name"], folder)
@@ -111,7 +123,7 @@ def _anchor(settings: dict[str, Any], folder: Path) -> dict[str, Any]:
     return settings
 
 
-def _absolute(path: str, folder: Path, template: bool = False) -> str:
+def absolute(path: str, folder: Path, template: bool = False) -> str:
     if is_url(path):
         return path
     parts = list(Path(path).parts)
@@ -129,10 +141,10 @@ def _absolute_argument(argument: str, folder: Path) -> str:
     is_relative_file = (
         ("." in text or "/" in text) and not text.startswith("/") and os.path.isfile(folder / text)
     )
-    return _absolute(argument, folder) if is_relative_file else argument
+    return absolute(argument, folder) if is_relative_file else argument
 
 
 def _absolute_source(name: str, folder: Path) -> str:
     """Makes the file in `file.py:name` absolute. Built-in names and `package.module:name` stay."""
     file, _, attribute = name.rpartition(":")
-    return f"{_absolute(file, folder)}:{attribute}" if file.endswith(".py") else name
+    return f"{absolute(file, folder)}:{attribute}" if file.endswith(".py") else name

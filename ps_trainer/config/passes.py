@@ -1,10 +1,12 @@
 """Settings of the passes: when they run, how they are judged, and what is kept and published after them."""
 
 from functools import cached_property
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 from zoneinfo import ZoneInfo, available_timezones
 
 from pydantic import (
+    AfterValidator,
+    BeforeValidator,
     Field,
     NonNegativeFloat,
     NonNegativeInt,
@@ -20,12 +22,41 @@ from ps_trainer.config.problems import nearest
 from ps_trainer.config.section import Section
 
 
+def _read_days(days: Any) -> str:
+    text = str(as_written(days))
+    parse_days(text)
+    return text
+
+
+def _divides_a_day(minutes: int) -> int:
+    if MINUTES_PER_DAY % minutes:
+        raise ValueError(f"{minutes} does not divide a day of 1440; choose one such as 5, 15, 60 or 1440")
+    return minutes
+
+
+def _is_known(name: str) -> str:
+    try:
+        ZoneInfo(name)
+    except (KeyError, ValueError, OSError):
+        zones = sorted(available_timezones())
+        by_city = {zone.rpartition("/")[2]: zone for zone in zones}
+        meant = nearest(name, zones) or by_city.get(nearest(name, by_city) or "")
+        fix = f"did you mean {meant}?" if meant else "write one such as UTC or Asia/Shanghai"
+        raise ValueError(f'"{name}" is not the name of a time zone; {fix}') from None
+    return name
+
+
+Days = Annotated[str, BeforeValidator(_read_days)]
+Minutes = Annotated[PositiveInt, AfterValidator(_divides_a_day)]
+TimeZone = Annotated[str, AfterValidator(_is_known)]
+
+
 class PassSettings(Section):
-    days: str
+    days: Days
     """`20240101+7` is seven days, `20240101+` never ends, `20240101..20240107` includes its last day."""
-    minutes: PositiveInt = 60
+    minutes: Minutes = 60
     """Data per pass. It divides 1440."""
-    timezone: str = "UTC"
+    timezone: TimeZone = "UTC"
     """The clock that partition names are written in."""
     checkpoint_every: PositiveInt = 1
     """Passes between checkpoints. There is also one at the end of each day and of the run."""
@@ -43,33 +74,6 @@ class PassSettings(Section):
     @cached_property
     def span(self) -> MinuteRange:
         return parse_days(self.days)
-
-    @field_validator("days", mode="before")
-    @classmethod
-    def _read_days(cls, days: Any) -> str:
-        text = str(as_written(days))
-        parse_days(text)
-        return text
-
-    @field_validator("minutes")
-    @classmethod
-    def _divides_a_day(cls, minutes: int) -> int:
-        if MINUTES_PER_DAY % minutes:
-            raise ValueError(f"{minutes} does not divide a day of 1440; choose one such as 5, 15, 60 or 1440")
-        return minutes
-
-    @field_validator("timezone")
-    @classmethod
-    def _is_known(cls, name: str) -> str:
-        try:
-            ZoneInfo(name)
-        except (KeyError, ValueError, OSError):
-            zones = sorted(available_timezones())
-            by_city = {zone.rpartition("/")[2]: zone for zone in zones}
-            meant = nearest(name, zones) or by_city.get(nearest(name, by_city) or "")
-            fix = f"did you mean {meant}?" if meant else "write one such as UTC or Asia/Shanghai"
-            raise ValueError(f'"{name}" is not the name of a time zone; {fix}') from None
-        return name
 
 
 class DumpSettings(Section):

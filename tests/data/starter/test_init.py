@@ -7,10 +7,10 @@ from datetime import UTC, datetime, timedelta
 import pytest
 from typer.testing import CliRunner
 
-from passes.inputs.template import Template, refuse_repeats
 from ps_trainer.cli.app import app
 from ps_trainer.clock import to_minute
 from ps_trainer.config import load
+from ps_trainer.data.arrival.template import Template, refuse_repeats
 from ps_trainer.data.starter.text import starter_config
 from ps_trainer.errors import UserError
 from tests.data.reading import WRITERS, read, rows_for

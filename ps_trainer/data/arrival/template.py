@@ -24,16 +24,16 @@ _ADD_THE_TIME = (
 
 
 class Template:
-    def __init__(self, text: str) -> None:
-        self.text = text
+    def __init__(self, text: str, key: str = "data.path") -> None:
+        self.text, self.key = text, key  # `key` is the setting that messages name
         directives = list(_DIRECTIVE.finditer(text))
         for directive in directives:
             if directive[1] not in _MINUTES_OF:
                 raise UserError(
-                    f'data.path: "{directive[0]}" in {self} is no part of a date; '
+                    f'{key}: "{directive[0]}" in {self} is no part of a date; '
                     "use %Y, %m, %d, %H and %M, and write %% for a percent sign"
                 )
-        self._resolution = min((_MINUTES_OF[each[1]] for each in directives), default=MINUTES_PER_DAY)
+        self.resolution = min((_MINUTES_OF[each[1]] for each in directives), default=MINUTES_PER_DAY)
         varying = next((each.start() for each in directives if each[1] != "%"), None)
         fixed = text if varying is None else text[: text.rfind("/", 0, varying) + 1]
         self.root = fixed.replace("%%", "%") or "."
@@ -46,7 +46,7 @@ class Template:
 
     def names_between(self, start: int, minutes: int) -> set[str]:
         """The names that shorter partitions within this one would have."""
-        inner = range(start - start % self._resolution + self._resolution, start + minutes, self._resolution)
+        inner = range(start - start % self.resolution + self.resolution, start + minutes, self.resolution)
         return {self.name(minute) for minute in inner} - {self.name(start)}
 
 

@@ -1,0 +1,1 @@
+"""Finds the partitions that a template names, and tells when they are ready to be read."""
