@@ -9,6 +9,7 @@ import numpy as np
 
 from passes import holdout
 from passes.commit import resume, saves
+from passes.commit.added import renewed_sample
 from passes.commit.committer import Committer
 from passes.execution.cluster import Cluster
 from passes.execution.totals import TaskTotals
@@ -83,6 +84,7 @@ class PassLoop:
             self._watch_features(outcome, trained.totals)
             self._judge(outcome, plan, trained)
             self._end_pass(outcome, trained)
+            self._sample_added_columns(plan)
             self._score_holdout(outcome, trained.rows)
             self._commit(outcome, trained)
 
@@ -202,6 +204,13 @@ class PassLoop:
         state.finish(pass_, outcome.scorecard or trained.totals.scorecard)
         passes, day_had_rows = state.baseline.passes if counts else None, state.day_scorecard.rows > 0
         outcome.usage = self._cluster.ask_servers(EndPass(pass_, passes, day_had_rows))
+
+    def _sample_added_columns(self, plan: Plan) -> None:
+        state = self._state
+        if state.added:
+            data = plan.config.dataset.replace(added=state.added, ids_by_value=state.ids_by_value)
+            splits, seed = plan.phases[0].sample, plan.pass_.start
+            state.added_sample = renewed_sample(state.added_sample, data, splits, seed)
 
     def _score_holdout(self, outcome: Outcome, trained_rows: int) -> None:
         settings, last = self._config.holdout, outcome.pass_.end == self._config.passes.span.end

@@ -7,6 +7,7 @@ from passes.execution.totals import TaskTotals
 from passes.guard.verdict import GuardState
 from passes.inputs.trained import TrainedPartitions
 from ps_trainer.clock import Pass
+from ps_trainer.data.rows import Rows
 from ps_trainer.metrics.drift import FeatureHistory
 from ps_trainer.metrics.scorecard import Scorecard
 from ps_trainer.spec import ModelSpec
@@ -59,6 +60,8 @@ class TrainerState:
     finished: Pass | None = None  # the last whole pass, if there was one since the restore
     rollbacks: int = 0  # since the last healthy pass
     ids_by_value: bool = True  # stored in the spec; false for a model that was first trained without it
+    added: tuple[str, ...] = ()  # stored in the spec: the columns that were added to the trained model
+    added_sample: Rows | None = None  # recent values of their features; every snapshot has a file of it
 
     @classmethod
     def new(cls, spec: ModelSpec) -> "TrainerState":

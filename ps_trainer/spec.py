@@ -96,6 +96,9 @@ class DataSpec(Struct, frozen=True, dict=True):
     missing_by_value: bool = False  # a number in `missing_words` matches however it is spelt or stored
     keeps_gaps: bool = False  # a missing item of a sequence keeps its place
     ids_by_value: bool = False  # a value has one id however it is spelt; a trained model keeps what it has
+    added: tuple[
+        str, ...
+    ] = ()  # the columns that came after the model was first trained, and may be left out
 
     @cached_property
     def label_names(self) -> tuple[str, ...]:
@@ -114,6 +117,16 @@ class DataSpec(Struct, frozen=True, dict=True):
     def row_width(self) -> int:
         """The places that a row takes in a batch even if all its cells are empty."""
         return sum(each.size for each in self.dense) + sum(each.sequence or 1 for each in self.sparse)
+
+    @property
+    def feature_columns(self) -> set[str]:
+        """The columns that scoring needs."""
+        return {each.column_name for each in self.dense}.union(*map(self.columns_of, self.sparse))
+
+    def columns_of(self, feature: SparseSpec) -> set[str]:
+        """A feature's column, or those of what it crosses."""
+        by_name = {each.name: each.column_name for each in self.sparse} if feature.cross else {}
+        return {by_name.get(name, name) for name in feature.cross} or {feature.column_name}
 
     def replace(self, **changes: Any) -> Self:
         return structs.replace(self, **changes)

@@ -41,7 +41,14 @@ from ps_trainer.store.models import ModelFiles, model_fingerprint, write_model
 from ps_trainer.store.output import Output
 from ps_trainer.store.record import Record, Ref, checksum
 from ps_trainer.store.retention import remove_unretained, with_ancestors
-from ps_trainer.store.snapshot import Manifest, StoredBaseline, fresh_folder, write_arrays, write_manifest
+from ps_trainer.store.snapshot import (
+    ADDED,
+    Manifest,
+    StoredBaseline,
+    fresh_folder,
+    write_arrays,
+    write_manifest,
+)
 from ps_trainer.table.stats import Baseline
 from ps_trainer.wire.messages import GetDense, Save, Saved, WriteSaves
 
@@ -106,7 +113,7 @@ class Committer:
         extendable = restored.chain and read_setup(restored.chain[-1]).layout == self._setup.layout
         self._checkpoint, self._dump = restored.checkpoint if extendable else None, None
         self._chain_keys = [_count_keys(manifest) for manifest in restored.chain]
-        data = self._spec.data.replace(ids_by_value=restored.state.ids_by_value)
+        data = self._spec.data.replace(ids_by_value=restored.state.ids_by_value, added=restored.state.added)
         self._spec, self._saving = structs.replace(self._spec, data=data), None
         self._watch()
 
@@ -115,14 +122,15 @@ class Committer:
         self.finish()
         dump = checkpoint = None
         weights, optimizer = self._net.to_arrays(self._cluster.ask_holders(GetDense()))
+        added = {ADDED: state.added_sample.to_arrays()} if state.added_sample else {}
         if due.dump:
             parent = saves.dump_parent(self._dump, pass_)
-            dump = self._snapshot("inference", pass_, parent, state.baseline, {"dense": weights})
+            dump = self._snapshot("inference", pass_, parent, state.baseline, {"dense": weights} | added)
         if due.checkpoint:
             full_every = self._config.passes.full_checkpoint_every
             parent = saves.checkpoint_parent(self._checkpoint, self._chain_keys, full_every)
             stored, tallies = write_state(state, self._setup)
-            arrays = {"dense": weights | optimizer, "tallies": tallies}
+            arrays = {"dense": weights | optimizer, "tallies": tallies} | added
             checkpoint = self._snapshot(
                 "checkpoints", pass_, parent, state.baseline, arrays, state=stored, settings=self._settings
             )

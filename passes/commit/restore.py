@@ -6,6 +6,7 @@ from functools import partial
 from typing import NamedTuple
 
 from passes.commit import resume
+from passes.commit.added import added_columns, carried_sample
 from passes.commit.changes import fit
 from passes.commit.dense_net import DenseNet, cut
 from passes.commit.differences import means_the_same, reset_tables
@@ -22,7 +23,7 @@ from ps_trainer.store.donefile import Donefile
 from ps_trainer.store.models import read_model_files
 from ps_trainer.store.output import Output
 from ps_trainer.store.record import Ref
-from ps_trainer.store.snapshot import WEIGHTS, Manifest, read_arrays, read_chain, read_warm_start
+from ps_trainer.store.snapshot import ADDED, WEIGHTS, Manifest, read_arrays, read_chain, read_warm_start
 from ps_trainer.wire.messages import Restore
 
 log = logging.getLogger("ps_trainer")
@@ -42,6 +43,7 @@ class Stored(NamedTuple):
     tallies: Arrays
     notes: list[str]  # tell the user what starts fresh or is dropped
     setback: str | None  # why the model may now be worse than the checkpoint's
+    added_sample: Arrays | None
 
     @property
     def ids_by_value(self) -> bool:
@@ -83,6 +85,9 @@ class Restorer:
         stored = read_stored(self._config, self._net, self._output, ref, warm=False)
         state = read_state(self._config.spec, stored.chain[-1], stored.tallies)
         state.ids_by_value = stored.ids_by_value
+        old, new = stored.chain[-1].spec.data, self._config.spec.data
+        state.added = added_columns(old, new)
+        state.added_sample = carried_sample(stored.added_sample, old, new.replace(added=state.added))
         if stored.setback:
             state.guard = after_setback(
                 state.guard, stored.setback, ref.pass_.start if state.progress else ref.pass_.end
@@ -133,7 +138,7 @@ def read_stored(config: Config, net: DenseNet, output: Output, ref: Ref, *, warm
     arrays = {
         info.role: read_arrays(output, manifest, info)
         for info in manifest.files
-        if info.role in ("dense", "tallies")
+        if info.role in ("dense", "tallies", ADDED)
     }
     files = read_model_files(output, chain[0])
     dense, notes, setback = fit(old, new, arrays["dense"], net.initial, old_files=files, warm=warm)
@@ -151,7 +156,7 @@ def read_stored(config: Config, net: DenseNet, output: Output, ref: Ref, *, warm
         new.data.label_names,
         new.data.regressions,
     )
-    return Stored(chain, dense, arrays["tallies"] if same_metrics else {}, notes, setback)
+    return Stored(chain, dense, arrays["tallies"] if same_metrics else {}, notes, setback, arrays.get(ADDED))
 
 
 def features_to_initialise(config: Config, stored: Stored | None) -> list[str]:

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
+from ps_trainer.arrays import Arrays
 from ps_trainer.kernels import allocating_kernel, kernel
 
 if TYPE_CHECKING:
@@ -142,6 +143,16 @@ class Rows:
         lengths = self.offsets[cells + 1] - self.offsets[cells]
         offsets = np.concatenate([[0], np.cumsum(lengths)])
         return np.repeat(self.offsets[cells] - offsets[:-1], lengths) + np.arange(offsets[-1]), offsets
+
+    def to_arrays(self) -> Arrays:
+        """The features alone."""
+        arrays = {"dense": self.dense, "ids": self.ids, "offsets": self.offsets}
+        return arrays if self.id_weights is None else arrays | {"id_weights": self.id_weights}
+
+    @staticmethod
+    def from_arrays(arrays: Arrays) -> "Rows":
+        dense, ids, offsets = (arrays[name] for name in ("dense", "ids", "offsets"))
+        return Rows(np.empty((len(dense), 0), np.float32), dense, ids, offsets, arrays.get("id_weights"))
 
     @staticmethod
     def concat(parts: "list[Rows]") -> "Rows":

@@ -84,10 +84,10 @@ def publish(output: Output, chain: list[Manifest]) -> Ref:
         raise not_finite
     named = {snapshot.WEIGHTS + name: array for name, array in weights.items()}
     files = [snapshot.write_arrays(output, folder, "dense.safetensors", named, role="dense")]
-    for info in full.files:
-        if info.role == "model":
-            data = snapshot.read_bytes(output, full.folder, info)
-            files.append(snapshot.write_bytes(output, folder, info.name, data, role="model"))
+    for source, role in ((full, "model"), (newest, snapshot.ADDED)):
+        for info in (info for info in source.files if info.role == role):
+            data = snapshot.read_bytes(output, source.folder, info)
+            files.append(snapshot.write_bytes(output, folder, info.name, data, role=role))
     for shard in range(newest.servers):
         tables = tables_for(spec, spec.tables, shard, newest.servers, **memory)
         load_rows(output, chain, tables)

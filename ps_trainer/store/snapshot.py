@@ -30,6 +30,8 @@ PUBLISHED_AGAIN = (
 )
 WEIGHTS = "model/"
 """What the names of the dense net's weights start with, in the file whose role is "dense"."""
+ADDED = "added"
+"""The role of the file with a sample of the features that are made from the spec's `added` columns."""
 
 
 class FileInfo(Struct, frozen=True):
