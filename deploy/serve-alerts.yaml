@@ -66,13 +66,23 @@ groups:
           summary: The model lacks most ids of {{ $labels.feature }}. Callers may write them in another way than the logs do.
 
       - alert: ServingScoresShifted
+        # The gap between the hour's mean and the day's, against the sum of their mean absolute scores.
+        # For positive scores, a fifth of that sum is a factor of 1.5. It also suits a regression whose mean is near zero.
         expr: |
-          abs(ln(
-            (sum by (label) (rate(ps_trainer_serve_score_sum[1h])) / sum by (label) (rate(ps_trainer_serve_score_count[1h])))
-            /
-            (sum by (label) (rate(ps_trainer_serve_score_sum[1d])) / sum by (label) (rate(ps_trainer_serve_score_count[1d])))
-          )) > scalar(ln(vector(1.5)))
+          abs(
+            sum by (label) (rate(ps_trainer_serve_positive_scores_total[1h]) - rate(ps_trainer_serve_negative_scores_total[1h]))
+            / sum by (label) (rate(ps_trainer_serve_score_count[1h]))
+            -
+            sum by (label) (rate(ps_trainer_serve_positive_scores_total[1d]) - rate(ps_trainer_serve_negative_scores_total[1d]))
+            / sum by (label) (rate(ps_trainer_serve_score_count[1d]))
+          ) > 0.2 * (
+            sum by (label) (rate(ps_trainer_serve_positive_scores_total[1h]) + rate(ps_trainer_serve_negative_scores_total[1h]))
+            / sum by (label) (rate(ps_trainer_serve_score_count[1h]))
+            +
+            sum by (label) (rate(ps_trainer_serve_positive_scores_total[1d]) + rate(ps_trainer_serve_negative_scores_total[1d]))
+            / sum by (label) (rate(ps_trainer_serve_score_count[1d]))
+          )
         for: 1h
         labels: {severity: warning}
         annotations:
-          summary: The mean score of {{ $labels.label }} is off the last day's by more than a factor of 1.5.
+          summary: The mean score of {{ $labels.label }} is far off the last day's.

@@ -1,5 +1,6 @@
 """Runs a store's server on loopback for the length of the tests."""
 
+import shutil
 import socket
 import subprocess
 from contextlib import ExitStack, contextmanager
@@ -9,6 +10,7 @@ from typing import Any, NamedTuple
 from tests.waiting import wait_until
 
 TOOLS = Path(__file__).parent.parent / ".tools"
+PROMTOOL = shutil.which("promtool") or shutil.which("promtool", path=TOOLS)
 
 
 class Place(NamedTuple):

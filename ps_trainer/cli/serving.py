@@ -100,7 +100,7 @@ def serve(
     """Score over HTTP with the latest dump, and follow the donefile. Try POST /predict."""
     from ps_trainer.launch.rendezvous.cores import fair_share, keep_libraries_single_threaded, own_cores
 
-    if not all(map(find_spec, ("httptools", "uvicorn", "uvloop"))):
+    if not all(map(find_spec, ("aiohttp", "uvloop"))):
         raise UserError("serve needs the extra of that name: pip install 'ps-trainer[serve]'")
     if not re.fullmatch(r"\w[\w.-]*", name):
         raise UserError("--name: use letters, digits, dots, hyphens and underscores")

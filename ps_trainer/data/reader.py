@@ -136,7 +136,7 @@ class Reader:
         pieces = self._good_rows(blocks, "the input", left_out, has_repeats=False)
         return batching.account(batching.regroup(pieces, self._batch_size), self._no_rows, None, left_out)
 
-    def from_columns(self, columns: Any) -> Rows:
+    def from_columns(self, columns: Any, most_ids: int | None = None) -> Rows:
         """Reads a dict of columns, an Arrow table or a pandas frame. Threads may call this at once."""
         from ps_trainer.data.formats import arrow
 
@@ -144,6 +144,8 @@ class Reader:
         parts = []
         for block in arrow.blocks([columns], wanted, "the input"):
             parts.append(features.read(block))
+            if most_ids and sum(len(part.ids) for part in parts) > most_ids:
+                raise UserError(f"the input makes more than the limit of {most_ids:,} ids; give fewer rows")
             for row in np.flatnonzero(block.rows["fault"])[:1]:
                 raise UserError(f"row {block.line_of(row)} of the input: {wanted.explain(block, row)}")
         return Rows.concat(parts or [features.read(_empty_block())])

@@ -4,16 +4,16 @@ Plain values are encoded as JSON Lines, which is fast for a few rows and lets ma
 one call. Other values go through Arrow. Either way, a request gets the same ids as a file would.
 """
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
-from itertools import groupby
+from itertools import groupby, pairwise
 from typing import Annotated, Any, NamedTuple
 
 import msgspec
 import numpy as np
 import pyarrow as pa
 
-from ps_trainer.data.cells.block import MAX_LINE_BYTES, UNUSED, Block
+from ps_trainer.data.cells.block import UNUSED, Block
 from ps_trainer.data.cells.ids import AS_TEXT, BY_VALUE
 from ps_trainer.data.features.misspelt import respelt
 from ps_trainer.data.formats import arrow, jsonl, tokens
@@ -29,6 +29,9 @@ _Scalar = bool | int | Annotated[float, msgspec.Meta(gt=-1e10, lt=1e10)] | str |
 _PlainRows = list[dict[str, _Scalar | list[_Scalar]]]
 _FEW_ROWS = 512  # for more, Arrow is faster
 _MOST_NAMES = 1000  # the most unknown columns that are searched for a misspelt feature
+_PART_IDS = 1 << 18  # so many ids are looked up at once
+# The limits of a server's requests: on the copies of a context that crosses need, and on all ids.
+_MOST_COPIED_VALUES, _MOST_COPIED_BYTES, _MOST_IDS = 1_000_000, 8 << 20, 8 << 20
 _encode_lines = msgspec.json.Encoder().encode_lines
 
 
@@ -44,18 +47,22 @@ class Request(NamedTuple):
 
 
 class RequestReader:
-    """Threads may share one. Whatever cannot be read raises a `UserError` that names the row."""
+    """Threads may share one. Whatever cannot be read raises a `UserError` that names the row.
+
+    A request that is `limited` is refused if crosses would make it too large, before they are made.
+    """
 
     def __init__(self, data: DataSpec) -> None:
         self._reader = Reader(Dataset.of(data), batch_size=1, training=False, labels_optional=True)
         columns, self._features = self._reader.features_only
         self.columns, self._names = columns, frozenset(columns.names)
+        self.row_width = data.row_width
         self._texts = [name for name in columns.id_names if columns[name]["rule"] == BY_VALUE + AS_TEXT]
         self._name_table = tokens.name_table(columns.index)
         self._sources = [{part.column_name for part in parts} for parts in columns.parts]
         self._dense_columns = [feature.column_name for feature in data.dense for _ in range(feature.size)]
 
-    def read(self, rows: Any, context: Mapping[str, Any] | None = None) -> Request:
+    def read(self, rows: Any, context: Mapping[str, Any] | None = None, *, limited: bool = False) -> Request:
         """Takes a list of dicts, a dict of columns, an Arrow table or a pandas frame."""
         if not isinstance(context, Mapping | None):
             raise UserError(f'context: got {type(context).__name__}; give a dict, such as {{"user": 7}}')
@@ -71,10 +78,10 @@ class RequestReader:
                 plain = msgspec.convert([context, *few], _PlainRows)
                 # JSON would give a float a spelling, and so hide it from a feature that takes only text.
                 if not any(type(row.get(name)) is float for name in self._texts for row in plain):
-                    return self.encode(plain[1:], plain[0], " of the input")
-        return self._read_with_arrow(rows, context)
+                    return self.encode(plain[1:], plain[0], " of the input", limited=limited)
+        return self._read_with_arrow(rows, context, limited)
 
-    def encode(self, rows: list[Row], context: Row, source: str = "") -> Request:
+    def encode(self, rows: list[Row], context: Row, source: str = "", *, limited: bool = False) -> Request:
         """Takes rows of plain values, or of pieces of JSON. Their values are checked by `join`."""
         if not rows:
             return Request(b"", 0, frozenset())
@@ -91,9 +98,7 @@ class RequestReader:
         for name in sorted(shared & names):
             number = next(number for number, row in enumerate(rows, 1) if name in row)
             raise _given_twice(f"row {number}{source}", name)
-        if crossed := {name: context[name] for name in self._crossed(shared)}:
-            if len(msgspec.json.encode(crossed)) * len(rows) > MAX_LINE_BYTES:
-                raise UserError(f'context: column "{min(crossed)}" is too long to cross with so many rows')
+        if crossed := self._crossed(context, len(rows), limited):
             rows = [row | crossed for row in rows]
         return Request(_encode_lines([context, *rows]), len(rows), shared, source)
 
@@ -112,6 +117,21 @@ class RequestReader:
             parts += contents
         return Rows.concat(parts)
 
+    def parts(self, requests: Sequence[Request], most_rows: int) -> Iterator[tuple[Sequence[Request], Rows]]:
+        """What `join` gives, in parts that are small enough to score at once. Each has its own contexts."""
+        joined, start = self.join(requests), 0
+        if len(joined) <= most_rows and len(joined.ids) <= _PART_IDS:
+            yield requests, joined
+            return
+        for request in requests:
+            first, end = start + bool(request.context), start + request.length
+            context, rows, start = joined.slice(start, first), joined.slice(first, end), end
+            ids_before = rows.offsets[: -1 : max(rows.features, 1)]
+            by_ids = np.flatnonzero(np.diff(ids_before // _PART_IDS)) + 1
+            for ends in pairwise(sorted({*range(0, len(rows), most_rows), *by_ids.tolist(), len(rows)})):
+                part = rows.slice(*ends)
+                yield [request._replace(rows=len(part))], Rows.concat([context, part])
+
     def samples(self) -> list[Request]:
         """Requests for warming up: a row of missing values as JSON Lines, and one through Arrow."""
         row = dict.fromkeys(self._names)
@@ -122,9 +142,20 @@ class RequestReader:
         dense = np.array([name in context for name in self._dense_columns], bool)
         return dense, np.array([sources <= context for sources in self._sources], bool)
 
-    def _crossed(self, context: frozenset[str]) -> set[str]:
+    def _crossed(self, context: Row, rows: int, limited: bool) -> Row:
         """The context's columns that are crossed with a column of the rows, so that each row needs them."""
-        return set().union(*(sources & context for sources in self._sources if not sources <= context))
+        shared = context.keys()
+        names = set().union(*(sources & shared for sources in self._sources if not sources <= shared))
+        crossed = {name: context[name] for name in sorted(names)}
+        if crossed and limited:
+            text = msgspec.json.encode(list(crossed.values()), enc_hook=lambda array: array.tolist())
+            most = min(_MOST_COPIED_BYTES // len(text), _MOST_COPIED_VALUES // (text.count(b",") + 1))
+            if rows > max(most, 1):
+                raise UserError(
+                    f"context: {', '.join(crossed)} is too long to cross with {rows:,} rows; "
+                    f"send up to {max(most, 1):,} at a time"
+                )
+        return crossed
 
     def _spelling(self, names: Collection[str], context: Collection[str], place: str) -> dict[str, str]:
         """Maps the names that were given to those of the config, which may differ in case and spaces."""
@@ -163,7 +194,8 @@ class RequestReader:
         is_short = type(values) is np.ndarray and values.ndim and len(values) <= _FEW_ROWS
         return values.tolist() if is_short and values.dtype.kind in kinds else []
 
-    def _read_with_arrow(self, rows: Any, context: Row) -> Request:
+    def _read_with_arrow(self, rows: Any, context: Row, limited: bool = False) -> Request:
+        most_ids = _MOST_IDS if limited else None
         count = None
         if isinstance(rows, list | tuple):
             if not (count := len(rows)):
@@ -171,7 +203,7 @@ class RequestReader:
             rows = respelt(rows, self.columns, " of the input")
             rows = {name: [row.get(name) for row in rows] for name in set().union(*rows)}
         if not context:
-            read = self._reader.from_columns(rows)
+            read = self._reader.from_columns(rows, most_ids)
             return Request(read, len(read), frozenset())
         names = arrow.column_names(rows, "the input")
         spelling = self._spelling(names, context, "the input")
@@ -191,8 +223,8 @@ class RequestReader:
         except UserError as error:
             raise UserError(f"context: {str(error).partition(': ')[2]}") from None
         columns |= dict.fromkeys(shared, pa.nulls(count))
-        columns |= {name: [context[name]] * count for name in self._crossed(shared)}
-        return Request(Rows.concat([*first, self._reader.from_columns(columns)]), count, shared)
+        columns |= {name: [value] * count for name, value in self._crossed(context, count, limited).items()}
+        return Request(Rows.concat([*first, self._reader.from_columns(columns, most_ids)]), count, shared)
 
 
 def _given_twice(place: str, name: str) -> UserError:

@@ -17,9 +17,10 @@ from ps_trainer.launch.channel import Channel, Termination
 from ps_trainer.launch.children import Children
 from ps_trainer.serving.dumps import memory_at
 from ps_trainer.serving.http import open_inference
+from ps_trainer.serving.http.connections import DRAIN_SECONDS
 from ps_trainer.serving.http.loader import run_loader
 from ps_trainer.serving.http.metrics import ServerMetrics
-from ps_trainer.serving.http.scorer import DRAIN_SECONDS, run_scorer
+from ps_trainer.serving.http.scorer import run_scorer
 from ps_trainer.table.system.memory import SharedPages
 
 log = logging.getLogger("ps_trainer")

@@ -21,6 +21,8 @@ from ps_trainer.table.lookup import Indexed, Lookup
 from ps_trainer.table.rowmap import Memory
 from ps_trainer.table.stats import InputReader, count_width
 
+_MOST_INPUTS = 1 << 22  # the numbers that go into one call of the net
+
 
 class LoadedDump(NamedTuple):
     """A dump's contents. If its tables lie in shared memory, pickling it does not copy them."""
@@ -54,7 +56,9 @@ class ServedModel:
         self.spec = spec = dump.manifest.spec
         self.score_type = score_type(spec)
         self.requests = RequestReader(spec.data)
-        self._shared_columns = lru_cache(64)(partial(_find_shared_columns, self.requests, Schema.of(spec)))
+        schema = Schema.of(spec)
+        self._most_rows = max(_MOST_INPUTS // (schema.dense_size + schema.width + schema.stats_size), 1)
+        self._shared_columns = lru_cache(64)(partial(_find_shared_columns, self.requests, schema))
         self._lookup = Lookup(spec, Layout(spec.tables))
         self._counter = FeatureCounter(spec.data, self._lookup.feature_groups)
         self._scorer = load_scorer(dump.files, spec, dump.weights)
@@ -80,8 +84,14 @@ class ServedModel:
         return self._counter.count(rows, indexed.places, absent)
 
     def score_requests(self, requests: Sequence[Request], counts: np.ndarray | None = None) -> np.ndarray:
-        """The scores of all their rows, from one call of the net. It adds `count_features` to `counts`."""
-        rows = self.requests.join(requests)
+        """The scores of all their rows, from as few calls of the net as memory allows.
+
+        It adds `count_features` to `counts`.
+        """
+        parts = self.requests.parts(requests, self._most_rows)
+        return np.concatenate([self._score_part(*part, counts) for part in parts])
+
+    def _score_part(self, requests: Sequence[Request], rows: Rows, counts: np.ndarray | None) -> np.ndarray:
         indexed, values, absent = self._look_up(rows)
         inputs = self._inputs(indexed, values)
         if any(request.context for request in requests):

@@ -74,6 +74,18 @@ def test_requests_that_are_scored_together_get_their_own_scores(predictor):
     assert_allclose(together, np.concatenate([predictor.predict(*each) for each in given]), atol=1e-6)
 
 
+@pytest.mark.parametrize(("most_rows", "most_ids"), [(3, 1 << 18), (1000, 5)])
+def test_large_requests_get_the_same_scores_in_parts(predictor, monkeypatch, most_rows, most_ids):
+    model = predictor._follower.model
+    given = [(CANDIDATES * 2, CONTEXT), (ROWS, None), ([], CONTEXT), (as_frame(CANDIDATES), CONTEXT)]
+    requests = [model.requests.read(*each) for each in given]
+    whole = model.score_requests(requests)
+    monkeypatch.setattr(model, "_most_rows", most_rows)
+    monkeypatch.setattr("ps_trainer.data.requests._PART_IDS", most_ids)
+    assert len(list(model.requests.parts(requests, most_rows))) > 6
+    assert_allclose(model.score_requests(requests), whole, atol=1e-6)
+
+
 def test_a_key_that_some_rows_lack_is_a_missing_value_and_spelling_is_as_free_as_in_files(folder, predictor):
     rows = [{name.upper(): value for name, value in row.items() if value is not None} for row in CANDIDATES]
     context = {f" {name.title()}": value for name, value in CONTEXT.items()}

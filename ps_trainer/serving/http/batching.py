@@ -11,7 +11,7 @@ import numpy as np
 
 from ps_trainer.data.requests import Request, RequestReader
 from ps_trainer.metrics.features import no_counts
-from ps_trainer.serving.http.limits import Rejection
+from ps_trainer.serving.http.limits import Rejection, overloaded
 from ps_trainer.serving.http.metrics import ServerMetrics
 from ps_trainer.serving.model import ServedModel
 
@@ -99,7 +99,3 @@ class Batcher:
         for request, answer in batch:
             answer.set_result((scores[start : start + request.rows], model.name))
             start += request.rows
-
-
-def overloaded() -> Rejection:
-    return Rejection(503, "the server is overloaded; try again later")

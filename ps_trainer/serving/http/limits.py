@@ -5,10 +5,11 @@ import numpy as np
 from ps_trainer.errors import UserError
 from ps_trainer.kernels import kernel
 
-MAX_HEADER_BYTES = 64 << 10
+MAX_HEADERS, MAX_HEADER_BYTES = 100, 16 << 10
 MAX_BODY_BYTES = 8 << 20
 MAX_ROWS = 10_000
 MAX_VALUES = 1_000_000
+MAX_PLACES = 5_000_000  # rows times the places of a row, which a long sequence takes even when it is empty
 MAX_DEPTH = 16
 
 _QUOTE, _BACKSLASH, _COMMA, _OPEN, _CLOSE, _OPEN_LIST, _CLOSE_LIST = b'"\\,{}[]'
@@ -22,9 +23,17 @@ class Rejection(UserError):
         self.status = status
 
 
+def overloaded() -> Rejection:
+    return Rejection(503, "the server is overloaded; try again later")
+
+
 def check_size(count: int, limit: int, unit: str) -> None:
     if count > limit:
         raise Rejection(413, f"the request has more than the limit of {limit:,} {unit}; send it in parts")
+
+
+def check_rows(count: int, row_width: int) -> None:
+    check_size(count, max(min(MAX_ROWS, MAX_PLACES // row_width), 1), "rows")
 
 
 def check_json(text: bytes) -> None:

@@ -31,6 +31,7 @@ _OF_A_SCORER = np.dtype(
         ("seconds", "f8", (len(_ROUTES), len(_SECONDS) + 2)),
         ("batches", "f8"),
         ("scores", "f8", (1 << 10, len(_PROBABILITIES) + 2)),  # by label
+        ("sums", "f8", (1 << 10, 2)),  # by label: of the positive scores, and of the negative without signs
         ("ids", "f8", (1 << 16, 2)),  # by feature: all, and unknown
     ]
 )
@@ -58,7 +59,7 @@ class ServerMetrics:
     def count_as(self, scorer: int) -> None:
         own = self._all[scorer : scorer + 1]
         self._requests, self._seconds, self._batches = own["requests"][0], own["seconds"][0], own["batches"]
-        self._scores, self._ids = own["scores"][0], own["ids"][0]
+        self._scores, self._sums, self._ids = own["scores"][0], own["sums"][0], own["ids"][0]
 
     @property
     def is_ready(self) -> bool:
@@ -101,11 +102,13 @@ class ServerMetrics:
         for (place, bounds), own in zip(self._labels.values(), scores.T, strict=True):
             self._scores[place, :-1] += np.bincount(bounds.searchsorted(own), minlength=len(bounds) + 1)
             self._scores[place, -1] += own.sum()
+            self._sums[place] += own[own > 0].sum(), -own[own < 0].sum()
 
     def collect(self) -> Iterator[Metric]:
         yield from self._of_requests()
         yield from self._of_the_model()
-        yield from self._of_the_data()
+        yield from self._of_scores()
+        yield from self._of_ids()
 
     def _of_requests(self) -> Iterator[Metric]:
         requests = CounterMetricFamily(_PREFIX + "requests", "Answered requests", labels=["route", "status"])
@@ -116,7 +119,7 @@ class ServerMetrics:
             for status in sorted({200, 400, 500, 503, *np.flatnonzero(counts).tolist()}):
                 requests.add_metric([route, str(status)], counts[status])
             if route != "other":
-                seconds.add_metric([route], *_histogram(_SECONDS, self._all["seconds"][:, place]))
+                _add_histogram(seconds, {"route": route}, _SECONDS, self._all["seconds"][:, place])
         yield from (requests, seconds)
         yield CounterMetricFamily(_PREFIX + "batches", "Calls of the net", self._all["batches"].sum())
 
@@ -138,10 +141,21 @@ class ServerMetrics:
             dump.add_metric([loader["dump"].decode()], 1)
             yield dump
 
-    def _of_the_data(self) -> Iterator[Metric]:
+    def _of_scores(self) -> Iterator[Metric]:
         scores = HistogramMetricFamily(_PREFIX + "score", "The scores that were given", labels=["label"])
+        # A regression's sum may fall, which rate() would take for a restart. These two only rise.
+        positive, negative = (
+            CounterMetricFamily(f"{_PREFIX}{sign}_scores", f"The sum of the {sign} scores", labels=["label"])
+            for sign in ("positive", "negative")
+        )
         for label, (place, bounds) in self._labels.items():
-            scores.add_metric([label], *_histogram(bounds, self._all["scores"][:, place]))
+            _add_histogram(scores, {"label": label}, bounds, self._all["scores"][:, place])
+            above, below = self._all["sums"][:, place].sum(axis=0)
+            positive.add_metric([label], above)
+            negative.add_metric([label], below)
+        yield from (scores, positive, negative)
+
+    def _of_ids(self) -> Iterator[Metric]:
         ids = CounterMetricFamily(_PREFIX + "ids", "Ids that were looked up", labels=["feature"])
         unknown = CounterMetricFamily(_PREFIX + "unknown_ids", "Ids that the dump lacked", labels=["feature"])
         share = GaugeMetricFamily(
@@ -151,7 +165,7 @@ class ServerMetrics:
             looked_up, lacking = self._all["ids"][:, place].sum(axis=0)
             for family, value in ((ids, looked_up), (unknown, lacking), (share, lacking / max(looked_up, 1))):
                 family.add_metric([feature], value)
-        yield from (scores, ids, unknown, share)
+        yield from (ids, unknown, share)
 
 
 def _shared(dtype: np.dtype, count: int) -> np.ndarray:
@@ -167,7 +181,11 @@ def _gauge(name: str, text: str, value: float) -> Metric:
     return GaugeMetricFamily(_PREFIX + name, text, value)
 
 
-def _histogram(bounds: Any, by_scorer: np.ndarray) -> tuple[list[tuple[str, float]], float]:
+def _add_histogram(family: Metric, labels: dict[str, str], bounds: Any, by_scorer: np.ndarray) -> None:
+    """The library's own method leaves out the count and the sum if a bound is negative."""
     *counts, total = by_scorer.sum(axis=0)
     names = [*(str(float(bound)) for bound in bounds), "+Inf"]
-    return list(zip(names, np.cumsum(counts), strict=True)), total
+    for name, count in zip(names, np.cumsum(counts), strict=True):
+        family.add_sample(family.name + "_bucket", labels | {"le": name}, count)
+    family.add_sample(family.name + "_count", labels, sum(counts))
+    family.add_sample(family.name + "_sum", labels, total)

@@ -11,10 +11,10 @@ from pydantic_core import from_json
 from ps_trainer.data.requests import Request, RequestReader
 from ps_trainer.errors import UserError
 from ps_trainer.kernels import kernel
-from ps_trainer.serving.http.limits import MAX_ROWS, MAX_VALUES, check_json, check_size
+from ps_trainer.serving.http.limits import MAX_VALUES, check_json, check_rows, check_size
 from ps_trainer.serving.model import ServedModel
 
-JSON_LENGTH = b"inference-header-content-length"  # the length of the JSON before the binary tensors
+JSON_LENGTH = "Inference-Header-Content-Length"  # the length of the JSON before the binary tensors
 VERSION = "1"  # the only version; a reply's parameters name the dump
 _OUTPUT = "score"
 _TYPES = {"BOOL": "?", "BYTES": "O"} | {
@@ -60,7 +60,7 @@ class _InferenceBody(msgspec.Struct):
 class Inference:
     """One call of `/infer`: its inputs, and the format of its reply."""
 
-    def __init__(self, body: bytes, json_length: bytes | None) -> None:
+    def __init__(self, body: bytes, json_length: str | None) -> None:
         self._body, self._json_length = body, json_length
         self._id: str | None = None
         self._wants_binary = False
@@ -74,10 +74,12 @@ class Inference:
                 raise UserError(f'there is no output "{output.name:.60}"; the only one is "{_OUTPUT}"')
             if output.parameters and output.parameters.binary_data is not None:
                 self._wants_binary = output.parameters.binary_data
-        check_size(sum(math.prod(tensor.shape) for tensor in given.inputs), MAX_VALUES, "values")
+        check_rows(max((tensor.shape[0] for tensor in given.inputs), default=0), reader.row_width)
+        # An empty list counts as a value, as it does in JSON.
+        sizes = (math.prod(size or 1 for size in tensor.shape) for tensor in given.inputs)
+        check_size(sum(sizes), MAX_VALUES, "values")
         columns: dict[str, Any] = {}
         for tensor in given.inputs:
-            check_size(tensor.shape[0], MAX_ROWS, "rows")
             if tensor.name in columns:
                 raise _wrong(tensor, "is given twice")
             if tensor.datatype not in _TYPES:
@@ -94,9 +96,9 @@ class Inference:
             if len(values := columns.pop(name, ())) != 1:
                 raise UserError(f'context: column "{name:.60}" must be an input of one row')
             context[name] = (values.to_pylist() if isinstance(values, pa.Array) else values)[0]
-        return reader.read(columns, context)
+        return reader.read(columns, context, limited=True)
 
-    def write_reply(self, model: str, scores: np.ndarray, dump: str) -> tuple[bytes, bytes]:
+    def write_reply(self, model: str, scores: np.ndarray, dump: str) -> tuple[dict[str, Any], bytes]:
         """The JSON, and the binary tensor that follows it, which may be empty."""
         binary = scores.astype(f"<f{scores.itemsize}").tobytes() if self._wants_binary else b""
         output: dict[str, Any] = {"name": _OUTPUT, "datatype": _datatype(scores.dtype), "shape": scores.shape}
@@ -104,12 +106,12 @@ class Inference:
             {"parameters": {"binary_data_size": len(binary)}} if binary else {"data": scores.ravel().tolist()}
         )
         reply = {"model_name": model, "model_version": VERSION, "id": self._id or ""}
-        return msgspec.json.encode(reply | {"parameters": {"dump": dump}, "outputs": [output]}), binary
+        return reply | {"parameters": {"dump": dump}, "outputs": [output]}, binary
 
     def _parse(self) -> tuple[_InferenceBody, np.ndarray]:
-        length = self._json_length or b"%d" % len(self._body)
-        if not (length.isdigit() and len(length) < 10 and int(length) <= len(self._body)):
-            raise UserError("Inference-Header-Content-Length must be the number of bytes of the body's JSON")
+        length = self._json_length or str(len(self._body))
+        if not (length.isdecimal() and len(length) < 10 and int(length) <= len(self._body)):
+            raise UserError(f"{JSON_LENGTH} must be the number of bytes of the body's JSON")
         check_json(text := self._body[: int(length)])
         try:
             # Clients write NaN, which pydantic's parser takes and msgspec's does not.
@@ -130,6 +132,24 @@ def describe(name: str, model: ServedModel) -> dict[str, Any]:
     return about | {
         "inputs": inputs,
         "outputs": [_metadata(_OUTPUT, _datatype(model.score_type), len(labels))],
+    }
+
+
+def configuration(name: str, model: ServedModel) -> dict[str, Any]:
+    """The same in the form of Triton's model configuration, which its clients and tools ask for."""
+
+    def tensor(metadata: dict[str, Any]) -> dict[str, Any]:
+        data_type = "TYPE_" + metadata["datatype"].replace("BYTES", "STRING")
+        return {"name": metadata["name"], "data_type": data_type, "dims": metadata["shape"]}
+
+    about = describe(name, model)
+    return {
+        "name": name,
+        "platform": about["platform"],
+        "backend": about["platform"],
+        "max_batch_size": 0,  # in Triton's terms: the shapes include the rows
+        "input": list(map(tensor, about["inputs"])),
+        "output": list(map(tensor, about["outputs"])),
     }
 
 

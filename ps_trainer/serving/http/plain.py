@@ -3,11 +3,10 @@
 import re
 
 import msgspec
-import numpy as np
 
 from ps_trainer.data.requests import Request, RequestReader
 from ps_trainer.errors import UserError
-from ps_trainer.serving.http.limits import MAX_ROWS, check_json, check_size
+from ps_trainer.serving.http.limits import check_json, check_rows
 
 _EXAMPLE = '{"context": {"user": 7}, "rows": [{"item": "a1"}, {"item": "a2"}]}'
 
@@ -32,9 +31,5 @@ def read_request(body: bytes, reader: RequestReader) -> Request:
         if row and isinstance(error, msgspec.ValidationError):
             raise UserError(f"row {int(row[1]) + 1}: is not an object of columns and values") from None
         raise UserError(f"the body must be JSON such as {_EXAMPLE}: {error!s:.200}") from None
-    check_size(len(given.rows), MAX_ROWS, "rows")
-    return reader.encode(given.rows, given.context or {})
-
-
-def write_reply(scores: np.ndarray, dump: str) -> bytes:
-    return msgspec.json.encode({"scores": scores.tolist(), "dump": dump})
+    check_rows(len(given.rows), reader.row_width)
+    return reader.encode(given.rows, given.context or {}, limited=True)

@@ -1,6 +1,5 @@
 import json
 import re
-import shutil
 import socket
 import subprocess
 from http.client import HTTPConnection
@@ -16,10 +15,9 @@ from ps_trainer.errors import UserError
 from ps_trainer.monitor.live.monitor import Monitor
 from ps_trainer.monitor.state import EVENT_KINDS
 from tests.monitor.jobs import FEATURES, METRICS, NO_METRICS, commit, configure, hour, summary
-from tests.servers import TOOLS
+from tests.servers import PROMTOOL
 
 ALERTS = Path(__file__).parents[3] / "deploy" / "alerts.yaml"
-PROMTOOL = shutil.which("promtool") or shutil.which("promtool", path=TOOLS)
 
 
 def listening():

@@ -45,6 +45,7 @@ def ask_triton():
         "scores": [result.as_numpy("score").tolist() for result in results],
         "dumps": [result.get_response()["parameters"]["dump"] for result in results],
         "metadata": client.get_model_metadata(model),
+        "config": client.get_model_config(model),
         "server": client.get_server_metadata()["name"],
         "error": error,
     }

@@ -25,12 +25,12 @@ def read_metrics(text):
 
 
 class RunningServer:
-    def __init__(self, output, log, *flags, headers=None, fresh=False):
+    def __init__(self, output, log, *flags, headers=None, fresh=False, patches=()):
         """It starts from the harness's fork server, or with `fresh` in a new interpreter."""
         self.log, self._headers = log, headers or {}
         arguments = ["serve", str(output), "--port=0", "--processes=2", *map(str, flags)]
         start_afresh = partial(os.execv, sys.executable, [sys.executable, "-m", "ps_trainer", *arguments])
-        self.process = Run(arguments, log.parent, log, [start_afresh] if fresh else []).process
+        self.process = Run(arguments, log.parent, log, [start_afresh] if fresh else patches).process
         self.host, port = self.wait_for_log(r"listening on http://(.*):(\d+)").groups()
         self.port = int(port)
 

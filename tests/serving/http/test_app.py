@@ -5,17 +5,20 @@ import json
 import re
 import socket
 from pathlib import Path
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
 import typer
 import yaml
+from aiohttp import StreamReader
+from aiohttp.test_utils import make_mocked_request
 from numpy.testing import assert_allclose
 
 from ps_trainer import Predictor, UserError
 from ps_trainer.cli.app import app as command_line
 from ps_trainer.launch.serve import serve
-from ps_trainer.serving.http import app, batching
+from ps_trainer.serving.http import app, batching, bodies
 from ps_trainer.serving.http.metrics import ServerMetrics
 from tests.serving.http.running import read_metrics
 from tests.serving.ranking import CANDIDATES, CONTEXT, ROWS, publish_ranker
@@ -42,29 +45,20 @@ class Caller:
         self.app = app.App("model", token, batcher, metrics)
 
     async def call(self, path, body=None, headers=None, *, stalls=False):
-        text, sent = json.dumps(body).encode() if isinstance(body, dict) else body or b"", []
-        messages = [{"type": "http.request", "body": text, "more_body": stalls}]
-
-        async def receive():
-            return messages.pop() if messages else await asyncio.Future()
-
-        async def send(message):
-            sent.append(message)
-
-        scope = {
-            "method": "GET" if body is None else "POST",
-            "path": path,
-            "headers": (headers or {}).items(),
-        }
-        await self.app(scope, receive, send)
-        return sent[0]["status"], sent[1]["body"] if path == "/metrics" else json.loads(sent[1]["body"])
+        content = StreamReader(Mock(), 1 << 30, loop=asyncio.get_running_loop())
+        content.feed_data(json.dumps(body).encode() if isinstance(body, dict) else body or b"")
+        if not stalls:
+            content.feed_eof()
+        method = "GET" if body is None else "POST"
+        reply = await self.app(make_mocked_request(method, path, headers, payload=content))
+        return reply.status, reply.body if path == "/metrics" else json.loads(reply.body)
 
     def __call__(self, *request, **options):
         return asyncio.run(self.call(*request, **options))
 
-    def together(self, bodies):
+    def together(self, requests):
         async def call_all():
-            return await asyncio.gather(*(self.call("/predict", body) for body in bodies))
+            return await asyncio.gather(*(self.call("/predict", body) for body in requests))
 
         return asyncio.run(call_all())
 
@@ -171,7 +165,7 @@ def test_a_failing_net_gets_500_and_a_score_that_is_no_number_422(call, predicto
     ("module", "limit", "value", "answered"),
     [
         (batching, "MAX_WAITING", 3, 3),
-        (app, "MAX_HELD_BYTES", 2.5 * len(json.dumps(GOOD)), 2),
+        (bodies, "MAX_HELD_BYTES", 2.5 * len(json.dumps(GOOD)), 2),
         (batching, "MAX_WAIT_SECONDS", 0, 0),
     ],
 )
@@ -184,9 +178,9 @@ def test_overload_gets_503_and_passes(call, monkeypatch, module, limit, value, a
 
 
 def test_a_body_that_stalls_or_is_compressed_is_refused(call, monkeypatch):
-    monkeypatch.setattr(app, "BODY_SECONDS", 0.01)
+    monkeypatch.setattr(bodies, "BODY_SECONDS", 0.01)
     assert call("/predict", b"{", stalls=True)[0] == 408
-    assert call("/predict", GOOD, {b"content-encoding": b"gzip"})[0] == 415
+    assert call("/predict", GOOD, {"content-encoding": "gzip"})[0] == 415
 
 
 def test_all_but_the_probes_need_the_token(predictor):
@@ -198,8 +192,16 @@ def test_all_but_the_probes_need_the_token(predictor):
             (b"Basic s3cret", 401),
             (b"bearer s3cret", 200),
         ):
-            assert call(*request, {b"authorization": given})[0] == status
+            assert call(*request, {"authorization": given.decode()})[0] == status
     assert call("/v2/health/live")[0] == 200
+
+
+def test_the_models_configuration_lists_its_tensors_as_triton_does(call):
+    status, found = call("/v2/models/model/versions/1/config")
+    inputs = {each["name"]: (each["data_type"], each["dims"]) for each in found["input"]}
+    assert status == 200 and inputs.keys() == ROWS[0].keys()
+    assert (inputs["user"], inputs["taste"]) == (("TYPE_STRING", [-1]), ("TYPE_FP32", [-1, 3]))
+    assert found["output"] == [{"name": "score", "data_type": "TYPE_FP32", "dims": [-1, 2]}]
 
 
 def test_the_metrics_show_scores_and_each_features_unknown_ids(call):

@@ -75,6 +75,7 @@ def test_the_triton_and_kserve_clients_get_the_scores_of_the_predictor(ranker):
     metadata = found["triton"]["metadata"]
     assert {each["name"] for each in metadata["inputs"]} == columns.keys()
     assert metadata["outputs"] == [{"name": "score", "datatype": "FP32", "shape": [-1, 2]}]
+    assert found["triton"]["config"]["name"] == "ranker"
     assert found["triton"]["server"] == "ps-trainer"
     assert "[400]" in found["triton"]["error"] and 'there is no column "user"' in found["triton"]["error"]
 
@@ -91,12 +92,12 @@ def test_all_processes_map_the_same_tables(ranker):
 def test_endless_headers_and_a_huge_body_are_refused_before_they_are_sent(ranker):
     for start in (b"X-Long: " + b"x" * 70_000, b"Content-Length: 99999999999\r\n\r\n"):
         with socket.create_connection((ranker.host, ranker.port), 60) as connection:
-            connection.sendall(b"POST /predict HTTP/1.1\r\n" + start)
+            connection.sendall(b"POST /predict HTTP/1.1\r\nHost: test\r\n" + start)
             reply = b""
             while b"limit of" not in reply:
                 reply += (piece := connection.recv(4096))
                 assert piece, reply
-            assert reply.startswith((b"HTTP/1.1 400", b"HTTP/1.1 413"))
+            assert reply.startswith((b"HTTP/1.0 400", b"HTTP/1.1 413"))
 
 
 ODD = [None, True, -1, 0, 2**31, 2**64, 10**400, 1e308, 3e38, NAN, "", "\0", "\ud800", "x" * 999, "BYTES"]
@@ -248,7 +249,7 @@ def check_that_sigterm_finishes_a_request_in_flight(server):
 
     with socket.create_connection((server.host, server.port), 60) as connection:
         start = f"POST /predict HTTP/1.1\r\nAuthorization: Bearer s3cret\r\nContent-Length: {len(body)}\r\n"
-        connection.sendall(start.encode() + b"Expect: 100-continue\r\n\r\n")
+        connection.sendall(start.encode() + b"Host: test\r\nExpect: 100-continue\r\n\r\n")
         assert connection.recv(100).startswith(b"HTTP/1.1 100")
         server.process.terminate()
         wait_until(refuses_connections)
