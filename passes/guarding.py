@@ -82,7 +82,7 @@ class Guard:
                 of_served = served[phase.name].brief() if phase.name in served else before
                 observations += self._observe(phase.name, totals.scorecard.brief(), of_served, before)
         evidence = Evidence(
-            start=pass_.start,
+            pass_=pass_,
             rows=rows,
             non_finite_rows=sum(phase.left_out["non_finite"] for phase in trained.phases),
             finite_weights=not rows or all(self._cluster.ask_holders(IsFinite())),

@@ -169,7 +169,9 @@ class PassLoop:
     def _watch_features(self, outcome: Outcome, totals: TaskTotals) -> None:
         if not totals.scorecard.rows:
             return
-        outcome.features, gone = self._state.features.observe(totals.scorecard.features)
+        outcome.features, gone = self._state.features.observe(
+            totals.scorecard.features, outcome.pass_.minutes
+        )
         for name, coverage in gone.items():
             text = (
                 f'feature "{name}" has gone empty; it used to have a value in {100 * coverage:.3g}% of rows'

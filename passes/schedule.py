@@ -39,7 +39,7 @@ def is_closing(settings: PassSettings, pass_: Pass) -> bool:
 def due(settings: PassSettings, pass_: Pass) -> Due:
     closing = is_closing(settings, pass_)
     return Due(
-        checkpoint=closing or pass_.number % settings.checkpoint_every == 0,
+        checkpoint=closing or pass_.number % settings.passes_per_checkpoint == 0,
         dump=closing or pass_.number % settings.dump_every == 0,
     )
 

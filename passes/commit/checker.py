@@ -20,7 +20,8 @@ from ps_trainer.store.snapshot import read_bytes, read_manifest
 T = TypeVar("T")
 
 SHARE_OF_TIME = 0.05
-# Each commit starts a round of checks. In an idle job, the pause between rounds grows with their bytes.
+# A commit has its own snapshots checked. A round over all that are in use starts with each hour of data, and
+# otherwise after a pause that grows with their bytes.
 IDLE_SECONDS, IDLE_BYTES_PER_SECOND = 10.0, 1e6
 READ_PAUSES = (0, 1, 4)  # in seconds, before each attempt, so that a store that throttles can recover
 
@@ -57,24 +58,32 @@ class Checker:
     @single_attempt()
     def check_all(self) -> None:
         with suppress(Failure):  # All is committed, so a store that is away is no reason to fail.
-            deque(self._read_files(), 0)
+            deque(self._read_files(self._in_use), 0)
 
     @single_attempt()
     def _keep_checking(self) -> None:
+        checked: set[str] = set()  # in this round
+        hour, next_round = 0, 0.0
         while not self._ending.is_set():
             self._changed.clear()
-            began, total = time.monotonic(), 0
+            in_use, began, total = self._in_use, time.monotonic(), 0
+            latest = max((ref.pass_.end // 60 for ref in in_use.values()), default=0)
+            if is_new_round := latest != hour or began >= next_round:
+                checked, hour = set(), latest
             with suppress(Failure):  # The store is away, which the next commit will wait for.
-                for size in self._read_files():
+                for size in self._read_files({path: in_use[path] for path in in_use if path not in checked}):
                     if self._ending.wait((time.monotonic() - began) * (1 / SHARE_OF_TIME - 1)):
                         return
                     began, total = time.monotonic(), total + size
-            self._changed.wait(max(IDLE_SECONDS, total / IDLE_BYTES_PER_SECOND))
+                checked.update(in_use)
+            if is_new_round:
+                next_round = time.monotonic() + max(IDLE_SECONDS, total / IDLE_BYTES_PER_SECOND)
+            self._changed.wait(next_round - time.monotonic())
 
-    def _read_files(self) -> Iterator[int]:
+    def _read_files(self, snapshots: dict[str, Ref]) -> Iterator[int]:
         """Yields each file's size once it is checked."""
-        for path, ref in self._in_use.items():
-            if path in self.damaged:
+        for path, ref in snapshots.items():
+            if path in self.damaged or path not in self._in_use:
                 continue
             try:
                 for info in self._read(path, partial(read_manifest, self._output, ref)).files:

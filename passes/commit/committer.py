@@ -23,7 +23,8 @@ from passes.commit.checker import Checker
 from passes.commit.dense_net import DenseNet
 from passes.commit.differences import definitions
 from passes.commit.restore import Restored
-from passes.commit.stored_state import StoredSetup, read_setup, write_state
+from passes.commit.saves import SnapshotSize
+from passes.commit.stored_state import StoredSetup, read_setup, write_partitions, write_state
 from passes.execution.cluster import Cluster
 from passes.schedule import Due
 from passes.state import TrainerState
@@ -90,7 +91,8 @@ class Committer:
         # The parents of the next incremental checkpoint and delta.
         self._checkpoint: Ref | None = None
         self._dump: Ref | None = None
-        self._chain_keys: list[int] = []  # the number of keys in each link of that checkpoint's chain
+        self._checkpoint_chain: list[SnapshotSize] = []  # from the full one up to that parent
+        self._dump_chain: list[SnapshotSize] = []
         self.checker = Checker(output)
         self.last = donefile.last
         """The last record. Until `finish` returns, a save may be about to replace it."""
@@ -112,7 +114,7 @@ class Committer:
         """The first dump after a restore is a base, since serving may hold other weights than the servers."""
         extendable = restored.chain and read_setup(restored.chain[-1]).layout == self._setup.layout
         self._checkpoint, self._dump = restored.checkpoint if extendable else None, None
-        self._chain_keys = [_count_keys(manifest) for manifest in restored.chain]
+        self._checkpoint_chain = [SnapshotSize.of(manifest) for manifest in restored.chain]
         data = self._spec.data.replace(ids_by_value=restored.state.ids_by_value, added=restored.state.added)
         self._spec, self._saving = structs.replace(self._spec, data=data), None
         self._watch()
@@ -124,13 +126,12 @@ class Committer:
         weights, optimizer = self._net.to_arrays(self._cluster.ask_holders(GetDense()))
         added = {ADDED: state.added_sample.to_arrays()} if state.added_sample else {}
         if due.dump:
-            parent = saves.dump_parent(self._dump, pass_)
+            parent = saves.dump_parent(self._dump, self._dump_chain, pass_)
             dump = self._snapshot("inference", pass_, parent, state.baseline, {"dense": weights} | added)
         if due.checkpoint:
-            full_every = self._config.passes.full_checkpoint_every
-            parent = saves.checkpoint_parent(self._checkpoint, self._chain_keys, full_every)
+            parent = saves.checkpoint_parent(self._checkpoint, self._checkpoint_chain, self._config.passes)
             stored, tallies = write_state(state, self._setup)
-            arrays = {"dense": weights | optimizer, "tallies": tallies} | added
+            arrays = {"dense": weights | optimizer, "tallies": tallies} | added | write_partitions(state)
             checkpoint = self._snapshot(
                 "checkpoints", pass_, parent, state.baseline, arrays, state=stored, settings=self._settings
             )
@@ -260,12 +261,13 @@ class Committer:
         dump = checkpoint = None
         shares = pending.await_keys()
         if pending.dump:
-            dump, _ = self._write_snapshot(pending.dump, [each[0] for each in shares])
+            dump, size = self._write_snapshot(pending.dump, [each[0] for each in shares])
             self._dump = dump
+            self._dump_chain = [*self._dump_chain, size] if dump.parent else [size]
         if pending.checkpoint:
-            checkpoint, keys = self._write_snapshot(pending.checkpoint, [each[-1] for each in shares])
+            checkpoint, size = self._write_snapshot(pending.checkpoint, [each[-1] for each in shares])
             self._checkpoint = checkpoint
-            self._chain_keys = [*self._chain_keys, keys] if checkpoint.parent else [keys]
+            self._checkpoint_chain = [*self._checkpoint_chain, size] if checkpoint.parent else [size]
         return records.after_save(
             self.last, pending.state, self._config, dump, checkpoint, best=pending.best, now=time.time()
         )
@@ -290,8 +292,8 @@ class Committer:
         damaged = self.checker.damaged
         return bool(ref and damaged and damaged & with_ancestors(self.output, self.donefile, [ref]).keys())
 
-    def _write_snapshot(self, snapshot: Snapshot, shares: list[Saved]) -> tuple[Ref, int]:
-        """Completes the servers' files. Returns the manifest's reference, and the number of keys."""
+    def _write_snapshot(self, snapshot: Snapshot, shares: list[Saved]) -> tuple[Ref, SnapshotSize]:
+        """Completes the servers' files. Returns the manifest's reference, and the size."""
         output, folder = self.output, snapshot.manifest.folder
         files = [info for share in shares for info in share.files]
         for role, named in snapshot.arrays.items():
@@ -299,7 +301,7 @@ class Committer:
         if snapshot.model:
             files += write_model(output, folder, snapshot.model, checkpoint=folder.startswith("checkpoints"))
         manifest = structs.replace(snapshot.manifest, files=tuple(files))
-        return write_manifest(output, manifest), _count_keys(manifest)
+        return write_manifest(output, manifest), SnapshotSize.of(manifest)
 
 
 def _setup(config: Config) -> StoredSetup:
@@ -313,7 +315,3 @@ def _setup(config: Config) -> StoredSetup:
     ]
     layout = checksum(json.dumps([*parts, model_fingerprint(config.spec)]).encode())
     return StoredSetup(layout, config.train.optimizer.name)
-
-
-def _count_keys(manifest: Manifest) -> int:
-    return sum(info.count for info in manifest.files)

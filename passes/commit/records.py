@@ -7,7 +7,7 @@ from passes.commit import resume
 from passes.state import TrainerState
 from ps_trainer.clock import MINUTES_PER_DAY, Pass
 from ps_trainer.config import Config
-from ps_trainer.config.passes import PassSettings
+from ps_trainer.config.passes import FULL_CHECKPOINT_EVERY, RETAINED, PassSettings
 from ps_trainer.store.record import Record, Ref, Skip
 
 
@@ -104,8 +104,10 @@ def leaving_out(
 def _reachable_skips(record: Record, pass_: Pass, config: Config) -> tuple[Skip, ...]:
     """A skip can be forgotten once no checkpoint from before it is retained."""
     # Checkpoints are at most a day apart. Retention keeps a checkpoint's chain, and the chain before it.
-    oldest = pass_.end - max(config.retention.days, config.retention.checkpoints) * MINUTES_PER_DAY
+    oldest = (
+        pass_.end - max(config.retention.days, config.retention.checkpoints or RETAINED) * MINUTES_PER_DAY
+    )
     if record.best:
         oldest = min(oldest, record.best.pass_.end)
-    oldest -= (2 * config.passes.full_checkpoint_every + 1) * MINUTES_PER_DAY
+    oldest -= (2 * (config.passes.full_checkpoint_every or FULL_CHECKPOINT_EVERY) + 1) * MINUTES_PER_DAY
     return tuple(skip for skip in record.skips if skip.end > oldest)

@@ -10,7 +10,7 @@ from passes.commit.added import added_columns, carried_sample
 from passes.commit.changes import fit
 from passes.commit.dense_net import DenseNet, cut
 from passes.commit.differences import means_the_same, reset_tables
-from passes.commit.stored_state import read_setup, read_state
+from passes.commit.stored_state import PARTITIONS, read_partitions, read_setup, read_state
 from passes.execution.cluster import Cluster
 from passes.guard.verdict import GuardState, after_setback
 from passes.state import TrainerState
@@ -44,6 +44,7 @@ class Stored(NamedTuple):
     notes: list[str]  # tell the user what starts fresh or is dropped
     setback: str | None  # why the model may now be worse than the checkpoint's
     added_sample: Arrays | None
+    partitions: Arrays | None
 
     @property
     def ids_by_value(self) -> bool:
@@ -85,6 +86,7 @@ class Restorer:
         stored = read_stored(self._config, self._net, self._output, ref, warm=False)
         state = read_state(self._config.spec, stored.chain[-1], stored.tallies)
         state.ids_by_value = stored.ids_by_value
+        state.partitions = read_partitions(state.partitions, stored.partitions)
         old, new = stored.chain[-1].spec.data, self._config.spec.data
         state.added = added_columns(old, new)
         state.added_sample = carried_sample(stored.added_sample, old, new.replace(added=state.added))
@@ -138,7 +140,7 @@ def read_stored(config: Config, net: DenseNet, output: Output, ref: Ref, *, warm
     arrays = {
         info.role: read_arrays(output, manifest, info)
         for info in manifest.files
-        if info.role in ("dense", "tallies", ADDED)
+        if info.role in ("dense", "tallies", ADDED, PARTITIONS)
     }
     files = read_model_files(output, chain[0])
     dense, notes, setback = fit(old, new, arrays["dense"], net.initial, old_files=files, warm=warm)
@@ -156,7 +158,15 @@ def read_stored(config: Config, net: DenseNet, output: Output, ref: Ref, *, warm
         new.data.label_names,
         new.data.regressions,
     )
-    return Stored(chain, dense, arrays["tallies"] if same_metrics else {}, notes, setback, arrays.get(ADDED))
+    return Stored(
+        chain,
+        dense,
+        arrays["tallies"] if same_metrics else {},
+        notes,
+        setback,
+        arrays.get(ADDED),
+        arrays.get(PARTITIONS),
+    )
 
 
 def features_to_initialise(config: Config, stored: Stored | None) -> list[str]:

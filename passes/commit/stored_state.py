@@ -3,22 +3,29 @@
 The field names of these structs are the format. Each is filled from the attribute of the same name.
 """
 
+import json
+import zlib
 from collections import Counter
+from dataclasses import replace
 from typing import Any
 
 import msgspec
+import numpy as np
 from msgspec import Struct
 from msgspec.structs import asdict
 
 from passes.execution.totals import TaskTotals
 from passes.guard.verdict import GuardState
-from passes.inputs.trained import TrainedPartition
+from passes.inputs.trained import TrainedPartition, TrainedPartitions, split_for_storage
 from passes.state import PassProgress, TrainerState
 from ps_trainer.arrays import Arrays
 from ps_trainer.data.rows import BadRow
 from ps_trainer.metrics.scorecard import Scorecard, prefixed, under
 from ps_trainer.spec import DataSpec, ModelSpec
 from ps_trainer.store.snapshot import Manifest
+
+PARTITIONS = "partitions"
+"""The role of the file with the trained partitions that the manifest has no room for."""
 
 
 class StoredTotals(Struct):
@@ -76,6 +83,7 @@ class StoredSetup(Struct):
 
 
 def write_state(state: TrainerState, setup: StoredSetup) -> tuple[dict[str, Any], Arrays]:
+    state = replace(state, partitions=split_for_storage(state.partitions)[1])
     stored = msgspec.to_builtins(msgspec.convert(state, StoredState, from_attributes=True))
     arrays = prefixed("day/", state.day_scorecard.to_arrays()) | prefixed(
         "features/", state.features.to_arrays()
@@ -87,6 +95,21 @@ def write_state(state: TrainerState, setup: StoredSetup) -> tuple[dict[str, Any]
         for number, totals in enumerate(state.progress.later.values()):
             arrays |= prefixed(f"later/{number}/", totals.scorecard.to_arrays())
     return stored | asdict(setup), arrays
+
+
+def write_partitions(state: TrainerState) -> dict[str, Arrays]:
+    """The file by its role, if any. A restore reads every manifest of a chain, but only the last of these."""
+    if not (earlier := split_for_storage(state.partitions)[0]):
+        return {}
+    packed = zlib.compress(json.dumps(msgspec.to_builtins(earlier)).encode(), level=1)
+    return {PARTITIONS: {"earlier": np.frombuffer(packed, np.uint8)}}
+
+
+def read_partitions(in_manifest: TrainedPartitions, arrays: Arrays | None) -> TrainedPartitions:
+    if not arrays:
+        return in_manifest
+    earlier = msgspec.convert(json.loads(zlib.decompress(arrays["earlier"].tobytes())), TrainedPartitions)
+    return dict(sorted((earlier | in_manifest).items(), key=lambda item: item[1].start))
 
 
 def read_setup(checkpoint: Manifest) -> StoredSetup:

@@ -15,7 +15,8 @@ from msgspec.structs import replace
 from passes.guard import breaks
 from passes.guard.blocks import Block, appended, pooled
 from passes.guard.limits import missed_limit
-from ps_trainer.config.passes import GuardSettings
+from ps_trainer.clock import Pass
+from ps_trainer.config.passes import WARMUP_PASSES, GuardSettings
 from ps_trainer.spec import LabelSpec
 from ps_trainer.wire.messages import Probe
 
@@ -65,7 +66,7 @@ class Observation(NamedTuple):
 
 
 class Evidence(NamedTuple):
-    start: int  # of the pass
+    pass_: Pass
     rows: int  # that were trained on
     non_finite_rows: int
     finite_weights: bool
@@ -100,7 +101,11 @@ def judge(settings: GuardSettings, state: GuardState, evidence: Evidence, rollba
         tracks = tuple(dict.fromkeys([*(hold.tracks if hold else ()), *faults]))
         rows = max((found.rows for found in faults.values()), default=None)
         hold = Hold(
-            reason, hold.since if hold else evidence.start, tracks, not broken_scores(evidence.probe), rows
+            reason,
+            hold.since if hold else evidence.pass_.start,
+            tracks,
+            not broken_scores(evidence.probe),
+            rows,
         )
         # The passes in which a break began unnoticed must not count as usual.
         trimmed = {
@@ -158,7 +163,8 @@ def _fault(settings: GuardSettings, state: GuardState, seen: Observation) -> bre
         found = breaks.compare([seen.block], track.usual, regression, breaks.TO_HOLD)
     else:
         found = breaks.find_break(track.usual, seen.block, regression)
-    recent, is_warm = [*(track.held or track.usual), seen.block], state.judged >= settings.warmup_passes
+    warmup = WARMUP_PASSES if settings.warmup_passes is None else settings.warmup_passes
+    recent, is_warm = [*(track.held or track.usual), seen.block], state.judged >= warmup
     if seen.has_limits and (why := missed_limit(settings, track.usual, recent, is_warm)):
         return found._replace(reason=why) if found else breaks.Break(why, settings.min_rows)
     return found
@@ -166,6 +172,8 @@ def _fault(settings: GuardSettings, state: GuardState, seen: Observation) -> bre
 
 def _with_observations(settings: GuardSettings, state: GuardState, evidence: Evidence) -> GuardState:
     tracks, judged = dict(state.tracks), state.judged
+    # Unless the user counts the warm-up in passes, short ones count as parts of an hour.
+    most = min(evidence.pass_.minutes / 60, 1) if settings.warmup_passes is None else 1
     for name, label, block, has_limits in evidence.observations:
         track = tracks.get(name, Track())
         share = 0 if label.is_regression else breaks.rare_share(track.usual)
@@ -175,7 +183,7 @@ def _with_observations(settings: GuardSettings, state: GuardState, evidence: Evi
             tracks[name] = replace(track, held=appended(track.held, block, share))
         else:
             tracks[name] = Track(appended(track.usual, block, share))
-        judged += has_limits * min(block.rows / settings.min_rows, 1)
+        judged += has_limits * min(block.rows / settings.min_rows, most)
     return replace(state, tracks=tracks, judged=judged, trained=state.trained or evidence.rows > 0)
 
 

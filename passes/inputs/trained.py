@@ -8,6 +8,7 @@ from ps_trainer.data.files import DataFile
 
 WATCHED_PARTITIONS = 24  # that are too old to give late files, and still get a warning for one
 FINGERPRINTS = 8  # that are kept however old their partitions are
+_IN_MANIFEST = 100  # the latest so many partitions, which are all that an hourly job remembers by default
 
 
 class TrainedPartition(Struct, frozen=True, rename={"pass_": "pass"}, omit_defaults=True):
@@ -65,6 +66,15 @@ def remembered(trained: TrainedPartitions, minute: int, late_hours: float) -> Tr
 
 def newest_fingerprinted(trained: TrainedPartitions) -> list[str]:
     return [path for path, each in trained.items() if each.fingerprint][-FINGERPRINTS:]
+
+
+def split_for_storage(trained: TrainedPartitions) -> tuple[TrainedPartitions, TrainedPartitions]:
+    """The partitions that a checkpoint keeps in a file, and those that stand in its manifest."""
+    latest = {*list(trained)[-_IN_MANIFEST:], *newest_fingerprinted(trained)}
+    return (
+        {path: each for path, each in trained.items() if path not in latest},
+        {path: each for path, each in trained.items() if path in latest},
+    )
 
 
 def name_within(path: str, file: DataFile) -> str:

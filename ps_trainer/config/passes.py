@@ -21,6 +21,13 @@ from ps_trainer.config.days import MinuteRange, as_written, parse_days
 from ps_trainer.config.problems import nearest
 from ps_trainer.config.section import Section
 
+# What holds where a key is not set. Each count is right for passes of an hour or more, and the minutes beside
+# it take over for shorter ones.
+CHECKPOINT_MINUTES = 10
+FULL_CHECKPOINT_EVERY = 24
+RETAINED, RETAINED_MINUTES = 3, 180
+WARMUP_PASSES = 3
+
 
 def _read_days(days: Any) -> str:
     text = str(as_written(days))
@@ -58,12 +65,12 @@ class PassSettings(Section):
     """Data per pass. It divides 1440."""
     timezone: TimeZone = "UTC"
     """The clock that partition names are written in."""
-    checkpoint_every: PositiveInt = 1
-    """Passes between checkpoints. There is also one at the end of each day and of the run."""
+    checkpoint_every: PositiveInt | None = None
+    """Passes between checkpoints: by default those of 10 minutes, or 1. Each day and run ends with one."""
     checkpoint_steps: PositiveInt | None = None
     """Within a pass, a provisional checkpoint is taken every so many steps."""
-    full_checkpoint_every: PositiveInt = 24
-    """At least every so many checkpoints, one is full. The others hold only what changed."""
+    full_checkpoint_every: PositiveInt | None = None
+    """At least every so many checkpoints, one is full. By default 24, or up to a day's if that is more."""
     dump_every: PositiveInt = 1
     """Passes between dumps. There is also one at the end of each day and of the run."""
     save_predictions: bool = False
@@ -75,6 +82,10 @@ class PassSettings(Section):
     def span(self) -> MinuteRange:
         return parse_days(self.days)
 
+    @property
+    def passes_per_checkpoint(self) -> int:
+        return self.checkpoint_every or max(CHECKPOINT_MINUTES // self.minutes, 1)
+
 
 class DumpSettings(Section):
     min_score: NonNegativeFloat = 0.0
@@ -84,12 +95,12 @@ class DumpSettings(Section):
 
 
 class RetentionSettings(Section):
-    checkpoints: PositiveInt = 3
-    """How many of the newest checkpoints are kept."""
+    checkpoints: PositiveInt | None = None
+    """How many of the newest checkpoints are kept. By default 3, or those of 3 hours if that is more."""
     days: NonNegativeInt = 7
     """Day-end checkpoints are kept for so many days as well."""
-    dumps: PositiveInt = 3
-    """How many of the newest dumps are kept."""
+    dumps: PositiveInt | None = None
+    """How many of the newest dumps are kept. By default 3, or those of 3 hours if that is more."""
 
 
 class GuardSettings(Section):
@@ -103,8 +114,8 @@ class GuardSettings(Section):
     """The range of predicted over actual rate, such as `[0.5, 2]`."""
     min_rows: PositiveInt = 1000
     """The three limits above judge at least so many rows, from several passes if these are small."""
-    warmup_passes: NonNegativeInt = 3
-    """`min_auc` and `rate_band` spare a new model for so many passes of enough rows."""
+    warmup_passes: NonNegativeInt | None = None
+    """`min_auc` and `rate_band` spare a new model for so many passes of enough rows: 3, and 3 hours."""
     action: Literal["hold", "rollback", "stop", "warn"] = "hold"
     """What follows an unhealthy pass. `hold` trains on without publishing, and `warn` publishes it."""
     max_rollbacks: NonNegativeInt = 3

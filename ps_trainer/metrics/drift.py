@@ -10,7 +10,7 @@ from ps_trainer.arrays import to_json_array
 from ps_trainer.metrics.features import EMPTY, ROWS, feature_names, no_counts, share, summarize_features
 from ps_trainer.spec import DataSpec
 
-_DECAY = 0.5 ** (1 / 24)  # a pass weighs half as much 24 passes later
+_HALF_LIFE = 24  # in passes, or in hours where passes are shorter
 
 # A feature has gone empty if, in one or more consecutive passes, it has under 1% of the values expected
 # from its usual coverage. At least 20 values must have been expected, so that chance is ruled out.
@@ -23,7 +23,7 @@ class FeatureHistory:
         self._usual = no_counts(data).astype(np.float64)  # the decayed counts of earlier passes
         self._missed = np.zeros(len(self._names))  # the values expected since the feature last had enough
 
-    def observe(self, counts: np.ndarray) -> tuple[dict[str, dict[str, Any]], dict[str, float]]:
+    def observe(self, counts: np.ndarray, minutes: int) -> tuple[dict[str, dict[str, Any]], dict[str, float]]:
         """Adds a pass. Returns each feature's metrics, and the usual coverage of those that went empty."""
         rows, usual = counts[:, ROWS], self._usual
         with np.errstate(invalid="ignore", divide="ignore"):
@@ -35,7 +35,7 @@ class FeatureHistory:
         is_empty = self._missed >= _LEAST_EXPECTED
         # The history of an empty feature is not updated, or its usual coverage would decay to zero.
         learn = (rows > 0) & ~is_empty
-        usual[learn] = usual[learn] * _DECAY + counts[learn]
+        usual[learn] = usual[learn] * 0.5 ** (min(minutes / 60, 1) / _HALF_LIFE) + counts[learn]
 
         figures = summarize_features(self._data, counts)
         for own, drift, empty in zip(figures.values(), drifts.tolist(), is_empty.tolist(), strict=True):

@@ -4,7 +4,7 @@ import logging
 from collections.abc import Callable, Iterable, Iterator
 from itertools import groupby, islice
 
-from ps_trainer.config.passes import RetentionSettings
+from ps_trainer.config.passes import RETAINED, RETAINED_MINUTES, RetentionSettings
 from ps_trainer.errors import Failure
 from ps_trainer.outages import single_attempt
 from ps_trainer.store.donefile import Donefile, Ref
@@ -61,10 +61,10 @@ def retained(
     independent = filter(is_whole, _earlier_chains(output, donefile, folders))
     return [
         *donefile.last.refs,
-        *islice(independent, settings.checkpoints > 1),
-        *islice(donefile.checkpoints(), settings.checkpoints),
-        *islice(_day_ends(donefile, settings.days), settings.days),
-        *islice(dumps, settings.dumps),
+        *islice(independent, settings.checkpoints != 1),
+        *_newest(donefile.checkpoints(), settings.checkpoints),
+        *donefile.day_ends(settings.days),
+        *_newest(dumps, settings.dumps),
     ]
 
 
@@ -83,20 +83,22 @@ def _earlier_chains(output: Output, donefile: Donefile, folders: list[str]) -> I
     """The checkpoints in these folders that share no file with the newest, newest first."""
     chain = with_ancestors(output, donefile, islice(donefile.checkpoints(), 1))
     others = {folder for folder in folders if folder.startswith("checkpoints/")} - chain.keys()
+    first_day = min(others, default="")[: len("checkpoints/YYYYMMDD")]
     for ref in donefile.checkpoints():
-        if not others or f"checkpoints/{ref.pass_.day}" < min(others)[: len("checkpoints/YYYYMMDD")]:
+        if not others or f"checkpoints/{ref.pass_.day}" < first_day:
             return
         if ref.path in others:
             yield ref
 
 
-def _day_ends(donefile: Donefile, days: int) -> Iterator[Ref]:
-    """The checkpoints that end one of the last `days` whole days of data, newest first."""
-    last_day = None
-    for ref in donefile.checkpoints():
-        if ref.pass_.ends_day and last_day is None:
-            last_day = ref.pass_.day_number
-        if last_day is not None and ref.pass_.day_number <= last_day - days:
+def _newest(newest_first: Iterable[Ref], count: int | None) -> Iterator[Ref]:
+    """So many snapshots. Without a count, a few of them, or those of the last hours if these are more."""
+    if count:
+        yield from islice(newest_first, count)
+        return
+    latest = None
+    for number, ref in enumerate(newest_first):
+        latest = latest or ref.pass_.end
+        if number >= RETAINED and not latest - RETAINED_MINUTES < ref.pass_.end <= latest:
             return
-        if ref.pass_.ends_day:
-            yield ref
+        yield ref

@@ -56,7 +56,7 @@ def test_drift_is_the_share_of_values_that_moved_and_not_chance(rows, tolerance)
     def drifts(moved=0.0, factor=1):
         columns = {"steady": rng.integers(0, 10**6, rows), "price": rng.uniform(1, 2, rows) * factor}
         columns["city"] = np.where(rng.random(rows) < moved, 9, rng.integers(0, 4, rows))
-        return [own["drift"] for own in history.observe(count(config, columns))[0].values()]
+        return [own["drift"] for own in history.observe(count(config, columns), 60)[0].values()]
 
     assert drifts() == [None] * 3
     for _ in range(3):
@@ -71,7 +71,7 @@ def test_a_feature_is_empty_from_a_pass_that_should_have_had_values_until_it_has
     def observe(rows, city):
         nonlocal history
         columns = {"city": [city] * rows, "rare": [city] + [None] * (rows - 1), "never": [None] * rows}
-        figures, gone = history.observe(count(config, columns))
+        figures, gone = history.observe(count(config, columns), 60)
         stored, history = history.to_arrays(), FeatureHistory(config.dataset)
         history.load_arrays(stored)
         return [name for name, own in figures.items() if own["empty"]], list(gone)
@@ -88,6 +88,21 @@ def test_small_passes_add_up_to_an_alarm_but_a_rare_feature_raises_none():
     history, alarms = FeatureHistory(config.dataset), {}
     for number in range(300):
         rare = [1 if draw < 0.01 else None for draw in rng.random(8)]
-        _, gone = history.observe(count(config, {"city": [1 if number < 200 else None] * 8, "rare": rare}))
+        _, gone = history.observe(
+            count(config, {"city": [1 if number < 200 else None] * 8, "rare": rare}), 60
+        )
         alarms |= dict.fromkeys(gone, number)
     assert alarms == {"city": 202}
+
+
+def test_drift_is_measured_against_a_day_however_short_the_passes():
+    config = configure(sparse=["city"])
+    old, new = (count(config, {"city": [city] * 1000}) for city in (1, 2))
+
+    def drift_after_an_hour(minutes):
+        history = FeatureHistory(config.dataset)
+        for counts in [old] * (1440 // minutes) + [new] * (60 // minutes):
+            history.observe(counts, minutes)
+        return history.observe(new, minutes)[0]["city"]["drift"]
+
+    assert drift_after_an_hour(1) == pytest.approx(drift_after_an_hour(60), abs=0.01)

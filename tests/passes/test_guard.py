@@ -7,6 +7,7 @@ from sklearn.metrics import roc_auc_score
 from passes.guard.blocks import Block, block_of
 from passes.guard.breaks import find_break
 from passes.guard.verdict import Evidence, GuardState, Observation, accepted, after_setback, judge
+from ps_trainer.clock import Pass
 from ps_trainer.config.passes import GuardSettings
 from ps_trainer.spec import LabelSpec
 from ps_trainer.wire.messages import Probe
@@ -28,9 +29,10 @@ def metrics(labels, scores, label):
 class Job:
     """Its served model knows each row's true logit. Its trained model does too, unless it is `damaged`."""
 
-    def __init__(self, rows=3000, bias=-2.0, label=CLICK, **settings):
+    def __init__(self, rows=3000, bias=-2.0, label=CLICK, minutes=60, **settings):
         self.rows, self.bias, self.label, self.settings = rows, bias, label, GuardSettings(**settings)
         self.state, self.draws, self.count = GuardState(), np.random.default_rng(0), 0
+        self.minutes = minutes
 
     def run(self, passes=1, edit=None, shift=0.0, damaged=None, rollbacks=0, **evidence):
         """Returns the verdicts. `shift` moves the true logits, and `edit` changes the labels."""
@@ -46,7 +48,8 @@ class Job:
             served = metrics(labels, scores, self.label)
             trained = metrics(labels, damaged(scores), self.label) if damaged else served
             seen = Observation("the label", self.label, block_of(served, served, trained), has_limits=True)
-            found = Evidence(self.count, self.rows, 0, True, [seen], SOUND)._replace(**evidence)
+            pass_ = Pass(self.count * self.minutes, (self.count + 1) * self.minutes, self.minutes)
+            found = Evidence(pass_, self.rows, 0, True, [seen], SOUND)._replace(**evidence)
             verdicts.append(judge(self.settings, self.state, found, rollbacks))
             self.state, self.count = verdicts[-1].state, self.count + 1
         return verdicts
@@ -183,6 +186,14 @@ def test_a_limit_catches_what_the_defaults_let_pass(limits, change):
 
 def test_a_limit_spares_a_new_model_and_pools_passes_below_min_rows():
     assert Job(rows=400, min_auc=0.95, warmup_passes=2).published(7) == [True] * 5 + [False] * 2
+
+
+@pytest.mark.parametrize(
+    ("minutes", "warmup_passes", "spared"), [(1440, None, 3), (60, None, 3), (15, None, 12), (15, 3, 3)]
+)
+def test_by_default_the_warm_up_lasts_three_passes_and_three_hours(minutes, warmup_passes, spared):
+    job = Job(minutes=minutes, min_auc=0.95, warmup_passes=warmup_passes)
+    assert job.published(spared + 1) == [True] * spared + [False]
 
 
 @pytest.mark.parametrize(

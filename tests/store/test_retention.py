@@ -3,8 +3,11 @@
 import random
 
 import pytest
+from msgspec import structs
 
+from ps_trainer.clock import Pass
 from ps_trainer.errors import DamageError
+from ps_trainer.store.donefile import Donefile, Ref
 from ps_trainer.store.folders import list_folders
 from ps_trainer.store.snapshot import fresh_folder, read_chain, read_manifest
 from tests.store.commits import Writer, hour, snapshot
@@ -187,3 +190,34 @@ def test_by_default_a_week_of_day_ends_is_kept(local):
             writer.commit(number)
             writer.remove_unretained()
     assert [number // 24 for number in kept(local) if number % 24 == 0] == [3, 4, 5, 6, 7, 8, 9]
+
+
+@pytest.mark.parametrize(
+    ("minutes", "count", "expected"), [(60, None, 3), (360, None, 3), (15, None, 12), (15, 2, 2)]
+)
+def test_by_default_three_snapshots_or_three_hours_of_them_are_kept(remote, minutes, count, expected):
+    with Writer(remote) as writer:
+        for number in range(1, 16):
+            pass_ = Pass(hour(1).start + minutes * (number - 1), hour(1).start + minutes * number, minutes)
+            refs = (snapshot(remote, number, kind=kind) for kind in ("checkpoints", "inference"))
+            checkpoint, dump = (structs.replace(ref, pass_=pass_) for ref in refs)
+            writer.append(day=pass_.day, checkpoint=checkpoint, dump=dump)
+            writer.remove_unretained(checkpoints=count, dumps=count, days=0)
+    assert (len(kept(remote)), len(kept(remote, "inference"))) == (expected, expected)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_running_job_finds_the_same_day_ends_as_a_new_one(remote, seed):
+    rng, lineage = random.Random(seed), [Ref("checkpoints/first", "", hour(12))]
+    with Writer(remote) as writer:
+        for step in range(80):
+            if (draw := rng.random()) < 0.2 and len(lineage) > 2:
+                lineage.pop()
+            else:  # a tenth of the checkpoints replace a damaged one
+                end = (lineage.pop() if draw > 0.9 else lineage[-1]).pass_.end + 720 * (draw <= 0.9)
+                lineage.append(Ref(f"checkpoints/{step}", "", Pass(end - 60, end, 60)))
+            writer.append(day="20240101", checkpoint=lineage[-1])
+            found, anew = writer.donefile.day_ends(3), Donefile(remote).day_ends(3)
+            assert anew == [ref for ref in reversed(lineage) if ref.pass_.ends_day][:3]
+            # After going back, the oldest of them may be missing, since retention has removed it.
+            assert found == anew[: len(found)] and len(found) >= len(anew) - 2

@@ -56,7 +56,7 @@ class RemoteLog(_WarnOnceHandler):
     """
 
     def __init__(
-        self, output: Output, name: str, max_bytes: int = 1_000_000, kept: int = 49, delay: float = 5
+        self, output: Output, name: str, max_bytes: int = 100_000, kept: int = 499, delay: float = 5
     ) -> None:
         super().__init__()
         self._output, self._file = output, f"{name}.log"

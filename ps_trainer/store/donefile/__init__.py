@@ -1,7 +1,8 @@
 """The donefile: the list of commits, which is only ever appended to."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
+from itertools import chain, islice
 
 from ps_trainer.errors import DamageError
 from ps_trainer.store.donefile.appended import AppendedFile
@@ -33,6 +34,9 @@ class Donefile:
         self._lines = RecordObjects(output) if uses_objects(output) else AppendedFile(output)
         if isinstance(self._lines, AppendedFile):
             self._lines.read()
+        self._day_ends: dict[
+            int, tuple[int, list[Ref]]
+        ] = {}  # by `days`: the number of records, and the answer
 
     @property
     def flaw(self) -> str | None:
@@ -48,13 +52,23 @@ class Donefile:
 
     def checkpoints(self) -> Iterator[Ref]:
         """The whole-pass checkpoints, newest first, without those that a rollback undid."""
-        accepted = None
-        for record in self.newest_first():
-            if record.checkpoint is None:
-                return
-            if accepted is None or record.checkpoint.pass_.end < accepted.pass_.end:
-                accepted = record.checkpoint
-                yield accepted
+        return _not_undone(record.checkpoint for record in self.newest_first())
+
+    def day_ends(self, days: int) -> list[Ref]:
+        """Those of the checkpoints that end one of the last `days` whole days of data.
+
+        A week can have ten thousand records, so a later call reads only those that were added since.
+        """
+        count, (known, earlier) = len(self._lines.records), self._day_ends.get(days, (0, []))
+        added = (record.checkpoint for record in islice(self.newest_first(), max(count - known, 0)))
+        found: list[Ref] = []
+        for ref in _not_undone(chain(added, earlier)):
+            if len(found) == days or (found and ref.pass_.day_number <= found[0].pass_.day_number - days):
+                break
+            if ref.pass_.ends_day:
+                found.append(ref)
+        self._day_ends[days] = count, found
+        return found
 
     def find(self, path: str) -> Ref | None:
         """The snapshot that some record names under this path."""
@@ -98,3 +112,14 @@ class Donefile:
                 f"{whole[0]}. Restore the donefile; or start a new output with warm_start set to one of the "
                 "checkpoint folders; or, to train from scratch, remove checkpoints/ and inference/"
             )
+
+
+def _not_undone(newest_first: Iterable[Ref | None]) -> Iterator[Ref]:
+    """A checkpoint was undone if a later record names none, or one that ends no later."""
+    accepted = None
+    for ref in newest_first:
+        if ref is None:
+            return
+        if accepted is None or ref.pass_.end < accepted.pass_.end:
+            accepted = ref
+            yield ref

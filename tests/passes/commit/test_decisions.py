@@ -1,12 +1,14 @@
 """The decisions of the pass loop, the committer and the restorer, each as a table of cases."""
 
 from dataclasses import replace
+from itertools import pairwise
 
 import pytest
 
 from passes.commit import records, resume, saves
+from passes.commit.saves import SnapshotSize
 from passes.guard.verdict import GuardState, Hold
-from passes.schedule import Due
+from passes.schedule import Due, due, passes_from
 from passes.state import PassProgress, TrainerState
 from ps_trainer.config import Config
 from ps_trainer.config.passes import PassSettings
@@ -113,7 +115,9 @@ def test_a_rollback_publishes_only_where_serving_is_ahead(restored, last, may_pu
     [(None, 1, False), (1, 2, True), (22, 23, True), (23, 24, False), (24, 25, True), (20, 30, False)],
 )
 def test_the_first_dump_at_or_after_the_end_of_a_day_is_a_base(latest, pass_, is_delta):
-    assert saves.dump_parent(ref(latest), hour(pass_)) == (ref(latest) if is_delta else None)
+    assert saves.dump_parent(ref(latest), [SnapshotSize(1, 1)], hour(pass_)) == (
+        ref(latest) if is_delta else None
+    )
 
 
 @pytest.mark.parametrize(
@@ -128,7 +132,43 @@ def test_the_first_dump_at_or_after_the_end_of_a_day_is_a_base(latest, pass_, is
     ],
 )
 def test_when_a_checkpoint_is_full(latest, chain_keys, is_incremental):
-    assert saves.checkpoint_parent(ref(latest), chain_keys, 4) == (ref(latest) if is_incremental else None)
+    chain = [SnapshotSize(keys, 1) for keys in chain_keys]
+    parent = saves.checkpoint_parent(
+        ref(latest), chain, PassSettings(days="20240101", full_checkpoint_every=4)
+    )
+    assert parent == (ref(latest) if is_incremental else None)
+
+
+@pytest.mark.parametrize(
+    ("minutes", "full_mb", "checkpoints_apart", "full_apart", "bases_apart"),
+    [
+        (1440, 1, 1440, 24 * 1440, 1440),
+        (60, 1, 60, 1440, 1440),
+        (60, 100_000, 60, 1440, 1440),
+        (15, 100_000, 15, 1440, 1440),
+        (1, 1, 10, 240, 60),
+        (1, 238, 10, 1200, 120),
+        (1, 100_000, 10, 1440, 1440),
+    ],
+)
+def test_by_default_the_minutes_between_saves_suit_the_passes_and_the_tables(
+    minutes, full_mb, checkpoints_apart, full_apart, bases_apart
+):
+    passes = PassSettings(days=f"20240101+{50 if minutes == 1440 else 3}", minutes=minutes)
+    full, changes, latest = SnapshotSize(10**9, full_mb << 20), SnapshotSize(1, 1 << 20), None
+    checkpoints, dumps, ends = [], [], {"checkpoint": [], "full": [], "base": []}
+    for pass_ in passes_from(passes, None):
+        if due(passes, pass_).checkpoint:
+            parent = saves.checkpoint_parent(latest if checkpoints else None, checkpoints, passes)
+            checkpoints = [*checkpoints, changes] if parent else [full]
+            ends["checkpoint"].append(pass_.end)
+            ends["full"] += [] if parent else [pass_.end]
+        parent = saves.dump_parent(latest, dumps, pass_)
+        dumps = [*dumps, changes] if parent else [full]
+        ends["base"] += [] if parent else [pass_.end]
+        latest = Ref("latest", "", pass_)
+    apart = [max(later - end for end, later in pairwise(each)) for each in ends.values()]
+    assert apart == [checkpoints_apart, full_apart, bases_apart]
 
 
 @pytest.mark.parametrize(
