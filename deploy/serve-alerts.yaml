@@ -47,7 +47,14 @@ groups:
         for: 10m
         labels: {severity: warning}
         annotations:
-          summary: More than one request in a hundred is wrong. The model may have a feature that callers do not send.
+          summary: More than one request in a hundred is wrong. Callers get the cause in each reply.
+
+      - alert: ServingCallersLackColumn
+        expr: sum by (column, agent) (rate(ps_trainer_serve_lacking_requests_total[30m])) > 0
+        for: 1h
+        labels: {severity: warning}
+        annotations:
+          summary: The caller {{ $labels.agent }} does not send {{ $labels.column }} yet, so typical values stand in for it.
 
       - alert: ServingSlow
         expr: histogram_quantile(0.99, sum by (le) (rate(ps_trainer_serve_request_seconds_bucket[5m]))) > 0.1

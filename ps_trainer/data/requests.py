@@ -4,7 +4,7 @@ Plain values are encoded as JSON Lines, which is fast for a few rows and lets ma
 one call. Other values go through Arrow. Either way, a request gets the same ids as a file would.
 """
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from itertools import groupby, pairwise
 from typing import Annotated, Any, NamedTuple
@@ -15,7 +15,7 @@ import pyarrow as pa
 
 from ps_trainer.data.cells.block import UNUSED, Block
 from ps_trainer.data.cells.ids import AS_TEXT, BY_VALUE
-from ps_trainer.data.features.misspelt import respelt
+from ps_trainer.data.features.misspelt import lacking_columns, respelt
 from ps_trainer.data.formats import arrow, jsonl, tokens
 from ps_trainer.data.reader import Reader
 from ps_trainer.data.rows import Rows
@@ -40,6 +40,7 @@ class Request(NamedTuple):
     rows: int  # not counting the context
     context: frozenset[str]  # the columns that the context holds
     source: str = ""  # what an error says after the number of a row
+    lacking: frozenset[str] = frozenset()  # the added columns that it leaves out, which are read as missing
 
     @property
     def length(self) -> int:
@@ -89,18 +90,20 @@ class RequestReader:
         if not names <= self._names:
             rows = list(respelt(rows, self.columns, source))
             names = set().union(*rows)
-        if not self._names <= names.union(context):
-            spelling = self._spelling(names, context, "row 1" + source)
+        given = names.union(context)
+        lacking = lacking_columns(given, self.columns, "row 1" + source)
+        if not self._names <= given | lacking:
+            spelling = self._spelling(given | lacking, "row 1" + source)
             context, *rows = ({spelling.get(key, key): row[key] for key in row} for row in (context, *rows))
             names = set().union(*rows)
         if not (shared := self._names.intersection(context)):
-            return Request(_encode_lines(rows), len(rows), shared, source)
+            return Request(_encode_lines(rows), len(rows), shared, source, lacking)
         for name in sorted(shared & names):
             number = next(number for number, row in enumerate(rows, 1) if name in row)
             raise _given_twice(f"row {number}{source}", name)
         if crossed := self._crossed(context, len(rows), limited):
             rows = [row | crossed for row in rows]
-        return Request(_encode_lines([context, *rows]), len(rows), shared, source)
+        return Request(_encode_lines([context, *rows]), len(rows), shared, source, lacking)
 
     def join(self, requests: Sequence[Request]) -> Rows:
         """The rows of all the requests, with each context before the rows that share it."""
@@ -157,9 +160,9 @@ class RequestReader:
                 )
         return crossed
 
-    def _spelling(self, names: Collection[str], context: Collection[str], place: str) -> dict[str, str]:
+    def _spelling(self, names: set[Any], place: str) -> dict[str, str]:
         """Maps the names that were given to those of the config, which may differ in case and spaces."""
-        given = sorted({*names, *context}, key=str)
+        given = sorted(names, key=str)
         if len(given) > len(self._names) + _MOST_NAMES:
             given = sorted(self._names.intersection(given))
         found = self.columns.find(list(map(str, given)), place).tolist()
@@ -202,11 +205,12 @@ class RequestReader:
                 return self.encode([], {})
             rows = respelt(rows, self.columns, " of the input")
             rows = {name: [row.get(name) for row in rows] for name in set().union(*rows)}
-        if not context:
+        names = arrow.column_names(rows, "the input")
+        lacking = lacking_columns({*names, *context}, self.columns, "the input")
+        if not context and not lacking:
             read = self._reader.from_columns(rows, most_ids)
             return Request(read, len(read), frozenset())
-        names = arrow.column_names(rows, "the input")
-        spelling = self._spelling(names, context, "the input")
+        spelling = self._spelling({*names, *context, *lacking}, "the input")
         context = {spelling[name]: value for name, value in context.items() if name in spelling}
         columns = {spelling.get(name, name): rows[name] for name in names}
         for name in sorted(context.keys() & columns.keys()):
@@ -222,9 +226,10 @@ class RequestReader:
             )
         except UserError as error:
             raise UserError(f"context: {str(error).partition(': ')[2]}") from None
-        columns |= dict.fromkeys(shared, pa.nulls(count))
+        columns |= dict.fromkeys(shared | lacking, pa.nulls(count))
         columns |= {name: [value] * count for name, value in self._crossed(context, count, limited).items()}
-        return Request(Rows.concat([*first, self._reader.from_columns(columns, most_ids)]), count, shared)
+        read = Rows.concat([*first, self._reader.from_columns(columns, most_ids)])
+        return Request(read, count, shared, lacking=lacking)
 
 
 def _given_twice(place: str, name: str) -> UserError:

@@ -5,11 +5,15 @@ import os
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from itertools import groupby
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
+from ps_trainer.data.features.columns import Columns, MissingColumnError
+from ps_trainer.data.features.misspelt import lacking_columns
+from ps_trainer.data.features.subsets import Rearrangement, without
 from ps_trainer.data.files import list_named
 from ps_trainer.data.formats.absent import refuse_absent
 from ps_trainer.data.reader import Reader
@@ -19,6 +23,7 @@ from ps_trainer.errors import UserError
 from ps_trainer.metrics.features import FIRST_BUCKET, UNKNOWN
 from ps_trainer.serving.model import ServedModel
 from ps_trainer.serving.results import PART_ROWS, ResultFile
+from ps_trainer.serving.stand_ins import lacking_note
 from ps_trainer.spec import Dataset, DataSpec
 from ps_trainer.storage import redact
 
@@ -38,6 +43,11 @@ class SkippedRows:
     count: int = 0
     first: str = ""
     classes: Counter[str] = field(default_factory=Counter)  # of the good rows too
+
+
+class Unlabelled(NamedTuple):
+    rows: Rows  # with all of the model's features
+    lacking: frozenset[str]  # the added columns that their file does not have
 
 
 def as_paths(given: Any) -> Paths:
@@ -78,6 +88,38 @@ def read_rows(
                 yield batch.rows
 
 
+def read_unlabelled(
+    model: ServedModel, own: DataSpec, paths: Paths, *, keep: bool = False, skipped: SkippedRows | None = None
+) -> Iterator[Unlabelled]:
+    """Reads the features of `own`, and leaves the model's others empty. A file may lack added columns."""
+    if own.added:
+        paths = [file.path for path in paths for file in list_named(os.fspath(path), Dataset.of(own))]
+    for lacking, group in groupby(paths, lambda path: _lacking_in(own, os.fspath(path))):
+        alike, present = list(group), without(own, lacking)
+        if lacking:
+            log.warning(lacking_note(redact(os.fspath(alike[0])), lacking))
+        batches = read_rows(present, alike, keep=keep, skipped=skipped)
+        if present != model.spec.data:
+            batches = map(Rearrangement(model.spec.data, present), batches)
+        yield from (Unlabelled(rows, lacking) for rows in warning_of_unknown(model, batches))
+
+
+def _lacking_in(data: DataSpec, path: str) -> frozenset[str]:
+    """Tries to read a file without each added column that it turns out not to have."""
+    lacking, needed = frozenset[str](), data.feature_columns
+    optional = needed.intersection(data.added) if needed.difference(data.added) else set()
+    while optional - lacking:
+        try:
+            next(read_rows(without(data, lacking), [path], skipped=SkippedRows()), None)
+            break
+        except MissingColumnError as error:
+            if error.column not in optional:
+                break
+            lacking_columns(set(error.present), Columns(data, labelled=False), redact(path))  # if misspelt
+            lacking |= {error.column}
+    return lacking
+
+
 def warning_of_unknown(model: ServedModel, batches: Iterator[Rows]) -> Iterator[Rows]:
     """Passes the batches on, and names the features of which the model knows no value in the first.
 
@@ -106,7 +148,7 @@ def predict_files(model: ServedModel, paths: Paths, result: ResultFile, skipped:
             columns |= {f"kept_{name}" if name in names else name: keep[name] for name in keep.column_names}
         return pa.table(columns)
 
-    batches = warning_of_unknown(model, read_rows(model.spec.data, paths, keep=True, skipped=skipped))
+    batches = read_unlabelled(model, model.spec.data, paths, keep=True, skipped=skipped)
     no_keep = pa.table({name: pa.array([], pa.string()) for name in model.spec.data.keep})
     empty = to_arrow(np.empty((0, len(labels)), model.score_type), no_keep)
-    return result.write((to_arrow(model.score(rows), rows.keep) for rows in batches), empty)
+    return result.write((to_arrow(model.score(*each), each.rows.keep) for each in batches), empty)

@@ -2,6 +2,8 @@
 
 from collections.abc import Sequence
 from functools import cached_property, lru_cache, partial
+from itertools import groupby
+from operator import attrgetter
 from typing import NamedTuple
 
 import numpy as np
@@ -12,10 +14,11 @@ from ps_trainer.metrics.features import FeatureCounter, no_counts
 from ps_trainer.models.contract import Schema
 from ps_trainer.models.scores import score_type
 from ps_trainer.serving.layers import Layer, look_up, stack
+from ps_trainer.serving.stand_ins import MOST_STAND_INS, StandIns
 from ps_trainer.store.models import ModelFiles, Scorer, load_scorer, load_towers, read_model_files
 from ps_trainer.store.output import Output
 from ps_trainer.store.rows import read_keys
-from ps_trainer.store.snapshot import Manifest, read_weights
+from ps_trainer.store.snapshot import ADDED, Manifest, read_arrays, read_weights
 from ps_trainer.table.layout import Layout
 from ps_trainer.table.lookup import Indexed, Lookup
 from ps_trainer.table.rowmap import Memory
@@ -31,6 +34,7 @@ class LoadedDump(NamedTuple):
     files: ModelFiles
     weights: dict[str, np.ndarray]
     tables: list[tuple[Layer, ...]]  # by group
+    added_sample: Rows | None  # recent values of the features of the spec's `added` columns
 
 
 def load_dump(output: Output, chain: list[Manifest], onto: LoadedDump | None, memory: Memory) -> LoadedDump:
@@ -45,7 +49,9 @@ def load_dump(output: Output, chain: list[Manifest], onto: LoadedDump | None, me
             values = [chunk.columns[name] for name in ("weights", "stats") if name in chunk.columns]
             tops[chunk.group].apply(chunk.keys, np.hstack(values) if values else None)
     tables = [stack(onto.tables[group] if onto else (), top) for group, top in enumerate(tops)]
-    return LoadedDump(chain[-1], files, weights, tables)
+    added = next((info for info in chain[-1].files if info.role == ADDED), None)
+    sample = Rows.from_arrays(read_arrays(output, chain[-1], added)) if added else None
+    return LoadedDump(chain[-1], files, weights, tables, sample)
 
 
 class ServedModel:
@@ -57,22 +63,33 @@ class ServedModel:
         self.score_type = score_type(spec)
         self.requests = RequestReader(spec.data)
         schema = Schema.of(spec)
-        self._most_rows = max(_MOST_INPUTS // (schema.dense_size + schema.width + schema.stats_size), 1)
+        self._most_rows = _MOST_INPUTS // (schema.dense_size + schema.width + schema.stats_size)
         self._shared_columns = lru_cache(64)(partial(_find_shared_columns, self.requests, schema))
         self._lookup = Lookup(spec, Layout(spec.tables))
         self._counter = FeatureCounter(spec.data, self._lookup.feature_groups)
         self._scorer = load_scorer(dump.files, spec, dump.weights)
         self._stats = InputReader(dump.manifest.read_baseline(), spec.data.regressions[0])
+        self._stand_ins = StandIns(spec.data, dump.added_sample)
 
-    def score(self, rows: Rows) -> np.ndarray:
-        """The rows' scores: [rows, labels] of `score_type`."""
-        indexed, values, _ = self._look_up(rows)
-        return self._scorer(*self._inputs(indexed, values))
+    def score(self, rows: Rows, lacking: frozenset[str] = frozenset()) -> np.ndarray:
+        """The rows' scores: [rows, labels] of `score_type`. Stand-ins take the place of `lacking` columns."""
+        return self._apply(self._scorer, rows, lacking)
 
-    def embed(self, tower: str, rows: Rows) -> np.ndarray:
+    def embed(self, tower: str, rows: Rows, lacking: frozenset[str] = frozenset()) -> np.ndarray:
         """For a retrieval model: one tower's vectors."""
-        indexed, values, _ = self._look_up(rows)
-        return self._towers(tower, *self._inputs(indexed, values))
+        return self._apply(partial(self._towers, tower), rows, lacking)
+
+    def _apply(self, net: Scorer, rows: Rows, lacking: frozenset[str]) -> np.ndarray:
+        def run(part: Rows) -> np.ndarray:
+            indexed, values, _ = self._look_up(part)
+            return net(*self._inputs(indexed, values))
+
+        size = self._rows_at_once(lacking)
+        parts = (rows.slice(start, start + size) for start in range(0, len(rows) or 1, size))
+        return np.concatenate([self._stand_ins.average(run, part, lacking, self.score) for part in parts])
+
+    def _rows_at_once(self, lacking: frozenset[str]) -> int:
+        return max(self._most_rows // (MOST_STAND_INS if lacking else 1), 1)
 
     @cached_property
     def _towers(self) -> Scorer:
@@ -88,10 +105,25 @@ class ServedModel:
 
         It adds `count_features` to `counts`.
         """
-        parts = self.requests.parts(requests, self._most_rows)
-        return np.concatenate([self._score_part(*part, counts) for part in parts])
+        return np.concatenate(
+            [
+                self._score_part(*part, counts)
+                for lacking, alike in groupby(requests, attrgetter("lacking"))
+                for part in self.requests.parts(list(alike), self._rows_at_once(lacking))
+            ]
+        )
 
     def _score_part(self, requests: Sequence[Request], rows: Rows, counts: np.ndarray | None) -> np.ndarray:
+        def score_copies(copies: Rows) -> np.ndarray:
+            return self._score_joined([*requests] * (len(copies) // len(rows)), copies, None)
+
+        if not (requests[0].lacking and len(rows)):
+            return self._score_joined(requests, rows, counts)
+        if counts is not None:
+            counts += self.count_features(rows)
+        return self._stand_ins.average(score_copies, rows, requests[0].lacking, self.score)
+
+    def _score_joined(self, requests: Sequence[Request], rows: Rows, counts: np.ndarray | None) -> np.ndarray:
         indexed, values, absent = self._look_up(rows)
         inputs = self._inputs(indexed, values)
         if any(request.context for request in requests):
@@ -102,7 +134,10 @@ class ServedModel:
 
     def warm_up(self) -> None:
         """Loads or compiles the kernels that requests need, so that no request waits for that."""
-        self.score_requests(self.requests.samples(), no_counts(self.spec.data))
+        samples = self.requests.samples()
+        if added := frozenset(self.spec.data.added):
+            samples.append(samples[0]._replace(lacking=added))
+        self.score_requests(samples, no_counts(self.spec.data))
 
     def _look_up(self, rows: Rows) -> tuple[Indexed, list[np.ndarray], list[np.ndarray]]:
         """The rows' keys, and by group the keys' values and which of them are absent."""

@@ -1,15 +1,20 @@
 """`Predictor`, the public class that scores rows with a job's published model."""
 
+import logging
 import os
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
+from ps_trainer.data.requests import Request
 from ps_trainer.errors import UserError
 from ps_trainer.serving.dumps import DumpFollower, memory_at
-from ps_trainer.serving.files import as_paths, read_rows, warning_of_unknown
+from ps_trainer.serving.files import as_paths, read_unlabelled
+from ps_trainer.serving.stand_ins import lacking_note
 from ps_trainer.store.output import Output
+
+log = logging.getLogger("ps_trainer")
 
 
 class Predictor:
@@ -31,6 +36,7 @@ class Predictor:
         self._follower = DumpFollower(
             Output(output, storage_options), at, memory_at(spill_path, "spill_path")
         )
+        self._noted: set[frozenset[str]] = set()
 
     @property
     def dump(self) -> str:
@@ -54,11 +60,17 @@ class Predictor:
         """
         model = self._follower.model
         if not (paths := as_paths(rows)):
-            scores = model.score_requests([model.requests.read(rows, context)])
+            scores = model.score_requests([self._noting(model.requests.read(rows, context))])
         elif context:
             raise UserError("context: files must hold all their columns; or read them into a table first")
         else:
             nothing = np.empty((0, len(model.spec.data.label_names)), model.score_type)
-            batches = warning_of_unknown(model, read_rows(model.spec.data, paths))
-            scores = np.concatenate([nothing, *map(model.score, batches)])
+            batches = read_unlabelled(model, model.spec.data, paths)
+            scores = np.concatenate([nothing, *(model.score(*each) for each in batches)])
         return scores[:, 0] if scores.shape[1] == 1 else scores
+
+    def _noting(self, request: Request) -> Request:
+        if request.lacking and request.lacking not in self._noted:
+            self._noted.add(request.lacking)
+            log.warning(lacking_note("the input", request.lacking))
+        return request

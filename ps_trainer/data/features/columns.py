@@ -47,6 +47,12 @@ COLUMN = np.dtype(
 )
 
 
+class MissingColumnError(UserError):
+    def __init__(self, message: str, column: str = "", present: Sequence[str] = ()) -> None:
+        super().__init__(message)
+        self.column, self.present = column, present
+
+
 class Columns:
     """A column may be read as numbers, as ids, as text to keep, or as several of these."""
 
@@ -147,7 +153,8 @@ class Columns:
             if not matches and name in self.folders:
                 continue
             if not matches or found[matches[0]] != UNUSED:
-                raise UserError(f'{place}: there is no column "{name}"; {suggest(name, header)}')
+                problem = f'{place}: there is no column "{name}"; {suggest(name, header)}'
+                raise MissingColumnError(problem, name, header)
             found[matches[0]] = column
         return found
 

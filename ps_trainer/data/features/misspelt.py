@@ -57,5 +57,27 @@ def respelt(rows: Sequence[Mapping[str, Any]], columns: Columns, source: str) ->
     return [{renamed.get(key, key): row[key] for key in row} for row in rows] if renamed else rows
 
 
+def lacking_columns(keys: set[Any], columns: Columns, place: str) -> frozenset[str]:
+    """The added columns that are not among the keys. Refuses a key that is a slip of one or two letters.
+
+    A longer name such as `country_code` passes, since a caller may have been sending it all along.
+    """
+    lacking = tuple(name for name in columns.data.added if name in columns.index and name not in keys)
+    near = [
+        (key, name)
+        for key in (unknown_keys(keys, columns) if lacking else ())
+        for name in resembled(key, lacking, 0.75)
+        if abs(len(loosely(key)) - len(loosely(name))) <= 1
+    ]
+    given = {name for key, name in near if _is_same(key, name)}
+    for key, name in near:
+        if name not in given and not any(_is_same(key, each) for each in columns.names):
+            raise UserError(
+                f'{place}: there is no column "{name}"; did you mean "{key}"? '
+                f'If that is another column, give "{name}" too, even as null'
+            )
+    return frozenset(lacking) - given
+
+
 def _is_same(key: Any, name: str) -> bool:
     return loosely(str(key)) == loosely(name)

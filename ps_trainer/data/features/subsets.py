@@ -24,6 +24,13 @@ def made_from(data: DataSpec, columns: Collection[str]) -> DataSpec:
     )
 
 
+def without(data: DataSpec, columns: Collection[str]) -> DataSpec:
+    """A spec that reads the features which depend on none of these columns."""
+    gone = made_from(data, columns)
+    dense = tuple(each for each in data.dense if each not in gone.dense)
+    return data.replace(dense=dense, sparse=tuple(each for each in data.sparse if each not in gone.sparse))
+
+
 class Rearrangement:
     """Makes rows of one spec from rows of others, which must be equally many.
 

@@ -10,12 +10,13 @@ from importlib.metadata import version
 from typing import Any
 
 import msgspec
+import numpy as np
 from aiohttp.web import BaseRequest, Response
 from prometheus_client import generate_latest
 
 from ps_trainer.errors import UserError
 from ps_trainer.serving.http import open_inference, plain
-from ps_trainer.serving.http.batching import Batcher
+from ps_trainer.serving.http.batching import Batcher, Read
 from ps_trainer.serving.http.bodies import BodyReceiver
 from ps_trainer.serving.http.limits import Rejection
 from ps_trainer.serving.http.metrics import ServerMetrics
@@ -80,16 +81,23 @@ class App:
         return await self._bodies.receive(request, partial(answer, request))
 
     async def _predict(self, request: BaseRequest, body: bytes) -> Response:
-        scores, dump = await self._batcher.score(partial(plain.read_request, body))
+        scores, dump = await self._score(request, partial(plain.read_request, body))
         return _json({"scores": scores.tolist(), "dump": dump})
 
     async def _infer(self, request: BaseRequest, body: bytes) -> Response:
         call = open_inference.Inference(body, request.headers.get(open_inference.JSON_LENGTH))
-        reply, binary = call.write_reply(self._name, *await self._batcher.score(call.read_request))
+        reply, binary = call.write_reply(self._name, *await self._score(request, call.read_request))
         if not binary:
             return _json(reply)
         text = msgspec.json.encode(reply)
         return Response(body=text + binary, headers={open_inference.JSON_LENGTH: str(len(text))})
+
+    async def _score(self, request: BaseRequest, read: Read) -> tuple[np.ndarray, str]:
+        scores, dump, lacking = await self._batcher.score(read)
+        if lacking:
+            agent = request.headers.get("User-Agent", "")
+            self._metrics.lagging_callers.count(lacking, request.remote or "", agent)
+        return scores, dump
 
     def _check_token(self, request: BaseRequest) -> None:
         if self._token:

@@ -21,7 +21,12 @@ _BATCH_ROWS = 512  # a batch is closed once it has this many rows
 _READING_SECONDS = 0.01  # a batch is also closed once parsing its requests has taken this long
 
 Read = Callable[[RequestReader], Request]
-ScoredRows = tuple[np.ndarray, str]  # the scores, and the dump that gave them
+
+
+class ScoredRows(NamedTuple):
+    scores: np.ndarray
+    dump: str
+    lacking: frozenset[str]  # the added columns that the request left out
 
 
 class _Waiter(NamedTuple):
@@ -79,7 +84,7 @@ class Batcher:
                 rows += request.length
             except Exception as error:
                 answer.set_exception(error)
-        return batch
+        return sorted(batch, key=lambda each: sorted(each[0].lacking))  # each kind takes a call of the net
 
     def _answer(self, model: ServedModel, batch: list[tuple[Request, asyncio.Future[ScoredRows]]]) -> None:
         try:
@@ -97,5 +102,5 @@ class Batcher:
         self._metrics.count_batch(scores, counts)
         scores, start = scores[:, 0] if scores.shape[1] == 1 else scores, 0
         for request, answer in batch:
-            answer.set_result((scores[start : start + request.rows], model.name))
+            answer.set_result(ScoredRows(scores[start : start + request.rows], model.name, request.lacking))
             start += request.rows

@@ -15,6 +15,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Histo
 
 from ps_trainer.clock import end_timestamp
 from ps_trainer.metrics.features import FIRST_BUCKET, UNKNOWN
+from ps_trainer.serving.http.callers import CALLER_COUNTS, LaggingCallers, totals
 from ps_trainer.serving.model import ServedModel
 from ps_trainer.spec import DataSpec
 
@@ -33,6 +34,7 @@ _OF_A_SCORER = np.dtype(
         ("scores", "f8", (1 << 10, len(_PROBABILITIES) + 2)),  # by label
         ("sums", "f8", (1 << 10, 2)),  # by label: of the positive scores, and of the negative without signs
         ("ids", "f8", (1 << 16, 2)),  # by feature: all, and unknown
+        ("callers", CALLER_COUNTS),
     ]
 )
 _OF_THE_LOADER = np.dtype(
@@ -60,6 +62,7 @@ class ServerMetrics:
         own = self._all[scorer : scorer + 1]
         self._requests, self._seconds, self._batches = own["requests"][0], own["seconds"][0], own["batches"]
         self._scores, self._sums, self._ids = own["scores"][0], own["sums"][0], own["ids"][0]
+        self.lagging_callers = LaggingCallers(own["callers"][0])
 
     @property
     def is_ready(self) -> bool:
@@ -120,7 +123,10 @@ class ServerMetrics:
                 requests.add_metric([route, str(status)], counts[status])
             if route != "other":
                 _add_histogram(seconds, {"route": route}, _SECONDS, self._all["seconds"][:, place])
-        yield from (requests, seconds)
+        lacking = CounterMetricFamily(_PREFIX + "lacking_requests", "Requests without an added column")
+        for labels, count in totals(self._all["callers"]):
+            lacking.add_sample(lacking.name + "_total", labels, count)
+        yield from (requests, seconds, lacking)
         yield CounterMetricFamily(_PREFIX + "batches", "Calls of the net", self._all["batches"].sum())
 
     def _of_the_model(self) -> Iterator[Metric]:

@@ -142,13 +142,13 @@ def configuration(name: str, model: ServedModel) -> dict[str, Any]:
         data_type = "TYPE_" + metadata["datatype"].replace("BYTES", "STRING")
         return {"name": metadata["name"], "data_type": data_type, "dims": metadata["shape"]}
 
-    about = describe(name, model)
+    about, added = describe(name, model), model.spec.data.added
     return {
         "name": name,
         "platform": about["platform"],
         "backend": about["platform"],
         "max_batch_size": 0,  # in Triton's terms: the shapes include the rows
-        "input": list(map(tensor, about["inputs"])),
+        "input": [tensor(each) | {"optional": each["name"] in added} for each in about["inputs"]],
         "output": list(map(tensor, about["outputs"])),
     }
 

@@ -224,6 +224,7 @@ def test_the_metrics_show_scores_and_each_features_unknown_ids(call):
 
 
 def test_every_alert_rule_names_metrics_that_are_exported(call):
+    call.app._metrics.lagging_callers.count(frozenset(["country"]), "10.0.0.7", "ranker")
     exported = {name.split()[0] for name in call.metrics()}
     for rule in yaml.safe_load((DEPLOY / "serve-alerts.yaml").read_text())["groups"][0]["rules"]:
         named = set(re.findall(r"ps_trainer_serve_(\w+)", rule["expr"]))
