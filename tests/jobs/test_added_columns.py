@@ -171,6 +171,8 @@ def test_a_server_scores_old_callers_through_the_change_and_names_them(grown, fr
         with (output / "donefile.txt").open("ab") as donefile:
             donefile.write(b"".join(records[4:]))
         wait_until(lambda: served_dump() == "20240103/4")
+        server.wait_for_log("serving the dump of 20240103/4")  # by now in both processes
+        served_dump()
         assert server.metrics()['lacking_requests_total 127.0.0.1 ads/1 "\\udce9" country'] >= 2
         server.wait_for_log('the requests of 127.0.0.1 .ads/1 .*: there is no "country"')
         inputs = server.call("/v2/models/model/config")[1]["input"]
