@@ -7,6 +7,7 @@ from typing import Any
 
 from ps_trainer import Config
 from ps_trainer.config.embedding import TableSettings
+from ps_trainer.config.extending import EXTENDS
 
 Node = dict[str, Any]
 
@@ -29,7 +30,8 @@ data:
 | Rule | Example |
 |---|---|
 | `KEY=VALUE` on the command line overrides a key. The value is YAML, and a number picks from a list. | `cluster.workers=4`, `stages.0.dense_lr=1e-4` |
-| Relative paths start at the config file's folder, in overrides too. | `model.name=net.py:Net` |
+| `extends` names a file whose settings hold unless this file [replaces them](guides/experiments.md#keep-variants-in-files). | `extends: base.yaml` |
+| Relative paths start at the folder of the file that holds them, and in overrides at the config file's. | `model.name=net.py:Net` |
 | So do the arguments of `data.command` that hold a `.` or `/` and name a file there. | `command: [python, parse.py]` |
 | `${NAME}` reads the environment, and `$${` is the text `${`. An unset or empty variable is an error. | `output: ${RUNS}/ctr` |
 | In `data.command` and your own model's `args`, the job stores `${env.NAME}` and [not the value](limits.md#secrets-in-a-config). | `command: [fetch, "${TOKEN}"]` |
@@ -38,7 +40,7 @@ data:
 | A sparse feature may set keys of `embedding`. Another optimizer starts from its own defaults. | `{name: user, dim: 16}` |
 | An unknown key, or one that is set twice, is an error. | |
 
-`ps_trainer.Config(**settings)` takes the same keys and shorthands from Python. For completion and checks in an
+`ps_trainer.Config(**settings)` takes the same keys and shorthands from Python, except `extends`. For completion and checks in an
 editor, start the file with `# yaml-language-server: $schema=PATH/TO/config.schema.json`, naming
 [this schema](config.schema.json).
 """  # noqa: E501
@@ -116,6 +118,19 @@ def editor_schema() -> str:
         group["properties"] = {key: _widen(node, groups) for key, node in group["properties"].items()}
     # To YAML, {20240101..20240107} is a mapping.
     groups["PassSettings"]["properties"]["days"]["anyOf"].append({"type": "object", "maxProperties": 1})
+    # A file that extends another need not repeat what is required.
+    required = {
+        key: {"required": groups[name].pop("required")}
+        for key, name in (("passes", "PassSettings"), ("data", "DataSettings"))
+    }
+    schema |= {
+        "if": {"required": [EXTENDS]},
+        "else": {"required": schema.pop("required"), "properties": required},
+    }
+    schema["properties"][EXTENDS] = {
+        "description": "A file whose settings hold unless this one replaces them.",
+        "type": "string",
+    }
     schema = {"$schema": "https://json-schema.org/draft/2020-12/schema"} | schema
     lines = [f"{json.dumps(name)}: {json.dumps(group)}" for name, group in schema.pop("$defs").items()]
     return json.dumps(schema)[:-1] + ', "$defs": {\n' + ",\n".join(lines) + "\n}}\n"

@@ -1,19 +1,20 @@
-"""Loads a Config from a file and overrides, reading the environment and making paths absolute."""
+"""Loads a Config from its files and overrides, reading the environment and making paths absolute."""
 
 import os
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
 from pydantic import ValidationError
 
 from ps_trainer import variables
+from ps_trainer.config.extending import EXTENDS, Origins, parts_of, read_extended
 from ps_trainer.config.job import Config
 from ps_trainer.config.problems import describe
 from ps_trainer.config.references import expand_arguments, expand_text
 from ps_trainer.config.section import Section
-from ps_trainer.config.text import MOST_LEVELS, read_file, read_value
+from ps_trainer.config.text import MOST_LEVELS, read_value
 from ps_trainer.errors import UserError
 from ps_trainer.storage import is_url
 
@@ -22,7 +23,7 @@ _S = TypeVar("_S", bound=Section)
 
 
 def load(source: str | Path | Config, overrides: Mapping[str, Any] = {}) -> Config:
-    """Relative paths start at the file's folder, or for a Config at the working folder."""
+    """Relative paths start at their own file's folder, or for a Config at the working folder."""
     return load_as(Config, source, overrides, _anchor)
 
 
@@ -34,24 +35,31 @@ def load_as(
 ) -> _S:
     """Loads any kind of config. `anchor` makes the paths among its settings absolute, from a folder."""
     written: dict[str, str] = {}
+    is_file = not isinstance(source, Section)
     if isinstance(source, Section):
-        document, folder, place = source.model_dump(), Path.cwd(), ""
+        document, origins = source.model_dump(), Origins(Path.cwd() / "config")
     else:
-        path = Path(source).expanduser()
-        document, folder, place = read_file(path), path.absolute().parent, f"{source}: "
+        document, origins = read_extended(Path(source).expanduser(), root, overrides)
+        overrides = {key: value for key, value in overrides.items() if key != EXTENDS}
+
+    def placed(line: str) -> str:
+        """Adds the file that set the key with which a message starts."""
+        return f"{origins.of(parts_of(line.partition(':')[0]))}: {line}" if is_file else line
+
     for key, value in overrides.items():
         if key.count(".") + key.count("[") > MOST_LEVELS:
             raise _too_deep(key)
         # A Config's own variables were expanded when it was loaded, so only its overrides are expanded.
-        value = _expand(value, key, written) if isinstance(source, Section) else value
-        document = _with(document, re.split(r"[.\[]", key.replace("]", "")), value, key)
-    if not isinstance(source, Section):
-        document = _expand(document, "", written)
+        document = _with(document, parts_of(key), value if is_file else _expand(value, key, written), key)
+        origins.note(parts_of(key), origins.last)
     try:
-        return root.model_validate(anchor(root.model_validate(document).model_dump(), folder))
+        settings = root.model_validate(_expand(document, "", written) if is_file else document)
+        anchored = {file: anchor(settings.model_dump(), file.absolute().parent) for file in origins.files}
+        return root.model_validate(origins.choose(anchored))
     except ValidationError as error:
-        lines = describe(error, root, written)
-        raise UserError("\n".join(place + line for line in lines)) from None
+        raise UserError("\n".join(map(placed, describe(error, root, written, [EXTENDS] * is_file)))) from None
+    except UserError as error:
+        raise UserError(placed(str(error))) from None
 
 
 def parse_overrides(arguments: Iterable[str]) -> dict[str, Any]:
@@ -67,7 +75,7 @@ def parse_overrides(arguments: Iterable[str]) -> dict[str, Any]:
     return overrides
 
 
-def _with(node: Any, parts: list[str], value: Any, key: str) -> Any:
+def _with(node: Any, parts: Sequence[str], value: Any, key: str) -> Any:
     """Returns a copy of a node with one value set. A YAML alias may share the node, so it is not changed."""
     if not parts:
         return value

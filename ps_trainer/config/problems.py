@@ -1,7 +1,7 @@
 """Turns validation errors into lines that name the key and the fix, and never echo a secret."""
 
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from difflib import get_close_matches
 from typing import Any
 
@@ -26,13 +26,21 @@ _EXPECTED = {
 }
 
 
-def describe(error: ValidationError, root: type[Section], written: Mapping[str, str] = {}) -> list[str]:
-    """Writes a line for each problem. `written` maps a value from the environment back to its `${NAME}`."""
+def describe(
+    error: ValidationError,
+    root: type[Section],
+    written: Mapping[str, str] = {},
+    of_a_file: Sequence[str] = (),
+) -> list[str]:
+    """Writes a line for each problem. `written` maps a value from the environment back to its `${NAME}`.
+
+    `of_a_file` are the keys that a file may hold beside those of `root`.
+    """
     problems = error.errors()
     # A list whose only item is wrong is also reported as too short, which would mislead.
     parents = {problem["loc"][:length] for problem in problems for length in range(len(problem["loc"]))}
     real = [each for each in problems if not (each["type"] == "too_short" and each["loc"] in parents)]
-    return "\n".join(_describe_one(problem, root, written) for problem in real).splitlines()
+    return "\n".join(_describe_one(problem, root, written, of_a_file) for problem in real).splitlines()
 
 
 def nearest(word: str, choices: Iterable[str]) -> str | None:
@@ -41,11 +49,13 @@ def nearest(word: str, choices: Iterable[str]) -> str | None:
     return by_lower_case[matches[0]] if matches else None
 
 
-def _describe_one(problem: ErrorDetails, root: type[Section], written: Mapping[str, str]) -> str:
+def _describe_one(
+    problem: ErrorDetails, root: type[Section], written: Mapping[str, str], of_a_file: Sequence[str]
+) -> str:
     key = _dotted(problem["loc"])
     match problem["type"]:
         case "extra_forbidden" | "invalid_key":
-            return f"{key}: unknown key; {_suggest_key(problem['loc'], root)}"
+            return f"{key}: unknown key; {_suggest_key(problem['loc'], root, of_a_file)}"
         case "missing" if isinstance(problem["loc"][-1], int):
             return f"{_dotted(problem['loc'][:-1])}: has too few items"
         case "missing":
@@ -76,10 +86,10 @@ def _dotted(location: tuple[int | str, ...]) -> str:
     return "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in location).lstrip(".")
 
 
-def _suggest_key(location: tuple[int | str, ...], root: type[Section]) -> str:
+def _suggest_key(location: tuple[int | str, ...], root: type[Section], of_a_file: Sequence[str]) -> str:
     word = str(location[-1])
     parent = tuple(part for part in location[:-1] if isinstance(part, str))
-    keys = list(_keys(root))
+    keys = [*_keys(root), *((key,) for key in of_a_file)]
     siblings = [key[-1] for key in keys if key[:-1] == parent]
     if parent == ("data", "sparse"):
         siblings += TableSettings.model_fields

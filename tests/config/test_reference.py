@@ -62,3 +62,10 @@ def test_the_schema_accepts_shorthands_full_configs_and_the_examples(schema, loa
 )
 def test_the_schema_refuses_mistakes(schema, right, wrong):
     assert not schema.is_valid(yaml.safe_load(SHORTHANDS.replace(right, wrong)))
+
+
+def test_the_schema_requires_nothing_of_a_file_that_extends_another(schema):
+    variant = {"passes": {"minutes": 1}, "data": {"partition_minutes": 1}}
+    assert schema.is_valid(variant | {"extends": "base.yaml"})
+    assert not schema.is_valid(variant | {"output": "out"})
+    assert not schema.is_valid({"extends": ["one.yaml", "two.yaml"]})
