@@ -5,6 +5,7 @@ from typing import Any
 
 from msgspec.structs import asdict
 
+from ps_trainer.config.comparing import differing_settings
 from ps_trainer.errors import UserError
 from ps_trainer.spec import DenseSpec, LabelSpec, ModelSpec, SparseSpec
 
@@ -105,14 +106,11 @@ def notes(old: ModelSpec, new: ModelSpec) -> Iterator[str]:
     yield from (f'label "{each.name}" is new' for each in new.data.labels[len(old.data.labels) :])
 
 
-def changed_settings(old: dict[str, Any], new: dict[str, Any], prefix: str = "") -> Iterator[str]:
-    """Compares two configs as plain values. A key that only one release has is left out."""
-    for name, now in new.items():
-        if name in old and (key := prefix + name) not in (*_UNLISTED, "embedding.stats"):
-            if isinstance(now, dict) and isinstance(old[name], dict) and name != "args":
-                yield from changed_settings(old[name], now, f"{key}.")
-            elif old[name] != now:
-                yield _change(key, old[name], now)
+def changed_settings(old: dict[str, Any], new: dict[str, Any]) -> Iterator[str]:
+    """Compares two configs as plain values."""
+    for key, (was, now) in differing_settings([old, new]):
+        if not key.startswith((*_UNLISTED, "embedding.stats")):
+            yield _change(key, was, now)
 
 
 def _definition(feature: DenseSpec | SparseSpec) -> dict[str, Any]:

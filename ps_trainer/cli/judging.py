@@ -24,14 +24,20 @@ def compare(
     outputs: Annotated[
         list[str], typer.Argument(metavar="OUTPUT", help="Two or more output folders or URLs.")
     ],
+    since: Annotated[
+        str | None, typer.Option(metavar="DAY[/PASS]", help="Leave out the passes before this.")
+    ] = None,
+    until: Annotated[
+        str | None, typer.Option(metavar="DAY[/PASS]", help="Leave out the passes after this.")
+    ] = None,
     as_json: AsJson = False,
 ) -> None:
-    """Put runs side by side. Shows their metrics on the passes they share, against the first run's."""
+    """Put runs side by side. Shows how their settings differ, and their metrics on the passes they share."""
     from ps_trainer.monitor.reports import compare
 
     if len(outputs) < 2:
         raise UserError("compare needs two or more outputs; `status` shows a single one")
-    found = compare.compare([Output(output) for output in outputs])
+    found = compare.compare([Output(output) for output in outputs], since, until)
     typer.echo(json.dumps(found) if as_json else compare.comparison_screen(found))
 
 

@@ -30,7 +30,7 @@ def manifest(stored: Json) -> Json:
     return stored | {
         "spec": spec,
         "baseline": {"passes": baseline["passes"], "sums": sums},
-        "settings": config if is_checkpoint else {},
+        "settings": _settings(config) if is_checkpoint else {},
         "state": _state(state, config) if is_checkpoint else {},
     }
 
@@ -175,3 +175,12 @@ def _scorecard(tallies: Arrays, prefix: str) -> Arrays:
     own = (name for name in tallies if name.startswith(prefix) and name.endswith("/rows"))
     known = {name.removesuffix("rows") + "known": tallies[name] for name in own}
     return {prefix + name: array for name, array in lacking.items()} | known
+
+
+def _settings(config: dict[str, Any]) -> dict[str, Any]:
+    """`check` and `compare` print settings, so those that may hold the value of a secret are left out."""
+    data, model = dict(config["data"]), dict(config["model"])
+    data.pop("command", None)
+    if ":" in model["name"]:
+        del model["args"]
+    return config | {"data": data, "model": model}

@@ -1,11 +1,15 @@
 """`compare`: the metrics of several runs over the passes that they share, and whether they really differ."""
 
+import json
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from typing import Any
 
 import numpy as np
 
+from ps_trainer.clock import MINUTES_PER_DAY, Pass
+from ps_trainer.config.comparing import differing_settings
+from ps_trainer.config.days import parse_pass
 from ps_trainer.errors import DamageError, UserError
 from ps_trainer.monitor.reports import trend
 from ps_trainer.monitor.reports.screen import aligned
@@ -23,9 +27,9 @@ _T = dict(enumerate((12.706, 4.303, 3.182, 2.776, 2.571, 2.447, 2.365, 2.306, 2.
 _MUST_AGREE = (("data", "group"), ("data", "weight"), ("train", "score"))
 
 
-def compare(outputs: Sequence[Output]) -> dict[str, Any]:
-    """The JSON object of `compare --json`."""
-    runs, manifests = _shared_passes(outputs), [_last_manifest(output) for output in outputs]
+def compare(outputs: Sequence[Output], since: str | None = None, until: str | None = None) -> dict[str, Any]:
+    """The JSON object of `compare --json`. `since` and `until` are DAY or DAY/PASS, and are both included."""
+    runs, manifests = _shared_passes(outputs, since, until), [_last_manifest(output) for output in outputs]
     views = [_by_label(passes, manifest) for passes, manifest in zip(runs, manifests, strict=True)]
     labels = [name for name in views[0] if all(name in view for view in views)]
     by_label = {name: _measure([view[name] for view in views]) for name in labels}
@@ -41,13 +45,21 @@ def compare(outputs: Sequence[Output]) -> dict[str, Any]:
     if not labels:
         firsts = ", ".join(next(iter(view)) or "unknown" for view in views)
         warnings.append(f"the runs share no label, so the first of each is compared: {firsts}")
-    return {"passes": len(runs[0]), "first": first, "last": last, "runs": described, "warnings": warnings}
+    return {
+        "passes": len(runs[0]),
+        "first": first,
+        "last": last,
+        "runs": described,
+        "settings": _settings(manifests),
+        "warnings": warnings,
+    }
 
 
 def comparison_screen(found: dict[str, Any]) -> str:
     span = f"{pass_name(found['first'])} to {pass_name(found['last'])}"
     lines = [f"Means over {plural(found['passes'], 'shared pass', 'shared passes')}, {span}", ""]
     lines += [f"{number}  {run['output']}" for number, run in enumerate(found["runs"], 1)]
+    lines += ["", *_settings_lines(found["settings"])]
     by_label = [run.get("labels", {"": run}) for run in found["runs"]]
     table, verdicts = [["", "run", "mean", "difference", "noise"]], [""]
     for label, first in by_label[0].items():
@@ -65,16 +77,57 @@ def comparison_screen(found: dict[str, Any]) -> str:
     return printable("\n".join(lines + [f"warning: {text}" for text in found["warnings"]]))
 
 
-def _shared_passes(outputs: Sequence[Output]) -> list[list[Summary]]:
-    """For each run, the passes that have the same start and end, and rows, in all of them."""
-    every = (read_status(output, None, brief=True)["passes"] for output in outputs)
-    histories = [[each for each in passes if each["rows"]] for passes in every]
+def _settings(manifests: list[Manifest | None]) -> dict[str, list[Any]] | None:
+    """The value in each run of the keys that differ. None if some run has no checkpoint to read them from."""
+    if not all(manifests):
+        return None
+    found = differing_settings([each.settings for each in manifests if each])
+    return {key: values for key, values in found if key != "output"}
+
+
+def _settings_lines(settings: dict[str, list[Any]] | None) -> list[str]:
+    if settings is None:
+        return ["The settings are not compared, since not every run has a checkpoint."]
+    width = max(map(len, settings), default=0)
+    return [
+        f"{key if number == 1 else '':{width}}  {number}  {json.dumps(value, ensure_ascii=False)}"
+        for key, values in settings.items()
+        for number, value in enumerate(values, 1)
+    ] or ["Their settings are the same."]
+
+
+def _bound(option: str, text: str, in_a_day: int) -> tuple[str, int]:
+    """The day and the number of a pass. A day alone stands for its pass number `in_a_day`."""
+    try:
+        start = parse_pass(text, 1)  # passes of one minute allow any number that a pass can have
+    except ValueError as error:
+        raise UserError(f"{option}: {error}") from None
+    pass_ = Pass(start, start + 1, 1)
+    return pass_.day, pass_.number if "/" in text else in_a_day
+
+
+def _shared_passes(outputs: Sequence[Output], since: str | None, until: str | None) -> list[list[Summary]]:
+    """For each run, the passes in the range that have the same start and end, and rows, in all of them."""
+    first = ("", 1) if since is None else _bound("--since", since, 1)
+    last = ("~", 1) if until is None else _bound("--until", until, MINUTES_PER_DAY)
+    if first > last:
+        raise UserError(f"--since {since} is later than --until {until}; swap them")
+    every = (read_status(output, None, brief=True, since=first[0])["passes"] for output in outputs)
+    histories = [
+        [each for each in passes if each["rows"] and first <= (each["day"], each["pass"]) <= last]
+        for passes in every
+    ]
     shared = set.intersection(*({(each["start"], each["end"]) for each in passes} for passes in histories))
     if not shared:
         spans = "".join(
             f"\n  {output.url}: {f'{pass_name(passes[0])} to {pass_name(passes[-1])}' if passes else 'none'}"
             for output, passes in zip(outputs, histories, strict=True)
         )
+        if since or until:
+            raise UserError(
+                f"the runs share no pass with rows from {since or 'their start'} to {until or 'their end'}; "
+                f"widen --since and --until. Their passes in that range:{spans}"
+            )
         raise UserError(
             "the runs share no pass with rows; train them on the same days, with the same passes.minutes. "
             f"Their passes:{spans}"

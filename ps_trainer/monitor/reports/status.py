@@ -28,8 +28,10 @@ def status(
     return read_status(Output(output, storage_options), None if all_passes else 1000)
 
 
-def read_status(output: Output, limit: int | None = 1000, *, brief: bool = False) -> dict[str, Any]:
-    """The JSON object of `status --json`, with the last `limit` passes.
+def read_status(
+    output: Output, limit: int | None = 1000, *, brief: bool = False, since: str = ""
+) -> dict[str, Any]:
+    """The JSON object of `status --json`, with the last `limit` passes from the day `since` on.
 
     Slices and features can take a hundred times the memory of all else in a pass. With `brief`, only
     the latest passes keep them, and the days.
@@ -40,7 +42,8 @@ def read_status(output: Output, limit: int | None = 1000, *, brief: bool = False
         raise UserError(
             f"{output.url} holds no donefile.txt and no logs; give the output folder of a job that has run"
         )
-    newest = islice(_newest_passes(output, record, running=state.claims_to_run), limit)
+    latest = islice(_newest_passes(output, record, running=state.claims_to_run), limit)
+    newest = takewhile(lambda each: each["day"] >= since, latest)
     passes = list(_without_old_details(newest) if brief else newest)[::-1]
     trained_until = passes[-1]["end"] if passes else record.through and record.through.end
     return {

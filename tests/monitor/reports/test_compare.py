@@ -6,8 +6,10 @@ from scipy import stats
 
 from ps_trainer.errors import UserError
 from ps_trainer.monitor.reports.compare import compare, comparison_screen, judge_difference
+from ps_trainer.monitor.wording import pass_name
 from ps_trainer.store.output import Output
-from tests.monitor.jobs import METRICS, NO_METRICS, commit, hour, summary
+from ps_trainer.store.snapshot import Manifest, write_manifest
+from tests.monitor.jobs import METRICS, NO_METRICS, commit, configure, hour, summary
 
 
 @pytest.fixture
@@ -70,3 +72,52 @@ def test_one_pass_gives_no_verdict_and_other_rows_give_a_warning(run_of):
 def test_runs_without_a_shared_pass_are_refused(run_of):
     with pytest.raises(UserError, match=r"(?s)share no pass.*20240101/1 to 20240101/1.*20240101/2 to"):
         compare([run_of("a", {0: {}}), run_of("b", {1: {}})])
+
+
+@pytest.mark.parametrize(
+    ("since", "until", "expected"),
+    [
+        ("20240102", None, ("20240102/1", "20240103/24", 48)),
+        (None, "2024-01-02", ("20240101/1", "20240102/24", 48)),
+        ("20240101/9", "20240102/10", ("20240101/9", "20240102/10", 26)),
+        ("20240102/3", "20240102/3", ("20240102/3", "20240102/3", 1)),
+    ],
+)
+def test_since_and_until_are_both_included(run_of, since, until, expected):
+    found = compare([run_of(name, {at: {} for at in range(72)}) for name in "ab"], since, until)
+    assert (pass_name(found["first"]), pass_name(found["last"]), found["passes"]) == expected
+    assert found["runs"][1]["rows"] == 9000 * found["passes"]
+
+
+@pytest.mark.parametrize(
+    ("since", "until", "message"),
+    [
+        ("monday", None, '--since: "monday" is not a day'),
+        (None, "20240101/0", "--until: .* is not a pass"),
+        ("20240102", "20240101", "is later than --until"),
+        ("20240102", None, "share no pass with rows from 20240102 to their end; widen"),
+    ],
+)
+def test_a_range_that_holds_nothing_is_refused(run_of, since, until, message):
+    with pytest.raises(UserError, match=message):
+        compare([run_of(name, {0: {}}) for name in "ab"], since, until)
+
+
+def test_the_settings_that_differ_are_shown(tmp_path):
+    def run(name, **settings):
+        config, output = configure(tmp_path / name, **settings), Output(tmp_path / name)
+        manifest = Manifest("checkpoints/a", hour(0), config.spec, settings=config.public())
+        commit(output, [summary(hour(0))], hour(0), checkpoint=write_manifest(output, manifest))
+        return output
+
+    data = {"sparse": [{"name": "user", "dim": 4}, "item"], "storage_options": {"secret": "hidden"}}
+    plain, changed = run("a"), run("b", seed=1, model={"args": {"hidden": [8]}}, data=data)
+    found = compare([plain, changed])
+    assert found["settings"] == {
+        "seed": [0, 1],
+        "data.sparse": [["user"], ["user", "item"]],
+        "data.sparse[user].embedding.dim": [None, 4],
+        "model.args.hidden": [None, [8]],
+    }
+    assert re.search(r"\nseed +1  0\n +2  1\n", comparison_screen(found))
+    assert "settings are the same" in comparison_screen(compare([plain, run("c")]))
