@@ -78,10 +78,11 @@ def _holds_all(matches: int, old: np.ndarray, new: np.ndarray) -> bool:
 
 def _shared_runs(files: list[np.ndarray], new: np.ndarray) -> Iterator[tuple[int, int, int]]:
     """The runs of new rows that the files hold in the same order, and in how many places each was sought."""
-    if (old := np.concatenate(files)).tobytes().find(new.tobytes()) >= 0:
+    new_bytes = new.tobytes()
+    if (old := np.concatenate(files)).tobytes().find(new_bytes) >= 0:
         yield 0, len(new), len(old)
     for number, file in enumerate(files):
-        if (start := new.tobytes().find(file.tobytes()) // new.itemsize) >= 0:
+        if (start := new_bytes.find(file.tobytes()) // new.itemsize) >= 0:
             yield start, start + len(file), len(new)
         yield len(new) - _overlap(new, file), len(new), 1
         # A log that grows has left one more file at each cut, perhaps among those of other logs.
