@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from passes.inputs.too_late import LateWarnings
 from passes.inputs.trained import TrainedPartition, TrainedPartitions
-from passes.inputs.vetting import objection
+from passes.inputs.vetting import Vetting
 from ps_trainer.clock import Pass
 from ps_trainer.config import Config
 from ps_trainer.data.arrival.lookups import kind_of, list_if_there, ready_path
@@ -30,6 +30,7 @@ class LateFiles(NamedTuple):
 class LateSearch:
     def __init__(self, config: Config, templates: list[Template], warnings: LateWarnings) -> None:
         self._config, self._data, self._templates, self._warnings = config, config.data, templates, warnings
+        self._vetting = Vetting(config.dataset)
 
     def take_over(self, trained: TrainedPartitions) -> TrainedPartitions:
         """Begins to watch a checkpoint's partitions, and returns them under the paths that they have now.
@@ -79,7 +80,7 @@ class LateSearch:
             return []
         trained, sound = sorted(set(files).difference(late)), []
         for file in late:
-            if text := objection(file, trained, self._config.dataset):
+            if text := self._vetting.objection(file, trained):
                 self._warnings.leave_out(file, text)
             else:
                 sound.append(file)

@@ -101,6 +101,44 @@ def test_a_late_copy_or_a_stray_file_is_left_out_and_one_that_is_mended_is_train
     site.assert_each_row_trained_once()
 
 
+@pytest.mark.parametrize("name", ["part-0.csv.gz", "same-size.csv"])
+def test_a_late_file_that_begins_as_a_trained_one_is_trained_once_those_lines_are_removed(
+    site, monkeypatch, name
+):
+    monkeypatch.setattr("ps_trainer.data.sources.streams.HEAD_BYTES", 512)
+    monkeypatch.setattr("passes.inputs.vetting._PIECE_BYTES", 300)
+    site.write_days(1, 100)
+    site.train()
+    old = (site.partition(0) / "part-0.csv").read_bytes().splitlines(keepends=True)
+    land(site, 0, name)
+    late = site.partition(0) / name
+    header, *new = late.read_bytes().splitlines(keepends=True)
+    if name.endswith(".gz"):
+        late.write_bytes(gzip.compress(b"".join(old + new)))
+    else:
+        late.write_bytes(b"".join([*old[:80], b"\n", *new]).ljust(sum(map(len, old)), b"\n"))
+    site.write_days(2, 10)
+    console = site.train()
+    assert console.count(f"its first {101 if name.endswith('.gz') else 80} lines are those of") == 1
+    assert "as a copy" not in console and not any(site.passes("late_files"))
+    late.write_bytes(b"".join([header, *new]))
+    os.utime(late, (1, 1))
+    site.train()
+    site.assert_each_row_trained_once()
+
+
+def test_a_late_file_that_shares_only_its_header_with_a_trained_one_is_trained(site):
+    site.write_days(1, 100)
+    header = (site.partition(0) / "part-0.csv").read_text().splitlines(keepends=True)[0]
+    (site.partition(0) / "empty.csv").write_text(header)
+    site.train()
+    land(site, 0, "empty.csv.1")
+    land(site, 0, "part-0.csv.1", 9)
+    site.write_days(2, 10)
+    assert "landed late" not in site.train()
+    site.assert_each_row_trained_once()
+
+
 def test_a_skipped_pass_leaves_out_the_late_files_that_it_took_and_no_others(site):
     site.settings |= {"retention.checkpoints": 8}
     site.write_days(1, 100)
