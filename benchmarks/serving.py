@@ -157,9 +157,9 @@ def in_process(predictor: Predictor, config: Config, rows: list[dict[str, Any]],
     return comparison(f"`predict`, {count} in a list of dicts", whole, "The dense net alone", bare)
 
 
-def post(body: dict[str, Any]) -> bytes:
+def post(body: dict[str, Any], path: str = "/predict") -> bytes:
     text = json.dumps(body).encode()
-    start = b"POST /predict HTTP/1.1\r\nHost: localhost\r\nContent-Type: application/json\r\n"
+    start = f"POST {path} HTTP/1.1\r\nHost: localhost\r\nContent-Type: application/json\r\n".encode()
     return start + b"Content-Length: %d\r\n\r\n" % len(text) + text
 
 

@@ -12,11 +12,20 @@ from ps_trainer.monitor.reports.screen import evaluation_screen
 from ps_trainer.store.output import Output
 
 
-def evaluate(output: OutputFolder, files: DataFiles, at: Pinned = None, as_json: AsJson = False) -> None:
+def evaluate(
+    output: OutputFolder,
+    files: DataFiles,
+    at: Pinned = None,
+    items: Annotated[
+        str | None,
+        typer.Option(metavar="FILE", help="For two towers: take recall over this whole catalogue."),
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
     """Show the latest dump's metrics on labelled files."""
     from ps_trainer.serving import evaluation
 
-    metrics = evaluation.evaluate(output, files, at=at)
+    metrics = evaluation.evaluate(output, files, at=at, items=items)
     typer.echo(json.dumps(metrics) if as_json else evaluation_screen(metrics))
 
 

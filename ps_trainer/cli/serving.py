@@ -59,7 +59,7 @@ def embed(
     result = _result_beside(files, out)
 
     from ps_trainer.serving.dumps import DumpFollower
-    from ps_trainer.serving.vectors import embed_files
+    from ps_trainer.serving.retrieval.towers import embed_files
 
     follower = DumpFollower(Output(output), at)
     rows = embed_files(follower.model, files, tower, keep or [], result)
@@ -96,11 +96,15 @@ def serve(
         int | None, typer.Option(min=1, max=1024, help="How many score. By default one for each core.")
     ] = None,
     spill_path: SpillPath = None,
+    items: Annotated[
+        str | None,
+        typer.Option(metavar="FILE", help="For two towers: add POST /retrieve over this catalogue."),
+    ] = None,
 ) -> None:
     """Score over HTTP with the latest dump, and follow the donefile. Try POST /predict."""
     from ps_trainer.launch.rendezvous.cores import fair_share, keep_libraries_single_threaded, own_cores
 
-    if not all(map(find_spec, ("aiohttp", "uvloop"))):
+    if not all(map(find_spec, ("aiohttp", "faiss", "uvloop"))):
         raise UserError("serve needs the extra of that name: pip install 'ps-trainer[serve]'")
     if not re.fullmatch(r"\w[\w.-]*", name):
         raise UserError("--name: use letters, digits, dots, hyphens and underscores")
@@ -108,9 +112,17 @@ def serve(
     keep_libraries_single_threaded()
 
     from ps_trainer.launch.serve import serve
+    from ps_trainer.serving.http.app import ServeOptions
 
     raise typer.Exit(
-        serve(output, host, port, name, token, processes or fair_share(cores, [cores]), spill_path)
+        serve(
+            output,
+            host,
+            port,
+            ServeOptions(name, token, items),
+            processes or fair_share(cores, [cores]),
+            spill_path,
+        )
     )
 
 

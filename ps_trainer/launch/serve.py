@@ -17,6 +17,7 @@ from ps_trainer.launch.channel import Channel, Termination
 from ps_trainer.launch.children import Children
 from ps_trainer.serving.dumps import memory_at
 from ps_trainer.serving.http import open_inference
+from ps_trainer.serving.http.app import ServeOptions
 from ps_trainer.serving.http.connections import DRAIN_SECONDS
 from ps_trainer.serving.http.loader import run_loader
 from ps_trainer.serving.http.metrics import ServerMetrics
@@ -27,7 +28,7 @@ log = logging.getLogger("ps_trainer")
 
 
 def serve(
-    output: str, host: str, port: int, name: str, token: bytes | None, scorers: int, spill_path: Path | None
+    output: str, host: str, port: int, options: ServeOptions, scorers: int, spill_path: Path | None
 ) -> int:
     """Serves until a signal, and returns the exit status. Raises if one of the processes dies."""
     memory = memory_at(spill_path, "--spill-path", SharedPages)
@@ -45,11 +46,13 @@ def serve(
     pipes = [multiprocessing.Pipe() for _ in listeners]
     with Children[str]() as children:
         for number, (listener, (_, loader)) in enumerate(zip(listeners, pipes, strict=True)):
-            scorer = partial(run_scorer, number, listener, loader, metrics, name, token)
+            scorer = partial(run_scorer, number, listener, loader, metrics, options)
             _start(children, f"scorer {number}", scorer, unused=listeners[number + 1 :])
             listener.close()
         _start(
-            children, "the loader", partial(run_loader, output, memory, [end for end, _ in pipes], metrics)
+            children,
+            "the loader",
+            partial(run_loader, output, options.items, memory, [end for end, _ in pipes], metrics),
         )
         try:
             return 128 + _wait_for_stop_signal(children)

@@ -4,12 +4,12 @@ import numpy as np
 
 from ps_trainer.data.rows import Rows
 
-_DEPTHS = (1, 10, 50)
+DEPTHS = (1, 10, 50)
 
 
 def no_hits() -> np.ndarray:
     """Zeroed sums: the weight of the queries with a hit in the top k for each k, then of all queries."""
-    return np.zeros(len(_DEPTHS) + 1)
+    return np.zeros(len(DEPTHS) + 1)
 
 
 def count_hits(vectors: np.ndarray, rows: Rows, item_feature: int | None) -> np.ndarray:
@@ -23,9 +23,13 @@ def count_hits(vectors: np.ndarray, rows: Rows, item_feature: int | None) -> np.
     own = np.take_along_axis(scores, item[is_query, None], axis=1)
     ranks = (scores > own).sum(1) + ((scores == own).sum(1) + 1) / 2
     weights = np.ones(len(rows)) if rows.weights is None else rows.weights.astype(np.float64)
-    return (ranks <= np.array([*_DEPTHS, np.inf])[:, None]) @ weights[is_query]
+    return hits_of(ranks, weights[is_query])
+
+
+def hits_of(ranks: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    return (ranks <= np.array([*DEPTHS, np.inf])[:, None]) @ weights
 
 
 def summarize_recall(hits: np.ndarray) -> dict[str, float]:
     *within, queries = hits.tolist()
-    return {f"recall_at_{k}": each / queries for k, each in zip(_DEPTHS, within, strict=True) if queries}
+    return {f"recall_at_{k}": each / queries for k, each in zip(DEPTHS, within, strict=True) if queries}

@@ -19,6 +19,8 @@ from ps_trainer.serving.dumps import DumpFollower
 from ps_trainer.serving.files import SkippedRows, read_rows, warning_of_unknown
 from ps_trainer.serving.model import ServedModel
 from ps_trainer.serving.results import PART_ROWS
+from ps_trainer.serving.retrieval.catalogue import read_catalogue
+from ps_trainer.serving.retrieval.recall import CatalogueRecall
 from ps_trainer.store.output import Output
 
 # The sample is scored once for each feature, so these bound the time as well as the memory.
@@ -31,18 +33,27 @@ def evaluate(
     storage_options: Mapping[str, Any] | None = None,
     *,
     at: str | None = None,
+    items: str | os.PathLike[str] | None = None,
 ) -> dict[str, Any]:
     """The metrics of a job's latest dump on labelled rows, as `ps-trainer evaluate --json` prints them.
 
     `rows` is anything that `Predictor.predict` takes. With `at="DAY/PASS"` that dump is used instead.
+    `items` is the path of a catalogue, over which a retrieval model's recall is then taken.
     """
     follower = DumpFollower(Output(output, storage_options), at)
     model, skipped = follower.model, SkippedRows()
     scorecard = Scorecard(model.spec.data)
+    recall = CatalogueRecall(model, read_catalogue(model, items)) if items else None
     for batch in warning_of_unknown(model, _labelled_rows(model, rows, skipped)):
         add_scores(scorecard, model, batch)
+        if recall:
+            recall.add(batch)
+    metrics = scorecard.summary(model.spec.threshold)
+    if recall:
+        whole = recall.summary()  # it replaces the recall within batches
+        metrics = {name: value for name, value in metrics.items() if name not in whole} | whole
     dump = {"day": follower.pass_.day, "pass": follower.pass_.number}
-    return scorecard.summary(model.spec.threshold) | {"bad_rows": skipped.count, "dump": dump}
+    return metrics | {"bad_rows": skipped.count, "dump": dump}
 
 
 def add_scores(scorecard: Scorecard, model: ServedModel, rows: Rows) -> None:

@@ -19,10 +19,11 @@ from ps_trainer.store.models import ModelFiles, Scorer, load_scorer, load_towers
 from ps_trainer.store.output import Output
 from ps_trainer.store.rows import read_keys
 from ps_trainer.store.snapshot import ADDED, Manifest, read_arrays, read_weights
+from ps_trainer.table.keys import Keys
 from ps_trainer.table.layout import Layout
 from ps_trainer.table.lookup import Indexed, Lookup
 from ps_trainer.table.rowmap import Memory
-from ps_trainer.table.stats import InputReader, count_width
+from ps_trainer.table.stats import InputReader, count_width, decayed_clicks
 
 _MOST_INPUTS = 1 << 22  # the numbers that go into one call of the net
 
@@ -99,6 +100,13 @@ class ServedModel:
         """What the rows' features hold, and how many of their ids the dump lacks."""
         indexed, _, absent = self._look_up(rows)
         return self._counter.count(rows, indexed.places, absent)
+
+    def recent_clicks(self, feature: int, ids: np.ndarray) -> np.ndarray:
+        """For ids of a sparse feature, the clicks that their stats remember: [ids, half-lives]."""
+        table, layout = self.spec.data.sparse[feature].table_name, Layout(self.spec.tables)
+        keys = Keys(ids, np.full(len(ids), list(layout.names).index(table), np.uint16))
+        values, _ = look_up(self.dump.tables[self._lookup.feature_groups[feature]], keys)
+        return decayed_clicks(values[:, self.spec.tables[table].dim :], self.dump.manifest.read_baseline())
 
     def score_requests(self, requests: Sequence[Request], counts: np.ndarray | None = None) -> np.ndarray:
         """The scores of all their rows, from as few calls of the net as memory allows.

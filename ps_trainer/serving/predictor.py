@@ -11,6 +11,7 @@ from ps_trainer.data.requests import Request
 from ps_trainer.errors import UserError
 from ps_trainer.serving.dumps import DumpFollower, memory_at
 from ps_trainer.serving.files import as_paths, read_unlabelled
+from ps_trainer.serving.retrieval.towers import tower_reader
 from ps_trainer.serving.stand_ins import lacking_note
 from ps_trainer.store.output import Output
 
@@ -68,6 +69,23 @@ class Predictor:
             batches = read_unlabelled(model, model.spec.data, paths)
             scores = np.concatenate([nothing, *(model.score(*each) for each in batches)])
         return scores[:, 0] if scores.shape[1] == 1 else scores
+
+    def embed(self, rows: Any, tower: str) -> np.ndarray:
+        """For a retrieval model: one tower's vectors, as float32 [rows, dim].
+
+        `rows` is anything that `predict` takes, and needs only that tower's columns. The vectors of two
+        towers fit together only if they come from the same dump.
+        """
+        model = self._follower.model
+        reader = tower_reader(model, tower)
+        if paths := as_paths(rows):
+            vectors = [model.embed(tower, *each) for each in read_unlabelled(model, reader.data, paths)]
+        else:
+            batch = reader.rows_of(self._noting(reader.requests.read(rows)))
+            vectors = [model.embed(tower, *batch)] if len(batch.rows) else []
+        if not vectors:  # only a row tells how long a vector is
+            return model.embed(tower, *reader.rows_of(reader.requests.samples()[0]))[:0]
+        return np.concatenate(vectors)
 
     def _noting(self, request: Request) -> Request:
         if request.lacking and request.lacking not in self._noted:

@@ -69,6 +69,12 @@ def label_sums(labels: np.ndarray, weights: np.ndarray | None) -> np.ndarray:
     return np.array([weight.sum(), weight @ label, weight @ label**2])
 
 
+def decayed_clicks(counts: np.ndarray, baseline: Baseline) -> np.ndarray:
+    """The keys' clicks as of the baseline's last pass: [keys, half-lives]."""
+    clicks = counts[:, _SHOWS + 1 : _SHOWS + 2 * len(baseline.half_lives) : 2]
+    return clicks * 0.5 ** ((baseline.passes - counts[:, :1]).clip(0) / np.array(baseline.half_lives))
+
+
 def settle(stored: np.ndarray, rows: np.ndarray, half_lives: tuple[float, ...], passes: float | None) -> None:
     """Moves these rows' pending sums into their counts. `passes` includes the one that has just ended.
 

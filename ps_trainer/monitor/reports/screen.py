@@ -36,14 +36,20 @@ def screen(status: Status, every_pass: bool = False) -> str:
 
 
 def evaluation_screen(metrics: Summary) -> str:
-    lines = [f"{'dump':<20}{pass_name(metrics['dump'])}", f"{'bad_rows':<20}{metrics['bad_rows']:,}"]
+    width = max(18, *map(len, metrics)) + 2
+    lines = [
+        f"{'dump':<{width}}{pass_name(metrics['dump'])}",
+        f"{'bad_rows':<{width}}{metrics['bad_rows']:,}",
+    ]
     if metrics.get("group_share", 1) < 1:
-        lines.append(f"{'group_share':<20}{metrics['group_share']:g}")
+        lines.append(f"{'group_share':<{width}}{metrics['group_share']:g}")
     for label, (own,) in trend.by_label([metrics]).items():
         lines += ["", label] if label else []
         for name, value in own.items():
             if isinstance(value, int | float) and name not in ("bad_rows", "group_share"):
-                lines.append(f"{name:<20}{value:,}" if isinstance(value, int) else f"{name:<20}{value:.4f}")
+                lines.append(
+                    f"{name:<{width}}{value:,}" if isinstance(value, int) else f"{name:<{width}}{value:.4f}"
+                )
         for column, values in trend.slices([metrics], label).items():
             lines += ["", *aligned(slice_table(column, values))]
     return printable("\n".join(lines))

@@ -1,4 +1,4 @@
-"""The server's routes. They take aiohttp's bare requests, since its router costs more than it saves here."""
+"""The server's routes. They take the requests of aiohttp's low-level server."""
 
 import hmac
 import logging
@@ -7,7 +7,7 @@ import time
 from collections.abc import Awaitable, Callable
 from functools import partial
 from importlib.metadata import version
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 import numpy as np
@@ -30,9 +30,16 @@ _MODEL_PATH = re.compile(
 _WITH_STATUS = {401: {"WWW-Authenticate": "Bearer"}, 405: {"Allow": "POST"}, 503: {"Retry-After": "1"}}
 
 
+class ServeOptions(NamedTuple):
+    name: str = "model"  # under /v2
+    token: bytes | None = None
+    items: str | None = None  # the path of a catalogue
+
+
 class App:
-    def __init__(self, name: str, token: bytes | None, batcher: Batcher, metrics: ServerMetrics) -> None:
-        self._name, self._token, self._batcher, self._metrics = name, token, batcher, metrics
+    def __init__(self, options: ServeOptions, batcher: Batcher, metrics: ServerMetrics) -> None:
+        self._name, self._token, self._has_items = options.name, options.token, bool(options.items)
+        self._batcher, self._metrics = batcher, metrics
         self._bodies = BodyReceiver()
 
     async def __call__(self, request: BaseRequest) -> Response:
@@ -44,7 +51,9 @@ class App:
         except Exception:
             log.exception("a request failed")
             reply = _json({"error": "the server failed; its log has the cause"}, 500)
-        route = "predict" if path == "/predict" else "infer" if path.endswith("/infer") else "other"
+        route = (
+            path[1:] if path in ("/predict", "/retrieve") else "infer" if path.endswith("/infer") else "other"
+        )
         self._metrics.count_request(route, reply.status, time.perf_counter() - start)
         return reply
 
@@ -55,6 +64,10 @@ class App:
         self._check_token(request)
         if path == "/predict":
             return await self._post(request, self._predict)
+        if path == "/retrieve":
+            if not self._has_items:
+                raise Rejection(404, "the server has no catalogue; start it with --items FILE")
+            return await self._post(request, self._retrieve)
         if path == "/metrics":
             return Response(body=generate_latest(self._metrics), content_type="text/plain; version=0.0.4")
         if path == "/v2":
@@ -94,10 +107,18 @@ class App:
 
     async def _score(self, request: BaseRequest, read: Read) -> tuple[np.ndarray, str]:
         scores, dump, lacking = await self._batcher.score(read)
+        self._note_lacking(request, lacking)
+        return scores, dump
+
+    async def _retrieve(self, request: BaseRequest, body: bytes) -> Response:
+        found = await self._batcher.retrieve(body)
+        self._note_lacking(request, found.lacking)
+        return _json(found.reply)
+
+    def _note_lacking(self, request: BaseRequest, lacking: frozenset[str]) -> None:
         if lacking:
             agent = request.headers.get("User-Agent", "")
             self._metrics.lagging_callers.count(lacking, request.remote or "", agent)
-        return scores, dump
 
     def _check_token(self, request: BaseRequest) -> None:
         if self._token:

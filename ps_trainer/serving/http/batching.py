@@ -5,7 +5,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
@@ -13,6 +13,7 @@ from ps_trainer.data.requests import Request, RequestReader
 from ps_trainer.metrics.features import no_counts
 from ps_trainer.serving.http.limits import Rejection, overloaded
 from ps_trainer.serving.http.metrics import ServerMetrics
+from ps_trainer.serving.http.retrieve import Retrieved, Retriever
 from ps_trainer.serving.model import ServedModel
 
 MAX_WAITING = 1024
@@ -30,9 +31,9 @@ class ScoredRows(NamedTuple):
 
 
 class _Waiter(NamedTuple):
-    read: Read
+    work: Callable[[], Request | Retrieved]  # gives rows to score with the batch, or else the answer
     since: float
-    answer: asyncio.Future[ScoredRows]
+    answer: asyncio.Future[Any]
 
 
 class Batcher:
@@ -43,45 +44,63 @@ class Batcher:
 
     def __init__(self, metrics: ServerMetrics) -> None:
         self.model: ServedModel | None = None
+        self._retriever: Retriever | None = None
         self._metrics = metrics
         self._waiting: deque[_Waiter] = deque()
         self._scoring = threading.Lock()
 
-    def switch_to(self, model: ServedModel) -> None:
+    def switch_to(self, model: ServedModel, retriever: Retriever | None = None) -> None:
         """Called from another thread, so that unmapping the old model does not block the event loop."""
         with self._scoring:
             self._metrics.make_room(model.spec.data)
-            _old, self.model = self.model, model
+            _old, self.model, self._retriever = (self.model, self._retriever), model, retriever
 
     def score(self, read: Read) -> asyncio.Future[ScoredRows]:
         """`read` is called only when the request's turn has come, since the columns depend on the model."""
+        return self._enqueue(lambda: read(cast(ServedModel, self.model).requests))
+
+    def retrieve(self, body: bytes) -> asyncio.Future[Retrieved]:
+        """It waits its turn among the requests for scores, and is answered on its own."""
+
+        def answer() -> Retrieved:
+            assert self._retriever
+            found = self._retriever.answer(body)
+            self._metrics.count_ids(found.counts)
+            return found
+
+        return self._enqueue(answer)
+
+    def _enqueue(self, work: Callable[[], Request | Retrieved]) -> asyncio.Future[Any]:
         if len(self._waiting) >= MAX_WAITING:
             raise overloaded()
         loop = asyncio.get_running_loop()
         if not self._waiting:
             loop.call_soon(self._take_turn)
-        self._waiting.append(_Waiter(read, time.monotonic(), loop.create_future()))
+        self._waiting.append(_Waiter(work, time.monotonic(), loop.create_future()))
         return self._waiting[-1].answer
 
     def _take_turn(self) -> None:
         with self._scoring:
             assert self.model
-            if batch := self._next_batch(self.model.requests):
+            if batch := self._next_batch():
                 self._answer(self.model, batch)
         if self._waiting:
             asyncio.get_running_loop().call_soon(self._take_turn)
 
-    def _next_batch(self, reader: RequestReader) -> list[tuple[Request, asyncio.Future[ScoredRows]]]:
+    def _next_batch(self) -> list[tuple[Request, asyncio.Future[ScoredRows]]]:
         batch, rows, start = [], 0, time.monotonic()
         while self._waiting and rows < _BATCH_ROWS and time.monotonic() - start < _READING_SECONDS:
-            read, since, answer = self._waiting.popleft()
+            work, since, answer = self._waiting.popleft()
             if answer.cancelled():
                 continue
             try:
                 if start - since > MAX_WAIT_SECONDS:
                     raise overloaded()
-                batch.append((request := read(reader), answer))
-                rows += request.length
+                if isinstance(result := work(), Request):
+                    batch.append((result, answer))
+                    rows += result.length
+                else:
+                    answer.set_result(result)
             except Exception as error:
                 answer.set_exception(error)
         return sorted(batch, key=lambda each: sorted(each[0].lacking))  # each kind takes a call of the net

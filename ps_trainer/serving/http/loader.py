@@ -9,7 +9,10 @@ from multiprocessing.connection import Connection
 from ps_trainer.errors import Failure
 from ps_trainer.serving.dumps import DumpFollower, NoDumpError
 from ps_trainer.serving.http.metrics import ServerMetrics
+from ps_trainer.serving.http.retrieve import Retriever
 from ps_trainer.serving.model import ServedModel
+from ps_trainer.serving.retrieval.following import CatalogueError, CatalogueFollower
+from ps_trainer.serving.retrieval.index import ItemIndex
 from ps_trainer.store.output import Output
 from ps_trainer.table.rowmap import Memory
 
@@ -21,22 +24,27 @@ _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.1, 10.0
 _NICENESS = 10
 
 
-def run_loader(url: str, memory: Memory, scorers: Sequence[Connection], metrics: ServerMetrics) -> None:
-    """Never returns. After any failure the scorers keep the model that they have."""
+def run_loader(
+    url: str, items: str | None, memory: Memory, scorers: Sequence[Connection], metrics: ServerMetrics
+) -> None:
+    """After any failure the scorers keep what they have. Raises only if `items` is wrong from the start."""
     os.nice(_NICENESS)  # the scorers get the CPU first
-    output, follower, served, last_problem = Output(url), None, None, ""
+    output, follower, served, served_index, last_problem = Output(url), None, None, None, ""
+    catalogue = CatalogueFollower(items, memory) if items else None
     while True:
         start = time.monotonic()
         try:
             follower = follower or DumpFollower(output, memory=memory)
             follower.refresh()
-            if is_new := follower.model is not served:
-                follower.model.warm_up()
-                _hand_over(follower.model, scorers, metrics)
-                served = follower.model
-            metrics.count_refresh(failed=False)
+            index = catalogue.index_for(follower.model) if catalogue else None
+            if is_new := follower.model is not served or index is not served_index:
+                _hand_over(follower.model, index, scorers, metrics)
+                served, served_index = follower.model, index
+            metrics.count_refresh(failed=bool(catalogue and catalogue.problem))
             last_problem = ""
         except Exception as error:
+            if isinstance(error, CatalogueError) and not served:
+                raise
             is_new = False
             metrics.count_refresh(failed=not isinstance(error, NoDumpError))
             if str(error) != last_problem:
@@ -46,11 +54,16 @@ def run_loader(url: str, memory: Memory, scorers: Sequence[Connection], metrics:
             time.sleep(min(max(20 * (time.monotonic() - start), _SHORTEST_PAUSE), _LONGEST_PAUSE))
 
 
-def _hand_over(model: ServedModel, scorers: Sequence[Connection], metrics: ServerMetrics) -> None:
-    """Returns once every scorer serves the model, and so has released the previous one."""
+def _hand_over(
+    model: ServedModel, index: ItemIndex | None, scorers: Sequence[Connection], metrics: ServerMetrics
+) -> None:
+    """Returns once every scorer serves the model and its index, and so has released the previous ones."""
+    model.warm_up()
+    if index:
+        Retriever(model, index).warm_up()
     for scorer in scorers:
-        scorer.send(model.dump)
+        scorer.send((model.dump, index))
     for scorer in scorers:
         scorer.recv()
-    metrics.count_load(model)
+    metrics.count_load(model, index.size if index else 0)
     log.info("serving the dump of %s", model.name)

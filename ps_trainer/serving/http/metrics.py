@@ -20,7 +20,7 @@ from ps_trainer.serving.model import ServedModel
 from ps_trainer.spec import DataSpec
 
 _PREFIX = "ps_trainer_serve_"
-_ROUTES = {"predict": 0, "infer": 1, "other": 2}
+_ROUTES = {"predict": 0, "infer": 1, "retrieve": 2, "other": 3}
 _SECONDS = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5)
 _PROBABILITIES = np.array([1e-4, 3e-4, 0.001, 0.003, 0.01, 0.02, 0.05, *np.arange(1, 10) / 10, 0.95, 0.99])
 _AMOUNTS = np.array([-1000, -100, -10, -1, 0, 0.1, 0.3, 1, 3, 10, 30, 100, 300, 1e3, 3e3, 1e4, 1e5, 1e6])
@@ -39,7 +39,7 @@ _OF_A_SCORER = np.dtype(
 )
 _OF_THE_LOADER = np.dtype(
     [(name, "f8") for name in ("loaded_at", "pass_end", "checked_at", "loads", "failures", "failing")]
-    + [("dump", "S32")]
+    + [("items", "f8"), ("dump", "S32")]
 )
 
 
@@ -79,7 +79,8 @@ class ServerMetrics:
         self._features = {each.name: _place(self._feature_places, each.name) for each in data.sparse}
         self._feature_rows = np.array(list(self._features.values()), np.intp)
 
-    def count_load(self, model: ServedModel) -> None:
+    def count_load(self, model: ServedModel, items: int = 0) -> None:
+        self._loader["items"] = items
         self._loader["pass_end"] = end_timestamp(model.dump.manifest.pass_.end, model.spec.timezone)
         self._loader["dump"], self._loader["loaded_at"] = model.name, time.time()
         self._loader["loads"] += 1
@@ -97,15 +98,18 @@ class ServerMetrics:
             self._seconds[_ROUTES[route], -1] += seconds
 
     def count_batch(self, scores: np.ndarray, counts: np.ndarray) -> None:
-        """`counts` is what a `FeatureCounter` found in the batch."""
         self._batches += 1
-        sparse = counts[: len(self._features)]
-        self._ids[self._feature_rows, 0] += sparse[:, FIRST_BUCKET:].sum(axis=1)
-        self._ids[self._feature_rows, 1] += sparse[:, UNKNOWN]
+        self.count_ids(counts)
         for (place, bounds), own in zip(self._labels.values(), scores.T, strict=True):
             self._scores[place, :-1] += np.bincount(bounds.searchsorted(own), minlength=len(bounds) + 1)
             self._scores[place, -1] += own.sum()
             self._sums[place] += own[own > 0].sum(), -own[own < 0].sum()
+
+    def count_ids(self, counts: np.ndarray) -> None:
+        """`counts` is what a `FeatureCounter` found."""
+        sparse = counts[: len(self._features)]
+        self._ids[self._feature_rows, 0] += sparse[:, FIRST_BUCKET:].sum(axis=1)
+        self._ids[self._feature_rows, 1] += sparse[:, UNKNOWN]
 
     def collect(self) -> Iterator[Metric]:
         yield from self._of_requests()
@@ -146,6 +150,8 @@ class ServerMetrics:
             dump = GaugeMetricFamily(_PREFIX + "dump_info", "The served dump", labels=["dump"])
             dump.add_metric([loader["dump"].decode()], 1)
             yield dump
+        if loader["items"]:
+            yield _gauge("items", "The size of the served catalogue", loader["items"])
 
     def _of_scores(self) -> Iterator[Metric]:
         scores = HistogramMetricFamily(_PREFIX + "score", "The scores that were given", labels=["label"])

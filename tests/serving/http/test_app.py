@@ -42,7 +42,7 @@ class Caller:
         batcher = batching.Batcher(metrics)
         batcher.switch_to(predictor._follower.model)
         metrics.count_load(predictor._follower.model)
-        self.app = app.App("model", token, batcher, metrics)
+        self.app = app.App(app.ServeOptions(token=token), batcher, metrics)
 
     async def call(self, path, body=None, headers=None, *, stalls=False):
         content = StreamReader(Mock(), 1 << 30, loop=asyncio.get_running_loop())
@@ -110,6 +110,7 @@ def inference(**change):
         ("/predict", b" " * (8 << 20) + b"{}", 413, "limit of 8,388,608 bytes"),
         ("/predict", b'{"rows": [{"a": "\\"", "b": ' + b"[" * 14, 400, "limit of 16 levels"),
         ("/predict", None, 405, "POST"),
+        ("/retrieve", GOOD, 404, "start it with --items"),
         ("/", None, 404, "try POST /predict"),
         ("/v2/models/other/infer", inference(), 404, 'the only model is "model"'),
         ("/v2/models/model/versions/2", None, 404, "of version 1"),
@@ -244,4 +245,4 @@ def test_the_deployment_gives_flags_that_exist_and_probes_routes_that_need_no_to
 def test_a_port_that_another_server_has_is_refused():
     other = socket.create_server(("127.0.0.1", 0), reuse_port=True)
     with other, pytest.raises(UserError, match=r"Address already in use\. Choose a free --port"):
-        serve("output", *other.getsockname(), "model", None, 1, None)
+        serve("output", *other.getsockname(), app.ServeOptions(), 1, None)
