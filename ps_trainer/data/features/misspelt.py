@@ -62,10 +62,13 @@ def lacking_columns(keys: set[Any], columns: Columns, place: str) -> frozenset[s
 
     A longer name such as `country_code` passes, since a caller may have been sending it all along.
     """
-    lacking = tuple(name for name in columns.data.added if name in columns.index and name not in keys)
+    if not (
+        lacking := tuple(name for name in columns.data.added if name in columns.index and name not in keys)
+    ):
+        return frozenset()
     near = [
         (key, name)
-        for key in (unknown_keys(keys, columns) if lacking else ())
+        for key in unknown_keys(keys, columns)
         for name in resembled(key, lacking, 0.75)
         if abs(len(loosely(key)) - len(loosely(name))) <= 1
     ]

@@ -24,9 +24,14 @@ class BodyReceiver:
         if request.headers.get("Content-Encoding", "identity") != "identity":
             raise Rejection(415, "the body must not be compressed")
         check_size(request.content_length or 0, MAX_BODY_BYTES, "bytes")
-        body = await self._read(request)
+        is_here = request.content.is_eof()  # as most are, which saves them a timer
+        body = request.content.read_nowait() if is_here else await self._read(request)
         self._held_bytes += len(body)
         try:
+            check_size(len(body), MAX_BODY_BYTES, "bytes")
+            self._make_room()
+            if self._held_bytes > MAX_HELD_BYTES:
+                raise overloaded()
             return await answer(body)
         finally:
             self._held_bytes -= len(body)
@@ -53,15 +58,18 @@ class BodyReceiver:
             self._drop(key)
 
     def _append(self, key: int, piece: bytes) -> None:
-        """Where memory is short, bodies that have stalled make room. They fail if they go on."""
         if key in self._arriving:
             self._arriving[key] = body = self._arriving.pop(key)
             body += piece
             self._held_bytes += len(piece)
-        while self._held_bytes > MAX_HELD_BYTES and self._arriving:
-            self._drop(next(iter(self._arriving)))
+        self._make_room()
         if key not in self._arriving:
             raise overloaded()
+
+    def _make_room(self) -> None:
+        """Drops the bodies that have stalled longest. They fail if they go on."""
+        while self._held_bytes > MAX_HELD_BYTES and self._arriving:
+            self._drop(next(iter(self._arriving)))
 
     def _drop(self, key: int) -> None:
         if body := self._arriving.pop(key, None):
