@@ -15,7 +15,8 @@ BODY_SECONDS = 30.0
 class BodyReceiver:
     def __init__(self) -> None:
         self._held_bytes = 0
-        self._arriving: dict[int, bytearray] = {}  # by request; the one that has stalled longest is first
+        # The pieces of each request's body. The one that has stalled longest is first.
+        self._arriving: dict[int, list[bytes]] = {}
 
     async def receive(
         self, request: web.BaseRequest, answer: Callable[[bytes], Awaitable[web.Response]]
@@ -37,14 +38,14 @@ class BodyReceiver:
             self._held_bytes -= len(body)
 
     async def _read(self, request: web.BaseRequest) -> bytes:
-        key = id(request)
-        body = self._arriving[key] = bytearray()
+        key, size = id(request), 0
+        self._arriving[key] = []
         try:
             async with asyncio.timeout(BODY_SECONDS):
                 if request.headers.get("Expect", "").lower() == "100-continue":
                     await request.writer.write(b"HTTP/1.1 100 Continue\r\n\r\n")
                 while piece := await request.content.readany():
-                    check_size(len(body) + len(piece), MAX_BODY_BYTES, "bytes")
+                    check_size(size := size + len(piece), MAX_BODY_BYTES, "bytes")
                     self._append(key, piece)
         except TimeoutError:
             raise Rejection(408, f"the body did not arrive within {BODY_SECONDS:g} seconds") from None
@@ -53,14 +54,14 @@ class BodyReceiver:
         else:
             if key not in self._arriving:
                 raise overloaded()
-            return bytes(body)
+            return b"".join(self._arriving[key])
         finally:
             self._drop(key)
 
     def _append(self, key: int, piece: bytes) -> None:
         if key in self._arriving:
-            self._arriving[key] = body = self._arriving.pop(key)
-            body += piece
+            self._arriving[key] = self._arriving.pop(key)
+            self._arriving[key].append(piece)
             self._held_bytes += len(piece)
         self._make_room()
         if key not in self._arriving:
@@ -72,6 +73,4 @@ class BodyReceiver:
             self._drop(next(iter(self._arriving)))
 
     def _drop(self, key: int) -> None:
-        if body := self._arriving.pop(key, None):
-            self._held_bytes -= len(body)
-            body.clear()
+        self._held_bytes -= sum(map(len, self._arriving.pop(key, ())))
