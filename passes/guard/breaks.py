@@ -27,6 +27,7 @@ _WINDOWS = (1, 2, 4, 8, 16)  # the latest so many blocks are judged together
 _LEAST_AUC_DROP = 0.05
 _TAILS = 2  # where a few users make most of a pass, its AUC strays further than a normal distribution would
 _SHORT_PAST = 8  # blocks
+_LONGER_PAST = 3  # hours are judged against once they hold so many times the rows of the passes that are kept
 _INVERTED_AUC, _GONE_LIFT = 0.4, 0.15
 
 
@@ -35,6 +36,7 @@ class Break(NamedTuple):
     rows: float  # in which it has shown
     is_nonsense: bool = False  # the labels are constant or inverted, which is hardly ever a real change
     earlier_blocks: int = 0  # before the latest pass, that belong to it
+    is_gradual: bool = False  # it showed only against earlier hours
 
 
 def find_break(usual: Sequence[Block], latest: Block, regression: bool) -> Break | None:
@@ -48,6 +50,21 @@ def find_break(usual: Sequence[Block], latest: Block, regression: bool) -> Break
     return None
 
 
+def find_gradual_break(hours: Sequence[Block], recent: Sequence[Block], regression: bool) -> Break | None:
+    """Judges the latest short passes against earlier hours, which shows a break that spreads slowly."""
+    if not hours or pooled(hours).rows < _LONGER_PAST * pooled(recent).rows:
+        return None
+    window, *usual = without_served_rates([pooled(recent[-_WINDOWS[-1] :]), *hours], hours)
+    found = compare([window], usual, regression, TO_HOLD)
+    return found and found._replace(is_gradual=True)
+
+
+def without_served_rates(blocks: Sequence[Block], usual: Sequence[Block]) -> list[Block]:
+    """The blocks as if the served model expected the usual rate, so that its scores excuse no break."""
+    rate = pooled(usual).rate
+    return [each._replace(served_sum=rate * each.rows) for each in blocks]
+
+
 def compare(
     latest: Sequence[Block], usual: Sequence[Block], regression: bool, tolerance: Tolerance
 ) -> Break | None:
@@ -58,13 +75,14 @@ def compare(
     return None
 
 
-def is_enough(window: Block, usual: Sequence[Block], regression: bool, shown_in: float) -> bool:
+def is_enough(window: Block, usual: Sequence[Block], regression: bool, shown_in: float, minutes: int) -> bool:
     """Whether a break would show in the window. `shown_in` are the rows that the last one took to show."""
     lift = usual_auc(usual) - 0.5
     # The margin between the usual AUC and 0.5 must hold five standard errors.
     for_auc = min(25 / (12 * lift**2), 200) if lift > _LEAST_AUC_DROP and window.rows < 2 * shown_in else 0
     share = 1 / 3 if regression else rare_share(usual) * (1 - rare_share(usual))
-    return window.rows * (share or 0.25) >= max(for_auc, 20)
+    # Short passes give chance many more tries at ending a hold, so each try needs more rows.
+    return window.rows * (share or 0.25) >= max(for_auc, 20 if minutes >= 60 else 60)
 
 
 def rare_share(usual: Sequence[Block]) -> float:

@@ -32,6 +32,15 @@ class Track(Struct, frozen=True):
 
     usual: tuple[Block, ...] = ()  # of the passes before any hold
     held: tuple[Block, ...] = ()  # of the passes since the hold began
+    # Only where passes are shorter than an hour:
+    hours: tuple[Block, ...] = ()  # the passes before any hold, pooled by the hour
+    last_hour: int = 0  # the number of the hour that the last of these ends with
+    has_served_break: bool = False  # the served model has learned part of the hold's break
+
+    @property
+    def earlier_hours(self) -> tuple[Block, ...]:
+        """Those from before a gradual break that shows now."""
+        return self.hours[:-2]
 
 
 class Hold(Struct, frozen=True):
@@ -107,11 +116,10 @@ def judge(settings: GuardSettings, state: GuardState, evidence: Evidence, rollba
             not broken_scores(evidence.probe),
             rows,
         )
-        # The passes in which a break began unnoticed must not count as usual.
         trimmed = {
-            name: Track(state.tracks[name].usual[: -found.earlier_blocks], state.tracks[name].held)
+            name: _before_break(state.tracks[name], found)
             for name, found in faults.items()
-            if found.earlier_blocks
+            if found.earlier_blocks or found.is_gradual
         }
         state = replace(state, tracks=state.tracks | trimmed)
     state = _with_observations(settings, replace(state, hold=hold), evidence)
@@ -160,14 +168,40 @@ def _fault(settings: GuardSettings, state: GuardState, seen: Observation) -> bre
     """Under a hold a pass is judged alone, since those just before it may be broken."""
     track, regression = state.tracks.get(seen.track, Track()), seen.label.is_regression
     if track.held and track.usual:
-        found = breaks.compare([seen.block], track.usual, regression, breaks.TO_HOLD)
+        found = _compare(seen.block, track, regression, breaks.TO_HOLD)
     else:
-        found = breaks.find_break(track.usual, seen.block, regression)
+        found = breaks.find_break(track.usual, seen.block, regression) or breaks.find_gradual_break(
+            track.earlier_hours, [*track.usual, seen.block], regression
+        )
     warmup = WARMUP_PASSES if settings.warmup_passes is None else settings.warmup_passes
     recent, is_warm = [*(track.held or track.usual), seen.block], state.judged >= warmup
     if seen.has_limits and (why := missed_limit(settings, track.usual, recent, is_warm)):
         return found._replace(reason=why) if found else breaks.Break(why, settings.min_rows)
     return found
+
+
+def _compare(
+    window: Block, track: Track, regression: bool, tolerance: breaks.Tolerance
+) -> breaks.Break | None:
+    blocks = [window, *track.usual]
+    latest, *usual = breaks.without_served_rates(blocks, track.usual) if track.has_served_break else blocks
+    return breaks.compare([latest], usual, regression, tolerance)
+
+
+def _before_break(track: Track, found: breaks.Break) -> Track:
+    """The passes in which a break began unnoticed must not count as usual."""
+    if found.is_gradual:
+        return replace(track, usual=track.earlier_hours, hours=track.earlier_hours, has_served_break=True)
+    return replace(track, usual=track.usual[: -found.earlier_blocks])
+
+
+def _with_usual(track: Track, block: Block, rare_share: float, pass_: Pass) -> Track:
+    usual, hour = appended(track.usual, block, rare_share), pass_.start // 60
+    if pass_.minutes >= 60:
+        return Track(usual)
+    if track.hours and hour == track.last_hour:
+        return Track(usual, hours=(*track.hours[:-1], pooled([track.hours[-1], block])), last_hour=hour)
+    return Track(usual, hours=appended(track.hours, block, rare_share), last_hour=hour)
 
 
 def _with_observations(settings: GuardSettings, state: GuardState, evidence: Evidence) -> GuardState:
@@ -182,7 +216,7 @@ def _with_observations(settings: GuardSettings, state: GuardState, evidence: Evi
         if state.hold:
             tracks[name] = replace(track, held=appended(track.held, block, share))
         else:
-            tracks[name] = Track(appended(track.usual, block, share))
+            tracks[name] = _with_usual(track, block, share, evidence.pass_)
         judged += has_limits * min(block.rows / settings.min_rows, most)
     return replace(state, tracks=tracks, judged=judged, trained=state.trained or evidence.rows > 0)
 
@@ -205,24 +239,25 @@ def _try_release(state: GuardState, hold: Hold, evidence: Evidence) -> GuardStat
     needed, is_behind = hold.tracks or tuple(observed)[:1], False
     for name in dict.fromkeys([*needed, *observed]):
         track, label = state.tracks[name], observed.get(name)
-        window = label and _latest_window(track, label, hold)
+        window = label and _latest_window(track, label, hold, evidence.pass_.minutes)
         if not label or not window:
             if name in needed:
                 return replace(state, hold=hold)
         elif (
             name in hold.tracks
             and track.usual
-            and breaks.compare([window], track.usual, label.is_regression, breaks.TO_RELEASE)
+            and _compare(window, track, label.is_regression, breaks.TO_RELEASE)
         ):
             return replace(state, hold=replace(hold, recovering=False))
         else:
             is_behind |= _is_behind(window, label)
     if is_behind:
         return replace(state, hold=replace(hold, recovering=bool(hold.tracks)))
-    return replace(state, tracks={name: Track(each.usual) for name, each in state.tracks.items()}, hold=None)
+    tracks = {name: replace(each, held=(), has_served_break=False) for name, each in state.tracks.items()}
+    return replace(state, tracks=tracks, hold=None)
 
 
-def _latest_window(track: Track, label: LabelSpec, hold: Hold) -> Block | None:
+def _latest_window(track: Track, label: LabelSpec, hold: Hold, minutes: int) -> Block | None:
     """The fewest of the latest blocks under the hold that are enough to judge."""
     windows = accumulate(reversed(track.held), lambda later, block: pooled([later, block]))
     usual = track.usual or track.held
@@ -230,7 +265,7 @@ def _latest_window(track: Track, label: LabelSpec, hold: Hold) -> Block | None:
         (
             each
             for each in windows
-            if breaks.is_enough(each, usual, label.is_regression, hold.rows or math.inf)
+            if breaks.is_enough(each, usual, label.is_regression, hold.rows or math.inf, minutes)
         ),
         None,
     )

@@ -32,7 +32,7 @@ class Job:
     def __init__(self, rows=3000, bias=-2.0, label=CLICK, minutes=60, **settings):
         self.rows, self.bias, self.label, self.settings = rows, bias, label, GuardSettings(**settings)
         self.state, self.draws, self.count = GuardState(), np.random.default_rng(0), 0
-        self.minutes = minutes
+        self.minutes, self.served_factor = minutes, 1.0  # the scores are multiplied by that factor
 
     def run(self, passes=1, edit=None, shift=0.0, damaged=None, rollbacks=0, **evidence):
         """Returns the verdicts. `shift` moves the true logits, and `edit` changes the labels."""
@@ -42,7 +42,7 @@ class Job:
             if self.label.is_regression:
                 scores, labels = logits, logits + shift + self.draws.normal(size=self.rows)
             else:
-                scores = 1 / (1 + np.exp(-logits))
+                scores = self.served_factor / (1 + np.exp(-logits))
                 labels = 1.0 * (self.draws.logistic(size=self.rows) < logits + shift)
             labels = edit(labels) if edit else labels
             served = metrics(labels, scores, self.label)
@@ -106,6 +106,31 @@ def test_a_rare_label_is_judged_over_many_passes():
 def test_drift_that_leaves_the_ranking_alone_is_published(shift):
     job = Job()
     assert all(job.published(7) + job.published(5, shift=shift) + job.published(5))
+
+
+def lost_by(share):
+    return lambda labels: labels * (np.arange(len(labels)) >= share * len(labels))
+
+
+@pytest.mark.parametrize("ending", ["mended", "accepted"])
+def test_with_short_passes_a_break_that_spreads_over_an_hour_is_held_although_the_model_follows_it(ending):
+    job = Job(rows=400, minutes=1)
+    assert all(job.published(300))
+    published = []
+    for minute in range(90):
+        kept = max(1 - 0.9 * minute / 60, 0.1)
+        job.served_factor = job.served_factor if job.state.hold else kept
+        published += job.published(1, lost_by(1 - kept))
+    assert all(published[:40]) and not any(published[65:])
+    if ending == "accepted":
+        job.state = accepted(job.state)
+    job.served_factor = 0.1 if ending == "accepted" else job.served_factor
+    assert all(job.published(30, lost_by(0.9) if ending == "accepted" else None))
+
+
+def test_with_short_passes_a_daily_cycle_is_no_break():
+    job = Job(rows=200, minutes=3)
+    assert all(job.published(shift=np.sin(2 * np.pi * number / 480))[0] for number in range(600))
 
 
 def test_a_trained_model_that_has_learned_flipped_labels_does_not_end_the_hold():
