@@ -1,5 +1,5 @@
 # Prometheus alert rules for a live job with monitor.port set, scraped under the job name "ps-trainer".
-# The limits suit hourly passes and a dump after each. Scale them with passes.minutes and dump_every.
+# The limits follow from passes.minutes. Raise that of TrainerDumpStale if dumps are more than three hours apart.
 groups:
   - name: ps-trainer
     rules:
@@ -12,7 +12,9 @@ groups:
 
       - alert: TrainerBehind
         # A job that is catching up on history is behind too, but its lag falls.
-        expr: ps_trainer_lag_seconds > 3 * 3600 and delta(ps_trainer_lag_seconds[2h]) > 0
+        expr: |
+          ps_trainer_lag_seconds > ps_trainer_pass_length_seconds + clamp(2 * ps_trainer_pass_length_seconds, 900, 7200)
+          and delta(ps_trainer_lag_seconds[2h]) > 0
         for: 10m
         labels: {severity: page}
         annotations:
@@ -26,13 +28,13 @@ groups:
           summary: The served model is {{ $value | humanizeDuration }} of data behind training.
 
       - alert: TrainerDataLate
-        expr: ps_trainer_waiting_seconds > 2 * 3600
+        expr: ps_trainer_waiting_seconds > ps_trainer_pass_length_seconds + clamp(ps_trainer_pass_length_seconds, 900, 3600)
         labels: {severity: warning}
         annotations:
           summary: A partition has been awaited for {{ $value | humanizeDuration }}. `status` names it.
 
       - alert: TrainerPassSlow
-        expr: ps_trainer_working_seconds > 3600
+        expr: ps_trainer_working_seconds > clamp_min(ps_trainer_pass_length_seconds, 900)
         labels: {severity: warning}
         annotations:
           summary: Training or saving one pass has taken {{ $value | humanizeDuration }} so far.
@@ -68,10 +70,11 @@ groups:
           summary: The feature {{ $labels.feature }} has gone empty. `features` shows since when.
 
       - alert: TrainerMiscalibrated
+        # This rule and the next average over short passes, so that one good minute does not start the wait anew.
         expr: |
-          (ps_trainer_predicted_rate > 1.5 * ps_trainer_actual_rate
-            or ps_trainer_actual_rate > 1.5 * ps_trainer_predicted_rate)
-          and ps_trainer_pass_rows >= 1000
+          (avg_over_time(ps_trainer_predicted_rate[30m]) > 1.5 * avg_over_time(ps_trainer_actual_rate[30m])
+            or avg_over_time(ps_trainer_actual_rate[30m]) > 1.5 * avg_over_time(ps_trainer_predicted_rate[30m]))
+          and ps_trainer_pass_rows * clamp_min(1800 / ps_trainer_pass_length_seconds, 1) >= 1000
         for: 3h
         labels: {severity: warning}
         annotations:
@@ -79,8 +82,8 @@ groups:
 
       - alert: TrainerAucFell
         expr: |
-          ps_trainer_auc < quantile_over_time(0.5, ps_trainer_auc[1d]) - 0.03
-          and ps_trainer_pass_rows >= 1000
+          avg_over_time(ps_trainer_auc[30m]) < quantile_over_time(0.5, ps_trainer_auc[1d]) - 0.03
+          and ps_trainer_pass_rows * clamp_min(1800 / ps_trainer_pass_length_seconds, 1) >= 1000
         for: 3h
         labels: {severity: warning}
         annotations:

@@ -148,7 +148,9 @@ class Monitor:
             from ps_trainer.monitor.live.endpoint import Endpoint, PrometheusMetrics
 
             earlier = History(self._output).newest_first()
-            self._metrics = metrics = PrometheusMetrics(self._state, Donefile(self._output).last, earlier)
+            self._metrics = metrics = PrometheusMetrics(
+                self._state, Donefile(self._output).last, earlier, self._config.passes.minutes
+            )
             exporters.append(Endpoint(settings.host, settings.port, metrics))
         return exporters
 

@@ -29,9 +29,9 @@ _OF_A_FEATURE = {
 class PrometheusMetrics:
     """A collector in the sense of `prometheus_client`."""
 
-    def __init__(self, state: JobState, record: Record, earlier: Iterable[Summary]) -> None:
+    def __init__(self, state: JobState, record: Record, earlier: Iterable[Summary], minutes: int) -> None:
         """`earlier` holds the summaries of the passes before this process started, newest first."""
-        self.state = state
+        self.state, self._minutes = state, minutes
         self._totals: Counter[str] = Counter()
         self._last: Summary = {}
         self._last_with_rows: Summary = {}
@@ -60,6 +60,7 @@ class PrometheusMetrics:
         busy = time.time() - (state.since or time.time())
         waiting = state.state == "waiting"
         lag, dump_lag = (end and state.lag_seconds(end) for end in (self._trained_until, self._served_until))
+        yield _gauge("pass_length_seconds", "The time that the data of one pass covers", 60 * self._minutes)
         yield _gauge("lag_seconds", "Time since the end of the last trained pass", lag)
         yield _gauge("dump_lag_seconds", "Time since the end of the served pass", dump_lag)
         yield _gauge("waiting_seconds", "How long the job has waited for a partition", busy if waiting else 0)

@@ -139,6 +139,24 @@ def test_prometheus_accepts_the_rules_and_the_metrics(monitor, port):
     subprocess.run([PROMTOOL, "check", "metrics"], input=get(port, "/metrics")[1], text=True, check=True)
 
 
+@pytest.mark.skipif(not PROMTOOL, reason="promtool is not on PATH or under .tools/; run .ci/install-promtool")
+@pytest.mark.parametrize(("minutes", "late_after"), [(1, 16), (60, 120), (1440, 1500)])
+def test_data_is_late_after_a_wait_that_suits_the_length_of_a_pass(tmp_path, minutes, late_after):
+    series = {"pass_length_seconds": f"{60 * minutes}x1600", "waiting_seconds": "0+60x1600"}
+    query = 'count(ALERTS{alertname="TrainerDataLate"})'
+    test = {
+        "input_series": [{"series": f"ps_trainer_{name}", "values": each} for name, each in series.items()],
+        "promql_expr_test": [
+            {"expr": query, "eval_time": f"{late_after}m", "exp_samples": []},
+            {"expr": query, "eval_time": f"{late_after + 1}m", "exp_samples": [{"labels": "{}", "value": 1}]},
+        ],
+    }
+    (file := tmp_path / "test.yaml").write_text(
+        yaml.safe_dump({"rule_files": [str(ALERTS)], "tests": [test | {"interval": "1m"}]})
+    )
+    subprocess.run([PROMTOOL, "test", "rules", file], check=True)
+
+
 @pytest.mark.parametrize("where", ["output", "remote"])
 def test_tensorboard_reads_the_scalars(where, request, tmp_path):
     reader = pytest.importorskip("tensorboard.backend.event_processing.event_accumulator")
