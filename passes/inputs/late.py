@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from passes.inputs.too_late import LateWarnings
-from passes.inputs.trained import TrainedPartition, TrainedPartitions
+from passes.inputs.trained import TrainedPartition, TrainedPartitions, due_for_listing
 from passes.inputs.vetting import Vetting
 from ps_trainer.clock import Pass
 from ps_trainer.config import Config
@@ -13,8 +13,9 @@ from ps_trainer.data.arrival.template import Template
 from ps_trainer.data.files import DataFile
 from ps_trainer.storage import is_url, redact
 
-# How often partitions are listed again, as `TrainedPartition.is_due` takes it. A store's listings cost more.
-LOCAL_LOOKS, REMOTE_LOOKS = 12, 2
+# How often partitions are listed again, as `due_for_listing` takes it. A store's listings cost more, and so
+# do those of short passes, since these are many. The first pass after a restore catches up.
+MANY_LOOKS, FEW_LOOKS, FIRST_LOOKS = 12, 2, 36
 
 
 class LateFiles(NamedTuple):
@@ -44,14 +45,19 @@ class LateSearch:
                 self._warnings.watch(path, partition)
         return kept
 
-    def find(self, trained: TrainedPartitions, pass_: Pass | None) -> Iterator[LateFiles]:
+    def find(
+        self, trained: TrainedPartitions, pass_: Pass | None, is_first: bool = False
+    ) -> Iterator[LateFiles]:
         """Lists the partitions that are due in this pass. Without a pass, all that still take late files."""
         hours = self._data.late_hours
-        minute = pass_.start if pass_ else max((each.end for each in trained.values()), default=0)
-        for shown, partition in trained.items():
-            looks = REMOTE_LOOKS if is_url(shown) else LOCAL_LOOKS
-            is_due = not pass_ or partition.is_due(pass_, hours, looks)
-            if not is_due or not partition.takes_late_files(minute, hours):
+        if pass_:
+            is_cheap = pass_.minutes >= 60 and not any(map(is_url, self._config.at(pass_).awaited.path))
+            looks = FIRST_LOOKS if is_first else MANY_LOOKS if is_cheap else FEW_LOOKS
+            minute, due = pass_.start, due_for_listing(trained, pass_, hours, looks)
+        else:
+            minute, due = max((each.end for each in trained.values()), default=0), list(trained)
+        for shown in due:
+            if not (partition := trained[shown]).takes_late_files(minute, hours):
                 continue
             if (template := self._template_of(shown, partition)) and (
                 files := self._new_files(template.name(partition.start), partition)

@@ -120,8 +120,10 @@ class Partitions:
                 return None
             ready.append(found)
         # Files are listed after all the waiting, so that those that landed meanwhile are trained too.
-        # The first and the last pass of a run search every partition that still takes late files.
-        late = [*self._search.find(known, pass_ if follows_on and pass_.end != self._last else None)]
+        # The last pass of a run searches every partition that still takes late files.
+        late = [
+            *self._search.find(known, None if pass_.end == self._last else pass_, is_first=not follows_on)
+        ]
         if (whole := self._without_growing(late, stopping)) is None:
             return None
         self._taken, self._trained, self._sources, self._newest, missing = {}, known, {}, {}, []

@@ -7,7 +7,7 @@ from contextlib import suppress
 
 from msgspec.structs import replace
 
-from passes.inputs.trained import WATCHED_PARTITIONS, TrainedPartition
+from passes.inputs.trained import WATCHED_PARTITIONS, TrainedPartition, past_their_window
 from ps_trainer.clock import Pass
 from ps_trainer.config.data import DataSettings
 from ps_trainer.data.files import DataFile, list_files
@@ -38,9 +38,8 @@ class LateWarnings:
 
     def close(self, minute: int) -> None:
         """The pass that ends at this minute has searched the older partitions for the last time."""
-        for path, each in self._watched.items():
-            if not each.closed and not each.is_recent(minute, self._data.late_hours):
-                self._watched[path] = replace(each, closed=True)
+        for path in past_their_window(self._watched, minute, self._data.late_hours):
+            self._watched[path] = replace(self._watched[path], closed=True)
 
     def forget(self, path: str) -> None:
         """For a partition that is about to be trained again, with all the files that it holds by now."""

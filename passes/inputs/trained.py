@@ -1,5 +1,9 @@
 """What a job remembers of the partitions that it has trained, and when it lists them again. All is pure."""
 
+import math
+from functools import cache
+from itertools import islice
+
 from msgspec import Struct
 from msgspec.structs import replace
 
@@ -42,30 +46,47 @@ class TrainedPartition(Struct, frozen=True, rename={"pass_": "pass"}, omit_defau
         """
         return late_hours > 0 and (not self.closed or self.is_recent(minute, late_hours))
 
-    def is_due(self, pass_: Pass, late_hours: float, always: int) -> bool:
-        """Whether this pass lists the partition again.
-
-        The first `2 * always` passes after it do, then every second one for as long again, then every fourth,
-        and so on. So a window that is twice as long costs a pass only `always` more passes' listings.
-        """
-        age = (pass_.start - self.end) // pass_.minutes
-        stride = 1 << max((age // always).bit_length() - 1, 0)
-        return age % stride == 0 or not self.is_recent(pass_.end, late_hours)
-
 
 TrainedPartitions = dict[str, TrainedPartition]  # by path, without any login, oldest first
 
 
+def due_for_listing(trained: TrainedPartitions, pass_: Pass, late_hours: float, always: int) -> list[str]:
+    """The partitions that this pass lists again, which include those whose window it ends.
+
+    The first `2 * always` passes after a partition do, then every second one for as long again, then every
+    fourth, and so on. So a window that is twice as long costs a pass only `always` more passes' listings.
+    """
+    ages, (start, end, minutes) = _ages_to_list(always), pass_
+    closing = math.floor(end - 60 * late_hours)
+    return [
+        path for path, each in trained.items() if (start - each.end) // minutes in ages or each.end <= closing
+    ]
+
+
+@cache
+def _ages_to_list(always: int) -> frozenset[int]:
+    later = (step << power for power in range(32) for step in range(always, 2 * always))
+    return frozenset([*range(always), *later])
+
+
+def past_their_window(trained: TrainedPartitions, minute: int, late_hours: float) -> list[str]:
+    """Those that are no longer recent. Every pass asks this of thousands, if partitions are a minute long."""
+    last_end = math.floor(minute - 60 * late_hours)
+    return [path for path, each in trained.items() if each.end <= last_end]
+
+
 def remembered(trained: TrainedPartitions, minute: int, late_hours: float) -> TrainedPartitions:
     """What a job keeps after the pass that ends at this minute."""
-    old = [path for path, each in trained.items() if not each.is_recent(minute, late_hours)]
-    forgotten = set(old[:-WATCHED_PARTITIONS]).difference(newest_fingerprinted(trained))
-    closed = {path: replace(trained[path], closed=True) for path in old}
-    return {path: each for path, each in (trained | closed).items() if path not in forgotten}
+    old = past_their_window(trained, minute, late_hours)
+    kept = trained | {path: replace(trained[path], closed=True) for path in old}
+    for path in set(old[:-WATCHED_PARTITIONS]).difference(newest_fingerprinted(trained)):
+        del kept[path]
+    return kept
 
 
 def newest_fingerprinted(trained: TrainedPartitions) -> list[str]:
-    return [path for path, each in trained.items() if each.fingerprint][-FINGERPRINTS:]
+    """Oldest first."""
+    return list(islice((path for path in reversed(trained) if trained[path].fingerprint), FINGERPRINTS))[::-1]
 
 
 def split_for_storage(trained: TrainedPartitions) -> tuple[TrainedPartitions, TrainedPartitions]:

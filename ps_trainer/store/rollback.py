@@ -5,6 +5,7 @@ import secrets
 import time
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import takewhile
 
 import numpy as np
 
@@ -37,7 +38,8 @@ def roll_back(output: Output, to: str, skip: Sequence[str] = ()) -> Record:
                 f"--skip {trained[0]}: the checkpoint of {target.pass_} has trained on that pass; "
                 "roll back to one before it"
             )
-        summaries = History(output).read(None) if left_out else []
+        undone = takewhile(lambda each: each["start"] >= target.pass_.end, History(output).newest_first())
+        summaries = list(undone)[::-1] if left_out else []
         skips = {_skip(pass_, summaries) for pass_ in left_out}
         record = replace(
             last,

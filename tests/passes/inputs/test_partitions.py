@@ -10,9 +10,9 @@ from pathlib import Path
 import fsspec
 import pytest
 
-from passes.inputs.late import REMOTE_LOOKS
+from passes.inputs.late import FEW_LOOKS
 from passes.inputs.partitions import Partitions
-from passes.inputs.trained import TrainedPartition
+from passes.inputs.trained import TrainedPartition, due_for_listing
 from passes.schedule import passes_from
 from ps_trainer import Config, UserError
 from ps_trainer.clock import Pass, to_minute
@@ -332,11 +332,10 @@ def test_a_run_without_an_end_skips_a_hole_but_not_what_is_still_to_come(tmp_pat
 
 
 def test_with_one_minute_passes_few_partitions_are_listed_and_each_a_last_time():
-    def is_due(age):
-        partition = TrainedPartition(-age - 1, -age, Pass(-age - 1, -age, 1), {})
-        return partition.is_due(Pass(0, 1, 1), 72, REMOTE_LOOKS)
-
-    ages = [age for age in range(72 * 60) if is_due(age)]
+    trained = {
+        str(age): TrainedPartition(-age - 1, -age, Pass(-age - 1, -age, 1), {}) for age in range(72 * 60)
+    }
+    ages = list(map(int, due_for_listing(trained, Pass(0, 1, 1), 72, FEW_LOOKS)))
     assert len(ages) < 30
     assert (ages[0], ages[-1]) == (0, 72 * 60 - 1)
     assert all(later - age <= max(age / 2, 1) for age, later in pairwise(ages))
