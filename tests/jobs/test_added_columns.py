@@ -62,6 +62,7 @@ def test_snapshots_name_the_added_columns_and_hold_a_fair_sample_of_them(grown):
     assert added == ("age", "country") and sample["dense"].shape == (512, 1)
     assert np.mean(sample["ids"][::2] == 7) == pytest.approx(0.2, abs=0.05)
     assert sample["dense"].mean() == pytest.approx(50, abs=2)
+    grown.command("verify", "output")
 
 
 def test_a_dump_that_a_rollback_makes_has_the_sample_too(grown):

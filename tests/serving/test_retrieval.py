@@ -126,8 +126,8 @@ def test_a_wrong_query_is_told_why(site, model, body, message):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("item,price\n7,1\na,2\n007,3\n", 'rows 1 and 3 both have the item "7"'),
-        ("item,price\na,1\n,2\n", 'row 2: column "item" must hold one id'),
+        ("item,price\n7,1\na,2\n007,3\n", 'two rows have the same item, "7" and "007"'),
+        ('item,price\n"[1, 2]",1\n', 'column "item" holds lists'),
         ("item,price\na,1\nb,dear\n", 'line 3: column "price" holds "dear"'),
         ("item,cost\na,1\n", 'there is no column "price"'),
         ("item,price\n", "lists no items"),
@@ -137,6 +137,12 @@ def test_a_wrong_catalogue_is_told_why(model, tmp_path, text, message):
     (tmp_path / "items.csv").write_text(text)
     with pytest.raises(UserError, match=message):
         read_catalogue(model, tmp_path / "items.csv")
+
+
+def test_a_row_without_an_id_is_left_out_with_a_warning(model, tmp_path, caplog):
+    (tmp_path / "items.csv").write_text("item,price,shop\na,1,1\n,,\nb,2,1\n")
+    assert sorted(retriever(model, tmp_path / "items.csv")(context=QUERY)["items"]) == ["a", "b"]
+    assert 'rows without a value for "item" are left out: 1' in caplog.text
 
 
 def test_a_broken_catalogue_holds_back_no_dump(site, model, tmp_path):

@@ -1,5 +1,6 @@
 """The items that a query may retrieve, read from the user's files."""
 
+import logging
 import os
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -18,6 +19,8 @@ from ps_trainer.serving.model import ServedModel
 from ps_trainer.serving.retrieval.towers import FeatureReader, tower_reader, towers_of
 from ps_trainer.spec import DataSpec, SparseSpec
 from ps_trainer.storage import redact
+
+log = logging.getLogger("ps_trainer")
 
 _RULE = "the item tower's first sparse feature identifies an item"
 
@@ -64,27 +67,30 @@ def read_catalogue(model: ServedModel, path: str | os.PathLike[str]) -> Catalogu
         redact(os.fspath(path)),
     )
     narrowed, column = Rearrangement(data, model.spec.data), feature.column_name
-    parts, ids, names = [], list[np.ndarray](), list[pa.Array]()
+    parts, ids, names, nameless = [], [], [], 0
     for rows, lacking in read_unlabelled(model, data.replace(keep=(column,)), [path], keep=True):
         assert rows.keep is not None
         own, rows.keep = rows.keep[column].combine_chunks(), None
-        is_wrong = (np.diff(rows.offsets)[index :: rows.features] != 1) | is_list(own)
-        for row in np.flatnonzero(is_wrong | own.is_null().to_numpy(zero_copy_only=False))[:1]:
-            number = sum(map(len, ids)) + row + 1
-            raise UserError(f'{place} row {number}: column "{column}" must hold one id, since {_RULE}')
-        parts.append(Unlabelled(narrowed(rows), lacking))
-        ids.append(rows.ids[rows.first_ids(index)[1]])
-        names.append(own)
+        counts = np.diff(rows.offsets)[index :: rows.features]
+        if is_list(own) or counts.max() > 1:
+            raise UserError(f'{place}: column "{column}" holds lists; give each row one id, since {_RULE}')
+        named = np.flatnonzero((counts == 1) & own.is_valid().to_numpy(zero_copy_only=False))
+        nameless += len(rows) - len(named)
+        if rows := rows.take(named):
+            parts.append(Unlabelled(narrowed(rows), lacking))
+            ids.append(rows.ids[rows.first_ids(index)[1]])
+            names.append(own.take(named))
     if not parts:
-        raise UserError(f"{place} lists no items; give it one row for each")
+        raise UserError(f'{place} lists no items; give it one row for each, with its "{column}"')
+    if nameless:
+        log.warning('%s: rows without a value for "%s" are left out: %s', place, column, f"{nameless:,}")
     texts = pa.concat_arrays([as_text(each).cast(pa.large_string()) for each in names])
     has_numbers = all(pa.types.is_integer(each.type) for each in names)
     catalogue = Catalogue(data, parts, np.concatenate(ids), texts, has_numbers)
     order = catalogue.ids.argsort(kind="stable")
     for at in np.flatnonzero(np.diff(catalogue.ids[order]) == 0)[:1]:
-        first, second = order[at : at + 2]
+        first, second = (texts[row] for row in order[at : at + 2])
         raise UserError(
-            f'{place}: rows {first + 1} and {second + 1} both have the {column} "{texts[first]}". '
-            f"Keep one of them, since {_RULE}"
+            f'{place}: two rows have the same {column}, "{first}" and "{second}"; keep one, since {_RULE}'
         )
     return catalogue
