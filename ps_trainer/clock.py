@@ -16,6 +16,10 @@ def to_datetime(minute: int) -> datetime:
     return _EPOCH + timedelta(minutes=minute)
 
 
+def minute_at(timestamp: float, timezone: str) -> int:
+    return to_minute(datetime.fromtimestamp(timestamp, ZoneInfo(timezone)).replace(tzinfo=None))
+
+
 def end_timestamp(end: int, timezone: str) -> float:
     """When the wall-clock minutes before `end` are over. If daylight saving repeats them: the second time."""
     return to_datetime(end - 1).replace(tzinfo=ZoneInfo(timezone), fold=1).timestamp() + 60

@@ -5,6 +5,7 @@ import fsspec
 import pytest
 
 from tests.azurite import azure, azure_server  # noqa: F401
+from tests.broker import broker, topic  # noqa: F401
 from tests.hdfs import hdfs, hdfs_server  # noqa: F401
 from tests.s3 import s3, s3_server  # noqa: F401
 

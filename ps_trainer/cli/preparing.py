@@ -1,6 +1,7 @@
 """The commands that prepare a job from data files: `partition` and `init`."""
 
 import shlex
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Annotated
 from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
@@ -13,9 +14,17 @@ from ps_trainer.storage import describe, is_url
 
 
 def partition(
-    files: Annotated[list[str], typer.Argument(metavar="FILE", help="Flat logs, or folders of them.")],
-    time_column: Annotated[str, typer.Option(metavar="NAME", help="The column with each row's time.")],
-    out: Annotated[str, typer.Option(metavar="DIR", help="The local folder to write the partitions to.")],
+    files: Annotated[
+        list[str],
+        typer.Argument(metavar="FILE", help="Flat logs or folders of them, or kafka://HOST:PORT/TOPIC."),
+    ],
+    out: Annotated[
+        str, typer.Option(metavar="DIR", help="The folder to write to. For a topic it may be a URL.")
+    ],
+    time_column: Annotated[
+        str | None,
+        typer.Option(metavar="NAME", help="The column with each row's time. Kafka has its own timestamps."),
+    ] = None,
     time_format: Annotated[
         str | None,
         typer.Option(
@@ -36,10 +45,34 @@ def partition(
     escape: Annotated[
         str | None, typer.Option(metavar="backslash", help="For CSV from Spark, as `data.escape`.")
     ] = None,
+    follow: Annotated[bool, typer.Option("--follow", help="Go on reading the topic until stopped.")] = False,
+    option: Annotated[
+        list[str] | None,
+        typer.Option(metavar="KEY=VALUE", help="For the Kafka client. ${NAME} in it reads the environment."),
+    ] = None,
 ) -> None:
-    """Cut flat logs into time partitions with ready markers. A later cut adds the rows that are new."""
+    """Cut flat logs or a Kafka topic into time partitions. A later cut adds the rows that are new."""
     if minutes and MINUTES_PER_DAY % minutes:
         raise UserError(f"--minutes: {minutes} does not divide a day; try 5, 15, 60 or 1440")
+    if any(file.startswith("kafka:") for file in files):
+        if len(files) > 1:
+            raise UserError("name one topic and nothing else, and give each KEY=VALUE an --option of its own")
+        if columns or escape:
+            raise UserError("--columns and --escape are for files; a topic's messages are JSON")
+        if not find_spec("confluent_kafka"):
+            raise UserError("a topic needs the extra `kafka`: pip install 'ps-trainer[kafka]'")
+
+        from ps_trainer.cli.kafka import partition_topic
+        from ps_trainer.kafka.command import CopyOptions
+        from ps_trainer.kafka.connection import Connection
+
+        options = CopyOptions(minutes, timezone and _zone(timezone).key, time_column, time_format)
+        partition_topic(Connection(files[0], option or []), out, options, follow)
+        return
+    if follow or option:
+        raise UserError("--follow and --option are for a topic; write it as kafka://HOST:PORT/TOPIC")
+    if not time_column:
+        raise UserError("--time-column: name the column with each row's time")
     if escape not in (None, "backslash"):
         raise UserError("--escape: the only choice is backslash")
     if is_url(out):

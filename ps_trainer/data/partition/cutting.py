@@ -18,7 +18,7 @@ from ps_trainer.data.files import DataFile
 from ps_trainer.data.partition.folder import Layout, PartitionFolder
 from ps_trainer.data.partition.logs import Log, open_log
 from ps_trainer.data.partition.repeats import drop_repeats
-from ps_trainer.data.partition.times import NO_TIME, to_minutes
+from ps_trainer.data.partition.times import NO_TIME, to_minutes, why_no_time
 from ps_trainer.data.rows import too_many_bad
 from ps_trainer.data.waste import MOST_LINES
 from ps_trainer.errors import UserError
@@ -74,7 +74,8 @@ class Partitioner:
                 held[start] += log.rows(which)
                 self.rows[start] += len(which)
                 if start == NO_TIME and not self.first_rejected:
-                    self.first_rejected = self._why_rejected(log, int(which[0]), times[which[0]].as_py())
+                    why = why_no_time(times[which[0]].as_py(), self.time_column, self.time_format)
+                    self.first_rejected = f"{log.describe(int(which[0]))}: {why}"
             if self.rows[NO_TIME] > max(MOST_LINES, 0.9 * self.rows.total()):
                 raise self._too_many_rejected()
             if sum(map(len, held.values())) > HELD_BYTES:
@@ -85,12 +86,6 @@ class Partitioner:
             log.finish(appended, target := staging / appended.stem / f"{name}.{log.suffix}")
             _restrict(target, file)
             appended.unlink()
-
-    def _why_rejected(self, log: Log, row: int, value: object) -> str:
-        if value is None:
-            return f'{log.describe(row)}: there is no value of "{self.time_column}"'
-        expected = self.time_format or "epoch seconds or milliseconds, or a date with its year in full"
-        return f"{log.describe(row)}: {str(value)[:60]!r} is not {expected}; see --time-format"
 
     def _too_many_rejected(self) -> UserError:
         rejected, total = self.rows[NO_TIME], self.rows.total()

@@ -32,6 +32,20 @@ class Layout(msgspec.Struct, frozen=True):
             return "%Y%m%d"
         return "%Y%m%d/%H%M" if self.minutes % 60 else "%Y%m%d/%H"
 
+    def name(self, start: int) -> str:
+        return to_datetime(start).strftime(self.template)
+
+    def refuse_other(self, wanted: "Layout", folder: str) -> None:
+        if wanted != self:
+            raise UserError(
+                f"--out: {folder} was cut with --minutes {self.minutes} --timezone {self.timezone}; "
+                "leave these options out, or choose another folder"
+            )
+
+
+def rejected_name(minute: int) -> str:
+    return f"{REJECTED}/{to_datetime(minute):%Y%m%d}"
+
 
 def read_layout(folder: str) -> Layout | None:
     system, path = open_url(f"{folder}/{LAYOUT}")
@@ -48,10 +62,10 @@ class PartitionFolder:
         self._root, self.layout = root, layout
 
     def path(self, start: int) -> Path:
-        return self._root / to_datetime(start).strftime(self.layout.template)
+        return self._root / self.layout.name(start)
 
     def rejected(self, start: int) -> Path:
-        return self._root / REJECTED / f"{to_datetime(start):%Y%m%d}"
+        return self._root / rejected_name(start)
 
     def files(self, start: int) -> list[DataFile]:
         return list_files(str(self.path(start)), DEFAULTS) if self.path(start).exists() else []
@@ -112,11 +126,8 @@ class PartitionFolder:
 
     def _refuse_other_layout(self) -> None:
         days, before = self._days(), read_layout(str(self._root))
-        if days and before and before != self.layout:
-            raise UserError(
-                f"--out: {self._root} was cut with --minutes {before.minutes} --timezone {before.timezone}; "
-                "leave these options out, or choose another folder"
-            )
+        if days and before:
+            before.refuse_other(self.layout, str(self._root))
         if days and not before and not self.path(days[-1]).joinpath(MARKER).exists():
             raise UserError(
                 f"--out: {self._root} holds days that were not cut into {self.layout.template}; "

@@ -44,6 +44,13 @@ def to_minutes(values: pa.Array, pattern: str | None, zone: ZoneInfo) -> np.ndar
     return np.array(minutes, np.int64)[distinct.indices.to_numpy()]
 
 
+def why_no_time(value: object, column: str, pattern: str | None) -> str:
+    if value is None:
+        return f'there is no value of "{column}"'
+    expected = pattern or "epoch seconds or milliseconds, or a date with its year in full"
+    return f"{str(value)[:60]!r} is not {expected}; see --time-format"
+
+
 def _epoch_minutes(numbers: np.ndarray) -> np.ndarray:
     """Tries each unit, of which at most one gives a plausible date. 14102100 is no time, not one in 1970."""
     minutes = np.full(len(numbers), NO_TIME)

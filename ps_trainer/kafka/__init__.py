@@ -1,0 +1,1 @@
+"""`partition kafka://…`, which copies a topic of JSON messages into time partitions."""
