@@ -93,7 +93,7 @@ def _plan(config: Config, net: DenseNet) -> Iterator[Line]:
     passes, train, cluster, data = config.passes, config.train, config.cluster, config.data
     first, end = next(passes_from(passes, None)), passes.span.end
     count = "no end" if end is None else f"{-(-(end - first.start) // passes.minutes):,} in all"
-    yield "Passes", f"{passes.minutes} minutes each from {first} ({passes.timezone}), {count}"
+    yield "Passes", f"{plural(passes.minutes, 'minute')} each from {first} ({passes.timezone}), {count}"
     yield "Saves", f"a checkpoint {_every(passes.passes_per_checkpoint)}, a dump {_every(passes.dump_every)}"
     yield "Cluster", f"{train.strategy}, servers: {cluster.servers}, workers: {cluster.workers}"
     dense = sum(feature.size for feature in data.dense)

@@ -18,7 +18,7 @@ except ImportError:
 
 _QUALITY = ("auc", "logloss", "pr_auc", "rmse", "actual_rate", "predicted_rate", "gauc", "ndcg", "mrr")
 _SYSTEM = ("rows", "bad_rows", "keys", "memory_bytes", "train_seconds", "save_seconds", "lr_factor")
-_REMOTE_SECONDS = 60.0
+_REMOTE_SECONDS = 600.0  # each write to a store is a file of its own, and TensorBoard opens them all
 
 
 class TensorBoard:
