@@ -49,12 +49,20 @@ def trained(rows: pd.DataFrame, settings: Settings) -> Iterator[Path]:
             "retention.dumps": 1000,
             "train.strategy": "sync",
         } | settings
-        (config := Path(scratch, "config.yaml")).write_text("seed: 0")
-        overrides = [f"{key}={json.dumps(value)}" for key, value in settings.items()]
-        job = subprocess.run([*COMMAND, "train", config, *overrides], capture_output=True, text=True)
-        if job.returncode:
-            sys.exit(job.stderr[-3000:])
+        Path(scratch, "config.yaml").write_text("seed: 0")
+        _run(scratch, "train", "config.yaml", *_overrides(settings))
         yield Path(scratch, "output")
+
+
+def _overrides(settings: Settings) -> list[str]:
+    return [f"{key}={json.dumps(value)}" for key, value in settings.items()]
+
+
+def _run(folder: str, *arguments: str) -> str:
+    command = subprocess.run([*COMMAND, *arguments], cwd=folder, capture_output=True, text=True)
+    if command.returncode:
+        sys.exit(command.stderr[-3000:])
+    return command.stdout
 
 
 def later_days(rows: pd.DataFrame, output: Path) -> Iterator[tuple[pd.DataFrame, ServedModel]]:
@@ -142,10 +150,57 @@ def late(changes: Settings, file: Path) -> None:
         ("labels known at once, which cannot be had", orders, "logloss"),
     ):
         with trained(rows, settings | {"train.loss": loss} | changes) as output:
-            scored = _scored(orders, output)
-        auc, loss = roc_auc_score(scored.again, scored.score), log_loss(scored.again, scored.score)
-        rate = scored.score.mean() / scored.again.mean()
-        print(f"{name}: AUC {auc:.4f}, log loss {loss:.4f}, predicted over actual {rate:.3f}", flush=True)
+            _report_reorders(name, _scored(orders, output))
+    with joined_and_trained(orders, changes) as output:
+        _report_reorders("join, init and train", _scored(orders, output))
+
+
+@contextmanager
+def joined_and_trained(orders: pd.DataFrame, changes: Settings) -> Iterator[Path]:
+    """Splits the orders into two logs, and leaves all else to the commands."""
+    events = {
+        "out": "rows",
+        "days": f"{orders.day.min():%Y%m%d}..{orders.day.max():%Y%m%d}",
+        "minutes": 1440,
+        "impressions": {"path": "orders/%Y%m%d"},
+        "labels": {
+            "name": "again",
+            "path": "reorders/%Y%m%d",
+            "keys": "row_id",
+            "window": f"{WINDOW_DAYS}d",
+            "late": "repeat",
+        },
+        "data": {"on_missing": "skip"},
+    }
+    orders = orders.assign(row_id=np.arange(len(orders)))
+    logs = {
+        "orders": orders[["row_id", "time", "customer", "item", "country", "quantity", "price"]],
+        "reorders": orders[["row_id"]].assign(time=orders.reordered_at).dropna(),
+    }
+    with tempfile.TemporaryDirectory(dir=WORK) as scratch:
+        for name, log in logs.items():
+            log.to_parquet(Path(scratch, f"{name}.parquet"), index=False)
+            _run(
+                scratch,
+                "partition",
+                f"{name}.parquet",
+                "--time-column=time",
+                f"--out={name}",
+                "--minutes=1440",
+            )
+        Path(scratch, "events.yaml").write_text(json.dumps(events))
+        _run(scratch, "join", "events.yaml")
+        Path(scratch, "job.yaml").write_text(_run(scratch, "init", "rows"))
+        _run(
+            scratch, "train", "job.yaml", *_overrides({"output": "output", "retention.dumps": 1000} | changes)
+        )
+        yield Path(scratch, "output")
+
+
+def _report_reorders(name: str, scored: pd.DataFrame) -> None:
+    auc, loss = roc_auc_score(scored.again, scored.score), log_loss(scored.again, scored.score)
+    rate = scored.score.mean() / scored.again.mean()
+    print(f"{name}: AUC {auc:.4f}, log loss {loss:.4f}, predicted over actual {rate:.3f}", flush=True)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Writes config.md and config.schema.json from the settings. Run it after changing a key."""
+"""Writes config.md, its schema and reference/join.md from the settings. Run it after changing a key."""
 
 import json
 from collections.abc import Iterator
@@ -8,6 +8,8 @@ from typing import Any
 from ps_trainer import Config
 from ps_trainer.config.embedding import TableSettings
 from ps_trainer.config.extending import EXTENDS
+from ps_trainer.config.section import Section
+from ps_trainer.join.settings import JoinConfig
 
 Node = dict[str, Any]
 
@@ -45,6 +47,14 @@ editor, start the file with `# yaml-language-server: $schema=PATH/TO/config.sche
 [this schema](config.schema.json).
 """  # noqa: E501
 
+JOIN_INTRODUCTION = """\
+<!-- Written by docs/reference.py from the settings. Change those, and run `make reference`. -->
+# The config of `join`
+
+[The guide](../guides/events.md) has an example. Overrides, `extends`, paths, variables and shorthands work
+as in [a job's config](../config.md). A duration is written `90s`, `10m`, `2h` or `7d`.
+"""
+
 NOUNS = {"string": "text", "integer": "whole number", "number": "number", "boolean": "true, false"}
 BOUNDS = {"minimum": "≥", "exclusiveMinimum": ">", "maximum": "≤", "exclusiveMaximum": "<"}
 FROM_ENVIRONMENT = {"type": "string", "pattern": r"\$\{\w+\}"}
@@ -52,13 +62,15 @@ PIPE = r"\|"
 NOTHING = {"type": "null"}
 
 
-def page() -> str:
-    schema = Config.model_json_schema()
+def page(root: type[Section] = Config, introduction: str = INTRODUCTION) -> str:
+    schema = root.model_json_schema()
     groups = schema["$defs"]
     sections = {key: node for key, node in schema["properties"].items() if _group(node, groups)}
     top = schema | {"properties": {k: node for k, node in schema["properties"].items() if k not in sections}}
-    parts = [INTRODUCTION, _table("Top level", _rows(top, "", groups))]
-    parts += [_table(key, _rows({"properties": {key: node}}, "", groups)) for key, node in sections.items()]
+    parts = [introduction, _table("Top level", _rows(top, "", groups))]
+    parts += [
+        _table(key, _rows(schema | {"properties": {key: node}}, "", groups)) for key, node in sections.items()
+    ]
     return "\n".join(parts)
 
 
@@ -165,3 +177,6 @@ def _forms(node: Node, groups: Node) -> list[Node]:
 if __name__ == "__main__":
     Path(__file__).with_name("config.md").write_text(page(), encoding="utf-8")
     Path(__file__).with_name("config.schema.json").write_text(editor_schema(), encoding="utf-8")
+    (Path(__file__).parent / "reference/join.md").write_text(
+        page(JoinConfig, JOIN_INTRODUCTION), encoding="utf-8"
+    )

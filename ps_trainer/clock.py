@@ -25,6 +25,14 @@ def end_timestamp(end: int, timezone: str) -> float:
     return to_datetime(end - 1).replace(tzinfo=ZoneInfo(timezone), fold=1).timestamp() + 60
 
 
+def start_micros(minute: int, timezone: str) -> int:
+    """The microseconds since 1970 at which the wall clock first shows this minute, or has jumped past it."""
+    moment = to_datetime(minute).replace(tzinfo=ZoneInfo(timezone))
+    while moment.timestamp() > moment.replace(fold=1).timestamp():  # as only a skipped minute's readings are
+        moment += timedelta(minutes=1)
+    return int(moment.timestamp()) * 1_000_000
+
+
 class Pass(NamedTuple):
     """The minutes [start, end). The first pass after `minutes` was changed may be shorter than that."""
 

@@ -22,6 +22,8 @@ from ps_trainer.config.data import DataSettings
 from ps_trainer.data.arrival.frontier import Frontier
 from ps_trainer.data.arrival.growth import QUIET_SECONDS, Growth, age_of
 from ps_trainer.data.arrival.lookups import (
+    LOCAL_POLL_SECONDS,
+    REMOTE_POLL_SECONDS,
     await_root,
     first_stored,
     kind_of,
@@ -38,9 +40,6 @@ from ps_trainer.outages import follows_commit, single_attempt
 from ps_trainer.storage import is_url, redact
 
 logger = logging.getLogger("ps_trainer")
-
-LOCAL_POLL_SECONDS = 0.25
-REMOTE_POLL_SECONDS = 2.0
 
 OnWait = Callable[[str, float], None]  # called with what is awaited, and since when
 

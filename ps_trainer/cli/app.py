@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from ps_trainer.cli import demo, judging, outputs, preparing, serving, training
+from ps_trainer.cli import demo, joining, judging, outputs, preparing, serving, training
 
 app = typer.Typer(
     add_completion=False,
@@ -25,7 +25,7 @@ def _root(version: Annotated[bool, typer.Option("--version", help="Print the ver
 
 
 for command in (
-    *(demo.demo, training.train, training.check, preparing.init, preparing.partition),
+    *(demo.demo, training.train, training.check, preparing.init, preparing.partition, joining.join),
     *(outputs.status, outputs.report, judging.compare, judging.features, judging.evaluate),
     *(serving.serve, serving.predict, serving.embed, serving.export, outputs.verify, outputs.accept),
 ):

@@ -4,10 +4,11 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from itertools import islice, pairwise
-from typing import Any, Literal, Self, TypeVar
+from typing import Annotated, Any, Literal, Self, TypeVar
 
 import msgspec
 from pydantic import (
+    AfterValidator,
     Field,
     NonNegativeFloat,
     PositiveFloat,
@@ -24,6 +25,18 @@ from ps_trainer.spec import Dataset
 _RANGE = re.compile(r"(?P<prefix>.*?)(?P<first>\d+)\.\.(?P=prefix)?(?P<last>\d+)")
 _LONGEST_RANGE, _MOST_NAMES, _WIDEST_ROW = 10_000, 20_000, 100_000
 _T = TypeVar("_T")
+
+
+def _check_encoding(encoding: str | None) -> str | None:
+    try:
+        "a".encode(encoding or "utf-8")
+    except LookupError:
+        raise ValueError(f'"{encoding}" is not a text encoding; try cp1252 or gb18030') from None
+    return encoding
+
+
+Encoding = Annotated[str | None, AfterValidator(_check_encoding)]
+Delimiter = Annotated[str | None, Field(pattern=r"^[\x01-\t -!#-~]$")]
 
 
 class Feature(Section):
@@ -124,11 +137,11 @@ class DataSettings(Section):
         "auto"
     )
     """The format of text files. `csv` covers other delimiters too."""
-    delimiter: str | None = Field(None, pattern=r"^[\x01-\t -!#-~]$")
+    delimiter: Delimiter = None
     """The character between the cells of a CSV row. By default the file's first line shows it."""
     escape: Literal["backslash"] | None = None
     """`backslash` reads a quote in a quoted cell as Spark writes it, with a backslash before it."""
-    encoding: str | None = None
+    encoding: Encoding = None
     """The encoding of text files, such as `cp1252`. UTF-8 and UTF-16 need no mention."""
     reader: str | None = None
     """`file.py:function` or `package.module:function`, from a file's path to Arrow batches."""
@@ -186,15 +199,6 @@ class DataSettings(Section):
         if isinstance(value, str):
             raise ValueError("give a list of arguments, such as [python, parse.py]; nothing reaches a shell")
         return value
-
-    @field_validator("encoding")
-    @classmethod
-    def _check_encoding(cls, encoding: str | None) -> str | None:
-        try:
-            "a".encode(encoding or "utf-8")
-        except LookupError:
-            raise ValueError(f'"{encoding}" is not a text encoding; try cp1252 or gb18030') from None
-        return encoding
 
     @model_validator(mode="after")
     def _check_names(self) -> Self:

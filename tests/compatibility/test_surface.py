@@ -13,6 +13,7 @@ from pydantic import BaseModel
 
 import ps_trainer
 from ps_trainer.cli.app import app
+from ps_trainer.join.settings import JoinConfig
 from ps_trainer.models.builtin import BUILT_IN
 from ps_trainer.models.contract import Batch, Schema, Towers
 from ps_trainer.models.layers import Standardize
@@ -143,6 +144,7 @@ def assert_all_pinned(offered, *kinds):
 
 def test_the_commands_settings_models_and_python_names_are_the_pinned_ones():
     offered = {*python_names(), *commands(), *keys(ps_trainer.Config), *models()}
+    offered |= set(keys(JoinConfig, "join: "))
     assert_offered(offered, "python", "command", "key", "model")
     assert_all_pinned(offered, "python", "command", "key", "model")
 

@@ -38,6 +38,8 @@ def schema():
 def test_the_page_and_the_schema_are_current():
     assert (ROOT / "docs/config.md").read_text("utf-8") == reference.page(), "run `make reference`"
     assert (ROOT / "docs/config.schema.json").read_text("utf-8") == reference.editor_schema()
+    join_page = reference.page(reference.JoinConfig, reference.JOIN_INTRODUCTION)
+    assert (ROOT / "docs/reference/join.md").read_text("utf-8") == join_page
 
 
 def test_every_key_is_explained():

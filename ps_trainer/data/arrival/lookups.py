@@ -10,6 +10,8 @@ from ps_trainer.errors import Failure, UserError
 from ps_trainer.outages import is_transient, retrying, unmounted
 from ps_trainer.storage import describe, open_url, outage, redact
 
+LOCAL_POLL_SECONDS, REMOTE_POLL_SECONDS = 0.25, 2.0  # between two looks for a partition
+
 
 def require_root(template: Template, data: Listable) -> None:
     if kind_of(template.root, data) is None:

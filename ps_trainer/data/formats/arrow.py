@@ -256,8 +256,8 @@ def kept_columns(block: Block, columns: Columns) -> pa.Table:
     return pa.table({name: kept_text(block, columns.index[name], good) for name in columns.data.keep})
 
 
-def kept_text(block: Block, column: int, good: np.ndarray) -> pa.Array:
-    """Returns one column of the good rows as text. Values are joined by spaces; an empty cell is null."""
+def kept_lists(block: Block, column: int) -> pa.Array:
+    """Returns one column of a text file's rows as lists of bytes. An empty cell is null."""
     own = np.flatnonzero(block.cells["column"] == column)
     starts, stops = (block.cells[edge][own].astype(np.int64) for edge in ("start", "stop"))
     offsets = running_total(stops - starts)
@@ -265,8 +265,12 @@ def kept_text(block: Block, column: int, good: np.ndarray) -> pa.Array:
     buffers = [None, pa.py_buffer(offsets), pa.py_buffer(content)]
     values = pa.Array.from_buffers(pa.large_binary(), len(own), buffers).cast(pa.binary())
     row_starts = np.searchsorted(own, np.concatenate([[0], block.rows["cells_stop"]])).astype(np.int32)
-    lists = pa.ListArray.from_arrays(row_starts, values, mask=pa.array(np.diff(row_starts) == 0))
-    joined = pc.binary_join(lists.take(good), b" ")
+    return pa.ListArray.from_arrays(row_starts, values, mask=pa.array(np.diff(row_starts) == 0))
+
+
+def kept_text(block: Block, column: int, good: np.ndarray) -> pa.Array:
+    """Returns one column of the good rows as text. Values are joined by spaces; an empty cell is null."""
+    joined = pc.binary_join(kept_lists(block, column).take(good), b" ")
     try:
         return joined.cast(pa.string())
     except pa.ArrowInvalid:

@@ -12,6 +12,7 @@ from ps_trainer.data.features import leaks
 from ps_trainer.data.features.columns import loosely, suggest
 from ps_trainer.data.files import DataFile
 from ps_trainer.data.starter import names
+from ps_trainer.data.starter.joined import Joined
 from ps_trainer.data.starter.names import is_named
 from ps_trainer.data.starter.sample import Cells, Sample, read_sample
 from ps_trainer.data.starter.values import NANS, Column, as_number, mostly, read_column
@@ -32,6 +33,7 @@ class Guess:
     keys: dict[str, str]  # further keys of `data`
     columns: list[str] | None = None  # for a file that carries no names
     label: str = ""
+    labels: list[dict[str, Any]] = field(default_factory=list)  # in its place, if `join` has written the rows
     regression: bool = False
     dense: list[dict[str, Any]] = field(default_factory=list)
     sparse: list[dict[str, Any]] = field(default_factory=list)
@@ -42,9 +44,37 @@ class Guess:
     doubts: dict[str, str] = field(default_factory=dict)  # each feature to check by hand, with the reason
 
 
-def guess(file: DataFile, label: str | None = None, folders: Mapping[str, str | None] = {}) -> Guess:
+def guess(
+    file: DataFile,
+    label: str | None = None,
+    folders: Mapping[str, str | None] = {},
+    joined: Joined | None = None,
+) -> Guess:
     """`folders` has the columns that the file's path gives."""
-    sample, place = read_sample(file, label), redact(file.path)
+    if not joined:
+        return _guess(read_sample(file, label), redact(file.path), label, folders)
+    labels = [each.settings() for each in joined.labels]
+    if label and label != labels[0]["name"]:
+        raise UserError(
+            "--label: `join` has named the labels of these rows; leave it out, and edit the config"
+        )
+    sample = read_sample(file, None)
+    others = [each.name for each in joined.labels[1:]] + [each.name for each in joined.history]
+    known = set(map(loosely, [joined.time, *others]))
+    sample.columns = {name: cells for name, cells in sample.columns.items() if loosely(name) not in known}
+    result = _guess(sample, redact(file.path), labels[0]["name"], folders)
+    result.labels = labels
+    result.unused[joined.time] = "a time, which never comes again"
+    for history in joined.history:
+        feature = {"name": history.name, "sequence": history.length}
+        for own in result.sparse:
+            if loosely(own["name"]) == loosely(history.value):
+                feature = own | feature | {"table": own["name"]}
+        result.sparse.append(feature)
+    return result
+
+
+def _guess(sample: Sample, place: str, label: str | None, folders: Mapping[str, str | None]) -> Guess:
     own = list(sample.columns)
     for name, value in folders.items():
         if loosely(name) not in map(loosely, own):

@@ -32,6 +32,7 @@ class Partitioning(NamedTuple):
     has_markers: bool
     has_gaps: bool  # whether a partition between those two is absent, or lacks its marker
     columns: set[str]  # the names in its folders that stand for the time, such as `dt` and `hour`
+    root: str  # the folder above the times
 
 
 def find_partitioning(file: str, others: Collection[str]) -> Partitioning | None:
@@ -51,7 +52,7 @@ def find_partitioning(file: str, others: Collection[str]) -> Partitioning | None
     marked = [_starts(top, f"{times}/{MARKER}") for top in alike]
     has_markers = uses_markers(present, marked)
     ready = marked if has_markers else present
-    layout = read_layout(match["before"].rpartition("/")[0])
+    layout = read_layout(root := match["before"].rpartition("/")[0])
     minutes = gcd(60 if match["hour"] is not None else MINUTES_PER_DAY, *starts)
     if layout and layout.template == times and not any(start % layout.minutes for start in starts):
         minutes = layout.minutes
@@ -68,6 +69,7 @@ def find_partitioning(file: str, others: Collection[str]) -> Partitioning | None
         has_markers,
         any(not own.issuperset(range(starts[0], end, minutes)) for own in ready),
         set(folder_columns(f"{match['before'].rpartition('/')[2]}{times}/")),
+        root,
     )
 
 

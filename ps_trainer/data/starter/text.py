@@ -13,6 +13,7 @@ from ps_trainer.config.days import format_days
 from ps_trainer.data.features.columns import folder_columns
 from ps_trainer.data.files import list_named
 from ps_trainer.data.starter.guess import TABULAR, Guess, guess
+from ps_trainer.data.starter.joined import read_joined
 from ps_trainer.data.starter.partitions import Partitioning, find_partitioning
 from ps_trainer.storage import is_url, redact
 
@@ -30,7 +31,8 @@ def starter_config(path: str, label: str | None = None) -> str:
     partitioning = find_partitioning(file.path, {each.path.rpartition("/")[0] + "/" for each in files})
     folders = folder_columns(file.path.removeprefix(path))
     times = partitioning.columns if partitioning else set()
-    found = guess(file, label, {name: value for name, value in folders.items() if name not in times})
+    joined = read_joined(partitioning.root) if partitioning else None
+    found = guess(file, label, {name: value for name, value in folders.items() if name not in times}, joined)
     name = _output_name(partitioning.templates[0].partition("%Y")[0] if partitioning else path)
     lines = [
         f"# Guessed from {found.rows:,} rows of {_text(redact(file.path))}.",
@@ -39,7 +41,10 @@ def starter_config(path: str, label: str | None = None) -> str:
         *(_partitions(partitioning) if partitioning else _one_pass(path)),
         *_features(found),
         "model:",
-        _line("  name: wide_deep", 'a built-in, or your own as "file.py:Class"'),
+        _line(
+            f"  name: {'mmoe' if len(found.labels) > 1 else 'wide_deep'}",
+            'a built-in, or your own as "file.py:Class"',
+        ),
         "train:",
         _line("  strategy: async", "or sync, half_async, geo"),
     ]
@@ -102,7 +107,9 @@ def _features(found: Guess) -> Iterator[str]:
     if found.columns:
         yield "  # The file carries no names. These are made up, in the order of its columns."
         yield _list("columns", [{"name": name} for name in found.columns])
-    yield f"  label: {_text(found.label)}"
+    if any("loss" in each for each in found.labels):
+        yield "  # Under `fake_negative`, a row comes first as a negative, and again if it converts."
+    yield _list("label", found.labels) if found.labels else f"  label: {_text(found.label)}"
     if found.dense:
         yield "  # Numbers, whose size means something."
         yield _list("dense", found.dense)

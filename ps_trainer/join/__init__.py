@@ -1,0 +1,1 @@
+"""Joins partitions of impressions and of events into partitions of labelled rows."""
