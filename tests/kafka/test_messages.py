@@ -5,10 +5,14 @@ import logging
 import os
 import time
 
+import pyarrow.parquet as pq
 import pytest
+from typer.testing import CliRunner
 
+from ps_trainer.cli.app import app
 from ps_trainer.data.starter.text import starter_config
 from ps_trainer.errors import OutageError, UserError
+from tests.broker import Topic
 from tests.jobs.harness import draw
 from tests.kafka.reading import DAY, HOUR, following, ids, lines, marked, numbered, partition
 from tests.servers import free_ports
@@ -142,6 +146,22 @@ def test_a_job_trains_each_message_once_though_some_are_late_or_lack_fields(topi
     assert f"{late.name} landed after pass 20240101/2" in site.train()
     assert site.passes("rows") == [50, 50, 0, 50, 7, 0, 0, 50]
     site.assert_each_row_trained_once()
+
+
+def test_join_matches_two_topics_by_ids_that_a_float_could_not_tell_apart(topic, broker, tmp_path):
+    clicks, requests = Topic(broker, f"{topic.name}-clicks"), [2**64 - 1, 2**64 - 2, 2**64 - 3]
+    topic.send([{"time": DAY, "request": requests[0], "price": 2.5}])
+    topic.send([{"time": DAY + 1, "request": requests[1]}, {"time": DAY + HOUR, "request": requests[2]}])
+    clicks.send([{"time": DAY + 9, "request": requests[1]}, {"time": DAY + HOUR, "request": requests[2]}])
+    for name, each in {"shown": topic, "clicks": clicks}.items():
+        partition(each.url, tmp_path / name, "--time-column", "time")
+    (tmp_path / "events.yaml").write_text(
+        "{out: rows, days: 20240101..202401010100, impressions: {path: shown/%Y%m%d/%H},"
+        " labels: [{name: click, path: clicks/%Y%m%d/%H, keys: [request], window: 1m}]}"
+    )
+    CliRunner().invoke(app, ["join", str(tmp_path / "events.yaml")], catch_exceptions=False)
+    rows = pq.read_table(tmp_path / "rows/20240101/00").to_pylist()
+    assert {int(row["request"]): row["click"] for row in rows} == {requests[0]: 0, requests[1]: 1}
 
 
 @pytest.mark.parametrize(
