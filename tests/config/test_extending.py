@@ -6,6 +6,7 @@ import pytest
 
 from ps_trainer import UserError
 from ps_trainer.config import load, parse_overrides
+from ps_trainer.join.settings import load as load_join
 from tests.config.conftest import SMALLEST
 
 
@@ -130,3 +131,17 @@ def test_an_override_or_a_variable_may_name_the_file(extended, tmp_path, monkeyp
 def test_a_broken_chain_is_refused(extended, first, message):
     with pytest.raises(UserError, match=message):
         extended(first=first)
+
+
+def test_the_config_of_join_may_extend_another(tmp_path):
+    (tmp_path / "shared").mkdir()
+    (tmp_path / "shared/base.yaml").write_text("""
+        days: 20240101+
+        impressions: {path: shown/%Y%m%d/%H, time: time}
+        labels: [{name: click, path: clicks/%Y%m%d/%H, time: time, keys: [request], window: 10m}]
+    """)
+    (tmp_path / "events.yaml").write_text("extends: shared/base.yaml\nout: rows\nimpressions: {time: at}")
+    config = load_join(tmp_path / "events.yaml")
+    assert (config.out, config.impressions.time) == (f"{tmp_path}/rows", "at")
+    assert config.impressions.path == f"{tmp_path}/shared/shown/%Y%m%d/%H"
+    assert config.labels[0].path == f"{tmp_path}/shared/clicks/%Y%m%d/%H"
