@@ -13,6 +13,7 @@ from tests.broker import Broker, Topic
 from tests.jobs.faults import Fault
 from tests.jobs.harness import Run
 from tests.kafka.reading import DAY, HOUR, following, ids, marked, numbered, partition
+from tests.relay import Relay
 from tests.waiting import wait_until
 
 ACCEPT_LOSS = "--option", "auto.offset.reset=earliest"
@@ -163,7 +164,7 @@ def test_a_topic_that_is_made_again_under_a_running_command_stops_it(topic, out,
     assert ids(out) == [*range(6)]
 
 
-def test_the_folder_may_be_on_s3(topic, s3, out):
+def test_the_folder_may_be_on_s3(topic, s3):
     output = Output(f"{s3.url}/events", s3.options)
     for hour in 1, 2:
         topic.send(numbered(4 * hour, 4 * hour + 4), DAY + hour * HOUR)
@@ -173,6 +174,22 @@ def test_the_folder_may_be_on_s3(topic, s3, out):
     assert output.list("20240101/00") == ["_SUCCESS"] and len(output.list("_kafka")) == 1
     names = [f"20240101/02/{name}" for name in output.list("20240101/02")]
     assert b"".join(map(output.read, names)).count(b"\n") == 4
+
+
+def test_it_waits_out_an_outage_of_the_store(topic, s3, caplog):
+    direct = Output(s3.url, s3.options)
+    topic.send(numbered(4), DAY)
+    with Relay(int(s3.options["endpoint_url"].rpartition(":")[2])) as relay:
+        options = s3.options | {"endpoint_url": f"http://127.0.0.1:{relay.port}"}
+        options["config_kwargs"] = {"retries": {"total_max_attempts": 1}}
+        with following(topic.url, Output(s3.url, options)) as run:
+            wait_until(lambda: run.done() or direct.exists("20240101/00/_SUCCESS"))
+            relay.cut()
+            topic.send(numbered(4, 8), DAY + HOUR)
+            wait_until(lambda: run.done() or f"waiting for {s3.url} to answer again" in caplog.text)
+            relay.mend()
+            wait_until(lambda: run.done() or direct.exists("20240101/01/_SUCCESS"))
+    assert relay.turned_away and run.result()[1].rows == 8
 
 
 @pytest.mark.parametrize("commits", [1, 3])
