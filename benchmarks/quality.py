@@ -1,11 +1,11 @@
-"""How well we predict each pass before training on it, beside Vowpal Wabbit tuned over a grid.
+"""How well we predict each pass before training on it, beside Vowpal Wabbit and LightGBM, each tuned.
 
     python benchmarks/quality.py [flights] [movielens]
     python benchmarks/quality.py FOLDER --label NAME --sparse NAME ... [--dense NAME ...]
 
 FOLDER holds CSV or Parquet files under DAY/ or DAY/HOUR/, as `ps-trainer partition` writes them. Figures pool
-the last 80% of the passes that have rows. We run at our defaults. The peer's setting is chosen on the very
-rows that are reported, which favours it.
+the last 80% of the passes that have rows. We run at our defaults. A peer's setting is chosen from its grid
+on the very rows that are reported, which favours it.
 """
 
 import argparse
@@ -17,6 +17,7 @@ from datetime import datetime
 from pathlib import Path
 from typing import NamedTuple
 
+import boosted_trees
 import numpy as np
 import pandas as pd
 import vowpalwabbit
@@ -53,6 +54,14 @@ class DataSet(NamedTuple):
         if not found:
             sys.exit(f"{self.folder} holds no CSV or Parquet files")
         return found
+
+    def frames(self) -> Iterator[tuple[tuple[str, ...], pd.DataFrame]]:
+        as_text = dict.fromkeys(self.sparse, str)
+        for name, files in self.partitions().items():
+            read = (
+                pd.read_csv(f, dtype=as_text) if f.suffix == ".csv" else pd.read_parquet(f) for f in files
+            )
+            yield name, pd.concat(read, ignore_index=True)
 
 
 def flights() -> DataSet:
@@ -106,14 +115,7 @@ def ours(data: DataSet, since: tuple[str, ...], overrides: list[str]) -> tuple[n
 
 def examples(data: DataSet) -> Iterator[tuple[tuple[str, ...], list[int], list[str]]]:
     """Each partition's labels, and its rows in the peer's text format, with a namespace for each feature."""
-    for name, files in data.partitions().items():
-        read = (
-            pd.read_csv(f, dtype=dict.fromkeys(data.sparse, str))
-            if f.suffix == ".csv"
-            else pd.read_parquet(f)
-            for f in files
-        )
-        rows = pd.concat(read, ignore_index=True)
+    for name, rows in data.frames():
         lines = pd.Series("", index=rows.index)
         for number, column in enumerate(data.sparse):
             ids = rows[column].astype(str).str.replace(r"[\s:|]", "_", regex=True)
@@ -124,7 +126,7 @@ def examples(data: DataSet) -> Iterator[tuple[tuple[str, ...], list[int], list[s
         yield name, rows[data.label].astype(int).tolist(), lines.tolist()
 
 
-def peer(data: DataSet, since: tuple[str, ...]) -> Iterator[tuple[str, list[int], list[float]]]:
+def vowpal_wabbit(data: DataSet, since: tuple[str, ...]) -> Iterator[tuple[str, list[int], list[float]]]:
     """For each setting of the grid, the labels and its scores."""
     passes = list(examples(data))
     reported = [label for name, labels, _ in passes if name >= since for label in labels]
@@ -139,6 +141,19 @@ def peer(data: DataSet, since: tuple[str, ...]) -> Iterator[tuple[str, list[int]
         yield setting, reported, scores
 
 
+def light_gbm(data: DataSet, since: tuple[str, ...]) -> Iterator[tuple[str, np.ndarray, np.ndarray]]:
+    names, frames = zip(*((name, rows) for name, rows in data.frames() if len(rows)), strict=True)
+    times = pd.to_datetime(["".join(name).ljust(10, "0") for name in names], format="%Y%m%d%H")
+    numbers = (times - times[0]) // pd.Timedelta(hours=1 if len(names[0]) > 1 else 24)
+    rows, passes = pd.concat(frames, ignore_index=True), np.repeat(numbers, list(map(len, frames))).to_numpy()
+    start = sum(len(frame) for name, frame in zip(names, frames, strict=True) if name < since)
+    labels = rows[data.label].to_numpy(int)
+    for setting, scores in boosted_trees.grid_scores(
+        rows[data.sparse], rows[data.dense], labels, passes, start
+    ):
+        yield setting, labels[start:], scores
+
+
 def measure(labels: np.ndarray | list[int], scores: np.ndarray | list[float]) -> tuple[float, float]:
     return roc_auc_score(labels, scores), log_loss(labels, np.clip(scores, 1e-7, 1 - 1e-7))
 
@@ -149,16 +164,14 @@ def compare(name: str, data: DataSet, overrides: list[str], with_peer: bool) -> 
     labels, scores = ours(data, since, overrides)
     print(f"{name}: {len(labels):,} rows from {'/'.join(since)} on")
     print("  ps-trainer: AUC {:.4f}, log loss {:.4f}".format(*measure(labels, scores)), flush=True)
-    if with_peer:
+    for title, peer in {"Vowpal Wabbit": vowpal_wabbit, "LightGBM": light_gbm}.items() if with_peer else ():
         found = {setting: measure(*scored) for setting, *scored in peer(data, since)}
         for what, setting in (
             ("AUC", max(found, key=found.get)),
             ("log loss", min(found, key=lambda s: found[s][1])),
         ):
             auc, loss = found[setting]
-            print(
-                f"  Vowpal Wabbit, best by {what}: AUC {auc:.4f}, log loss {loss:.4f} ({setting})", flush=True
-            )
+            print(f"  {title}, best by {what}: AUC {auc:.4f}, log loss {loss:.4f} ({setting})", flush=True)
 
 
 if __name__ == "__main__":

@@ -122,6 +122,7 @@ class Guard:
         self._next_look = time.monotonic() + _LOOK_SECONDS
         if hold.acceptable and hold.since < accepted_until(output):
             state.guard, state.rollbacks = accepted(state.guard), 0
+            state.recent.clear()  # these rows are from before the change
             self._committer.publish_accepted(state)
             forget_acceptance(output)
             self._monitor.accepted()

@@ -137,6 +137,8 @@ class PassLoop:
                         break
                 with outcome.timing("save"):
                     self._checkpoint_within(plan, progress)
+            with outcome.timing("train"):
+                self._training.rehearse(plan, progress)
             if not outcome.skipped:
                 state.partitions = self._partitions.finish()
         except UserError as error:
@@ -157,6 +159,7 @@ class PassLoop:
         if not self._training.score_first(plan, progress):
             self._stop_between_passes()
         progress.doubted = self._guard.doubted_phases(plan, progress)
+        self._training.remember(plan, progress)
         return progress
 
     def _await_save(self, outcome: Outcome) -> None:

@@ -91,7 +91,7 @@ def reported_scorecard(plan: Plan, trained: PassProgress, served: dict[str, Scor
     whole, first = trained.totals.scorecard, plan.phases[0]
     if plan.config.train.score != "served" or not (sample := served.get(first.name) or trained.sample):
         return whole
-    if sum(split.size * split.share for split in first.sample) < sum(split.size for split in first.splits):
+    if first.sampled_share < 1:
         sample.scale_to(whole)
     return sample
 

@@ -41,7 +41,7 @@ def run(
     net.try_export()
     check_freeze(config, net.state)
     restorer = Restorer(config, committer.output, committer.donefile, cluster, net, monitor)
-    training = Training(config, dispatcher, net.state, committer.output, monitor)
+    training = Training(config, cluster, dispatcher, net, committer.output, monitor)
     partitions, go_back = Partitions(config, on_late=partial(_warn_of_late_files, committer, monitor)), None
     is_first, has_reopened = True, False
     cluster.form()

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+from passes.execution.recent_rows import RecentRows
 from passes.execution.totals import TaskTotals
 from passes.guard.verdict import GuardState
 from passes.inputs.trained import TrainedPartitions
@@ -46,6 +47,7 @@ class TrainerState:
     day_scorecard: Scorecard
     features: FeatureHistory
     baseline: Baseline
+    recent: RecentRows
     day: str = ""
     steps: int = 0
     lr_factor: float = 1.0  # the guard's rollbacks have multiplied the learning rates by this
@@ -54,6 +56,7 @@ class TrainerState:
     passes_since_best: int = 0
     holdout_digest: str | None = None  # of the held-out files that the two above are about
     seen_until: int = 0  # the minute up to which the warm start's source was trained
+    remembers: bool = False  # whether the next pass adds to `recent`, which follows from the last one's size
     progress: PassProgress | None = None
     partitions: TrainedPartitions = field(default_factory=dict)  # the latest, with their trained files
     # A checkpoint stores the fields above, and the donefile's record the two below.
@@ -65,7 +68,8 @@ class TrainerState:
 
     @classmethod
     def new(cls, spec: ModelSpec) -> "TrainerState":
-        return cls(Scorecard(spec.data), FeatureHistory(spec.data), Baseline.empty(spec.half_lives))
+        baseline = Baseline.empty(spec.half_lives)
+        return cls(Scorecard(spec.data), FeatureHistory(spec.data), baseline, RecentRows(spec))
 
     def finish(self, pass_: Pass, scorecard: Scorecard) -> None:
         if self.day != pass_.day:

@@ -10,6 +10,9 @@ from typing import Any, Literal, Self
 
 from msgspec import Struct, structs
 
+Pair = tuple[str, str]  # the names of two sparse features
+PAIR_TABLE = ""  # the name of the table that counts all pairs; no feature's table can have it
+
 
 class FeatureSpec(Struct, frozen=True):
     name: str
@@ -149,7 +152,7 @@ class Dataset(DataSpec, frozen=True):
 
 
 class TableSpec(Struct, frozen=True):
-    dim: int
+    dim: int  # 0 for the table of pairs
     dtype: Literal["float32", "float16"]
     optimizer: str  # the name of the one whose state a checkpoint holds
     click_weight: float
@@ -169,6 +172,8 @@ class ModelSpec(Struct, frozen=True, dict=True):
     timezone: str  # of the names of its passes
     threshold: float  # of precision and recall
     batch_size: int  # a retrieval model's recall is among so many items
+    ages: bool = False  # whether the stats tell the model how long ago an id was first and last seen
+    pairs: tuple[Pair, ...] = ()  # whose combinations of ids have stats too
 
     @cached_property
     def half_lives(self) -> tuple[float, ...]:
@@ -181,14 +186,25 @@ class ModelSpec(Struct, frozen=True, dict=True):
 
         A user's model may name its towers in its code. The two counts differ only if a table is shared.
         """
-        return "towers" in self.args or (":" in self.name and len(self.tables) < len(self.data.sparse))
+        is_shared = len(self.tables.keys() - {PAIR_TABLE}) < len(self.data.sparse)
+        return "towers" in self.args or (":" in self.name and is_shared)
 
-    @property
+    @cached_property
     def stats_inputs(self) -> list[str]:
-        return stats_inputs(self.half_lives)
+        """What a model gets of a key's stats, in order."""
+        if not self.half_lives:
+            return []
+        by_half_life = [f"{kind} {each}" for kind in ("shows", "rate") for each in self.half_lives]
+        return [*by_half_life, f"residual {self.half_lives[0]}", *["novelty", "absence"] * self.ages]
 
+    @cached_property
+    def stats_keys(self) -> list[tuple[str, ...]]:
+        """Whose `stats_inputs` stand side by side in a model's input: each feature's, and then its pairs'.
 
-def stats_inputs(half_lives: tuple[float, ...]) -> list[str]:
-    """What a model gets of each feature's stats, in order."""
-    by_half_life = [f"{kind} {each}" for kind in ("shows", "rate") for each in half_lives]
-    return by_half_life + [f"residual {each}" for each in half_lives[:1]]
+        An empty tuple stands for zeros, which make all features' columns equally many.
+        """
+        own: dict[str, list[tuple[str, ...]]] = {each.name: [(each.name,)] for each in self.data.sparse}
+        for pair in self.pairs:
+            own[pair[0]].append(pair)
+        most = max(map(len, own.values()), default=0)
+        return [each for keys in own.values() for each in keys + [()] * (most - len(keys))]

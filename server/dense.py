@@ -2,20 +2,29 @@
 
 import numpy as np
 
-from ps_trainer.config.training import DenseOptimizer
+from ps_trainer.config.training import TrainSettings
+from ps_trainer.models.average import MovingAverage
 from ps_trainer.models.optimizer import FlatOptimizer
 from ps_trainer.wire.messages import DenseSlice, Update
 
 
 class DenseShard:
-    def __init__(self, settings: DenseOptimizer, start: DenseSlice, offsets: np.ndarray, own: slice) -> None:
+    def __init__(self, settings: TrainSettings, start: DenseSlice, offsets: np.ndarray, own: slice) -> None:
         """`offsets` are where the parameters start in the whole net, and `own` is this server's part."""
-        self.weights, self.buffers = start.weights.copy(), start.buffers.copy()
-        self._optimizer = FlatOptimizer(settings, offsets, own.start, own.stop)
-        self._optimizer.state, self._optimizer.steps = start.state.copy(), start.steps.copy()
+        self._optimizer = FlatOptimizer(settings.optimizer, offsets, own.start, own.stop)
+        self._averaging = MovingAverage(settings.average_steps, offsets, own.start, own.stop)
+        self.replace(start)
+
+    def replace(self, dense: DenseSlice) -> None:
+        optimizer = self._optimizer
+        self.weights, self.buffers, optimizer.state, optimizer.steps, self.average = map(np.copy, dense)
 
     def step(self, gradient: np.ndarray, used: np.ndarray, lr: float) -> None:
         self._optimizer.step(self.weights, gradient, used, lr)
+
+    def update_average(self, update: Update, job_steps: int) -> None:
+        age = self._optimizer.steps.max(initial=job_steps)  # a rehearsal's steps count only in the former
+        self._averaging.update(self.average, self.weights, update.used, age, update.steps)
 
     def merged(self, pulled: np.ndarray, update: Update) -> np.ndarray:
         """Merges a push's buffers, which started from `pulled`, with the changes of the pushes since then.
@@ -32,4 +41,6 @@ class DenseShard:
         return merged
 
     def to_slice(self) -> DenseSlice:
-        return DenseSlice(self.weights, self.buffers, self._optimizer.state, self._optimizer.steps)
+        return DenseSlice(
+            self.weights, self.buffers, self._optimizer.state, self._optimizer.steps, self.average
+        )

@@ -52,6 +52,7 @@ class Server:
             messages.IsFinite: lambda _: self._shard.is_finite(),
             messages.EndPass: self._end_pass,
             messages.GetDense: lambda _: self._shard.dense.to_slice(),
+            messages.ReplaceDense: lambda request: self._shard.dense.replace(request.dense),
             messages.Save: self._capture,
             messages.WriteSaves: self._write,
         }

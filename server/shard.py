@@ -10,7 +10,7 @@ from server.sparse import SparseShard
 class Shard:
     def __init__(self, config: Config, server: int, start: Restore) -> None:
         own = dense_slices(int(start.offsets[-1]), config.cluster.servers)[server]
-        self.dense = DenseShard(config.train.optimizer, start.dense, start.offsets, own)
+        self.dense = DenseShard(config.train, start.dense, start.offsets, own)
         self.sparse = SparseShard(config, server)
         self.steps = start.steps  # the updates since the job began
 

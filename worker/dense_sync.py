@@ -1,6 +1,7 @@
 """How a worker's copy of the dense net stays up to date. By default the servers step the net."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -24,6 +25,10 @@ class DenseSync:
     def handlers(self) -> dict[type, Callable[[Any], Any]]:
         """The requests from the pass loop that the worker answers besides `Work`."""
         return {}
+
+    def averaged(self) -> AbstractContextManager[None]:
+        """Within it, the net has its averaged weights. The servers send those by themselves."""
+        return nullcontext()
 
     def load(self, pulled: Weights) -> None:
         self._net.load(pulled.dense, pulled.buffers)

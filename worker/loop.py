@@ -4,6 +4,7 @@ import time
 from collections import deque
 from collections.abc import Iterator
 from concurrent.futures import Future
+from contextlib import nullcontext
 from itertools import islice
 from pkgutil import resolve_name
 from queue import SimpleQueue
@@ -14,16 +15,18 @@ from ps_trainer.config import Config
 from ps_trainer.data.reader import Reader
 from ps_trainer.metrics.features import FeatureCounter
 from ps_trainer.models.build import build_model
+from ps_trainer.models.contract import Towers
 from ps_trainer.models.network import Network, pick_device
 from ps_trainer.spec import Dataset
 from ps_trainer.strategies import STRATEGIES
 from ps_trainer.table.layout import Layout
 from ps_trainer.table.lookup import Lookup
-from ps_trainer.wire.messages import Assignment, NextSplit, Work, WorkDone
+from ps_trainer.wire.messages import Assignment, DenseSlice, NextSplit, Rehearse, Work, WorkDone
 from ps_trainer.wire.transport import Handlers, Transport, TransportError
 from worker.chunks import read_chunks
 from worker.client import Client, IndexedChunk, Result
 from worker.dense_sync import DenseSync
+from worker.rehearsal import rehearse
 from worker.strategies.base import Computation
 from worker.strategies.scoring import Scoring
 
@@ -33,8 +36,9 @@ class Worker:
         self._transport = transport
         device, strategy = pick_device(config.train, index_on_host), STRATEGIES[config.train.strategy]
         self._training: type[Computation] = resolve_name(strategy.computation)
-        self._config, self._lookup = config, Lookup(config.spec, Layout(config.tables))
-        model = build_model(config.spec, scale_labels=config.train.scale_labels)
+        self._config, model = config, build_model(config.spec, scale_labels=config.train.scale_labels)
+        # A user's model may name its towers in its code, and a pair would show one tower the other's ids.
+        self._lookup = Lookup(config.spec, Layout(config.tables), counts_pairs=not isinstance(model, Towers))
         self._network = Network(config, model, device)
         self._dense: DenseSync = resolve_name(strategy.dense.sync)(config.train, self._network, index)
         on_servers = self._dense.weights_on_servers
@@ -42,7 +46,7 @@ class Worker:
         self._client = Client(transport, index, config.cluster.servers, self._lookup, on_servers, with_shows)
         self._inbox: SimpleQueue[tuple[object, Future]] = SimpleQueue()
         self._readers: dict[tuple[bool, bool, float], Reader] = {}
-        self._handlers = self._dense.handlers() | {Work: self.work}
+        self._handlers = self._dense.handlers() | {Work: self.work, Rehearse: self._rehearse}
 
     def handlers(self) -> Handlers:
         return dict.fromkeys(self._handlers, self._enqueue)
@@ -76,9 +80,13 @@ class Worker:
             limit=task.batches_per_split,
         )
         counter = FeatureCounter(data, self._lookup.feature_groups)
-        self._step_through(map(self._client.index, chunks), computation, counter)
+        with self._dense.averaged() if task.uses_average else nullcontext():
+            self._step_through(map(self._client.index, chunks), computation, counter)
         seconds, sent = time.perf_counter() - started, self._client.bytes_sent - bytes_before
         return WorkDone(seconds, sent, self._network.why_no_replay)
+
+    def _rehearse(self, request: Rehearse) -> DenseSlice:
+        return rehearse(self._config, self._network, request)
 
     def _step_through(
         self, chunks: Iterator[IndexedChunk], computation: Computation, counter: FeatureCounter

@@ -1,11 +1,13 @@
 """`collective`: each worker steps its own replica of the dense net, and an all-reduce keeps them equal."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
+from ps_trainer.models.average import MovingAverage
 from ps_trainer.models.optimizer import FlatOptimizer, rate_factor
 from ps_trainer.wire.all_reduce import WorkerGroup
 from ps_trainer.wire.messages import DenseSlice, GetDense, IsFinite, Replicate, Update, Weights
@@ -19,7 +21,7 @@ class _LocalGradient(NamedTuple):
 
 
 class Replica(DenseSync):
-    """Needs a `Replicate` request before any work. A rollback sends another one."""
+    """Needs a `Replicate` request before any work. A rehearsal and a rollback each send another one."""
 
     weights_on_servers = 0
     _group: WorkerGroup
@@ -31,6 +33,17 @@ class Replica(DenseSync):
             GetDense: lambda _: self._to_slice(),
             IsFinite: lambda _: self._to_slice().is_finite(),
         }
+
+    @contextmanager
+    def averaged(self) -> Iterator[None]:
+        trained = self._net.weights.clone()
+        self._net.weights.copy_(self._average)
+        self._net.tie()
+        try:
+            yield
+        finally:
+            self._net.weights.copy_(trained)
+            self._net.tie()
 
     def load(self, pulled: Weights) -> None:
         """The servers send no dense weights."""
@@ -74,14 +87,17 @@ class Replica(DenseSync):
             net.buffers(),
             optimizer.state,
             optimizer.steps,
+            net.weights.numpy(force=True),
         )
-        weights, buffers, state, steps = tensors = [torch.tensor(array) for array in arrays]
+        weights, buffers, state, steps, average = tensors = [torch.tensor(array) for array in arrays]
         for tensor in tensors:
             self._group.copy_from_first(tensor)
         net.load(weights.numpy(), buffers.numpy())
         self._buffers, self._steps = buffers.numpy(), start.steps
         optimizer.state, optimizer.steps = state.numpy(), steps.numpy()
         self._state = state.to(device)  # on a CPU, the same memory as `optimizer.state`
+        self._average = average.to(device)
+        self._averaging = MovingAverage(self._settings.average_steps, net.offsets, 0, len(net.weights))
 
     def _all_reduce(self, lr: float, *, has_data: bool) -> bool:
         """Takes part in a round, and applies its mean gradient. Returns False if no worker had data left."""
@@ -106,8 +122,13 @@ class Replica(DenseSync):
             self._optimizer.step(weights.numpy(), gradient.numpy(), used, lr)
         else:
             self._optimizer.step_tensors(weights, gradient, self._state, used, lr)
+        if lr:
+            age = self._optimizer.steps.max(initial=self._steps)
+            self._averaging.update(self._average, weights, used, age)
         self._net.tie()
 
     def _to_slice(self) -> DenseSlice:
         weights, state = self._net.weights.numpy(force=True), self._state.numpy(force=True)
-        return DenseSlice(weights, self._buffers, state, self._optimizer.steps)
+        return DenseSlice(
+            weights, self._buffers, state, self._optimizer.steps, self._average.numpy(force=True)
+        )

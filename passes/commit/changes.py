@@ -6,7 +6,7 @@ import numpy as np
 
 from passes.commit import differences
 from passes.commit.columns import InputChange, carry_columns, scores_alike
-from passes.commit.dense_net import STATE, STEPS
+from passes.commit.dense_net import STATE, STEPS, TRAINED
 from ps_trainer.arrays import Arrays
 from ps_trainer.errors import UserError
 from ps_trainer.models import gates, label_prior, label_scale
@@ -61,6 +61,8 @@ def fit(
         notes.append("train.scale_labels is for a new model; this one keeps the units that it has learned")
 
     is_same = not inputs.differ and old_files.fingerprint == model_fingerprint(new)
+    if is_same and not warm:  # any other model goes on from the weights that were served
+        arrays |= {key: array for key, array in stored.items() if key.removeprefix(TRAINED) in kept}
     is_alike = is_same or scores_alike(inputs, stored, arrays, initial)
     if not is_alike and inputs.trained_newcomers:
         arrays |= _gates(inputs, stored, close=True)
@@ -79,6 +81,8 @@ def fit(
             )
     if redefined := differences.redefined(old, new):
         return Fit(arrays, notes, f'feature "{redefined[0]}" starts afresh')
+    if differences.dropped_pairs(old, new):
+        return Fit(arrays, notes, "the model has lost the stats of a pair")
     # A model that only loses features is meant to score otherwise.
     is_alike = (is_alike or (inputs.only_removes and not fresh)) and differences.keeps_labels(old, new)
     return Fit(arrays, notes, None if is_alike else "the changed model does not score as the old one did")

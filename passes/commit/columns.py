@@ -14,6 +14,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 import xxhash
+from msgspec import structs
 from torch import Tensor, nn
 
 from passes.commit import differences
@@ -28,10 +29,11 @@ from ps_trainer.models.scores import to_logits
 from ps_trainer.spec import ModelSpec
 from ps_trainer.store.models import ModelFiles, source_to_rebuild
 from ps_trainer.store.snapshot import WEIGHTS
+from ps_trainer.table.stats import successors
 
 log = logging.getLogger("ps_trainer")
 
-Column = tuple[str, int | str]  # a feature's definition, and a place in its values or the name of a stat
+Column = tuple[str, int | str]  # the definition of a feature or a pair, and a place in its values or a stat
 
 _ROWS = 6
 _FAINT = 1e-12
@@ -49,9 +51,11 @@ class InputChange:
     """Makes random rows for both models. A feature has the same values in both if it is defined alike."""
 
     def __init__(self, old: ModelSpec, new: ModelSpec, old_files: ModelFiles) -> None:
+        # A half-life's columns go by the name of the one that takes over its counts.
+        old = structs.replace(old, stats=successors(old.half_lives, new.half_lives))
         self.old, self.new, self._old_files = old, new, old_files
         before, now = _features(old), _features(new)
-        self.differ = before != now or old.half_lives != new.half_lives
+        self.differ = before != now or (old.stats_inputs, old.pairs) != (new.stats_inputs, new.pairs)
         self.only_removes = set(now) < set(before)
         old_places = {feature: place for place, feature in enumerate(before[len(old.data.dense) :])}
         self.sparse_places = [old_places.get(feature, -1) for feature in now[len(new.data.dense) :]]
@@ -65,15 +69,17 @@ class InputChange:
         ]
         """The places of the added sparse features whose embeddings are not zeros from the start."""
         old_columns, new_columns = ({each for part in _columns(spec) for each in part} for spec in (old, new))
-        self._shared = old_columns & new_columns
+        self._shared = {each for each in old_columns & new_columns if each[0]}
         loud = {
             *now[: len(new.data.dense)],
             *(now[len(new.data.dense) + at] for at in self.trained_newcomers),
+            *set(before).intersection(now),
         }
+        counted = structs.replace(old, ages=True).stats_inputs  # stored keys have ages from the start
         self._loud = self._shared | {
             (feature, part)
             for feature, part in new_columns
-            if feature in loud and (isinstance(part, int) or part in old.stats_inputs)
+            if feature in loud and (isinstance(part, int) or part in counted)
         }
 
     def models(self) -> tuple[nn.Module, nn.Module]:
@@ -132,17 +138,18 @@ def carry_columns(change: InputChange, stored: Arrays, initial: Arrays) -> Array
     except Exception:  # as above; the layers whose shapes have changed then start fresh
         log.debug("the layers' columns cannot be matched to the features", exc_info=True)
         return stored
+    of_stats = _match(*(change.faint_batch(spec).stats.numpy() for spec in (change.old, change.new)))
     carried = dict(stored)
     for name, tensor in before.state_dict().items():
         layer, _, own_name = name.rpartition(".")
         weights = stored.get(WEIGHTS + name)
-        if (
-            weights is None
-            or weights.shape != tensor.shape
-            or layer not in seen_before.keys() & seen_after.keys()
-        ):
+        if weights is None or weights.shape != tensor.shape or name not in initial:
             continue
-        module, columns = after.get_submodule(layer), _match(seen_before[layer], seen_after[layer])
+        module, is_seen = after.get_submodule(layer), layer in seen_before.keys() & seen_after.keys()
+        if not is_seen and weights.shape == initial[name].shape:
+            continue
+        # A tensor of no layer with an input, such as the `w` of `batch.stats @ w`, is tried on the stats.
+        columns = _match(seen_before[layer], seen_after[layer]) if is_seen else of_stats
         if (
             isinstance(module, Standardize)
             and own_name == "batches"
@@ -151,7 +158,8 @@ def carry_columns(change: InputChange, stored: Arrays, initial: Arrays) -> Array
             carried[WEIGHTS + name] = np.asarray(weights.clip(max=_RECENT_BATCHES))
         if own_name == "bias" and isinstance(module, nn.Linear) and weights.shape == initial[name].shape:
             continue  # it belongs to the outputs
-        blank = np.zeros_like(initial[name]) if isinstance(module, nn.Linear) else initial[name]
+        is_factor = isinstance(module, nn.Linear) or not is_seen
+        blank = np.zeros_like(initial[name]) if is_factor else initial[name]
         if (moved := _move(weights, blank, columns)) is None:
             continue
         carried[WEIGHTS + name] = moved
@@ -199,11 +207,13 @@ def _features(spec: ModelSpec) -> list[str]:
 
 
 def _columns(spec: ModelSpec) -> list[list[Column]]:
-    """The columns of a batch's dense values, embeddings and stats."""
+    """The columns of a batch's dense values, embeddings and stats. Those of no feature are always zero."""
     features, count = _features(spec), len(spec.data.dense)
     sizes = zip(features, [*(each.size for each in spec.data.dense), *Schema.of(spec).widths], strict=True)
     values: list[list[Column]] = [[(feature, at) for at in range(size)] for feature, size in sizes]
-    stats: list[Column] = [(feature, kind) for feature in features[count:] for kind in spec.stats_inputs]
+    by_name = dict(zip((each.name for each in spec.data.sparse), features[count:], strict=True))
+    keys = (" with ".join(sorted(map(by_name.__getitem__, names))) for names in spec.stats_keys)
+    stats: list[Column] = [(key, kind) for key in keys for kind in spec.stats_inputs]
     return [list(chain(*values[:count])), list(chain(*values[count:])), stats]
 
 
@@ -216,7 +226,7 @@ def _batch(spec: ModelSpec, loud: set[Column], others: float) -> Batch:
             drawn = np.random.default_rng(xxhash.xxh3_64_intdigest(repr(column).encode())).uniform(
                 0.1, 1, _ROWS
             )
-            values[:, at] = drawn if column in loud else drawn * others
+            values[:, at] = drawn if column in loud else drawn * others * bool(column[0])
         parts.append(torch.from_numpy(values))
     lengths = torch.tensor([list(schema.sequences.values())] * _ROWS, dtype=torch.int32)
     return Batch(schema, parts[0], parts[1], lengths, parts[2], schema.scoring_phase)

@@ -24,8 +24,10 @@ from passes.commit.dense_net import DenseNet
 from passes.commit.differences import definitions
 from passes.commit.restore import Restored
 from passes.commit.saves import SnapshotSize
+from passes.commit.stored_rows import write_recent_rows
 from passes.commit.stored_state import StoredSetup, read_setup, write_partitions, write_state
 from passes.execution.cluster import Cluster
+from passes.execution.dense_placement import joined
 from passes.schedule import Due
 from passes.state import TrainerState
 from ps_trainer import progress
@@ -123,15 +125,17 @@ class Committer:
         """Takes the model and the state as they are now, and has the servers begin to write their keys."""
         self.finish()
         dump = checkpoint = None
-        weights, optimizer = self._net.to_arrays(self._cluster.ask_holders(GetDense()))
+        weights, for_training = self._net.to_arrays(joined(self._cluster.ask_holders(GetDense())))
         added = {ADDED: state.added_sample.to_arrays()} if state.added_sample else {}
         if due.dump:
-            parent = saves.dump_parent(self._dump, self._dump_chain, pass_)
+            parent = saves.dump_parent(self._unless_damaged(self._dump), self._dump_chain, pass_)
             dump = self._snapshot("inference", pass_, parent, state.baseline, {"dense": weights} | added)
         if due.checkpoint:
-            parent = saves.checkpoint_parent(self._checkpoint, self._checkpoint_chain, self._config.passes)
+            latest = self._unless_damaged(self._checkpoint)
+            parent = saves.checkpoint_parent(latest, self._checkpoint_chain, self._config.passes)
             stored, tallies = write_state(state, self._setup)
-            arrays = {"dense": weights | optimizer, "tallies": tallies} | added | write_partitions(state)
+            arrays = {"dense": weights | for_training, "tallies": tallies} | added | write_partitions(state)
+            arrays |= write_recent_rows(state.recent, is_full=not parent)
             checkpoint = self._snapshot(
                 "checkpoints", pass_, parent, state.baseline, arrays, state=stored, settings=self._settings
             )
@@ -239,8 +243,8 @@ class Committer:
         arrays: dict[str, Arrays],
         **contents: Any,
     ) -> Snapshot:
-        """`contents` are further fields of the manifest. A damaged parent is not built on."""
-        folder, parent = fresh_folder(kind, pass_), None if self._is_damaged(parent) else parent
+        """`contents` are further fields of the manifest."""
+        folder = fresh_folder(kind, pass_)
         self._cluster.ask_servers(Save(kind, folder, full=not parent))
         servers, stored = self._cluster.servers, StoredBaseline.of(baseline)
         manifest = Manifest(folder, pass_, self._spec, parent, (), servers, stored, **contents)
@@ -286,6 +290,9 @@ class Committer:
 
     def _is_best(self, pass_: Pass) -> bool:
         return self.last.best is not None and self.last.best.pass_ == pass_
+
+    def _unless_damaged(self, ref: Ref | None) -> Ref | None:
+        return None if self._is_damaged(ref) else ref
 
     def _is_damaged(self, ref: Ref | None) -> bool:
         """Whether it is damaged itself, or builds on a snapshot that is."""

@@ -7,7 +7,8 @@ from msgspec.structs import asdict
 
 from ps_trainer.config.comparing import differing_settings
 from ps_trainer.errors import UserError
-from ps_trainer.spec import DenseSpec, LabelSpec, ModelSpec, SparseSpec
+from ps_trainer.spec import PAIR_TABLE, DenseSpec, LabelSpec, ModelSpec, Pair, SparseSpec
+from ps_trainer.table.stats import successors
 
 WARM_START = "Put the old value back, or train into a new output with warm_start set to this one"
 
@@ -39,13 +40,28 @@ def reset_tables(old: ModelSpec, new: ModelSpec) -> list[str]:
     before, now = (
         {(each.table_name, _id_rule(spec, each)) for each in spec.data.sparse} for spec in (old, new)
     )
-    kept = {table for table, _ in before & now}
+    kept = {PAIR_TABLE, *(table for table, _ in before & now)}
     return [name for name in new.tables if name in old.tables and name not in kept]
 
 
 def redefined(old: ModelSpec, new: ModelSpec) -> list[str]:
     before = definitions(old)
     return [key[1] for key, now in definitions(new).items() if before.get(key, now) != now]
+
+
+def dropped_pairs(old: ModelSpec, new: ModelSpec) -> list[Pair]:
+    """The pairs that have lost their stats, though both their features still have theirs."""
+    names, kept = {each.name for each in new.data.sparse if new.stats}, set(map(frozenset, new.pairs))
+    return [pair for pair in old.pairs if names.issuperset(pair) and frozenset(pair) not in kept]
+
+
+def gives_the_same_inputs(old: ModelSpec, new: ModelSpec) -> bool:
+    """Whether the inputs and labels that a row had under the old spec mean the same under the new."""
+    before, now = (
+        (list(definitions(s).items()), s.data.labels, s.data.weight, s.data.group, s.stats_inputs, s.pairs)
+        for s in (old, new)
+    )
+    return before == now
 
 
 def means_the_same(old: LabelSpec, new: LabelSpec) -> bool:
@@ -85,6 +101,8 @@ def notes(old: ModelSpec, new: ModelSpec) -> Iterator[str]:
             yield f'feature "{key[1]}" is redefined and starts afresh: {", ".join(changes)}'
     yield from (f'feature "{key[1]}" is removed' for key in before if key not in now)
     for name, table in new.tables.items():
+        if name == PAIR_TABLE:
+            continue
         was, start = old.tables.get(name), "from its init_from" if table.pretrained else "empty"
         if was is None or name in reset:
             yield f'table "{name}" {"loses its keys" if was else "is new"} and starts {start}'
@@ -93,11 +111,14 @@ def notes(old: ModelSpec, new: ModelSpec) -> Iterator[str]:
             yield f'table "{name}" used {was.optimizer}; the state of {table.optimizer} starts fresh'
         if table.pretrained and not was.pretrained:
             yield f'table "{name}" is in the checkpoint, so its init_from is not read'
-    for name in (name for name in old.tables if name not in new.tables):
+    for name in (name for name in old.tables if name not in (*new.tables, PAIR_TABLE)):
         yield f'table "{name}" is no longer in the config, and its keys are dropped'
     if (stored := old.half_lives) != (wanted := new.half_lives):
-        start = "; the counts of a new half-life start at zero" if set(wanted) - set(stored) else ""
-        yield f"embedding.stats was {list(stored)} and is now {list(wanted)}{start}"
+        is_new = set(wanted) - set(successors(stored, wanted))
+        start = "; the counts of a new half-life start at zero" if is_new else ""
+        yield f"embedding.stats was {list(stored)} passes and is now {list(wanted)}{start}"
+    if dropped := dropped_pairs(old, new):
+        yield f"embedding.pairs no longer has {', '.join(' with '.join(pair) for pair in dropped)}"
     if not means_the_same(old.data.labels[0], new.data.labels[0]):
         yield f'the keys\' stats were about the label "{old.data.labels[0].name}", and start at zero'
     for was_label, label in zip(old.data.labels, new.data.labels, strict=False):

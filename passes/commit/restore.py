@@ -8,10 +8,12 @@ from typing import NamedTuple
 from passes.commit import resume
 from passes.commit.added import added_columns, carried_sample
 from passes.commit.changes import fit
-from passes.commit.dense_net import DenseNet, cut
-from passes.commit.differences import means_the_same, reset_tables
+from passes.commit.dense_net import DenseNet
+from passes.commit.differences import gives_the_same_inputs, means_the_same, reset_tables
+from passes.commit.stored_rows import read_recent_rows
 from passes.commit.stored_state import PARTITIONS, read_partitions, read_setup, read_state
 from passes.execution.cluster import Cluster
+from passes.execution.dense_placement import cut
 from passes.guard.verdict import GuardState, after_setback
 from passes.state import TrainerState
 from ps_trainer.arrays import Arrays
@@ -90,6 +92,8 @@ class Restorer:
         old, new = stored.chain[-1].spec.data, self._config.spec.data
         state.added = added_columns(old, new)
         state.added_sample = carried_sample(stored.added_sample, old, new.replace(added=state.added))
+        if gives_the_same_inputs(stored.chain[-1].spec, self._config.spec):
+            read_recent_rows(self._output, stored.chain, state.recent)
         if stored.setback:
             state.guard = after_setback(
                 state.guard, stored.setback, ref.pass_.start if state.progress else ref.pass_.end

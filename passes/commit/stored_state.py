@@ -73,6 +73,7 @@ class StoredState(Struct):
     seen_until: int
     partitions: dict[str, TrainedPartition]
     progress: StoredProgress | None
+    remembers: bool
 
 
 class StoredSetup(Struct):
@@ -94,7 +95,7 @@ def write_state(state: TrainerState, setup: StoredSetup) -> tuple[dict[str, Any]
             arrays |= prefixed("sample/", state.progress.sample.to_arrays())
         for number, totals in enumerate(state.progress.later.values()):
             arrays |= prefixed(f"later/{number}/", totals.scorecard.to_arrays())
-    return stored | asdict(setup), arrays
+    return stored | asdict(setup) | {"recent_rows": len(state.recent)}, arrays
 
 
 def write_partitions(state: TrainerState) -> dict[str, Arrays]:

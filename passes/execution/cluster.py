@@ -8,12 +8,14 @@ from contextlib import ExitStack
 from pkgutil import resolve_name
 from typing import Any, Protocol
 
-from passes.execution.dense_placement import OnServers
+import numpy as np
+
+from passes.execution.dense_placement import OnServers, cut
 from ps_trainer import progress
 from ps_trainer.config import Config
 from ps_trainer.monitor.live.monitor import Monitor
 from ps_trainer.strategies import STRATEGIES
-from ps_trainer.wire.messages import Hello, Work
+from ps_trainer.wire.messages import DenseSlice, Hello, Rehearse, ReplaceDense, Work
 from ps_trainer.wire.transport import Call, Transport, TransportError
 
 log = logging.getLogger("ps_trainer")
@@ -116,7 +118,11 @@ class Cluster:
         from_servers = self.ask_servers(request)
         return [*(call.answer() for call in calls), *from_servers]
 
-    def start_work(self, worker: int, work: Work) -> Call:
+    def replace_dense(self, whole: DenseSlice, offsets: np.ndarray, steps: int) -> None:
+        of_servers, _ = self.dense.load(whole, offsets, steps, self.workers)
+        self.ask_each_server([ReplaceDense(each) for each in cut(of_servers, self.servers)])
+
+    def start_work(self, worker: int, work: Work | Rehearse) -> Call:
         return self._transport.call(self.servers + worker, work)
 
     def _join(self, generation: int) -> None:

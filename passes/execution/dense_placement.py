@@ -9,9 +9,23 @@ from torch.distributed import TCPStore
 from ps_trainer import progress
 from ps_trainer.wire.all_reduce import open_rendezvous
 from ps_trainer.wire.messages import Assignment, DenseSlice, Replicate
+from ps_trainer.wire.routing import dense_slices
 from ps_trainer.wire.transport import Call, Transport
 
 Shares = dict[int, list[Assignment]]  # by worker
+
+
+def cut(whole: DenseSlice, servers: int) -> list[DenseSlice]:
+    weights, buffers, state, steps, average = whole
+    return [
+        DenseSlice(weights[own], buffers[:0] if server else buffers, state[:, own], steps, average[own])
+        for server, own in enumerate(dense_slices(len(weights), servers))
+    ]
+
+
+def joined(slices: list[DenseSlice]) -> DenseSlice:
+    weights, buffers, state, steps, average = zip(*slices, strict=True)
+    return DenseSlice(np.hstack(weights), buffers[0], np.hstack(state), steps[0], np.hstack(average))
 
 
 class OnServers:

@@ -1,9 +1,10 @@
 """Hands a task's splits to the workers, counts what they push, and starts again when one of them has died."""
 
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
+from functools import partial
 from queue import Empty, SimpleQueue
 from typing import Any, NamedTuple
 
@@ -20,9 +21,11 @@ from ps_trainer.wire.messages import (
     Applied,
     Assignment,
     Begin,
+    DenseSlice,
     GetProgress,
     NextSplit,
     Positions,
+    Rehearse,
     ServerProgress,
     Task,
     Work,
@@ -95,6 +98,18 @@ class Dispatcher:
                 return not unfinished(splits, positions)
         return True
 
+    def ask_worker(self, request: Rehearse, task: Task) -> DenseSlice:
+        """The request changes nothing on the servers, so it is sent again if its worker dies."""
+        while True:
+            try:
+                call = self._cluster.start_work(0, request)
+                call.when_done(self._events.put)
+                while (event := self._next_event(lambda: None)) is not call:
+                    self._handle(event, task)
+                return call.answer()
+            except TransportError as error:
+                self._cluster.form(after=error)
+
     def _run_workers(self, task: Task, shares: Shares, rest: list[Assignment], totals: TaskTotals) -> bool:
         """Returns False if a worker died, once a new generation is formed."""
         self._unassigned, working = deque(rest), dict[Call, int]()
@@ -105,7 +120,7 @@ class Dispatcher:
                 working[call] = worker
                 call.when_done(self._events.put)
             while working:
-                event = self._next_event(task, totals)
+                event = self._next_event(partial(self._count_pushes, task, totals))
                 if isinstance(event, Call) and event in working:
                     try:
                         totals.add_work(working.pop(event), event.answer())
@@ -125,10 +140,10 @@ class Dispatcher:
             raise failure
         return True
 
-    def _next_event(self, task: Task, totals: TaskTotals) -> _Event:
+    def _next_event(self, meanwhile: Callable[[], None]) -> _Event:
         """A call to a host that has dropped off the network never fails, so the supervisor is asked too."""
         while True:
-            self._count_pushes(task, totals)
+            meanwhile()
             with suppress(Empty), progress.waiting():
                 return self._events.get(timeout=_POLL_SECONDS)
             if self._cluster.supervisor.is_outdated:

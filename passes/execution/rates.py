@@ -7,6 +7,7 @@ import numpy as np
 from ps_trainer.config import Config
 from ps_trainer.errors import UserError
 from ps_trainer.models.dense import DenseState
+from ps_trainer.spec import PAIR_TABLE
 from ps_trainer.wire.messages import Rates
 
 
@@ -24,7 +25,7 @@ def _table_rates(config: Config) -> np.ndarray:
 
 def check_freeze(config: Config, dense: DenseState) -> None:
     """Refuses a pattern that matches nothing, since a typo would train what was meant to be frozen."""
-    names = [*config.tables, *dense.state_dict()]
+    names = [*(name for name in config.tables if name != PAIR_TABLE), *dense.state_dict()]
     places = {"train.freeze": config.train.freeze}
     places |= {f"{place}.freeze": each.freeze or () for place, each in config.overrides.items()}
     for key, patterns in places.items():

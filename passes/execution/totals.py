@@ -4,6 +4,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 
 from passes.execution.predictions import Predictions
+from passes.execution.recent_rows import RowSample
 from ps_trainer.data.rows import BadRow
 from ps_trainer.metrics.scorecard import Scorecard
 from ps_trainer.wire.messages import Applied, Positions, Probe, WorkDone
@@ -22,7 +23,7 @@ class TaskTotals:
     classes: Counter[str] = field(default_factory=Counter)  # good and bad rows, by `data.classes.key`
     probe: Probe | None = None
     label_sums: list[float] = field(default_factory=lambda: [0.0] * 3)  # what the rows add to the baseline
-    # The remaining fields measure throughput and staleness. Checkpoints do not store them.
+    # Checkpoints do not store the remaining fields, most of which measure throughput and staleness.
     last_splits: dict[int, int] = field(default_factory=dict)  # by worker: the split of its latest push
     workers: int = 1  # the largest number of workers during the task
     worker_rows: Counter[int] = field(default_factory=Counter)
@@ -34,9 +35,10 @@ class TaskTotals:
     max_lead: int = 0
     steps: int = 0  # of the whole job, after the last push
     why_no_replay: str | None = None
+    remembered: RowSample = field(default_factory=RowSample)
 
     def add_push(self, push: Applied) -> None:
-        rows, left_out, bad_samples, counts, scored, self.probe, features, label_sums, hits, _ = push.report
+        rows, left_out, bad_samples, counts, scored, self.probe, features, label_sums, hits, *_ = push.report
         self.classes.update(push.report.classes)
         self.positions.update((batches.split, batches.stop) for batches in push.batches)
         self.last_splits[push.worker] = push.batches[-1].split
@@ -47,6 +49,8 @@ class TaskTotals:
         self.staleness_max = max(self.staleness_max, push.staleness)
         if label_sums is not None:
             self.label_sums = (label_sums + self.label_sums).tolist()
+        if push.report.inputs is not None:
+            self.remembered.add(push.report.inputs)
         if hits is not None:
             self.scorecard.hits += hits
         if left_out:

@@ -9,10 +9,14 @@ from itertools import count
 from operator import attrgetter
 from typing import Any
 
+from passes.commit.dense_net import DenseNet
 from passes.execution.bad_rows import QuietPasses, refuse_bad_rows, save_bad_rows
+from passes.execution.cluster import Cluster
 from passes.execution.dispatch import Dispatcher
 from passes.execution.predictions import Predictions, discard_predictions
 from passes.execution.rates import rates_of
+from passes.execution.recent_rows import LARGE_PASS, RowSample
+from passes.execution.rehearsal import Rehearsal
 from passes.execution.totals import TaskTotals, no_replay_note
 from passes.guard.verdict import DOUBTED_WEIGHT, broken_scores
 from passes.inputs.plan import PhasePlan, Plan
@@ -22,7 +26,7 @@ from ps_trainer.config import Config
 from ps_trainer.data.splits import Split
 from ps_trainer.errors import OutageError, UserError
 from ps_trainer.metrics.scorecard import Scorecard
-from ps_trainer.models.dense import DenseState
+from ps_trainer.models.contract import Towers
 from ps_trainer.monitor.live.monitor import Monitor
 from ps_trainer.store.output import Output
 from ps_trainer.wire.messages import DONE, Probe, Task
@@ -34,10 +38,19 @@ _LEAST_PROBE_ROWS = 16
 
 class Training:
     def __init__(
-        self, config: Config, dispatcher: Dispatcher, dense: DenseState, output: Output, monitor: Monitor
+        self,
+        config: Config,
+        cluster: Cluster,
+        dispatcher: Dispatcher,
+        net: DenseNet,
+        output: Output,
+        monitor: Monitor,
     ) -> None:
         self._config, self._dispatcher, self._output, self._monitor = config, dispatcher, output, monitor
-        self._trainable = lru_cache(dense.trainable)
+        self._trainable = lru_cache(net.state.trainable)
+        self._rehearsal = Rehearsal(cluster, dispatcher, net.offsets)
+        # A retrieval model's loss needs the items' ids and counts, which a remembered row does not have.
+        self._rehearses = config.train.rehearse and not isinstance(net.model, Towers)
         self._task_numbers = count()
         self._has_noted_replay = False
 
@@ -51,20 +64,46 @@ class Training:
     def score_first(self, plan: Plan, progress: PassProgress) -> bool:
         """Scores each phase's sample, or all rows, with the starting weights. False if told to stop."""
         pass_, first = plan.pass_, plan.phases[0]
+        remembers, self._scored_rows = self._rehearses and self._state.remembers, RowSample()
         if plan.scores_first:
             totals = TaskTotals(progress.totals.scorecard, self._predictions(pass_, progress))
             task = self._task(pass_, predictions=bool(totals.predictions), may_pause=True)
+            task = task._replace(remembered_share=remembers * first.sampled_share)
             if not self._run(task, first.splits, totals, progress):
                 return False
-            progress.before[first.name] = totals.scorecard.brief()
+            progress.before[first.name], self._scored_rows = totals.scorecard.brief(), totals.remembered
         for phase in plan.phases[plan.scores_first :]:
             if phase.sample:
                 self._monitor.working(pass_, "scoring", None)
-                scorecard = self._score(pass_, phase.sample, None).scorecard
-                progress.before[phase.name] = scorecard.brief()
-                if phase is first and plan.config.train.score == "served":
-                    progress.sample = scorecard
+                totals = self._score(
+                    pass_, phase.sample, remembered_share=float(remembers and phase is first)
+                )
+                progress.before[phase.name] = totals.scorecard.brief()
+                if phase is first:
+                    progress.sample = totals.scorecard if plan.config.train.score == "served" else None
+                    self._scored_rows = totals.remembered
         return True
+
+    def remember(self, plan: Plan, progress: PassProgress) -> None:
+        """Keeps the rows that `score_first` has drawn for rehearsal, unless their labels are in doubt."""
+        rows, self._scored_rows = self._scored_rows, RowSample()
+        for packed in rows.sorted() if plan.phases[0].name not in progress.doubted else ():
+            self._state.recent.add(packed)
+
+    def rehearse(self, plan: Plan, progress: PassProgress) -> None:
+        """Follows the training of a pass. A large pass empties the memory, and the next adds nothing to it.
+
+        Nor does a model's first pass, whose rows were scored with empty tables.
+        """
+        state, rows = self._state, progress.totals.rows
+        if rows:
+            state.remembers = self._rehearses and rows < LARGE_PASS
+        if not state.remembers:
+            state.recent.clear()
+        elif rows and not progress.doubted:
+            self._monitor.working(plan.pass_, "rehearsing", None)
+            task = self._task(plan.pass_, state.lr_factor)
+            self._rehearsal.run(plan.config, task, state.recent, rows, progress.steps)
 
     def train(self, plan: Plan, progress: PassProgress, lr_factor: float) -> bool:
         """True when the pass is trained. False at a pause, for a provisional checkpoint or to stop."""
@@ -125,7 +164,7 @@ class Training:
         batches = math.ceil(2 * _LEAST_PROBE_ROWS / self._config.train.batch_size)
         for split in splits:
             with suppress(UserError, OutageError):  # the file of an earlier pass may be gone by now
-                probe = self._score(pass_, [split], batches, probe=True).probe
+                probe = self._score(pass_, [split], batches_per_split=batches, probe=True).probe
                 if probe and probe.rows >= _LEAST_PROBE_ROWS:
                     self._probed, self._probe = [split], probe
                     return probe
@@ -137,7 +176,7 @@ class Training:
 
     def score_holdout(self, pass_: Pass, splits: list[Split]) -> dict[str, Any]:
         self._monitor.working(pass_, "scoring held-out data", None)
-        totals = self._score(pass_, splits, None)
+        totals = self._score(pass_, splits)
         refuse_bad_rows(totals, self._config.dataset, "holdout.path")
         return self._summary(totals)
 
@@ -145,11 +184,9 @@ class Training:
         if self._config.passes.save_predictions:
             discard_predictions(self._output, pass_)
 
-    def _score(
-        self, pass_: Pass, splits: list[Split], batches: int | None, probe: bool = False
-    ) -> TaskTotals:
+    def _score(self, pass_: Pass, splits: list[Split], **options: Any) -> TaskTotals:
         totals = TaskTotals(Scorecard(self._config.dataset))
-        self._dispatcher.run(self._task(pass_, batches_per_split=batches, probe=probe), splits, totals)
+        self._dispatcher.run(self._task(pass_, **options), splits, totals)
         return totals
 
     def _run(self, task: Task, splits: list[Split], totals: TaskTotals, progress: PassProgress) -> bool:

@@ -24,6 +24,11 @@ class PhasePlan(NamedTuple):
     counts: bool  # whether its rows move the keys' counters, which an earlier phase may have done
     sample: list[Split]  # what is scored before the pass is trained; none if an earlier phase has these rows
 
+    @property
+    def sampled_share(self) -> float:
+        whole = sum(split.size for split in self.splits)
+        return min(sum(split.size * split.share for split in self.sample) / whole, 1) if whole else 1
+
 
 class Plan(NamedTuple):
     config: Config  # of the pass's stage

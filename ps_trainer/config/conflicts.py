@@ -7,7 +7,8 @@ from itertools import pairwise, permutations
 
 from ps_trainer.config.data import DataSettings
 from ps_trainer.config.days import parse_pass
-from ps_trainer.config.embedding import EmbeddingSettings, TableSettings
+from ps_trainer.config.embedding import LEAST_HALF_LIFE, EmbeddingSettings, TableSettings
+from ps_trainer.config.pairs import faults_of
 from ps_trainer.config.passes import GuardSettings, HoldoutSettings, PassSettings
 from ps_trainer.config.training import Stage, TrainSettings
 from ps_trainer.spec import Dataset
@@ -115,6 +116,16 @@ def of_labels(
         yield f"{key}: needs labels of two classes, but the loss is squared; remove it"
     if regressions[0] and holdout.metric != "rmse" and (holdout.keep_best or holdout.patience):
         yield f"holdout.metric: {holdout.metric} is undefined when the loss is squared; use rmse"
+
+
+def of_stats(embedding: EmbeddingSettings, minutes: int, data: Dataset) -> Iterator[str]:
+    half_lives = embedding.half_lives(minutes)
+    if half_lives and half_lives[0] < LEAST_HALF_LIFE:
+        yield (
+            f"embedding.stats: {half_lives[0] * minutes:g} minutes is less than a tenth of a pass, and "
+            "counts only change between passes; make it longer, or lower passes.minutes"
+        )
+    yield from faults_of(embedding.pairs or (), data.sparse)
 
 
 def of_sizes(

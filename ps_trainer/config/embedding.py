@@ -1,12 +1,12 @@
 """Settings of the embedding tables."""
 
 import math
-from collections.abc import Callable
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
     Field,
     NonNegativeFloat,
+    PlainValidator,
     PositiveFloat,
     PositiveInt,
     WithJsonSchema,
@@ -15,12 +15,30 @@ from pydantic import (
     model_validator,
 )
 
+from ps_trainer.clock import MINUTES_PER_DAY
+from ps_trainer.config.durations import parse_duration
 from ps_trainer.config.section import Section
 
 FLOAT16_MAX = 65504
 MOST_DIM = 16_384
 USUAL_BOUNDS = (-10.0, 10.0)
-HalfLife = Annotated[float, Field(ge=0.1, allow_inf_nan=True), WithJsonSchema({"type": ["number", "string"]})]
+LEAST_HALF_LIFE = 0.1  # passes
+
+
+def _half_life(value: Any) -> float | str:
+    """A number of passes, or a duration as it is written."""
+    if isinstance(value, str) and value.strip()[-1:].isalpha() and value.strip().lower() != "inf":
+        parse_duration(value)
+        return value
+    try:
+        if not isinstance(value, bool) and float(value) >= LEAST_HALF_LIFE:
+            return float(value)
+    except (TypeError, ValueError):
+        pass
+    raise ValueError(f"must be a duration such as 2h, a number of passes from {LEAST_HALF_LIFE}, or .inf")
+
+
+HalfLife = Annotated[float | str, PlainValidator(_half_life), WithJsonSchema({"type": ["number", "string"]})]
 
 
 class SparseOptimizer(Section):
@@ -79,8 +97,10 @@ class TableSettings(Section):
 
 
 class EmbeddingSettings(TableSettings):
-    stats: tuple[HalfLife, ...] = Field((2.0, 24.0, math.inf), max_length=8)
-    """Half-lives in passes of each key's counts, or `[]` for none."""
+    stats: tuple[HalfLife, ...] | None = Field(None, max_length=8)
+    """Half-lives of each key's counts, as durations or passes; `[]` for none. Hourly: `[2h, 1d, .inf]`."""
+    pairs: tuple[tuple[str, str], ...] | None = Field(None, max_length=64)
+    """Pairs of sparse features that get stats too; `[]` for none. By default up to 21, chosen for you."""
     max_keys: PositiveInt | None = None
     """A cap on the keys of all tables together. The coldest are deleted between passes."""
     admission_mb: int = Field(64, gt=0, le=1 << 18)
@@ -97,16 +117,25 @@ class EmbeddingSettings(TableSettings):
             raise ValueError("is a URL, but must be a folder on a local disk")
         return path
 
-    @field_validator("stats", mode="wrap")
+    @field_validator("pairs", mode="before")
     @classmethod
-    def _null_is_the_default(cls, value: Any, validate: Callable[[Any], Any]) -> Any:
-        return validate(cls.model_fields["stats"].default if value is None else value)
+    def _are_pairs(cls, pairs: Any) -> Any:
+        is_list = isinstance(pairs, list | tuple)
+        if pairs is not None and not (
+            is_list and all(isinstance(p, list | tuple) and len(p) == 2 for p in pairs)
+        ):
+            raise ValueError("write each pair as a list of two features, as in [[user, item], [user, shop]]")
+        return pairs
 
-    @field_validator("stats")
-    @classmethod
-    def _shortest_first(cls, half_lives: tuple[float, ...]) -> tuple[float, ...]:
-        return tuple(sorted(set(half_lives)))
+    @field_serializer("stats")
+    def _without_infinity(self, half_lives: tuple[float | str, ...] | None) -> Any:
+        return half_lives and ["inf" if each == math.inf else each for each in half_lives]  # JSON lacks it
 
-    @field_serializer("stats", when_used="json")
-    def _without_infinity(self, half_lives: tuple[float, ...]) -> list[float | str]:
-        return ["inf" if math.isinf(each) else each for each in half_lives]  # JSON has no such number
+    def half_lives(self, minutes: int) -> tuple[float, ...]:
+        """In passes of so many minutes, shortest first."""
+        if self.stats is None:
+            return max(2.0, 30 / minutes), max(24.0, MINUTES_PER_DAY / minutes), math.inf
+        passes = (
+            parse_duration(each) / 60 / minutes if isinstance(each, str) else each for each in self.stats
+        )
+        return tuple(sorted(set(passes)))

@@ -1,7 +1,9 @@
 """The settings of a whole job, and how stages change them from one pass to another."""
 
+import math
 import re
 from bisect import bisect_left
+from collections.abc import Iterable
 from fnmatch import fnmatchcase
 from functools import cached_property
 from typing import Any, Self, TypeVar
@@ -14,8 +16,9 @@ from ps_trainer.config import conflicts
 from ps_trainer.config.cluster import ClusterSettings, MonitorSettings
 from ps_trainer.config.data import DataSettings, SparseFeature
 from ps_trainer.config.days import parse_pass
-from ps_trainer.config.embedding import FLOAT16_MAX, EmbeddingSettings, TableSettings
+from ps_trainer.config.embedding import FLOAT16_MAX, EmbeddingSettings, SparseOptimizer, TableSettings
 from ps_trainer.config.labels import LABEL_REQUIRED, LossTerm, is_ranking
+from ps_trainer.config.pairs import default_pairs
 from ps_trainer.config.passes import (
     DumpSettings,
     GuardSettings,
@@ -26,7 +29,7 @@ from ps_trainer.config.passes import (
 from ps_trainer.config.problems import describe
 from ps_trainer.config.section import Section
 from ps_trainer.config.training import ModelSettings, Override, Stage, TrainSettings
-from ps_trainer.spec import Dataset, DataSpec, ModelSpec, TableSpec
+from ps_trainer.spec import PAIR_TABLE, Dataset, DataSpec, ModelSpec, Pair, TableSpec
 from ps_trainer.storage import redact
 from ps_trainer.variables import REFERENCE
 
@@ -78,7 +81,7 @@ class Config(Section):
         return ModelSpec(
             data=msgspec.convert(msgspec.structs.asdict(self.dataset), DataSpec),
             tables=tables,
-            stats=tuple(self.embedding.model_dump(mode="json", include={"stats"})["stats"]),
+            stats=tuple("inf" if math.isinf(each) else each for each in self._half_lives),
             name=self.model.name,
             args=self.model.args,
             phases=tuple(phase.name for phase in self.train.phases),
@@ -86,7 +89,20 @@ class Config(Section):
             timezone=self.passes.timezone,
             threshold=self.monitor.threshold,
             batch_size=self.train.batch_size,
+            ages=True,
+            pairs=self.pairs(),
         )
+
+    def pairs(self, trained: Iterable[Pair] = ()) -> tuple[Pair, ...]:
+        """The pairs that get stats. A tower must not see the other's features, so such a model has none."""
+        if not self._half_lives or "towers" in self.model.args:
+            return ()
+        chosen = self.embedding.pairs
+        return default_pairs(self.dataset.sparse, trained) if chosen is None else chosen
+
+    @property
+    def _half_lives(self) -> tuple[float, ...]:
+        return self.embedding.half_lives(self.passes.minutes)
 
     @cached_property
     def dataset(self) -> Dataset:
@@ -103,7 +119,7 @@ class Config(Section):
 
     @cached_property
     def tables(self) -> dict[str, TableSettings]:
-        """The settings of each table by its name, in the order in which features first use them."""
+        """The settings of each table by its name, in the order of first use, and last that of the pairs."""
         common = self.embedding.model_dump(include=set(TableSettings.model_fields))
         chosen: dict[str, dict[str, Any]] = {}  # by table, the keys that its features set
         chosen_by: dict[tuple[str, str], str] = {}
@@ -119,6 +135,8 @@ class Config(Section):
         given = {name: TableSettings(**common | own) for name, own in chosen.items() if own}
         plain = _with_defaults(TableSettings(**common))
         tables = {name: _with_defaults(given[name]) if name in given else plain for name in chosen}
+        if paired := {name for pair in self.pairs() for name in pair}:
+            tables[PAIR_TABLE] = _of_pairs(tables[f.table_name] for f in self.data.sparse if f.name in paired)
         return tables | {name: _unbounded(tables[name]) for name in self._pretrained}
 
     @cached_property
@@ -193,6 +211,7 @@ class Config(Section):
             *conflicts.of_training(train, self.tables),
             *conflicts.of_labels(self.dataset, self.ranks_within_groups, stages, self.guard, self.holdout),
             *conflicts.of_phases(train, data, stages),
+            *conflicts.of_stats(self.embedding, self.passes.minutes, self.dataset),
             *conflicts.of_sizes(data, self.embedding, self.tables, self.cluster.servers),
         ]
         if not data.label and self.model.name != "two_tower" and ":" not in self.model.name:
@@ -223,6 +242,13 @@ def _own_settings(common: dict[str, Any], feature: SparseFeature) -> dict[str, A
 
 def _with_defaults(table: TableSettings) -> TableSettings:
     return _changed(table, optimizer=table.optimizer.with_defaults())
+
+
+def _of_pairs(paired: Iterable[TableSettings]) -> TableSettings:
+    """The table has no weights. Its keys expire as soon as those of any paired feature do."""
+    days = min((each.expire_days for each in paired if each.expire_days), default=None)
+    optimizer = SparseOptimizer(name="sgd", lr=0).with_defaults()
+    return TableSettings.model_construct(dim=0, optimizer=optimizer, expire_days=days)
 
 
 def _unbounded(table: TableSettings) -> TableSettings:

@@ -27,7 +27,7 @@ class ModelSettings(Section):
 class DenseOptimizer(Section):
     name: Literal["adam", "adamw", "adagrad", "sgd"] = "adam"
     """Each is the optimizer of that name in `torch.optim`."""
-    lr: NonNegativeFloat = 0.001
+    lr: NonNegativeFloat = 0.002
     """The learning rate, for gradients that are averaged over the batch."""
     betas: tuple[Decay, Decay] = (0.9, 0.999)
     """Adam and AdamW: the decay of the two moments."""
@@ -85,6 +85,10 @@ class TrainSettings(Section):
     batch_size: PositiveInt = 512
     """Rows per worker and step."""
     optimizer: DenseOptimizer = DenseOptimizer()
+    rehearse: bool = True
+    """After a small pass, the dense net takes more steps on recent rows."""
+    average_steps: PositiveInt = 100
+    """The served dense net is a moving average of the trained one over so many steps. 1 turns that off."""
     score: Literal["served", "pass", "batch"] = "served"
     """The model that metrics are about: the served one, the weights before the pass, or before each batch."""
     merge_steps: PositiveInt | None = None

@@ -1,6 +1,6 @@
-"""Fills in what a config leaves to files: a pretrained table's dim, and which tower is the query.
+"""Fills in what a config leaves to files: a pretrained table's dim, which tower is the query, and the pairs.
 
-A checkpoint decides both, so that a job goes on as it was trained, and needs its `init_from` only once.
+A checkpoint decides them, so that a job goes on as it was trained, and needs its `init_from` only once.
 """
 
 from contextlib import suppress
@@ -8,11 +8,12 @@ from functools import partial
 
 from ps_trainer.config import Config
 from ps_trainer.config.data import SparseFeature
+from ps_trainer.config.pairs import possible_pairs
 from ps_trainer.config.towers import query_of, towers_in
 from ps_trainer.errors import Failure
 from ps_trainer.launch.channel import Message
 from ps_trainer.launch.children import in_child
-from ps_trainer.spec import ModelSpec
+from ps_trainer.spec import ModelSpec, Pair
 
 _SECONDS = 600
 
@@ -20,14 +21,17 @@ _SECONDS = 600
 class Completion(Message):
     query: str | None
     dims: dict[str, int]  # by feature
+    pairs: tuple[Pair, ...]
 
 
 def completed(config: Config) -> Config:
     """The files are read in a fork, since the caller must start no thread before it forks the roles."""
-    if not towers_in(config.model.args) and not _without_dim(config):
+    if not (towers_in(config.model.args) or _without_dim(config) or _may_keep_other_pairs(config)):
         return config
     found = in_child(partial(_find, config), _SECONDS, "reading the checkpoint and init_from")
     settings = config.model_dump()
+    if found.pairs != config.pairs():
+        settings["embedding"]["pairs"] = found.pairs
     if found.query is not None:
         args = settings["model"]["args"]
         args["towers"] = dict(sorted(args["towers"].items(), key=lambda tower: str(tower[0]) != found.query))
@@ -37,20 +41,25 @@ def completed(config: Config) -> Config:
     return Config.model_validate(settings)
 
 
+def _may_keep_other_pairs(config: Config) -> bool:
+    return config.pairs(possible_pairs(config.dataset.sparse)) != config.pairs()
+
+
 def _without_dim(config: Config) -> list[SparseFeature]:
     given = {each.table_name for each in config.data.sparse if "dim" in each.embedding}
     return [each for each in config.data.sparse if each.init_from and each.table_name not in given]
 
 
 def _find(config: Config) -> Completion:
-    from ps_trainer.data.pretrained import read_dim
-
     stored, towers, dims = _stored_spec(config), towers_in(config.model.args), {}
     for feature in _without_dim(config):
+        from ps_trainer.data.pretrained import read_dim  # only such jobs need to load pyarrow
+
         table = stored and stored.tables.get(feature.table_name)
         dims[feature.name] = table.dim if table else read_dim(feature, config.data.storage_options)
     trained = towers_in(stored.args) if stored else None
-    return Completion(query=query_of(towers, config.dataset.sparse, trained) if towers else None, dims=dims)
+    query = query_of(towers, config.dataset.sparse, trained) if towers else None
+    return Completion(query=query, dims=dims, pairs=config.pairs(stored.pairs if stored else ()))
 
 
 def _stored_spec(config: Config) -> ModelSpec | None:

@@ -98,7 +98,9 @@ def _plan(config: Config, net: DenseNet) -> Iterator[Line]:
     yield "Cluster", f"{train.strategy}, servers: {cluster.servers}, workers: {cluster.workers}"
     dense = sum(feature.size for feature in data.dense)
     yield "Model", f"{config.model.name} with {int(net.offsets[-1]):,} dense weights"
-    yield "Features", f"{dense} dense, {len(data.sparse)} sparse in {plural(len(config.tables), 'table')}"
+    tables, pairs = plural(len({each.table_name for each in data.sparse}), "table"), config.spec.pairs
+    counted = f", and stats for {plural(len(pairs), 'pair')} of them" if pairs else ""
+    yield "Features", f"{dense} dense, {len(data.sparse)} sparse in {tables}{counted}"
 
 
 def _every(passes: int) -> str:

@@ -32,10 +32,10 @@ def warm_up(config: Config) -> None:
     lookup.fold(indexed, embeddings, 0, sums)
     lookup.fold_stats(indexed, one, 0, sums)
     half_lives = config.spec.half_lives
-    inputs = InputReader(Baseline.empty(half_lives), regression=False)
+    inputs = InputReader(config.spec, Baseline.empty(half_lives))
     counts = [np.zeros((len(keys.ids), count_width(half_lives)), np.float32) for keys in indexed.keys]
-    lookup.pool_stats(indexed, list(map(inputs.read, counts)))
-    for array in (array for group in sums for array in group if array is not None):
+    lookup.pool_stats(indexed, inputs.read(counts))
+    for array in (array for group in sums for array in group if array is not None and array.size):
         add_by_place(array, array, indexed.places[:0], as_constant(array[0].size))
 
     FlatOptimizer(config.train.optimizer, np.array([0, 1]), 0, 1).step(one[0], one[0], np.ones(1, bool), 0)

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 
 import torch
@@ -26,6 +26,8 @@ class Schema:
     dense_sizes: dict[str, int]  # by feature
     phases: tuple[str, ...]
     frozen: tuple[str, ...] = ()  # the sparse features whose vectors are pretrained, and are not trained
+    # The names of the inputs that a key's stats give. They are no part of the model's fingerprint.
+    stats_inputs: tuple[str, ...] = field(default=(), repr=False)
 
     @classmethod
     def of(cls, spec: ModelSpec) -> "Schema":
@@ -36,10 +38,11 @@ class Schema:
             sequences={feature.name: feature.sequence for feature in data.sparse if feature.sequence},
             labels=data.label_names,
             tables={feature.name: feature.table_name for feature in data.sparse},
-            stats_size=len(data.sparse) * len(spec.stats_inputs),
+            stats_size=len(spec.stats_keys) * len(spec.stats_inputs),
             dense_sizes={feature.name: feature.size for feature in data.dense},
             phases=spec.phases,
             frozen=tuple(each.name for each in data.sparse if spec.tables[each.table_name].frozen),
+            stats_inputs=tuple(spec.stats_inputs),
         )
 
     @property

@@ -54,12 +54,15 @@ class DenseState:
                 parameter.data = view.detach()
 
     def load(self, weights: np.ndarray, buffers: np.ndarray) -> None:
+        self.load_weights(weights)
+        self.load_buffers(buffers)
+
+    def load_weights(self, weights: np.ndarray) -> None:
         self.tie()
         if self.weights.is_cpu:
             np.copyto(self.weights.numpy(), weights)
         else:
             self.weights.copy_(torch.tensor(weights))
-        self.load_buffers(buffers)
 
     def load_buffers(self, buffers: np.ndarray) -> None:
         start = 0
@@ -86,6 +89,7 @@ class DenseState:
     def running_stats(self, before: np.ndarray, after: np.ndarray) -> list[tuple[int, int, float]]:
         """Describes how BatchNorm's buffers changed, so that a server can merge several workers' changes.
 
+        A layer has one entry for its moments and one for its count of batches.
         Each entry is a start and a stop in the flat buffers, and the weight of `before` in the moving average
         `after`. Simply adding the workers' changes would overshoot, and could make a variance negative.
         """

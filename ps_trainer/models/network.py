@@ -106,6 +106,7 @@ class Network:
         seed: int,
         options: StepOptions,
         item_shows: np.ndarray | None = None,
+        is_rehearsal: bool = False,
     ) -> Gradients | None:
         """Computes a batch's gradients, or returns None if its loss or a gradient is not finite.
 
@@ -124,7 +125,7 @@ class Network:
             step, before = self._step(len(rows), options), self.state.buffers()
             factors = self._gates.factors()
             sparse = [gates.gated(embeddings, factors), lengths, stats]
-            if self._prior.is_open.numpy(force=True).any():
+            if not is_rehearsal and self._prior.is_open.numpy(force=True).any():
                 self._fit_prior(step, rows, sparse, seed)
             for scale in _FP16_SCALES if self._settings.precision == "fp16" else (1.0,):
                 self._seed(seed)

@@ -6,7 +6,7 @@ import pyarrow as pa
 from ps_trainer.config.problems import nearest
 from ps_trainer.errors import UserError
 from ps_trainer.serving.results import PART_ROWS, ResultFile
-from ps_trainer.spec import ModelSpec
+from ps_trainer.spec import PAIR_TABLE, ModelSpec
 from ps_trainer.store.donefile import Donefile, Ref
 from ps_trainer.store.output import Output
 from ps_trainer.store.rows import load_rows, tables_for
@@ -38,7 +38,9 @@ def export_feature(output: Output, feature: str, result: ResultFile) -> int:
 
 def _table_of(spec: ModelSpec, name: str) -> str:
     """`name` is that of a feature or of a table."""
-    tables = {table: table for table in spec.tables} | {f.name: f.table_name for f in spec.data.sparse}
+    tables = {table: table for table in spec.tables if table != PAIR_TABLE} | {
+        f.name: f.table_name for f in spec.data.sparse
+    }
     if name not in tables:
         meant = nearest(name, tables)
         fix = f'did you mean "{meant}"?' if meant else f"there are: {', '.join(tables) or 'none'}"

@@ -15,6 +15,7 @@ from ps_trainer.models.contract import Schema
 from ps_trainer.models.scores import score_type
 from ps_trainer.serving.layers import Layer, look_up, stack
 from ps_trainer.serving.stand_ins import MOST_STAND_INS, StandIns
+from ps_trainer.spec import ModelSpec
 from ps_trainer.store.models import ModelFiles, Scorer, load_scorer, load_towers, read_model_files
 from ps_trainer.store.output import Output
 from ps_trainer.store.rows import read_keys
@@ -65,11 +66,12 @@ class ServedModel:
         self.requests = RequestReader(spec.data)
         schema = Schema.of(spec)
         self._most_rows = _MOST_INPUTS // (schema.dense_size + schema.width + schema.stats_size)
-        self._shared_columns = lru_cache(64)(partial(_find_shared_columns, self.requests, schema))
+        self._shared_by = lru_cache(64)(self.requests.shared_by)
+        self._shared_columns = lru_cache(64)(partial(_find_shared_columns, self.requests, spec))
         self._lookup = Lookup(spec, Layout(spec.tables))
         self._counter = FeatureCounter(spec.data, self._lookup.feature_groups)
         self._scorer = load_scorer(dump.files, spec, dump.weights)
-        self._stats = InputReader(dump.manifest.read_baseline(), spec.data.regressions[0])
+        self._stats = InputReader(spec, dump.manifest.read_baseline())
         self._stand_ins = StandIns(spec.data, dump.added_sample)
 
     def score(self, rows: Rows, lacking: frozenset[str] = frozenset()) -> np.ndarray:
@@ -132,9 +134,11 @@ class ServedModel:
         return self._stand_ins.average(score_copies, rows, requests[0].lacking, self.score)
 
     def _score_joined(self, requests: Sequence[Request], rows: Rows, counts: np.ndarray | None) -> np.ndarray:
-        indexed, values, absent = self._look_up(rows)
+        has_contexts = any(request.context for request in requests)
+        origins = self._origins(requests) if has_contexts and self.spec.pairs else None
+        indexed, values, absent = self._look_up(rows, origins)
         inputs = self._inputs(indexed, values)
-        if any(request.context for request in requests):
+        if has_contexts:
             inputs = self._spread_contexts(requests, inputs)
         if counts is not None:
             counts += self._counter.count(rows, indexed.places, absent)
@@ -147,17 +151,26 @@ class ServedModel:
             samples.append(samples[0]._replace(lacking=added))
         self.score_requests(samples, no_counts(self.spec.data))
 
-    def _look_up(self, rows: Rows) -> tuple[Indexed, list[np.ndarray], list[np.ndarray]]:
+    def _look_up(
+        self, rows: Rows, origins: np.ndarray | None = None
+    ) -> tuple[Indexed, list[np.ndarray], list[np.ndarray]]:
         """The rows' keys, and by group the keys' values and which of them are absent."""
-        indexed = self._lookup.index(rows)
+        indexed = self._lookup.index(rows, origins=origins)
         found = list(map(look_up, self.dump.tables, indexed.keys))
         return indexed, [values for values, _ in found], [absent for _, absent in found]
 
     def _inputs(self, indexed: Indexed, values: list[np.ndarray]) -> list[np.ndarray]:
         """The arrays of the net's batch. A key's values are its weights, and then its stats' counts."""
         lookup, dims = self._lookup, (group.settings.dim for group in self._lookup.groups)
-        stats = [self._stats.read(each[:, dim:]) for each, dim in zip(values, dims, strict=True)]
+        stats = self._stats.read([each[:, dim:] for each, dim in zip(values, dims, strict=True)])
         return [indexed.rows.dense, *lookup.pool(indexed, values), lookup.pool_stats(indexed, stats)]
+
+    def _origins(self, requests: Sequence[Request]) -> np.ndarray:
+        """[rows, sparse features]: the row that holds each cell, which is the context's or the row itself."""
+        lengths = [request.length for request in requests]
+        is_shared = np.repeat([self._shared_by(request.context)[1] for request in requests], lengths, axis=0)
+        firsts = np.repeat(np.cumsum(lengths) - lengths, lengths)
+        return np.where(is_shared, firsts[:, None], np.arange(len(firsts))[:, None])
 
     def _spread_contexts(self, requests: Sequence[Request], inputs: list[np.ndarray]) -> list[np.ndarray]:
         """Takes each context's row out of the net's inputs, and gives its features to the rows after it."""
@@ -179,12 +192,13 @@ class ServedModel:
 
 
 def _find_shared_columns(
-    requests: RequestReader, schema: Schema, context: frozenset[str]
+    requests: RequestReader, spec: ModelSpec, context: frozenset[str]
 ) -> list[list[slice]]:
     """For each of the net's inputs, the runs of columns that depend on nothing but the context."""
-    dense, sparse = requests.shared_by(context)
+    (dense, sparse), schema = requests.shared_by(context), Schema.of(spec)
     is_sequence = np.array([name in schema.sequences for name in schema.sparse_dims], bool)
-    stats_width = schema.stats_size // max(len(sparse), 1)
-    masks = dense, sparse.repeat(schema.widths), sparse[is_sequence], sparse.repeat(stats_width)
+    shared = {(name,) for name, is_shared in zip(schema.sparse_dims, sparse, strict=True) if is_shared}
+    stats = np.array([names in shared for names in spec.stats_keys], bool).repeat(len(spec.stats_inputs))
+    masks = dense, sparse.repeat(schema.widths), sparse[is_sequence], stats
     edges = (np.flatnonzero(np.diff(mask, prepend=False, append=False)).tolist() for mask in masks)
     return [list(map(slice, each[::2], each[1::2])) for each in edges]

@@ -83,8 +83,9 @@ def tables_for(spec: ModelSpec, names: Iterable[str], *share: int, **memory: Any
         tables[name] = TableSettings.model_construct(
             dim=stored.dim, dtype=stored.dtype, optimizer=optimizer, click_weight=stored.click_weight
         )
-    embedding = EmbeddingSettings.model_construct(stats=spec.half_lives, **memory)
-    return Tables(tables, embedding, *share, may_spill=True)
+    return Tables(
+        tables, EmbeddingSettings.model_construct(**memory), spec.half_lives, *share, may_spill=True
+    )
 
 
 def load_rows(
@@ -106,7 +107,7 @@ def load_rows(
                 chunk = chunk._replace(
                     half_lives=(), columns=chunk.columns | {"clicks": 0 * chunk.columns["clicks"]}
                 )
-            _restore_in_parts(tables, chunk)
+            _restore_in_parts(tables, _with_half_lives(chunk, tables.half_lives, chain[-1].baseline.passes))
         if tables.admission:
             for info in _files(manifest, ADMISSION, tables.shard, tables.servers):
                 arrays = read_arrays(output, manifest, info)
@@ -184,6 +185,13 @@ def read_keys(
             yield chunk
 
 
+def _with_half_lives(chunk: StoredKeys, half_lives: tuple[float, ...], passes: float) -> StoredKeys:
+    if not (chunk.columns and chunk.half_lives and half_lives):
+        return chunk._replace(half_lives=())
+    stats = carry_over(chunk.columns["stats"], chunk.half_lives, half_lives, passes)
+    return chunk._replace(columns=chunk.columns | {"stats": stats}, half_lives=half_lives)
+
+
 def _restore_in_parts(tables: Tables, chunk: StoredKeys) -> None:
     for start in range(0, len(chunk.keys.ids), _RESTORED_AT_ONCE):
         part = chunk.take(slice(start, start + _RESTORED_AT_ONCE))
@@ -208,10 +216,8 @@ def _restore(table: Table, chunk: StoredKeys) -> None:
     same_optimizer = chunk.optimizer == table.settings.optimizer.name
     records["weights"][rows] = _as_type(chunk.columns["weights"], table.settings.dtype)
     records["state"][rows] = chunk.columns["state"] if same_optimizer else table.optimizer.fresh_state
-    if chunk.half_lives and table.half_lives:
-        stats = records["stats"][rows] = carry_over(
-            chunk.columns["stats"], chunk.half_lives, table.half_lives
-        )
+    if chunk.half_lives:
+        stats = records["stats"][rows] = chunk.columns["stats"]
         table.changes.marks[rows] = np.where(stats[:, -PENDING] != 0, Since.PASS.value, 0)
     else:
         records["stats"][rows] = 0

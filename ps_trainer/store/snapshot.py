@@ -32,6 +32,8 @@ WEIGHTS = "model/"
 """What the names of the dense net's weights start with, in the file whose role is "dense"."""
 ADDED = "added"
 """The role of the file with a sample of the features that are made from the spec's `added` columns."""
+RECENT = "recent"
+"""The role of a checkpoint's file of the rows that are kept for rehearsal."""
 
 
 class FileInfo(Struct, frozen=True):

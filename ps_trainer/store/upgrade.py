@@ -48,7 +48,8 @@ def arrays(version: int, role: str, stored: Arrays, spec: ModelSpec) -> Arrays:
         bins = {name: _bin_numbers(each) for name, each in stored.items() if name.endswith("/filled")}
         return _scorecard(stored, "day/") | _scorecard(stored, "pass/") | stored | sums | bins
     if "about" in stored:  # a file of keys; those of format 1 have no stats
-        return stored | {"about": to_json_array({"half_lives": []} | json.loads(stored["about"].tobytes()))}
+        about = {"half_lives": []} | json.loads(stored["about"].tobytes())
+        return stored | {"about": to_json_array(about)} | _first_seen(stored, len(about["half_lives"]))
     return stored
 
 
@@ -121,12 +122,21 @@ def _state(state: Json, config: Json) -> Json:
     held = state["guard"]["held"]
     guard = state["guard"] | {"hold": held and {"reason": held, "since": 0, "tracks": []}}
     known = {"optimizer": config["train"]["optimizer"]["name"], "guard": guard, "holdout_digest": None}
+    known |= {"remembers": False, "recent_rows": 0}
     return {"seen_until": 0, "partitions": {}} | state | known | {"progress": progress}
 
 
 def _totals(totals: Json) -> Json:
     positions = {str(split): position for split, position in totals["positions"]}
     return {"label_sums": [0.0] * 3} | totals | {"positions": positions}
+
+
+def _first_seen(keys: Arrays, half_lives: int) -> Arrays:
+    """The stats lacked the pass in which a key was first seen, so it counts as the job's first."""
+    if "stats" not in keys:
+        return {}
+    stats = keys["stats"]
+    return {"stats": np.insert(stats, 2 + 2 * half_lives, stats[:, 0].clip(max=1), axis=1)}
 
 
 def _label_scale(dense: Arrays, regressions: tuple[bool, ...]) -> Arrays:

@@ -1,16 +1,17 @@
 """From rows of ids to the model's input and back: removing duplicates, pooling, and folding gradients."""
 
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 
 from ps_trainer.data.rows import Rows
 from ps_trainer.kernels import allocating_kernel, inlined, kernel
-from ps_trainer.spec import ModelSpec, SparseSpec
+from ps_trainer.spec import PAIR_TABLE, ModelSpec, SparseSpec
 from ps_trainer.table.distinct import distinct
 from ps_trainer.table.intrinsics import AHEAD, add_scaled, as_constant, prefetch
 from ps_trainer.table.keys import Keys, Sums, server_of
 from ps_trainer.table.layout import Layout
+from ps_trainer.table.pairs import Pairs
 from ps_trainer.table.stats import PENDING
 
 # A group's plan has one such record for each of its features. The last `most` ids of a cell reach the model,
@@ -27,12 +28,20 @@ class Indexed(NamedTuple):
     rows: Rows
     keys: list[Keys]  # by group: each key once, ordered by server
     cuts: list[list[int]]  # by group: where each server's keys start, and where the last one's end
-    places: np.ndarray  # for each of `rows.ids`: its index among its group's keys
+    places: np.ndarray  # for each of `rows.ids`, and then each id of a pair: its index among its group's keys
+    pair_offsets: np.ndarray | None  # as `rows.offsets`, for the ids of the pairs
+
+    @property
+    def pair_places(self) -> np.ndarray:
+        return self.places[len(self.rows.ids) :]
 
 
 class Lookup:
-    def __init__(self, spec: ModelSpec, layout: Layout) -> None:
-        self._counts_items = spec.counts_items
+    """Its lists are by group of tables. If there are pairs, theirs is the last group, and has no plan."""
+
+    def __init__(self, spec: ModelSpec, layout: Layout, counts_pairs: bool = True) -> None:
+        """Without `counts_pairs`, no pair ever gets a key, so that their inputs are zeros."""
+        self._counts_items, self._counts_pairs = spec.counts_items, counts_pairs
         features = spec.data.sparse
         numbers = {name: number for number, name in enumerate(layout.names)}
         self.groups = layout.groups
@@ -42,7 +51,7 @@ class Lookup:
             self._group_of[list(group.tables)] = number
         self.feature_groups = self._group_of[self._table_of]
 
-        plans: list[list[tuple[int, ...]]] = [[] for _ in layout.groups]
+        plans: list[list[tuple[int, ...]]] = [[] for group in layout.groups if group.settings.dim]
         self._width = 0
         for number, feature in enumerate(features):
             dim, length = spec.tables[feature.table_name].dim, feature.sequence
@@ -54,24 +63,35 @@ class Lookup:
         self._sequences = [(n, each.sequence) for n, each in enumerate(features) if each.sequence]
 
         self._stats_dim = as_constant(len(spec.stats_inputs))
-        self._stats_plans = [plan.copy() for plan in self._plans]
-        for plan in self._stats_plans:
-            plan["column"] = plan["feature"] * len(self._stats_dim)
-            plan["mean"], plan["most"], plan["stride"] = True, _ALL, 0
+        self._stats_width = len(spec.stats_keys) * len(self._stats_dim)
+        columns = {names: at * len(self._stats_dim) for at, names in enumerate(spec.stats_keys)}
+        self._stats_plans = [
+            np.array([(n, columns[features[n].name,], True, _ALL, 0) for n in plan["feature"]], _LINE)
+            for plan in self._plans
+        ]
+        self._pairs = Pairs(spec) if spec.pairs else None
+        self._pair_table = numbers.get(PAIR_TABLE, 0)
+        self._pair_plan = np.array([(n, columns[p], True, _ALL, 0) for n, p in enumerate(spec.pairs)], _LINE)
         counted = _counted_features(features)
         self._counted = [plan["feature"][counted[plan["feature"]]] for plan in self._plans]
 
-    def index(self, rows: Rows, servers: int = 1) -> Indexed:
-        ids, tables, places = distinct(rows.ids, _tables_by_id(rows.offsets, self._table_of))
+    def index(self, rows: Rows, servers: int = 1, origins: np.ndarray | None = None) -> Indexed:
+        """`origins` is for rows that take cells from others; see `Pairs.ids`."""
+        ids, tables, pair_offsets = rows.ids, _tables_by_id(rows.offsets, self._table_of), None
+        if self._pairs:
+            pair_ids, pair_offsets = self._pairs.ids(rows, origins)
+            ids = np.concatenate([ids, pair_ids])
+            tables = np.concatenate([tables, np.full(len(pair_ids), self._pair_table, np.uint16)])
+        ids, tables, places = distinct(ids, tables)
         if servers * len(self.groups) == 1:
-            return Indexed(rows, [Keys(ids, tables)], [[0, len(ids)]], places)
+            return Indexed(rows, [Keys(ids, tables)], [[0, len(ids)]], places, pair_offsets)
         ids, tables, starts = _sort(ids, tables, places, self._group_of, len(self.groups), servers)
         keys, cuts = [], []
         for group in range(len(self.groups)):
             own = starts[group * servers : (group + 1) * servers + 1]
             keys.append(Keys(ids[own[0] : own[-1]], tables[own[0] : own[-1]]))
             cuts.append((own - own[0]).tolist())
-        return Indexed(rows, keys, cuts, places)
+        return Indexed(rows, keys, cuts, places, pair_offsets)
 
     def pool(
         self, indexed: Indexed, values: list[np.ndarray], start: int = 0, stop: int | None = None
@@ -82,7 +102,7 @@ class Lookup:
         features = len(self._table_of)
         offsets = rows.offsets[start * features : stop * features + 1]
         embeddings = np.zeros((stop - start, self._width), np.float32)
-        for plan, dim, weights in zip(self._plans, self._dims, values, strict=True):
+        for plan, dim, weights in zip(self._plans, self._dims, values, strict=False):
             _pool(embeddings, offsets, features, indexed.places, rows.id_weights, plan, weights, dim)
         lengths = np.empty((stop - start, len(self._sequences)), np.int32)
         for column, (feature, most) in enumerate(self._sequences):
@@ -93,12 +113,15 @@ class Lookup:
     def pool_stats(
         self, indexed: Indexed, inputs: list[np.ndarray], start: int = 0, stop: int | None = None
     ) -> np.ndarray:
-        """For the rows [start, stop), each feature's mean of its keys' `inputs`, side by side."""
+        """For the rows [start, stop), each feature's mean of its keys' `inputs`, and those of the pairs."""
         features, stop = len(self._table_of), len(indexed.rows) if stop is None else stop
-        stats = np.zeros((stop - start, features * len(self._stats_dim)), np.float32)
+        stats = np.zeros((stop - start, self._stats_width), np.float32)
         offsets = indexed.rows.offsets[start * features :]
-        for plan, values in zip(self._stats_plans, inputs, strict=True) if self._stats_dim else ():
+        for plan, values in zip(self._stats_plans, inputs, strict=False) if self._stats_dim else ():
             _pool(stats, offsets, features, indexed.places, None, plan, values, self._stats_dim)
+        if indexed.pair_offsets is not None:
+            cells = indexed.pair_offsets[start * len(self._pair_plan) :], len(self._pair_plan)
+            _pool(stats, *cells, indexed.pair_places, None, self._pair_plan, inputs[-1], self._stats_dim)
         return stats
 
     def of_first_ids(self, indexed: Indexed, values: list[np.ndarray], feature: int) -> np.ndarray:
@@ -121,7 +144,7 @@ class Lookup:
         """The reverse of `pool`: adds the gradient of the rows from `start` on, and their counts, by key."""
         rows, features = indexed.rows, len(self._table_of)
         cells = rows.offsets[start * features :], features, indexed.places, rows.id_weights
-        for plan, dim, sums in zip(self._plans, self._dims, into, strict=True):
+        for plan, dim, sums in zip(self._plans, self._dims, into, strict=False):
             _fold(gradient, rows.labels[start:], *cells, plan, *sums[:3], dim)
 
     def fold_items(self, indexed: Indexed, feature: int, start: int, stop: int, into: list[Sums]) -> None:
@@ -142,8 +165,13 @@ class Lookup:
             by_row *= rows.weights[part, None]
         by_row[np.isnan(by_row[:, 1])] = 0  # a row whose label is unknown
         offsets = rows.offsets[start * features :]
-        for counted, sums in zip(self._counted, into, strict=True):
+        for counted, sums in zip(self._counted, into, strict=False):
             _spread(by_row, offsets, features, indexed.places, counted, sums.pending)
+        if indexed.pair_offsets is not None and self._counts_pairs:
+            pairs, sums = len(self._pair_plan), into[-1]
+            offsets = indexed.pair_offsets[start * pairs :]
+            _spread(by_row, offsets, pairs, indexed.pair_places, np.arange(pairs), sums.pending)
+            sums.shows[:] = cast(np.ndarray, sums.pending)[:, 0]
 
 
 def _counted_features(features: tuple[SparseSpec, ...]) -> np.ndarray:

@@ -14,6 +14,7 @@ from ps_trainer.table.bounds import eviction
 from ps_trainer.table.bounds.admission import Admission
 from ps_trainer.table.keys import Keys, Sums, held_by
 from ps_trainer.table.layout import Layout
+from ps_trainer.table.pairs import MOST_PAIR_KEYS
 from ps_trainer.table.saving.capture import CapturedRows
 from ps_trainer.table.saving.changes import Since
 from ps_trainer.table.spill.budget import Budget
@@ -40,6 +41,7 @@ class Tables:
         self,
         tables: Mapping[str, TableSettings],
         embedding: EmbeddingSettings,
+        half_lives: tuple[float, ...],
         shard: int = 0,
         servers: int = 1,
         *,
@@ -59,7 +61,7 @@ class Tables:
         if any(group.settings.admit_after > 1 for group in self.layout.groups):
             # The salts ignore the job's seed, so that stored counts stay valid if the seed changes.
             self.admission = Admission(embedding.admission_mb, self.layout.salts(0), shard, servers)
-        self.half_lives = embedding.stats
+        self.half_lives = half_lives
         shared = self.layout.salts(seed), self.admission, self.half_lives, Threads(threads), counts_items
         self.budget = budget = Budget(embedding) if may_spill and embedding.memory_mb else None
         self._spilling = [
@@ -70,6 +72,10 @@ class Tables:
         self._tables: Sequence[Table] = self._spilling or [
             Table(group.settings, *shared) for group in self.layout.groups
         ]
+        self._of_features = [table for table in self if table.dim]
+        self._of_pairs = next((table for table in self if not table.dim), None)
+        if self._of_pairs is not None:
+            self._of_pairs.most_keys = len(range(shard, MOST_PAIR_KEYS, servers))
         self.spills = 0
         """How often keys have moved to the disk. Within a pass, row numbers are valid until this changes."""
         cap = embedding.max_keys
@@ -81,7 +87,8 @@ class Tables:
         """A job's tables. `share` is the server's number and the number of servers."""
         seed, least = config.seed, config.dump.min_score
         options["counts_items"] = config.spec.counts_items
-        return cls(config.tables, config.embedding, *share, seed=seed, published_from=least, **options)
+        settings = config.tables, config.embedding, config.spec.half_lives
+        return cls(*settings, *share, seed=seed, published_from=least, **options)
 
     def __getitem__(self, group: int) -> Table:
         return self._tables[group]
@@ -90,8 +97,8 @@ class Tables:
         return iter(self._tables)
 
     def __len__(self) -> int:
-        """The number of keys."""
-        return sum(len(part) for table in self for part in table.parts)
+        """The number of keys. Here and in the counts of evicted keys, those of pairs are left out."""
+        return sum(table.key_count for table in self._of_features)
 
     @property
     def nbytes(self) -> int:
@@ -131,13 +138,17 @@ class Tables:
             self.admission.age()
         for table in self if had_rows else ():
             eviction.decay(table, self._published_from)
-        return sum(eviction.expire(table, day) for table in self)
+        if self._of_pairs is not None:
+            eviction.expire(self._of_pairs, day)
+        return sum(eviction.expire(table, day) for table in self._of_features)
 
     def enforce_cap(self) -> int:
         """Evicts what exceeds this server's share of `max_keys`, and returns how many keys that was."""
+        if self._of_pairs is not None:
+            eviction.leave_room(self._of_pairs)
         if self._cap is None or len(self) <= self._cap:
             return 0
-        return eviction.evict_coldest(self._tables, len(self) - self._cap)
+        return eviction.evict_coldest(self._of_features, len(self) - self._cap)
 
 
 def warm_up(config: Config) -> None:
@@ -156,7 +167,12 @@ def warm_up(config: Config) -> None:
         tables.settle_stats(1)
         if STRATEGIES[config.train.strategy].pushes_differences:
             table.add(keys, rows, Sums(table.gather(rows, with_state=True), shows, shows), rates, 0)
-        if group.settings.expire_days or group.settings.min_score or config.embedding.max_keys:
+        if (
+            group.settings.expire_days
+            or group.settings.min_score
+            or config.embedding.max_keys
+            or not table.dim
+        ):
             table.delete(table.find(keys))
         if config.cluster.servers > 1:
             held_by(keys.ids, 0, 1)

@@ -11,9 +11,10 @@ from typing import NamedTuple
 import numpy as np
 
 from ps_trainer.kernels import kernel
-from ps_trainer.spec import stats_inputs
+from ps_trainer.spec import ModelSpec
 
-# A key's counts: the pass count at its last update, its residual, then its shows and clicks by half-life.
+# A key's counts: the pass count at its last update, its residual, its shows and clicks by half-life, and the
+# pass count at its first update.
 _STAMP, _RESIDUAL, _SHOWS = range(3)
 # Three pending sums follow the counts: of the row weights, the weighted labels and the weighted residuals.
 PENDING = 3
@@ -21,7 +22,9 @@ PENDING = 3
 _SHARE_OF_A_FULL_PASS = 0.25  # of the usual rows, from which a pass ages the counts in full
 _PRIOR_ROWS = 4.0  # a key's rate is smoothed as if it had this many more rows at the overall rate
 _PRIOR_CURVATURE = 1.5  # smooths a key's residual towards 0
-_SHOWS_SCALE = 0.1
+_SHOWS_SCALE, _ABSENCE_SCALE = 0.1, 0.25
+_NOVELTY_POWER = -0.3  # a log of an id's age would grow for ever, and let the net learn the date
+_MOST_HALF_LIVES = 64  # by which a count is decayed; more would give denormals, which are slow
 _LIMIT = 8.0  # rates and residuals are clipped to this, since a regression's labels may have outliers
 
 
@@ -51,14 +54,22 @@ class Baseline(NamedTuple):
         )
 
     def carried_to(self, half_lives: tuple[float, ...]) -> "Baseline":
-        """The baseline for other half-lives. The sums of a new one start at zero."""
-        known = dict(zip(self.half_lives, self.sums, strict=True))
+        """The baseline for other half-lives. The sums of one that succeeds none start at zero."""
+        known = dict(zip(successors(self.half_lives, half_lives), self.sums, strict=True))
         sums = [known.get(each, np.zeros(3)) for each in half_lives]
         return Baseline(half_lives, self.passes, np.array(sums).reshape(-1, 3))
 
 
 def count_width(half_lives: tuple[float, ...]) -> int:
-    return _SHOWS + 2 * len(half_lives) if half_lives else 0
+    return _SHOWS + 2 * len(half_lives) + 1 if half_lives else 0
+
+
+def successors(old: tuple[float, ...], new: tuple[float, ...]) -> tuple[float, ...]:
+    """For each old half-life, the one that takes over its counts and weights, if it is among the new.
+
+    If there are equally many, each takes the place of an old one. Otherwise only an unchanged one does.
+    """
+    return new if len(old) == len(new) else old
 
 
 def label_sums(labels: np.ndarray, weights: np.ndarray | None) -> np.ndarray:
@@ -89,12 +100,12 @@ def settle(stored: np.ndarray, rows: np.ndarray, half_lives: tuple[float, ...], 
 class InputReader:
     """Turns keys' counts into inputs, for one pass or one dump. A key without counts gives zeros."""
 
-    def __init__(self, baseline: Baseline, regression: bool) -> None:
+    def __init__(self, spec: ModelSpec, baseline: Baseline) -> None:
         self._decay_rates = 1 / np.array(baseline.half_lives, np.float32)  # in half-lives per pass
-        self._passes, self._width = np.float32(baseline.passes), len(stats_inputs(baseline.half_lives))
+        self._passes, self._width = np.float32(baseline.passes), len(spec.stats_inputs)
         weight, label, square = baseline.sums[baseline.sums[:, 0].argmax()] if self._width else np.zeros(3)
         # Only labels beyond 0 and 1 have larger squares. Such grades have a mean, and no rate.
-        if regression := regression or bool(square > 1.0001 * label):
+        if regression := spec.data.regressions[0] or bool(square > 1.0001 * label):
             overall = label / weight if weight else 0.0
             variance = square / weight - overall**2 if weight else 0.0
             self._deviation = np.float32(max(math.sqrt(max(variance, 0)), 1e-4 * abs(overall), 1e-20))
@@ -102,25 +113,38 @@ class InputReader:
             overall, self._deviation = (label + 0.5) / (weight + 1), np.float32(0)
         means = (baseline.sums[:, 1] + _PRIOR_ROWS * overall) / (baseline.sums[:, 0] + _PRIOR_ROWS)
         self._means = (means if regression else means.clip(1e-6, 1 - 1e-6)).astype(np.float32)
+        # A pair's rates are compared with the long-run rate, so that the model also sees all rates move.
+        self._means_of_pairs = np.full_like(self._means, self._means[-1]) if spec.pairs else None
 
-    def read(self, counts: np.ndarray) -> np.ndarray:
-        inputs = np.zeros((len(counts), self._width), np.float32)
-        if self._width:
-            _read(counts, self._decay_rates, self._passes, self._means, self._deviation, inputs)
+    def read(self, counts: list[np.ndarray]) -> list[np.ndarray]:
+        """Both lists are by group of tables. If there are pairs, the last group is theirs."""
+        inputs = [np.zeros((len(each), self._width), np.float32) for each in counts]
+        for group in range(len(counts)) if self._width else ():
+            is_of_pairs = self._means_of_pairs is not None and group == len(counts) - 1
+            means = self._means_of_pairs if is_of_pairs else self._means
+            _read(counts[group], self._decay_rates, self._passes, means, self._deviation, inputs[group])
         return inputs
 
 
-def carry_over(stored: np.ndarray, old: tuple[float, ...], new: tuple[float, ...]) -> np.ndarray:
-    """Counts and pending sums for other half-lives. Those of a new half-life start at zero."""
+def carry_over(
+    stored: np.ndarray, old: tuple[float, ...], new: tuple[float, ...], passes: float
+) -> np.ndarray:
+    """Counts and pending sums for other half-lives. Those of one that succeeds none start at zero.
+
+    A successor's counts are scaled so that they read now, after so many `passes`, as the old ones do.
+    """
     if old == new:
         return stored
     carried = np.zeros((len(stored), count_width(new) + PENDING), np.float32)
-    carried[:, :_SHOWS], carried[:, -PENDING:] = stored[:, :_SHOWS], stored[:, -PENDING:]
-    if old[0] != new[0]:
-        carried[:, _RESIDUAL] = 0
-    for half_life in set(old) & set(new):
-        source, target = _SHOWS + 2 * old.index(half_life), _SHOWS + 2 * new.index(half_life)
-        carried[:, target : target + 2] = stored[:, source : source + 2]
+    carried[:, _STAMP], carried[:, -PENDING - 1 :] = stored[:, _STAMP], stored[:, -PENDING - 1 :]
+    absence = (np.float32(passes) - stored[:, _STAMP, None]).clip(0)
+    for source, (before, now) in enumerate(zip(old, successors(old, new), strict=True)):
+        if now in new:
+            factor = np.exp2(np.minimum(absence / now, _MOST_HALF_LIVES) - absence / before)
+            start, target = _SHOWS + 2 * source, _SHOWS + 2 * new.index(now)
+            carried[:, target : target + 2] = factor * stored[:, start : start + 2]
+            if start == target == _SHOWS:
+                carried[:, _RESIDUAL] = factor[:, 0] * stored[:, _RESIDUAL]
     return carried
 
 
@@ -136,6 +160,8 @@ def _settle(stored: np.ndarray, rows: np.ndarray, decay_rates: np.ndarray, passe
             key[shows], key[shows + 1] = kept * key[shows] + weight, kept * key[shows + 1] + label
             if h == 0:
                 key[_RESIDUAL] = kept * key[_RESIDUAL] + residual
+        if key[_STAMP] == 0:
+            key[-4] = passes
         key[_STAMP] = passes
         key[-3] = key[-2] = key[-1] = 0
 
@@ -157,7 +183,7 @@ def _read(
             continue
         for h in range(size):
             age = (passes - key[_STAMP]) * decay_rates[h]
-            kept = np.exp2(-min(age, np.float32(64))) if age > 0 else one
+            kept = np.exp2(-min(age, np.float32(_MOST_HALF_LIVES))) if age > 0 else one
             shows, clicks, mean = kept * key[_SHOWS + 2 * h], kept * key[_SHOWS + 2 * h + 1], means[h]
             if deviation:
                 spread = (shows + prior) * deviation
@@ -170,3 +196,9 @@ def _read(
             inputs[i, size + h] = min(max(rate, -limit), limit)
             if h == 0:
                 inputs[i, 2 * size] = min(max(kept * key[_RESIDUAL] / spread, -limit), limit)
+        if inputs.shape[1] > 2 * size + 1:  # a model of an older format takes no ages
+            age, absence = passes - key[_SHOWS + 2 * size], passes - key[_STAMP]
+            inputs[i, 2 * size + 1] = (
+                np.exp(np.float32(_NOVELTY_POWER) * np.log(one + age)) if age > 0 else one
+            )
+            inputs[i, 2 * size + 2] = np.float32(_ABSENCE_SCALE) * np.log(one + absence) if absence > 0 else 0

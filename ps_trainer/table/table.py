@@ -50,6 +50,9 @@ class TablePart(Protocol):
 
 
 class Table(RowMap):
+    most_keys: int | None = None
+    """If it is set, no key is created beyond so many."""
+
     def __init__(
         self,
         settings: TableSettings,
@@ -86,6 +89,11 @@ class Table(RowMap):
     @property
     def parts(self) -> Sequence[TablePart]:
         return [self]
+
+    @property
+    def key_count(self) -> int:
+        """In memory and on disk."""
+        return sum(map(len, self.parts))
 
     def find(self, keys: Keys) -> np.ndarray:
         rows = np.empty(len(keys.ids), np.int32)
@@ -216,6 +224,9 @@ class Table(RowMap):
             absent, wanted = _absent(keys, rows, shows)
             admitted = self._admission.admit(wanted, shows[absent], self.settings.admit_after)
             absent, wanted = absent[admitted], wanted.take(admitted)
+        if self.most_keys is not None:
+            room = slice(max(self.most_keys - self.key_count, 0))
+            absent, wanted = absent[room], wanted.take(room)
         if len(absent):
             first = len(self)
             rows[absent] = self.insert(wanted)
@@ -231,6 +242,8 @@ class Table(RowMap):
 
     def _change(self, rule: Callable[..., None], rows: np.ndarray, *arguments: Any) -> None:
         """Has `rule(values, rows, ...)` change these rows' weights and state, which it gets as float32."""
+        if not self.dim:
+            return
         if not self._is_half:
             rule(self._cells, rows, *arguments)
             return
@@ -243,7 +256,7 @@ class Table(RowMap):
     def _read(self, rows: np.ndarray, values: np.ndarray) -> None:
         if self._is_half:
             halves.widen(*self._halves(), rows, self._no_values, self._constant_dim, values)
-        else:
+        elif self.dim:
             gather(self._cells, rows, self._no_values, as_constant(values.shape[1]), values)
 
     def _read_counts(self, rows: np.ndarray, counts: np.ndarray) -> None:

@@ -46,6 +46,12 @@ class Task(NamedTuple):
     may_pause: bool = False  # for a provisional checkpoint, or because a signal stops the job
     weight: float = 1.0  # the factor on all its gradients
     ids_by_value: bool = True  # the model's rule for ids, which the config does not know
+    remembered_share: float = 0.0  # of the scored rows, whose inputs the reports carry for rehearsal
+
+    @property
+    def uses_average(self) -> bool:
+        """A probe looks at the trained net, whose collapse the average would hide for some passes."""
+        return not (self.learn or self.probe)
 
 
 # From a worker to a server
@@ -105,6 +111,7 @@ class Report(NamedTuple):
     label_sums: np.ndarray | None = None  # the rows' contribution to the baseline, if they were trained on
     hits: np.ndarray | None = None  # the counts behind a retrieval model's recall
     classes: dict[str, int] | None = None  # the good and the bad rows of each label's classes
+    inputs: np.ndarray | None = None  # of the rows to remember, from a `RowPacker`
 
 
 class Push(NamedTuple):
@@ -170,10 +177,11 @@ class DenseSlice(NamedTuple):
     buffers: np.ndarray
     state: np.ndarray  # the optimizer's state, [slots, weights]
     steps: np.ndarray  # the optimizer's step count for each parameter
+    average: np.ndarray  # the moving average of the weights, which is what scores rows and is served
 
     def is_finite(self) -> bool:
         # A buffer may hold infinities on purpose, as an attention mask does.
-        finite = np.isfinite(self.weights).all() and np.isfinite(self.state).all()
+        finite = all(np.isfinite(each).all() for each in (self.weights, self.state, self.average))
         return bool(finite and not np.isnan(self.buffers).any())
 
 
@@ -185,6 +193,23 @@ class Replicate(NamedTuple):  # -> None
     workers: int
     host: str  # of the workers' rendezvous
     port: int
+
+
+class Rehearse(NamedTuple):  # -> DenseSlice
+    """Has one worker train the whole dense net on recent rows, and send it back."""
+
+    net: DenseSlice
+    rows: np.ndarray  # from a `RowPacker`
+    batches: np.ndarray  # [steps, rows of a batch]: places in `rows`
+    lr: float
+    trainable: np.ndarray  # bool by parameter
+    phase: str
+    seed: int
+    steps: int  # of the job so far
+
+
+class ReplaceDense(NamedTuple):  # -> None
+    dense: DenseSlice
 
 
 class Restore(NamedTuple):  # -> the number of keys

@@ -81,6 +81,8 @@ class UpdatePolicy(ABC):
         rates, factor = self.task.rates, rate_factor(self.settings.schedule, self.shard.steps)
         table_rates = rates.tables * update.rate_shares * np.float32(factor)
         self.change_weights(found, update, rates.dense * factor, table_rates)
+        if rates.dense:  # a rate of 0 freezes what is served too
+            self.shard.dense.update_average(update, self.shard.steps)
         self.shard.dense.buffers = update.buffers.copy()
         self.shard.steps += update.steps
 
@@ -107,7 +109,6 @@ class UpdatePolicy(ABC):
         keys, absent = self.read_keys(found), [each.rows == ABSENT for each in found]
         counts, workers = self.shard.sparse.counts(found), len(self.pushes)
         shows = self.shard.sparse.shows(found) if pull.with_shows else []
-        weights = Weights(
-            keys, counts, dense.weights.copy(), dense.buffers, steps, workers, pause, absent, shows
-        )
+        net = (dense.average if self.task.uses_average else dense.weights).copy()
+        weights = Weights(keys, counts, net, dense.buffers, steps, workers, pause, absent, shows)
         pending.answer.set_result(weights)

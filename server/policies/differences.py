@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from ps_trainer.wire.bfloat16 import narrow, widen
+from ps_trainer.bfloat16 import narrow, widen
 from ps_trainer.wire.messages import Update
 from server.policies.arrival import OnArrival
 from server.sparse import Found

@@ -64,6 +64,6 @@ def _join_group(found: list[Found], updates: list[Sums]) -> tuple[Found, Sums]:
         own, places = places[: len(each.rows)], places[len(each.rows) :]
         rows[own] = each.rows
         for total, part in zip(totals, update, strict=True):
-            if total is not None:
+            if total is not None and total.size:
                 add_by_place(total, part, own, as_constant(math.prod(total.shape[1:])))
     return Found(Keys(ids, tables), rows), Sums._make(totals)

@@ -8,6 +8,7 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
+import pyarrow.parquet as pq
 import pytest
 import safetensors.numpy
 from pydantic import ValidationError
@@ -16,6 +17,7 @@ from ps_trainer import Config, Predictor
 from ps_trainer.store import record, upgrade
 from ps_trainer.store.donefile import Donefile
 from ps_trainer.store.output import Output
+from ps_trainer.store.snapshot import read_manifest
 from tests.compatibility.make_fixture import warm_start
 
 FORMATS = sorted(Path(__file__).parent.glob("format-*"))
@@ -56,10 +58,12 @@ def test_a_stored_retrieval_model_gives_the_vectors_that_it_gave(site):
 
 def old_defaults(site):
     """The changelog's steps for a job that is to go on exactly as it did."""
+    steps = ["data.shuffle=false", "train.rehearse=false", "train.average_steps=1", "embedding.pairs=[]"]
+    steps.append("train.optimizer.lr=0.001")
     if b'"version":1' not in (site.folder / "output/donefile.txt").read_bytes():
-        return ["data.shuffle=false"]
+        return steps
     return [
-        "data.shuffle=false",
+        *steps,
         "embedding.stats=[]",
         "embedding.optimizer.lr=0.15",
         "embedding.optimizer.initial_sum=0.3",
@@ -89,6 +93,25 @@ def test_an_output_from_before_stats_takes_them_up_with_its_config_unchanged(sit
     scores = resume(site, expected, "data.shuffle=false")  # admission depends on the order of the rows
     np.testing.assert_allclose(scores, expected["scores_after_resuming"], atol=0.1)
     assert site.state()["item/stats"].any()
+
+
+@pytest.mark.parametrize("minutes", [360, 10])  # with short passes, the default half-lives change too
+def test_an_output_takes_up_the_new_ways_of_learning_with_no_jump_in_its_scores(site, minutes):
+    shutil.copytree(FORMATS[1] / "built-in", site.folder, dirs_exist_ok=True)
+    site.command("rollback", "output", "--to", site.records[-1].checkpoint.pass_)
+    before, rows = Predictor(site.folder / "output"), site.folder / "rows.csv"
+    shutil.copy(next(site.partition(3).glob("*.csv")), rows)
+    settings = f"passes.minutes={minutes}", f"data.partition_minutes={minutes}", "data.path=later/%Y%m%d%H%M"
+    (folder := site.folder / "later/202401020000").mkdir(parents=True)
+    shutil.copy(rows, folder)
+    (folder / "_SUCCESS").touch()
+    days = f"passes.days=20240102..20240102{minutes // 60:02}{minutes % 60:02}"
+    console = site.command("train", "config.yaml", *settings, days, "passes.save_predictions=true")
+    assert "start fresh" not in console and "nothing is published" not in console
+    spec = read_manifest(site.output, site.records[-1].dump).spec
+    assert spec.ages and spec.pairs and spec.stats[0] == max(2, 30 / minutes)
+    scored = pq.read_table(site.folder / "output/predictions/20240102")["score"]
+    np.testing.assert_allclose(np.sort(scored), np.sort(before.predict(rows)), atol=1e-5)
 
 
 def test_a_warm_start_from_a_stored_output_takes_over_all_weights(site, expected):

@@ -22,7 +22,16 @@ from tests.waiting import wait_until
 
 PINNED = Path(__file__).with_name("surface.txt").read_text().splitlines()
 SCHEMA = Schema(
-    1, {"item": 2, "history": 2}, {"history": 3}, ("label",), {"item": "item", "history": "item"}, 2, {}, ()
+    1,
+    {"item": 2, "history": 2},
+    {"history": 3},
+    ("label",),
+    {"item": "item", "history": "item"},
+    2,
+    {},
+    (),
+    (),
+    ("shows",),
 )
 # By the key that holds them: what stands for the keys that are the user's own names.
 USERS_NAMES = {"labels": "LABEL", "features": "FEATURE", "slices": "COLUMN", "COLUMN": "VALUE"}

@@ -53,7 +53,7 @@ def test_numbers_and_names_are_read_as_they_were_meant(loaded):
     more = "model: {args: {drop: 1e-3, code: 007, at: 12:30, bias: no}}\nembedding: {max_keys: 1e6}"
     config = loaded("data.sparse=[007, 010, 12, 1_2, 12e45678]", "seed=010", more=more)
     assert config.model.args == {"drop": 0.001, "code": "007", "at": "12:30", "bias": False}
-    assert list(config.tables) == ["007", "010", "12", "1_2", "12e45678"]
+    assert [each.table_name for each in config.data.sparse] == ["007", "010", "12", "1_2", "12e45678"]
     assert (config.embedding.max_keys, config.seed) == (1_000_000, 10)
 
 

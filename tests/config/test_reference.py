@@ -11,6 +11,7 @@ from jsonschema import Draft202012Validator
 from docs import reference
 from ps_trainer import Config
 from ps_trainer.config.text import read_file
+from ps_trainer.spec import PAIR_TABLE
 
 ROOT = Path(__file__).parents[2]
 SHORTHANDS = """
@@ -48,7 +49,7 @@ def test_every_key_is_explained():
 
 def test_the_example_on_the_page_is_valid():
     example = re.search(r"```yaml\n(.*?)```", reference.page(), re.DOTALL)[1]
-    assert list(Config(**yaml.safe_load(example)).tables) == ["user", "item"]
+    assert list(Config(**yaml.safe_load(example)).tables) == ["user", "item", PAIR_TABLE]
 
 
 def test_the_schema_accepts_shorthands_full_configs_and_the_examples(schema, loaded):

@@ -14,7 +14,9 @@ def test_a_feature_sets_its_own_table_over_the_common_settings(loaded):
         "embedding={dim: 8, optimizer: {lr: 0.5, initial_sum: 2}}",
         "data.sparse=[{name: past, table: item}, user, {name: item, dim: 4, optimizer: {lr: 0.1}}]",
     )
-    seen = {name: (t.dim, t.optimizer.lr, t.optimizer.initial_sum) for name, t in config.tables.items()}
+    seen = {
+        name: (t.dim, t.optimizer.lr, t.optimizer.initial_sum) for name, t in config.tables.items() if name
+    }
     assert list(seen.items()) == [("item", (4, 0.1, 2)), ("user", (8, 0.5, 2))]
 
 
@@ -32,7 +34,7 @@ def test_stages_begin_at_their_pass_and_build_on_each_other(loaded):
     assert (first.train.optimizer.lr, first.train.freeze, first.tables) == (0.5, ("deep.*",), config.tables)
     assert (second.train.optimizer.lr, second.train.freeze) == (0.5, ())
     assert (second.data.path, second.data.negative_rate) == (("/live/%H",), 0.1)
-    assert [(t.optimizer.name, t.optimizer.lr) for t in second.tables.values()] == [
+    assert [(t.optimizer.name, t.optimizer.lr) for t in second.tables.values() if t.dim] == [
         ("sgd", 0),
         ("adagrad", 0),
     ]

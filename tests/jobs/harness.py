@@ -15,6 +15,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import yaml
 
+from passes.commit.stored_rows import read_recent_rows
+from passes.execution.recent_rows import RecentRows
 from ps_trainer.monitor.reports.status import read_status
 from ps_trainer.store.donefile import Donefile
 from ps_trainer.store.output import Output
@@ -220,6 +222,8 @@ class Site:
         chain = read_chain(output, checkpoint or Donefile(output).last.checkpoint)
         dense = next(info for info in chain[-1].files if info.role == "dense")
         state = read_arrays(output, chain[-1], dense)
+        read_recent_rows(output, chain, recent := RecentRows(chain[-1].spec))
+        state["recent"] = recent.newest(len(recent))
         tables = tables_for(chain[-1].spec, chain[-1].spec.tables)
         load_rows(output, chain, tables)
         for group, table in zip(tables.layout.groups, tables, strict=True):
@@ -227,7 +231,7 @@ class Site:
             for number in group.tables:
                 own = np.flatnonzero(columns["table"] == number)
                 own = own[np.argsort(columns["id"][own])]
-                name = tables.layout.names[number]
+                name = tables.layout.names[number] or "pairs"
                 state |= {f"{name}/{key}": each[own] for key, each in columns.items() if key != "table"}
         return state
 

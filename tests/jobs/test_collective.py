@@ -64,7 +64,7 @@ def test_weights_buffers_and_optimizer_state_are_those_of_sync_through_a_stop(si
     state = collective.state()
     assert_close(sync.state(), state)
     assert 0 == state["optimizer/steps/unused.bias"] < state["optimizer/steps/rare.bias"] < 12
-    assert state["optimizer/steps/out.bias"] == 12
+    assert collective.passes("steps")[-1] == 12 < state["optimizer/steps/out.bias"]  # the others rehearse
 
 
 @needs_mpirun

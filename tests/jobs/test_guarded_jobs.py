@@ -185,6 +185,7 @@ def test_a_broken_model_is_rolled_back_without_any_limit(site, ruin, reason, bat
         "model.name": "model.py:Model",
         "train.batch_size": batch_size,
         "guard.action": "rollback",
+        "train.rehearse": False,  # which would revive so simple a model
     }
     site.write_pass(2, rows)
     site.write_days(1, 200)
@@ -209,10 +210,10 @@ def test_held_out_data_keeps_the_best_checkpoint_and_ends_the_run_across_a_resta
     assert "stopping early" in site.train()
     assert "stopping early" in site.train()
     losses = [each["logloss"] for each in site.passes("holdout")]
-    assert len(losses) == 6
-    assert min(losses) == losses[2]
+    assert len(losses) == 7  # the served average still improves in the first flipped pass
+    assert min(losses) == losses[3]
     best = site.records[-1].best
-    assert str(best.pass_) == "20240101/3"
+    assert str(best.pass_) == "20240101/4"
     assert site.output.exists(best.path)
 
 

@@ -25,7 +25,7 @@ def test_under_sync_a_table_on_disk_has_the_bits_of_one_in_memory_even_after_a_k
     plain, spilled = (prepare(sites(), **{"train.strategy": "sync"}) for _ in range(2))
     spilled.settings |= {"embedding.memory_mb": 1, "embedding.spill_path": "spill", "cluster.threads": 1}
     plain.train()
-    spilled.train(spilled.fault(SPILL, 12, after=True), expect=-signal.SIGKILL)
+    spilled.train(spilled.fault(SPILL, 30, after=True), expect=-signal.SIGKILL)
     assert spilled.records and not list((spilled.folder / "spill").iterdir())
     spilled.train()
     assert_identical(plain.state(), spilled.state())

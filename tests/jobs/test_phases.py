@@ -60,7 +60,8 @@ def test_each_phase_has_its_own_net_rates_and_frozen_parts(sites):
         return site.state()
 
     both, idle = trained(*PHASES), trained(PHASES[0], {"name": "second", "dense_lr": 0, "embedding_lr": 0})
-    assert both["optimizer/steps/nets.join.weight"] == both["optimizer/steps/nets.second.weight"] == STEPS
+    # Only the first phase rehearses.
+    assert both["optimizer/steps/nets.join.weight"] > both["optimizer/steps/nets.second.weight"] == STEPS
     assert not np.array_equal(both["model/nets.second.weight"], idle["model/nets.second.weight"])
     assert both["item/weights"].all()
     assert not idle["item/weights"].any()

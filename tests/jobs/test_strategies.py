@@ -124,18 +124,21 @@ class PlainStats:
 
     def add(self, rows, scores):
         for at, (click, score) in enumerate(zip(rows["click"], scores, strict=True)):
-            for key in [None, *(key for name in FEATURES for key in self.keys(name, rows[name][at]))]:
+            for key in [None, *(key for name in (*FEATURES, "pair") for key in self.keys(name, rows, at))]:
                 self.passes[-1][key].append([1, click, click - score])
 
     def inputs(self, rows):
-        def pooled(name, cell):
-            return np.mean([self.of_key(key) for key in self.keys(name, cell)] or [np.zeros(7)], axis=0)
+        def pooled(name, at):
+            return np.mean([self.of_key(key) for key in self.keys(name, rows, at)] or [np.zeros(9)], axis=0)
 
-        columns = [[pooled(name, cell) for cell in rows[name]] for name in FEATURES]
+        order = "user", "pair", "item", None, "tags", None
+        columns = [[pooled(name, at) for at in range(len(rows["click"]))] for name in order]
         return torch.tensor(np.hstack(columns), dtype=torch.float32)
 
-    def keys(self, name, cell):
-        return [(name, each) for each in str(cell).split("|") if each]
+    def keys(self, name, rows, at):
+        if name == "pair":
+            return [(name, (rows["user"][at], rows["item"][at]))]
+        return [(name, each) for each in str(rows[name][at]).split("|") if each] if name else []
 
     def sums(self, key):
         """Shows, clicks and residuals by half-life, over the passes before this one."""
@@ -146,15 +149,21 @@ class PlainStats:
     def of_key(self, key):
         (shows, clicks, residuals), (all_shows, all_clicks, _) = self.sums(key), self.sums(None)
         usual = (all_clicks + 4 * (all_clicks[-1] + 0.5) / (all_shows[-1] + 1)) / (all_shows + 4)
+        if not (seen := [age for age, each in enumerate(self.passes[-2::-1]) if key in each]):
+            return np.zeros(9)
+        if key[0] == "pair":
+            usual[:] = usual[-1]
         rate = (clicks + 4 * usual) / (shows + 4)
         odds = np.log(rate / (1 - rate)) - np.log(usual / (1 - usual))
-        return [*np.log1p(shows) / 10, *odds, residuals[0] / (shows[0] * usual[0] * (1 - usual[0]) + 1.5)]
+        residual = residuals[0] / (shows[0] * usual[0] * (1 - usual[0]) + 1.5)
+        return [*np.log1p(shows) / 10, *odds, residual, (1 + max(seen)) ** -0.3, np.log1p(min(seen)) / 4]
 
 
 def train_plainly(config, passes, rows_per_step):
     model, schema = build_model(config.spec), Schema.of(config.spec)
     tables = [PlainTable(config, number) for number in range(3)]
-    optimizer = torch.optim.Adam(model.parameters(), lr=0.001)
+    optimizer = torch.optim.Adam(model.parameters(), lr=0.002)
+    averaged, steps = {name: each.detach().clone() for name, each in model.named_parameters()}, 0
     warmup, clip_norm = config.train.schedule.warmup_steps, config.train.clip_norm
     schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: min(1, (step + 1) / (warmup or 1)))
     stats = PlainStats(config.spec.half_lives)
@@ -176,11 +185,14 @@ def train_plainly(config, passes, rows_per_step):
             for parameter in (each for each in model.parameters() if each.grad is not None):
                 parameter.grad /= len(labels)
             for table in tables:
-                table.update(schedule.get_last_lr()[0] / 0.001)
+                table.update(schedule.get_last_lr()[0] / 0.002)
             optimizer.step()
             optimizer.zero_grad()
             schedule.step()
-    return model, tables
+            for name, each in model.named_parameters():
+                averaged[name].lerp_(each.detach(), 1 / min(100, 1 + (steps + 1) / 4))
+            steps += 1
+    return model, averaged, tables
 
 
 @pytest.mark.parametrize("strategy", ["sync", "collective"])
@@ -195,17 +207,19 @@ def train_plainly(config, passes, rows_per_step):
 )
 def test_rounds_equal_plain_pytorch_on_the_joined_batches(site, strategy, sizes, settings, without_prior):
     site.settings |= {"train.strategy": strategy, "data.shuffle": False, "train.score": "batch", **settings}
+    site.settings["train.rehearse"] = False
     site.write_days(1, *sizes)
     site.train()
     config, state = load(site.write_config()), site.state()
     files = list(site.files.values())
     passes = [files[at : at + len(sizes)] for at in range(0, len(files), len(sizes))]
-    model, tables = train_plainly(config, passes, 32 * config.train.accumulate)
+    model, averaged, tables = train_plainly(config, passes, 32 * config.train.accumulate)
+    for name, tensor in model.named_parameters():
+        np.testing.assert_allclose(state[f"trained/{name}"], tensor.detach(), atol=2e-5, err_msg=name)
+        np.testing.assert_allclose(state[f"model/{name}"], averaged[name], atol=2e-5, err_msg=name)
     # Running statistics move with each batch, so they follow the joined batches only without accumulation.
-    for name, tensor in (
-        model.state_dict().items() if config.train.accumulate == 1 else model.named_parameters()
-    ):
-        np.testing.assert_allclose(state[f"model/{name}"], tensor.detach(), atol=1e-5, err_msg=name)
+    for name, tensor in model.named_buffers() if config.train.accumulate == 1 else ():
+        np.testing.assert_allclose(state[f"model/{name}"], tensor, atol=1e-5, err_msg=name)
     for name, table in zip(FEATURES, tables, strict=True):
         expected = torch.stack([table.weights[id_] for id_ in sorted(table.weights)])
         np.testing.assert_allclose(state[f"{name}/weights"], expected, atol=1e-5, err_msg=name)

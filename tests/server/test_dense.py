@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import torch
 
-from ps_trainer.config.training import DenseOptimizer
+from ps_trainer.config.training import TrainSettings
 from ps_trainer.models.dense import DenseState
 from ps_trainer.wire.messages import DenseSlice, Update
 from server.dense import DenseShard
@@ -20,7 +20,7 @@ def test_pushes_from_one_stale_pull_leave_the_buffers_as_one_worker_would(moment
     (alone, expected), (model, state) = new_model(momentum), new_model(momentum)
     pulled, nothing = state.buffers(), np.empty(0)
     shard = DenseShard(
-        DenseOptimizer(), DenseSlice(nothing, pulled, nothing, nothing), state.offsets, slice(0, 0)
+        TrainSettings(), DenseSlice(nothing, pulled, nothing, nothing, nothing), state.offsets, slice(0, 0)
     )
     torch.manual_seed(0)
     for worker in range(8):

@@ -60,7 +60,9 @@ def test_many_rows_score_as_few_do(folder, predictor):
 
 def test_the_ids_of_a_context_are_read_and_looked_up_once(predictor, monkeypatch):
     index, counts = Lookup.index, []
-    monkeypatch.setattr(Lookup, "index", lambda self, rows: counts.append(len(rows.ids)) or index(self, rows))
+    monkeypatch.setattr(
+        Lookup, "index", lambda self, rows, **_: counts.append(len(rows.ids)) or index(self, rows)
+    )
     for history in ([], list(range(500))):
         predictor.predict(CANDIDATES * 25, CONTEXT | {"history": history})
     assert counts[1] - counts[0] == 500

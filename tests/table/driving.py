@@ -62,6 +62,8 @@ def fingerprint(*servers: Tables) -> list[int]:
     """Equal where `contents` is, for servers of one config, and much faster for many keys."""
     hashes = []
     for tables in zip(*servers, strict=True):
+        if not any(table.key_count for table in tables):
+            continue
         records = joined([each for table in tables for part in table.parts for _, each in part.scan()])
         records = records[np.lexsort((records["id"], records["table"]))]
         hashes += [hash(records[name].tobytes()) for name in records.dtype.names]

@@ -13,6 +13,7 @@ from ps_trainer.table.lookup import Lookup
 
 CONFIG = Config(
     output="unused",
+    embedding={"pairs": []},
     passes={"days": "20240101+1"},
     data={
         "path": "%Y%m%d/%H",

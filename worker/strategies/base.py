@@ -35,7 +35,7 @@ class Computation(ABC):
         self.options = StepOptions(tuple(task.rates.trainable.tolist()), task.phase)
         self._hits: list[np.ndarray] = []  # a retrieval model's recall counts since the last report
         self.rate_shares = RateShares(config)
-        self._inputs = InputReader(task.baseline, config.dataset.regressions[0])
+        self._inputs = InputReader(config.spec, task.baseline)
         self._tally = Tally(config.dataset.label_names, config.dataset.regressions)
 
     @abstractmethod
@@ -53,7 +53,7 @@ class Computation(ABC):
         """Is called when this worker has no more data, or has paused."""
 
     def stats_by_key(self, weights: Weights) -> list[np.ndarray]:
-        return [self._inputs.read(counts) for counts in weights.counts]
+        return self._inputs.read(weights.counts)
 
     def learn(
         self,

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from ps_trainer.bfloat16 import narrow, widen
 from ps_trainer.config import Config
 from ps_trainer.models.network import Network
 from ps_trainer.models.optimizer import FlatOptimizer, rate_factor
@@ -9,7 +10,6 @@ from ps_trainer.table.index import ABSENT
 from ps_trainer.table.keys import Sums
 from ps_trainer.table.lookup import Indexed, Lookup
 from ps_trainer.table.optimizers import Optimizer
-from ps_trainer.wire.bfloat16 import narrow, widen
 from ps_trainer.wire.messages import Report, Task, Update, Weights
 from worker.chunks import BatchSlice, Chunk
 from worker.dense_sync import DenseSync
@@ -21,7 +21,7 @@ class LocalTraining(Computation):
         self, config: Config, task: Task, lookup: Lookup, network: Network, dense: DenseSync
     ) -> None:
         super().__init__(config, task, lookup, network, dense)
-        self._sparse_optimizers = [Optimizer(group.settings) for group in lookup.groups]
+        self._sparse_optimizers = [Optimizer(group.settings) for group in lookup.groups if group.settings.dim]
         offsets = network.state.offsets
         self._optimizer = FlatOptimizer(config.train.optimizer, offsets, 0, int(offsets[-1]))
 
@@ -42,7 +42,7 @@ class LocalTraining(Computation):
                 self._step_keys(indexed, values, sums, seen_before, table_rates * np.float32(factor))
                 mean = gradients.dense.numpy(force=True) / np.float32(rows)
                 self._optimizer.step(dense, mean, gradients.used, self.task.rates.dense * factor)
-                self.network.state.load(dense, self.network.state.buffers())
+                self.network.state.load_weights(dense)
                 scores[part] = gradients.scores
         report = self.report(chunk, scores)
         if not scores:

@@ -1,6 +1,7 @@
 """Retrieval: one net makes a vector of the query and another of the item. The score is their dot product."""
 
 from collections.abc import Mapping, Sequence
+from itertools import cycle
 
 import torch
 from torch import Tensor, nn
@@ -45,10 +46,9 @@ class _Net(nn.Module):
         ):
             owners = [name for name, size in sizes.items() for _ in range(size)]
             columns = [at for at, name in enumerate(owners) if name in own]
-            if (
-                kind == "stats"
-            ):  # drops each feature's last stat, the residual, since scores here are no rates
-                columns = [at for at in columns if (at + 1) % sizes[owners[at]]]
+            if kind == "stats":  # the residual is left out, since scores here are no rates
+                names = cycle(schema.stats_inputs)
+                columns = [at for at in columns if not next(names).startswith("residual")]
             self.register_buffer(
                 f"{kind}_columns", torch.tensor(columns, dtype=torch.int64), persistent=False
             )

@@ -42,6 +42,12 @@ def expire(table: Table, today: int) -> int:
     return evicted
 
 
+def leave_room(table: Table) -> None:
+    """Frees a quarter of `most_keys` once less than an eighth is free, so that few passes pay for a scan."""
+    if table.most_keys and table.key_count > table.most_keys * 7 // 8:
+        evict_coldest([table], table.key_count - table.most_keys * 3 // 4)
+
+
 def evict_coldest(tables: Sequence[Table], count: int) -> int:
     """Deletes the `count` coldest keys across the tables, and any that tie with the last of them."""
     coldest: list[np.ndarray] = []

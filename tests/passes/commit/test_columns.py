@@ -34,8 +34,8 @@ def trained(config):
     net, rng = DenseNet(config), np.random.default_rng(0)
     whole = net.to_flat({})
     weights = rng.normal(0, 0.2, len(whole.weights)).astype(np.float32)
-    named, state = net.to_arrays([whole._replace(weights=weights, state=np.stack([weights, weights]))])
-    return named | state
+    named, rest = net.to_arrays(whole._replace(average=weights, state=np.stack([weights, weights])))
+    return named | {key: each for key, each in rest.items() if not key.startswith("trained/")}
 
 
 def logits(config, arrays, known):
@@ -44,16 +44,19 @@ def logits(config, arrays, known):
     def columns(names, widths, kind):
         seeds = ([kind, *name.encode()] for name in names)
         drawn = [np.random.default_rng(seed).random((5, n)) for seed, n in zip(seeds, widths, strict=True)]
-        shown = [each * (kind == 0 or name in known) for name, each in zip(names, drawn, strict=True)]
+        shown = [
+            each * (kind == 0 or set(name.split(" ")) <= set(known))
+            for name, each in zip(names, drawn, strict=True)
+        ]
         return torch.tensor(np.hstack(shown), dtype=torch.float32)
 
     schema, model = Schema.of(config.spec), build_model(config.spec).eval()
     model.load_state_dict({name: torch.tensor(arrays[f"model/{name}"]) for name in model.state_dict()})
     dense, sparse = [each.name for each in config.data.dense], list(schema.sparse_dims)
     inputs = columns(dense, [1] * len(dense), 0), columns(sparse, schema.widths, 1)
-    return model(
-        Batch(schema, *inputs, torch.full((5, 1), 4), columns(sparse, [7] * len(sparse), 2), "")
-    ).detach()
+    keys = [" ".join(sorted(names)) for names in config.spec.stats_keys]
+    stats = columns(keys, [9] * len(keys), 2)
+    return model(Batch(schema, *inputs, torch.full((5, 1), 4), stats, "")).detach()
 
 
 def fitted(old, new, arrays):
@@ -73,7 +76,7 @@ def changed(old, new, arrays):
 
 
 @pytest.mark.parametrize("name", [*OF_ONE_LABEL, "own"])
-def test_adding_features_changes_no_score_and_removing_them_gives_the_old_weights_back(name, tmp_path):
+def test_adding_features_changes_no_score_and_removing_them_gives_the_old_scores_back(name, tmp_path):
     name = write_model_file(tmp_path, OWN_MODEL) if name == "own" else name
     old, new, known = configure(name, **OLD), configure(name, **WIDER), ["user", "item", "history"]
     before = trained(old)
@@ -81,7 +84,7 @@ def test_adding_features_changes_no_score_and_removing_them_gives_the_old_weight
     np.testing.assert_allclose(logits(new, after, known), logits(old, before, known), rtol=1e-4, atol=1e-5)
     back = changed(new, old, after)
     assert back.keys() == before.keys()
-    assert all(np.array_equal(back[key], before[key]) for key in before)
+    np.testing.assert_array_equal(logits(old, back, known), logits(old, before, known))
 
 
 @pytest.mark.parametrize("name", ["wide_deep", "lr"])
@@ -91,7 +94,7 @@ def test_a_feature_in_the_place_of_another_does_not_get_its_weights(name):
     before = trained(old)
     after = changed(old, new, before)
     np.testing.assert_allclose(logits(new, after, known), logits(old, before, known), rtol=1e-4, atol=1e-5)
-    assert not after["model/stats.linear.weight"][:, :7].any()
+    assert not after["model/stats.linear.weight"][:, :18].any()
 
 
 def test_a_model_file_may_be_edited_to_read_the_new_feature(tmp_path):
@@ -99,6 +102,16 @@ def test_a_model_file_may_be_edited_to_read_the_new_feature(tmp_path):
     needy = OWN_MODEL.replace("return ", 'return batch.sparse["shop"][:, :1] + ')
     new, before = configure(write_model_file(tmp_path, needy, "needy.py"), **WIDER), trained(old)
     after = changed(old, new, before)
+    np.testing.assert_allclose(logits(new, after, known), logits(old, before, known), rtol=1e-4, atol=1e-5)
+
+
+def test_a_bare_parameter_follows_the_stats_that_it_multiplies(tmp_path):
+    bare = OWN_MODEL.replace(
+        "        size =", "        self.own = nn.Parameter(torch.ones(schema.stats_size, 1))\n        size ="
+    )
+    model = write_model_file(tmp_path, bare.replace("return ", "return batch.stats @ self.own + "))
+    old, new, known = configure(model, **OLD), configure(model, **WIDER), ["user", "item", "history"]
+    after = changed(old, new, before := trained(old))
     np.testing.assert_allclose(logits(new, after, known), logits(old, before, known), rtol=1e-4, atol=1e-5)
 
 
@@ -114,8 +127,8 @@ def test_a_feature_that_shares_a_trained_table_gets_a_gate_only_where_it_would_m
     name, tmp_path
 ):
     model = write_model_file(tmp_path, OWN_MODEL) if name == "own" else name
-    old = configure(model, **OLD)
-    new = configure(model, dense=OLD["dense"], sparse=[*OLD["sparse"], {"name": "seen", "table": "item"}])
+    old, seen = configure(model, **OLD), {"name": "seen", "table": "item", "separator": "|"}
+    new = configure(model, dense=OLD["dense"], sparse=[*OLD["sparse"], seen])
     gated = changed(old, new, trained(old))["model/feature_gates.is_gated"]
     assert gated.tolist() == [False, False, False, name not in ("own", "shared_bottom", "mmoe", "ple")]
 

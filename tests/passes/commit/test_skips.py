@@ -28,7 +28,7 @@ def test_the_rate_is_cut_once_at_the_pass_that_is_left_out():
 
 def test_a_skip_is_kept_while_a_retained_checkpoint_may_lie_before_it():
     def kept(record, days):
-        state = TrainerState(None, None, None, finished=hour(days * MINUTES_PER_DAY // 60))
+        state = TrainerState(None, None, None, None, finished=hour(days * MINUTES_PER_DAY // 60))
         return bool(records.after_passes(record, state, CONFIG).skips)
 
     assert kept(SKIPPED, 12)

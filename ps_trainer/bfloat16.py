@@ -1,4 +1,4 @@
-"""Sends floats as bfloat16, at half the size. Unlike float16, it does not round tiny updates to zero."""
+"""Packs floats as bfloat16, at half the size. Unlike float16, it does not round tiny updates to zero."""
 
 import numpy as np
 import torch

@@ -1,6 +1,6 @@
 import numpy as np
 
-from ps_trainer.wire.bfloat16 import narrow, widen
+from ps_trainer.bfloat16 import narrow, widen
 
 
 def test_changes_of_any_size_keep_their_first_digits():

@@ -1,0 +1,43 @@
+import numpy as np
+import pytest
+
+from passes.execution.recent_rows import LARGE_PASS, RecentRows, RowSample, rehearsal_steps
+from tests.table.driving import make_config
+
+
+@pytest.mark.parametrize(
+    ("pass_rows", "held_rows", "batch_size", "steps"),
+    [
+        (0, 100_000, 512, 0),
+        (5, 100_000, 512, 150 / 512),
+        (50, 100_000, 512, 2),
+        (1024, 100_000, 512, 20),
+        (1024, 1024, 512, 4),
+        (LARGE_PASS // 2, 100_000, 512, 128),
+        (LARGE_PASS // 2, 100_000, 32, 128),
+        (LARGE_PASS // 2, 100_000, 8192, 8),
+        (LARGE_PASS, 100_000, 512, 0),
+    ],
+)
+def test_the_steps_follow_from_the_rows_of_the_pass(pass_rows, held_rows, batch_size, steps):
+    assert rehearsal_steps(pass_rows, held_rows, batch_size) == steps
+
+
+def test_a_sample_is_the_same_in_whatever_order_its_parts_come(monkeypatch):
+    monkeypatch.setattr("passes.execution.recent_rows._MOST_ROWS", 20)
+    rng = np.random.default_rng(0)
+    parts = list(rng.integers(0, 256, (30, 7, 12), np.uint8))
+    for order in (parts, parts[::-1]):
+        sample = RowSample()
+        for part in order:
+            sample.add(part)
+        assert list(map(bytes, sample.sorted()[0])) == sorted(map(bytes, np.concatenate(parts)))[:20]
+
+
+def test_wide_rows_are_bounded_by_their_bytes_and_the_newest_stay():
+    recent = RecentRows(make_config(dim=16_000).spec)
+    size = recent.newest(0).shape[1]
+    for number in range(7):
+        recent.add(np.full((100, size), number, np.uint8))
+    assert (32 << 20) - size < recent.newest(len(recent)).nbytes <= 32 << 20
+    assert recent.newest(len(recent))[:, 0].tolist() == np.arange(7).repeat(100)[-len(recent) :].tolist()
