@@ -18,6 +18,7 @@ from passes.guarding import Guard
 from passes.inputs.partitions import Arrival, Partitions
 from passes.inputs.plan import Plan, plan_pass
 from passes.outcome import Outcome, reported_scorecard
+from passes.requests import Requested, RequestWatcher
 from passes.schedule import Due, due, passes_from
 from passes.state import PassProgress, TrainerState
 from ps_trainer.clock import Pass
@@ -52,11 +53,12 @@ class PassLoop:
         training: Training,
         committer: Committer,
         cluster: Cluster,
+        requests: RequestWatcher,
         monitor: Monitor,
     ) -> None:
         self._config, self._state, self._partitions, self._training = config, state, partitions, training
         self._committer, self._cluster, self._monitor = committer, cluster, monitor
-        self._stopping = cluster.supervisor.stopping
+        self._stopping, self._requests = cluster.supervisor.stopping, requests
         self._guard = Guard(config, state, training, committer, cluster, monitor)
         self._holdout = holdout.HoldoutFiles(config)
         self._holdout.forget_other_files(state)
@@ -89,7 +91,7 @@ class PassLoop:
             self._commit(outcome, trained)
 
     def _wait_for_data(self, outcome: Outcome) -> Arrival:
-        if self._stopping.is_set():
+        if self._stopping.is_set() or self._requests.has_arrived:
             self._stop_between_passes()
         self._repair()
         self._guard.take_acceptance(at_once=True)
@@ -124,6 +126,8 @@ class PassLoop:
                 self._awaited = None
             self._repair()
             self._guard.take_acceptance(at_once=False)
+            if self._requests.has_arrived:
+                self._stop_between_passes()
 
     def _train(self, outcome: Outcome, arrival: Arrival) -> tuple[Plan, PassProgress]:
         pass_, state = outcome.pass_, self._state
@@ -248,16 +252,26 @@ class PassLoop:
             self._monitor.finished_pass(summary)
 
     def _checkpoint_within(self, plan: Plan, progress: PassProgress) -> None:
+        self._give_way_to_rollback()
         progress.plan_digest, self._state.steps = plan.digest(), progress.steps
         if all(self._cluster.ask_holders(IsFinite())):  # otherwise the guard acts when the pass ends
             self._committer.save_checkpoint(plan.pass_, self._state)
         if self._stopping.is_set():
             raise Stopped
+        if self._requests.has_arrived:
+            raise Requested
 
     def _stop_between_passes(self) -> NoReturn:
+        """For a signal, or for a request."""
+        self._give_way_to_rollback()
         self._repair()
         self._committer.save_the_rest(self._state, self._training.is_broken)
-        raise Stopped
+        raise Stopped if self._stopping.is_set() else Requested
+
+    def _give_way_to_rollback(self) -> None:
+        """Nothing is saved first: that takes time, and retention might remove the checkpoint it needs."""
+        if self._requests.has_arrived and self._requests.has_rollback:
+            raise Requested
 
     def _abandon(self, pass_: Pass, reason: str) -> None:
         """Leaves nothing of a failed pass in the output."""

@@ -17,6 +17,7 @@ from passes.inputs.identity import refuse_other_data
 from passes.inputs.late import LateFiles
 from passes.inputs.partitions import Partitions
 from passes.loop import GoBack, PassLoop, Stopped
+from passes.requests import Requested, RequestWatcher
 from passes.schedule import passes_from
 from passes.state import TrainerState
 from ps_trainer.clock import Pass
@@ -24,6 +25,7 @@ from ps_trainer.config import Config
 from ps_trainer.errors import OutageError
 from ps_trainer.monitor.live.monitor import Monitor
 from ps_trainer.storage import redact
+from ps_trainer.wire.messages import Unload
 from ps_trainer.wire.transport import TransportError
 
 log = logging.getLogger("ps_trainer")
@@ -35,6 +37,7 @@ def run(
     cluster: Cluster,
     dispatcher: Dispatcher,
     committer: Committer,
+    requests: RequestWatcher,
     monitor: Monitor,
 ) -> Literal["finished", "stopped"]:
     refuse_other_data(config, committer.output, committer.last)
@@ -42,21 +45,28 @@ def run(
     check_freeze(config, net.state)
     restorer = Restorer(config, committer.output, committer.donefile, cluster, net, monitor)
     training = Training(config, cluster, dispatcher, net, committer.output, monitor)
-    partitions, go_back = Partitions(config, on_late=partial(_warn_of_late_files, committer, monitor)), None
+    on_late = partial(_warn_of_late_files, committer, monitor)
+    partitions, go_back = Partitions(config, on_late=on_late), None
     is_first, has_reopened = True, False
     cluster.form()
     while True:
         try:
+            # The guard's rollback comes first, since it is not committed yet.
+            if requests.has_arrived and not go_back:
+                _carry_out(requests, cluster, committer, monitor)
+                partitions = Partitions(config, on_late=on_late)
             state = _restore(config, restorer, committer, monitor, go_back, partitions.late_files)
             if is_first:  # what a failed save has left may be all the room that there is
                 committer.remove_unretained()
                 is_first = False
             training.start_from(state)
-            PassLoop(config, state, partitions, training, committer, cluster, monitor).run()
+            PassLoop(config, state, partitions, training, committer, cluster, requests, monitor).run()
             committer.publish_reopened(state)
         except GoBack as request:
             go_back = request
             monitor.event("rollback" if request.leave_out else "fallback", request.reason, request.leave_out)
+        except Requested:
+            go_back = None
         except TransportError as error:
             go_back = None
             cluster.form(after=error)
@@ -79,6 +89,13 @@ def run(
             ):
                 log.info("all of passes.days is trained already; make it longer to go on")
             return "finished"
+
+
+def _carry_out(requests: RequestWatcher, cluster: Cluster, committer: Committer, monitor: Monitor) -> None:
+    cluster.ask_servers(Unload())  # a rollback needs the memory for the keys that it publishes
+    with requests.handling(), monitor.interrupted("a command's request to be carried out"):
+        for result in committer.carry_out_requests():
+            log.info("%s%s", "a request was refused: " * bool(result.exit_status), result.text)
 
 
 def _reopen(config: Config, committer: Committer, partitions: Partitions, state: TrainerState) -> bool:
@@ -114,7 +131,7 @@ def _warn_of_late_files(committer: Committer, monitor: Monitor, text: str, pass_
     earlier = next((ref for ref in committer.donefile.checkpoints() if ref.pass_.end <= pass_.start), None)
     if earlier and committer.output.exists(earlier.path):
         command = f"ps-trainer rollback {shlex.quote(committer.output.url)} --to {earlier.pass_}"
-        text += f". Or stop the job now, and train the pass again after `{command}`"
+        text += f". Or have the pass trained again with `{command}`"
     monitor.event("warning", text)
 
 

@@ -46,6 +46,7 @@ class Server:
     def handlers(self) -> Handlers:
         return {
             messages.Restore: self._restore,
+            messages.Unload: lambda _: self._unload(),
             messages.Begin: self._begin,
             messages.Step: self._step,
             messages.GetProgress: self._progress,
@@ -57,12 +58,17 @@ class Server:
             messages.WriteSaves: self._write,
         }
 
-    def _restore(self, request: messages.Restore) -> int:
+    def _unload(self) -> None:
         with progress.waiting():  # the pass loop may have lost contact during a write
             wait(self._writing)
         self._captured = []
         with self._lock:
-            vars(self).pop("_policy", None)  # frees the old tables before the new ones are allocated
+            for name in "_policy", "_shard":
+                vars(self).pop(name, None)
+
+    def _restore(self, request: messages.Restore) -> int:
+        self._unload()  # frees the old tables before the new ones are allocated
+        with self._lock:
             self._shard = Shard(self._config, self._index, request)
         output, tables, minute = self._output, self._shard.sparse.tables, self._config.passes.span.start
         if request.warm and self._config.warm_start:

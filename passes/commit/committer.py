@@ -43,6 +43,7 @@ from ps_trainer.store.lease import Lease
 from ps_trainer.store.models import ModelFiles, model_fingerprint, write_model
 from ps_trainer.store.output import Output
 from ps_trainer.store.record import Record, Ref, checksum
+from ps_trainer.store.requests import Result, carry_out
 from ps_trainer.store.retention import remove_unretained, with_ancestors
 from ps_trainer.store.snapshot import (
     ADDED,
@@ -227,6 +228,15 @@ class Committer:
             record = self._write(self.capture(checkpoint.pass_, state, Due(checkpoint=False, dump=True)))
         lr_factor = self._config.guard.lr_factor
         self._append(records.leaving_out(record, checkpoint, bad, reason, lr_factor, late_files))
+
+    def carry_out_requests(self) -> list[Result]:
+        """The servers must be restored afterwards, since the snapshots that they came from may change."""
+        self.checker.watch({})
+        self.history.sync()
+        with progress.waiting():
+            results = carry_out(self.output, self.donefile, self.history, self._lease)
+        self.last = self.donefile.last
+        return results
 
     def remove_unretained(self) -> None:
         """Removes old snapshots, and the leftovers of failed saves. No save may be under way."""

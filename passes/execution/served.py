@@ -48,7 +48,8 @@ class ServedDump:
             size = sum(info.size for manifest in read_chain(self._output, dump) for info in manifest.files)
             is_large = size > _MOST_BYTES_IN_MEMORY or embedding.memory_mb
             folder = embedding.spill_path or tempfile.gettempdir() if is_large else None
-            self._follower = DumpFollower(self._output, memory=memory_at(folder, "embedding.spill_path"))
+            memory = memory_at(folder, "embedding.spill_path")
+            self._follower = DumpFollower(self._output, memory=memory, ignores_pin=True)
         elif self._follower.ref != dump:
             self._follower.refresh()
         return self._follower.model

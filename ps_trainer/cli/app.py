@@ -27,7 +27,8 @@ def _root(version: Annotated[bool, typer.Option("--version", help="Print the ver
 for command in (
     *(demo.demo, training.train, training.check, preparing.init, preparing.partition, joining.join),
     *(outputs.status, outputs.report, judging.compare, judging.features, judging.evaluate),
-    *(serving.serve, serving.predict, serving.embed, serving.export, outputs.verify, outputs.accept),
+    *(serving.serve, serving.predict, serving.embed, serving.export, outputs.verify),
+    *(outputs.accept, outputs.pin),
 ):
     app.command()(command)
 app.command(context_settings={"allow_extra_args": True})(outputs.rollback)

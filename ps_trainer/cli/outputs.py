@@ -1,4 +1,4 @@
-"""The commands that inspect or mend an output: `status`, `report`, `verify`, `rollback` and `accept`."""
+"""The commands that inspect an output, such as `status`, and those that steer it, such as `rollback`."""
 
 import json
 from pathlib import Path
@@ -11,6 +11,9 @@ from ps_trainer.errors import DamageError, Failure, UserError
 from ps_trainer.monitor.reports.screen import screen
 from ps_trainer.monitor.reports.status import read_status
 from ps_trainer.monitor.wording import printable
+from ps_trainer.store import pin as pins
+from ps_trainer.store.donefile import Donefile
+from ps_trainer.store.lease import is_held
 from ps_trainer.store.output import Output
 
 
@@ -78,20 +81,55 @@ def rollback(
         list[str] | None, typer.Option(metavar="DAY/PASS...", help="Later passes to leave out of training.")
     ] = None,
 ) -> None:
-    """Return to an earlier checkpoint. It is then served, and resumed from. No job may be running."""
-    from ps_trainer.store.acceptance import forget_acceptance
-    from ps_trainer.store.rollback import roll_back
+    """Return to an earlier checkpoint. It is then served, and trained on from; the job may be running."""
+    from ps_trainer.store.requests import submit
+    from ps_trainer.store.rollback import Rollback
 
     # An option takes one value, so in `--skip A B` the parser leaves B over.
     if context.args and not skip:
         raise UserError(f'unexpected argument "{context.args[0]}"; passes to leave out follow --skip')
-    skips = [*(skip or ()), *context.args]
-    record = roll_back(folder := Output(output), to, skips)
-    forget_acceptance(folder)  # or the passes that are trained again would be accepted unseen
-    without = f", without {', '.join(skips)}" if skips else ""
-    typer.echo(f"Rolled back to {record.through!s}. Serving follows at its next refresh.")
-    typer.echo(f"Run the job again to train on from there{without}.")
-    typer.echo("If you are undoing a change of the config, put the old config back first.")
+    folder, change = Output(output), Rollback(to, (*(skip or ()), *context.args))
+    change.resolve(folder, Donefile(folder))  # a mistake must not interrupt the job
+    typer.echo(submit(folder, change, _note_wait))
+    if pinned := pins.pinned_dump(folder, Donefile(folder)):
+        typer.echo(f"Serving stays pinned to {pinned.pass_}, until you run `pin --release`.")
+    else:
+        typer.echo("Serving follows at its next refresh.")
+    without = f", without {', '.join(change.skip)}" if change.skip else ""
+    who = (
+        "The job trains the later passes again"
+        if is_held(folder)
+        else "Run the job to train the later passes again"
+    )
+    typer.echo(f"{who}{without}. It publishes them as usual.")
+    typer.echo("If you are undoing a change of the config, start the job with the old config.")
+
+
+def pin(
+    output: OutputFolder,
+    at: Annotated[str | None, typer.Argument(metavar="[DAY/PASS]", help="The dump to serve.")] = None,
+    release: Annotated[bool, typer.Option("--release", help="Serve the latest dump again.")] = False,
+) -> None:
+    """Hold every server on one dump. Training and publishing go on, and the dump is kept."""
+    from ps_trainer.store.snapshot import read_manifest
+
+    folder = Output(output)
+    if release == (at is not None):
+        raise UserError("give either the dump to pin, such as 20240101/6, or --release")
+    if at is not None:
+        typer.echo(f"Pinned {read_manifest(folder, pins.pin(folder, at)).description}.")
+        typer.echo("Serving follows at its next refresh, and stays there until you run `pin --release`.")
+    else:
+        was_pinned, latest = pins.release(folder)
+        done = "Released" if was_pinned else "Nothing was pinned"
+        typer.echo(f"{done}. Serving follows the latest dump: {read_manifest(folder, latest).description}.")
+
+
+def _note_wait() -> None:
+    typer.echo(
+        "Waiting for the running job to do it. Ctrl-C takes the request back, unless the job has begun.",
+        err=True,
+    )
 
 
 def accept(output: OutputFolder) -> None:

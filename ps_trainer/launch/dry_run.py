@@ -170,7 +170,7 @@ def _train(config: Config, plan: Plan, pretrained: list[str], ids_by_value: bool
     config = config.model_copy(update={"train": train, "cluster": cluster, "data": data})
     net, peers, pushes = DenseNet(config), dict[int, Transport](), list[Applied]()
     server, worker = InProcess(0, peers), Worker(config, InProcess(1, peers), 0)
-    server.serve(Server(config, 0, Observer(pushes.append, threading.Event())).handlers())
+    server.serve(Server(config, 0, Observer(pushes.append, lambda: False)).handlers())
     server.ask_self(Restore(None, False, net.to_flat({}), net.offsets, 0, pretrained))
     totals, baseline = TaskTotals(Scorecard(config.dataset)), Baseline.empty(config.spec.half_lives)
     for number, (name, splits, counts, _) in enumerate(plan.phases):

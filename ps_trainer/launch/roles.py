@@ -12,6 +12,7 @@ from passes.commit.committer import Committer
 from passes.commit.dense_net import DenseNet
 from passes.execution.cluster import Cluster
 from passes.execution.dispatch import Dispatcher
+from passes.requests import RequestWatcher
 from passes.run import run
 from ps_trainer.config import Config
 from ps_trainer.config.cluster import ClusterSettings
@@ -83,15 +84,18 @@ def lead(config: Config, link: Link, transport: Transport) -> None:
         cluster = Cluster(config, transport, link, monitor)
         dispatcher = Dispatcher(cluster)
         committer = Committer(config, output, lease, donefile, cluster, net, dispatcher.fail)
+        requests = RequestWatcher(output)
+        observer = Observer(dispatcher.on_applied, lambda: link.stopping.is_set() or requests.has_arrived)
         transport.serve(dispatcher.handlers())
-        transport.serve(Server(config, 0, Observer(dispatcher.on_applied, link.stopping)).handlers())
+        transport.serve(Server(config, 0, observer).handlers())
         transport.serve({Outage: lambda outage: monitor.outage(outage.rank, outage.awaited)})
         try:
             with (
                 _outage_policy(config, link, partial(monitor.outage, 0)),
                 committer.checker.running(monitor.damage),
+                requests.running(),
             ):
-                ending = run(config, net, cluster, dispatcher, committer, monitor)
+                ending = run(config, net, cluster, dispatcher, committer, requests, monitor)
         except Exception as error:
             monitor.close("failed", str(error) if isinstance(error, Failure) else repr(error))
             raise

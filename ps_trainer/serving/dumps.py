@@ -8,12 +8,14 @@ from ps_trainer.clock import Pass
 from ps_trainer.errors import DamageError, UserError
 from ps_trainer.serving.model import ServedModel, load_dump
 from ps_trainer.store.donefile import Donefile, Ref
-from ps_trainer.store.folders import find_retained
 from ps_trainer.store.output import Output
+from ps_trainer.store.pin import pinned_path, served_dump
 from ps_trainer.store.snapshot import PUBLISHED_AGAIN, despite_retention, read_chain, read_manifest
 from ps_trainer.table.rowmap import Memory
 from ps_trainer.table.system.memory import DiskPages, Pages
 from ps_trainer.table.system.scratch import Scratch
+
+_PIN_AGAIN = "Pin another dump, or end the pin with `ps-trainer pin OUTPUT --release`"
 
 
 class NoDumpError(UserError):
@@ -30,13 +32,16 @@ def memory_at(spill_path: str | os.PathLike[str] | None, setting: str, otherwise
 
 
 class DumpFollower:
-    """Keeps `model` at the latest dump, or fixed at the one that `at` names as DAY/PASS."""
+    """Keeps `model` at the pinned or the latest dump, or fixed at the one that `at` names as DAY/PASS."""
 
     model: ServedModel
     pass_: Pass
 
-    def __init__(self, output: Output, at: str | None = None, memory: Memory = Pages) -> None:
-        self._output, self._donefile, self._pinned = output, Donefile(output), at is not None
+    def __init__(
+        self, output: Output, at: str | None = None, memory: Memory = Pages, *, ignores_pin: bool = False
+    ) -> None:
+        self._output, self._donefile = output, Donefile(output)
+        self._is_fixed, self._ignores_pin = at is not None, ignores_pin
         self._memory, self._refreshing = memory, threading.Lock()
         self.ref: Ref | None = None
         if self._donefile.last.dump is None:
@@ -50,28 +55,30 @@ class DumpFollower:
             despite_retention(partial(self._named, at), self._move_to)
 
     def refresh(self) -> bool:
-        if self._pinned:
+        if self._is_fixed:
             return False
         with self._refreshing:
             before = self.ref
-            despite_retention(self._latest, self._move_to_latest)
+            try:
+                despite_retention(self._current, self._move_to_current)
+            except DamageError as error:
+                is_pinned = not self._ignores_pin and pinned_path(self._output)
+                raise DamageError(f"{error}. {_PIN_AGAIN if is_pinned else PUBLISHED_AGAIN}") from None
             return self.ref != before
 
     def _named(self, at: str) -> Ref:
         self._donefile.refresh()
-        dumps = (record.dump for record in self._donefile.newest_first() if record.dump)
-        return find_retained(self._output, dumps, at, "dump")
+        return self._donefile.named_dump(at)
 
-    def _latest(self) -> Ref | None:
+    def _current(self) -> Ref | None:
+        if not self._ignores_pin:
+            return served_dump(self._output, self._donefile)
         self._donefile.refresh()
         return self._donefile.last.dump
 
-    def _move_to_latest(self, ref: Ref | None) -> None:
-        try:
-            if ref and ref != self.ref:
-                self._move_to(ref)
-        except DamageError as error:
-            raise DamageError(f"{error}. {PUBLISHED_AGAIN}") from None
+    def _move_to_current(self, ref: Ref | None) -> None:
+        if ref and ref != self.ref:
+            self._move_to(ref)
 
     def _move_to(self, ref: Ref) -> None:
         """Applies the deltas up to `ref`, or loads it from its base if they do not lead on from the model.

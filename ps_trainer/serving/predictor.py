@@ -19,7 +19,7 @@ log = logging.getLogger("ps_trainer")
 
 
 class Predictor:
-    """Scores rows with the latest model that a job has published. Any number of threads may share one.
+    """Scores rows with a job's latest dump, or with the pinned one. Any number of threads may share one.
 
     `output` is the job's output folder or URL, and `storage_options` is what fsspec needs to open it.
     With `at="DAY/PASS"` the predictor loads that dump instead, and stays there.

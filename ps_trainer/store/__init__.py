@@ -5,5 +5,6 @@ From the bottom up:
 - Commits: a `record` is one line of the `donefile`, and only the holder of the `lease` appends one.
 - Snapshots: `snapshot` has the folder and its manifest; `rows` and `models` have its other files.
 - `upgrade` turns what older formats stored into the present one.
-- Work on a whole output: `retention`, `rollback`, `verify`, and the `history` of passes.
+- Work on a whole output: `retention`, `verify`, and the `history` of passes.
+- What users ask for: the `pin`, `acceptance`, and the `requests` for a `rollback`.
 """

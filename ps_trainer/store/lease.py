@@ -38,6 +38,10 @@ class LeaseLost(Failure):
     """Another job has taken over the output."""
 
 
+class LeaseTaken(UserError):
+    """Another job is running on the output."""
+
+
 class Claim(NamedTuple):
     """The contents of a claim file, whose keys are the names of these fields.
 
@@ -165,7 +169,7 @@ class Lease:
             if latest_number != number or latest.has_ended:
                 return False
             if latest != claim:
-                raise UserError(
+                raise LeaseTaken(
                     f"another job is writing to {self._output.url} (pid {latest.pid} on {latest.host}); "
                     "stop it first. Two jobs need two outputs"
                 )

@@ -11,6 +11,7 @@ from ps_trainer.store.donefile import Donefile, Ref
 from ps_trainer.store.folders import list_folders
 from ps_trainer.store.lease import Lease
 from ps_trainer.store.output import Output
+from ps_trainer.store.pin import pinned_dump
 from ps_trainer.store.snapshot import read_manifest
 
 log = logging.getLogger("ps_trainer")
@@ -41,7 +42,7 @@ def remove_unretained(
     whole = filter(is_whole, retained(output, donefile, settings, folders, is_whole))
     kept = with_ancestors(output, donefile, [*donefile.last.refs, *whole])
     for folder in reversed(folders):  # Newest first, so that no snapshot outlives its parent.
-        if folder not in kept:
+        if folder not in kept and not _is_pinned(output, donefile, folder):
             try:
                 with single_attempt():
                     output.remove(folder)
@@ -77,6 +78,12 @@ def with_ancestors(output: Output, donefile: Donefile, refs: Iterable[Ref]) -> d
             found[ref.path] = ref
             ref = (donefile.find(ref.parent) or read_manifest(output, ref).parent) if ref.parent else None
     return found
+
+
+def _is_pinned(output: Output, donefile: Donefile, folder: str) -> bool:
+    """The pin is read just before each removal, since a user may set it at any moment."""
+    pinned = pinned_dump(output, donefile) if folder.startswith("inference/") else None
+    return pinned is not None and folder in with_ancestors(output, donefile, [pinned])
 
 
 def _earlier_chains(output: Output, donefile: Donefile, folders: list[str]) -> Iterator[Ref]:

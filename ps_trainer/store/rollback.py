@@ -1,19 +1,19 @@
 """Makes an earlier checkpoint the resume point and the served model, with one more record."""
 
 import os
-import secrets
 import time
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import takewhile
 
 import numpy as np
+from msgspec import Struct
 
 from ps_trainer.clock import Pass
 from ps_trainer.config.passes import DumpSettings
 from ps_trainer.errors import UserError
 from ps_trainer.store import snapshot
-from ps_trainer.store.donefile import Donefile, Record, Ref
+from ps_trainer.store.donefile import Donefile, Ref
 from ps_trainer.store.folders import find_retained, named_pass
 from ps_trainer.store.history import History, Summary
 from ps_trainer.store.lease import Lease
@@ -24,39 +24,49 @@ from ps_trainer.store.snapshot import Manifest
 from ps_trainer.table.saving.changes import Since
 
 
-def roll_back(output: Output, to: str, skip: Sequence[str] = ()) -> Record:
+class Rollback(Struct, frozen=True, tag="rollback"):
     """Goes back to the checkpoint of `to`, and leaves the passes in `skip` out. All are DAY/PASS."""
-    if Donefile(output).last.checkpoint is None:  # checked first, since taking the lease writes
-        raise UserError(f"{output.url} holds no checkpoint; give the output folder of a job")
-    with Lease(output, f"rollback-{secrets.token_hex(8)}", os.getpid()) as lease:
-        donefile = Donefile(output)
-        last, target = donefile.last, find_retained(output, donefile.checkpoints(), to, "checkpoint")
-        assert last.checkpoint
-        left_out = [named_pass(text, last.checkpoint.pass_.minutes) for text in skip]
+
+    to: str
+    skip: tuple[str, ...] = ()
+
+    def resolve(self, output: Output, donefile: Donefile) -> tuple[Ref, list[Pass]]:
+        """The checkpoint and the passes that it names. This needs no lease."""
+        if not (latest := donefile.last.checkpoint):
+            raise UserError(f"{output.url} holds no checkpoint; give the output folder of a job")
+        target = find_retained(output, donefile.checkpoints(), self.to, "checkpoint")
+        left_out = [named_pass(text, latest.pass_.minutes) for text in self.skip]
         if trained := [pass_ for pass_ in left_out if pass_.start < target.pass_.end]:
             raise UserError(
                 f"--skip {trained[0]}: the checkpoint of {target.pass_} has trained on that pass; "
                 "roll back to one before it"
             )
-        undone = takewhile(lambda each: each["start"] >= target.pass_.end, History(output).newest_first())
-        summaries = list(undone)[::-1] if left_out else []
-        skips = {_skip(pass_, summaries) for pass_ in left_out}
-        record = replace(
-            last,
-            kind="rollback",
-            day=target.pass_.day,
-            through=target.pass_,
-            base_key=last.next_base_key(time.time()),
-            checkpoint=target,
-            provisional=None,
-            dump=publish(output, snapshot.read_chain(output, target)),
-            best=last.best_up_to(target),
-            skips=tuple(sorted(skips.union(last.skips))),
-            reason=f"rolled back to {target.pass_} by hand",
-        )
-        record = donefile.append(record, lease)
-        History(output).rewind(target.pass_.end)
-    return record
+        return target, left_out
+
+
+def roll_back(output: Output, donefile: Donefile, history: History, lease: Lease, rollback: Rollback) -> str:
+    """Returns a sentence on what is published now."""
+    last, (target, left_out) = donefile.last, rollback.resolve(output, donefile)
+    undone = takewhile(lambda each: each["start"] >= target.pass_.end, history.newest_first())
+    summaries = list(undone)[::-1] if left_out else []
+    skips = {_skip(pass_, summaries) for pass_ in left_out}
+    chain = snapshot.read_chain(output, target)
+    record = replace(
+        last,
+        kind="rollback",
+        day=target.pass_.day,
+        through=target.pass_,
+        base_key=last.next_base_key(time.time()),
+        checkpoint=target,
+        provisional=None,
+        dump=publish(output, chain),
+        best=last.best_up_to(target),
+        skips=tuple(sorted(skips.union(last.skips))),
+        reason=f"rolled back to {target.pass_} by hand",
+    )
+    donefile.append(record, lease)
+    history.rewind(target.pass_.end)
+    return f"Rolled back to {chain[-1].description}."
 
 
 def _skip(pass_: Pass, summaries: Sequence[Summary]) -> Skip:

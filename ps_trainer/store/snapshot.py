@@ -12,7 +12,7 @@ import numpy as np
 import safetensors.numpy
 from msgspec import Struct
 
-from ps_trainer.clock import Pass
+from ps_trainer.clock import MINUTES_PER_DAY, Pass, to_datetime
 from ps_trainer.errors import DamageError, UserError
 from ps_trainer.spec import ModelSpec
 from ps_trainer.store import record, upgrade
@@ -76,6 +76,13 @@ class Manifest(Struct, frozen=True, rename={"pass_": "pass"}):
     """Of a checkpoint: the job's config without secrets. Its keys change between releases, so no model's
     meaning may depend on it, and nothing parses it whole."""
     version: int = VERSION
+
+    @property
+    def description(self) -> str:
+        """Its pass with the hours of data, since passes count from 1 and the hours of folders from 0."""
+        start, end = to_datetime(self.pass_.start), self.pass_.end - self.pass_.day_number * MINUTES_PER_DAY
+        hours = f"{start:%H:%M} to {end // 60:02}:{end % 60:02} on {start:%Y-%m-%d} ({self.spec.timezone})"
+        return f"{self.pass_}, whose latest data is that of {hours}"
 
     def read_baseline(self) -> Baseline:
         sums = np.array(self.baseline.sums).reshape(-1, 3)

@@ -9,6 +9,7 @@ from ps_trainer.errors import DamageError, UserError
 from ps_trainer.store.donefile import DONEFILE, Donefile, Ref
 from ps_trainer.store.folders import list_folders
 from ps_trainer.store.output import Output
+from ps_trainer.store.pin import pinned_dump
 from ps_trainer.store.retention import retained, with_ancestors
 from ps_trainer.store.snapshot import read_bytes, read_manifest
 
@@ -61,7 +62,7 @@ def _expected(output: Output, donefile: Donefile) -> dict[str, Ref]:
     older = [
         ref for ref in retained(output, donefile, settings, list_folders(output)) if output.list(ref.path)
     ]
-    return with_ancestors(output, donefile, current + older)
+    return with_ancestors(output, donefile, filter(None, [*current, *older, pinned_dump(output, donefile)]))
 
 
 def _check(output: Output, ref: Ref, findings: Findings) -> list[str]:

@@ -226,6 +226,10 @@ class Restore(NamedTuple):  # -> the number of keys
     ids_by_value: bool = True  # the rule for the ids of `init_from`
 
 
+class Unload(NamedTuple):  # -> None
+    """Has a server free its shard. Only a Restore may follow."""
+
+
 class Begin(NamedTuple):  # -> None
     """Starts a task. After a pause or a worker's death it is sent again, and no position moves back."""
 

@@ -1,6 +1,5 @@
 """The interface of an update policy, and the bookkeeping that all of them share."""
 
-import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -20,7 +19,7 @@ class Observer(NamedTuple):
     """How server 0 reaches the pass loop, which runs in the same process."""
 
     on_applied: Callable[[Applied], None]  # called under the server's lock, so it must not block
-    stopping: threading.Event
+    wants_pause: Callable[[], bool]  # to stop, or for a command's request
 
 
 class PendingStep(NamedTuple):
@@ -95,8 +94,8 @@ class UpdatePolicy(ABC):
 
     def should_pause(self) -> bool:
         due = self._pause_at is not None and self.shard.steps >= self._pause_at
-        stopping = self._observer is not None and self._observer.stopping.is_set()
-        return self.task.may_pause and (due or stopping)
+        is_wanted = self._observer is not None and self._observer.wants_pause()
+        return self.task.may_pause and (due or is_wanted)
 
     def answer(self, pending: PendingStep, pause: bool) -> None:
         worker, _, pull = pending.step

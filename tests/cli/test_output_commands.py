@@ -1,6 +1,7 @@
-"""predict, evaluate, export, verify and rollback, as a user types them."""
+"""predict, evaluate, export, verify, pin and rollback, as a user types them."""
 
 import json
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import numpy as np
@@ -11,11 +12,13 @@ from pyarrow import parquet
 from sklearn.metrics import log_loss, roc_auc_score
 
 from ps_trainer import Predictor
-from ps_trainer.store import lease
+from ps_trainer.errors import DamageError
 from ps_trainer.store.donefile import Donefile
 from ps_trainer.store.history import History
+from ps_trainer.store.requests import pending
 from tests.serving.publishing import IDS, REQUEST, Publisher, job_config
 from tests.table.driving import contents, make_keys, push
+from tests.waiting import wait_until
 
 LABELS = np.arange(IDS) % 3 // 2
 
@@ -79,6 +82,10 @@ def test_a_bad_row_fails_predict_unless_leaving_it_out_was_asked_for(job, run, t
         ("evaluate out rows.csv", "click"),
         ("export out --feature usr --out s.csv", 'did you mean "user"?'),
         ("export typo --feature user --out s.csv", "holds no checkpoint"),
+        ("pin typo 20240101/1", "holds no dump"),
+        ("pin out", "either the dump to pin"),
+        ("pin out 20240101/1 --release", "either the dump to pin"),
+        ("pin out 20240101/2", "no dump of 20240101/2; choose one of 20240101/1"),
         ("rollback typo --to 20240101/1", "holds no checkpoint"),
         ("rollback out --to 20240101", "write DAY/PASS"),
         ("rollback out --to 20240101/2", "no checkpoint of 20240101/2; choose one of 20240101/1"),
@@ -178,8 +185,41 @@ def test_rollback_never_publishes_weights_that_are_not_finite(job, run):
     assert "not finite" in run("rollback out --to 20240101/2", status=2).err
 
 
-def test_rollback_is_refused_while_a_job_runs(job, run, monkeypatch):
-    monkeypatch.setattr(lease, "RENEW_SECONDS", 0.1)
-    with job.lease():
-        assert "another job is writing" in run("rollback out --to 20240101/1", status=2).err
-    assert Donefile(job.output).last.sequence == 1
+def test_rollback_waits_for_the_holder_of_the_lease_and_takes_over_when_that_ends(job, run):
+    with ThreadPoolExecutor(1) as thread, job.lease():
+        printed = thread.submit(run, "rollback out --to 20240101/1")
+        wait_until(lambda: pending(job.output))
+        assert Donefile(job.output).last.sequence == 1
+    assert "Rolled back to 20240101/1" in printed.result().out
+    assert Donefile(job.output).last.kind == "rollback"
+    assert not [name for name in job.output.list() if name.endswith((".request", ".answer"))]
+
+
+def test_a_pin_holds_predictors_on_a_dump_and_keeps_it_until_it_is_released(job, run):
+    job.run_pass()
+    second, predictor = job.scores(), Predictor("out")
+    job.run_pass()
+    assert "20240101/2, whose latest data is that of 06:00 to 12:00" in run("pin out 20240101/2").out
+    for _ in range(5):
+        job.run_pass(base=True, retain=True)
+    assert not predictor.refresh() and Predictor("out", at="20240102/4").dump == "20240102/4"
+    assert_allclose(Predictor("out").predict(REQUEST), second, atol=1e-6)
+    assert "intact" in run("verify out").out
+    assert "stays pinned to 20240101/2" in run("rollback out --to 20240102/4").out
+
+    assert "Released" in (printed := run("pin out --release").out) and "18:00 to 24:00" in printed
+    assert predictor.refresh() and predictor.dump == "20240102/4"
+    assert "Nothing was pinned" in run("pin out --release").out
+    job.run_pass(base=True, retain=True)
+    assert "retains no dump of 20240101/2" in run("pin out 20240101/2", status=2).err
+
+
+def test_a_dump_that_lacks_a_file_is_not_pinned_and_a_broken_pin_says_how_to_go_on(job, run):
+    job.output.remove(f"{job.run_pass()}/dense.safetensors")
+    run("pin out 20240101/1")
+    assert "dense.safetensors is missing" in run("pin out 20240101/2", status=1).err
+    predictor = Predictor("out")
+    job.output.write("pin.txt", b"20240101/2")
+    with pytest.raises(DamageError, match=r"names no dump.*--release"):
+        predictor.refresh()
+    assert predictor.dump == "20240101/1"

@@ -1,7 +1,5 @@
 """Drives one server by hand, with pushes for a single key."""
 
-import threading
-
 import numpy as np
 
 from passes.commit.dense_net import DenseNet
@@ -32,7 +30,7 @@ class Driver:
         data = {"path": "%Y%m%d/%H", "label": "y", "sparse": ["a"]}
         config = Config(output=str(output), passes={"days": "20240101+1"}, data=data, train=train)
         net, self.applied = DenseNet(config), []
-        self.server = Server(config, 0, Observer(self.applied.append, threading.Event()))
+        self.server = Server(config, 0, Observer(self.applied.append, lambda: False))
         self._dense, self._handlers = net.to_flat({}), self.server.handlers()
         rates = rates_of(config, "", net.state.trainable(()), 1)
         self._task = Task(0, Pass(0, 60, 60), rates, Baseline.empty(config.spec.half_lives), learn=True)

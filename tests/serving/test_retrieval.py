@@ -20,7 +20,8 @@ from ps_trainer.serving.retrieval.catalogue import read_catalogue
 from ps_trainer.serving.retrieval.following import CatalogueFollower
 from ps_trainer.serving.retrieval.index import ItemIndex
 from ps_trainer.store.output import Output
-from ps_trainer.store.rollback import roll_back
+from ps_trainer.store.requests import submit
+from ps_trainer.store.rollback import Rollback
 from ps_trainer.table.system.memory import Pages, SharedPages
 from tests.jobs.harness import Site
 from tests.serving.http.running import RunningServer
@@ -225,7 +226,7 @@ def test_a_server_follows_dumps_both_ways_and_the_catalogue_without_mixing_them(
             wait_until(lambda dump=dump: ask()["dump"] == dump)
         for reply in replies.values():
             assert_is_best(reply, Predictor(output, at=reply["dump"]), query, 5, items)
-        roll_back(Output(output), "20240101/2")
+        submit(Output(output), Rollback("20240101/2"))
         wait_until(lambda: ask() and "dump_info 20240101/2" in server.metrics())
         assert_is_best(ask(), Predictor(output), query, 5, items)
 

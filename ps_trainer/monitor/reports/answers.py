@@ -94,6 +94,8 @@ def _serving(status: Status) -> str:
     text = "nothing is published yet"
     if status["dump"]:
         text = f"the dump of {pass_name(status['dump'])}{_behind(status, 'dump_lag_minutes')}"
+    if status["pinned"]:
+        text = f"{pass_name(status['pinned'])}, which is pinned until `pin --release`; the latest is {text}"
     for each in reversed(status["passes"]):
         if each["published"] or (status["dump"] and pass_name(each) == pass_name(status["dump"])):
             break

@@ -13,6 +13,7 @@ from ps_trainer.store.folders import list_folders
 from ps_trainer.store.history import History
 from ps_trainer.store.lease import cut_off_since, is_held
 from ps_trainer.store.output import Output
+from ps_trainer.store.pin import pinned_dump
 
 KILLED = "The job was killed, or its host was lost. Run the same command to resume."
 _DETAILED_PASSES = 200
@@ -51,6 +52,7 @@ def read_status(
         "lag_minutes": _lag_minutes(state, trained_until),
         "dump_lag_minutes": _lag_minutes(state, record.dump.pass_.end if record.dump else None),
         **{kind: _snapshot(getattr(record, kind)) for kind in ("checkpoint", "dump", "best")},
+        "pinned": _snapshot(pinned_dump(output, donefile)),
         "oldest_checkpoint": _snapshot(_oldest_checkpoint(output, donefile)),
         "lr_factor": record.lr_factor,
         "last_rollback": _last_rollback(donefile),

@@ -8,7 +8,7 @@ from ps_trainer.errors import DamageError
 from ps_trainer.store.donefile.appended import AppendedFile
 from ps_trainer.store.donefile.lines import DONEFILE, WritePermit
 from ps_trainer.store.donefile.objects import RECORDS, RecordObjects
-from ps_trainer.store.folders import MANIFEST, list_folders
+from ps_trainer.store.folders import MANIFEST, find_retained, list_folders
 from ps_trainer.store.output import Output
 from ps_trainer.store.record import Record, Ref, format_line
 
@@ -53,6 +53,11 @@ class Donefile:
     def checkpoints(self) -> Iterator[Ref]:
         """The whole-pass checkpoints, newest first, without those that a rollback undid."""
         return _not_undone(record.checkpoint for record in self.newest_first())
+
+    def named_dump(self, at: str) -> Ref:
+        """The retained dump that a user names as DAY/PASS."""
+        dumps = (record.dump for record in self.newest_first() if record.dump)
+        return find_retained(self._output, dumps, at, "dump")
 
     def day_ends(self, days: int) -> list[Ref]:
         """Those of the checkpoints that end one of the last `days` whole days of data.

@@ -17,7 +17,8 @@ import pytest
 from numpy.testing import assert_allclose
 
 from ps_trainer import Predictor
-from ps_trainer.store.rollback import roll_back
+from ps_trainer.store.requests import submit
+from ps_trainer.store.rollback import Rollback
 from tests.launch.stage import all_dead
 from tests.serving.http.running import RunningServer
 from tests.serving.publishing import REQUEST, Publisher, job_config
@@ -202,7 +203,7 @@ def check_scores_through_commits_a_base_and_a_rollback(server, job):
                 expected[str(job.pass_)] = job.scores()
                 if number % 2:  # otherwise the server may meet two deltas at once
                     wait_for_dump(server, job.pass_)
-            roll_back(job.output, target := list(expected)[12])
+            submit(job.output, Rollback(target := list(expected)[12]))
             wait_for_dump(server, target)
             last = [(slice(None), *server.call("/predict", BODY)) for _ in range(8)]
         finally:
