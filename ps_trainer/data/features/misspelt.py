@@ -32,6 +32,11 @@ def resembled(key: str, names: tuple[str, ...], likeness: float) -> tuple[str, .
     return tuple(by_spelling[each] for each in get_close_matches(key, by_spelling, cutoff=likeness))
 
 
+def is_slip(key: str, name: str) -> bool:
+    """Of a key that resembles the name: whether it is about as long, and so is no longer word."""
+    return abs(len(loosely(key)) - len(loosely(name))) <= 1
+
+
 def respelt(rows: Sequence[Mapping[str, Any]], columns: Columns, source: str) -> Sequence[Any]:
     """Mends a key that some rows write in another case, and refuses one that they misspell.
 
@@ -70,7 +75,7 @@ def lacking_columns(keys: set[Any], columns: Columns, place: str) -> frozenset[s
         (key, name)
         for key in unknown_keys(keys, columns)
         for name in resembled(key, lacking, 0.75)
-        if abs(len(loosely(key)) - len(loosely(name))) <= 1
+        if is_slip(key, name)
     ]
     given = {name for key, name in near if _is_same(key, name)}
     for key, name in near:

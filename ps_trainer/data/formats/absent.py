@@ -6,11 +6,10 @@ from collections.abc import Iterable
 from ps_trainer.data import formats
 from ps_trainer.data.features.columns import Columns, MissingColumnError
 from ps_trainer.data.files import DataFile
-from ps_trainer.data.formats.json_keys import search_keys, unnamed_columns
+from ps_trainer.data.formats.json_keys import ENOUGH_ROWS, search_keys, unnamed_columns
 from ps_trainer.data.sources.source import open_source
 from ps_trainer.spec import Dataset
 
-_ENOUGH_ROWS = 1000  # among fewer, a rare feature may well be absent
 log = logging.getLogger("ps_trainer")
 
 
@@ -30,7 +29,7 @@ def refuse_absent(files: Iterable[DataFile], columns: Columns, data: Dataset) ->
         if not absent:
             return
     added = absent.intersection(data.added)
-    if rows >= (1 if added else _ENOUGH_ROWS):
+    if rows >= (1 if added else ENOUGH_ROWS):
         name = min(added or absent)
         fix = f'add that column, or write "{name}": null in a row to score without it'
         raise MissingColumnError(f'{place}: none of {rows:,} rows has "{name}"; {fix}', name, keys)
