@@ -11,7 +11,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import lru_cache
-from itertools import count
+from itertools import count, pairwise
 from pathlib import Path
 from typing import Any
 
@@ -22,15 +22,17 @@ import pyarrow.parquet as pq
 from ps_trainer.errors import Failure
 
 EVER = 2**62  # later than any time
-_MB_PER_THREAD = 250
+_MB_PER_THREAD = 500
+_SORTED_SHARE, _SAMPLE_ROWS = 1 / 6, 1000  # the share of the memory that the rows of one sort may take
 _SIGNED = {"TINYINT", "SMALLINT", "INTEGER", "BIGINT", "UTINYINT", "USMALLINT", "UINTEGER"}
 
 
 class Database:
     """Its tables, views and scratch files last until `clear`."""
 
-    def __init__(self, connection: duckdb.DuckDBPyConnection, scratch: Path) -> None:
+    def __init__(self, connection: duckdb.DuckDBPyConnection, scratch: Path, memory_mb: int) -> None:
         self._connection, self._scratch, self._numbers = connection, scratch, count()
+        self._sorted_bytes = _SORTED_SHARE * memory_mb * 1e6
         self._schemas: dict[str, dict[str, str]] = {}  # DuckDB's types for each schema of a file
         self._types: dict[str, dict[str, list[str]]] = {}
         self._values: dict[str, Any] = {}  # the parameters of the views
@@ -64,7 +66,9 @@ class Database:
         return self._scratch / f"{secrets.token_hex(8)}.parquet"
 
     def write(self, path: Path, query: str, **values: Any) -> None:
-        self._execute(f"COPY ({query}) TO $path (FORMAT parquet)", values | {"path": str(path)}).fetchall()
+        # Without a limit on its bytes, a row group of wide rows does not fit the memory.
+        copy = f"COPY ({query}) TO $path (FORMAT parquet, ROW_GROUP_SIZE_BYTES '16MB')"
+        self._execute(copy, values | {"path": str(path)}).fetchall()
 
     def view(self, files: Iterable[Path], required: Sequence[str], first: int = 0, last: int = EVER) -> str:
         """A subquery for the rows of some files whose `time` lies from `first` to `last`.
@@ -92,6 +96,28 @@ class Database:
         times = f"time BETWEEN {self._parameter(first)} AND {self._parameter(last)}"
         self._types[view := f"(FROM ({' UNION ALL BY NAME '.join(parts)}) WHERE {times})"] = dict(kinds)
         return view
+
+    def slices(self, rows: str, added_bytes: int = 0, **values: Any) -> list[str]:
+        """Cuts rows into subqueries that follow each other by `time` and `serial`, and each fit the memory.
+
+        DuckDB runs out of memory when it sorts wide rows on the disk. A row is to grow by `added_bytes`.
+        """
+        if self.one(f"SELECT count(*) FROM {rows}", **values)[0] <= _SAMPLE_ROWS:
+            return [rows]
+        sample = self.batches(f"FROM {rows} LIMIT {_SAMPLE_ROWS}", **values).read_all()
+        size = int(self._sorted_bytes / (sample.nbytes / _SAMPLE_ROWS + added_bytes)) + 1
+        query = f"""
+            SELECT time, serial FROM {rows} QUALIFY row_number() OVER (ORDER BY time, serial) % $size = 0
+            ORDER BY ALL"""
+        edges = [(0, 0), *self._execute(query, values | {"size": size}).fetchall(), (EVER, 0)]
+        slices = []
+        for start, stop in pairwise(edges):
+            first, first_serial, last, last_serial = map(self._parameter, (*start, *stop))
+            slices.append(f"""(
+                FROM {rows} WHERE time BETWEEN {first} AND {last}
+                AND (time > {first} OR serial >= {first_serial})
+                AND (time < {last} OR serial < {last_serial}))""")
+        return slices
 
     def types(self, view: str) -> dict[str, list[str]]:
         """The columns that a view's files really have, each with the types that it has in them."""
@@ -122,13 +148,14 @@ def open_database(scratch: Path, memory_mb: int) -> Iterator[Database]:
         "memory_limit": f"{memory_mb}MB",
         "threads": max(min(os.cpu_count() or 1, memory_mb // _MB_PER_THREAD), 1),
         "temp_directory": str(scratch / "spilled"),
+        "preserve_insertion_order": False,
         "enable_external_file_cache": False,
         "autoinstall_known_extensions": False,
     }
     with duckdb.connect(config=settings) as connection:
         connection.execute("SET TimeZone = 'UTC'; SET enable_progress_bar = false").fetchall()
         try:
-            yield Database(connection, scratch)
+            yield Database(connection, scratch, memory_mb)
         except duckdb.OutOfMemoryException as error:
             cause = str(error).splitlines()[0]
             raise Failure(f"{cause}; raise memory_mb, or make room in {scratch}, and run again") from None

@@ -68,7 +68,7 @@ class JoinLoop:
             log.warning(
                 "the rows from %s on are held back, since their windows need %s. Run again when that is "
                 "there, or with data.on_missing=skip if no more events will come",
-                self._publisher.partition(self._progress.minute),
+                self._publisher.layout.name(self._progress.minute),
                 end,
             )
         self._histories_due = 0
@@ -97,7 +97,7 @@ class JoinLoop:
         self._state.commit()
         self._publisher.publish()
         self._has_new_histories = True
-        log.info("%s: %s", self._publisher.partition(minute), summary)
+        log.info("%s: %s", self._publisher.layout.name(minute), summary)
 
     def _wait(self, end: int) -> None:
         config, positions = self._config, self._progress.positions

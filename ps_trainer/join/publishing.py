@@ -18,7 +18,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from ps_trainer.clock import start_micros, to_datetime
+from ps_trainer.clock import start_micros
 from ps_trainer.data.files import MARKER
 from ps_trainer.data.partition.folder import LAYOUT, Layout
 from ps_trainer.data.starter.joined import DESCRIPTION, Joined
@@ -37,10 +37,7 @@ class Publisher:
     def __init__(self, config: JoinConfig, state: State, counts: Counts) -> None:
         self._config, self._state, self._counts = config, state, counts
         self._out = Output(config.out, config.data.storage_options)
-        self._layout = Layout(config.minutes, config.timezone)
-
-    def partition(self, start: int) -> str:
-        return to_datetime(start).strftime(self._layout.template)
+        self.layout = Layout(config.minutes, config.timezone)
 
     def describe(self) -> None:
         config = self._config
@@ -48,7 +45,7 @@ class Publisher:
         joined = msgspec.convert(fields, Joined, from_attributes=True)
         self._remove_temporary_files("")
         self._out.write(DESCRIPTION, msgspec.json.encode(joined))
-        self._out.write(LAYOUT, msgspec.json.encode(self._layout))
+        self._out.write(LAYOUT, msgspec.json.encode(self.layout))
 
     def prepare(self, rows: Iterable[pa.Table]) -> None:
         """Writes the files of rows for the next commit. Rows of earlier partitions make late files."""
@@ -58,7 +55,7 @@ class Publisher:
                 (self._named(rows) for _, rows in own), self._state.new_file, compact=True
             )
             number = (progress.minute - start) // config.minutes
-            progress.unpublished[path.name] = f"{self.partition(start)}/part-{number:05}.parquet"
+            progress.unpublished[path.name] = f"{self.layout.name(start)}/part-{number:05}.parquet"
 
     def publish(self) -> None:
         """Puts the files of the last commit in their partitions. After a kill, this is done again."""
@@ -68,8 +65,8 @@ class Publisher:
                 self._remove_temporary_files(name.rpartition("/")[0])
                 with path.open("rb") as file, out.open_write(name) as copy:
                     shutil.copyfileobj(file, copy)
-        if last >= self._config.span.start and not out.exists(marker := f"{self.partition(last)}/{MARKER}"):
-            self._remove_temporary_files(self.partition(last))
+        if last >= self._config.span.start and not out.exists(marker := f"{self.layout.name(last)}/{MARKER}"):
+            self._remove_temporary_files(self.layout.name(last))
             out.write(marker, b"")
         self._state.note_published()
 

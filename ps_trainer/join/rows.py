@@ -8,8 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 import pyarrow as pa
 
 from ps_trainer.join.counts import Counts
-from ps_trainer.join.database import EVER
-from ps_trainer.join.histories import History
+from ps_trainer.join.histories import History, Recall
 from ps_trainer.join.inputs.staging import write_parquet
 from ps_trainer.join.intake import IS_DUE, LOGGED, Step
 from ps_trainer.join.labels import Labeller
@@ -20,7 +19,7 @@ from ps_trainer.join.tables import TableLookup
 WRITTEN = "written"
 """The state's table of the rows that may come again. A repeat has exactly its first row's features."""
 
-_BATCH_ROWS, _BATCH_PLACES = 65_536, 2 << 20
+_BATCH_ROWS, _BATCH_VALUES, _CELL_BYTES = 16_384, 1 << 20, 8
 
 
 class RowMaker:
@@ -37,9 +36,6 @@ class RowMaker:
         self._tables = [TableLookup(config, state, counts, at) for at in range(len(config.tables))]
         self._labels = [f"label_{at}" for at in range(len(config.labels))]
         self._repeating = {at for at, label in enumerate(config.labels) if label.late == "repeat"}
-        self._batch_rows = min(
-            _BATCH_ROWS, _BATCH_PLACES // max(sum(each.length for each in config.history), 1)
-        )
 
     def rows(self, step: Step, repeats: Mapping[int, str]) -> Iterator[pa.Table]:
         """Yields the rows in the order of their times. `repeats` has a table for each repeating label."""
@@ -47,22 +43,24 @@ class RowMaker:
             yield from self._first_rows(step)
             return
         db = self._db
-        files = write_parquet(self._first_rows(step), db.scratch_file)
-        earliest = min(
-            db.one(f"SELECT coalesce(min(shown), {EVER}) FROM {each}")[0] for each in repeats.values()
-        )
-        rows = db.view([*files, *self._state.files(WRITTEN, earliest)], ["serial", *self._labels])
-        if files:
+        if files := write_parquet(self._first_rows(step), db.scratch_file):
             may_repeat = " OR ".join(map(self._was_negative, repeats))
             self._state.append(WRITTEN, f"FROM {db.view(files, ())} WHERE {may_repeat}")
-        parts = [f"SELECT * REPLACE ({self._label_cells(())}), -1 AS kind FROM {rows} WHERE {IS_DUE}"]
         for label, table in repeats.items():
-            cells = f"again.time AS time, {self._label_cells(self._config.chain(label))}"
-            parts.append(f"""
-                SELECT first.* REPLACE ({cells}), {label} AS kind
-                FROM {rows} first JOIN {table} again USING (serial) WHERE {self._was_negative(label)}""")
-        query = f"FROM ({' UNION ALL '.join(parts)}) ORDER BY time, kind, serial"
-        yield from map(pa.table, db.batches(query, self._batch_rows, **step._asdict()))
+            first, last = db.one(f"SELECT min(shown), max(shown) FROM {table}")
+            if first is not None:
+                written = self._state.view(WRITTEN, ["serial", *self._labels], first, last)
+                files.append(db.scratch_file())
+                db.write(
+                    files[-1],
+                    f"""SELECT first.* REPLACE (again.time AS time), {label} AS repeated
+                    FROM {written} first JOIN {table} again USING (serial)
+                    WHERE {self._was_negative(label)}""",
+                )
+        labels = ", ".join(map(self._label_cell, range(len(self._labels))))
+        for rows in db.slices(db.view(files, ["serial", "repeated", *self._labels])):
+            query = f"SELECT * REPLACE ({labels}) FROM {rows} ORDER BY time, serial, repeated NULLS FIRST"
+            yield from map(pa.table, db.batches(query, self._batch_rows()))
 
     def _first_rows(self, step: Step) -> Iterator[pa.Table]:
         config, db = self._config, self._db
@@ -98,28 +96,35 @@ class RowMaker:
         joined = " ".join(
             f"LEFT JOIN {table} {name} ON {name}.serial = shown.serial" for name, table in joins.items()
         )
-        query = f"""
-            SELECT {", ".join(cells)} FROM (FROM {shown} WHERE {IS_DUE}) shown {joined}
-            ORDER BY shown.time, shown.serial"""
-        for batch in db.batches(query, self._batch_rows, **step._asdict()):
-            rows = pa.table(batch)
-            for at, recall in enumerate(recalls):
-                lists = recall.lists(batch[f"start_{at}"], batch[f"stop_{at}"], batch["time"])
-                rows = rows.drop_columns([f"start_{at}", f"stop_{at}"]).append_column(f"history_{at}", lists)
-            yield rows
+        for part in db.slices(f"(FROM {shown} WHERE {IS_DUE})", _CELL_BYTES * len(cells), **step._asdict()):
+            query = f"SELECT {', '.join(cells)} FROM {part} shown {joined} ORDER BY shown.time, shown.serial"
+            for batch in db.batches(query, self._batch_rows(), **step._asdict()):
+                yield _with_histories(batch, recalls)
+
+    def _batch_rows(self) -> int:
+        width = len(self._state.progress.columns) + sum(each.length for each in self._config.history)
+        return min(_BATCH_ROWS, _BATCH_VALUES // (width + 1) + 1)
 
     def _was_negative(self, label: int) -> str:
         """The SQL for whether a first row has the waiting labels that a repeating one is given."""
         given = [at for at in self._config.chain(label) if at not in self._repeating]
         return f"({' AND '.join(['true', *(f'label_{at} = 1' for at in given)])})"
 
-    def _label_cells(self, chain: Sequence[int]) -> str:
-        """The labels of a row that repeats for the head of `chain`, or of a first row if that is empty.
+    def _label_cell(self, label: int) -> str:
+        """A label is 0 until the repeating ones among itself and those that it is given are 1.
 
-        A label is 0 until the repeating labels among itself and those that it is given are 1.
+        A repeat is 1 in the label that it is `repeated` for, and in those that this one is given.
         """
-        cells = []
-        for at, name in enumerate(self._labels):
-            counts = self._repeating.intersection(self._config.chain(at)).issubset(chain)
-            cells.append(f"{(1 if at in self._repeating else name) if counts else 0}::TINYINT AS {name}")
-        return ", ".join(cells)
+        chain, name = self._config.chain, self._labels[label]
+        if not (awaited := self._repeating.intersection(chain(label))):
+            return f"{name} AS {name}"
+        causes = ", ".join(str(at) for at in self._repeating if awaited.issubset(chain(at)))
+        return f"if(repeated IN ({causes}), {1 if label in self._repeating else name}, 0)::TINYINT AS {name}"
+
+
+def _with_histories(batch: pa.RecordBatch, recalls: Sequence[Recall]) -> pa.Table:
+    rows = pa.table(batch)
+    for at, recall in enumerate(recalls):
+        lists = recall.lists(batch[f"start_{at}"], batch[f"stop_{at}"], batch["time"])
+        rows = rows.drop_columns([f"start_{at}", f"stop_{at}"]).append_column(f"history_{at}", lists)
+    return rows

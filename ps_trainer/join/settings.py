@@ -38,7 +38,7 @@ class FileSettings(Section):
     time_format: str | None = None
     """A `strptime` pattern for `time`. Epoch times and unambiguous dates need none."""
     columns: tuple[Name, ...] | None = None
-    """Names in order, for files that carry none."""
+    """Names in order, for files that carry none. For JSON Lines, keys that the first files may lack."""
 
 
 class LogSettings(FileSettings):
@@ -124,7 +124,7 @@ class JoinConfig(Section):
     timezone: TimeZone = "UTC"
     """The clock of all partitions' names, and of times that name no zone."""
     memory_mb: int = Field(1000, ge=200)
-    """The memory that DuckDB may use. Beyond it, the work goes to the disk."""
+    """The memory for DuckDB, which runs a thread for each 500. What does not fit goes to the disk."""
     impressions: LogSettings
     labels: tuple[EventLabel, ...] = Field(min_length=1)
     """Each is a log of events. To `train`, the first is the click."""

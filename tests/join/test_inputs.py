@@ -83,8 +83,13 @@ def test_a_key_that_first_comes_late_in_a_json_file_is_kept(tmp_path):
         deliver(tmp_path, "shown", 0, [*rows, {"time": 1, "item": 0, "coupon": "x"}]).stat().st_size > 1 << 17
     )
     mark(tmp_path, "click", [0, 1])
-    join(tmp_path)
-    assert written(tmp_path)[0][-1] == {"time": moment(1).isoformat(), "item": "0", "coupon": "x", "click": 0}
+    join(tmp_path, impressions={"path": "shown/%Y%m%d/%H", "columns": "rare"})
+    assert written(tmp_path)[0][-1] == {"rare": None} | {
+        "time": moment(1).isoformat(),
+        "item": "0",
+        "coupon": "x",
+        "click": 0,
+    }
 
 
 def test_names_and_values_stay_text(tmp_path):

@@ -42,7 +42,10 @@ while left := rng.randrange(3, 13):
 
 
 @pytest.fixture(autouse=True)
-def _merging_early(monkeypatch):
+def _small_limits(monkeypatch):
+    """Files are merged, and rows sorted in slices, as they otherwise are only in large joins."""
+    monkeypatch.setattr("ps_trainer.join.database._SAMPLE_ROWS", 12)
+    monkeypatch.setattr("ps_trainer.join.database._SORTED_SHARE", 3e-6)
     monkeypatch.setattr("ps_trainer.join.state._MERGED_AT_ONCE", 3)
 
 

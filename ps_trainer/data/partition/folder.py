@@ -4,10 +4,11 @@ import fcntl
 import filecmp
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from datetime import datetime
 from pathlib import Path
+from typing import Any, TypeVar
 
 import msgspec
 
@@ -18,6 +19,7 @@ from ps_trainer.storage import open_url, redact
 
 LAYOUT, REJECTED = "_partitions.json", "_rejected"
 _PART = re.compile(r"part-(\d+)\..*")
+_T = TypeVar("_T")
 
 
 class Layout(msgspec.Struct, frozen=True):
@@ -47,14 +49,19 @@ def rejected_name(minute: int) -> str:
     return f"{REJECTED}/{to_datetime(minute):%Y%m%d}"
 
 
-def read_layout(folder: str) -> Layout | None:
-    system, path = open_url(f"{folder}/{LAYOUT}")
+def read_layout(folder: str, options: Mapping[str, Any] | None = None) -> Layout | None:
+    return read_note(f"{folder.rstrip('/')}/{LAYOUT}", Layout, options)
+
+
+def read_note(url: str, kind: type[_T], options: Mapping[str, Any] | None = None) -> _T | None:
+    """Reads a file in which the writer of some partitions describes them, if there is one."""
+    system, path = open_url(url, options)
     try:
-        return msgspec.json.decode(system.cat_file(path), type=Layout)
+        return msgspec.json.decode(system.cat_file(path), type=kind)
     except OSError:
         return None
     except msgspec.DecodeError as error:
-        raise UserError(f"{redact(folder)}/{LAYOUT} is damaged: {error}; mend or remove it") from None
+        raise UserError(f"{redact(url)} is damaged: {error}; mend or remove it") from None
 
 
 class PartitionFolder:

@@ -4,9 +4,6 @@ from typing import Any
 
 import msgspec
 
-from ps_trainer.errors import UserError
-from ps_trainer.storage import open_url, redact
-
 DESCRIPTION = "_join/columns.json"
 
 
@@ -33,13 +30,3 @@ class Joined(msgspec.Struct, frozen=True):
     time: str
     labels: tuple[JoinedLabel, ...]
     history: tuple[JoinedHistory, ...]
-
-
-def read_joined(folder: str) -> Joined | None:
-    system, path = open_url(f"{folder}/{DESCRIPTION}")
-    try:
-        return msgspec.json.decode(system.cat_file(path), type=Joined)
-    except OSError:
-        return None
-    except msgspec.DecodeError as error:
-        raise UserError(f"{redact(folder)}/{DESCRIPTION} is damaged: {error}; run `join` again") from None

@@ -12,8 +12,9 @@ from typing import Any
 from ps_trainer.config.days import format_days
 from ps_trainer.data.features.columns import folder_columns
 from ps_trainer.data.files import list_named
+from ps_trainer.data.partition.folder import read_note
 from ps_trainer.data.starter.guess import TABULAR, Guess, guess
-from ps_trainer.data.starter.joined import read_joined
+from ps_trainer.data.starter.joined import DESCRIPTION, Joined
 from ps_trainer.data.starter.partitions import Partitioning, find_partitioning
 from ps_trainer.storage import is_url, redact
 
@@ -31,7 +32,7 @@ def starter_config(path: str, label: str | None = None) -> str:
     partitioning = find_partitioning(file.path, {each.path.rpartition("/")[0] + "/" for each in files})
     folders = folder_columns(file.path.removeprefix(path))
     times = partitioning.columns if partitioning else set()
-    joined = read_joined(partitioning.root) if partitioning else None
+    joined = read_note(f"{partitioning.root}/{DESCRIPTION}", Joined) if partitioning else None
     found = guess(file, label, {name: value for name, value in folders.items() if name not in times}, joined)
     name = _output_name(partitioning.templates[0].partition("%Y")[0] if partitioning else path)
     lines = [

@@ -198,9 +198,9 @@ class Feed:
 
     def _partition_minutes(self, settings: LogSettings) -> int:
         template, config = self._template, self._config
-        layout = None if is_url(template.root) else read_layout(template.root)
+        layout = read_layout(template.root, self._data.storage_options)
         if layout and layout.timezone != config.timezone:
-            raise UserError(f"timezone: {template.root} was cut in {layout.timezone}; set it to that")
+            raise UserError(f"timezone: {redact(template.root)} was cut in {layout.timezone}; set it to that")
         implied = config.minutes
         if implied % template.resolution or (template.resolution == 60 and implied == MINUTES_PER_DAY):
             implied = 60 if template.resolution == 60 else MINUTES_PER_DAY

@@ -123,7 +123,7 @@ def _of_text(db: Database, source: Source, wanted: Wanted) -> Iterator[Piece]:
     if kind == "csv":
         present = list(find_header(source, as_ids(wanted.required)).names)
     elif kind == "jsonl":
-        present = _json_keys(db, source)
+        present = list(dict.fromkeys([*(source.data.columns or ()), *_json_keys(db, source)]))
     else:
         present = list(source.data.columns or formats.TEXT_FORMATS[kind].names(source))
     columns = as_ids([*_choose(present, wanted).values(), *wanted.required])
