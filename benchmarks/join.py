@@ -107,7 +107,7 @@ def size(rows: int) -> None:
 
 def age(rows: int) -> None:
     """With a window of 2 hours and the default `late_hours`, the state is full after 26 hours."""
-    _, memory, seconds = join(hours := 150, rows // 1000, window="2h")
+    _, memory, seconds = join(hours := 90, rows // 1000, window="2h")
     means = ", ".join(f"{seconds[at : at + 29].mean():.2f}" for at in range(0, hours, 30))
     print(f"{hours} x {rows // 1000:,} rows: {means} s a partition in each 30 hours, {memory:,.0f} MB")
 
