@@ -1,8 +1,10 @@
 """Whether a job stays the same size over a long run.
 
-    python benchmarks/endurance.py [soak] [churn] [records]
+    python benchmarks/endurance.py [week] [churn] [records]
 
-soak: 10,080 passes, each with a commit. churn: 30 days of ever-new ids. records: a donefile of 100,000.
+week: 10,080 passes of one minute, under the default settings.
+churn: 30 days of ever-new ids.
+records: a donefile of 100,000.
 """
 
 import subprocess
@@ -10,12 +12,13 @@ import sys
 import time
 from dataclasses import replace
 from pathlib import Path
-from statistics import median
 
 import numpy as np
+import psutil
 from live_job import COMMAND, LiveJob
+from msgspec import structs
 
-from ps_trainer.clock import Pass
+from ps_trainer.clock import MINUTES_PER_DAY, Pass
 from ps_trainer.store.donefile import Donefile
 from ps_trainer.store.history import History
 from ps_trainer.store.output import Output
@@ -23,15 +26,14 @@ from ps_trainer.store.record import format_line
 
 SETTINGS = {
     "data.sparse": ["user", "item"],
-    "embedding.expire_days": 3,
-    "passes.checkpoint_every": 1,
+    "passes.checkpoint_every": None,
     "passes.dump_every": 1,
 }
 
 
-def rows(rng: np.random.Generator, count: int) -> str:
-    """Every user is new."""
-    item, user = rng.integers(0, 1000, count), rng.integers(0, 2**62, count)
+def rows(rng: np.random.Generator, count: int, users: int = 2**62) -> str:
+    """By default every user is new."""
+    item, user = rng.integers(0, 1000, count), rng.integers(0, users, count)
     click = (rng.random(count) < 0.1 + 0.3 * (item % 2)).astype(int)
     return "click,user,item\n" + "".join(
         f"{a},{b},{c}\n" for a, b, c in np.column_stack([click, user, item]).tolist()
@@ -49,35 +51,47 @@ def row(*cells: object) -> None:
     print("|", " | ".join(map(str, cells)), "|", flush=True)
 
 
-def soak() -> None:
-    rng, per_stretch = np.random.default_rng(0), 1440
-    head = "Passes", "ms a pass", "Keys", "Server MB", "Worker MB", "Threads", "Descriptors", "Snapshots MB"
-    row(*head, "Logs MB", "Donefile and metrics MB")
-    with LiveJob(SETTINGS | {"passes.minutes": 10}) as job:
+def week(days: int = 7) -> None:
+    """Each day is fed at once. Its 400 rows a minute fill the memory for rehearsal in 6 hours, and the table
+    of pairs in 2 days.
+    """
+    rng = np.random.default_rng(0)
+    head = "Day", "ms a pass", "CPU ms", "kB written", "Server MB", "Worker MB", "Threads", "Descriptors"
+    row(*head, "Dumps MB", "Checkpoints MB", "Donefile, metrics and logs MB")
+    with LiveJob(SETTINGS | {"passes.minutes": 1}) as job:
         job.start()
-        for _ in range(7):
-            for _ in range(per_stretch):
-                job.add_pass(text=rows(rng, 40))
+        job.wait()
+        (server,), workers = job.roles("server"), job.roles("worker")
+        everybody = [server.parent(), server, *workers]
+        for day in range(1, days + 1):
+            texts = [rows(rng, 400, users=20_000) for _ in range(MINUTES_PER_DAY)]
+            before = usage(everybody)
+            for text in texts:
+                job.add_pass(text=text)
             job.wait()
-            passes, (server,), workers = job.passes(per_stretch), job.roles("server"), job.roles("worker")
-            everybody = [server.parent(), server, *workers]
             row(
-                f"{job.fed:,}",
-                f"{median(np.diff([each['finished_at'] for each in passes])) * 1e3:.1f}",
-                f"{passes[-1]['keys']:,}",
-                *(f"{process.memory_info().rss / 1e6:.1f}" for process in (server, workers[0])),
+                day,
+                *(f"{each:,.0f}" for each in (usage(everybody) - before) / MINUTES_PER_DAY),
+                *(f"{process.memory_info().rss / 1e6:.0f}" for process in (server, workers[0])),
                 sum(process.num_threads() for process in everybody),
                 sum(process.num_fds() for process in everybody),
-                megabytes(job.output, "checkpoints", "inference"),
-                megabytes(job.output, "logs"),
-                megabytes(job.output, "donefile.txt", "metrics"),
+                megabytes(job.output, "inference"),
+                megabytes(job.output, "checkpoints"),
+                megabytes(job.output, "donefile.txt", "metrics", "logs"),
             )
+
+
+def usage(processes: list[psutil.Process]) -> np.ndarray:
+    """The clock and their CPU time in ms, and the kB that they have written to the disk."""
+    cpu = sum(sum(process.cpu_times()[:2]) for process in processes)
+    written = sum(process.io_counters().write_bytes for process in processes)
+    return np.array([1e3 * time.perf_counter(), 1e3 * cpu, written / 1e3])
 
 
 def churn() -> None:
     rng = np.random.default_rng(0)
     row("Day", "Keys", "Evicted", "Server MB")
-    with LiveJob(SETTINGS | {"passes.minutes": 1440}) as job:
+    with LiveJob(SETTINGS | {"passes.minutes": 1440, "embedding.expire_days": 3}) as job:
         job.start()
         for day in range(1, 31):
             job.add_pass(text=rows(rng, 200_000))
@@ -102,7 +116,9 @@ def records(count: int = 100_000) -> None:
             for sequence in range(1, total):
                 start = summary["start"] - 60 * (total - sequence)
                 past = Pass(start, start + 60, 60)
-                refs = {name: getattr(last, name)._replace(pass_=past) for name in ("checkpoint", "dump")}
+                refs = {
+                    name: structs.replace(getattr(last, name), pass_=past) for name in ("checkpoint", "dump")
+                }
                 lines.append(replace(last, sequence=sequence, day=past.day, through=past, **refs))
                 history.append(
                     summary | {"start": start, "end": past.end, "day": past.day, "pass": past.number}
@@ -118,6 +134,6 @@ def records(count: int = 100_000) -> None:
 
 
 if __name__ == "__main__":
-    for name in sys.argv[1:] or ("soak", "churn", "records"):
-        {"soak": soak, "churn": churn, "records": records}[name]()
+    for name in sys.argv[1:] or ("week", "churn", "records"):
+        {"week": week, "churn": churn, "records": records}[name]()
         print()
