@@ -62,7 +62,9 @@ class Guard:
             # Under a hold even the dump of the pass before may differ, since the config may have changed.
             if dump and (dump.pass_.end < start or (dump.pass_.end == start and self._state.guard.hold)):
                 found = {
-                    each.name: self._served.score(dump, each.sample) for each in plan.phases if each.sample
+                    each.name: self._served.score(dump, each.sample, self._state.erased)
+                    for each in plan.phases
+                    if each.sample
                 }
                 scorecards = {name: each for name, each in found.items() if each}
             elif self._config.passes.dump_every == 1:

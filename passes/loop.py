@@ -23,9 +23,11 @@ from passes.schedule import Due, due, passes_from
 from passes.state import PassProgress, TrainerState
 from ps_trainer.clock import Pass
 from ps_trainer.config import Config
+from ps_trainer.data.erased import unquoted
 from ps_trainer.errors import Failure, UserError
 from ps_trainer.metrics.scorecard import Scorecard
 from ps_trainer.monitor.live.monitor import Monitor
+from ps_trainer.store.erasure.fingerprints import StoredFingerprints
 from ps_trainer.wire.messages import EndPass, IsFinite
 
 log = logging.getLogger("ps_trainer")
@@ -60,6 +62,7 @@ class PassLoop:
         self._committer, self._cluster, self._monitor = committer, cluster, monitor
         self._stopping, self._requests = cluster.supervisor.stopping, requests
         self._guard = Guard(config, state, training, committer, cluster, monitor)
+        self._fingerprints = StoredFingerprints(committer.output)
         self._holdout = holdout.HoldoutFiles(config)
         self._holdout.forget_other_files(state)
         self._awaited: tuple[str, float] | None = None  # a wait for data that is not reported yet
@@ -79,6 +82,7 @@ class PassLoop:
             if holdout.is_out_of_patience(self._config.holdout, self._state):
                 log.info("stopping early: holdout.patience passes in a row were not the best")
                 break
+            self._state.erased = self._fingerprints.of(pass_)
             skipped = resume.skip_reason(self._committer.last, pass_)
             outcome = Outcome(pass_, due(self._config.passes, pass_), skipped)
             plan, trained = self._train(outcome, self._wait_for_data(outcome))
@@ -219,7 +223,7 @@ class PassLoop:
         if state.added:
             data = plan.config.dataset.replace(added=state.added, ids_by_value=state.ids_by_value)
             splits, seed = plan.phases[0].sample, plan.pass_.start
-            state.added_sample = renewed_sample(state.added_sample, data, splits, seed)
+            state.added_sample = renewed_sample(state.added_sample, data, splits, seed, state.erased)
 
     def _score_holdout(self, outcome: Outcome, trained_rows: int) -> None:
         settings, last = self._config.holdout, outcome.pass_.end == self._config.passes.span.end
@@ -270,12 +274,12 @@ class PassLoop:
 
     def _give_way_to_rollback(self) -> None:
         """Nothing is saved first: that takes time, and retention might remove the checkpoint it needs."""
-        if self._requests.has_arrived and self._requests.has_rollback:
+        if self._requests.has_rollback:
             raise Requested
 
     def _abandon(self, pass_: Pass, reason: str) -> None:
         """Leaves nothing of a failed pass in the output."""
-        self._committer.abandon_pass(reason)
+        self._committer.abandon_pass(unquoted(reason))  # nothing can be erased from a record
         self._training.discard_predictions(pass_)
 
     def _how_to_skip(self, pass_: Pass) -> str:

@@ -7,8 +7,7 @@ from contextlib import contextmanager, suppress
 from ps_trainer.errors import Failure
 from ps_trainer.outages import single_attempt
 from ps_trainer.store.output import Output
-from ps_trainer.store.requests import pending, poll_seconds, read_change
-from ps_trainer.store.rollback import Rollback
+from ps_trainer.store.requests import is_rollback_pending, pending, poll_seconds
 
 
 class Requested(Exception):
@@ -23,7 +22,7 @@ class RequestWatcher:
 
     @property
     def has_rollback(self) -> bool:
-        return any(isinstance(read_change(self._output, name), Rollback) for name in pending(self._output))
+        return self.has_arrived and is_rollback_pending(self._output)
 
     @contextmanager
     def running(self) -> Iterator[None]:

@@ -22,6 +22,7 @@ from passes.schedule import passes_from
 from passes.state import TrainerState
 from ps_trainer.clock import Pass
 from ps_trainer.config import Config
+from ps_trainer.data.erased import unquoted
 from ps_trainer.errors import OutageError
 from ps_trainer.monitor.live.monitor import Monitor
 from ps_trainer.storage import redact
@@ -94,8 +95,8 @@ def run(
 def _carry_out(requests: RequestWatcher, cluster: Cluster, committer: Committer, monitor: Monitor) -> None:
     cluster.ask_servers(Unload())  # a rollback needs the memory for the keys that it publishes
     with requests.handling(), monitor.interrupted("a command's request to be carried out"):
-        for result in committer.carry_out_requests():
-            log.info("%s%s", "a request was refused: " * bool(result.exit_status), result.text)
+        for result in committer.carry_out_requests(partial(monitor.pausing_logs, unquoted)):
+            log.info("%s%s", "refused: " * bool(result.exit_status), result.text.replace("\n", " "))
 
 
 def _reopen(config: Config, committer: Committer, partitions: Partitions, state: TrainerState) -> bool:

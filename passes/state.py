@@ -8,6 +8,7 @@ from passes.execution.totals import TaskTotals
 from passes.guard.verdict import GuardState
 from passes.inputs.trained import TrainedPartitions
 from ps_trainer.clock import Pass
+from ps_trainer.data.erased import Erased
 from ps_trainer.data.rows import Rows
 from ps_trainer.metrics.drift import FeatureHistory
 from ps_trainer.metrics.scorecard import Scorecard
@@ -65,6 +66,7 @@ class TrainerState:
     ids_by_value: bool = True  # stored in the spec; false for a model that was first trained without it
     added: tuple[str, ...] = ()  # stored in the spec: the columns that were added to the trained model
     added_sample: Rows | None = None  # recent values of their features; every snapshot has a file of it
+    erased: Erased = field(default_factory=dict)  # the ids whose rows the current pass leaves out; not stored
 
     @classmethod
     def new(cls, spec: ModelSpec) -> "TrainerState":

@@ -45,10 +45,12 @@ def read_chunks(
     *,
     cross_splits: bool,
     limit: int | None,
+    screen: Callable[[SplitBatch], SplitBatch] = lambda batch: batch,
 ) -> Iterator[Chunk]:
     """Reads each split from its position, up to the index `limit`.
 
     `size_after(n)` is the number of batches in a chunk after n batches have been read. It must not decrease.
+    `screen` may take rows out of a batch.
     """
     gathered, done = list[_NumberedBatch](), 0
     rewind = 0 if limit else _CHUNKS_READ_AHEAD * size_after(DONE)  # a read that has a limit is never paused
@@ -56,7 +58,7 @@ def read_chunks(
         with closing(reader.batches(split, position, rewind=rewind)) as batches:
             for index, batch in enumerate(islice(batches, limit and max(limit - position, 0)), position):
                 last = batch.last or index + 1 == limit
-                gathered.append(_NumberedBatch(number, index, batch._replace(last=last)))
+                gathered.append(_NumberedBatch(number, index, screen(batch)._replace(last=last)))
                 must_end = (last and not cross_splits) or index + 1 in cuts or reader.is_cut_short(batch)
                 if must_end or len(gathered) == size_after(done):
                     yield _chunk(gathered)

@@ -12,6 +12,7 @@ from typing import Any, NoReturn
 
 from ps_trainer import progress
 from ps_trainer.config import Config
+from ps_trainer.data.erased import screened
 from ps_trainer.data.reader import Reader
 from ps_trainer.metrics.features import FeatureCounter
 from ps_trainer.models.build import build_model
@@ -78,6 +79,7 @@ class Worker:
             computation.batches_per_push,
             cross_splits=computation.cross_splits,
             limit=task.batches_per_split,
+            screen=lambda batch: screened(batch, data, task.erased),
         )
         counter = FeatureCounter(data, self._lookup.feature_groups)
         with self._dense.averaged() if task.uses_average else nullcontext():

@@ -9,6 +9,7 @@ from itertools import islice
 import numpy as np
 
 from ps_trainer.arrays import Arrays
+from ps_trainer.data.erased import Erased, without_erased
 from ps_trainer.data.features.subsets import Rearrangement, made_from
 from ps_trainer.data.reader import Reader
 from ps_trainer.data.rows import Rows
@@ -32,14 +33,17 @@ def carried_sample(stored: Arrays | None, old: DataSpec, new: DataSpec) -> Rows 
     return Rearrangement(made_from(new, new.added), made_from(old, old.added))(Rows.from_arrays(stored))
 
 
-def renewed_sample(sample: Rows | None, data: Dataset, splits: list[Split], seed: int) -> Rows | None:
+def renewed_sample(
+    sample: Rows | None, data: Dataset, splits: list[Split], seed: int, erased: Erased
+) -> Rows | None:
     """Draws rows from the splits, by their weights. If these have too few, earlier rows stay."""
     reader, draws = Reader(data, batch_size=1, training=False), np.random.default_rng(seed)
     narrowed, parts, lots = Rearrangement(made_from(data, data.added), data), [], []
     chosen = draws.permutation(len(splits))[:_MOST_SPLITS]
     for split in (splits[at] for at in chosen):
         with suppress(UserError, OutageError):  # the pass is trained, so a file that is gone is no fault
-            for rows in islice(reader.peek(split, split.size), _MOST_BLOCKS // len(chosen)):
+            for block in islice(reader.peek(split, split.size), _MOST_BLOCKS // len(chosen)):
+                rows = without_erased(block, data, erased)
                 weights = 1 if rows.weights is None else rows.weights.clip(1e-30)
                 drawn = draws.exponential(size=len(rows)) / weights
                 lowest = drawn.argsort()[:_SAMPLE_ROWS]

@@ -92,7 +92,8 @@ class Checker:
                     self._read(path, partial(read_bytes, self._output, path, info))
                     yield info.size
             except DamageError as error:
-                if path in self._in_use and path not in self.damaged and not self._ending.is_set():
+                is_current = self._in_use.get(path) == ref  # or else it was removed or rewritten meanwhile
+                if is_current and path not in self.damaged and not self._ending.is_set():
                     self.damaged |= {path}
                     self._on_damage(str(error))
 

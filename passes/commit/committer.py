@@ -38,6 +38,7 @@ from ps_trainer.config import Config
 from ps_trainer.errors import Failure
 from ps_trainer.outages import single_attempt
 from ps_trainer.store.donefile import Donefile
+from ps_trainer.store.erasure.erase import LogPause
 from ps_trainer.store.history import History, Summary
 from ps_trainer.store.lease import Lease
 from ps_trainer.store.models import ModelFiles, model_fingerprint, write_model
@@ -229,12 +230,12 @@ class Committer:
         lr_factor = self._config.guard.lr_factor
         self._append(records.leaving_out(record, checkpoint, bad, reason, lr_factor, late_files))
 
-    def carry_out_requests(self) -> list[Result]:
+    def carry_out_requests(self, pause_logs: LogPause) -> list[Result]:
         """The servers must be restored afterwards, since the snapshots that they came from may change."""
         self.checker.watch({})
         self.history.sync()
         with progress.waiting():
-            results = carry_out(self.output, self.donefile, self.history, self._lease)
+            results = carry_out(self.output, self.donefile, self.history, self._lease, pause_logs)
         self.last = self.donefile.last
         return results
 

@@ -4,6 +4,7 @@ import logging
 import tempfile
 
 from ps_trainer.config import Config
+from ps_trainer.data.erased import Erased, without_erased
 from ps_trainer.data.reader import Reader
 from ps_trainer.data.splits import Split
 from ps_trainer.errors import DamageError, UserError
@@ -27,12 +28,12 @@ class ServedDump:
         self._follower: DumpFollower | None = None
         self._unusable: Ref | None = None
 
-    def score(self, dump: Ref, splits: list[Split]) -> Scorecard | None:
+    def score(self, dump: Ref, splits: list[Split], erased: Erased) -> Scorecard | None:
         """None if the dump is damaged, or reads a column that the data no longer has."""
         if dump == self._unusable:
             return None
         try:
-            return self._score(self._model(dump), splits)
+            return self._score(self._model(dump), splits, erased)
         except (DamageError, UserError) as error:
             self._unusable = dump
             log.warning("the served dump cannot score the data, so the job's own weights stand in: %s", error)
@@ -54,12 +55,12 @@ class ServedDump:
             self._follower.refresh()
         return self._follower.model
 
-    def _score(self, model: ServedModel, splits: list[Split]) -> Scorecard:
+    def _score(self, model: ServedModel, splits: list[Split], erased: Erased) -> Scorecard:
         dataset, stored = self._config.dataset, model.spec.data
         own = dataset.replace(dense=stored.dense, sparse=stored.sparse, keep=())
         own = own.replace(keeps_gaps=stored.keeps_gaps, ids_by_value=stored.ids_by_value)
         reader, scorecard = Reader(own, batch_size=_BATCH_ROWS, training=False), Scorecard(dataset)
         for split in splits:
             for batch in reader.batches(split):
-                add_scores(scorecard, model, batch.rows)
+                add_scores(scorecard, model, without_erased(batch.rows, own, erased))
         return scorecard

@@ -203,7 +203,7 @@ class Training:
         config = self._config.at(pass_)
         phase = phase or next(iter(config.phases))
         rates = rates_of(config, phase, self._trainable(config.phases[phase].train.freeze), lr_factor)
-        options["ids_by_value"] = self._state.ids_by_value
+        options |= {"ids_by_value": self._state.ids_by_value, "erased": self._state.erased}
         return Task(next(self._task_numbers), pass_, rates, self._state.baseline, phase, **options)
 
     def _predictions(self, pass_: Pass, progress: PassProgress) -> Predictions | None:

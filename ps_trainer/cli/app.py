@@ -28,7 +28,7 @@ for command in (
     *(demo.demo, training.train, training.check, preparing.init, preparing.partition, joining.join),
     *(outputs.status, outputs.report, judging.compare, judging.features, judging.evaluate),
     *(serving.serve, serving.predict, serving.embed, serving.export, outputs.verify),
-    *(outputs.accept, outputs.pin),
+    *(outputs.accept, outputs.pin, outputs.erase),
 ):
     app.command()(command)
 app.command(context_settings={"allow_extra_args": True})(outputs.rollback)

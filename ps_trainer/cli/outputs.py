@@ -1,6 +1,7 @@
 """The commands that inspect an output, such as `status`, and those that steer it, such as `rollback`."""
 
 import json
+import time
 from pathlib import Path
 from typing import Annotated
 
@@ -123,6 +124,25 @@ def pin(
         was_pinned, latest = pins.release(folder)
         done = "Released" if was_pinned else "Nothing was pinned"
         typer.echo(f"{done}. Serving follows the latest dump: {read_manifest(folder, latest).description}.")
+
+
+def erase(
+    output: OutputFolder,
+    file: Annotated[Path, typer.Argument(metavar="FILE", help="The ids, one a line.", readable=False)],
+    feature: Annotated[str, typer.Option(metavar="NAME", help="The sparse feature whose ids they are.")],
+) -> None:
+    """Remove ids from all that the output keeps. No rollback brings them back; the job may be running."""
+    from ps_trainer.store.erasure.erase import Erasure
+    from ps_trainer.store.erasure.snapshots import retained_specs
+    from ps_trainer.store.erasure.targets import read_words
+    from ps_trainer.store.requests import submit
+
+    folder = Output(output)
+    words = read_words(file, retained_specs(folder, Donefile(folder)), feature)
+    typer.echo(printable(submit(folder, Erasure(feature, words, time.time()), _note_wait)))
+    typer.echo(
+        "Serving drops them at its next refresh. The dense weights and your own data are as they were."
+    )
 
 
 def _note_wait() -> None:

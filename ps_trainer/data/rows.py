@@ -244,7 +244,7 @@ class SplitBatch(NamedTuple):
     """A batch of good rows, with the counts of the rows that were left out since the previous batch."""
 
     rows: Rows
-    left_out: dict[str, int]  # rows by reason: "bad", "sampled" or "capped"
+    left_out: dict[str, int]  # rows by reason: "bad", "sampled", "capped" or "erased"
     bad_samples: tuple[BadRow, ...]
     last: bool  # whether the split ends with this batch
     classes: Mapping[str, int] = {}  # the rows read since the previous batch, as `classes.key` names them

@@ -6,5 +6,5 @@ From the bottom up:
 - Snapshots: `snapshot` has the folder and its manifest; `rows` and `models` have its other files.
 - `upgrade` turns what older formats stored into the present one.
 - Work on a whole output: `retention`, `verify`, and the `history` of passes.
-- What users ask for: the `pin`, `acceptance`, and the `requests` for a `rollback`.
+- What users ask for: the `pin`, `acceptance`, and the `requests` for a `rollback` or an `erasure`.
 """

@@ -6,8 +6,9 @@ The field names of a `Record` and a `Ref` are the keys of the line's JSON. A pas
 import json
 import os
 import re
-from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any, Literal, NamedTuple
 
 import msgspec
 import xxhash
@@ -55,7 +56,7 @@ class Record:
 
     sequence: int = 0
     """Counts from 1. Zero stands for no commit yet."""
-    kind: Literal["pass", "provisional", "abandon", "rollback"] = "pass"
+    kind: Literal["pass", "provisional", "abandon", "rollback", "erase"] = "pass"
     day: str = ""
     through: Pass | None = None
     """The last whole pass that it covers."""
@@ -73,10 +74,24 @@ class Record:
     rollbacks: int = 0
     """How many times the guard has rolled back since the last healthy pass."""
     reason: str | None = None
+    rewritten: tuple[tuple[str, str], ...] = ()
+    """The paths and new digests of the snapshots that this record's erasure has changed.
+
+    They hold for all earlier records too. The donefile applies them as it reads, and leaves this empty.
+    """
 
     @property
     def refs(self) -> list[Ref]:
         return [ref for ref in (self.checkpoint, self.provisional, self.dump, self.best) if ref]
+
+    def with_digests(self, digests: Mapping[str, str]) -> "Record":
+        """Gives the snapshots at these paths other digests."""
+        refs: dict[str, Any] = {
+            name: msgspec.structs.replace(ref, digest=digests[ref.path])
+            for name in ("checkpoint", "provisional", "dump", "best")
+            if (ref := getattr(self, name)) and ref.path in digests
+        }
+        return replace(self, rewritten=(), **refs)
 
     def next_base_key(self, now: float) -> int:
         """The key for a new base dump: the Unix time, or one above the last key if that is greater."""
@@ -111,6 +126,8 @@ def format_line(record: Record, output_url: str) -> bytes:
     details = {"version": VERSION} | msgspec.to_builtins(record)
     del details["day"], details["base_key"]  # these have fields of their own
     details["skips"] = [skip if skip.late_files else skip[:-1] for skip in record.skips]
+    if not record.rewritten:
+        del details["rewritten"]
     checkpoint = record.checkpoint
     fields = (
         record.day,
@@ -138,6 +155,11 @@ def parse_line(line: bytes) -> Record:
     """Reads a line that `sequence_of` has found intact."""
     day, base_key, _, _, _, text, _ = line.split(b"\t")
     return msgspec.convert(json.loads(text) | {"day": day.decode(), "base_key": int(base_key)}, Record)
+
+
+def rewrites(line: bytes) -> bool:
+    """Whether a record gives snapshots new digests. This is quick, since it parses no JSON."""
+    return b'"rewritten":' in line
 
 
 def is_torn(line: bytes) -> bool:

@@ -10,7 +10,7 @@ import os
 import secrets
 import time
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext, suppress
 
 import msgspec
 from msgspec import Struct
@@ -18,12 +18,13 @@ from msgspec import Struct
 from ps_trainer.errors import DamageError, Failure, UserError
 from ps_trainer.store.acceptance import forget_acceptance
 from ps_trainer.store.donefile import Donefile
+from ps_trainer.store.erasure.erase import Erasure, LogPause, erase
 from ps_trainer.store.history import History
 from ps_trainer.store.lease import Lease, LeaseTaken, is_held
 from ps_trainer.store.output import Output
 from ps_trainer.store.rollback import Rollback, roll_back
 
-Change = Rollback
+Change = Rollback | Erasure
 
 _REQUEST, _ANSWER = ".request", ".answer"
 
@@ -67,25 +68,26 @@ def pending(output: Output) -> list[str]:
     return list(map(str, output.numbered("", _REQUEST)))
 
 
-def read_change(output: Output, name: str) -> Change | None:
-    """None if its command has taken it back."""
-    try:
-        return msgspec.convert(json.loads(output.read(name + _REQUEST)), Change)
-    except FileNotFoundError:
-        return None
-    except ValueError:
-        raise UserError(f"{output.path(name + _REQUEST)} is no request of this release; delete it") from None
+def is_rollback_pending(output: Output) -> bool:
+    with suppress(UserError):  # `carry_out` refuses that request
+        return any(isinstance(_read(output, name), Rollback) for name in pending(output))
+    return False
 
 
-def carry_out(output: Output, donefile: Donefile, history: History, lease: Lease) -> list[Result]:
+def carry_out(
+    output: Output, donefile: Donefile, history: History, lease: Lease, pause_logs: LogPause = nullcontext
+) -> list[Result]:
     """Does all that is pending. No save may be under way."""
     results = []
     for name in pending(output):
-        if not (change := read_change(output, name)):
-            continue
         try:
-            result = Result(roll_back(output, donefile, history, lease, change))
-            forget_acceptance(output)  # or the passes that are trained again would be accepted unseen
+            if not (change := _read(output, name)):
+                continue
+            if isinstance(change, Erasure):
+                result = Result(erase(output, donefile, lease, change, pause_logs))
+            else:
+                result = Result(roll_back(output, donefile, history, lease, change))
+                forget_acceptance(output)  # or the passes that are trained again would be accepted unseen
         except (UserError, DamageError) as refusal:
             result = Result(str(refusal), refusal.exit_status)
         output.write(name + _ANSWER, json.dumps(msgspec.to_builtins(result)).encode())
@@ -93,6 +95,16 @@ def carry_out(output: Output, donefile: Donefile, history: History, lease: Lease
         output.sync("")  # After a power cut, a rollback must not be done a second time.
         results.append(result)
     return results
+
+
+def _read(output: Output, name: str) -> Change | None:
+    """None if its command has taken it back."""
+    try:
+        return msgspec.convert(json.loads(output.read(name + _REQUEST)), Change)
+    except FileNotFoundError:
+        return None
+    except ValueError:
+        raise UserError("the job cannot read this request; run the command with the job's release") from None
 
 
 def _carry_out_alone(output: Output) -> bool:

@@ -140,7 +140,19 @@ def write_manifest(output: Output, manifest: Manifest) -> Ref:
 
 
 def read_manifest(output: Output, ref: Ref) -> Manifest:
-    return _parse_manifest(output, ref.path, _read_checked(output, f"{ref.path}/{MANIFEST}", ref.digest))
+    return _parse_manifest(output, ref.path, manifest_bytes(output, ref))
+
+
+def staged_manifest(digest: str) -> str:
+    """The name of a manifest that an erasure has written, until it is committed and has replaced the old."""
+    return f"manifest-{digest}.json"
+
+
+def manifest_bytes(output: Output, ref: Ref) -> bytes:
+    for name in MANIFEST, staged_manifest(ref.digest):
+        with suppress(DamageError):
+            return _read_checked(output, f"{ref.path}/{name}", ref.digest)
+    return _read_checked(output, f"{ref.path}/{MANIFEST}", ref.digest)  # It may have been replaced just now.
 
 
 def read_chain(output: Output, ref: Ref) -> list[Manifest]:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from ps_trainer.config.passes import RetentionSettings
 from ps_trainer.errors import DamageError, UserError
 from ps_trainer.store.donefile import DONEFILE, Donefile, Ref
+from ps_trainer.store.erasure.fingerprints import StoredFingerprints
 from ps_trainer.store.folders import list_folders
 from ps_trainer.store.output import Output
 from ps_trainer.store.pin import pinned_dump
@@ -37,12 +38,16 @@ def verify(output: Output) -> Findings:
         raise UserError(f"{output.url} has no {DONEFILE}; name the output of a job that has committed")
 
     findings = Findings(records=donefile.last.sequence, damage=[donefile.flaw] if donefile.flaw else [])
-    damage = {
-        path: _check(output, ref, findings) for path, ref in sorted(_expected(output, donefile).items())
-    }
-    if donefile.refresh():  # A running job may have removed snapshots meanwhile, which is no damage.
-        damage = {path: damage.get(path, []) for path in sorted(_expected(output, donefile))}
+    checked = _expected(output, donefile)
+    damage = {path: _check(output, ref, findings) for path, ref in sorted(checked.items())}
+    if donefile.refresh():  # A job may have removed or rewritten snapshots meanwhile, which is no damage.
+        still = (path for path in _expected(output, donefile) if donefile.find(path) == checked.get(path))
+        damage = {path: damage.get(path, []) for path in sorted(still)}
     findings.damage += [message for messages in damage.values() for message in messages]
+    try:
+        StoredFingerprints(output).verify()
+    except DamageError as error:
+        findings.damage.append(str(error))
     served = with_ancestors(output, donefile, filter(None, [donefile.last.dump]))
     findings.is_dump_damaged = any(map(damage.get, served))
     return findings

@@ -4,6 +4,8 @@ The upper half of a pair's id is a hash of its first feature's id, and the lower
 So the pairs that an id is part of can be found without knowing its partners.
 """
 
+from collections.abc import Iterator
+
 import numpy as np
 import xxhash
 
@@ -34,6 +36,11 @@ class Pairs:
         """
         return _pair_ids(rows.ids, rows.offsets, len(rows), self.members, self.salts, origins)
 
+    def halves(self, feature: int, ids: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
+        """For each pair of this feature: 0 if it gives the upper half or else 1, and its ids' halves."""
+        for pair, side in np.argwhere(self.members.reshape(-1, 2) == feature).tolist():
+            yield side, _halves(ids, self.salts[pair, side])
+
 
 def _salt(own: SparseSpec, partner: SparseSpec) -> int:
     """It changes with what the features' ids mean, so a redefined feature's pairs start afresh."""
@@ -44,6 +51,14 @@ def _salt(own: SparseSpec, partner: SparseSpec) -> int:
 @inlined
 def _half(id_: np.uint64, salt: np.uint64) -> np.uint64:
     return ((id_ + salt) * salt) >> np.uint64(32)
+
+
+@allocating_kernel
+def _halves(ids: np.ndarray, salt: np.uint64) -> np.ndarray:
+    halves = np.empty_like(ids)
+    for at in range(len(ids)):
+        halves[at] = _half(ids[at], salt)
+    return halves
 
 
 @allocating_kernel

@@ -6,6 +6,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from ps_trainer.clock import Pass
+from ps_trainer.data.erased import Erased
 from ps_trainer.data.rows import BadRow, Breakdown
 from ps_trainer.data.splits import Split
 from ps_trainer.metrics.tally import Counts
@@ -47,6 +48,7 @@ class Task(NamedTuple):
     weight: float = 1.0  # the factor on all its gradients
     ids_by_value: bool = True  # the model's rule for ids, which the config does not know
     remembered_share: float = 0.0  # of the scored rows, whose inputs the reports carry for rehearsal
+    erased: Erased | None = None  # the ids whose rows are left out
 
     @property
     def uses_average(self) -> bool:

@@ -43,6 +43,15 @@ def test_a_stored_output_verifies_predicts_and_exports(site, expected):
     assert (site.folder / "items.csv").read_text() == (site.folder / "expected-items.csv").read_text()
 
 
+def test_ids_are_erased_from_a_stored_output_and_the_others_stay(site, expected):
+    header, first, *others = (site.folder / "expected-items.csv").read_text().splitlines()
+    (site.folder / "ids.txt").write_text(first.partition(",")[0])
+    assert "Ids that had a key: 1." in site.command("erase", "output", "--feature", "item", "ids.txt")
+    assert "is intact" in site.command("verify", "output") and Predictor(site.folder / "output").dump
+    site.command("export", "output", "--feature", "item", "--out", "items.csv")
+    assert (site.folder / "items.csv").read_text().splitlines() == [header, *others]
+
+
 def test_a_stored_retrieval_model_gives_the_vectors_that_it_gave(site):
     shutil.copytree(FORMATS[1] / "two-towers", site.folder, dirs_exist_ok=True)
     site.command("embed", "output", site.partition(3), "--tower", "result", "--out", "vectors.csv")

@@ -6,6 +6,7 @@ import logging.handlers
 import sys
 import threading
 import time
+from collections.abc import Iterator
 from io import TextIOWrapper
 from pathlib import Path
 
@@ -47,6 +48,13 @@ class LocalLog(_WarnOnceHandler, logging.handlers.RotatingFileHandler):
     def close(self) -> None:
         with contextlib.suppress(OSError):
             super().close()
+
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        try:
+            yield
+        finally:
+            self.close()  # the next line opens the file that has the name by then
 
 
 class RemoteLog(_WarnOnceHandler):
@@ -91,6 +99,13 @@ class RemoteLog(_WarnOnceHandler):
                 self.handleError(None)
                 with self.lock:  # the next upload tries them again; a long outage drops the oldest
                     self._pending[:0] = lines[-self._max_bytes :]
+
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        self.flush()
+        with self._uploading:
+            self._stored = None
+            yield
 
     @single_attempt()
     def _upload(self, lines: bytes) -> None:

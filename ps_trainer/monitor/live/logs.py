@@ -5,7 +5,7 @@ import logging
 import os
 import socket
 from collections.abc import Mapping
-from contextlib import suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
@@ -47,6 +47,13 @@ def flush_logs() -> None:
     """Call it before the process ends, since a remote log holds the last few seconds in memory."""
     for handler in log.handlers:
         handler.flush()
+
+
+def pausing_log_file() -> AbstractContextManager[None]:
+    """Lets the block replace this process's log file."""
+    return next(
+        (each.paused() for each in log.handlers if isinstance(each, LocalLog | RemoteLog)), nullcontext()
+    )
 
 
 def without_secrets(value: Any, config: Config) -> Any:

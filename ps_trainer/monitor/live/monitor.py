@@ -12,7 +12,7 @@ from ps_trainer.config.job import Config
 from ps_trainer.errors import Failure
 from ps_trainer.monitor.live.console import ConsoleLog
 from ps_trainer.monitor.live.lines import day_line, pass_line, progress_line
-from ps_trainer.monitor.live.logs import flush_logs, log, without_secrets
+from ps_trainer.monitor.live.logs import flush_logs, log, pausing_log_file, without_secrets
 from ps_trainer.monitor.state import PATH, EventKind, JobState
 from ps_trainer.monitor.wording import Summary, moment, place_of
 from ps_trainer.outages import single_attempt
@@ -74,6 +74,14 @@ class Monitor:
         yield
         with self._lock:
             self._state.state, self._state.activity, self._state.since = before
+
+    @contextlib.contextmanager
+    def pausing_logs(self, clean: Callable[[str], str]) -> Iterator[None]:
+        """Lets the block rewrite the log and the state file. `clean` rewrites the events in memory."""
+        with self._lock:
+            self._state.events = [event | {"text": clean(event["text"])} for event in self._state.events]
+        with self._saving, pausing_log_file():
+            yield
 
     def outage(self, rank: int, awaited: str | None) -> None:
         """Records that a rank waits for a store; None ends the wait. Any thread may call this."""

@@ -96,6 +96,8 @@ class Donefile:
                 raise self._lines.overtaken()
         self._lines.append(format_line(record, self._output.url), lease)
         lease.note_commit()
+        if record.rewritten:
+            self._day_ends = {}
         return record
 
     def mend(self) -> None:

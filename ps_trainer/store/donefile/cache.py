@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 
-from ps_trainer.store.record import Record, Ref, parse_line
+from ps_trainer.store.record import Record, Ref, parse_line, rewrites
 
 FORGET_EVERY = 256  # records
 
@@ -26,6 +26,8 @@ class RecordCache:
 
     def extend(self, lines: list[bytes]) -> None:
         self.lines += lines
+        if any(map(rewrites, lines)):
+            self._refs = {}
         if len(self) >= self._since + FORGET_EVERY:
             self._forget()
 
@@ -37,11 +39,15 @@ class RecordCache:
         return self.lines[sequence - 1 - self._forgotten]
 
     def newest_first(self) -> Iterator[Record]:
+        """Each snapshot has the digest that the latest erasure gave it."""
+        digests: dict[str, str] = {}
         for sequence in range(len(self), 0, -1):
             line = self.line(sequence)
             if sequence not in self._parsed:
                 self._parsed[sequence] = parse_line(line)
-            yield self._parsed[sequence]
+            if (record := self._parsed[sequence]).rewritten:
+                digests = dict(record.rewritten) | digests
+            yield record.with_digests(digests) if digests else record
 
     def find(self, path: str) -> Ref | None:
         self._asked.add(path)
