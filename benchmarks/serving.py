@@ -1,6 +1,6 @@
-"""Measures serving: latency in process and over HTTP, throughput, freshness, and what float16 dumps change.
+"""Measures serving: latency in process, over HTTP and in ONNX Runtime, throughput, freshness, and float16.
 
-python benchmarks/serving.py
+python benchmarks/serving.py [float32 | float16]
 """
 
 import asyncio
@@ -21,6 +21,7 @@ from typing import Any
 
 import datasets
 import numpy as np
+import onnxruntime
 import torch
 import uvloop
 import yaml
@@ -39,6 +40,7 @@ SLOTS = [f"C{number}" for number in range(1, 27)]
 LIVE_PASSES = 6
 LARGE_PASSES = 3  # of a third of the data each, for deltas of a million keys
 OF_THE_USER = ["dense", *SLOTS[:13]]  # the columns that a ranking request holds in its context
+IS_READY = b"GET /v2/health/ready HTTP/1.1\r\nHost: localhost\r\n\r\n"  # whether every scorer has the dump
 CLIENTS, LOAD_SECONDS = 32, 2.0
 
 
@@ -133,6 +135,10 @@ def latencies(*calls: Callable[[], Any], turns: int = 2000) -> np.ndarray:
     return np.percentile(seconds * 1e3, [50, 99], axis=0).T
 
 
+def heading(*cells: str) -> str:
+    return f"\n| {' | '.join(cells)} |\n{'|---' * len(cells)}|"
+
+
 def comparison(what: str, ours: np.ndarray, beside: str, other: np.ndarray) -> str:
     cells = [
         what,
@@ -157,6 +163,34 @@ def in_process(predictor: Predictor, config: Config, rows: list[dict[str, Any]],
     return comparison(f"`predict`, {count} in a list of dicts", whole, "The dense net alone", bare)
 
 
+def export_to_onnx(folder: Path, predictor: Predictor) -> tuple[onnxruntime.InferenceSession, str]:
+    """The predictor's dump in a session of one thread, with the files' size and the time to write them."""
+    command = ["export", str(folder / "output"), "--onnx", str(folder / "onnx"), "--at", predictor.dump]
+    start = time.perf_counter()
+    subprocess.run([sys.executable, "-m", "ps_trainer", *command], check=True)
+    seconds, size = time.perf_counter() - start, sum(file.stat().st_size for file in folder.glob("onnx/*"))
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = 1
+    session = onnxruntime.InferenceSession(folder / "onnx/model.onnx", options)
+    return session, f"{size / 1e6:.1f} MB | {seconds:.1f} s"
+
+
+def in_onnx_runtime(
+    session: onnxruntime.InferenceSession, predictor: Predictor, rows: list[dict[str, Any]], count: int
+) -> str:
+    """Both start from a list of dicts, so the time includes making the arrays."""
+
+    def score(own: list[dict[str, Any]]) -> np.ndarray:
+        ids = {name: np.array([row[name] for row in own], np.uint64).view(np.int64) for name in SLOTS}
+        return session.run(None, ids | {"dense": np.array([row["dense"] for row in own], np.float32)})[0]
+
+    assert np.allclose(score(rows), predictor.predict(rows), rtol=0, atol=1e-5)
+    requests = [rows[start : start + count] for start in range(0, len(rows), count)]
+    turns = cycle(requests), cycle(requests[::-1])
+    ours, other = latencies(lambda: score(next(turns[0])), lambda: predictor.predict(next(turns[1])))
+    return f"{ours[0]:.2f} ms | {ours[0] / other[0]:.2f}"
+
+
 def post(body: dict[str, Any], path: str = "/predict") -> bytes:
     text = json.dumps(body).encode()
     start = f"POST {path} HTTP/1.1\r\nHost: localhost\r\nContent-Type: application/json\r\n".encode()
@@ -175,7 +209,7 @@ def ask(connection: socket.socket, request: bytes) -> dict[str, Any]:
 
 @contextmanager
 def running(command: list[str], probe: bytes, processes: int = 0) -> Iterator[tuple[str, int]]:
-    """Starts a server, and gives its address once it scores. With `processes`, once so many do."""
+    """Starts a server, and gives its address once it is ready. With `processes`, once so many score."""
     with socket.create_server(("127.0.0.1", 0)) as free:
         address = free.getsockname()
     server = subprocess.Popen([sys.executable, "-m", *command, "--port", str(address[1])])
@@ -183,7 +217,7 @@ def running(command: list[str], probe: bytes, processes: int = 0) -> Iterator[tu
 
     def is_ready() -> bool:
         with suppress(ConnectionError), socket.create_connection(address) as connection:
-            if "scores" in (reply := ask(connection, probe)):
+            if "scores" in (reply := ask(connection, probe)) or reply.get("ready"):
                 answered.add(reply.get("pid"))
         return len(answered) >= max(processes, 1)
 
@@ -293,22 +327,15 @@ def fastapi_app() -> Any:
     return app
 
 
-def over_http(folder: Path, predictor: Predictor, rows: list[dict[str, Any]]) -> list[str]:
+def over_http(folder: Path, predictor: Predictor, rows: list[dict[str, Any]]) -> Iterator[str]:
     singles, publish = [post({"rows": [row]}) for row in rows], hold_back_large_deltas(folder)
-    with running(["ps_trainer", "serve", str(folder / "output")], singles[0]) as address:
+    with running(["ps_trainer", "serve", str(folder / "output")], IS_READY) as address:
         with socket.create_connection(address) as connection:
-            lines = [
-                ranking(predictor, connection, rows),
-                "",
-                during_deltas(connection, singles, publish),
-                "",
-            ]
+            yield ranking(predictor, connection, rows)
+            yield f"\n{during_deltas(connection, singles, publish)}"
         ours = requests_a_second(address, singles)
-    lines += [
-        f"| Single rows from {CLIENTS} clients | Requests a second | `serve` over it |",
-        "|---" * 3 + "|",
-    ]
-    lines.append(f"| `ps-trainer serve` | {ours:,.0f} | |")
+    yield heading(f"Single rows from {CLIENTS} clients", "Requests a second", "`serve` over it")
+    yield f"| `ps-trainer serve` | {ours:,.0f} | |"
     peer = ["uvicorn", "--app-dir", str(Path(__file__).parent), "--factory", "serving:fastapi_app"]
     cores = len(os.sched_getaffinity(0))
     for route, workers in (("def", cores), ("async def", 1), ("async def", cores)):
@@ -317,32 +344,36 @@ def over_http(folder: Path, predictor: Predictor, rows: list[dict[str, Any]]) ->
             [*peer, "--log-level", "error", "--workers", str(workers)], singles[0], workers
         ) as address:
             rate = requests_a_second(address, singles)
-        lines.append(f"| FastAPI, `{route}`, workers: {workers} | {rate:,.0f} | {ours / rate:.2f} |")
-    return lines
+        yield f"| FastAPI, `{route}`, workers: {workers} | {rate:,.0f} | {ours / rate:.2f} |"
 
 
-def speeds(folder: Path, predictor: Predictor, test: dict[str, np.ndarray]) -> list[str]:
-    config, rows = Config(**settings(folder, "float32")), as_dicts(request(test, 256 * 40))
-    lines = ["| Request | Median | 99th percentile | Beside | Its median | Ratio |", "|---" * 6 + "|"]
-    lines += [in_process(predictor, config, rows, count) for count in (1, 256)]
-    return lines + over_http(folder, predictor, rows)
+def measure(folder: Path, dtype: str) -> Iterator[str]:
+    files = sorted(datasets.training_rows().resolve().glob("part-*"))
+    test, tally = dict(np.load(datasets.criteo_like() / "test.npz")), Tally(["click"])
+    predictor, seconds = follow_a_job(folder, dtype, files, request(test, 1))
+    tally.add(test["y"], predictor.predict(request(test, len(test["y"]))))
+    auc, freshness = tally.summary()["auc"], f"{median(seconds):.2f} s | {max(seconds):.2f} s"
+    yield heading("Dump", "Base", "Delta", "Held-out AUC", "Marker to score, median", "Worst")
+    yield f"| {dtype} | {dump_sizes(folder)} | {auc:.6f} | {freshness} |"
+
+    rows, (session, written) = as_dicts(request(test, 256 * 40)), export_to_onnx(folder, predictor)
+    times = " | ".join(in_onnx_runtime(session, predictor, rows, count) for count in (1, 256))
+    yield heading("ONNX", "Size", "Export", "One row", "Over `predict`", "256 rows", "Over `predict`")
+    yield f"| {dtype} | {written} | {times} |"
+
+    if dtype == "float32":
+        config = Config(**settings(folder, dtype))
+        yield heading("Request", "Median", "99th percentile", "Beside", "Its median", "Ratio")
+        yield from (in_process(predictor, config, rows, count) for count in (1, 256))
+        yield from over_http(folder, predictor, rows)
 
 
 def main() -> None:
     torch.set_num_threads(1)
-    files = sorted(datasets.training_rows().resolve().glob("part-*"))
-    test = dict(np.load(datasets.criteo_like() / "test.npz"))
-    dumps = ["| Dump | Base | Delta | Held-out AUC | Marker to score, median | Worst |", "|---" * 6 + "|"]
-    for dtype in ("float32", "float16"):
+    for dtype in sys.argv[1:] or ("float32", "float16"):
         with tempfile.TemporaryDirectory() as name:
-            folder, tally = Path(name), Tally(["click"])
-            predictor, seconds = follow_a_job(folder, dtype, files, request(test, 1))
-            tally.add(test["y"], predictor.predict(request(test, len(test["y"]))))
-            auc, freshness = tally.summary()["auc"], f"{median(seconds):.2f} s | {max(seconds):.2f} s"
-            dumps.append(f"| {dtype} | {dump_sizes(folder)} | {auc:.6f} | {freshness} |")
-            if dtype == "float32":
-                lines = speeds(folder, predictor, test)
-    print(*lines, "", *dumps, sep="\n")
+            for line in measure(Path(name), dtype):
+                print(line, flush=True)
 
 
 if __name__ == "__main__":

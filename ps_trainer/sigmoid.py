@@ -10,36 +10,36 @@ import math
 
 import numpy as np
 
-_KNEES = {4: (-50.0, 11.6), 8: (-500.0, 14.0)}  # by the bytes of a score
-_SPAN = 90  # the log of the greatest float32 is less than this
+KNEES = {4: (-50.0, 11.6), 8: (-500.0, 14.0)}  # by the bytes of a score
+SPAN = 90  # the log of the greatest float32 is less than this
 
 
 @np.errstate(all="ignore")
 def ordered_sigmoid(logits: np.ndarray, dtype: type[np.floating]) -> np.ndarray:
-    (low, high), logits = _KNEES[dtype().itemsize], logits.astype(np.float64)
+    (low, high), logits = KNEES[dtype().itemsize], logits.astype(np.float64)
     scores = 1 / (1 + np.exp(-logits))
     if (below := logits < low).any():
-        scores[below] = _plain(low) * (low / logits[below]) ** 2
+        scores[below] = plain(low) * (low / logits[below]) ** 2
     if (above := logits > high).any():
         ratio = logits[above] / high
-        left = 1 / ratio if dtype is np.float32 else np.maximum(1 - np.log(ratio) / _SPAN, 0)
-        scores[above] = 1 - _plain(-high) * left
+        left = 1 / ratio if dtype is np.float32 else np.maximum(1 - np.log(ratio) / SPAN, 0)
+        scores[above] = 1 - plain(-high) * left
     return scores.astype(dtype, copy=False)
 
 
 @np.errstate(all="ignore")
 def logits_of(scores: np.ndarray) -> np.ndarray:
     """The inverse of `ordered_sigmoid`, in float64. A score beyond 0 or 1 counts as that."""
-    (low, high), is_single = _KNEES[scores.itemsize], scores.dtype == np.float32
+    (low, high), is_single = KNEES[scores.itemsize], scores.dtype == np.float32
     scores = scores.astype(np.float64).clip(0, 1)
     logits = np.log(scores / (1 - scores))
     if (below := logits < low).any():
-        logits[below] = low * np.sqrt(_plain(low) / scores[below])
+        logits[below] = low * np.sqrt(plain(low) / scores[below])
     if (above := logits > high).any():
-        left = (1 - scores[above]) / _plain(-high)
-        logits[above] = high / left if is_single else high * np.exp((1 - left) * _SPAN)
+        left = (1 - scores[above]) / plain(-high)
+        logits[above] = high / left if is_single else high * np.exp((1 - left) * SPAN)
     return logits
 
 
-def _plain(logit: float) -> float:
+def plain(logit: float) -> float:
     return 1 / (1 + math.exp(-logit))

@@ -68,15 +68,52 @@ def embed(
 
 def export(
     output: OutputFolder,
-    feature: Annotated[str, typer.Option(metavar="NAME", help="A sparse feature, or a shared table.")],
-    out: OutFile,
+    feature: Annotated[
+        str | None, typer.Option(metavar="NAME", help="A sparse feature, or a shared table.")
+    ] = None,
+    out: Annotated[
+        str | None, typer.Option("--out", metavar="FILE", help="With --feature: a .parquet or .csv file.")
+    ] = None,
+    onnx: Annotated[
+        str | None, typer.Option(metavar="FOLDER", help="Write the latest dump here, as model.onnx.")
+    ] = None,
+    at: Pinned = None,
+    lists: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--list", metavar="NAME", help="With --onnx: this feature holds lists too. It may be repeated."
+        ),
+    ] = None,
 ) -> None:
-    """Write a feature's embeddings. Each comes from the latest checkpoint, with its id, shows and clicks."""
+    """Write a feature's embeddings, or the whole model as ONNX."""
+    if feature and out and not (onnx or at or lists):
+        _export_feature(output, feature, out)
+    elif onnx and not (feature or out):
+        _export_onnx(output, onnx, at, lists or [])
+    else:
+        raise UserError(
+            "export: give either --feature NAME --out FILE, or --onnx FOLDER, which may have --at and --list"
+        )
+
+
+def _export_feature(output: str, feature: str, out: str) -> None:
     from ps_trainer.serving.export import export_feature
     from ps_trainer.serving.results import ResultFile
 
     count = export_feature(Output(output), feature, ResultFile(out))
     typer.echo(f"Wrote {plural(count, 'key')} of {feature} to {redact(out)}")
+
+
+def _export_onnx(output: str, folder: str, at: str | None, lists: list[str]) -> None:
+    if not all(map(find_spec, ("onnx", "onnxruntime", "onnxscript"))):
+        raise UserError("--onnx needs the extra of that name: pip install 'ps-trainer[onnx]'")
+
+    from ps_trainer.serving.dumps import DumpFollower
+    from ps_trainer.serving.onnx.export import export_onnx
+
+    follower = DumpFollower(Output(output), at)
+    *others, last = export_onnx(follower.model.dump, Output(folder), lists)
+    typer.echo(f"Wrote the dump of {follower.pass_} to {redact(folder)}, as {', '.join(others)} and {last}")
 
 
 def serve(

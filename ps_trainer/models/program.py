@@ -19,6 +19,9 @@ from ps_trainer.models.contract import Batch, Schema
 
 Forward = Callable[..., Tensor]  # takes dense, embeddings, lengths and stats (if any), and returns logits
 
+# Tracing silently freezes a branch on the number of rows, and any value from outside of torch.
+TRIED_ROWS = (1, 2, 33)
+
 _parsed: dict[bytes, tuple[nn.Module, list[str]]] = {}
 _parsing = threading.Lock()  # torch's parser keeps global state
 
@@ -51,9 +54,7 @@ def trace(model: nn.Module, schema: Schema) -> Program:
     was_training = model.training
     wrapped = OnTensors(model, schema).eval()
     try:
-        rows, sample = {0: torch.export.Dim("rows", min=1)}, _sample(schema, 7)
-        with redirect_stderr(io.StringIO()):  # where torch prints the graph when it gives up
-            exported = torch.export.export(wrapped, sample, dynamic_shapes=[rows] * len(sample))
+        exported = exported_program(wrapped, schema)
         for node in exported.graph.nodes:
             node.meta.pop("stack_trace", None)  # paths and lines of source
         graph = serialize(
@@ -67,6 +68,13 @@ def trace(model: nn.Module, schema: Schema) -> Program:
     finally:
         model.train(was_training)
     return program
+
+
+def exported_program(module: nn.Module, schema: Schema) -> "torch.export.ExportedProgram":
+    """For any number of rows. The module takes the tensors of a batch."""
+    rows, sample = {0: torch.export.Dim("rows", min=1)}, sample_inputs(schema, 7)
+    with redirect_stderr(io.StringIO()):  # where torch prints the graph when it gives up
+        return torch.export.export(module, sample, dynamic_shapes=[rows] * len(sample))
 
 
 def bind(program: Program, state_dict: Mapping[str, Tensor]) -> Forward:
@@ -96,15 +104,14 @@ def _parse(
 
 
 def _compare(forward: Forward, model: OnTensors, schema: Schema) -> None:
-    # Tracing silently freezes a branch on the number of rows, and any value from outside of torch.
-    for rows in (1, 2, 33):
+    for rows in TRIED_ROWS:
         with torch.no_grad():
-            found, expected = forward(*_sample(schema, rows)), model(*_sample(schema, rows))
+            found, expected = forward(*sample_inputs(schema, rows)), model(*sample_inputs(schema, rows))
         if not torch.allclose(found.flatten(), expected.flatten(), rtol=1e-5, atol=1e-6, equal_nan=True):
             raise ValueError(f"its program gives other scores than the model, for {rows} rows")
 
 
-def _sample(schema: Schema, rows: int) -> tuple[Tensor, ...]:
+def sample_inputs(schema: Schema, rows: int) -> tuple[Tensor, ...]:
     generator = torch.Generator().manual_seed(rows)
     dense = torch.rand(rows, schema.dense_size, generator=generator)
     embeddings = torch.rand(rows, schema.width, generator=generator) - 0.5

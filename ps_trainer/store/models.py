@@ -147,8 +147,7 @@ def read_model_files(output: Output, manifest: Manifest) -> ModelFiles:
 def load_scorer(files: ModelFiles, spec: ModelSpec, state_dict: Mapping[str, np.ndarray]) -> Scorer:
     """A function that scores as `Network.score` does, on a copy of the weights. It is thread-safe."""
     schema, dtype = Schema.of(spec), score_type(spec)
-    weights = {name: torch.tensor(array) for name, array in state_dict.items()}
-    forward, factors = _forward(files, spec, weights), gates.stored_factors(state_dict, schema)
+    forward, factors = load_forward(files, spec, state_dict), gates.stored_factors(state_dict, schema)
 
     def score(
         dense: np.ndarray, embeddings: np.ndarray, lengths: np.ndarray, stats: np.ndarray
@@ -184,13 +183,15 @@ def load_towers(files: ModelFiles, spec: ModelSpec, state_dict: Mapping[str, np.
     return embed
 
 
-def _forward(files: ModelFiles, spec: ModelSpec, weights: dict[str, torch.Tensor]) -> Forward:
+def load_forward(files: ModelFiles, spec: ModelSpec, state_dict: Mapping[str, np.ndarray]) -> Forward:
+    """The net alone, without the gates before it and the sigmoid after it."""
+    weights = {name: torch.tensor(array) for name, array in state_dict.items()}
     # If a built-in model's code is unchanged, its class is used, which loads seconds faster than a program.
     if files.program and (spec.name not in BUILT_IN or model_fingerprint(spec) != files.fingerprint):
         try:
             return bind(files.program, weights)
         except Exception as error:  # torch has no one type for a program that it cannot read
-            version, cause = torch.__version__, _first_line(error)
+            version, cause = torch.__version__, first_line(error)
             problem = f"torch {version} cannot load the model's program ({cause})"
             if not (files.source or spec.name in BUILT_IN or _is_unchanged(files, spec)):
                 raise UserError(
@@ -216,7 +217,7 @@ def _try_to_trace(model: nn.Module, schema: Schema, name: str) -> Program | None
         return trace(model, schema)
     except Exception as error:  # whatever the model's code or the exporter raises
         log.warning(
-            "%s cannot be exported (%s). Serving will load it from its source", name, _first_line(error)
+            "%s cannot be exported (%s). Serving will load it from its source", name, first_line(error)
         )
         return None
 
@@ -247,5 +248,5 @@ def _digest(*parts: object) -> str:
     return xxhash.xxh3_128_hexdigest(json.dumps(parts, sort_keys=True, default=repr).encode())
 
 
-def _first_line(error: Exception) -> str:
+def first_line(error: BaseException) -> str:
     return f"{type(error).__name__}: {mask(str(error)).strip()}".splitlines()[0][:300]

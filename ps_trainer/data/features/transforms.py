@@ -65,12 +65,12 @@ class Features:
             for part in parts
         ]
         self._has_missing = np.array([part.missing is not None for part in parts])
-        self._missing_ids = np.array([self._missing_id(part) for part in parts], np.uint64)
+        self._missing_ids = np.array([self.missing_id(part) for part in parts], np.uint64)
         is_plain = len(parts) == len(data.sparse) and not buckets and not self._has_missing.any()
         self._warned: set[tuple[int, int]] = set()
         self._ids_are_features = is_plain and self._sources == list(range(len(parts)))
         self._breakdown = BreakdownReader(columns) if columns.breakdown else None
-        self._list_rules = self._rules_of_lists(parts)
+        self.list_rules = self._rules_of_lists(parts)
 
     def read_in_pieces(self, block: Block) -> Iterator[tuple[Block, Rows]]:
         """Reads a block in as many pieces as its crosses need to fit in memory."""
@@ -94,8 +94,8 @@ class Features:
         values = convert(block, columns)
         for column in np.flatnonzero(values.findings & HAS_TENTH).tolist() if self._refuses_versions else ():
             refuse_versions(block, column, columns.names[column])
-        if self._list_rules is not None:
-            count = _tidy_lists(values.ids, values.id_weights, values.offsets, self._list_rules)
+        if self.list_rules is not None:
+            count = _tidy_lists(values.ids, values.id_weights, values.offsets, self.list_rules)
             id_weights = None if values.id_weights is None else values.id_weights[:count]
             values = values._replace(ids=values.ids[:count], id_weights=id_weights)
         numbers, breakdown = values.numbers, self._breakdown.read(block, values) if self._breakdown else None
@@ -143,7 +143,7 @@ class Features:
             column = self._columns[part.column_name]
             rule = rules[column["field"]]
             if part.missing and column["keeps_gaps"]:
-                rule["gap"] = self._missing_id(part)
+                rule["gap"] = self.missing_id(part)
             if part.padding:
                 padding = id_of(part.padding, int(column["rule"]))
                 if rule["is_padded"] and rule["padding"] != padding:
@@ -153,7 +153,7 @@ class Features:
                 rule["is_padded"], rule["padding"] = True, padding
         return rules if rules["is_padded"].any() or self._columns.table["keeps_gaps"].any() else None
 
-    def _missing_id(self, part: SparseSpec) -> int:
+    def missing_id(self, part: SparseSpec) -> int:
         rule = UNTYPED if part.buckets else int(self._columns[part.column_name]["rule"])
         return id_of(part.missing, rule) if part.missing else 0
 

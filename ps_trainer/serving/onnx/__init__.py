@@ -1,0 +1,1 @@
+"""A whole dump as one ONNX graph: its transforms, its tables and its net."""
