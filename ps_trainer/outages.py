@@ -4,6 +4,7 @@ import errno
 import logging
 import os
 import random
+import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -100,6 +101,12 @@ def follows_commit() -> bool:
 def unmounted() -> OSError:
     """The error for a folder that the job has used and that has vanished, as when a volume is unmounted."""
     return OSError(errno.ENODEV, "its folder was there, and does not exist now")
+
+
+def log_outage(awaited: str | None) -> None:
+    """Reports the outages of a job that does not hold the lease yet, and so may not write to its output."""
+    if awaited:
+        print(f"waiting for {awaited}", file=sys.stderr)
 
 
 def retrying(action: Callable[[], T], place: str, access: str | None = None) -> T:

@@ -10,18 +10,21 @@ from ps_trainer.models.contract import Schema
 from ps_trainer.models.row_inputs import RowPacker
 from ps_trainer.spec import ModelSpec
 
-_MOST_ROWS, _MOST_BYTES = 1 << 17, 32 << 20
+_MOST_ROWS, _MOST_BYTES = 1 << 17, 64 << 20
 
 LARGE_PASS = 500_000  # rows, which give the net enough steps of their own
-_TIMES, _MOST_TIMES = 10, 30  # how often a row is rehearsed in all, on average
-_LEAST_ROWS = 1024  # after a tiny pass, whose own steps are mostly noise
+# How often a row is rehearsed in all, on average. A net with many weights for each remembered row would
+# learn the rows by heart, so that follows from the rows per weight.
+_TIMES_PER_ROW_AND_WEIGHT, _MOST_TIMES = 1.5, 10
+_TINY_PASS_ROWS, _TINY_PASS_FACTOR = 1024, 4  # a tiny pass gets more, since its own steps are mostly noise
 _MOST_STEPS = 256
 _MOST_EPOCHS = 2  # over the memory, after one pass
 
 
-def rehearsal_steps(pass_rows: int, held_rows: int, batch_size: int) -> float:
+def rehearsal_steps(pass_rows: int, held_rows: int, weights: int, batch_size: int) -> float:
     """How many batches the net rehearses after a pass, on average. It falls to 0 at `LARGE_PASS`."""
-    wanted = min(max(_TIMES * pass_rows, _LEAST_ROWS), _MOST_TIMES * pass_rows, _MOST_EPOCHS * held_rows)
+    usual = pass_rows * min(max(_TIMES_PER_ROW_AND_WEIGHT * held_rows / weights, 1), _MOST_TIMES)
+    wanted = min(max(usual, min(_TINY_PASS_FACTOR * usual, _TINY_PASS_ROWS)), _MOST_EPOCHS * held_rows)
     most = min(_MOST_ROWS / batch_size, _MOST_STEPS) * max(1 - pass_rows / LARGE_PASS, 0)
     return min(wanted / batch_size, most)
 

@@ -19,8 +19,11 @@ class Rehearsal:
         """`task` gives the rates and the phase. These steps do not move `train.schedule` on."""
         train, seed = config.train, hash((config.seed, task.pass_.start)) % 2**62
         draws, lr = np.random.default_rng(seed), task.rates.dense * rate_factor(train.schedule, job_steps)
-        steps = int(rehearsal_steps(pass_rows, len(recent), train.batch_size) + draws.random())
-        if not (steps and lr and task.rates.trainable.any()):
+        weights = int(np.diff(self._offsets)[task.rates.trainable].sum()) if lr else 0
+        steps = weights and int(
+            rehearsal_steps(pass_rows, len(recent), weights, train.batch_size) + draws.random()
+        )
+        if not steps:
             return
         places = recent.draw(draws, steps, train.batch_size, config.ranks_within_groups)
         distinct, batches = np.unique(places, return_inverse=True)

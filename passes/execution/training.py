@@ -50,7 +50,7 @@ class Training:
         self._trainable = lru_cache(net.state.trainable)
         self._rehearsal = Rehearsal(cluster, dispatcher, net.offsets)
         # A retrieval model's loss needs the items' ids and counts, which a remembered row does not have.
-        self._rehearses = config.train.rehearse and not isinstance(net.model, Towers)
+        self._rehearses = config.rehearses and not isinstance(net.model, Towers)
         self._task_numbers = count()
         self._has_noted_replay = False
 

@@ -15,7 +15,7 @@ def check(config: ConfigFile, overrides: Overrides = None) -> None:
     from ps_trainer.launch.dry_run import WARNING, dry_run
 
     verdict = "All is in order."
-    for heading, text in dry_run(completed(settings)):
+    for heading, text in dry_run(completed(settings, waits_for_outages=False)):
         typer.echo(f"{heading:<9} {text}")
         if heading == WARNING:
             verdict = "The job can start, but read the warnings first."

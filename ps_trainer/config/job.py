@@ -89,16 +89,29 @@ class Config(Section):
             timezone=self.passes.timezone,
             threshold=self.monitor.threshold,
             batch_size=self.train.batch_size,
-            ages=True,
+            ages=not self._repeats_rows,
             pairs=self.pairs(),
         )
 
     def pairs(self, trained: Iterable[Pair] = ()) -> tuple[Pair, ...]:
         """The pairs that get stats. A tower must not see the other's features, so such a model has none."""
-        if not self._half_lives or "towers" in self.model.args:
+        if not self._half_lives or self._repeats_rows or "towers" in self.model.args:
             return ()
         chosen = self.embedding.pairs
         return default_pairs(self.dataset.sparse, trained) if chosen is None else chosen
+
+    @property
+    def rehearses(self) -> bool:
+        """Under a cap on the batches, the sample that is remembered would hold rows that are left out."""
+        return self.train.rehearse and not self._repeats_rows and not self.passes.max_batches
+
+    @property
+    def _repeats_rows(self) -> bool:
+        """A row that comes again for a late label finds its first copy in its ids' stats.
+
+        Pairs, ages and rehearsal would each let the net tell such a row by that, and so learn its label.
+        """
+        return any(label.is_late for label in self.dataset.labels)
 
     @property
     def _half_lives(self) -> tuple[float, ...]:

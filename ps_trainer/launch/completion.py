@@ -3,6 +3,7 @@
 A checkpoint decides them, so that a job goes on as it was trained, and needs its `init_from` only once.
 """
 
+import threading
 from contextlib import suppress
 from functools import partial
 
@@ -10,9 +11,10 @@ from ps_trainer.config import Config
 from ps_trainer.config.data import SparseFeature
 from ps_trainer.config.pairs import possible_pairs
 from ps_trainer.config.towers import query_of, towers_in
-from ps_trainer.errors import Failure
+from ps_trainer.errors import DamageError, UserError
 from ps_trainer.launch.channel import Message
 from ps_trainer.launch.children import in_child
+from ps_trainer.outages import OutagePolicy, log_outage, waiting_for_outages
 from ps_trainer.spec import ModelSpec, Pair
 
 _SECONDS = 600
@@ -24,11 +26,14 @@ class Completion(Message):
     pairs: tuple[Pair, ...]
 
 
-def completed(config: Config) -> Config:
+def completed(config: Config, *, waits_for_outages: bool = True) -> Config:
     """The files are read in a fork, since the caller must start no thread before it forks the roles."""
     if not (towers_in(config.model.args) or _without_dim(config) or _may_keep_other_pairs(config)):
         return config
-    found = in_child(partial(_find, config), _SECONDS, "reading the checkpoint and init_from")
+    waited = 60 * config.cluster.outage_minutes * waits_for_outages
+    found = in_child(
+        partial(_find, config, waited), _SECONDS + waited, "reading the checkpoint and init_from"
+    )
     settings = config.model_dump()
     if found.pairs != config.pairs():
         settings["embedding"]["pairs"] = found.pairs
@@ -50,8 +55,10 @@ def _without_dim(config: Config) -> list[SparseFeature]:
     return [each for each in config.data.sparse if each.init_from and each.table_name not in given]
 
 
-def _find(config: Config) -> Completion:
-    stored, towers, dims = _stored_spec(config), towers_in(config.model.args), {}
+def _find(config: Config, outage_seconds: float) -> Completion:
+    with waiting_for_outages(OutagePolicy(outage_seconds, threading.Event(), log_outage)):
+        stored = _stored_spec(config)
+    towers, dims = towers_in(config.model.args), {}
     for feature in _without_dim(config):
         from ps_trainer.data.pretrained import read_dim  # only such jobs need to load pyarrow
 
@@ -63,16 +70,16 @@ def _find(config: Config) -> Completion:
 
 
 def _stored_spec(config: Config) -> ModelSpec | None:
-    """That of the model that the job goes on from. If it cannot be read, the job itself reports why."""
+    """That of the model that the job goes on from. If it is damaged, the job itself reports that."""
     from ps_trainer.store.donefile import Donefile
     from ps_trainer.store.output import Output
     from ps_trainer.store.snapshot import read_manifest, read_warm_start
 
-    with suppress(Failure):
+    with suppress(UserError, DamageError):  # an outage must not pass for an output with no model
         output = Output(config.output, config.storage_options)
         for record in Donefile(output).newest_first():
             for ref in filter(None, (record.provisional, record.checkpoint)):
-                with suppress(Failure):
+                with suppress(UserError, DamageError):
                     return read_manifest(output, ref).spec
         if config.warm_start:
             return read_warm_start(config.warm_start, config.storage_options, read_manifest).spec

@@ -20,7 +20,7 @@ from ps_trainer.errors import Failure
 from ps_trainer.launch.supervision.link import Link
 from ps_trainer.monitor.live.logs import start_logging
 from ps_trainer.monitor.live.monitor import Monitor
-from ps_trainer.outages import OutagePolicy, waiting_for_outages
+from ps_trainer.outages import OutagePolicy, log_outage, waiting_for_outages
 from ps_trainer.store.donefile import Donefile
 from ps_trainer.store.lease import Lease
 from ps_trainer.store.output import Output
@@ -40,7 +40,7 @@ def play(config: Config, link: Link) -> None:
     rank = config.cluster.servers + link.workers.index(link.index) if link.role == "worker" else link.index
     transport = _transport(config.cluster, link, rank)
     role = _work if link.role == "worker" else _serve if rank else lead
-    with _outage_policy(config, link, partial(_tell_server_0, transport) if rank else _log_outage):
+    with _outage_policy(config, link, partial(_tell_server_0, transport) if rank else log_outage):
         role(config, link, transport)
 
 
@@ -65,12 +65,6 @@ def _outage_policy(
 def _tell_server_0(transport: Transport, awaited: str | None) -> None:
     with suppress(Exception):  # this process may not have joined yet, and only `status` depends on it
         transport.call(0, Outage(transport.rank, awaited))
-
-
-def _log_outage(awaited: str | None) -> None:
-    """Reports server 0's outages until it holds the lease, before which it may not write to the output."""
-    if awaited:
-        print(f"waiting for {awaited}", file=sys.stderr)
 
 
 def lead(config: Config, link: Link, transport: Transport) -> None:

@@ -196,7 +196,7 @@ def _read(
             inputs[i, size + h] = min(max(rate, -limit), limit)
             if h == 0:
                 inputs[i, 2 * size] = min(max(kept * key[_RESIDUAL] / spread, -limit), limit)
-        if inputs.shape[1] > 2 * size + 1:  # a model of an older format takes no ages
+        if inputs.shape[1] > 2 * size + 1:  # the model takes ages
             age, absence = passes - key[_SHOWS + 2 * size], passes - key[_STAMP]
             inputs[i, 2 * size + 1] = (
                 np.exp(np.float32(_NOVELTY_POWER) * np.log(one + age)) if age > 0 else one

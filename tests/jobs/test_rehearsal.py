@@ -127,3 +127,24 @@ def test_a_worker_that_dies_while_it_rehearses_is_replaced_and_the_servers_stay(
     assert "worker 0" in console and "resuming" not in console
     site.assert_each_row_trained_once()
     assert site.state()["optimizer/steps/head.weight"] > site.passes("steps")[-1]
+
+
+def test_rows_that_come_again_for_a_late_label_are_not_told_by_their_first_copies(site):
+    rng, earlier = np.random.default_rng(0), np.empty((2, 0), int)
+    only(site, days=3, sparse=["user", "item"])
+    site.settings["train.loss"] = "fake_negative"
+    for index in range(12):
+        fresh = np.array([rng.integers(0, 500, 1500), rng.integers(0, 300, 1500)])
+        user, item = np.hstack([fresh, earlier])
+        write(site, index, {"user": user, "item": item, "click": 1 * (np.arange(len(user)) >= 1500)})
+        earlier = fresh[:, rng.random(1500) < 0.2]
+    site.train()
+    scores = Predictor(site.folder / "output").predict({"user": np.arange(300), "item": np.arange(300)})
+    assert np.median(scores) == pytest.approx(0.2, abs=0.05)
+
+
+def test_rows_that_a_cap_leaves_out_are_not_rehearsed(site):
+    site.settings["passes.max_batches"] = 2
+    site.write_days(1, 300)
+    site.train()
+    assert site.state()["optimizer/steps/head.weight"] == site.passes("steps")[-1]

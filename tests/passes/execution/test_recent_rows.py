@@ -6,21 +6,23 @@ from tests.table.driving import make_config
 
 
 @pytest.mark.parametrize(
-    ("pass_rows", "held_rows", "batch_size", "steps"),
+    ("pass_rows", "held_rows", "weights", "batch_size", "steps"),
     [
-        (0, 100_000, 512, 0),
-        (5, 100_000, 512, 150 / 512),
-        (50, 100_000, 512, 2),
-        (1024, 100_000, 512, 20),
-        (1024, 1024, 512, 4),
-        (LARGE_PASS // 2, 100_000, 512, 128),
-        (LARGE_PASS // 2, 100_000, 32, 128),
-        (LARGE_PASS // 2, 100_000, 8192, 8),
-        (LARGE_PASS, 100_000, 512, 0),
+        (0, 100_000, 5000, 512, 0),
+        (5, 100_000, 5000, 512, 200 / 512),
+        (50, 100_000, 5000, 512, 2),
+        (1024, 100_000, 5000, 512, 20),
+        (1024, 100_000, 50_000, 512, 6),
+        (1024, 100_000, 5_000_000, 512, 2),
+        (1024, 1024, 10, 512, 4),
+        (LARGE_PASS // 2, 100_000, 5000, 512, 128),
+        (LARGE_PASS // 2, 100_000, 5000, 32, 128),
+        (LARGE_PASS // 2, 100_000, 5000, 8192, 8),
+        (LARGE_PASS, 100_000, 5000, 512, 0),
     ],
 )
-def test_the_steps_follow_from_the_rows_of_the_pass(pass_rows, held_rows, batch_size, steps):
-    assert rehearsal_steps(pass_rows, held_rows, batch_size) == steps
+def test_the_steps_follow_from_the_rows_and_the_net(pass_rows, held_rows, weights, batch_size, steps):
+    assert rehearsal_steps(pass_rows, held_rows, weights, batch_size) == steps
 
 
 def test_a_sample_is_the_same_in_whatever_order_its_parts_come(monkeypatch):
@@ -37,7 +39,7 @@ def test_a_sample_is_the_same_in_whatever_order_its_parts_come(monkeypatch):
 def test_wide_rows_are_bounded_by_their_bytes_and_the_newest_stay():
     recent = RecentRows(make_config(dim=16_000).spec)
     size = recent.newest(0).shape[1]
-    for number in range(7):
+    for number in range(12):
         recent.add(np.full((100, size), number, np.uint8))
-    assert (32 << 20) - size < recent.newest(len(recent)).nbytes <= 32 << 20
-    assert recent.newest(len(recent))[:, 0].tolist() == np.arange(7).repeat(100)[-len(recent) :].tolist()
+    assert (64 << 20) - size < recent.newest(len(recent)).nbytes <= 64 << 20
+    assert recent.newest(len(recent))[:, 0].tolist() == np.arange(12).repeat(100)[-len(recent) :].tolist()
