@@ -21,7 +21,7 @@ def join(
         typer.Argument(metavar="KEY=VALUE", help="Overrides of config keys, such as days=20240101+."),
     ] = None,
 ) -> None:
-    """Join partitions of impressions and events into partitions of labelled rows, and follow new ones."""
+    """Turn logs of events into labelled rows. It reads and writes partitions, and follows new ones."""
     if not find_spec("duckdb"):
         raise UserError("join needs the extra of that name: pip install 'ps-trainer[join]'")
 
