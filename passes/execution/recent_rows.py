@@ -21,9 +21,16 @@ _MOST_STEPS = 256
 _MOST_EPOCHS = 2  # over the memory, after one pass
 
 
-def rehearsal_steps(pass_rows: int, held_rows: int, weights: int, batch_size: int) -> float:
-    """How many batches the net rehearses after a pass, on average. It falls to 0 at `LARGE_PASS`."""
-    usual = pass_rows * min(max(_TIMES_PER_ROW_AND_WEIGHT * held_rows / weights, 1), _MOST_TIMES)
+def rehearsal_steps(
+    pass_rows: int, sampled_share: float, held_rows: int, weights: int, batch_size: int
+) -> float:
+    """How many batches the net rehearses after a pass, on average. It falls to 0 at `LARGE_PASS`.
+
+    Only the `sampled_share` of the pass's rows is remembered, and only those rows earn steps.
+    """
+    usual = min(pass_rows * sampled_share, held_rows) * min(
+        max(_TIMES_PER_ROW_AND_WEIGHT * held_rows / weights, 1), _MOST_TIMES
+    )
     wanted = min(max(usual, min(_TINY_PASS_FACTOR * usual, _TINY_PASS_ROWS)), _MOST_EPOCHS * held_rows)
     most = min(_MOST_ROWS / batch_size, _MOST_STEPS) * max(1 - pass_rows / LARGE_PASS, 0)
     return min(wanted / batch_size, most)

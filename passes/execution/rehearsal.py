@@ -6,7 +6,7 @@ from passes.execution.cluster import Cluster
 from passes.execution.dense_placement import joined
 from passes.execution.dispatch import Dispatcher
 from passes.execution.recent_rows import RecentRows, rehearsal_steps
-from ps_trainer.config import Config
+from passes.inputs.plan import Plan
 from ps_trainer.models.optimizer import rate_factor
 from ps_trainer.wire.messages import GetDense, Rehearse, Task
 
@@ -15,13 +15,14 @@ class Rehearsal:
     def __init__(self, cluster: Cluster, dispatcher: Dispatcher, offsets: np.ndarray) -> None:
         self._cluster, self._dispatcher, self._offsets = cluster, dispatcher, offsets
 
-    def run(self, config: Config, task: Task, recent: RecentRows, pass_rows: int, job_steps: int) -> None:
+    def run(self, plan: Plan, task: Task, recent: RecentRows, pass_rows: int, job_steps: int) -> None:
         """`task` gives the rates and the phase. These steps do not move `train.schedule` on."""
+        config, share = plan.config, plan.phases[0].sampled_share
         train, seed = config.train, hash((config.seed, task.pass_.start)) % 2**62
         draws, lr = np.random.default_rng(seed), task.rates.dense * rate_factor(train.schedule, job_steps)
         weights = int(np.diff(self._offsets)[task.rates.trainable].sum()) if lr else 0
         steps = weights and int(
-            rehearsal_steps(pass_rows, len(recent), weights, train.batch_size) + draws.random()
+            rehearsal_steps(pass_rows, share, len(recent), weights, train.batch_size) + draws.random()
         )
         if not steps:
             return

@@ -103,7 +103,7 @@ class Training:
         elif rows and not progress.doubted:
             self._monitor.working(plan.pass_, "rehearsing", None)
             task = self._task(plan.pass_, state.lr_factor)
-            self._rehearsal.run(plan.config, task, state.recent, rows, progress.steps)
+            self._rehearsal.run(plan, task, state.recent, rows, progress.steps)
 
     def train(self, plan: Plan, progress: PassProgress, lr_factor: float) -> bool:
         """True when the pass is trained. False at a pause, for a provisional checkpoint or to stop."""

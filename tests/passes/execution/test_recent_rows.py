@@ -22,7 +22,11 @@ from tests.table.driving import make_config
     ],
 )
 def test_the_steps_follow_from_the_rows_and_the_net(pass_rows, held_rows, weights, batch_size, steps):
-    assert rehearsal_steps(pass_rows, held_rows, weights, batch_size) == steps
+    assert rehearsal_steps(pass_rows, 1, held_rows, weights, batch_size) == steps
+
+
+def test_a_pass_that_is_sampled_earns_steps_only_for_its_sample():
+    assert rehearsal_steps(51_200, 0.1, 20_000, 30_000, 512) == 10
 
 
 def test_a_sample_is_the_same_in_whatever_order_its_parts_come(monkeypatch):
