@@ -3,7 +3,8 @@
     python benchmarks/small_passes.py
 
 Each line trains the same passes of the speed benchmark's rows twice: with the defaults, and with those three
-turned off. Time is the CPU time of the job's processes, which includes each pass's dump.
+turned off. Time is the CPU time of the job's processes, which includes each pass's dump. Memory is the
+server's growth from the second pass on, by when it has loaded what a first save needs.
 """
 
 import fileinput
@@ -30,7 +31,7 @@ CASES = (
 
 
 def measure(settings: Settings, rows: int, passes: int) -> tuple[float, float, float]:
-    """The CPU milliseconds of a pass in the second half, the server's megabytes, and held-out AUC."""
+    """The CPU milliseconds of a pass in the second half, the server's growth in megabytes, and held-out AUC."""
     files = sorted(datasets.training_rows().glob("part*"))
     with LiveJob(settings) as job, fileinput.input(files) as lines:
         job.start()
@@ -40,15 +41,13 @@ def measure(settings: Settings, rows: int, passes: int) -> tuple[float, float, f
                 job.add_pass(text="".join(islice(lines, rows)))
             job.wait()
             seconds.append(job.cpu_seconds("server") + job.cpu_seconds("worker"))
-        megabytes, auc = (
-            job.passes(1)[0]["memory_bytes"] / 1e6,
-            job.evaluate(datasets.criteo_like() / "test")["auc"],
-        )
+        _, second, *_, last = (each["memory_bytes"] for each in job.passes())
+        megabytes, auc = (last - second) / 1e6, job.evaluate(datasets.criteo_like() / "test")["auc"]
     return (seconds[1] - seconds[0]) / (passes // 2) * 1e3, megabytes, auc
 
 
 if __name__ == "__main__":
-    print("| Features | Net | Passes | CPU ms a pass | Off | Server MB | Off | Held-out AUC | Off |")
+    print("| Features | Net | Passes | CPU ms a pass | Off | MB grown | Off | Held-out AUC | Off |")
     for features, hidden, rows, passes in CASES:
         settings = slots() | {"data.sparse": slots(features)["data.sparse"], "model.args": {"hidden": hidden}}
         on, off = (measure(settings | {"passes.dump_every": 1} | each, rows, passes) for each in ({}, PLAIN))

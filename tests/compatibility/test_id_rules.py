@@ -15,7 +15,7 @@ def spell_items(columns):
 
 def scores_alike(output):
     rows = [{"price": 0.5, "user": 1, "tags": None, "item": item} for item in ("01234", 1234)]
-    first, second = Predictor(output).predict(rows)
+    first, second = (Predictor(output).predict([row]) for row in rows)  # a row's place changes its rounding
     return bool(first == second)
 
 
