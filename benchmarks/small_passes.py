@@ -31,7 +31,7 @@ CASES = (
 
 
 def measure(settings: Settings, rows: int, passes: int) -> tuple[float, float, float]:
-    """The CPU milliseconds of a pass in the second half, the server's growth in megabytes, and held-out AUC."""
+    """The CPU milliseconds of a pass in the second half, the server's growth in MB, and held-out AUC."""
     files = sorted(datasets.training_rows().glob("part*"))
     with LiveJob(settings) as job, fileinput.input(files) as lines:
         job.start()
