@@ -23,7 +23,8 @@ class DenseShard:
         self._optimizer.step(self.weights, gradient, used, lr)
 
     def update_average(self, update: Update, job_steps: int) -> None:
-        age = self._optimizer.steps.max(initial=job_steps)  # a rehearsal's steps count only in the former
+        # The optimizer's count includes rehearsals, and the job's includes the local steps of `geo`.
+        age = self._optimizer.steps.max(initial=job_steps)
         self._averaging.update(self.average, self.weights, update.used, age, update.steps)
 
     def merged(self, pulled: np.ndarray, update: Update) -> np.ndarray:

@@ -32,8 +32,9 @@ def rehearse(config: Config, network: Network, request: Rehearse) -> DenseSlice:
     for number, places in enumerate(request.batches):
         with progress.working():
             inputs = packer.unpack(request.rows[places])
-            is_kept = draws.random(inputs.embeddings.shape, np.float32) >= dropout
-            inputs.embeddings[:] *= is_kept * np.float32(1 / (1 - dropout))
+            if dropout:
+                is_kept = draws.random(inputs.embeddings.shape, np.float32) >= dropout
+                inputs.embeddings[:] *= is_kept * np.float32(1 / (1 - dropout))
             gradients = network.learn(*inputs, seed=request.seed + number, options=options, is_rehearsal=True)
         if gradients:
             mean = gradients.dense / len(places)

@@ -94,11 +94,16 @@ class Config(Section):
         )
 
     def pairs(self, trained: Iterable[Pair] = ()) -> tuple[Pair, ...]:
-        """The pairs that get stats. A tower must not see the other's features, so such a model has none."""
-        if not self._half_lives or self._repeats_rows or "towers" in self.model.args:
+        """The pairs that get stats."""
+        if not self.may_have_pairs:
             return ()
         chosen = self.embedding.pairs
         return default_pairs(self.dataset.sparse, trained) if chosen is None else chosen
+
+    @property
+    def may_have_pairs(self) -> bool:
+        """A tower must not see the other's features, so a model of towers has none."""
+        return bool(self._half_lives) and not self._repeats_rows and "towers" not in self.model.args
 
     @property
     def rehearses(self) -> bool:

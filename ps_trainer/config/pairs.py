@@ -1,7 +1,8 @@
 """Chooses the pairs of features whose combinations of ids get stats."""
 
+import math
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import combinations
+from itertools import combinations, islice
 
 from ps_trainer.config.problems import nearest
 from ps_trainer.spec import Pair, SparseSpec
@@ -10,27 +11,32 @@ _DEFAULT_PAIRS = 21  # all pairs of seven features
 _WIDE = 12  # with more sparse features, a few of their many pairs would add less than they cost
 
 
-def possible_pairs(features: Sequence[SparseSpec]) -> Iterator[Pair]:
-    """All pairs of features with single ids, those of the first features first.
-
-    A pair's inputs stand among those of its first feature. The order alternates, so each gets equally many.
-    """
-    names = [each.name for each in features if not (each.is_list or each.cross)]
-    for later, name in enumerate(names):
-        for earlier in range(later):
-            yield (names[earlier], name) if (later - earlier) % 2 else (name, names[earlier])
-
-
 def default_pairs(features: Sequence[SparseSpec], trained: Iterable[Pair] = ()) -> tuple[Pair, ...]:
-    """A model keeps the pairs that it was `trained` with, as long as it has both their features."""
-    before = set(map(frozenset, trained))
-    kept = {pair for pair in possible_pairs(features) if frozenset(pair) in before}
-    room, chosen = _DEFAULT_PAIRS - len(kept) if len(features) <= _WIDE else 0, []
-    for pair in possible_pairs(features):
-        if pair in kept or room > 0:
-            chosen.append(pair)
-            room -= pair not in kept
-    return tuple(chosen)
+    """Pairs of features with single ids, those of the first features first.
+
+    A model keeps the pairs that it was `trained` with, as long as it has both their features. A pair's inputs
+    stand among those of its first feature, and the order alternates so that each feature gets equally many.
+    """
+    names = _of_single_ids(features)
+    places = {name: at for at, name in enumerate(names)}
+    found = [(places[a], places[b]) for a, b in trained if a in places and b in places]
+    kept = {(max(each), min(each)) for each in found}
+    room = max(_DEFAULT_PAIRS - len(kept), 0) if len(features) <= _WIDE else 0
+    every = ((later, earlier) for later in range(len(names)) for earlier in range(later))
+    added = islice((each for each in every if each not in kept), room)
+    return tuple(
+        (names[earlier], names[later]) if (later - earlier) % 2 else (names[later], names[earlier])
+        for later, earlier in sorted([*kept, *added])
+    )
+
+
+def leaves_pairs_out(features: Sequence[SparseSpec]) -> bool:
+    """Whether a trained model could have a pair that a new one does not get."""
+    return len(default_pairs(features)) < math.comb(len(_of_single_ids(features)), 2)
+
+
+def _of_single_ids(features: Sequence[SparseSpec]) -> list[str]:
+    return [each.name for each in features if not (each.is_list or each.cross)]
 
 
 def faults_of(pairs: Sequence[Pair], features: Sequence[SparseSpec]) -> Iterator[str]:

@@ -9,7 +9,7 @@ from functools import partial
 
 from ps_trainer.config import Config
 from ps_trainer.config.data import SparseFeature
-from ps_trainer.config.pairs import possible_pairs
+from ps_trainer.config.pairs import leaves_pairs_out
 from ps_trainer.config.towers import query_of, towers_in
 from ps_trainer.errors import DamageError, UserError
 from ps_trainer.launch.channel import Message
@@ -47,7 +47,9 @@ def completed(config: Config, *, waits_for_outages: bool = True) -> Config:
 
 
 def _may_keep_other_pairs(config: Config) -> bool:
-    return config.pairs(possible_pairs(config.dataset.sparse)) != config.pairs()
+    return (
+        config.may_have_pairs and config.embedding.pairs is None and leaves_pairs_out(config.dataset.sparse)
+    )
 
 
 def _without_dim(config: Config) -> list[SparseFeature]:

@@ -1,7 +1,7 @@
 """The ids of pairs of features. All pairs share one table, whose keys have stats and no weights.
 
-The upper half of a pair's id is a hash of its first feature's id, and the lower half one of its second's.
-So the pairs that an id is part of can be found without knowing its partners.
+The upper half of a pair's id is a hash of one feature's id, and the lower half a hash of the other's, in
+the order of their names. So the pairs that an id is part of can be found without knowing its partners.
 """
 
 from collections.abc import Iterator
