@@ -17,7 +17,8 @@ from ps_trainer.data.reader import Reader
 from ps_trainer.metrics.features import FeatureCounter
 from ps_trainer.models.build import build_model
 from ps_trainer.models.contract import Towers
-from ps_trainer.models.network import Network, pick_device
+from ps_trainer.models.device import pick_device
+from ps_trainer.models.network import Network
 from ps_trainer.spec import Dataset
 from ps_trainer.strategies import STRATEGIES
 from ps_trainer.table.layout import Layout

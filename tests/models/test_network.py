@@ -5,11 +5,9 @@ import pytest
 import torch
 from torch.nn.functional import binary_cross_entropy_with_logits as cross_entropy
 
-from ps_trainer.config.training import TrainSettings
-from ps_trainer.errors import UserError
 from ps_trainer.models.build import build_model
 from ps_trainer.models.contract import Batch, Schema
-from ps_trainer.models.network import Network, pick_device
+from ps_trainer.models.network import Network
 from tests.models.in_process import configure, learn, network_of, random_inputs
 
 
@@ -119,21 +117,6 @@ def test_fp16_scales_the_loss_past_underflow_and_overflow(weight):
     expected, found = learn(exact, inputs).dense, learn(half, inputs).dense
     assert np.linalg.norm(found - expected) < 0.1 * np.linalg.norm(expected)
     np.testing.assert_allclose(half.state.buffers(), exact.state.buffers())  # moved once, however many tries
-
-
-def test_a_gpu_that_is_not_there_is_an_error_unless_the_device_is_auto(monkeypatch):
-    monkeypatch.setattr(torch.cuda, "device_count", lambda: 0)
-    assert pick_device(TrainSettings(device="auto"), 0).type == "cpu"
-    with pytest.raises(UserError, match=r'train\.device is "cuda", but'):
-        pick_device(TrainSettings(device="cuda"), 0)
-
-
-def test_the_workers_of_a_host_take_its_gpus_in_turn(monkeypatch):
-    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
-    assert [pick_device(TrainSettings(device="auto"), worker).index for worker in range(3)] == [0, 1, 0]
-    assert pick_device(TrainSettings(), 0).type == "cpu"
-    with pytest.raises(UserError, match="each worker needs a GPU of its own, but this host has 2"):
-        pick_device(TrainSettings(device="auto", strategy="collective"), 2)
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
