@@ -1,18 +1,18 @@
 """One feature's keys, out of the latest checkpoint."""
 
+from collections.abc import Iterator
+
 import numpy as np
 import pyarrow as pa
 
 from ps_trainer.config.problems import nearest
 from ps_trainer.errors import UserError
-from ps_trainer.serving.results import PART_ROWS, ResultFile
+from ps_trainer.serving.results import PART_ROWS, ResultFile, as_lists
 from ps_trainer.spec import PAIR_TABLE, ModelSpec
 from ps_trainer.store.donefile import Donefile, Ref
+from ps_trainer.store.ordered import keys_in_order, record_type
 from ps_trainer.store.output import Output
-from ps_trainer.store.rows import load_rows, tables_for
 from ps_trainer.store.snapshot import despite_retention, read_chain
-from ps_trainer.table.shard import Tables
-from ps_trainer.table.table import Table
 
 
 def export_feature(output: Output, feature: str, result: ResultFile) -> int:
@@ -24,16 +24,13 @@ def export_feature(output: Output, feature: str, result: ResultFile) -> int:
             return checkpoint
         raise UserError(f"{output.url} holds no checkpoint; give the output folder of a job")
 
-    def load(checkpoint: Ref) -> Tables:
+    def read(checkpoint: Ref) -> Iterator[np.ndarray]:
         chain = read_chain(output, checkpoint)
-        tables = tables_for(chain[-1].spec, [_table_of(chain[-1].spec, feature)])
-        load_rows(output, chain, tables)
-        return tables
+        return keys_in_order(output, chain, _table_of(chain[-1].spec, feature))
 
-    tables = despite_retention(latest, load)
-    table, order = tables[0], np.argsort(tables[0].records["id"])
-    parts = (_to_arrow(table, order[at : at + PART_ROWS]) for at in range(0, len(order), PART_ROWS))
-    return result.write(parts, _to_arrow(table, order[:0]))
+    ranges = despite_retention(latest, read)
+    parts = (keys[at : at + PART_ROWS] for keys in ranges for at in range(0, len(keys), PART_ROWS))
+    return result.write(map(_to_arrow, parts), _to_arrow(np.empty(0, record_type(1))))
 
 
 def _table_of(spec: ModelSpec, name: str) -> str:
@@ -48,10 +45,6 @@ def _table_of(spec: ModelSpec, name: str) -> str:
     return tables[name]
 
 
-def _to_arrow(table: Table, rows: np.ndarray) -> pa.Table:
-    columns = table.records.take(rows)
-    offsets = np.arange(len(rows) + 1, dtype=np.int32) * table.dim
-    embedding = pa.ListArray.from_arrays(offsets, columns["weights"].astype(np.float32).ravel())
-    return pa.table(
-        {name: columns[name].copy() for name in ("id", "shows", "clicks")} | {"embedding": embedding}
-    )
+def _to_arrow(records: np.ndarray) -> pa.Table:
+    columns = {name: records[name].copy() for name in ("id", "shows", "clicks")}
+    return pa.table(columns | {"embedding": as_lists(records["weights"])})
