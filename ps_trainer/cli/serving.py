@@ -32,9 +32,12 @@ def predict(
     result = _result_beside(files, out)
 
     from ps_trainer.serving.dumps import DumpFollower, memory_at
-    from ps_trainer.serving.files import BadRowError, SkippedRows, predict_files
+    from ps_trainer.serving.files import BadRowError, SkippedRows, predict_files, rows_in
 
-    follower, skipped = DumpFollower(Output(output), at, memory_at(spill_path, "--spill-path")), SkippedRows()
+    memory, skipped = memory_at(spill_path, "--spill-path"), SkippedRows()
+    follower = DumpFollower(
+        Output(output), at, memory, only_for=lambda model: rows_in(model, model.spec.data, files)
+    )
     try:
         rows = predict_files(follower.model, files, result, skipped if skip_bad_rows else None)
     except BadRowError as error:
@@ -59,9 +62,12 @@ def embed(
     result = _result_beside(files, out)
 
     from ps_trainer.serving.dumps import DumpFollower
-    from ps_trainer.serving.retrieval.towers import embed_files
+    from ps_trainer.serving.files import rows_in
+    from ps_trainer.serving.retrieval.towers import embed_files, tower_reader
 
-    follower = DumpFollower(Output(output), at)
+    follower = DumpFollower(
+        Output(output), at, only_for=lambda model: rows_in(model, tower_reader(model, tower).data, files)
+    )
     rows = embed_files(follower.model, files, tower, keep or [], result)
     typer.echo(f"Wrote {plural(rows, 'vector')} from the dump of {follower.pass_} to {redact(out)}")
 

@@ -6,7 +6,7 @@ from functools import partial
 
 from ps_trainer.clock import Pass
 from ps_trainer.errors import DamageError, UserError
-from ps_trainer.serving.model import ServedModel, load_dump
+from ps_trainer.serving.model import RowsToScore, ServedModel, load_dump
 from ps_trainer.store.donefile import Donefile, Ref
 from ps_trainer.store.output import Output
 from ps_trainer.store.pin import pinned_path, served_dump
@@ -32,16 +32,25 @@ def memory_at(spill_path: str | os.PathLike[str] | None, setting: str, otherwise
 
 
 class DumpFollower:
-    """Keeps `model` at the pinned or the latest dump, or fixed at the one that `at` names as DAY/PASS."""
+    """Keeps `model` at the pinned or the latest dump, or fixed at the one that `at` names as DAY/PASS.
+
+    With `only_for` the model is fixed too, and may be unable to score any rows but those.
+    """
 
     model: ServedModel
     pass_: Pass
 
     def __init__(
-        self, output: Output, at: str | None = None, memory: Memory = Pages, *, ignores_pin: bool = False
+        self,
+        output: Output,
+        at: str | None = None,
+        memory: Memory = Pages,
+        *,
+        ignores_pin: bool = False,
+        only_for: RowsToScore | None = None,
     ) -> None:
         self._output, self._donefile = output, Donefile(output)
-        self._is_fixed, self._ignores_pin = at is not None, ignores_pin
+        self._is_fixed, self._ignores_pin, self._only_for = False, ignores_pin, only_for
         self._memory, self._refreshing = memory, threading.Lock()
         self.ref: Ref | None = None
         if self._donefile.last.dump is None:
@@ -53,6 +62,7 @@ class DumpFollower:
             self.refresh()
         else:
             despite_retention(partial(self._named, at), self._move_to)
+        self._is_fixed = at is not None or only_for is not None
 
     def refresh(self) -> bool:
         if self._is_fixed:
@@ -91,5 +101,5 @@ class DumpFollower:
         onto = self.model.dump if parent else None
         if onto and onto.manifest.spec != unseen[-1].spec:
             onto, unseen = None, read_chain(self._output, ref)
-        self.model = ServedModel(load_dump(self._output, unseen, onto, self._memory))
+        self.model = ServedModel(load_dump(self._output, unseen, onto, self._memory, self._only_for))
         self.ref, self.pass_ = ref, ref.pass_

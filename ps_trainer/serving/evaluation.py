@@ -16,10 +16,10 @@ from ps_trainer.metrics.scorecard import Scorecard
 from ps_trainer.models.contract import Schema
 from ps_trainer.models.objectives.in_batch import item_feature
 from ps_trainer.serving.dumps import DumpFollower
-from ps_trainer.serving.files import SkippedRows, read_rows, warning_of_unknown
+from ps_trainer.serving.files import SkippedRows, read_rows, rows_in, warning_of_unknown
 from ps_trainer.serving.model import ServedModel
 from ps_trainer.serving.results import PART_ROWS
-from ps_trainer.serving.retrieval.catalogue import read_catalogue
+from ps_trainer.serving.retrieval.catalogue import item_reader, read_catalogue
 from ps_trainer.serving.retrieval.recall import CatalogueRecall
 from ps_trainer.store.output import Output
 
@@ -40,7 +40,13 @@ def evaluate(
     `rows` is anything that `Predictor.predict` takes. With `at="DAY/PASS"` that dump is used instead.
     `items` is the path of a catalogue, over which a retrieval model's recall is then taken.
     """
-    follower = DumpFollower(Output(output, storage_options), at)
+
+    def rows_and_items(model: ServedModel) -> Iterator[Rows]:
+        if items:
+            yield from rows_in(model, item_reader(model).data, [items])
+        yield from _labelled_rows(model, rows, SkippedRows())
+
+    follower = DumpFollower(Output(output, storage_options), at, only_for=rows_and_items)
     model, skipped = follower.model, SkippedRows()
     scorecard = Scorecard(model.spec.data)
     recall = CatalogueRecall(model, read_catalogue(model, items)) if items else None
@@ -57,15 +63,14 @@ def evaluate(
 
 
 def add_scores(scorecard: Scorecard, model: ServedModel, rows: Rows) -> None:
-    if len(rows):
-        scorecard.add(rows.labels, model.score(rows), rows.weights, rows.breakdown)
-        if model.dump.files.towers:
-            scorecard.hits += _hits(model, rows)
+    scorecard.add(rows.labels, model.score(rows), rows.weights, rows.breakdown)
+    if model.dump.files.towers:
+        scorecard.hits += _hits(model, rows)
 
 
 def measure_features(output: Output, files: list[str]) -> dict[str, Any]:
     """Each feature's coverage and unknown ids in the files, and what the latest dump loses without it."""
-    follower = DumpFollower(output)
+    follower = DumpFollower(output, only_for=lambda model: _labelled_rows(model, files, SkippedRows()))
     model, data, draws = follower.model, follower.model.spec.data, np.random.default_rng(0)
     counts = no_counts(data)
 

@@ -104,6 +104,11 @@ def read_unlabelled(
         yield from (Unlabelled(rows, lacking) for rows in warning_of_unknown(model, batches))
 
 
+def rows_in(model: ServedModel, own: DataSpec, paths: Paths) -> Iterator[Rows]:
+    """The good rows of `read_unlabelled`, for a first reading that only notes their keys."""
+    return (rows for rows, _ in read_unlabelled(model, own, paths, skipped=SkippedRows()))
+
+
 def _lacking_in(data: DataSpec, path: str) -> frozenset[str]:
     """Tries to read a file without each added column that it turns out not to have."""
     lacking, needed = frozenset[str](), data.feature_columns

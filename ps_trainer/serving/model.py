@@ -1,6 +1,6 @@
 """One dump in memory, and scoring with it. Neither ever changes: a delta makes a new one."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cached_property, lru_cache, partial
 from itertools import groupby
 from operator import attrgetter
@@ -8,12 +8,14 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ps_trainer.data.features.subsets import Rearrangement, made_from
 from ps_trainer.data.requests import Request, RequestReader
 from ps_trainer.data.rows import Rows
 from ps_trainer.metrics.features import FeatureCounter, no_counts
 from ps_trainer.models.contract import Schema
 from ps_trainer.models.scores import score_type
 from ps_trainer.serving.layers import Layer, look_up, stack
+from ps_trainer.serving.needed import NeededKeys, find_needed, is_large
 from ps_trainer.serving.stand_ins import MOST_STAND_INS, StandIns
 from ps_trainer.spec import ModelSpec
 from ps_trainer.store.models import ModelFiles, Scorer, load_scorer, load_towers, read_model_files
@@ -28,6 +30,9 @@ from ps_trainer.table.stats import InputReader, count_width, decayed_clicks
 
 _MOST_INPUTS = 1 << 22  # the numbers that go into one call of the net
 
+RowsToScore = Callable[["ServedModel"], Iterable[Rows]]
+"""Reads all the rows that a command will score. The model that it is given has no keys yet."""
+
 
 class LoadedDump(NamedTuple):
     """A dump's contents. If its tables lie in shared memory, pickling it does not copy them."""
@@ -37,23 +42,44 @@ class LoadedDump(NamedTuple):
     weights: dict[str, np.ndarray]
     tables: list[tuple[Layer, ...]]  # by group
     added_sample: Rows | None  # recent values of the features of the spec's `added` columns
+    needed: NeededKeys | None = None  # None if `tables` has all of the dump's keys
 
 
-def load_dump(output: Output, chain: list[Manifest], onto: LoadedDump | None, memory: Memory) -> LoadedDump:
-    """Reads a base and its deltas, or the deltas that lead on from `onto`."""
+def load_dump(
+    output: Output,
+    chain: list[Manifest],
+    onto: LoadedDump | None,
+    memory: Memory,
+    only_for: RowsToScore | None = None,
+) -> LoadedDump:
+    """Reads a base and its deltas, or the deltas that lead on from `onto`.
+
+    With `only_for`, a large dump is loaded without the keys that those rows do not look up.
+    """
     spec = chain[-1].spec
     layout, counts = Layout(spec.tables), count_width(spec.half_lives)
     files = onto.files if onto else read_model_files(output, chain[0])
-    weights = read_weights(output, chain[-1])
+    added = next((info for info in chain[-1].files if info.role == ADDED), None)
+    sample = Rows.from_arrays(read_arrays(output, chain[-1], added)) if added else None
     tops = [Layer(group.settings.dim + counts, is_bottom=not onto, memory=memory) for group in layout.groups]
+    dump = LoadedDump(chain[-1], files, read_weights(output, chain[-1]), [(top,) for top in tops], sample)
+    needed = find_needed(chain, _looked_up(dump, only_for), memory) if only_for and is_large(chain) else None
     for manifest in chain:
-        for chunk in read_keys(output, manifest, layout):
+        for stored in read_keys(output, manifest, layout):
+            chunk = stored.take(np.flatnonzero(needed.includes(stored.keys))) if needed else stored
             values = [chunk.columns[name] for name in ("weights", "stats") if name in chunk.columns]
             tops[chunk.group].apply(chunk.keys, np.hstack(values) if values else None)
     tables = [stack(onto.tables[group] if onto else (), top) for group, top in enumerate(tops)]
-    added = next((info for info in chain[-1].files if info.role == ADDED), None)
-    sample = Rows.from_arrays(read_arrays(output, chain[-1], added)) if added else None
-    return LoadedDump(chain[-1], files, weights, tables, sample)
+    return dump._replace(tables=tables, needed=needed)
+
+
+def _looked_up(dump: LoadedDump, read: RowsToScore) -> Iterator[Keys]:
+    """The keys of the rows, and those of the values that may stand in for a column which they lack."""
+    model, data = ServedModel(dump), dump.manifest.spec.data
+    if dump.added_sample:
+        yield from model.keys_in(Rearrangement(data, made_from(data, data.added))(dump.added_sample))
+    for rows in read(model):
+        yield from model.keys_in(rows)
 
 
 class ServedModel:
@@ -97,6 +123,10 @@ class ServedModel:
     @cached_property
     def _towers(self) -> Scorer:
         return load_towers(self.dump.files, self.spec, self.dump.weights)
+
+    def keys_in(self, rows: Rows) -> list[Keys]:
+        """By group, the keys that the rows look up."""
+        return self._lookup.index(rows).keys
 
     def count_features(self, rows: Rows) -> np.ndarray:
         """What the rows' features hold, and how many of their ids the dump lacks."""
@@ -156,6 +186,8 @@ class ServedModel:
     ) -> tuple[Indexed, list[np.ndarray], list[np.ndarray]]:
         """The rows' keys, and by group the keys' values and which of them are absent."""
         indexed = self._lookup.index(rows, origins=origins)
+        if self.dump.needed:
+            self.dump.needed.require(indexed.keys)
         found = list(map(look_up, self.dump.tables, indexed.keys))
         return indexed, [values for values, _ in found], [absent for _, absent in found]
 

@@ -45,7 +45,7 @@ class StoredKeys(NamedTuple):
     optimizer: str  # whose state the column `state` holds
     half_lives: tuple[float, ...]  # of the column `stats`, which is there only if there are any
 
-    def take(self, which: slice) -> "StoredKeys":
+    def take(self, which: np.ndarray | slice) -> "StoredKeys":
         columns = {name: column[which] for name, column in self.columns.items()}
         return self._replace(keys=self.keys.take(which), columns=columns)
 
