@@ -15,6 +15,8 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import ClassVar, TypeVar
 
+from ps_trainer.libc import system_call
+
 _Result = TypeVar("_Result")
 
 _CLONE_NEWUSER, _CLONE_NEWNET = 0x10000000, 0x40000000
@@ -37,12 +39,12 @@ class PrivateNetwork:
         user, group, kinds = os.geteuid(), os.getegid(), ["net"]
         # A process with privileges would lose them in a user namespace, such as root's access to all files.
         if re.search(r"^CapEff:\s*0+$", Path("/proc/self/status").read_text(), re.MULTILINE):
-            _call("unshare", _CLONE_NEWUSER)
+            system_call("unshare", _CLONE_NEWUSER)
             Path("/proc/self/setgroups").write_text("deny")
             Path("/proc/self/uid_map").write_text(f"{user} {user} 1")
             Path("/proc/self/gid_map").write_text(f"{group} {group} 1")
             kinds.append("user")
-        _call("unshare", _CLONE_NEWNET)
+        system_call("unshare", _CLONE_NEWNET)
         with socket.socket() as control:
             fcntl.ioctl(control, _SIOCSIFFLAGS, struct.pack("16sH22x", b"lo", _IFF_UP))
         return cls(*(os.open(f"/proc/self/ns/{kind}", os.O_RDONLY) for kind in kinds))
@@ -50,11 +52,13 @@ class PrivateNetwork:
     def adopt(self) -> None:
         """Makes `inside` use this network. The process must have only one thread, as a new fork has."""
         if self._user is not None:
-            _call("setns", self._user, _CLONE_NEWUSER)
+            system_call("setns", self._user, _CLONE_NEWUSER)
             # Entering grants every capability, such as writing to the user's own read-only files.
             # Only the one that `setns` needs is kept.
             kept = struct.pack("6I", _CAP_SYS_ADMIN, _CAP_SYS_ADMIN, 0, 0, 0, 0)
-            _call("capset", ctypes.create_string_buffer(struct.pack("Ii", _CAPABILITY_VERSION, 0)), kept)
+            system_call(
+                "capset", ctypes.create_string_buffer(struct.pack("Ii", _CAPABILITY_VERSION, 0)), kept
+            )
         PrivateNetwork.adopted = self
 
     def close(self) -> None:
@@ -68,15 +72,9 @@ def inside(work: Callable[[], _Result]) -> _Result:
         return work()
 
     def enter_and_work() -> _Result:
-        _call("setns", network.descriptors[0], _CLONE_NEWNET)
+        system_call("setns", network.descriptors[0], _CLONE_NEWNET)
         return work()
 
     # An ordinary user's thread may not return to the host's network, so each call gets a new thread.
     with ThreadPoolExecutor(1, "private-network") as thread:
         return thread.submit(enter_and_work).result()
-
-
-def _call(function: str, *arguments: object) -> None:
-    """`os` has `unshare` and `setns` only from Python 3.12 on."""
-    if getattr(ctypes.CDLL(None, use_errno=True), function)(*arguments):
-        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))

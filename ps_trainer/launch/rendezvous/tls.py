@@ -4,7 +4,6 @@ Both ends derive one certificate from the secret, show it, and trust no other. Z
 since it has threads, and a supervisor forks.
 """
 
-import os
 import socket
 import ssl
 from contextlib import suppress
@@ -13,6 +12,7 @@ from functools import cache
 
 from ps_trainer.errors import UserError
 from ps_trainer.launch.channel import Channel, Termination
+from ps_trainer.libc import memory_file
 from ps_trainer.wire.secret import Secret
 
 FIRST_BYTE = b"\x16"
@@ -88,7 +88,7 @@ def _context(secret: Secret, accepts: bool) -> ssl.SSLContext:
     context.check_hostname, context.verify_mode = False, ssl.CERT_REQUIRED
     key, certificate = _credentials(secret)
     context.load_verify_locations(cadata=certificate.decode())
-    with open(os.memfd_create("tls"), "wb", buffering=0) as file:  # `ssl` takes a key only from a file
+    with open(memory_file("tls"), "wb", buffering=0) as file:  # `ssl` takes a key only from a file
         file.write(key + certificate)
         context.load_cert_chain(f"/proc/self/fd/{file.fileno()}")
     return context

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from ps_trainer.libc import memory_file
 from ps_trainer.table.system.scratch import Scratch
 
 _HUGE_PAGE = 2 << 20
@@ -51,7 +52,7 @@ class SharedPages(Pages):
     """
 
     def _new_map(self, size: int) -> mmap.mmap:
-        self._file = os.memfd_create("ps-trainer-table")
+        self._file = memory_file("ps-trainer-table")
         weakref.finalize(self, os.close, self._file)
         os.ftruncate(self._file, _rounded(size))
         return mmap.mmap(self._file, 0)
