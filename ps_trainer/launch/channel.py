@@ -15,6 +15,7 @@ import msgspec
 from ps_trainer import variables
 from ps_trainer.errors import Failure, UserError
 from ps_trainer.storage import mask
+from ps_trainer.wire.keepalive import keep_alive
 
 LONGEST_LINE = 1 << 22
 SEND_SECONDS = 5.0
@@ -96,6 +97,7 @@ def between_ranks(connection: socket.socket) -> socket.socket:
     """Turns off Nagle's algorithm, and sets a timeout so that a frozen peer cannot block a send."""
     if connection.family != socket.AF_UNIX:
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        keep_alive(connection)  # heartbeats begin only once all ranks have joined and loaded torch
     connection.settimeout(SEND_SECONDS)
     return connection
 

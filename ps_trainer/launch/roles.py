@@ -17,6 +17,7 @@ from passes.run import run
 from ps_trainer.config import Config
 from ps_trainer.config.cluster import ClusterSettings
 from ps_trainer.errors import Failure
+from ps_trainer.launch.rendezvous.network import is_loopback
 from ps_trainer.launch.supervision.link import Link
 from ps_trainer.monitor.live.logs import start_logging
 from ps_trainer.monitor.live.monitor import Monitor
@@ -24,6 +25,7 @@ from ps_trainer.outages import OutagePolicy, log_outage, waiting_for_outages
 from ps_trainer.store.donefile import Donefile
 from ps_trainer.store.lease import Lease
 from ps_trainer.store.output import Output
+from ps_trainer.wire.keepalive import watch_connections
 from ps_trainer.wire.messages import Hello, Outage
 from ps_trainer.wire.transport import Transport, TransportError
 from server.policies.base import Observer
@@ -36,6 +38,9 @@ def play(config: Config, link: Link) -> None:
     sys.setswitchinterval(0.0005)  # by default a busy Python thread keeps the others waiting for 5 ms
     torch.set_num_threads(link.threads)
     torch.set_flush_denormal(True)
+    if not is_loopback(link.address):
+        # The supervisors find a lost host in half that time, and so name it as the cause.
+        watch_connections(2 * config.cluster.timeout_seconds)
     # Lost hosts leave gaps in the workers' numbers, but the transport's ranks must be consecutive.
     rank = config.cluster.servers + link.workers.index(link.index) if link.role == "worker" else link.index
     transport = _transport(config.cluster, link, rank)

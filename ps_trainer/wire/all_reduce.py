@@ -40,7 +40,8 @@ class WorkerGroup:
 
     def __init__(self, host: str, port: int, rank: int, size: int, device: torch.device) -> None:
         def connect() -> None:
-            rendezvous = dist.TCPStore(host, port, timeout=_NO_TIMEOUT)
+            rendezvous = dist.TCPStore(host, port)  # gives up after five minutes if it cannot connect
+            rendezvous.set_timeout(_NO_TIMEOUT)
             self._gloo: Any = dist.ProcessGroupGloo(rendezvous, rank, size, _NO_TIMEOUT)
             if device.type == "cuda":  # this is torch's default group, which SyncBatchNorm uses too
                 dist.init_process_group(

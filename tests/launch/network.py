@@ -7,9 +7,10 @@ import shlex
 import shutil
 import subprocess
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 
-from tests.launch.stage import BIN
+from tests.launch.stage import BIN, placed
 
 ADDRESSES = {name: f"10.77.0.{number}" for number, name in enumerate("abcdef", 1)}
 SWITCH = "10.77.0.254"
@@ -57,6 +58,14 @@ class Network:
             lines = "".join(f"{ip} {host}\n" for host, ip in known.items())
             self.run(name, f"printf {shlex.quote(lines)} > /etc/hosts")
 
+    def forget(self, *ends: tuple[str, int | str]) -> None:
+        """Silently drops the packets of one TCP connection, given by the host and the port of each end."""
+        for (name, port), (_, other_port) in (ends, ends[::-1]):
+            rule = f"iif eth0 ipproto tcp sport {other_port} dport {port} blackhole"
+            # The rule for the host's own addresses comes first unless it is moved.
+            moved = "ip rule add pref 2 lookup local 2>/dev/null && ip rule del pref 0"
+            self.run(name, f"{moved}; ip rule add pref 1 {rule}")
+
     def on(self, name: str) -> list[str]:
         return ["nsenter", "-t", str(self.pids[name]), "-n", "-m", "-u"]
 
@@ -78,6 +87,12 @@ def enter(pid: int, namespaces: tuple[str, ...] = ("net", "uts")) -> None:
         with open(f"/proc/{pid}/ns/{namespace}") as file:
             assert ctypes.CDLL(None).setns(file.fileno(), 0) == 0
     os.chdir(folder)
+
+
+def start_real_ranks(site, network, hosts, address):
+    start = partial(site.launch, "train", site.write_config())
+    moves = [partial(enter, network.pids[host], ("net", "uts", "mnt")) for host in hosts]
+    return [start(*placed(rank, len(hosts), address), patches=[move]) for rank, move in enumerate(moves)]
 
 
 def can_make_hosts() -> bool:

@@ -135,7 +135,7 @@ class _Calls:
         self._lost.add(peer)
         for tag, (called, _) in self._awaited.copy().items():
             if called == peer:
-                self._fail(tag, "closed or refused the connection")
+                self._fail(tag, "closed or refused the connection, or was cut off")
 
     def _fail(self, tag: int, reason: str) -> None:
         if awaited := self._awaited.pop(tag, None):

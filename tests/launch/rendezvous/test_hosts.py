@@ -3,11 +3,10 @@
 import os
 import shlex
 import signal
-from functools import partial
 
 import pytest
 
-from tests.launch.network import ADDRESSES, RANK_0, SWITCH, enter
+from tests.launch.network import ADDRESSES, RANK_0, SWITCH, start_real_ranks
 from tests.launch.stage import SHORT_TIMEOUT, TRUSTED, all_dead, needs_mpirun, placed, write_secret
 from tests.waiting import wait_until
 
@@ -17,12 +16,6 @@ def start_ranks(stage, network, *extra, hosts="abc", address=RANK_0):
         stage.act(*placed(rank, len(hosts), address), TRUSTED, *extra, host_pid=network.pids[host])
         for rank, host in enumerate(hosts)
     ]
-
-
-def start_real_ranks(site, network, hosts, address):
-    start = partial(site.launch, "train", site.write_config())
-    moves = [partial(enter, network.pids[host], ("net", "uts", "mnt")) for host in hosts]
-    return [start(*placed(rank, len(hosts), address), patches=[move]) for rank, move in enumerate(moves)]
 
 
 def test_hosts_train_on_their_own_addresses_and_replace_a_dead_role(site, network):
