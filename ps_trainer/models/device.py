@@ -4,17 +4,11 @@ import torch
 
 from ps_trainer.config.training import TrainSettings
 from ps_trainer.errors import UserError
-from ps_trainer.strategies import STRATEGIES
 
 
 def pick_device(settings: TrainSettings, local_worker: int) -> torch.device:
-    """Workers of a host take its GPUs in turn. Counting them does not start CUDA, so a fork may follow."""
+    """Workers of a host take the GPUs that they see in turn. Counting those does not start CUDA."""
     count = 0 if settings.device == "cpu" else torch.cuda.device_count()
-    if 0 < count <= local_worker and STRATEGIES[settings.strategy].all_reduces:
-        raise UserError(
-            f"train.strategy: under {settings.strategy} each worker needs a GPU of its own, but this host "
-            f"has {count} and runs more workers; run fewer on it"
-        )
     if count:
         return torch.device("cuda", local_worker % count)
     if settings.device == "cuda":

@@ -19,5 +19,8 @@ def test_the_workers_of_a_host_take_its_gpus_in_turn(monkeypatch):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
     assert [pick_device(TrainSettings(device="auto"), worker).index for worker in range(3)] == [0, 1, 0]
     assert pick_device(TrainSettings(), 0).type == "cpu"
-    with pytest.raises(UserError, match="each worker needs a GPU of its own, but this host has 2"):
-        pick_device(TrainSettings(device="auto", strategy="collective"), 2)
+
+
+def test_a_hosts_second_worker_takes_the_one_gpu_that_its_launcher_shows_it(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    assert pick_device(TrainSettings(device="cuda", strategy="collective"), 1) == torch.device("cuda", 0)
