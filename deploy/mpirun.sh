@@ -18,7 +18,13 @@ hosts=$(sed -E 's/#.*//; s/^[[:space:]]+|[[:space:]]+$//g' "$hostfile" | grep .)
 trainer=$(command -v ps-trainer) || { echo "ps-trainer is not on the PATH" >&2; exit 2; }
 
 if mpirun --version 2>&1 | grep -q 'Open MPI'; then
-    options=(--map-by seq --bind-to none --hostfile)  # left to itself, it pins each rank to one core
+    # Other hosts get only the variables named with -x. Their values then stay off all command lines.
+    names=$("$trainer" check --variables "$@") || exit
+    options=()
+    for name in $names; do
+        printenv "$name" >/dev/null && options+=(-x "$name")  # otherwise each host may set its own
+    done
+    options+=(--map-by seq --bind-to none --hostfile)  # left to itself, it pins each rank to one core
 else
     options=(-f)
 fi

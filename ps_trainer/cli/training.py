@@ -1,14 +1,27 @@
 """The commands that take a config: `train` and `check`."""
 
+from typing import Annotated
+
 import typer
 
 from ps_trainer.cli.arguments import ConfigFile, Overrides
 
 
-def check(config: ConfigFile, overrides: Overrides = None) -> None:
+def check(
+    config: ConfigFile,
+    overrides: Overrides = None,
+    variables: Annotated[
+        bool, typer.Option("--variables", help="Only list the environment variables that the config names.")
+    ] = False,
+) -> None:
     """Try a config out. Shows the plan, trains two batches, warns of doubtful data, and writes nothing."""
     from ps_trainer.config import load, parse_overrides
+    from ps_trainer.config.extending import variables_named
 
+    if variables:
+        for name in sorted(variables_named(config, parse_overrides(overrides or ()))):
+            typer.echo(name)
+        return
     settings = load(config, parse_overrides(overrides or ()))
 
     from ps_trainer.launch.completion import completed

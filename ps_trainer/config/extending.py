@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, get_origin
 
-from ps_trainer.config.references import expand_text
+from ps_trainer.config.references import expand_text, variables_in
 from ps_trainer.config.section import Section, alternatives, is_section
 from ps_trainer.config.text import read_file
 from ps_trainer.errors import UserError
@@ -60,6 +60,12 @@ def read_extended(
     for file, own in reversed(list(_chain(path, overrides))):
         document = _merged(document, own, root, (), file, origins)
     return document, origins
+
+
+def variables_named(path: Path, overrides: Mapping[str, Any]) -> set[str]:
+    """The environment variables in a file, in those that it extends and in the overrides, set or not."""
+    files = [file for file, _ in _chain(path.expanduser(), overrides)]
+    return variables_in([*map(read_file, files), *overrides.values()])
 
 
 def _chain(path: Path, overrides: Mapping[str, Any]) -> Iterator[tuple[Path, dict[str, Any]]]:

@@ -2,6 +2,7 @@
 
 import os
 import re
+import socket
 from typing import Any
 
 from ps_trainer import variables
@@ -57,6 +58,15 @@ def expand_arguments(node: Any, *, are_secret: bool = True, key: str = "model.ar
         return text
 
 
+def variables_in(node: Any) -> set[str]:
+    """The names that the texts in a document read from the environment."""
+    if isinstance(node, str):
+        return {match[2] for match in _WRITTEN.finditer(node) if not match[1] and match[2].isidentifier()}
+    if isinstance(node, dict):
+        return variables_in(list(node.values()))
+    return set().union(*map(variables_in, node)) if isinstance(node, list | tuple) else set()
+
+
 def _substitute(text: str, key: str) -> str:
     return _WRITTEN.sub(lambda match: match[0][1:] if match[1] else _variable(match[2], key), text)
 
@@ -64,6 +74,11 @@ def _substitute(text: str, key: str) -> str:
 def _variable(name: str, key: str) -> str:
     if not name.isidentifier():
         raise UserError(f"{key}: only a plain ${{NAME}} reads the environment; write $${{ for the text ${{")
+    if name not in os.environ and "OMPI_COMM_WORLD_SIZE" in os.environ:
+        raise UserError(
+            f"{key}: the environment variable {name} is not set on {socket.gethostname()}; export it and "
+            f"give mpirun the option -x {name}, since Open MPI passes no other variables on to other hosts"
+        )
     if not os.environ.get(name):
         state = "is empty" if name in os.environ else "is not set"
         raise UserError(f"{key}: the environment variable {name} {state}; export it, or write the value here")

@@ -41,10 +41,10 @@ class Network:
             )
             self.run(name, f"ip link set lo up; ip address add {address}/24 dev eth0; ip link set eth0 up")
         cases = "".join(f"{name}) pid={pid};; " for name, pid in self.pids.items())
-        ssh = folder / "ssh"
+        ssh = folder / "ssh"  # like the real one, it passes no variables on
         ssh.write_text(
             f'#!/bin/sh\n[ "$1" = -x ] && shift\ncase $1 in {cases}esac\nshift\n'
-            'exec nsenter -t $pid -n -m -u sh -c "$*"\n'
+            'exec nsenter -t $pid -n -m -u env -i PATH=/usr/bin:/bin HOME="$HOME" sh -c "$*"\n'
         )
         ssh.chmod(0o755)
         self.mpirun_options = ["-launcher", "ssh", "-launcher-exec", ssh, "-localhost", SWITCH]

@@ -125,6 +125,34 @@ def test_the_mpirun_script_launches_only_a_failed_job_again(stage, status, launc
     assert (stage.folder / "launches").read_text() == expected * launches
 
 
+OPEN_MPI = """
+[ "$1" = --version ] && exec echo 'mpirun (Open MPI) 5.0.11'
+echo "$@" > arguments
+while [ "$1" != -n ]; do [ "$1" = -x ] && passed="$passed $2=$(printenv "$2")"; shift; done
+shift 2
+exec env -i $passed "$@"
+"""
+
+
+def test_the_mpirun_script_has_open_mpi_pass_on_the_configs_variables_by_name_and_no_others(stage):
+    (stage.folder / "base.yaml").write_text("storage_options:\n  key: ${S3_KEY}\n  secret: $${ESCAPED}\n")
+    stage.config.write_text("extends: base.yaml  # ${IN_A_COMMENT}\ndata: {path: ['${ONLY_ON_HOSTS}/%H']}\n")
+    values = {name: f"value-of-{name}" for name in ("S3_KEY", "RUNS", "ESCAPED", "IN_A_COMMENT", "OTHER")}
+    path = path_with(stage, OPEN_MPI, f'[ $1 = check ] && exec {BIN}/ps-trainer "$@"; /usr/bin/env > seen')
+    command = DEPLOY / "mpirun.sh", DEPLOY / "hostfile", "job.yaml", "output=${RUNS}/ctr"
+    assert stage.outcome(stage.start(*command, PATH=path, **values)) == (0, "")
+    seen = [line for line in (stage.folder / "seen").read_text().split() if "value-of" in line]
+    assert sorted(seen) == ["RUNS=value-of-RUNS", "S3_KEY=value-of-S3_KEY"]
+    arguments = (stage.folder / "arguments").read_text()
+    assert "value-of" not in arguments and "ONLY_ON_HOSTS" not in arguments
+
+
+def test_under_open_mpi_a_missing_variable_is_reported_with_the_option_that_passes_it(stage, monkeypatch):
+    monkeypatch.setenv("OMPI_COMM_WORLD_SIZE", "2")
+    with pytest.raises(UserError, match=r"NEVER_SET is not set on .* give mpirun the option -x NEVER_SET"):
+        load(stage.config, {"storage_options.key": "${NEVER_SET}"})
+
+
 def test_the_mpirun_script_waits_for_hosts_without_which_too_few_ranks_are_left(stage):
     launch = "case $(wc -l < launches) in 1) exit 1;; 7) exit 0;; *) exit 2;; esac"
     assert stage.outcome(start_script(stage, launch, "[ $2 = node1 -o $(wc -l < launches) = 6 ]"))[0] == 0
