@@ -2,7 +2,8 @@
 
 A job takes the lease by creating a claim file that is numbered one above the highest, only if that file is
 absent, and then keeps rewriting it. The job with the highest claim holds the lease. That claim is never
-deleted, so a job with a lower number can never hold the lease again.
+deleted, so a job with a lower number can never hold the lease again. Renewals only tell others when to
+give up on a holder: no timing decides who may commit.
 """
 
 import json
@@ -21,9 +22,11 @@ import psutil
 
 from ps_trainer.errors import Failure, UserError
 from ps_trainer.outages import single_attempt
+from ps_trainer.store import upgrade
 from ps_trainer.store.backends.disk import TEMPORARY
 from ps_trainer.store.donefile import DONEFILE, NO_COMMIT_YET, Donefile, uses_objects
 from ps_trainer.store.output import Output
+from ps_trainer.store.pace import Pace
 from ps_trainer.store.record import VERSION, refuse_newer
 
 log = logging.getLogger("ps_trainer")
@@ -59,6 +62,8 @@ class Claim(NamedTuple):
     """The pid of the process that commits."""
     renewed: float = 0.0
     released: bool = False
+    delay: float = 0.0
+    """How much longer than RENEW_SECONDS the holder will pause. The claim goes stale so much later."""
 
     def is_dead(self, pid: int) -> bool:
         if self.machine is None or self.machine != _this_machine():
@@ -76,7 +81,7 @@ class Claim(NamedTuple):
 def is_held(output: Output) -> bool:
     """Whether a job seems to be running. This compares clocks across hosts, which taking the lease avoids."""
     _, claim = _highest_claim(output)
-    return not claim.has_ended and time.time() - claim.renewed < STALE_SECONDS
+    return not claim.has_ended and time.time() - claim.renewed < claim.delay + STALE_SECONDS
 
 
 def cut_off_since(output: Output) -> float | None:
@@ -99,6 +104,7 @@ class Lease:
         self._output = output
         self._claim = Claim(job, secrets.token_hex(8), socket.gethostname(), _this_machine(), pid)
         self._number = 0
+        self._pace = Pace(RENEW_SECONDS)
         self._ending = threading.Event()
         self._renewer = threading.Thread(target=self._keep_renewing, name="lease", daemon=True)
         self._has_committed = False
@@ -159,8 +165,9 @@ class Lease:
         """Waits until another job's claim ends or goes stale. Returns False if the claims have changed."""
         if claim.has_ended:
             return True
-        # The holder's clock may be off, so even a claim that looks old is watched for a few renewals.
+        # The holder's clock may be off, so even a claim that looks old is watched until a renewal is overdue.
         max_wait = min(max(claim.renewed + STALE_SECONDS - time.time(), 3 * RENEW_SECONDS), STALE_SECONDS)
+        max_wait += claim.delay
         log.warning("pid %d on %s holds the output; waiting up to %.0f s", claim.pid, claim.host, max_wait)
         deadline = time.monotonic() + max_wait
         while time.monotonic() < deadline:
@@ -200,8 +207,10 @@ class Lease:
 
     def _keep_renewing(self) -> None:
         is_failing = False
-        while not self._ending.wait(RENEW_SECONDS):
+        while not self._ending.wait(RENEW_SECONDS + (0 if is_failing else self._claim.delay)):
             try:
+                if not self._output.can_append:
+                    self._claim = self._claim._replace(delay=self._pace.seconds() - self._pace.shortest)
                 self._rewrite()
                 is_failing = False
             except LeaseLost as error:
@@ -232,7 +241,7 @@ def _highest_claim(output: Output) -> tuple[int, Claim]:
     if not number:
         return 0, Claim(released=True)
     try:
-        stored = json.loads(output.read(_claim_name(number)))
+        stored = upgrade.claim(json.loads(output.read(_claim_name(number))))
         refuse_newer(output.path(_claim_name(number)), stored["version"], VERSION)
         return number, Claim(*(stored[key] for key in Claim._fields))
     except (FileNotFoundError, ValueError, KeyError, TypeError):

@@ -53,6 +53,11 @@ def arrays(version: int, role: str, stored: Arrays, spec: ModelSpec) -> Arrays:
     return stored
 
 
+def claim(stored: Json) -> Json:
+    """The holder of an older lease renewed it every two seconds, and may still be running."""
+    return {"delay": 0.0} | stored
+
+
 def model_description(stored: Json) -> Json:
     """A rollback copies this file as it is, so a manifest of any format may name an old one."""
     return {"towers": {}} | stored

@@ -1,11 +1,13 @@
 """One writer at a time, whatever became of the one before."""
 
 import json
+import math
 import os
 import signal
 import subprocess
 import sys
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
@@ -14,7 +16,7 @@ import pytest
 from fsspec.implementations.memory import MemoryFileSystem
 
 from ps_trainer.errors import Failure, UserError
-from ps_trainer.store import lease
+from ps_trainer.store import lease, pace
 from ps_trainer.store.donefile import Donefile
 from ps_trainer.store.folders import list_folders
 from ps_trainer.store.lease import Claim, Lease, LeaseLost, is_held
@@ -155,6 +157,104 @@ def test_a_holder_whose_clock_is_behind_is_not_robbed(local, quick_renewal, monk
         monkeypatch.setattr(lease, "RENEW_SECONDS", 1.0)
         with pytest.raises(UserError, match="another job"), Writer(local):
             pass
+
+
+class Clock:
+    """Stands in for the module `time`, and for the event that a renewer waits for. Nothing really waits."""
+
+    def __init__(self, until=math.inf, on_tick=lambda: None):
+        self.now, self._until, self._on_tick = 0.0, until, on_tick
+
+    def time(self):
+        return self.now
+
+    monotonic = time
+
+    def sleep(self, seconds):
+        self.now += seconds
+        self._on_tick()
+
+    def wait(self, seconds):
+        self.sleep(seconds)
+        return self.now > self._until
+
+
+def use_clock(monkeypatch, **options):
+    clock = Clock(**options)
+    for module in (lease, pace):
+        monkeypatch.setattr(module, "time", clock)
+    return clock
+
+
+def renewals(output, monkeypatch, seconds, is_away=lambda now: False):
+    """The times of a holder's renewals over so many seconds, through all of which it must seem to run."""
+    times, held, write = [], [], output.write
+    clock = use_clock(monkeypatch, until=seconds, on_tick=lambda: held.append(is_held(output)))
+
+    def note(*arguments, **options):
+        if is_away(clock.now):
+            raise Failure("the store is away")
+        times.append(clock.now)
+        write(*arguments, **options)
+
+    holder = Lease(output, "old", os.getpid())
+    holder._take()
+    holder._ending = clock
+    monkeypatch.setattr(output, "write", note)
+    holder._keep_renewing()
+    assert all(held)
+    return times
+
+
+def test_a_lease_is_renewed_ever_less_often_in_a_store(remote, monkeypatch):
+    times = renewals(remote, monkeypatch, 3600)
+    assert times[:3] == [2, 4, 6]
+    assert sum(time > 1800 for time in times) == 60
+
+
+def test_on_a_disk_it_is_renewed_every_two_seconds(local, monkeypatch):
+    assert renewals(local, monkeypatch, 100) == list(range(2, 101, 2))
+
+
+def test_a_renewal_that_fails_is_soon_tried_again(remote, monkeypatch):
+    failed = []
+
+    def is_away(now):
+        if now > 900 and len(failed) < 8:
+            failed.append(now)
+        return now in failed
+
+    times = renewals(remote, monkeypatch, 1000, is_away)
+    assert min(time for time in times if time > 900) - failed[0] == pytest.approx(16)
+
+
+def put_claim(output, renewed, delay=28.0):
+    claim = Claim("old", "token", "far", "another boot", renewed=renewed, delay=delay)
+    output.write("lease/00000001.json", json.dumps({"version": 3, **claim._asdict()}).encode())
+
+
+@pytest.mark.parametrize(("renewed", "seconds"), [(0, 48), (-86400, 34), (86400, 48)])
+def test_a_lost_holder_that_renewed_seldom_is_replaced_within_a_minute(remote, monkeypatch, renewed, seconds):
+    clock = use_clock(monkeypatch)
+    put_claim(remote, renewed)
+    with Writer(remote):
+        assert clock.now == seconds
+
+
+@pytest.mark.parametrize("skew", [0, -86400])
+def test_a_live_holder_that_renews_seldom_is_not_robbed(remote, monkeypatch, skew):
+    clock = use_clock(monkeypatch, on_tick=lambda: put_claim(remote, skew + clock.now // 30 * 30))
+    put_claim(remote, skew)
+    with pytest.raises(UserError, match="another job"), Writer(remote):
+        pass
+    assert clock.now == 30
+
+
+def test_the_claim_of_a_running_job_of_the_last_release_is_respected(either):
+    fields = Claim("old", "token", "far", "another boot", renewed=time.time())._asdict()
+    del fields["delay"]
+    either.write("lease/00000001.json", json.dumps({"version": 2, **fields}).encode())
+    assert is_held(either)
 
 
 def test_of_jobs_that_start_together_one_wins(local, quick_renewal):

@@ -12,6 +12,7 @@ from pathlib import Path
 
 from ps_trainer.outages import single_attempt
 from ps_trainer.store.output import Output
+from ps_trainer.store.pace import Pace
 
 
 class _WarnOnceHandler(logging.Handler):
@@ -58,7 +59,7 @@ class LocalLog(_WarnOnceHandler, logging.handlers.RotatingFileHandler):
 
 
 class RemoteLog(_WarnOnceHandler):
-    """An object cannot be appended to, so `NAME.log` stays small and is uploaded whole every few seconds.
+    """An object cannot be appended to, so `NAME.log` stays small and is uploaded whole after new lines.
 
     Once it is full it becomes `NAME.log.<nanoseconds>`. Logging a line never waits for the store.
     """
@@ -68,10 +69,11 @@ class RemoteLog(_WarnOnceHandler):
     ) -> None:
         super().__init__()
         self._output, self._file = output, f"{name}.log"
-        self._max_bytes, self._kept, self._delay = max_bytes, kept, delay
+        self._max_bytes, self._kept, self._pace = max_bytes, kept, Pace(delay)
         self._stored: bytes | None = None  # what the object holds; unknown before the first upload
         self._pending = bytearray()
         self._timer: threading.Timer | None = None
+        self._due = 0.0  # when that timer fires
         self._uploading = threading.Lock()
 
     def emit(self, record: logging.LogRecord) -> None:
@@ -79,8 +81,13 @@ class RemoteLog(_WarnOnceHandler):
             self._pending += f"{self.format(record)}\n".encode(errors="replace")
         except Exception:
             self.handleError(record)
-        if self._timer is None:
-            self._timer = threading.Timer(self._delay, self.flush)
+        # A warning may be the last line before a kill, so it does not wait as long as the routine ones.
+        delay = self._pace.shortest if record.levelno >= logging.WARNING else self._pace.seconds()
+        due = time.monotonic() + delay
+        if self._timer is None or due < self._due:
+            if self._timer is not None:
+                self._timer.cancel()
+            self._timer, self._due = threading.Timer(delay, self.flush), due
             self._timer.daemon = True
             self._timer.start()
 

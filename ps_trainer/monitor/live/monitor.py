@@ -19,6 +19,7 @@ from ps_trainer.outages import single_attempt
 from ps_trainer.store.donefile import Donefile
 from ps_trainer.store.history import History
 from ps_trainer.store.output import Output
+from ps_trainer.store.pace import Pace
 
 TICK_SECONDS = 0.2
 SAVE_SECONDS, REMOTE_SAVE_SECONDS = 0.5, 5.0
@@ -46,6 +47,7 @@ class Monitor:
         self._lock = threading.RLock()  # guards the state, and is never held while the store is written to
         self._saving = threading.Lock()
         self._saved, self._failing = b"", False
+        self._pace = None if output.can_append else Pace(REMOTE_SAVE_SECONDS)
         self._progress_logged_at = 0.0
         self._awaited: dict[int, str] = {}  # for each rank in an outage: the store that it waits for
         self._outage_since = 0.0
@@ -168,12 +170,12 @@ class Monitor:
             self._state.current = self._state.progress = self._measure = None
 
     def _watch(self) -> None:
-        interval, due = SAVE_SECONDS if self._output.is_local else REMOTE_SAVE_SECONDS, 0.0
+        due = 0.0
         while not self._closing.wait(TICK_SECONDS):
             with self._lock:
                 self._show_progress()
             if time.monotonic() >= due:
-                due = time.monotonic() + interval
+                due = time.monotonic() + (self._pace.seconds() if self._pace else SAVE_SECONDS)
                 self._save()
 
     def _show_progress(self) -> None:

@@ -23,9 +23,9 @@ def messages(output, name="server-0"):
     return [line.split("  ", 1)[1] for line in lines if " started as pid " not in line]
 
 
-def say(handler, *texts):
+def say(handler, *texts, level=logging.INFO):
     for text in texts:
-        handler.handle(logging.makeLogRecord({"msg": text}))
+        handler.handle(logging.makeLogRecord({"msg": text, "levelno": level}))
 
 
 def test_a_pass_is_one_line():
@@ -172,6 +172,16 @@ def test_a_remote_log_uploads_by_itself(remote):
     say(RemoteLog(remote, "a", delay=0.01), "soon")
     wait_until(lambda: remote.exists("logs/a.log"))
     assert remote.read("logs/a.log") == b"soon\n"
+
+
+def test_in_an_old_job_routine_lines_wait_for_their_upload_but_a_warning_does_not(remote):
+    handler = RemoteLog(remote, "a", delay=0.01)
+    handler._pace._began -= 3600
+    say(handler, "routine")
+    assert handler._timer.interval == 30
+    say(handler, "warning", level=logging.WARNING)
+    wait_until(lambda: remote.exists("logs/a.log"), seconds=20)
+    assert remote.read("logs/a.log") == b"routine\nwarning\n"
 
 
 def test_a_remote_log_outlasts_an_outage(remote, monkeypatch, capsys):

@@ -3,7 +3,11 @@ import os
 import pty
 import sys
 import threading
+import time
 from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
 
 from ps_trainer.monitor.live.logs import start_logging
 from ps_trainer.monitor.live.monitor import Monitor, record_failure
@@ -24,6 +28,23 @@ def test_the_state_file_follows_the_job(output):
     monitor.close("stopped")
     assert JobState.read(output).state == "stopped"
     assert "monitor" not in [thread.name for thread in threading.enumerate()]
+
+
+@pytest.mark.parametrize("where", ["output", "remote"])
+def test_an_old_job_seldom_rewrites_the_state_file_in_a_store_even_a_mounted_one(where, request, monkeypatch):
+    output = request.getfixturevalue(where)
+    output.can_append, saves = False, []
+    monkeypatch.setattr("ps_trainer.monitor.live.monitor.TICK_SECONDS", 0.0001)
+    monkeypatch.setattr(Monitor, "_save", lambda _: saves.append(clock.monotonic()))
+    progress = []  # A second passes with each frame of the progress bar.
+    clock = SimpleNamespace(monotonic=lambda: len(progress), time=time.time)
+    for module in ("monitor.live.monitor", "store.pace"):
+        monkeypatch.setattr(f"ps_trainer.{module}.time", clock)
+    monitor = Monitor(configure(output.url), output, "job")
+    monitor.working(hour(0), "training", lambda: progress.append(None) or (len(progress), 0.5))
+    wait_until(lambda: len(progress) > 1000)
+    monitor.close("stopped")
+    assert sum(700 <= moment < 1000 for moment in saves) == 10
 
 
 def test_events_outlive_a_restart_and_a_flood_of_warnings(output):
