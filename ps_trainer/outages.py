@@ -45,7 +45,7 @@ _NETWORK_ERRORS = {
     *("ConnectionError", "HTTPClientError"),  # botocore
     *("ClientConnectionError", "ClientPayloadError", "FSTimeoutError"),  # aiohttp and fsspec
     *("ServiceRequestError", "ServiceResponseError", "IncompleteReadError"),  # Azure
-    *("TransportError", "ChecksumError"),  # google-auth and gcsfs
+    *("TransportError", "RetryError", "ChecksumError"),  # Google's libraries, and gcsfs
 }
 _LOGIN_ERRORS = {"PermissionError", "NoCredentialsError", "ClientAuthenticationError", "RefreshError"}
 # These failures have no type or code of their own. gcsfs raises a bare OSError for HTTP 403, and

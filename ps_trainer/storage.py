@@ -1,8 +1,10 @@
 """Opens fsspec URLs with uncached listings, and keeps credentials out of error messages."""
 
+import inspect
 import re
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
+from types import MethodType
 from typing import Any
 from urllib.parse import unquote
 
@@ -12,6 +14,7 @@ from ps_trainer.outages import is_transient, retrying
 
 _EXTRAS = {"s3fs": "s3", "adlfs": "azure", "gcsfs": "gcs", "libhdfs": "hdfs", "libjvm": "hdfs"}
 """The extra to install, by the name of the missing library in fsspec's error."""
+_GCS = ("gs:", "gcs:")
 
 # A password may hold "/" and "@". A user name with no password is no secret, as in abfs://container@account,
 # except over HTTP, where it may be a token.
@@ -55,9 +58,24 @@ def open_url(url: str, options: Mapping[str, Any] | None = None) -> tuple[Any, s
     # A cached listing hides what other processes write. Not all filesystems take this as an option.
     fs.dircache.use_listings_cache = False
     fs.dircache.clear()
+    # The clients' own retries would hide an outage for minutes.
     if type(fs).__module__.startswith("s3fs"):
-        fs.retries = 1  # The client's own retries would hide an outage for minutes.
+        fs.retries = 1
+    if type(fs).__module__.startswith("gcsfs"):  # It ignores `retries`: a decorator has fixed their number.
+        fs._request = MethodType(inspect.unwrap(type(fs)._request), fs)
     return fs, path
+
+
+def open_for_ranges(url: str, options: Mapping[str, Any]) -> tuple[Any, str]:
+    """Like `open_url`, for reading parts of files as they are stored.
+
+    GCS sends an object that has `Content-Encoding: gzip` with that header, and aiohttp would then fail to
+    unpack a part of it.
+    """
+    if url.startswith(_GCS):
+        session = {**(options.get("session_kwargs") or {}), "auto_decompress": False}
+        options = {**options, "session_kwargs": session}
+    return open_url(url, options)
 
 
 def _with_defaults(url: str, options: Mapping[str, Any]) -> dict[str, Any]:
@@ -66,6 +84,8 @@ def _with_defaults(url: str, options: Mapping[str, Any]) -> dict[str, Any]:
     if url.startswith(("s3:", "s3a:")):  # `Remote` sends an MD5, and some servers take only one checksum.
         config = {"request_checksum_calculation": "when_required", **(options.get("config_kwargs") or {})}
         return {**options, "config_kwargs": config}
+    if url.startswith(_GCS):  # For so many seconds gcsfs retries its calls over gRPC; by default for 60.
+        return {"retry_timeout": 1, **options}
     return dict(options)
 
 

@@ -10,9 +10,9 @@ from typing import Any, BinaryIO
 
 from ps_trainer.data.files import DataFile
 from ps_trainer.errors import Failure, UserError
-from ps_trainer.outages import is_transient, retrying, unmounted
+from ps_trainer.outages import is_refusal, is_transient, retrying, unmounted
 from ps_trainer.spec import Dataset
-from ps_trainer.storage import describe, is_url, open_url, outage, redact
+from ps_trainer.storage import describe, is_url, open_for_ranges, outage, redact
 
 _LOCAL_READ_BYTES, _REMOTE_READ_BYTES = 1 << 16, 1 << 20
 
@@ -134,7 +134,7 @@ class _LocalFile(_OpenFile):
 class _RemoteFile(_OpenFile):
     def __init__(self, file: DataFile, data: Dataset) -> None:
         super().__init__(file, data)
-        self._system, self._path = open_url(file.path, data.storage_options)
+        self._system, self._path = open_for_ranges(file.path, data.storage_options)
         # By default fsspec opens pyarrow's HDFS files as streams that cannot seek, and then seeks in them.
         is_arrow = type(self._system).__module__ == "fsspec.implementations.arrow"
         self._hints = {"seekable": True} if is_arrow else {}
@@ -147,9 +147,23 @@ class _RemoteFile(_OpenFile):
                     self._path, start=start, end=start + len(buffer), **self._hints
                 )
             except Exception as error:  # Each store has its own error for a range beyond the end.
-                if not is_transient(error) and self._system.info(self._path)["size"] != self._file.size:
-                    raise changed(self._file) from None
+                if not is_transient(error) and not is_refusal(error) and (problem := self._problem()):
+                    raise problem from None
                 raise
             if len(content) != len(buffer):
-                raise changed(self._file)
+                raise self._problem() or changed(self._file)
             buffer[:] = content
+
+    def _problem(self) -> UserError | None:
+        """Looks in the file's details for the cause of a read that went wrong."""
+        details = self._system.info(self._path)
+        if details["size"] != self._file.size:
+            return changed(self._file)
+        of_gcs, of_azure = details.get("contentEncoding"), details.get("content_settings") or {}
+        encoding = of_gcs or of_azure.get("content_encoding")
+        if encoding not in ("gzip", "deflate", "br"):
+            return None
+        return UserError(
+            f"{self._name}: is stored with `Content-Encoding: {encoding}`, so it cannot be read in ranges; "
+            "clear that property of the object, and run again. A gzip file is recognized without it"
+        )

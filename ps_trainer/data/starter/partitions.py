@@ -100,7 +100,10 @@ def _partition_of(file: str) -> re.Match[str] | None:
 def _starts(top: str, times: str) -> set[int]:
     system, path = open_url(top + "x")
     before, starts = path.removesuffix("x"), set()
-    for name in system.glob(glob.escape(before) + re.sub("%.", "[0-9]" * 2, times.replace("%Y", "%y%y"))):
-        with suppress(ValueError):  # digits that are no date
+    # s3fs would send the start of a name, such as "dt=", as a prefix, which S3's directory buckets refuse.
+    folder, slash, stem = before.rpartition("/")
+    digits = re.sub("%.", "[0-9]" * 2, times.replace("%Y", "%y%y"))
+    for name in system.glob(glob.escape(folder + slash) + "?" * len(stem) + digits):
+        with suppress(ValueError):  # another stem, or digits that are no date
             starts.add(to_minute(datetime.strptime(name.removeprefix(before), times)))
     return starts

@@ -17,6 +17,7 @@ from ps_trainer.storage import open_url, redact, walk
 
 _WITHOUT_FOLDERS = {"s3", "gs", "gcs", "abfs", "az", "memory"}
 _HADOOP = {"hdfs", "viewfs"}
+_S3_DIRECTORY_BUCKETS = ("--x-s3", "--xa-s3")  # how their names end, and those of their access points
 _S3_MULTIPART_BYTES = 100 << 20  # from this size on, s3fs uploads in parts
 _ONE_REQUEST_BYTES = 32 << 20  # a file up to this size is uploaded from memory
 
@@ -29,7 +30,8 @@ class Remote:
         self._pid = os.getpid()
         protocols = [self._fs.protocol] if isinstance(self._fs.protocol, str) else self._fs.protocol
         self._has_folders = _WITHOUT_FOLDERS.isdisjoint(protocols)
-        self._is_hadoop, self._is_s3 = not _HADOOP.isdisjoint(protocols), "s3" in protocols
+        self._is_hadoop = not _HADOOP.isdisjoint(protocols)
+        self._takes_md5 = "s3" in protocols and not root.partition("/")[0].endswith(_S3_DIRECTORY_BUCKETS)
 
     @property
     def fs(self) -> Any:
@@ -103,7 +105,7 @@ class Remote:
 
     def _put(self, name: str, data: bytes, **options: str) -> None:
         """Without an MD5, SeaweedFS takes an upload that is cut off after its headers for an empty object."""
-        if self._is_s3 and len(data) < _S3_MULTIPART_BYTES:
+        if self._takes_md5 and len(data) < _S3_MULTIPART_BYTES:
             digest = hashlib.md5(data, usedforsecurity=False).digest()
             options["ContentMD5"] = base64.b64encode(digest).decode()
         self.fs.pipe_file(self.path(name), data, **options)
