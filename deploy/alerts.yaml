@@ -1,5 +1,5 @@
 # Prometheus alert rules for a live job with monitor.port set, scraped under the job name "ps-trainer".
-# The limits follow from passes.minutes. Raise that of TrainerDumpStale if dumps are more than three hours apart.
+# The limits follow from passes.minutes and passes.dump_every.
 groups:
   - name: ps-trainer
     rules:
@@ -14,6 +14,7 @@ groups:
         # A job that is catching up on history is behind too, but its lag falls.
         expr: |
           ps_trainer_lag_seconds > ps_trainer_pass_length_seconds + clamp(2 * ps_trainer_pass_length_seconds, 900, 7200)
+          and ps_trainer_lag_seconds > 1.5 * ps_trainer_pass_length_seconds
           and delta(ps_trainer_lag_seconds[2h]) > 0
         for: 10m
         labels: {severity: page}
@@ -21,7 +22,10 @@ groups:
           summary: Training is {{ $value | humanizeDuration }} behind, and is not catching up.
 
       - alert: TrainerDumpStale
-        expr: ps_trainer_dump_lag_seconds - ps_trainer_lag_seconds > 3 * 3600
+        # A healthy job's dump is behind by up to one pass less than the interval.
+        expr: |
+          ps_trainer_dump_lag_seconds - ps_trainer_lag_seconds
+          > clamp_min(ps_trainer_dump_interval_seconds - ps_trainer_pass_length_seconds / 2, 3 * 3600)
         for: 10m
         labels: {severity: page}
         annotations:

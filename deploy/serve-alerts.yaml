@@ -1,5 +1,5 @@
 # Prometheus alert rules for `ps-trainer serve`, scraped under the job name "ps-trainer-serve".
-# The limit on the model's age suits a dump every hour. Set the one on latency to what your callers allow.
+# The limit on the model's age follows from how often the job publishes. Set the one on latency to what your callers allow.
 groups:
   - name: ps-trainer-serve
     rules:
@@ -25,7 +25,10 @@ groups:
           summary: A server has not caught up with the output for {{ $value | humanizeDuration }}. Its log says why.
 
       - alert: ServingModelOld
-        expr: ps_trainer_serve_model_age_seconds > 4 * 3600
+        # The next dump's data is whole after one interval. It gets half of one more to land and be trained, or three hours.
+        expr: |
+          ps_trainer_serve_model_age_seconds
+          > ps_trainer_serve_dump_interval_seconds + clamp_min(ps_trainer_serve_dump_interval_seconds / 2, 3 * 3600)
         for: 10m
         labels: {severity: page}
         annotations:

@@ -174,6 +174,7 @@ class ModelSpec(Struct, frozen=True, dict=True):
     batch_size: int  # a retrieval model's recall is among so many items
     ages: bool = False  # whether the stats tell the model how long ago an id was first and last seen
     pairs: tuple[Pair, ...] = ()  # whose combinations of ids have stats too
+    dump_minutes: int = 60  # the most data between two dumps, by which a served model's age is judged
 
     @cached_property
     def half_lives(self) -> tuple[float, ...]:

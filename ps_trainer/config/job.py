@@ -91,6 +91,7 @@ class Config(Section):
             batch_size=self.train.batch_size,
             ages=not self._repeats_rows,
             pairs=self.pairs(),
+            dump_minutes=self.passes.dump_minutes,
         )
 
     def pairs(self, trained: Iterable[Pair] = ()) -> tuple[Pair, ...]:

@@ -83,6 +83,10 @@ class PassSettings(Section):
         return parse_days(self.days)
 
     @property
+    def dump_minutes(self) -> int:
+        return min(self.dump_every * self.minutes, MINUTES_PER_DAY)
+
+    @property
     def passes_per_checkpoint(self) -> int:
         return self.checkpoint_every or max(CHECKPOINT_MINUTES // self.minutes, 1)
 

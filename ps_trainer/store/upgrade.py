@@ -95,6 +95,7 @@ def _spec(config: Json) -> Json:
         "timezone": config["passes"]["timezone"],
         "threshold": config["monitor"]["threshold"],
         "batch_size": train["batch_size"],
+        "dump_minutes": min(config["passes"]["minutes"] * config["passes"]["dump_every"], 1440),
     }
 
 

@@ -159,7 +159,7 @@ class Monitor:
 
             earlier = History(self._output).newest_first()
             self._metrics = metrics = PrometheusMetrics(
-                self._state, Donefile(self._output).last, earlier, self._config.passes.minutes
+                self._state, Donefile(self._output).last, earlier, self._config.passes
             )
             exporters.append(Endpoint(settings.host, settings.port, metrics))
         return exporters

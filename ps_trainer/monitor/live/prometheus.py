@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping
 
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
+from ps_trainer.config.passes import PassSettings
 from ps_trainer.monitor.state import EVENT_KINDS, JobState
 from ps_trainer.monitor.wording import PHASES, Summary
 from ps_trainer.store.donefile import Record
@@ -29,9 +30,11 @@ _OF_A_FEATURE = {
 class PrometheusMetrics:
     """A collector in the sense of `prometheus_client`."""
 
-    def __init__(self, state: JobState, record: Record, earlier: Iterable[Summary], minutes: int) -> None:
+    def __init__(
+        self, state: JobState, record: Record, earlier: Iterable[Summary], passes: PassSettings
+    ) -> None:
         """`earlier` holds the summaries of the passes before this process started, newest first."""
-        self.state, self._minutes = state, minutes
+        self.state, self._passes = state, passes
         self._totals: Counter[str] = Counter()
         self._last: Summary = {}
         self._last_with_rows: Summary = {}
@@ -60,7 +63,8 @@ class PrometheusMetrics:
         busy = time.time() - (state.since or time.time())
         waiting = state.state == "waiting"
         lag, dump_lag = (end and state.lag_seconds(end) for end in (self._trained_until, self._served_until))
-        yield _gauge("pass_length_seconds", "The time that the data of one pass covers", 60 * self._minutes)
+        yield _gauge("pass_length_seconds", "The time that one pass's data covers", 60 * self._passes.minutes)
+        yield _gauge("dump_interval_seconds", "The time between dumps", 60 * self._passes.dump_minutes)
         yield _gauge("lag_seconds", "Time since the end of the last trained pass", lag)
         yield _gauge("dump_lag_seconds", "Time since the end of the served pass", dump_lag)
         yield _gauge("waiting_seconds", "How long the job has waited for a partition", busy if waiting else 0)

@@ -39,7 +39,7 @@ _OF_A_SCORER = np.dtype(
 )
 _OF_THE_LOADER = np.dtype(
     [(name, "f8") for name in ("loaded_at", "pass_end", "checked_at", "loads", "failures", "failing")]
-    + [("items", "f8"), ("dump", "S32")]
+    + [("items", "f8"), ("dump_interval", "f8"), ("dump", "S32")]
 )
 
 
@@ -80,7 +80,7 @@ class ServerMetrics:
         self._feature_rows = np.array(list(self._features.values()), np.intp)
 
     def count_load(self, model: ServedModel, items: int = 0) -> None:
-        self._loader["items"] = items
+        self._loader["items"], self._loader["dump_interval"] = items, 60 * model.spec.dump_minutes
         self._loader["pass_end"] = end_timestamp(model.dump.manifest.pass_.end, model.spec.timezone)
         self._loader["dump"], self._loader["loaded_at"] = model.name, time.time()
         self._loader["loads"] += 1
@@ -146,6 +146,7 @@ class ServerMetrics:
             yield _gauge(
                 "model_age_seconds", "Time since the end of the served pass", max(now - loader["pass_end"], 0)
             )
+            yield _gauge("dump_interval_seconds", "The time between the job's dumps", loader["dump_interval"])
             yield _gauge("loaded_seconds", "Time since the served dump was loaded", now - loader["loaded_at"])
             dump = GaugeMetricFamily(_PREFIX + "dump_info", "The served dump", labels=["dump"])
             dump.add_metric([loader["dump"].decode()], 1)

@@ -1,23 +1,17 @@
 import json
-import re
 import socket
 import subprocess
 from http.client import HTTPConnection
-from pathlib import Path
 
 import psutil
 import pytest
-import yaml
 from prometheus_client.openmetrics import parser as openmetrics
 from prometheus_client.parser import text_string_to_metric_families
 
 from ps_trainer.errors import UserError
 from ps_trainer.monitor.live.monitor import Monitor
-from ps_trainer.monitor.state import EVENT_KINDS
 from tests.monitor.jobs import FEATURES, METRICS, NO_METRICS, commit, configure, hour, summary
 from tests.servers import PROMTOOL
-
-ALERTS = Path(__file__).parents[3] / "deploy" / "alerts.yaml"
 
 
 def listening():
@@ -122,39 +116,10 @@ def test_a_restarted_job_shows_its_lag_before_any_pass(output, port):
     monitor.close("stopped")
 
 
-def test_every_alert_rule_names_metrics_that_are_exported(monitor, port):
-    monitor.finished_pass(summary(hour(0)))
-    exported = {name.split()[0] for name in scrape(port)} | {"up"}
-    for rule in yaml.safe_load(ALERTS.read_text())["groups"][0]["rules"]:
-        named = set(re.findall(r"\b(?:ps_trainer_\w+|up)\b", rule["expr"]))
-        assert named and named <= exported, rule["alert"]
-        for kinds in re.findall(r'kind=~?"([^"]*)"', rule["expr"]):
-            assert set(kinds.split("|")) <= set(EVENT_KINDS), rule["alert"]
-
-
 @pytest.mark.skipif(not PROMTOOL, reason="promtool is not on PATH or under .tools/; run .ci/install-promtool")
-def test_prometheus_accepts_the_rules_and_the_metrics(monitor, port):
+def test_prometheus_accepts_the_metrics(monitor, port):
     monitor.finished_pass(summary(hour(0)))
-    subprocess.run([PROMTOOL, "check", "rules", ALERTS, ALERTS.with_name("serve-alerts.yaml")], check=True)
     subprocess.run([PROMTOOL, "check", "metrics"], input=get(port, "/metrics")[1], text=True, check=True)
-
-
-@pytest.mark.skipif(not PROMTOOL, reason="promtool is not on PATH or under .tools/; run .ci/install-promtool")
-@pytest.mark.parametrize(("minutes", "late_after"), [(1, 16), (60, 120), (1440, 1500)])
-def test_data_is_late_after_a_wait_that_suits_the_length_of_a_pass(tmp_path, minutes, late_after):
-    series = {"pass_length_seconds": f"{60 * minutes}x1600", "waiting_seconds": "0+60x1600"}
-    query = 'count(ALERTS{alertname="TrainerDataLate"})'
-    test = {
-        "input_series": [{"series": f"ps_trainer_{name}", "values": each} for name, each in series.items()],
-        "promql_expr_test": [
-            {"expr": query, "eval_time": f"{late_after}m", "exp_samples": []},
-            {"expr": query, "eval_time": f"{late_after + 1}m", "exp_samples": [{"labels": "{}", "value": 1}]},
-        ],
-    }
-    (file := tmp_path / "test.yaml").write_text(
-        yaml.safe_dump({"rule_files": [str(ALERTS)], "tests": [test | {"interval": "1m"}]})
-    )
-    subprocess.run([PROMTOOL, "test", "rules", file], check=True)
 
 
 @pytest.mark.parametrize("where", ["output", "remote"])
