@@ -73,12 +73,18 @@ def test_every_pod_finds_the_secret_that_the_comment_makes(name):
     assert secret["defaultMode"] == 0o440 and spec["securityContext"]["fsGroup"]
 
 
-def test_the_image_copies_only_what_exists():
-    lines = [line.split() for line in (DEPLOY / "Dockerfile").read_text().splitlines()]
-    sources = [
-        name for words in lines if words[:1] == ["COPY"] and words[1][0] != "-" for name in words[1:-1]
-    ]
-    assert "server" in sources and all((DEPLOY.parent / name).exists() for name in sources)
+def test_the_image_gets_every_package_and_the_extras_that_a_deployment_may_need():
+    project = tomllib.loads((DEPLOY.parent / "pyproject.toml").read_text())
+    copied = {line[1:] for line in (DEPLOY.parent / ".dockerignore").read_text().split() if line[0] == "!"}
+    packages = {name.rstrip("*") for name in project["tool"]["setuptools"]["packages"]["find"]["include"]}
+    assert copied == packages | {"pyproject.toml", "constraints.txt", project["project"]["readme"]}
+    extras = (DEPLOY / "Dockerfile").read_text().partition('ARG EXTRAS="')[2].partition('"')[0].split()
+    assert set(extras) == set(project["project"]["optional-dependencies"]) - {
+        "bench",
+        "demo",
+        "mpich",
+        "test",
+    }
 
 
 def test_the_manifests_run_the_image_that_the_dockerfile_builds_with_torch_for_the_cpu():
@@ -86,7 +92,7 @@ def test_the_manifests_run_the_image_that_the_dockerfile_builds_with_torch_for_t
     version = tomllib.loads((DEPLOY.parent / "pyproject.toml").read_text())["project"]["version"]
     images = {pod(name)["spec"]["containers"][0]["image"] for name in ("ps-trainer-lead", "ps-trainer-ranks")}
     assert images == {f"ps-trainer:{version}"} and f" -t ps-trainer:{version} ." in dockerfile
-    assert '--torch-backend "$TORCH"' in dockerfile and "\nARG TORCH=cpu\n" in dockerfile
+    assert "--torch-backend=$TORCH" in dockerfile and "\nARG TORCH=cpu\n" in dockerfile
 
 
 def test_the_unit_restarts_a_failed_or_stopped_job_but_not_a_wrong_one():
