@@ -6,6 +6,7 @@ from ps_trainer.config.training import TrainSettings
 from ps_trainer.models.average import MovingAverage
 from ps_trainer.models.optimizer import FlatOptimizer
 from ps_trainer.wire.messages import DenseSlice, Update
+from ps_trainer.wire.routing import DenseSubset
 
 
 class DenseShard:
@@ -13,7 +14,12 @@ class DenseShard:
         """`offsets` are where the parameters start in the whole net, and `own` is this server's part."""
         self._optimizer = FlatOptimizer(settings.optimizer, offsets, own.start, own.stop)
         self._averaging = MovingAverage(settings.average_steps, offsets, own.start, own.stop)
+        self._offsets, self._own = offsets, own
         self.replace(start)
+
+    def subset(self, chosen: np.ndarray) -> DenseSubset:
+        """It is empty if the workers hold the net, since a server then knows of no parameters."""
+        return DenseSubset(self._offsets, chosen[: len(self._offsets) - 1], self._own)
 
     def replace(self, dense: DenseSlice) -> None:
         optimizer = self._optimizer

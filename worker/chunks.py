@@ -1,9 +1,10 @@
 """Turns a worker's splits into chunks: the batches that one pull and one push are for."""
 
+import math
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing
-from itertools import islice
+from itertools import chain, islice
 from typing import NamedTuple
 
 from ps_trainer.data.reader import Reader
@@ -40,29 +41,44 @@ class _NumberedBatch(NamedTuple):
 
 def read_chunks(
     reader: Reader,
-    assignments: Iterable[Assignment],
+    assignments: Sequence[Assignment],
     size_after: Callable[[int], int],
     *,
-    cross_splits: bool,
     limit: int | None,
+    more: Iterable[Assignment] = (),
+    most_ids: float = math.inf,
     screen: Callable[[SplitBatch], SplitBatch] = lambda batch: batch,
 ) -> Iterator[Chunk]:
-    """Reads each split from its position, up to the index `limit`.
+    """Reads each split from its position, up to the index `limit`. `screen` may take rows out of a batch.
+
+    The splits of `more` are taken as late as possible, since another worker may be free sooner.
 
     `size_after(n)` is the number of batches in a chunk after n batches have been read. It must not decrease.
-    `screen` may take rows out of a batch.
+    A chunk ends early at `most_ids`. Also, a server must have applied all of a chunk or none of it. So
+    batches that some server has applied make chunks of their own, which end at each server's position.
     """
-    gathered, done = list[_NumberedBatch](), 0
+    gathered, done, ids = list[_NumberedBatch](), 0, 0
     rewind = 0 if limit else _CHUNKS_READ_AHEAD * size_after(DONE)  # a read that has a limit is never paused
-    for number, split, position, cuts in assignments:
-        with closing(reader.batches(split, position, rewind=rewind)) as batches:
+    aheads = (reader.read_ahead(each.split) for each in assignments[1:])
+    ahead = None
+    for number, split, position, cuts in chain(assignments, more):
+        own, ahead = ahead, next(aheads, None)
+        applied = max(cuts, default=0)
+        if gathered and position < applied:
+            yield _chunk(gathered)
+            gathered, done, ids = [], done + len(gathered), 0
+        with closing(reader.batches(split, position, rewind=rewind, ahead=own)) as batches:
             for index, batch in enumerate(islice(batches, limit and max(limit - position, 0)), position):
                 last = batch.last or index + 1 == limit
                 gathered.append(_NumberedBatch(number, index, screen(batch)._replace(last=last)))
-                must_end = (last and not cross_splits) or index + 1 in cuts or reader.is_cut_short(batch)
-                if must_end or len(gathered) == size_after(done):
+                if ahead and index > position:
+                    ahead.advance()
+                ids += len(batch.rows.ids)
+                is_at_cut = index + 1 in cuts or (last and index < applied)
+                is_full = len(gathered) == size_after(done) or ids >= most_ids or reader.is_cut_short(batch)
+                if is_at_cut or is_full:
                     yield _chunk(gathered)
-                    gathered, done = [], done + len(gathered)
+                    gathered, done, ids = [], done + len(gathered), 0
     if gathered:
         yield _chunk(gathered)
 

@@ -6,10 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ps_trainer.table.keys import Keys
 from ps_trainer.table.lookup import Indexed, Lookup
 from ps_trainer.wire.messages import Pull, Push, Report, Step, Update, Weights
-from ps_trainer.wire.routing import dense_slices
 from ps_trainer.wire.transport import Call, Transport
 from worker.chunks import Chunk
 
@@ -38,19 +36,14 @@ class Exchange(NamedTuple):
 
 
 class Client:
+    """An instance lasts for one `Work` request. `slices` cuts an update's dense part among the servers."""
+
     def __init__(
-        self,
-        transport: Transport,
-        worker: int,
-        servers: int,
-        lookup: Lookup,
-        dense_size: int,
-        with_shows: bool,
+        self, transport: Transport, worker: int, lookup: Lookup, slices: list[slice], with_shows: bool
     ) -> None:
         self.bytes_sent = 0
         self._transport, self._worker, self._lookup = transport, worker, lookup
-        self._slices = dense_slices(dense_size, servers)
-        self._tickets, self._with_shows = count(), with_shows
+        self._slices, self._tickets, self._with_shows = slices, count(), with_shows
 
     def index(self, chunk: Chunk) -> IndexedChunk:
         return IndexedChunk(next(self._tickets), chunk, self._lookup.index(chunk.rows, len(self._slices)))
@@ -59,7 +52,7 @@ class Client:
         calls = []
         for server in range(len(self._slices)):
             pushed = self._push(push, server) if push else None
-            pulled = Pull(pull.ticket, _keys(pull.indexed, server), self._with_shows) if pull else None
+            pulled = self._pull(pull, server) if pull else None
             calls.append(self._transport.call(server, Step(self._worker, pushed, pulled)))
         return Exchange(pull, calls)
 
@@ -77,6 +70,13 @@ class Client:
             dense=np.concatenate([each.dense for each in answers]),
         )
 
+    def _pull(self, source: IndexedChunk, server: int) -> Pull:
+        keys = [
+            group.take(slice(cuts[server], cuts[server + 1]))
+            for group, cuts in zip(source.indexed.keys, source.indexed.cuts, strict=True)
+        ]
+        return Pull(source.ticket, keys, self._with_shows, whole_net=source.ticket == 0)
+
     def _push(self, result: Result, server: int) -> Push:
         """Buffers and the report go to server 0 alone."""
         source, update, report = result
@@ -92,10 +92,3 @@ class Client:
 
 def _joined(by_server: Iterable[list[np.ndarray]]) -> list[np.ndarray]:
     return [np.concatenate(shares) for shares in zip(*by_server, strict=True)]
-
-
-def _keys(indexed: Indexed, server: int) -> list[Keys]:
-    return [
-        Keys(ids[cuts[server] : cuts[server + 1]], tables[cuts[server] : cuts[server + 1]])
-        for (ids, tables), cuts in zip(indexed.keys, indexed.cuts, strict=True)
-    ]

@@ -9,18 +9,23 @@ import torch
 
 from ps_trainer.config.training import TrainSettings
 from ps_trainer.models.network import Network
-from ps_trainer.wire.messages import Update, Weights
+from ps_trainer.wire.messages import Task, Update, Weights
+from ps_trainer.wire.routing import DenseSubset, cut_by, dense_slices
 
 
 class DenseSync:
     """Pulls the dense weights from the servers, and pushes the gradient. `Replica` is the alternative."""
 
+    _changing: DenseSubset  # set by `begin`
+
     def __init__(self, settings: TrainSettings, network: Network, worker: int) -> None:
         self._settings, self._network, self._net, self._worker = settings, network, network.state, worker
 
-    @property
-    def weights_on_servers(self) -> int:
-        return len(self._net.weights)
+    def begin(self, task: Task, servers: int) -> list[slice]:
+        """Is called before a task's first pull. Returns each server's part of an update's `dense`."""
+        offsets, size = self._net.offsets, len(self._net.weights)
+        self._changing = DenseSubset(offsets, task.changing, slice(0, size))
+        return cut_by([DenseSubset(offsets, task.changing, own).size for own in dense_slices(size, servers)])
 
     def handlers(self) -> dict[type, Callable[[Any], Any]]:
         """The requests from the pass loop that the worker answers besides `Work`."""
@@ -31,7 +36,16 @@ class DenseSync:
         return nullcontext()
 
     def load(self, pulled: Weights) -> None:
-        self._net.load(pulled.dense, pulled.buffers)
+        if len(pulled.dense) == len(self._net.weights):
+            self._net.load_weights(pulled.dense)
+        else:
+            self._net.tie()
+            self._changing.unpack(torch.from_numpy(pulled.dense), into=self._net.weights)
+        self._net.load_buffers(pulled.buffers)
+
+    def pack(self, flat: np.ndarray) -> np.ndarray:
+        """Leaves the frozen parameters out of an array that is laid out as the weights."""
+        return flat if self._changing.size == len(flat) else self._changing.pack(flat)
 
     def before_chunk(self, batch_sizes: list[int]) -> None:
         """Is called before the worker trains on a chunk."""
@@ -42,7 +56,7 @@ class DenseSync:
         """Takes the chunk's mean dense gradient, and returns the update to push."""
         buffers = self._net.buffers()
         running = self._net.running_stats(pulled.buffers, buffers)
-        dense = gradient.numpy(force=True)
+        dense = self.pack(gradient.numpy(force=True))
         return update._replace(dense=dense, used=used, buffers=buffers, running_stats=running)
 
     def after_push(self, lr: float) -> None:

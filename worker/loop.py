@@ -35,7 +35,7 @@ from worker.strategies.scoring import Scoring
 
 class Worker:
     def __init__(self, config: Config, transport: Transport, index: int, index_on_host: int = 0) -> None:
-        self._transport = transport
+        self._transport, self._index = transport, index
         device, strategy = pick_device(config.train, index_on_host), STRATEGIES[config.train.strategy]
         self._training: type[Computation] = resolve_name(strategy.computation)
         self._config, model = config, build_model(config.spec, scale_labels=config.train.scale_labels)
@@ -43,9 +43,6 @@ class Worker:
         self._lookup = Lookup(config.spec, Layout(config.tables), counts_pairs=not isinstance(model, Towers))
         self._network = Network(config, model, device)
         self._dense: DenseSync = resolve_name(strategy.dense.sync)(config.train, self._network, index)
-        on_servers = self._dense.weights_on_servers
-        with_shows = self._network.objective.item_feature is not None
-        self._client = Client(transport, index, config.cluster.servers, self._lookup, on_servers, with_shows)
         self._inbox: SimpleQueue[tuple[object, Future]] = SimpleQueue()
         self._readers: dict[tuple[bool, bool, float], Reader] = {}
         self._handlers = self._dense.handlers() | {Work: self.work, Rehearse: self._rehearse}
@@ -69,33 +66,40 @@ class Worker:
         return self._handlers[type(request)](request)
 
     def work(self, work: Work) -> WorkDone:
-        started, bytes_before = time.perf_counter(), self._client.bytes_sent
+        started = time.perf_counter()
         config, task = self._config.at(work.task.pass_).phases[work.task.phase], work.task
         data = config.dataset.replace(ids_by_value=task.ids_by_value)
         kind = self._training if task.learn else Scoring
         computation = kind(config, task, self._lookup, self._network, self._dense)
         chunks = read_chunks(
             self._reader(config, data, task.learn),
-            self._assignments(work),
+            work.assignments,
             computation.batches_per_push,
-            cross_splits=computation.cross_splits,
+            more=self._more_assignments(work),
+            most_ids=computation.most_ids,
             limit=task.batches_per_split,
             screen=lambda batch: screened(batch, data, task.erased),
         )
+        slices = self._dense.begin(task, config.cluster.servers)
+        with_shows = self._network.objective.item_feature is not None
+        client = Client(self._transport, self._index, self._lookup, slices, with_shows)
         counter = FeatureCounter(data, self._lookup.feature_groups)
         with self._dense.averaged() if task.uses_average else nullcontext():
-            self._step_through(map(self._client.index, chunks), computation, counter)
-        seconds, sent = time.perf_counter() - started, self._client.bytes_sent - bytes_before
-        return WorkDone(seconds, sent, self._network.why_no_replay)
+            self._step_through(client, map(client.index, chunks), computation, counter)
+        return WorkDone(time.perf_counter() - started, client.bytes_sent, self._network.why_no_replay)
 
     def _rehearse(self, request: Rehearse) -> DenseSlice:
         return rehearse(self._config, self._network, request)
 
     def _step_through(
-        self, chunks: Iterator[IndexedChunk], computation: Computation, counter: FeatureCounter
+        self,
+        client: Client,
+        chunks: Iterator[IndexedChunk],
+        computation: Computation,
+        counter: FeatureCounter,
     ) -> None:
         """Each call pushes one chunk's result, and pulls the weights for a later chunk."""
-        client, paused = self._client, False
+        paused = False
         in_flight = deque(client.send(None, chunk) for chunk in islice(chunks, computation.calls_in_flight))
         while in_flight:
             upcoming = None if paused else next(chunks, None)  # parsed while the servers work
@@ -114,8 +118,7 @@ class Worker:
                 computation.after_push()
         computation.after_last_push()
 
-    def _assignments(self, work: Work) -> Iterator[Assignment]:
-        yield from work.assignments
+    def _more_assignments(self, work: Work) -> Iterator[Assignment]:
         request = NextSplit(work.task.number)
         while work.ask_for_more and (assignment := self._transport.call(0, request).answer()):
             yield assignment

@@ -10,7 +10,7 @@ import torch
 from ps_trainer.models.average import MovingAverage
 from ps_trainer.models.optimizer import FlatOptimizer, rate_factor
 from ps_trainer.wire.all_reduce import WorkerGroup
-from ps_trainer.wire.messages import DenseSlice, GetDense, IsFinite, Replicate, Update, Weights
+from ps_trainer.wire.messages import DenseSlice, GetDense, IsFinite, Replicate, Task, Update, Weights
 from worker.dense_sync import DenseSync
 
 
@@ -23,9 +23,11 @@ class _LocalGradient(NamedTuple):
 class Replica(DenseSync):
     """Needs a `Replicate` request before any work. A rehearsal and a rollback each send another one."""
 
-    weights_on_servers = 0
     _group: WorkerGroup
     _local: _LocalGradient | None = None  # None if no row of the chunk was trained on
+
+    def begin(self, task: Task, servers: int) -> list[slice]:
+        return [slice(0)] * servers
 
     def handlers(self) -> dict[type, Callable[[Any], Any]]:
         return {

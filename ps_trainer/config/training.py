@@ -112,8 +112,8 @@ class TrainSettings(Section):
     """Trains each pass once for each of these, in order. The first gives the metrics, and is served."""
     device: Literal["cpu", "cuda", "auto"] = "cpu"
     """Where workers run the model. Each takes one GPU, by its rank on the host."""
-    precision: Literal["fp32", "bf16", "fp16"] = "fp32"
-    """The precision of the model's arithmetic in training. Weights stay float32."""
+    precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
+    """Of the arithmetic in training. `auto` is bf16 for large linear layers, where the hardware has it."""
     replay: bool = True
     """On a CPU, a model that declares itself `replayable` repeats a recording in place of its Python."""
     sync_batch_norm: bool = False

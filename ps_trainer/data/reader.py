@@ -4,7 +4,7 @@ import logging
 from collections import Counter
 from collections.abc import Generator, Iterator, Mapping
 from contextlib import suppress
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -20,6 +20,7 @@ from ps_trainer.data.features.transforms import Features
 from ps_trainer.data.files import any_local_file
 from ps_trainer.data.formats.lines import Parser
 from ps_trainer.data.grouping import gathered, regroup_runs, whole_runs
+from ps_trainer.data.read_ahead import ReadAhead
 from ps_trainer.data.rows import BadRow, Rows, SplitBatch
 from ps_trainer.data.shuffling import shuffle
 from ps_trainer.data.sources.custom import find_reader, read_with_function
@@ -64,20 +65,25 @@ class Reader:
         self._parsers: dict[tuple[str, int], Parser] = {}  # by a file's path and the hash of its first bytes
 
     def batches(
-        self, split: Split, position: int = 0, *, rewind: int = 0
+        self, split: Split, position: int = 0, *, rewind: int = 0, ahead: ReadAhead | None = None
     ) -> Generator[SplitBatch, None, None]:
         """Yields a split's batches from the one with index `position` on. They are the same on every read.
 
         A split has at least one batch, and all but the last are full, of rows or of ids. To reach a position,
         the split is parsed from its start. With `rewind`, it stays open after the generator is closed, and
         the next call goes on from any of the last `rewind` batches, or a later one, without parsing twice.
+        `ahead` is from `read_ahead` for the same split.
         """
         reading, self._paused = self._paused, None
         if not (reading and position and reading.can_reach(split, position)):
-            reading = batching.OpenSplit(split, self._batches_from_start(split), rewind)
+            reading = batching.OpenSplit(split, self._batches_from_start(split, ahead), rewind)
         with suppress(GeneratorExit):
             yield from reading.read_from(position)
         self._paused = reading if rewind else None  # after an error this is not reached, so a retry reopens
+
+    def read_ahead(self, split: Split) -> ReadAhead | None:
+        """Lets the caller parse a split bit by bit, where shuffling would otherwise parse it all at once."""
+        return ReadAhead(partial(self._pieces, split)) if self._shuffles else None
 
     def peek(self, split: Split, size: int) -> Generator[Rows, None, None]:
         """Yields the good rows at the start of a split, and says nothing of the others.
@@ -98,9 +104,12 @@ class Reader:
         """Closes the split that `rewind` left open, and ends its `data.command`."""
         self._paused = None
 
-    def _batches_from_start(self, split: Split) -> Iterator[SplitBatch]:
-        left_out = batching.LeftOut()
-        pieces: Iterator[Rows] = (rows for part in split.parts for rows in self._rows_of(part, left_out))
+    def _pieces(self, split: Split, left_out: batching.LeftOut) -> Iterator[Rows]:
+        return (rows for part in split.parts for rows in self._rows_of(part, left_out))
+
+    def _batches_from_start(self, split: Split, ahead: ReadAhead | None) -> Iterator[SplitBatch]:
+        ahead = ahead or ReadAhead(partial(self._pieces, split))
+        pieces, left_out = ahead.pieces(), ahead.left_out
         if split.share < 1:
             pieces = batching.thin(pieces, split.share, np.random.default_rng([self._seed, split.start]))
         if self._rate < 1 or self._shuffles:

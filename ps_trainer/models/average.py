@@ -4,6 +4,8 @@ from typing import Any
 
 import numpy as np
 
+from ps_trainer.models.stretches import stretches
+
 _YOUNG_SHARE = 0.25  # a young model changes fast, so it is averaged over only this share of its steps
 
 
@@ -20,9 +22,8 @@ class MovingAverage:
         A parameter that is not `used` keeps its average, so that freezing it also freezes what is served.
         """
         kept = (1 - 1 / min(self._horizon, 1 + _YOUNG_SHARE * int(age))) ** steps
-        changes = np.flatnonzero(np.diff(used, prepend=False, append=False))
-        for start, stop in self._edges[changes].reshape(-1, 2).tolist():
-            part, latest = average[start:stop], weights[start:stop]
+        for stretch in stretches(self._edges, used):
+            part, latest = average[stretch], weights[stretch]
             part -= latest
             part *= kept
             part += latest

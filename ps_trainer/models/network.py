@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from ps_trainer.config import Config
 from ps_trainer.data.rows import Rows
-from ps_trainer.models import gates, label_prior, label_scale
+from ps_trainer.models import gates, label_prior, label_scale, precision
 from ps_trainer.models.batch_norm import convert_batch_norms
 from ps_trainer.models.contract import Batch, Schema
 from ps_trainer.models.dense import DenseState
@@ -21,12 +21,15 @@ from ps_trainer.models.scores import score_type, to_logits, to_scores
 from ps_trainer.models.step.autograd import Autograd, Inputs
 from ps_trainer.models.step.recording import Unrepeatable
 from ps_trainer.models.step.replay import Replay, is_replayable
+from ps_trainer.models.step.trial import keeps_rows_apart
 
 CPU = torch.device("cpu")
 
 # Loss scales, tried in turn until no float16 gradient overflows. A scale that adapted over time would have
 # to be checkpointed. The loss is a sum over rows and not a mean, so these are lower than is usual.
 _FP16_SCALES = (64.0, 1.0, 1 / 64, 1 / 4096)
+# Batches are joined up to so many input values. More would gain nothing, and could exhaust the memory.
+_MOST_JOINED_INPUTS = 1 << 20
 
 
 class Gradients(NamedTuple):
@@ -56,6 +59,8 @@ class Network:
             torch.cuda.set_device(device.index or 0)
         self._batch_norms = convert_batch_norms(model) if config.train.sync_batch_norm else []
         self._model = model.to(device)
+        if config.train.precision == "auto" and precision.has_native_bf16(device):
+            precision.speed_up_linear_layers(model, config.train.batch_size)
         self._label_scale = model.get_submodule(label_scale.NAME) if any(self._regressions) else None
         self._prior = cast(label_prior.LabelPrior, model.get_submodule(label_prior.NAME))
         self._gates = cast(gates.FeatureGates, model.get_submodule(gates.NAME))
@@ -66,6 +71,7 @@ class Network:
             config.train.replay and is_replayable(model) and device == CPU and not self._batch_norms
         )
         self._replays: dict[tuple[int, StepOptions], Replay | None] = {}  # by the number of rows
+        self._joins: dict[tuple[int, StepOptions], bool] = {}  # by the number of batches
         self.why_no_replay: str | None = None  # set only if a replayable model's recording has failed
 
     def score(
@@ -143,12 +149,20 @@ class Network:
 
     def may_join(self, batches: int, options: StepOptions) -> bool:
         """Whether `batches` full batches get the same gradients from one call to `learn` as one by one."""
-        if self.objective.compares_rows:
-            return False
+        if (key := (batches, options)) not in self._joins:
+            rows, schema = batches * self._settings.batch_size, self._schema
+            fits = rows * (schema.dense_size + schema.width + schema.stats_size) <= _MOST_JOINED_INPUTS
+            self._joins[key] = fits and not self.objective.compares_rows and self._try_joining(rows, options)
+        return self._joins[key]
+
+    def _try_joining(self, rows: int, options: StepOptions) -> bool:
         with np.errstate(all="ignore"):
             self._enter("learn")
-            single = self._replay(size := self._settings.batch_size, options)
-            return bool(single and single.keeps_rows_apart and self._replay(batches * size, options))
+            may_count = is_replayable(self._model)
+            if is_possible := keeps_rows_apart(self._autograd(options), rows, may_count=may_count):
+                self._replay(rows, options)
+        self.state.tie()
+        return is_possible
 
     def _step(self, rows: int, options: StepOptions) -> Autograd | Replay:
         if rows == self._settings.batch_size or (rows, options) in self._replays:

@@ -55,6 +55,11 @@ class Task(NamedTuple):
         """A probe looks at the trained net, whose collapse the average would hide for some passes."""
         return not (self.learn or self.probe)
 
+    @property
+    def changing(self) -> np.ndarray:
+        """By dense parameter: whether the task may change it. Only a worker's first pull gets the others."""
+        return self.rates.trainable & self.learn
+
 
 # From a worker to a server
 
@@ -71,6 +76,7 @@ class Pull(NamedTuple):
     ticket: int  # identifies the pull, so that the push for these keys needs no ids
     keys: list[Keys]  # by group of tables
     with_shows: bool = False
+    whole_net: bool = True  # if not, only the dense parameters that are `Task.changing`
 
 
 class Update(NamedTuple):
@@ -78,7 +84,7 @@ class Update(NamedTuple):
     steps: int
     sparse: list[Sums]  # by group of tables, for each key that was pulled
     rate_shares: np.ndarray  # float32 by table: the factor on its learning rate, from `RateShares`
-    # The remaining fields are empty if the workers hold the dense net.
+    # The remaining fields are empty if the workers hold the dense net. `dense` covers `Task.changing`.
     dense: np.ndarray = np.empty(0, np.float32)  # the mean gradient, or under geo how far the weights moved
     used: np.ndarray = np.empty(0, bool)  # by dense parameter: whether it has a gradient
     buffers: np.ndarray = np.empty(0)

@@ -44,7 +44,8 @@ class UpdatePolicy(ABC):
         self.pushes = dict.fromkeys(begin.workers, 0)  # counted for each worker that still has data
         self.max_lead = 0
         self.waiting: list[PendingStep] = []
-        self._observer = observer
+        self._observer, self._changing = observer, shard.dense.subset(begin.task.changing)
+        self._unpacked = np.zeros(len(shard.dense.weights), np.float32)
         self._pulled: dict[tuple[int, int], _Pulled] = {}  # by worker and ticket, until the push comes
         self._pause_at = begin.pause_after_steps and shard.steps + begin.pause_after_steps
 
@@ -79,6 +80,8 @@ class UpdatePolicy(ABC):
     def update(self, found: list[Found], update: Update) -> None:
         rates, factor = self.task.rates, rate_factor(self.settings.schedule, self.shard.steps)
         table_rates = rates.tables * update.rate_shares * np.float32(factor)
+        if self._changing.size < len(self._unpacked):
+            update = update._replace(dense=self._changing.unpack(update.dense, self._unpacked))
         self.change_weights(found, update, rates.dense * factor, table_rates)
         if rates.dense:  # a rate of 0 freezes what is served too
             self.shard.dense.update_average(update, self.shard.steps)
@@ -108,6 +111,7 @@ class UpdatePolicy(ABC):
         keys, absent = self.read_keys(found), [each.rows == ABSENT for each in found]
         counts, workers = self.shard.sparse.counts(found), len(self.pushes)
         shows = self.shard.sparse.shows(found) if pull.with_shows else []
-        net = (dense.average if self.task.uses_average else dense.weights).copy()
+        net = dense.average if self.task.uses_average else dense.weights
+        net = net.copy() if pull.whole_net else self._changing.pack(net)
         weights = Weights(keys, counts, net, dense.buffers, steps, workers, pause, absent, shows)
         pending.answer.set_result(weights)

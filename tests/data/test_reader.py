@@ -65,9 +65,7 @@ def test_a_worker_that_pauses_often_parses_each_row_once(tmp_path, parsed):
     expected, trained = [row for batch in reader.batches(split) for row in as_lists(batch.rows)], []
     parsed.clear()
     for position in range(0, 40, 2):
-        chunks = read_chunks(
-            reader, [Assignment(0, split, position)], lambda _: 2, cross_splits=True, limit=None
-        )
+        chunks = read_chunks(reader, [Assignment(0, split, position)], lambda _: 2, limit=None)
         first, *_read_ahead = islice(chunks, 3)
         trained += as_lists(first.rows)
         chunks.close()

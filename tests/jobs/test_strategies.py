@@ -11,6 +11,7 @@ from ps_trainer.models.build import build_model
 from ps_trainer.models.contract import Batch, Schema
 from ps_trainer.table.keys import Keys, Sums
 from ps_trainer.table.shard import Tables
+from ps_trainer.wire.messages import Task
 from tests.jobs import faults
 from tests.jobs.harness import FEATURES, STRATEGIES, assert_identical
 
@@ -295,3 +296,22 @@ def test_batch_norm_counts_the_batches_of_all_workers(site, strategy):
     state = site.state()
     [count] = [array for name, array in state.items() if name.endswith("num_batches_tracked")]
     assert count == 30
+
+
+@pytest.mark.parametrize("strategy", ["async", "sync", "half_async", "geo"])
+def test_frozen_dense_weights_travel_once_a_task_and_the_others_learn_as_if_all_did(sites, strategy):
+    def send_all():
+        faults.patcher.setattr(Task, "changing", property(lambda task: np.ones_like(task.rates.trainable)))
+
+    states, sent = [], []
+    for patches in ([send_all], []):
+        site = sites()
+        site.settings |= {"train.strategy": strategy, "cluster.servers": 3, "cluster.workers": 1}
+        site.settings |= {"model.args": {"hidden": [16, 200, 200, 8]}, "train.freeze": ["deep.rest.5.*"]}
+        site.write_pass(0, 40 * 32)
+        site.write_days(1)
+        site.train(*patches)
+        states.append(site.state())
+        sent.append(site.passes("bytes_sent")[0])
+    assert_identical(*states)
+    assert sent[1] < 0.4 * sent[0]

@@ -142,7 +142,6 @@ def test_a_layer_of_zeros_does_not_hide_that_rows_are_mixed(tmp_path):
     network = network_of(configure(write_model_file(tmp_path, NET.format(line=REPLAYED["batch norm"]))))
     network.state.weights.zero_()
     assert not network.may_join(2, options_of(network))
-    assert is_replayed(network)
     assert not network.state.weights.any()
 
 
@@ -209,11 +208,39 @@ def test_the_job_and_check_say_once_why_a_declared_model_is_not_replayed(site):
         assert " ".join(console.split()).count("which is slower, since it gives other results") == 1
 
 
-def test_joined_batches_learn_what_single_ones_do_and_a_bad_one_is_left_out_alone(sites, tmp_path):
+@pytest.mark.parametrize(
+    ("line", "joins"),
+    [
+        ("x = F.dropout(x, 0.5)", True),
+        ("x = self.norm(x)", False),
+        ("self.seen += 1", False),
+        ("self.steps = getattr(self, 'steps', 0) + 1", False),
+        ("x = x + torch.zeros(512, 1)[: len(x)]", False),
+    ],
+)
+def test_a_model_that_declares_nothing_is_given_joined_batches_unless_it_would_notice(tmp_path, line, joins):
+    code = NET.format(line=line).replace("replayable = True", "")
+    network = network_of(configure(write_model_file(tmp_path, code)))
+    weights, buffers = network.state.weights.clone(), network.state.buffers()
+    assert network.may_join(4, options_of(network)) == joins
+    assert not any(network._replays.values())
+    assert network.state.weights.equal(weights) and (network.state.buffers() == buffers).all()
+
+
+def test_wide_rows_are_not_joined():
+    network = network_of(configure(sparse=["user", "item", HISTORY | {"sequence": 60}]))
+    assert network.may_join(2, options_of(network))
+    assert not network.may_join(4, options_of(network))
+
+
+@pytest.mark.parametrize("declaration", ["replayable = True", ""])
+def test_joined_batches_learn_what_single_ones_do_and_a_bad_one_is_left_out_alone(
+    sites, tmp_path, declaration
+):
     def spoil(columns):
         columns["price"][40] = -1
 
-    code = SMALL.format(top="", declaration="replayable = True", factor="(batch.dense + 1).log()")
+    code = SMALL.format(top="", declaration=declaration, factor="(batch.dense + 1).log()")
     name, states, sizes = write_model_file(tmp_path, code), [], []
 
     def note_sizes():
@@ -223,16 +250,18 @@ def test_joined_batches_learn_what_single_ones_do_and_a_bad_one_is_left_out_alon
 
         faults.wrap("ps_trainer.models.network:Network.learn", around)
 
-    for replay in (False, True):
+    def keep_apart():
+        faults.patcher.setattr("worker.strategies.gradients._JOINED", ())
+
+    for patches in ([keep_apart], [note_sizes]):
         site = sites()
-        site.settings |= {"model.name": name, "train.replay": replay, "cluster.workers": 1}
+        site.settings |= {"model.name": name, "cluster.workers": 1}
         site.settings |= {"train.strategy": "half_async", "train.merge_steps": 5}
         site.write_pass(0, 10 * 32 + 5, edit=spoil)
         site.write_days(1)
-        sizes.clear()
-        site.train(note_sizes)
+        site.train(*patches)
         assert site.passes("left_out")[0] == {"non_finite": 32}
         states.append(site.state())
-    assert sizes == [96, 32, 32, 32, 64, 96, 64, 5]
+    assert sizes == [128, 32, 32, 32, 32, 32, 128, 32, 5]
     for key, array in states[0].items():
         np.testing.assert_allclose(states[1][key], array, atol=1e-4, rtol=1e-4, err_msg=key)

@@ -12,6 +12,7 @@ from ps_trainer.metrics.recall import count_hits
 from ps_trainer.metrics.tally import Tally
 from ps_trainer.models.network import Gradients, Network, StepOptions
 from ps_trainer.models.objectives.base import Retrieval
+from ps_trainer.models.row_inputs import RowInputs
 from ps_trainer.table.keys import Sums
 from ps_trainer.table.lookup import Indexed, Lookup
 from ps_trainer.table.stats import InputReader, label_sums
@@ -25,7 +26,6 @@ class Computation(ABC):
     """An instance lasts for one `Work` request, so it carries no state from one pass to the next."""
 
     calls_in_flight = 1  # with two, the worker computes while the servers handle its last call
-    cross_splits = True  # whether a chunk may hold batches of several splits
 
     def __init__(
         self, config: Config, task: Task, lookup: Lookup, network: Network, dense: DenseSync
@@ -42,6 +42,11 @@ class Computation(ABC):
     def batches_per_push(self, done: int) -> int:
         """How many batches make the next chunk, after this worker has read `done` batches of the task."""
 
+    @property
+    def most_ids(self) -> float:
+        """A chunk ends early once it has so many ids."""
+        return math.inf
+
     @abstractmethod
     def compute(self, chunk: Chunk, indexed: Indexed, weights: Weights) -> tuple[Update | None, Report]:
         """The update for a chunk, and the report on its rows. The dense weights are loaded already."""
@@ -55,6 +60,19 @@ class Computation(ABC):
     def stats_by_key(self, weights: Weights) -> list[np.ndarray]:
         return self._inputs.read(weights.counts)
 
+    def inputs(
+        self,
+        indexed: Indexed,
+        values: list[np.ndarray],
+        stats: list[np.ndarray],
+        start: int = 0,
+        stop: int | None = None,
+    ) -> RowInputs:
+        """What the model is given for the rows [start, stop) of a chunk."""
+        rows = indexed.rows if stop is None else indexed.rows.slice(start, stop)
+        pooled = self.lookup.pool(indexed, values, start, stop)
+        return RowInputs(rows, *pooled, self.lookup.pool_stats(indexed, stats, start, stop))
+
     def learn(
         self,
         part: BatchSlice,
@@ -65,20 +83,14 @@ class Computation(ABC):
         shows: list[np.ndarray],
     ) -> Gradients | None:
         """Adds one batch to `sums` and returns its gradients, unless they or its loss are not finite."""
-        rows = indexed.rows
-        if part.stop - part.start < len(rows):
-            rows = rows.slice(part.start, part.stop)
-        embeddings, lengths = self.lookup.pool(indexed, values, part.start, part.stop)
-        pooled_stats = self.lookup.pool_stats(indexed, stats, part.start, part.stop)
+        inputs = self.inputs(indexed, values, stats, part.start, part.stop)
         seed = hash((self.config.seed, self.task.pass_.start, part.split, part.number)) % 2**63
         item, item_shows = self.network.objective.item_feature, None
         if item is not None:
             item_shows = self.lookup.of_first_ids(indexed, shows, item)[part.start : part.stop]
-        gradients = self.network.learn(
-            rows, embeddings, lengths, pooled_stats, seed=seed, options=self.options, item_shows=item_shows
-        )
+        gradients = self.network.learn(*inputs, seed=seed, options=self.options, item_shows=item_shows)
         if gradients:
-            self.count_recall(gradients.retrieval, rows)
+            self.count_recall(gradients.retrieval, inputs.rows)
             if self.task.weight != 1:
                 gradients.dense.mul_(self.task.weight)
                 gradients.embeddings[:] *= self.task.weight

@@ -29,7 +29,8 @@ class LocalTraining(Computation):
         return self.config.train.push_num
 
     def compute(self, chunk: Chunk, indexed: Indexed, weights: Weights) -> tuple[Update | None, Report]:
-        dense, values = weights.dense.copy(), [widen(group) for group in weights.sparse]
+        start = self.network.state.weights.numpy(force=True).copy()
+        dense, values = start.copy(), [widen(group) for group in weights.sparse]
         sums, scores = self.lookup.new_sums(indexed), dict[BatchSlice, np.ndarray]()
         stats, shares = self.stats_by_key(weights), self.rate_shares.of(chunk.rows)
         table_rates = self.task.rates.tables * shares
@@ -53,7 +54,7 @@ class LocalTraining(Computation):
             counts._replace(values=narrow((now - widen(before)) * share))
             for now, before, counts in zip(values, weights.sparse, sums, strict=True)
         ]
-        moved, buffers = (dense - weights.dense) * share, self.network.state.buffers()
+        moved, buffers = self.dense.pack((dense - start) * share), self.network.state.buffers()
         used, running = self.task.rates.trainable, self.network.state.running_stats(weights.buffers, buffers)
         return Update(report.rows, len(scores), sparse, shares, moved, used, buffers, running), report
 

@@ -1,16 +1,17 @@
 """The strategies in which a worker computes a chunk's gradient, and does not train on its own."""
 
+import math
+
 import numpy as np
 
 from ps_trainer.table.lookup import Indexed
 from ps_trainer.wire.messages import Report, Update, Weights
+from worker import push_size
 from worker.chunks import BatchSlice, Chunk
 from worker.strategies.base import Computation
 
 _HALF_ASYNC_MERGED = 4
-_MOST_MERGED = 6  # merging more gains no speed, and costs AUC
-_BATCHES_PER_MERGE = 32
-_MOST_JOINED, _MOST_JOINED_ROWS = 3, 2048  # more rows would not fit the processor's cache
+_JOINED = (4, 2)  # the batches that may go through the model at once. Each size takes a recording of its own
 
 
 class SummedGradients(Computation):
@@ -53,17 +54,17 @@ class SummedGradients(Computation):
 
     def _spans(self, parts: list[BatchSlice]) -> list[list[BatchSlice]]:
         """Groups the batches that go through the model in one call, which is faster for small batches."""
-        train, spans = self.config.train, []
-        most = 1 if train.accumulate > 1 else min(_MOST_JOINED, _MOST_JOINED_ROWS // train.batch_size)
+        spans = []
         while parts:
-            count = min(most, len(parts))
-            while count > 1 and parts[count - 1].stop - parts[0].start < count * train.batch_size:
-                count -= 1
-            if count < 2 or not self.network.may_join(count, self.options):
-                count = 1
+            count = next((count for count in _JOINED if self._may_join(parts[:count], count)), 1)
             spans.append(parts[:count])
             parts = parts[count:]
         return spans
+
+    def _may_join(self, parts: list[BatchSlice], count: int) -> bool:
+        train = self.config.train
+        are_full = len(parts) == count and all(each.stop - each.start == train.batch_size for each in parts)
+        return are_full and train.accumulate == 1 and self.network.may_join(count, self.options)
 
 
 class MergedGradients(SummedGradients):
@@ -74,18 +75,22 @@ class MergedGradients(SummedGradients):
 
 
 class PipelinedGradients(SummedGradients):
-    """`async`. A push stays within one split, so that a server can tell a repeated one by its position."""
+    """`async`"""
 
     calls_in_flight = 2
-    cross_splits = False
 
     def batches_per_push(self, done: int) -> int:
-        """A call costs about as much as a small net's step, so a push holds more batches as a pass goes on.
-
-        The first batches are pushed one by one, since the model learns most from them.
-        """
         train = self.config.train
-        if train.merge_steps or train.accumulate > 1:
+        if self._is_fixed:
             return (train.merge_steps or 1) * train.accumulate
         done += self.task.rows_done // train.batch_size
-        return min(1 + done // _BATCHES_PER_MERGE, _MOST_MERGED)
+        return push_size.batches_after(done, self.config.cluster.servers)
+
+    @property
+    def most_ids(self) -> float:
+        servers, rows = self.config.cluster.servers, self.config.train.batch_size
+        return math.inf if self._is_fixed else push_size.most_ids(servers, rows)
+
+    @property
+    def _is_fixed(self) -> bool:
+        return bool(self.config.train.merge_steps or self.config.train.accumulate > 1)

@@ -12,52 +12,56 @@ from ps_trainer.sigmoid import logits_of
 from ps_trainer.table.keys import GOLDEN
 from ps_trainer.table.lookup import Indexed
 from ps_trainer.wire.messages import Probe, Report, Update, Weights
-from worker.chunks import Chunk
+from worker import push_size
+from worker.chunks import BatchSlice, Chunk
 from worker.strategies.base import Computation
 
 
 class Scoring(Computation):
     calls_in_flight = 2
-    cross_splits = False
 
     def batches_per_push(self, done: int) -> int:
-        return (self.task.probe and self.task.batches_per_split) or 1  # a probe needs its rows together
+        """A probe needs its rows together."""
+        task = self.task
+        return (task.probe and task.batches_per_split) or push_size.most_batches(self.config.cluster.servers)
+
+    @property
+    def most_ids(self) -> float:
+        return push_size.most_ids(self.config.cluster.servers, self.config.train.batch_size)
 
     def compute(self, chunk: Chunk, indexed: Indexed, weights: Weights) -> tuple[Update | None, Report]:
-        dense, (embeddings, lengths) = chunk.rows.dense, self.lookup.pool(indexed, weights.sparse)
-        stats = self.lookup.pool_stats(indexed, self.stats_by_key(weights))
-        inputs = dense, embeddings, lengths, stats
-        scores = self.network.score(*inputs)
-        finite = np.isfinite(scores).all(axis=1)
-        used = [part for part in chunk.parts if finite[part.start : part.stop].all()]
-        if used:
-            self.count_recall(self.network.retrieval(*inputs), chunk.rows)
-        report = self.report(chunk, {part: scores[part.start : part.stop] for part in used})
-        if self.task.remembered_share and used == chunk.parts and used:
-            report = report._replace(inputs=self._remembered(chunk, RowInputs(chunk.rows, *inputs[1:])))
-        if self.task.probe and any((inputs != inputs[:1]).any() for inputs in (dense, embeddings)):
-            ranges = {
-                label: (float(own.min()), float(own.max())) if len(own) else None
-                for label, own in zip(
-                    self.config.dataset.label_names, self._probed(scores[finite]).T, strict=True
-                )
-            }
-            report = report._replace(probe=Probe(int(finite.sum()) or len(scores), ranges))
-        return None, report
+        """The batches are scored one by one, so that no result depends on how they fall into chunks."""
+        stats, scores, remembered = self.stats_by_key(weights), dict[BatchSlice, np.ndarray](), []
+        for part in chunk.parts:
+            inputs = self.inputs(indexed, weights.sparse, stats, part.start, part.stop)
+            arrays = inputs.rows.dense, *inputs[1:]
+            if np.isfinite(own := self.network.score(*arrays)).all():
+                scores[part] = own
+                self.count_recall(self.network.retrieval(*arrays), inputs.rows)
+                if self.task.remembered_share:
+                    remembered.append(self._remembered(part, inputs))
+        report = self.report(chunk, scores)
+        if self.task.probe:
+            report = report._replace(probe=self._probe(self.inputs(indexed, weights.sparse, stats)))
+        return None, report._replace(inputs=np.concatenate(remembered) if remembered else None)
 
-    def _remembered(self, chunk: Chunk, inputs: RowInputs) -> np.ndarray:
+    def _probe(self, inputs: RowInputs) -> Probe | None:
+        """None if all rows are alike."""
+        if not any((each != each[:1]).any() for each in (inputs.rows.dense, inputs.embeddings)):
+            return None
+        scores = self.network.score(inputs.rows.dense, *inputs[1:])
+        finite = scores[np.isfinite(scores).all(axis=1)]
+        ranges = {
+            label: (float(own.min()), float(own.max())) if len(own) else None
+            for label, own in zip(self.config.dataset.label_names, self._probed(finite).T, strict=True)
+        }
+        return Probe(len(finite) or len(scores), ranges)
+
+    def _remembered(self, part: BatchSlice, inputs: RowInputs) -> np.ndarray:
         """A share of the rows, drawn by lots that depend only on the seed and their place in the pass."""
-        (split, number, *_), rows, seed = (
-            chunk.parts[0],
-            chunk.rows,
-            (self.config.seed, self.task.pass_.start),
-        )
-        lots = _draw(hash((*seed, split, number)), len(rows))
-        if (
-            self.config.ranks_within_groups
-            and rows.breakdown
-            and (groups := rows.breakdown.groups) is not None
-        ):
+        seed, breakdown = (self.config.seed, self.task.pass_.start), inputs.rows.breakdown
+        lots = _draw(hash((*seed, part.split, part.number)), len(inputs.rows))
+        if self.config.ranks_within_groups and breakdown and (groups := breakdown.groups) is not None:
             of_groups = (groups ^ _draw(hash(seed), 1)) * GOLDEN
             lots = np.where(groups == NO_VALUE, lots, (of_groups ^ of_groups >> 32) * GOLDEN)
         return self._packer.pack(inputs, lots, np.flatnonzero(lots <= self.task.remembered_share * 2.0**64))
