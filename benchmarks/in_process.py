@@ -3,8 +3,8 @@
     python in_process.py DIR torchrec [--hidden 400 400 400] [--device cuda] [--bf16]
     python in_process.py DIR torch ...
 
-These rivals get every advantage: the rows are parsed and on the device before the clock starts, ids are hashed
-into tables of a fixed size, and there are no metrics. The tables are TorchRec's, or one of plain PyTorch.
+These rivals get every advantage: the rows are parsed and on the device before the clock starts, ids are
+hashed into fixed tables, and there are no metrics. The tables are TorchRec's, or one of plain PyTorch.
 FBGEMM needs a dim that 4 divides, so it is 8 and not 9.
 """
 

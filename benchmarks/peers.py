@@ -42,6 +42,11 @@ def _paddle_python() -> Path:
     return folder / "bin/python"
 
 
+def in_process(python: str | Path, tables: str, hidden: tuple[int, ...], *options: str) -> dict[str, float]:
+    command = [python, HERE / "in_process.py", criteo_like(), tables, "--hidden", *map(str, hidden), *options]
+    return json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)
+
+
 def import_torch_seconds() -> float:
     started = time.time()
     command = [sys.executable, "-c", "import time, torch; print(time.time())"]
