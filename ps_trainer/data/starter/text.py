@@ -6,7 +6,6 @@ import re
 import textwrap
 from collections.abc import Iterator
 from itertools import groupby
-from math import lcm
 from typing import Any
 
 from ps_trainer.config.days import format_days
@@ -67,7 +66,7 @@ def _partitions(partitioning: Partitioning) -> Iterator[str]:
     days = format_days(partitioning.start, partitioning.end)
     yield "passes:"
     yield _line(f"  days: {days}", f"what is there now; {days.partition('..')[0]}+ waits for more")
-    yield _line(f"  minutes: {lcm(partitioning.minutes, 60)}", "data per pass")
+    yield _line(f"  minutes: {partitioning.minutes}", "data per pass: one partition, or a multiple")
     doubt = "" if partitioning.timezone else "; nothing in them shows it"
     yield _line(f"  timezone: {partitioning.timezone or 'UTC'}", f"the clock of the folders' names{doubt}")
     yield "data:"

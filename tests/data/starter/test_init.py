@@ -109,6 +109,7 @@ def test_time_partitions_are_recognized(tmp_path, folders, template, minutes, da
         config = start(tmp_path, path)
         assert (config.data.path, config.passes.days) == ((f"{tmp_path}/data/{template}",), days)
         assert (config.data.partition_minutes, config.data.ready_marker) == (minutes, None)
+        assert config.passes.minutes == minutes
         assert config.data.on_missing == ("wait" if minutes == 5 else "skip")
 
 
