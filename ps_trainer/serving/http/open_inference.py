@@ -6,8 +6,11 @@ from typing import Annotated, Any
 import msgspec
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 from pydantic_core import from_json
 
+from ps_trainer.data.features.columns import Columns, loosely
+from ps_trainer.data.formats.sizes import running_total
 from ps_trainer.data.requests import Request, RequestReader
 from ps_trainer.errors import UserError
 from ps_trainer.kernels import kernel
@@ -89,6 +92,8 @@ class Inference:
                 columns[tensor.name] = _from_json(tensor)
             else:
                 columns[tensor.name], binary = _from_binary(tensor, binary[:size]), binary[size:]
+            if tensor.datatype == "BYTES" and len(tensor.shape) > 1 and _is_sequence(tensor, reader.columns):
+                columns[tensor.name] = _without_padding(columns[tensor.name])
         if len(binary):
             raise UserError(f"the body has {len(binary):,} bytes that no input's binary_data_size claims")
         context = {}
@@ -198,6 +203,22 @@ def _from_binary(tensor: _InputTensor, binary: np.ndarray) -> Any:
     raise _wrong(
         tensor, f"has {len(binary):,} bytes, which are not {tensor.datatype} of shape {tensor.shape}"
     )
+
+
+def _is_sequence(tensor: _InputTensor, columns: Columns) -> bool:
+    sequences = np.flatnonzero(columns.table["keeps_gaps"])
+    return any(loosely(columns.names[at]) == loosely(tensor.name) for at in sequences)
+
+
+def _without_padding(rows: list[Any] | pa.Array) -> list[Any] | pa.Array:
+    """Removes the empty texts that fill shorter lists. A sequence would keep them as missing items."""
+    if isinstance(rows, list):
+        return [[item for item in row if item != ""] if isinstance(row, list) else row for row in rows]
+    if not isinstance(rows, pa.ListArray):
+        return rows
+    is_item = pc.binary_length(rows.values).to_numpy() > 0
+    starts = running_total(is_item)[rows.offsets.to_numpy()]
+    return pa.ListArray.from_arrays(starts.astype(np.int32), rows.values.filter(is_item))
 
 
 @kernel

@@ -18,7 +18,7 @@ from numpy.testing import assert_allclose
 from ps_trainer import Predictor, UserError
 from ps_trainer.cli.app import app as command_line
 from ps_trainer.launch.serve import serve
-from ps_trainer.serving.http import app, batching, bodies
+from ps_trainer.serving.http import app, batching, bodies, open_inference
 from ps_trainer.serving.http.metrics import ServerMetrics
 from tests.serving.http.running import read_metrics
 from tests.serving.ranking import CANDIDATES, CONTEXT, ROWS, publish_ranker
@@ -135,6 +135,30 @@ def inference(**change):
 def test_a_refusal_says_what_is_wrong(call, path, body, status, words):
     found, reply = call(path, body)
     assert found == status and words in reply["error"]
+
+
+@pytest.mark.parametrize("is_binary", [False, True])
+@pytest.mark.parametrize(
+    ("padded", "histories"),
+    [
+        ([["a1", "007", "", ""], ["", "", "NaN", "a1"]], [["a1", "007"], [None, "a1"]]),
+        ([["", ""], ["", ""]], [[], []]),
+        ([["a1"], [""]], [["a1"], []]),
+        ([["a1", "", ""]], [["a1"]] * 2),
+        ([["", ""]], [[]] * 2),
+    ],
+)
+def test_the_padding_of_a_tensor_is_no_part_of_a_sequence(call, predictor, is_binary, padded, histories):
+    items = [item.encode() for row in padded for item in row]
+    binary = b"".join(len(item).to_bytes(4, "little") + item for item in items) * is_binary
+    history = {"name": "History", "datatype": "BYTES", "shape": np.shape(padded)}
+    history |= {"parameters": {"binary_data_size": len(binary)}} if is_binary else {"data": padded}
+    others = [each for each in inference()["inputs"] if each["name"] != "history"]
+    context = {"context": "History"} if len(padded) == 1 else {}
+    text = json.dumps({"inputs": [*others, history], "parameters": context}).encode()
+    _, reply = call(INFER, text + binary, {open_inference.JSON_LENGTH: str(len(text))})
+    expected = predictor.predict([dict.fromkeys(ROWS[0]) | {"history": each} for each in histories])
+    assert_allclose(reply["outputs"][0]["data"], expected.ravel(), atol=1e-6)
 
 
 def test_brackets_and_commas_inside_text_count_towards_no_limit(call):

@@ -66,7 +66,7 @@ def test_the_triton_and_kserve_clients_get_the_scores_of_the_predictor(ranker):
     )
     found, columns = json.loads(printed), {name: values for name, _, values in TENSORS}
     expected = Predictor(ranker.folder).predict(
-        columns | {"price": [3.5, None, 0.25], "item": ["a1", None, 'é "2"']}
+        columns | {"price": [3.5, None, 0.25], "item": ["a1", None, 'é "2"'], "history": [["a1", "007"]] * 3}
     )
     assert len(np.unique(expected)) == 6
     for client, calls in (("triton", 4), ("kserve", 2)):
