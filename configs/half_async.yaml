@@ -1,4 +1,4 @@
-# Fewer and larger calls than async, and a bound on how far workers drift apart.
+# Pushes of a fixed size, and a bound on how far workers drift apart.
 output: ../runs/half_async
 passes:
   days: 20240101+7

@@ -1,4 +1,4 @@
-# Orders the rows of each request. Those of one request must follow each other in the files.
+# Orders the rows of each request. Reading is fastest if they follow each other in the files.
 output: ../runs/ranking
 passes:
   days: 20240101+7

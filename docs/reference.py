@@ -112,7 +112,7 @@ def _values(node: Node) -> str:
         return f"{len(node['prefixItems'])} numbers"
     if "items" in node:
         return "list"
-    bounds = [f"{sign} {node[bound]:g}" for bound, sign in BOUNDS.items() if bound in node]
+    bounds = [f"{sign} {node[bound]:.10g}" for bound, sign in BOUNDS.items() if bound in node]
     noun = "null" if node == NOTHING else NOUNS.get(node.get("type", ""), "mapping")
     return f"{noun} {', '.join(bounds)}".strip()
 

@@ -29,9 +29,9 @@ def split_address(address: str) -> tuple[str, int]:
 
 class ClusterSettings(Section):
     servers: int = Field(1, ge=1, le=1024)
-    """Under a launcher, these are the first ranks."""
+    """The number of parameter servers. Under a launcher, they are the first ranks."""
     workers: PositiveInt = 2
-    """Under a launcher, all the other ranks are workers."""
+    """The number of workers. Under a launcher, all ranks after the servers are workers instead."""
     threads: PositiveInt | None = None
     """Compute threads of each process. By default its share of the cores that the host really grants."""
     timeout_seconds: PositiveFloat = 20
@@ -55,7 +55,10 @@ class ClusterSettings(Section):
     join_seconds: PositiveFloat | None = None
     """How long ranks wait for each other at the start. By default 25 under a launcher, 120 with `rank`."""
     transport: Literal["rpc", "zmq"] | None = None
-    """By default one host opens no port, and several need a secret. `rpc` opens them, for a safe network."""
+    """torch RPC or ZeroMQ. By default a job on one host opens no port, and one on several needs a secret.
+
+    `rpc` opens ports without authentication, so it is only for a trusted network.
+    """
     secret_file: str | None = Field(None, min_length=1)
     """A file of 32 random bytes or more, which selects `zmq`. Only its holders can connect or listen in."""
 

@@ -86,7 +86,7 @@ class SparseFeature(Feature):
     padding: str | None = Field(None, min_length=1)
     """An id that stands for nothing, such as the 0 that fills lists up to one length. It is left out."""
     init_from: str | None = Field(None, min_length=1)
-    """A Parquet file, or a folder of them, with the columns `id` and `embedding`. A new table starts so."""
+    """Initial vectors for a new table: a Parquet file or folder, with the columns `id` and `embedding`."""
     embedding: dict[str, Any] = Field(default_factory=dict)
     """This feature's own values for keys of `embedding`. They may also stand beside `name`."""
 
@@ -126,7 +126,10 @@ class DataSettings(Section):
     partition_minutes: PositiveInt = 60
     """Data per partition. It divides `passes.minutes`."""
     ready_marker: str | None = "_SUCCESS"
-    """The file that marks a partition as ready. With null: once its time is over and its files rest."""
+    """The file that marks a partition as ready.
+
+    With null, a partition is ready once its time is over and its files have stopped changing.
+    """
     on_missing: Literal["wait", "skip", "fail"] = "wait"
     """What to do about a partition that is overdue."""
     overdue_minutes: NonNegativeFloat = 60
@@ -136,7 +139,7 @@ class DataSettings(Section):
     format: Literal["auto", "csv", "parquet", "jsonl", "slot", "feasign", "multislot", "libsvm", "libffm"] = (
         "auto"
     )
-    """The format of text files. `csv` covers other delimiters too."""
+    """By default each file's content shows it. `csv` covers other delimiters too."""
     delimiter: Delimiter = None
     """The character between the cells of a CSV row. By default the file's first line shows it."""
     escape: Literal["backslash"] | None = None
@@ -166,7 +169,10 @@ class DataSettings(Section):
     missing_words: tuple[str, ...] = ()
     """Texts and numbers that count as an empty cell, such as `NULL` or `-1`."""
     max_bad_rows: float = Field(0.01, ge=0, le=1)
-    """A pass fails when more than this share of its rows, and more than 10, are bad, or much of a class."""
+    """A pass fails if more than this share of its rows, and more than 10, are bad.
+
+    It also fails if the bad rows take a large share of one class.
+    """
     shuffle: bool = True
     """Trains a pass's rows in a random order, by `seed`. With false, they keep the order of the files."""
     negative_rate: float = Field(1.0, gt=0, le=1)

@@ -45,7 +45,10 @@ class SparseOptimizer(Section):
     name: Literal["adagrad", "adagrad_elementwise", "sgd", "adam", "ftrl"] = "adagrad"
     """`adagrad` keeps one sum of squares for a key, `adagrad_elementwise` one for each weight."""
     lr: NonNegativeFloat | None = None
-    """For a batch's summed gradients, shared among a row's ids beyond ten. 0.07 for `adagrad`, else 0.15."""
+    """The learning rate, for gradients that are summed over the rows.
+
+    By default 0.07 for `adagrad`, otherwise 0.15. It is scaled down where a row has more than ten ids.
+    """
     initial_sum: NonNegativeFloat | None = None
     """Where AdaGrad's and FTRL's sum of squares starts. By default 0.03 for `adagrad`, otherwise 0.3."""
     betas: tuple[float, float] = (0.9, 0.999)
@@ -98,9 +101,15 @@ class TableSettings(Section):
 
 class EmbeddingSettings(TableSettings):
     stats: tuple[HalfLife, ...] | None = Field(None, max_length=8)
-    """Half-lives of each key's counts, as durations or passes; `[]` for none. Hourly: `[2h, 1d, .inf]`."""
+    """Up to 8 half-lives of each key's counts, as durations or numbers of passes; `[]` for none.
+
+    The default follows from `passes.minutes`, and is `[2h, 1d, .inf]` for hourly passes.
+    """
     pairs: tuple[tuple[str, str], ...] | None = Field(None, max_length=64)
-    """Pairs of sparse features that get stats too; `[]` for none. By default up to 21, chosen for you."""
+    """Up to 64 pairs of sparse features that get stats too; `[]` for none.
+
+    By default all pairs of the first seven features, and none in a job of more than 12.
+    """
     max_keys: PositiveInt | None = None
     """A cap on the keys of all tables together. The coldest are deleted between passes."""
     admission_mb: int = Field(64, gt=0, le=1 << 18)

@@ -66,11 +66,17 @@ class PassSettings(Section):
     timezone: TimeZone = "UTC"
     """The clock that partition names are written in."""
     checkpoint_every: PositiveInt | None = None
-    """Passes between checkpoints: by default those of 10 minutes, or 1. Each day and run ends with one."""
+    """Passes between checkpoints. By default 1, or as many as fit in 10 minutes.
+
+    There is also one at the end of each day and of the run.
+    """
     checkpoint_steps: PositiveInt | None = None
     """Within a pass, a provisional checkpoint is taken every so many steps."""
     full_checkpoint_every: PositiveInt | None = None
-    """At least every so many checkpoints, one is full. By default 24, or up to a day's if that is more."""
+    """At least every so many checkpoints, one is full. The others hold only what changed.
+
+    By default 24. Where 24 cover less than a day, a full one may wait for up to a day.
+    """
     dump_every: PositiveInt = 1
     """Passes between dumps. There is also one at the end of each day and of the run."""
     save_predictions: bool = False
@@ -109,17 +115,20 @@ class RetentionSettings(Section):
 
 class GuardSettings(Section):
     label: str | None = None
-    """The label that the three limits below are about. By default the first."""
+    """The label that `min_auc`, `max_auc_drop` and `rate_band` are about. By default the first."""
     min_auc: float | None = Field(None, ge=0, le=1)
     """The least AUC of a healthy pass."""
     max_auc_drop: PositiveFloat | None = None
-    """How far AUC may fall below the median of the last 24 judged passes."""
+    """How far AUC may fall below the median of the last 24 healthy passes."""
     rate_band: tuple[NonNegativeFloat, PositiveFloat] | None = None
     """The range of predicted over actual rate, such as `[0.5, 2]`."""
     min_rows: PositiveInt = 1000
-    """The three limits above judge at least so many rows, from several passes if these are small."""
+    """The three limits are checked on at least so many rows. Smaller passes are pooled."""
     warmup_passes: NonNegativeInt | None = None
-    """`min_auc` and `rate_band` spare a new model for so many passes of enough rows: 3, and 3 hours."""
+    """`min_auc` and `rate_band` apply only after a new model has had so many passes of `min_rows` rows.
+
+    By default 3, and at least 3 hours of data.
+    """
     action: Literal["hold", "rollback", "stop", "warn"] = "hold"
     """What follows an unhealthy pass. `hold` trains on without publishing, and `warn` publishes it."""
     max_rollbacks: NonNegativeInt = 3

@@ -58,7 +58,7 @@ class EventLabel(LogSettings):
     window: Window
     """How long after its impression an event may come, such as `10m` or `7d`."""
     given: Name | None = None
-    """An earlier label. Only an impression that has got that one can get this one."""
+    """An earlier label. This one can be 1 only for an impression in which that one is 1."""
     late: Literal["wait", "repeat"] = "wait"
     """`wait` holds a row back until the window has closed. `repeat` writes it again when the event comes."""
 
@@ -91,7 +91,10 @@ class ReadingSettings(Section):
     storage_options: dict[str, Any] = Field(default_factory=dict, repr=False)
     """What fsspec needs to open the paths and `out`, such as credentials."""
     ready_marker: str | None = "_SUCCESS"
-    """The file that marks a log's partition as ready. With null: once its time is over and its files rest."""
+    """The file that marks a log's partition as ready.
+
+    With null, a partition is ready once its time is over and its files have stopped changing.
+    """
     on_missing: Literal["wait", "skip", "fail"] = "wait"
     """What to do about a partition that is overdue. `skip` takes it for empty."""
     overdue_minutes: NonNegativeFloat = 60
@@ -99,7 +102,10 @@ class ReadingSettings(Section):
     late_hours: float = Field(24, ge=0, le=24 * _LONGEST_DAYS)
     """For so long after a partition of rows is written, what arrives for it is still taken in."""
     min_matched: float = Field(0.01, ge=0, le=1)
-    """The least share of a label's events that find an impression, and of the impressions in a table."""
+    """The least share of a label's events that must match an impression.
+
+    The same share of the impressions must match a row of each side table.
+    """
     max_bad_rows: float = Field(0.01, ge=0, le=1)
     """It is an error if more than this share of a partition's rows, and more than 10, cannot be read."""
     delimiter: Delimiter = None
@@ -124,10 +130,10 @@ class JoinConfig(Section):
     timezone: TimeZone = "UTC"
     """The clock of all partitions' names, and of times that name no zone."""
     memory_mb: int = Field(1000, ge=200)
-    """The memory for DuckDB, which runs a thread for each 500. What does not fit goes to the disk."""
+    """The memory for DuckDB, which runs a thread for each 500 MB. What does not fit goes to the disk."""
     impressions: LogSettings
     labels: tuple[EventLabel, ...] = Field(min_length=1)
-    """Each is a log of events. To `train`, the first is the click."""
+    """Each label comes from a log of events. `train` counts the first as the click."""
     history: tuple[HistorySettings, ...] = ()
     """Lists of what came before each impression."""
     tables: tuple[SideTable, ...] = ()
