@@ -6,7 +6,6 @@ With `--tables torchrec`, install TorchRec and FBGEMM's CUDA build first.
 """
 
 import argparse
-import sys
 
 import peers
 from run import LARGE, NO_STATS, SMALL, ours
@@ -28,7 +27,7 @@ def main() -> None:
     parser.add_argument("--tables", choices=["torch", "torchrec"], default="torch")
     tables = parser.parse_args().tables
     for title, hidden, contestants in (("Small", SMALL, CONTESTANTS[:2]), ("Large", LARGE, CONTESTANTS)):
-        rival = peers.in_process(sys.executable, tables, hidden, "--device", "cuda")
+        rival = peers.in_process(tables, hidden, "--device", "cuda")
         print(f"\n| {title} net | Rows a second | Over the rival | Held-out AUC |\n|---|--:|--:|--:|")
         for name, settings in [(f"The rival, with the tables of {tables}", None), *contestants]:
             found = rival if settings is None else ours(hidden, settings)()

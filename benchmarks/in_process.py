@@ -21,16 +21,19 @@ import torch
 from paddle_ps import auc
 from torch import Tensor, nn
 
-DIM, KEYS, SLOTS, TABLE_LR = 8, 400_000, 26, 0.05
+BATCH, DIM, KEYS, SLOTS, TABLE_LR = 512, 8, 400_000, 26, 0.05
 
 Lookup = Callable[[Tensor], Tensor]  # from ids [slots, rows] to embeddings [rows, slots * dim]
 
 
-def read(folder: Path, device: str) -> tuple[Tensor, Tensor, Tensor]:
-    rows = pd.concat(pd.read_csv(file, sep=" ", header=None) for file in sorted(folder.rglob("part-*")))
-    labels, dense = (torch.tensor(rows.iloc[:, at].to_numpy(np.float32)) for at in (1, slice(3, 16)))
-    ids = torch.tensor((rows.iloc[:, 17::2].to_numpy(np.uint64) % KEYS).astype(np.int64))
-    return labels.to(device), dense.to(device), ids.to(device)
+def read(folder: Path, device: str) -> list[Tensor]:
+    """The labels, the dense values and the ids. They are parsed once, and kept beside the folder."""
+    if not (parsed := folder.with_suffix(".pt")).exists():
+        rows = pd.concat(pd.read_csv(file, sep=" ", header=None) for file in sorted(folder.rglob("part-*")))
+        labels, dense = (torch.tensor(rows.iloc[:, at].to_numpy(np.float32)) for at in (1, slice(3, 16)))
+        ids = torch.tensor((rows.iloc[:, 17::2].to_numpy(np.uint64) % KEYS).astype(np.int64))
+        torch.save([each.contiguous() for each in (labels, dense, ids)], parsed)
+    return torch.load(parsed, device)
 
 
 def torchrec_tables(device: str) -> Lookup:
@@ -78,10 +81,12 @@ def main() -> None:
     parser.add_argument("data", type=Path)
     parser.add_argument("tables", choices=["torchrec", "torch"])
     parser.add_argument("--hidden", type=int, nargs="+", default=[64])
-    parser.add_argument("--batch", type=int, default=512)
+    parser.add_argument("--batches", type=int, help="to train on; by default all")
+    parser.add_argument("--threads", type=int, default=1)
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--bf16", action="store_true")
     options = parser.parse_args()
+    torch.set_num_threads(options.threads)
     device, sizes = options.device, [13 + DIM * SLOTS, *options.hidden]
     look_up = {"torchrec": torchrec_tables, "torch": torch_table}[options.tables](device)
     layers = [layer for pair in pairwise(sizes) for layer in (nn.Linear(*pair), nn.ReLU())]
@@ -89,7 +94,7 @@ def main() -> None:
     optimizer = torch.optim.Adam(net.parameters(), fused=True)
 
     def batches(folder: str) -> list[tuple[Tensor, Tensor, Tensor]]:
-        columns = (each.split(options.batch) for each in read(options.data / folder, device))
+        columns = (each.split(BATCH) for each in read(options.data / folder, device))
         return [(labels, dense, ids.T.contiguous()) for labels, dense, ids in zip(*columns, strict=True)]
 
     def logits(dense: Tensor, ids: Tensor) -> Tensor:
@@ -98,7 +103,7 @@ def main() -> None:
             deep = net(torch.cat([dense, embeddings], 1))
         return deep.squeeze(1) + embeddings[:, ::DIM].sum(1)
 
-    training, test = batches("train"), batches("test")
+    training, test = batches("train")[: options.batches], batches("test")
     logits(*test[0][1:])  # loads the libraries
     started = time.perf_counter()
     for labels, *inputs in training:

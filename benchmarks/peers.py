@@ -1,4 +1,4 @@
-"""What we are measured against: PaddlePaddle, an empty RPC call, `import torch`, and the dense net alone."""
+"""What we are measured against: PaddlePaddle, TorchRec, an empty RPC call, and `import torch`."""
 
 import json
 import os
@@ -11,7 +11,7 @@ from functools import cache
 from pathlib import Path
 from statistics import median
 
-from datasets import criteo_like
+from datasets import criteo_like, once
 from live_job import WORK
 
 HERE = Path(__file__).parent
@@ -42,9 +42,39 @@ def _paddle_python() -> Path:
     return folder / "bin/python"
 
 
-def in_process(python: str | Path, tables: str, hidden: tuple[int, ...], *options: str) -> dict[str, float]:
-    command = [python, HERE / "in_process.py", criteo_like(), tables, "--hidden", *map(str, hidden), *options]
-    return json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)
+def torchrec(hidden: tuple[int, ...]) -> dict[str, float]:
+    return _run_torchrec(hidden, *best_torchrec_options(hidden))
+
+
+@cache
+def best_torchrec_options(hidden: tuple[int, ...]) -> tuple[str, ...]:
+    """Tries one thread and all of them, in float32 and in bf16, on a sixth of the rows."""
+    threads = [("--threads", str(count)) for count in {1, len(os.sched_getaffinity(0))}]
+    tried = threads + [(*each, "--bf16") for each in threads]
+    return max(tried, key=lambda each: _run_torchrec(hidden, *each, "--batches", "400")["rows_per_second"])
+
+
+def _run_torchrec(hidden: tuple[int, ...], *options: str) -> dict[str, float]:
+    def install(folder: Path) -> None:
+        command = ["install", "-q", "--no-deps", "--target", folder, "-r", HERE / "torchrec-requirements.txt"]
+        subprocess.run([sys.executable, "-m", "pip", *command], check=True)
+
+    return in_process("torchrec", hidden, *options, PYTHONPATH=str(once("torchrec", install)))
+
+
+def in_process(tables: str, hidden: tuple[int, ...], *options: str, **variables: str) -> dict[str, float]:
+    command = [
+        sys.executable,
+        HERE / "in_process.py",
+        criteo_like(),
+        tables,
+        *options,
+        "--hidden",
+        *map(str, hidden),
+    ]
+    return json.loads(
+        subprocess.run(command, check=True, stdout=subprocess.PIPE, env=os.environ | variables).stdout
+    )
 
 
 def import_torch_seconds() -> float:
@@ -56,22 +86,12 @@ def import_torch_seconds() -> float:
 def round_trip_seconds() -> float:
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
-    other = subprocess.Popen([sys.executable, __file__, "rpc", "1", str(port)])
-    seconds = _in_own_process("rpc", 0, port)
+    other = subprocess.Popen([sys.executable, __file__, "1", str(port)])
+    seconds = float(
+        subprocess.run([sys.executable, __file__, "0", str(port)], check=True, stdout=subprocess.PIPE).stdout
+    )
     other.wait()
     return seconds
-
-
-def dense_rows_per_second(hidden: tuple[int, ...]) -> float:
-    """Forward and backward in plain PyTorch on every core at once, with nothing else to do."""
-    command = [sys.executable, __file__, "dense", *map(str, hidden)]
-    each = [subprocess.Popen(command, stdout=subprocess.PIPE) for _ in os.sched_getaffinity(0)]
-    return sum(float(process.communicate()[0]) for process in each)
-
-
-def _in_own_process(*arguments: object) -> float:
-    command = [sys.executable, __file__, *map(str, arguments)]
-    return float(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)
 
 
 def _time_rpc(rank: int, port: int) -> None:
@@ -94,22 +114,5 @@ def _time_rpc(rank: int, port: int) -> None:
     rpc.shutdown()
 
 
-def _time_dense(*hidden: int) -> None:
-    import torch
-    from torch import nn
-
-    torch.set_num_threads(1)
-    sizes = [26 * 9 + 13, *hidden]
-    layers = [each for pair in zip(sizes, hidden, strict=False) for each in (nn.Linear(*pair), nn.ReLU())]
-    net = nn.Sequential(*layers, nn.Linear(sizes[-1], 1))
-    inputs, labels = torch.randn(512, sizes[0], requires_grad=True), torch.rand(512, 1)
-    steps, started = 0, time.perf_counter()
-    while time.perf_counter() - started < 5:
-        loss = nn.functional.binary_cross_entropy_with_logits(net(inputs), labels)
-        torch.autograd.grad(loss, [inputs, *net.parameters()])
-        steps += 1
-    print(512 * steps / (time.perf_counter() - started))
-
-
 if __name__ == "__main__":
-    {"rpc": _time_rpc, "dense": _time_dense}[sys.argv[1]](*map(int, sys.argv[2:]))
+    _time_rpc(*map(int, sys.argv[1:]))

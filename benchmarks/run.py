@@ -2,14 +2,13 @@
 
     python benchmarks/run.py [--repeats 3] [SECTION ...]
 
-Ours and the peer take turns, and each figure is the median of the repeats. PaddlePaddle is installed under
-.work/ and runs in a network namespace, which needs root and iproute2.
+Ours and the peer take turns, and each figure is the median of the repeats. The peers are installed under
+.work/, and PaddlePaddle runs in a network namespace, which needs root and iproute2.
 """
 
 import argparse
 import inspect
 import re
-import shutil
 import time
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -27,7 +26,7 @@ from ps_trainer.models.builtin import BUILT_IN
 from ps_trainer.strategies import STRATEGIES
 
 SMALL, LARGE, HUGE = (64,), (400, 400, 400), (2048, 2304, 2048)  # the last has 10 million weights
-CLUSTERS = ((1, 1), (1, 2), (1, 4), (1, 8), (2, 2), (2, 8), (4, 2), (4, 8))
+CLUSTERS = ((1, 2), (4, 2), (16, 2), (1, 8))  # servers and workers
 NO_STATS = {"embedding.stats": []}  # the work that Paddle does
 
 
@@ -59,32 +58,71 @@ def ours(hidden: tuple[int, ...], settings: Settings) -> Callable[[], Figures]:
     return partial(one_pass, {"model.args": {"hidden": hidden}, "passes.dump_every": 1} | settings)
 
 
-def _against(name: str, own: Figures, peer: Figures) -> Line:
-    rate, peer_rate = own["rows_per_second"], peer["rows_per_second"]
-    sent = f"{own['bytes_per_row']:,.0f}" if "bytes_per_row" in own else ""
-    return name, f"{rate:,.0f}", f"{rate / peer_rate:.2f}", f"{own['auc']:.4f}", sent
+def _beside_peers(title: str, found: dict[str, Figures]) -> Iterator[Line]:
+    """The peers' names start with Paddle and TorchRec."""
+    rates = {name: figures["rows_per_second"] for name, figures in found.items()}
+    rivals = {
+        peer: next(rates[name] for name in rates if name.startswith(peer)) for peer in ("Paddle", "TorchRec")
+    }
+    yield title, "Rows a second", *(f"Over {peer}" for peer in rivals), "Held-out AUC"
+    for name, rate in rates.items():
+        yield (
+            name,
+            f"{rate:,.0f}",
+            *(f"{rate / each:.2f}" for each in rivals.values()),
+            f"{found[name]['auc']:.4f}",
+        )
+
+
+def _peers(hidden: tuple[int, ...]) -> dict[str, Callable[[], Figures]]:
+    return {
+        f"Paddle, {peers.best_paddle_threads(hidden)} threads": partial(peers.paddle, hidden),
+        f"TorchRec, `{' '.join(peers.best_torchrec_options(hidden))}`": partial(peers.torchrec, hidden),
+    }
+
+
+def _own_model() -> str:
+    """A user's file with the layers of `wide_deep`, which declares nothing."""
+    source = Path(inspect.getfile(BUILT_IN["wide_deep"])).read_text().replace("replayable = True", "")
+    (file := WORK.resolve() / "own_model.py").write_text(source)
+    return f"{file}:WideDeep"
 
 
 def small(repeats: int) -> Iterator[Line]:
-    WORK.mkdir(exist_ok=True)
-    copy = shutil.copy(inspect.getfile(BUILT_IN["wide_deep"]), WORK / "own_model.py")
+    rivals = _peers(SMALL)
     changes = {
-        "`async`": NO_STATS,
-        "A copy of `wide_deep` as a user's file": NO_STATS
-        | {"model.name": f"{Path(copy).resolve()}:WideDeep"},
-        "`deepfm`": NO_STATS | {"model.name": "deepfm"},
-        "With stats, which is all defaults": {},
-        "One push a batch": NO_STATS | {"train.merge_steps": 1},
-        "Without replay": NO_STATS | {"train.replay": False},
-        **{f"`{name}`": NO_STATS | {"train.strategy": name} for name in STRATEGIES if name != "async"},
+        "All defaults": {},
+        "Without stats, which is the work that Paddle does": NO_STATS,
+        "The same with a model file that declares nothing": NO_STATS | {"model.name": _own_model()},
+        "`sync`, without stats": NO_STATS | {"train.strategy": "sync"},
     }
-    for name in ("`async`", "With stats, which is all defaults", "One push a batch", "`sync`"):
-        changes[f"{name}, on `zmq`"] = changes[name] | {"cluster.transport": "zmq"}
     contestants = {name: ours(SMALL, settings) for name, settings in changes.items()}
-    found = medians(repeats, paddle=lambda: peers.paddle(SMALL), **contestants)
-    yield "Small net", "Rows a second", "Over Paddle", "Held-out AUC", "Bytes sent per row"
-    yield _against(f"Paddle, {peers.best_paddle_threads(SMALL)} threads", found["paddle"], found["paddle"])
-    yield from (_against(name, found[name], found["paddle"]) for name in contestants)
+    return _beside_peers("Small net", medians(repeats, **rivals, **contestants))
+
+
+def large(repeats: int) -> Iterator[Line]:
+    changes = {
+        "All defaults": {},
+        "Without stats": NO_STATS,
+        "The same in `fp32`, as on a processor without bf16": NO_STATS | {"train.precision": "fp32"},
+    }
+    contestants = {name: ours(LARGE, settings) for name, settings in changes.items()}
+    return _beside_peers("Large net", medians(repeats, **_peers(LARGE), **contestants))
+
+
+def strategies(repeats: int) -> Iterator[Line]:
+    changes = {
+        **{f"`{name}`": {"train.strategy": name} for name in STRATEGIES},
+        "`async` on `zmq`": {"cluster.transport": "zmq"},
+        "`sync` on `zmq`": {"cluster.transport": "zmq", "train.strategy": "sync"},
+        "`async` with one push a batch": {"train.merge_steps": 1},
+        "`async` in `fp32`": {"train.precision": "fp32"},
+    }
+    found = medians(repeats, **{name: ours(SMALL, NO_STATS | each) for name, each in changes.items()})
+    yield "Small net, without stats", "Rows a second over `async`", "Held-out AUC", "Bytes sent per row"
+    for name, own in found.items():
+        ratio = own["rows_per_second"] / found["`async`"]["rows_per_second"]
+        yield name, f"{ratio:.2f}", f"{own['auc']:.4f}", f"{own['bytes_per_row']:,.0f}"
 
 
 def merging(repeats: int) -> Iterator[Line]:
@@ -101,23 +139,6 @@ def merging(repeats: int) -> Iterator[Line]:
         ).values()
         aucs = f"{merged['auc']:.4f}", f"{single['auc']:.4f}", f"{merged['auc'] - single['auc']:+.4f}"
         yield f"`{name}`", *aucs, f"{merged['rows_per_second'] / single['rows_per_second']:.2f}"
-
-
-def large(repeats: int) -> Iterator[Line]:
-    found = medians(
-        repeats,
-        paddle=lambda: peers.paddle(LARGE),
-        ours=ours(LARGE, NO_STATS),
-        stats=ours(LARGE, {}),
-        limit=lambda: {"rows_per_second": peers.dense_rows_per_second(LARGE)},
-    )
-    limit = found["limit"]["rows_per_second"]
-    yield "Large net", "Rows a second", "Over Paddle", "Held-out AUC", "Bytes sent per row"
-    yield _against(f"Paddle, {peers.best_paddle_threads(LARGE)} threads", found["paddle"], found["paddle"])
-    yield _against("`async`", found["ours"], found["paddle"])
-    yield _against("With stats", found["stats"], found["paddle"])
-    share = found["ours"]["rows_per_second"] / limit
-    yield f"The dense net alone; `async` reaches {share:.0%} of it", f"{limit:,.0f}", "", "", ""
 
 
 def _first_files(count: int) -> Path:
@@ -216,28 +237,27 @@ def latency(repeats: int) -> Iterator[Line]:
         yield name, f"{own * 1e3:,.1f} ms", f"{peer * 1e3:,.2f} ms, {peer_name}", f"{own / peer:.2f}"
 
 
-def roles(_: int) -> Iterator[Line]:
+def sizing(repeats: int) -> Iterator[Line]:
+    clusters = {f"{s} | {w}": {"cluster.servers": s, "cluster.workers": w} for s, w in CLUSTERS}
+    found = medians(repeats, **{name: ours(SMALL, settings) for name, settings in clusters.items()})
+    first = next(iter(found.values()))
     yield (
         "Servers",
         "Workers",
-        "Server CPU s per million rows",
-        "Worker CPU s per million rows",
+        "Servers' CPU",
+        "Over the first line",
+        "Workers' CPU",
         "Bytes per row",
+        "Held-out AUC",
     )
-    for servers, workers in CLUSTERS:
-        found = one_pass({"cluster.servers": servers, "cluster.workers": workers})
-        yield (
-            servers,
-            workers,
-            f"{found['server']:.2f}",
-            f"{found['worker']:.2f}",
-            f"{found['bytes_per_row']:,.0f}",
-        )
+    for name, own in found.items():
+        cpu = (f"{each:.2f}" for each in (own["server"], own["server"] / first["server"], own["worker"]))
+        yield name, *cpu, f"{own['bytes_per_row']:,.0f}", f"{own['auc']:.4f}"
 
 
 SECTIONS = {
     section.__name__: section
-    for section in (small, large, merging, collective, calls, storage, scale, latency, roles)
+    for section in (small, large, strategies, merging, collective, storage, scale, latency, calls, sizing)
 }
 
 
