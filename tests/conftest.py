@@ -40,6 +40,12 @@ def _no_cached_clients():
         filesystem.clear_instance_cache()
 
 
+@pytest.fixture(autouse=True)
+def _no_remembered_secrets(monkeypatch):
+    """A process masks each variable that it has read, which would change the messages of later tests."""
+    monkeypatch.setattr("ps_trainer.variables._read", {})
+
+
 @pytest.fixture
 def sites(tmp_path):
     """Makes folders to run jobs in. They draw the same data when they are asked for the same files.

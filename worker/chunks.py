@@ -59,20 +59,19 @@ def read_chunks(
     """
     gathered, done, ids = list[_NumberedBatch](), 0, 0
     rewind = 0 if limit else _CHUNKS_READ_AHEAD * size_after(DONE)  # a read that has a limit is never paused
-    aheads = (reader.read_ahead(each.split) for each in assignments[1:])
-    ahead = None
+    later_splits, next_split = (reader.read_ahead(each.split) for each in assignments[1:]), None
     for number, split, position, cuts in chain(assignments, more):
-        own, ahead = ahead, next(aheads, None)
+        this_split, next_split = next_split, next(later_splits, None)
         applied = max(cuts, default=0)
         if gathered and position < applied:
             yield _chunk(gathered)
             gathered, done, ids = [], done + len(gathered), 0
-        with closing(reader.batches(split, position, rewind=rewind, ahead=own)) as batches:
+        with closing(reader.batches(split, position, rewind=rewind, ahead=this_split)) as batches:
             for index, batch in enumerate(islice(batches, limit and max(limit - position, 0)), position):
                 last = batch.last or index + 1 == limit
                 gathered.append(_NumberedBatch(number, index, screen(batch)._replace(last=last)))
-                if ahead and index > position:
-                    ahead.advance()
+                if next_split and index > position:  # the first batch has had parsing of its own to wait for
+                    next_split.advance()
                 ids += len(batch.rows.ids)
                 is_at_cut = index + 1 in cuts or (last and index < applied)
                 is_full = len(gathered) == size_after(done) or ids >= most_ids or reader.is_cut_short(batch)

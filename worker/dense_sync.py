@@ -17,6 +17,7 @@ class DenseSync:
     """Pulls the dense weights from the servers, and pushes the gradient. `Replica` is the alternative."""
 
     _changing: DenseSubset  # set by `begin`
+    _pulled: np.ndarray  # the servers' weights, as of the last pull
 
     def __init__(self, settings: TrainSettings, network: Network, worker: int) -> None:
         self._settings, self._network, self._net, self._worker = settings, network, network.state, worker
@@ -36,12 +37,12 @@ class DenseSync:
         return nullcontext()
 
     def load(self, pulled: Weights) -> None:
+        """Frozen weights are loaded again too, since the model may have changed them."""
         if len(pulled.dense) == len(self._net.weights):
-            self._net.load_weights(pulled.dense)
+            self._pulled = pulled.dense
         else:
-            self._net.tie()
-            self._changing.unpack(torch.from_numpy(pulled.dense), into=self._net.weights)
-        self._net.load_buffers(pulled.buffers)
+            self._changing.unpack(pulled.dense, into=self._pulled)
+        self._net.load(self._pulled, pulled.buffers)
 
     def pack(self, flat: np.ndarray) -> np.ndarray:
         """Leaves the frozen parameters out of an array that is laid out as the weights."""

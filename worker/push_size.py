@@ -7,7 +7,8 @@ stays a small share of what the worker has trained on in the pass.
 
 _MOST_BATCHES, _MOST_BATCHES_PER_SERVER = 12, 2
 _MOST_IDS_PER_ROW = 64  # on average; rows with more ids fill a push sooner
-_GROWS_EVERY, _GROWS_EVERY_WITH_MANY_SERVERS = 32, 16  # batches
+_GROWS_EVERY = 32  # batches; with more than a few servers, a push grows twice as fast
+_FEW_SERVERS = 6
 
 
 def most_batches(servers: int) -> int:
@@ -15,11 +16,11 @@ def most_batches(servers: int) -> int:
 
 
 def batches_after(done: int, servers: int) -> int:
-    """The size of a push, when the worker has read `done` batches of the pass."""
-    most = most_batches(servers)
-    return min(1 + done // (_GROWS_EVERY if most == _MOST_BATCHES else _GROWS_EVERY_WITH_MANY_SERVERS), most)
+    """The size of a push, when `done` batches of the pass have been read."""
+    grows_every = _GROWS_EVERY if servers <= _FEW_SERVERS else _GROWS_EVERY // 2
+    return min(1 + done // grows_every, most_batches(servers))
 
 
-def most_ids(servers: int, batch_size: int) -> int:
+def id_limit(servers: int, batch_size: int) -> int:
     """The ids at which a push ends early, which bounds a worker's memory."""
     return most_batches(servers) * max(batch_size, 512) * _MOST_IDS_PER_ROW

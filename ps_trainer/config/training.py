@@ -92,7 +92,7 @@ class TrainSettings(Section):
     score: Literal["served", "pass", "batch"] = "served"
     """The model that metrics are about: the served one, the weights before the pass, or before each batch."""
     merge_steps: PositiveInt | None = None
-    """Steps whose gradients make one push: 4 under `half_async`; under `async` 1, rising to 6 in a pass."""
+    """Steps whose gradients make one push: 4 under `half_async`; under `async` more as a pass goes on."""
     max_staleness: PositiveInt = 2
     """`half_async`: pushes that a worker may be ahead of the slowest."""
     push_num: PositiveInt = 100
@@ -113,7 +113,7 @@ class TrainSettings(Section):
     device: Literal["cpu", "cuda", "auto"] = "cpu"
     """Where workers run the model. Each takes one GPU, by its rank on the host."""
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
-    """Of the arithmetic in training. `auto` is bf16 for large linear layers, where the hardware has it."""
+    """The precision of training. `auto` uses bf16 for large linear layers, where the hardware has it."""
     replay: bool = True
     """On a CPU, a model that declares itself `replayable` repeats a recording in place of its Python."""
     sync_batch_norm: bool = False

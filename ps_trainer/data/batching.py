@@ -17,6 +17,7 @@ from ps_trainer.errors import UserError
 from ps_trainer.storage import redact
 
 SAMPLES_PER_SPLIT = 20
+_MOST_KEPT_IDS = 8 * BATCH_IDS  # in the latest batches of an open split
 
 
 class LeftOut:
@@ -118,7 +119,8 @@ class OpenSplit:
 
     def __init__(self, split: Split, batches: Iterator[SplitBatch], rewind: int) -> None:
         self._split, self._unread = split, enumerate(batches)
-        self._latest: deque[tuple[int, SplitBatch]] = deque(maxlen=rewind)
+        self._latest: deque[tuple[int, SplitBatch]] = deque()
+        self._rewind, self._ids = rewind, 0
 
     def can_reach(self, split: Split, position: int) -> bool:
         return split == self._split and bool(self._latest) and self._latest[0][0] <= position
@@ -127,6 +129,9 @@ class OpenSplit:
         yield from [batch for index, batch in self._latest if index >= position]
         for index, batch in self._unread:
             self._latest.append((index, batch))
+            self._ids += len(batch.rows.ids)
+            while len(self._latest) > self._rewind or self._ids > _MOST_KEPT_IDS:
+                self._ids -= len(self._latest.popleft()[1].rows.ids)
             if index >= position:
                 yield batch
             elif batch.last:  # no batch would ever mark the split as done

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 
 from ps_trainer.data.batching import LeftOut
 from ps_trainer.data.rows import Rows
-from ps_trainer.data.shuffling import WINDOW_BYTES
+from ps_trainer.data.shuffling import WINDOW_BYTES, bytes_of
 
 
 class ReadAhead:
@@ -20,7 +20,7 @@ class ReadAhead:
     def advance(self) -> None:
         if self._room > 0 and (rows := next(self._unread, None)) is not None:
             self._read.append(rows)
-            self._room -= rows.nbytes
+            self._room -= bytes_of(rows)
 
     def pieces(self) -> Iterator[Rows]:
         while self._read:

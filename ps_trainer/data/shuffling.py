@@ -62,12 +62,12 @@ def _even_windows(pieces: Iterable[Rows], draws: np.random.Generator, by_run: bo
 
 def _next_window(unread: Iterator[Rows], rest: list[Rows], by_run: bool) -> Rows | None:
     """Takes the rows in `rest` and then unread ones. Those that do not fit are left in `rest`."""
-    parts, size = rest.copy(), sum(map(_bytes, rest))
+    parts, size = rest.copy(), sum(map(bytes_of, rest))
     rest.clear()
     while size <= WINDOW_BYTES and (rows := next(unread, None)) is not None:
         with progress.working():
             parts.append(rows)
-            size += _bytes(rows)
+            size += bytes_of(rows)
     if not size:
         return None
     rows = _joined(parts)
@@ -90,7 +90,7 @@ def _row_bytes(rows: Rows) -> int:
     return 16 + 4 * rows.labels.shape[1] + 5 * rows.dense.shape[1] + 8 * rows.features + 32 * kept
 
 
-def _bytes(rows: Rows) -> int:
+def bytes_of(rows: Rows) -> int:
     return len(rows) * _row_bytes(rows) + rows.ids.nbytes
 
 

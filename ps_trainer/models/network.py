@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import NamedTuple, cast
 
@@ -13,6 +14,7 @@ from ps_trainer.config import Config
 from ps_trainer.data.rows import Rows
 from ps_trainer.models import gates, label_prior, label_scale, precision
 from ps_trainer.models.batch_norm import convert_batch_norms
+from ps_trainer.models.builtin import BUILT_IN
 from ps_trainer.models.contract import Batch, Schema
 from ps_trainer.models.dense import DenseState
 from ps_trainer.models.objectives import objective_of
@@ -21,7 +23,7 @@ from ps_trainer.models.scores import score_type, to_logits, to_scores
 from ps_trainer.models.step.autograd import Autograd, Inputs
 from ps_trainer.models.step.recording import Unrepeatable
 from ps_trainer.models.step.replay import Replay, is_replayable
-from ps_trainer.models.step.trial import keeps_rows_apart
+from ps_trainer.models.step.trial import is_same_when_joined
 
 CPU = torch.device("cpu")
 
@@ -59,8 +61,8 @@ class Network:
             torch.cuda.set_device(device.index or 0)
         self._batch_norms = convert_batch_norms(model) if config.train.sync_batch_norm else []
         self._model = model.to(device)
-        if config.train.precision == "auto" and precision.has_native_bf16(device):
-            precision.speed_up_linear_layers(model, config.train.batch_size)
+        self._auto = precision.AutoPrecision(model, config.train.batch_size, device)
+        setattr(model, precision.NAME, self._auto)
         self._label_scale = model.get_submodule(label_scale.NAME) if any(self._regressions) else None
         self._prior = cast(label_prior.LabelPrior, model.get_submodule(label_prior.NAME))
         self._gates = cast(gates.FeatureGates, model.get_submodule(gates.NAME))
@@ -91,6 +93,7 @@ class Network:
 
     def _run(self, forward: Callable[[Batch], Tensor], dense: np.ndarray, *sparse: np.ndarray) -> Tensor:
         self._enter("score")
+        self._auto.is_on = False
         sparse = gates.gated(sparse[0], self._gates.factors()), *sparse[1:]
         # The dense values are copied, since a model may change them in place and the caller reuses them.
         values, embeddings, lengths, stats = map(self._tensor, (dense.copy(), *sparse))
@@ -125,7 +128,7 @@ class Network:
             )
         with np.errstate(all="ignore"):
             self._enter("learn" if len(rows) > 1 else "learn from one row")
-            step, before = self._step(len(rows), options), self.state.buffers()
+            step, before = self._step(rows, options), self.state.buffers()
             factors = self._gates.factors()
             sparse = [gates.gated(embeddings, factors), lengths, stats]
             if not is_rehearsal and self._prior.is_open.numpy(force=True).any():
@@ -150,23 +153,30 @@ class Network:
     def may_join(self, batches: int, options: StepOptions) -> bool:
         """Whether `batches` full batches get the same gradients from one call to `learn` as one by one."""
         if (key := (batches, options)) not in self._joins:
-            rows, schema = batches * self._settings.batch_size, self._schema
-            fits = rows * (schema.dense_size + schema.width + schema.stats_size) <= _MOST_JOINED_INPUTS
-            self._joins[key] = fits and not self.objective.compares_rows and self._try_joining(rows, options)
+            self._joins[key] = self._may_try_joining(batches) and self._try_joining(batches, options)
         return self._joins[key]
 
-    def _try_joining(self, rows: int, options: StepOptions) -> bool:
+    def _may_try_joining(self, batches: int) -> bool:
+        """On a GPU, an index out of range in the trial's made-up rows would end the process."""
+        width = self._schema.dense_size + self._schema.width + self._schema.stats_size
+        fits = batches * self._settings.batch_size * width <= _MOST_JOINED_INPUTS
+        is_safe = self._device == CPU or type(self._model) in BUILT_IN.values()
+        return fits and is_safe and not self.objective.compares_rows
+
+    def _try_joining(self, batches: int, options: StepOptions) -> bool:
+        size, step = self._settings.batch_size, replace(self._autograd(options), precision="fp32")
         with np.errstate(all="ignore"):
             self._enter("learn")
-            may_count = is_replayable(self._model)
-            if is_possible := keeps_rows_apart(self._autograd(options), rows, may_count=may_count):
-                self._replay(rows, options)
+            if is_same := is_same_when_joined(step, batches, size, may_change=is_replayable(self._model)):
+                self._replay(batches * size, options)
         self.state.tie()
-        return is_possible
+        return is_same
 
-    def _step(self, rows: int, options: StepOptions) -> Autograd | Replay:
-        if rows == self._settings.batch_size or (rows, options) in self._replays:
-            return self._replay(rows, options) or self._autograd(options)
+    def _step(self, rows: Rows, options: StepOptions) -> Autograd | Replay:
+        if self._settings.precision == "auto" and not self._auto.suits(rows.dense):
+            return replace(self._autograd(options), precision="fp32")
+        if len(rows) == self._settings.batch_size or (len(rows), options) in self._replays:
+            return self._replay(len(rows), options) or self._autograd(options)
         return self._autograd(options)
 
     def _autograd(self, options: StepOptions) -> Autograd:

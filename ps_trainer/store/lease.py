@@ -22,7 +22,6 @@ import psutil
 
 from ps_trainer.errors import Failure, UserError
 from ps_trainer.outages import single_attempt
-from ps_trainer.store import upgrade
 from ps_trainer.store.backends.disk import TEMPORARY
 from ps_trainer.store.donefile import DONEFILE, NO_COMMIT_YET, Donefile, uses_objects
 from ps_trainer.store.output import Output
@@ -240,6 +239,8 @@ def _highest_claim(output: Output) -> tuple[int, Claim]:
     number = max(output.numbered(_FOLDER, ".json"), default=0)
     if not number:
         return 0, Claim(released=True)
+    from ps_trainer.store import upgrade  # loads NumPy, before which a command limits its threads
+
     try:
         stored = upgrade.claim(json.loads(output.read(_claim_name(number))))
         refuse_newer(output.path(_claim_name(number)), stored["version"], VERSION)

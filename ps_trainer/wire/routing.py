@@ -1,7 +1,6 @@
 """Which server holds which of the dense weights, and which of them travel. Keys go by `keys.server_of`."""
 
 from itertools import accumulate, pairwise
-from typing import Any
 
 import numpy as np
 
@@ -25,8 +24,7 @@ class DenseSubset:
         """A copy of the chosen weights."""
         return np.concatenate([flat[:0], *(flat[each] for each in self._stretches)])
 
-    def unpack(self, packed: Any, into: Any) -> Any:
-        """Takes arrays or tensors."""
+    def unpack(self, packed: np.ndarray, into: np.ndarray) -> np.ndarray:
         for stretch, source in zip(self._stretches, self._packed, strict=True):
             into[stretch] = packed[source]
         return into

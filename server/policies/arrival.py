@@ -15,7 +15,10 @@ class OnArrival(UpdatePolicy):
             self.answer(due, self.should_pause())
 
     def _gap(self, pending: PendingStep) -> int:
-        """The number of batches between the split's position and the push's first."""
+        """The number of batches between the split's position and the push's first.
+
+        A server has had all of a push or none of it, and only its first split can be one that has been begun.
+        """
         if pending.step.push is None:
             return 0
         batches = pending.step.push.batches[0]

@@ -315,3 +315,27 @@ def test_frozen_dense_weights_travel_once_a_task_and_the_others_learn_as_if_all_
         sent.append(site.passes("bytes_sent")[0])
     assert_identical(*states)
     assert sent[1] < 0.4 * sent[0]
+
+
+DRIFTING = """
+import torch
+
+class Model(torch.nn.Linear):
+    def __init__(self, schema):
+        super().__init__(schema.width, 1)
+        self.calls = torch.nn.Parameter(torch.zeros(1), requires_grad=False)
+
+    def forward(self, batch):
+        if self.training:
+            assert self.calls <= 1  # a first batch takes two calls
+            self.calls.data += 1
+        return super().forward(batch.embeddings)
+"""
+
+
+def test_each_pull_undoes_what_a_model_has_done_to_a_frozen_parameter(site):
+    (site.folder / "drifting.py").write_text(DRIFTING)
+    site.settings |= {"model.name": "drifting.py:Model", "train.strategy": "sync", "train.rehearse": False}
+    site.write_days(1, 200)
+    site.train()
+    assert site.state()["model/calls"] == 0

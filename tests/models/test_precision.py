@@ -69,3 +69,28 @@ def test_a_model_that_autocast_would_break_trains(tmp_path):
     assert 0 < error_of_auto(name, {}) < 0.05
     with pytest.raises(TypeError, match="BFloat16"):
         error_of_auto(name, {}, precision="bf16")
+
+
+RAW = """
+class Net(nn.Module):
+    def __init__(self, schema):
+        super().__init__()
+        self.first, self.out = nn.Linear(schema.stats_size + 2, 512), torch.jit.script(nn.Linear(512, 1))
+
+    def forward(self, batch):
+        return self.out(self.first(torch.cat([batch.dense, batch.stats], 1)) / 100)
+"""
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+@pytest.mark.parametrize(("offset", "is_exact"), [(0, False), (40.7, True), (2024, True)])
+def test_raw_values_that_bf16_would_blur_keep_a_batch_in_float32(tmp_path, offset, is_exact):
+    name, sparse = write_model_file(tmp_path, RAW), ["a", "b", "c", "d"]
+    configs = [
+        configure(name, {}, {"batch_size": ROWS, "precision": each}, sparse=sparse)
+        for each in ("auto", "fp32")
+    ]
+    inputs = random_inputs(configs[0], ROWS)
+    inputs[0].dense[:, 1] = offset + inputs[0].dense[:, 1] / 10
+    found, exact = (learn(network_of(each), inputs).scores for each in configs)
+    assert np.array_equal(found, exact) == is_exact

@@ -33,7 +33,7 @@ class Net(nn.Module):
         self.conv = nn.Conv1d(1, 1, 3, padding=1)
         self.gru, self.lstm, self.table = nn.GRU(4, 4), nn.LSTM(4, 4), nn.Embedding(5, 8)
         self.attention, self.sparse = nn.MultiheadAttention(4, 2), nn.Embedding(5, 8, sparse=True)
-        self.calls = itertools.count(1)
+        self.calls, self.plain, self.dropout = itertools.count(1), torch.zeros(1), nn.Dropout()
         self.register_buffer("seen", torch.zeros(1))
 
     def forward(self, batch):
@@ -134,8 +134,8 @@ def test_large_products_through_numpy_are_those_of_torch():
 def test_a_users_layers_are_replayed(tmp_path, kind):
     network = assert_same_as_autograd(write_model_file(tmp_path, NET.format(line=REPLAYED[kind])))
     assert is_replayed(network), network.why_no_replay
-    mixes_rows = kind in ("batch norm", "changed constants", "a buffer")
-    assert network.may_join(2, options_of(network)) != mixes_rows
+    follows_the_batch = kind in ("dropout", "batch norm", "changed constants", "a buffer")
+    assert network.may_join(2, options_of(network)) != follows_the_batch
 
 
 def test_a_layer_of_zeros_does_not_hide_that_rows_are_mixed(tmp_path):
@@ -211,7 +211,12 @@ def test_the_job_and_check_say_once_why_a_declared_model_is_not_replayed(site):
 @pytest.mark.parametrize(
     ("line", "joins"),
     [
-        ("x = F.dropout(x, 0.5)", True),
+        ("x = self.dropout(x)", True),
+        ("x = x / len(x)", False),
+        ("x = x + x.roll(len(x) // 2, 0)", False),
+        ("x = x / batch.dense.max()", False),
+        ("x.register_hook(lambda gradient: gradient / gradient.norm())", False),
+        ("self.plain += 1", False),
         ("x = self.norm(x)", False),
         ("self.seen += 1", False),
         ("self.steps = getattr(self, 'steps', 0) + 1", False),
@@ -225,6 +230,12 @@ def test_a_model_that_declares_nothing_is_given_joined_batches_unless_it_would_n
     assert network.may_join(4, options_of(network)) == joins
     assert not any(network._replays.values())
     assert network.state.weights.equal(weights) and (network.state.buffers() == buffers).all()
+
+
+@pytest.mark.parametrize("name", OF_ONE_LABEL)
+def test_a_built_in_model_is_given_joined_batches(name):
+    network = network_of(configure(name, train={"replay": False}, sparse=["user", "item", HISTORY]))
+    assert network.may_join(4, options_of(network))
 
 
 def test_wide_rows_are_not_joined():

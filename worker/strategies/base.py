@@ -6,6 +6,7 @@ from abc import ABC, abstractmethod
 import numpy as np
 import torch
 
+from ps_trainer import progress
 from ps_trainer.config import Config
 from ps_trainer.data.rows import Rows
 from ps_trainer.metrics.recall import count_hits
@@ -88,7 +89,8 @@ class Computation(ABC):
         item, item_shows = self.network.objective.item_feature, None
         if item is not None:
             item_shows = self.lookup.of_first_ids(indexed, shows, item)[part.start : part.stop]
-        gradients = self.network.learn(*inputs, seed=seed, options=self.options, item_shows=item_shows)
+        with progress.working():
+            gradients = self.network.learn(*inputs, seed=seed, options=self.options, item_shows=item_shows)
         if gradients:
             self.count_recall(gradients.retrieval, inputs.rows)
             if self.task.weight != 1:

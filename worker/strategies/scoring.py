@@ -4,6 +4,7 @@ from functools import cached_property
 
 import numpy as np
 
+from ps_trainer import progress
 from ps_trainer.data.rows import NO_VALUE
 from ps_trainer.models.objectives.in_batch import InBatchSoftmax
 from ps_trainer.models.row_inputs import RowInputs, RowPacker
@@ -27,7 +28,7 @@ class Scoring(Computation):
 
     @property
     def most_ids(self) -> float:
-        return push_size.most_ids(self.config.cluster.servers, self.config.train.batch_size)
+        return push_size.id_limit(self.config.cluster.servers, self.config.train.batch_size)
 
     def compute(self, chunk: Chunk, indexed: Indexed, weights: Weights) -> tuple[Update | None, Report]:
         """The batches are scored one by one, so that no result depends on how they fall into chunks."""
@@ -35,7 +36,9 @@ class Scoring(Computation):
         for part in chunk.parts:
             inputs = self.inputs(indexed, weights.sparse, stats, part.start, part.stop)
             arrays = inputs.rows.dense, *inputs[1:]
-            if np.isfinite(own := self.network.score(*arrays)).all():
+            with progress.working():
+                own = self.network.score(*arrays)
+            if np.isfinite(own).all():
                 scores[part] = own
                 self.count_recall(self.network.retrieval(*arrays), inputs.rows)
                 if self.task.remembered_share:

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from ps_trainer.models import precision
 from ps_trainer.models.contract import Batch
 from ps_trainer.models.objectives.base import Objective, Outputs
 
@@ -43,6 +44,7 @@ class Autograd:
         # The dense values are copied, since a model may change them in place and the caller reuses them.
         dense, schema = inputs.dense.clone(), self.objective.schema
         batch = Batch(schema, dense, self._embeddings, inputs.lengths, inputs.stats, self.phase)
+        getattr(self.model, precision.NAME).is_on = self.precision == "auto"
         half = _HALF_TYPES.get(self.precision)
         with torch.autocast(dense.device.type, half) if half else nullcontext():
             output = self.objective.run(self.model, batch)

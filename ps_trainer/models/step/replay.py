@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from ps_trainer.models.objectives.base import Outputs
 from ps_trainer.models.step.autograd import Autograd, BackwardResult, Inputs
 from ps_trainer.models.step.recording import Unrepeatable, record
-from ps_trainer.models.step.trial import Trial, copy_all, trying
+from ps_trainer.models.step.trial import Trial, copy_all, finite, trying
 
 
 def is_replayable(model: nn.Module) -> bool:
@@ -66,8 +66,6 @@ class Replay:
 
 def _run(step: Autograd | Replay, trial: Trial, inputs: Inputs) -> list[Tensor]:
     """Returns copies of the root, the gradients, the weights and the buffers after a step."""
-    trial.reset()
-    root = step.forward(inputs).root
-    dense, _, embeddings = step.backward(torch.ones(root.shape))
-    results = root, embeddings, *dense.split([each.numel() for each in trial.twin.parameters]), *trial.state
-    return [each.detach().double().nan_to_num(0, 0, 0) for each in results]
+    root, embeddings, dense = trial.run(step, inputs)
+    by_parameter = dense.split([each.numel() for each in trial.twin.parameters])
+    return [each.double() for each in (root, embeddings, *by_parameter, *map(finite, trial.state))]

@@ -8,12 +8,16 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor, nn
 
 from ps_trainer.models.layers import Standardize
 from ps_trainer.models.step.autograd import Autograd, Inputs
+
+if TYPE_CHECKING:
+    from ps_trainer.models.step.replay import Replay
 
 
 class Trial:
@@ -37,6 +41,13 @@ class Trial:
         copy_all(self.state, self._random_state)
         torch.manual_seed(0)
 
+    def run(self, step: "Autograd | Replay", inputs: Inputs) -> list[Tensor]:
+        """Resets, and takes a step. Returns copies of the root, and of the two gradients."""
+        self.reset()
+        root = step.forward(inputs).root
+        dense, _, embeddings = step.backward(torch.ones_like(root))
+        return [finite(each) for each in (root, embeddings, dense)]
+
 
 @contextmanager
 def trying(original: Autograd, rows: int) -> Iterator[Trial]:
@@ -48,26 +59,38 @@ def trying(original: Autograd, rows: int) -> Iterator[Trial]:
         copy_all(trial.state, real)
 
 
-def keeps_rows_apart(original: Autograd, rows: int, *, may_count: bool) -> bool:
-    """Whether a row's result is the same whatever else is in its batch. With BatchNorm it is not.
+def is_same_when_joined(original: Autograd, batches: int, size: int, *, may_change: bool) -> bool:
+    """Whether one call on some batches gives the results and gradients of a call on each.
 
-    Without `may_count`, a call must also leave the model's buffers and numbers as they are.
+    With BatchNorm it does not, nor with a loss that divides by the number of rows. Without `may_change`, a
+    call must also leave the model as it is, since a model that counts its calls would count fewer.
     """
     try:
-        with trying(original, rows) as trial, torch.no_grad():
-            inputs, others, roots = trial.inputs(seed=1), trial.inputs(seed=2), []
-            for own, other in zip(inputs, others, strict=True):
-                other[::2] = own[::2]
-            for each in inputs, others:
-                trial.reset()
-                before = _numbers(trial.twin.model)
-                roots.append(trial.twin.forward(each).root.nan_to_num(0, 0, 0))
-                if not may_count and _numbers(trial.twin.model) != before:
-                    return False
+        with trying(original, batches * size) as trial:
+            model, inputs = trial.twin.model, trial.inputs(seed=1)
+            for layer in model.modules():
+                if isinstance(layer, nn.modules.dropout._DropoutNd):
+                    layer.eval()
+            for values in inputs.dense, inputs.embeddings, inputs.stats:
+                values[:size] /= 2  # so that a mean or a maximum over the rows differs between the batches
+            trial.reset()
+            before, joined = _numbers(model), trial.run(trial.twin, inputs)
+            if not may_change and _numbers(model) != before:
+                return False
+            parts = zip(*(each.split(size) for each in inputs), strict=True)
+            roots, embeddings, dense = zip(
+                *(trial.run(trial.twin, Inputs(*each)) for each in parts), strict=True
+            )
+            apart = torch.cat(roots), torch.cat(embeddings), torch.stack(dense).sum(0)
     except Exception:  # if the model itself is at fault, it will raise on real rows too
         return False
-    first, second = roots
-    return first.ndim > 0 and bool(first.any()) and torch.equal(first[::2], second[::2])
+    return bool(joined[0].any()) and all(
+        (one - other).norm() <= 1e-3 * one.norm() for one, other in zip(joined, apart, strict=True)
+    )
+
+
+def finite(values: Tensor) -> Tensor:
+    return values.detach().nan_to_num(0, 0, 0)
 
 
 def copy_all(targets: list[Tensor], sources: list[Tensor]) -> None:
@@ -76,13 +99,11 @@ def copy_all(targets: list[Tensor], sources: list[Tensor]) -> None:
 
 
 def _numbers(model: nn.Module) -> list[object]:
-    """The values of the layers' buffers and plain numbers. `Standardize` works with batches of any size."""
+    """What the layers hold besides their parameters. `Standardize` works with batches of any size."""
     layers = [layer for layer in model.modules() if not isinstance(layer, Standardize)]
-    buffers = [each.numpy(force=True).tobytes() for layer in layers for each in layer.buffers(recurse=False)]
-    return [
-        *buffers,
-        *(each for layer in layers for each in vars(layer).values() if isinstance(each, int | float)),
-    ]
+    held = [each for layer in layers for each in (*layer.buffers(recurse=False), *vars(layer).values())]
+    tensors = [each.numpy(force=True).tobytes() for each in held if isinstance(each, Tensor)]
+    return [*tensors, *(each for each in held if isinstance(each, int | float))]
 
 
 def _random_state(saved: list[Tensor]) -> list[Tensor]:
