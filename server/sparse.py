@@ -17,6 +17,7 @@ from ps_trainer.table.keys import Keys, Sums
 from ps_trainer.table.saving.changes import Since
 from ps_trainer.table.shard import Tables
 from ps_trainer.wire.messages import Save, Task
+from server.staleness import key_factors
 
 
 class Found(NamedTuple):
@@ -52,9 +53,12 @@ class SparseShard:
     def shows(self, found: list[Found]) -> list[np.ndarray]:
         return [table.shows(each.rows) for table, each in zip(self.tables, found, strict=True)]
 
-    def step(self, found: list[Found], gradients: list[Sums], rates: np.ndarray, task: Task) -> None:
+    def step(
+        self, found: list[Found], gradients: list[Sums], rates: np.ndarray, task: Task, stale: int
+    ) -> None:
         for table, each, update in zip(self.tables, self._refreshed(found), gradients, strict=True):
-            table.push(each.keys, each.rows, update, rates, _day_to_count(task), task.rates.learning)
+            factors = key_factors(stale, update.shows)
+            table.push(each.keys, each.rows, update, rates, _day_to_count(task), task.rates.learning, factors)
 
     def add(self, found: list[Found], differences: list[Sums], rates: np.ndarray, task: Task) -> None:
         for table, each, update in zip(self.tables, self._refreshed(found), differences, strict=True):

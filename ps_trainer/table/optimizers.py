@@ -109,22 +109,13 @@ class Optimizer:
         single = np.array([chosen.eps, chosen.l1, chosen.l2, *(settings.bounds or USUAL_BOUNDS)], np.float32)
         self._constants = Constants(single[0], *np.array(chosen.betas), *single[1:])
 
-    def step(
-        self,
-        values: np.ndarray,
-        rows: np.ndarray,
-        gradients: np.ndarray,
-        tables: np.ndarray,
-        rates: np.ndarray,
-    ) -> None:
-        """Updates `values[rows[i]]` by `gradients[i]`, unless the row is absent or its table is frozen."""
-        _step(values, rows, gradients, tables, rates, self._dim, self._rule, self._constants)
+    def step(self, values: np.ndarray, rows: np.ndarray, gradients: np.ndarray, rates: np.ndarray) -> None:
+        """Updates `values[rows[i]]` by `gradients[i]`, unless the row is absent or `rates[i]` is 0."""
+        _step(values, rows, gradients, rates, self._dim, self._rule, self._constants)
 
-    def add(
-        self, values: np.ndarray, rows: np.ndarray, changes: np.ndarray, tables: np.ndarray, rates: np.ndarray
-    ) -> None:
+    def add(self, values: np.ndarray, rows: np.ndarray, changes: np.ndarray, rates: np.ndarray) -> None:
         """Like `step`, but adds the changes that a worker's local steps made to weights and state."""
-        _add(values, rows, changes, tables, rates, self._floors, self._constants)
+        _add(values, rows, changes, rates, self._floors, self._constants)
 
 
 @kernel
@@ -132,7 +123,6 @@ def _step(
     values: np.ndarray,
     rows: np.ndarray,
     gradients: np.ndarray,
-    tables: np.ndarray,
     rates: np.ndarray,
     constant_dim: tuple[int, ...],
     rule: int,
@@ -141,7 +131,7 @@ def _step(
     dim = len(constant_dim)
     for i in range(len(rows)):
         prefetch(values, rows[min(i + AHEAD, len(rows) - 1)])
-        lr = rates[tables[i]]
+        lr = rates[i]
         if rows[i] < 0 or lr == 0:
             continue
         key, gradient = values[np.uint64(rows[i])], gradients[i]
@@ -162,14 +152,13 @@ def _add(
     values: np.ndarray,
     rows: np.ndarray,
     changes: np.ndarray,
-    tables: np.ndarray,
     rates: np.ndarray,
     floors: np.ndarray,
     c: Constants,
 ) -> None:
     dim = changes.shape[1] - len(floors)
     for i in range(len(rows)):
-        if rows[i] < 0 or rates[tables[i]] == 0:
+        if rows[i] < 0 or rates[i] == 0:
             continue
         key = values[rows[i]]
         for j in range(dim):

@@ -136,15 +136,16 @@ class Table(RowMap):
         rates: np.ndarray,
         day: int | None,
         learning: np.ndarray | None = None,
+        factors: np.ndarray | None = None,
     ) -> None:
         """Counts and updates unique keys, and creates those that are admitted.
 
         `rows` comes from `fetch`, and no row may have moved since. A key without shows is skipped.
         `rates` has each table's learning rate. At 0 only the counters move, and a new key starts at zeros,
         unless its table is `learning` in another phase. With no `day`, the shows have been counted before,
-        and only the weights of existing keys move.
+        and only the weights of existing keys move. `factors` scale each key's rate.
         """
-        self._apply(self.optimizer.step, keys, rows, sums, rates, day, learning)
+        self._apply(self.optimizer.step, keys, rows, sums, rates, day, learning, factors)
 
     def add(
         self,
@@ -191,7 +192,11 @@ class Table(RowMap):
         rates: np.ndarray,
         day: int | None,
         learning: np.ndarray | None,
+        factors: np.ndarray | None = None,
     ) -> None:
+        by_key = rates.take(keys.tables)
+        if factors is not None:
+            by_key *= factors
         if day is None:
             rows = np.where(sums.shows > 0, rows, np.int32(ABSENT))
         else:
@@ -209,7 +214,7 @@ class Table(RowMap):
                 if item_shows is not None:
                     is_kept = rows[part] != ABSENT
                     records["item_shows"][rows[part][is_kept]] += item_shows[is_kept]
-            self._change(rule, rows[part], values, keys.tables[part], rates)
+            self._change(rule, rows[part], values, by_key[part])
 
         self._threads.share(len(rows), apply)
 

@@ -13,6 +13,7 @@ from ps_trainer.table.index import ABSENT
 from ps_trainer.wire.messages import Applied, Begin, Push, Step, Update, Weights
 from server.shard import Shard
 from server.sparse import Found
+from server.staleness import dense_factor
 
 
 class Observer(NamedTuple):
@@ -30,6 +31,7 @@ class PendingStep(NamedTuple):
 class _Pulled(NamedTuple):
     found: list[Found]
     steps: int
+    updates: int
     buffers: np.ndarray
 
 
@@ -42,7 +44,7 @@ class UpdatePolicy(ABC):
         self.shard, self.task, self.settings = shard, begin.task, settings
         self.positions = dict(begin.positions)
         self.pushes = dict.fromkeys(begin.workers, 0)  # counted for each worker that still has data
-        self.max_lead = 0
+        self.max_lead = self._updates = 0
         self.waiting: list[PendingStep] = []
         self._observer, self._changing = observer, shard.dense.subset(begin.task.changing)
         self._unpacked = np.zeros(len(shard.dense.weights), np.float32)
@@ -56,14 +58,17 @@ class UpdatePolicy(ABC):
     def read_keys(self, found: list[Found]) -> list[np.ndarray]:
         return self.shard.sparse.read(found)
 
-    def change_weights(self, found: list[Found], update: Update, lr: float, table_rates: np.ndarray) -> None:
-        self.shard.sparse.step(found, update.sparse, table_rates, self.task)
-        self.shard.dense.step(update.dense, update.used, lr)
+    def change_weights(
+        self, found: list[Found], update: Update, lr: float, table_rates: np.ndarray, stale: int
+    ) -> None:
+        self.shard.sparse.step(found, update.sparse, table_rates, self.task, stale)
+        self.shard.dense.step(update.dense, update.used, lr * dense_factor(stale))
 
     def apply(self, worker: int, push: Push) -> None:
-        pulled, found = self._pulled[worker, push.ticket].buffers, self.record(worker, push)
+        pulled, found = self._pulled[worker, push.ticket], self.record(worker, push)
         if push.update:
-            self.update(found, push.update._replace(buffers=self.shard.dense.merged(pulled, push.update)))
+            update = push.update._replace(buffers=self.shard.dense.merged(pulled.buffers, push.update))
+            self.update(found, update, stale=self._updates - pulled.updates)
 
     def record(self, worker: int, push: Push) -> list[Found]:
         """Moves the positions past a push and reports it. Returns the keys that its update is for."""
@@ -77,16 +82,17 @@ class UpdatePolicy(ABC):
             self.max_lead = max(self.max_lead, self.lead(worker))
         return pulled.found
 
-    def update(self, found: list[Found], update: Update) -> None:
+    def update(self, found: list[Found], update: Update, stale: int = 0) -> None:
         rates, factor = self.task.rates, rate_factor(self.settings.schedule, self.shard.steps)
         table_rates = rates.tables * update.rate_shares * np.float32(factor)
         if self._changing.size < len(self._unpacked):
             update = update._replace(dense=self._changing.unpack(update.dense, self._unpacked))
-        self.change_weights(found, update, rates.dense * factor, table_rates)
+        self.change_weights(found, update, rates.dense * factor, table_rates, stale)
         if rates.dense:  # a rate of 0 freezes what is served too
             self.shard.dense.update_average(update, self.shard.steps)
         self.shard.dense.buffers = update.buffers.copy()
         self.shard.steps += update.steps
+        self._updates += 1
 
     def discard(self, worker: int, push: Push) -> None:
         del self._pulled[worker, push.ticket]
@@ -107,7 +113,7 @@ class UpdatePolicy(ABC):
             pending.answer.set_result(None)
             return
         found, dense, steps = self.shard.sparse.find(pull.keys), self.shard.dense, self.shard.steps
-        self._pulled[worker, pull.ticket] = _Pulled(found, steps, dense.buffers)
+        self._pulled[worker, pull.ticket] = _Pulled(found, steps, self._updates, dense.buffers)
         keys, absent = self.read_keys(found), [each.rows == ABSENT for each in found]
         counts, workers = self.shard.sparse.counts(found), len(self.pushes)
         shows = self.shard.sparse.shows(found) if pull.with_shows else []

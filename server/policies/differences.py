@@ -12,7 +12,10 @@ class AddDifferences(OnArrival):
     def read_keys(self, found: list[Found]) -> list[np.ndarray]:
         return [narrow(values) for values in self.shard.sparse.read(found, with_state=True)]
 
-    def change_weights(self, found: list[Found], update: Update, lr: float, table_rates: np.ndarray) -> None:
+    def change_weights(
+        self, found: list[Found], update: Update, lr: float, table_rates: np.ndarray, stale: int
+    ) -> None:
+        """Each worker has divided its differences by the number of workers, so they cannot overshoot."""
         differences = [group._replace(values=widen(group.values)) for group in update.sparse]
         self.shard.sparse.add(found, differences, table_rates, self.task)
         self.shard.dense.weights += update.dense

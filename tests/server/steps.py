@@ -43,10 +43,10 @@ class Driver:
     def pull(self, worker, ticket):
         return self.ask(Step(worker, None, Pull(ticket, KEYS)))
 
-    def push(self, worker, ticket, batch, gradient=1.0, pull=None):
+    def push(self, worker, ticket, batch, gradient=1.0, pull=None, shows=1):
         """The worker's split has its own number. `pull` is the ticket of a pull that goes along."""
         one, dense = np.ones(1, np.float32), self._dense
-        sparse = Sums(np.full((1, 9), gradient, np.float32), one, one)
+        sparse = Sums(np.full((1, 9), gradient, np.float32), shows * one, one)
         update = Update(1, 1, [sparse], one, dense.weights, self._task.rates.trainable, dense.buffers)
         push = Push(ticket, [BatchRange(worker, batch, batch + 1)], update, Report(1, {}, [], None, None))
         return self.ask(Step(worker, push, None if pull is None else Pull(pull, KEYS)))

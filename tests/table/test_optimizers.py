@@ -100,7 +100,7 @@ def test_local_steps_and_their_difference_equal_pushes(name):
     for gradient in np.random.default_rng(0).normal(size=(3, COUNT, 9)).astype(np.float32):
         pushed.push(KEYS, rows, Sums(gradient, shows, shows), RATES, 0)
         added.optimizer.step(
-            local, np.where(shows > 0, np.arange(COUNT, dtype=np.int32), -1), gradient, KEYS.tables, RATES
+            local, np.where(shows > 0, np.arange(COUNT, dtype=np.int32), -1), gradient, RATES[KEYS.tables]
         )
     np.testing.assert_array_equal(local, pushed.gather(rows, with_state=True))
     added.add(KEYS, rows, Sums(local - added.gather(rows, with_state=True), shows, shows), RATES, 0)

@@ -70,5 +70,5 @@ class LocalTraining(Computation):
         for number, optimizer in enumerate(self._sparse_optimizers):
             touched = sums[number].shows != seen_before[number]
             places = np.where(touched, np.arange(len(touched), dtype=np.int32), ABSENT)
-            optimizer.step(values[number], places, sums[number].values, indexed.keys[number].tables, rates)
+            optimizer.step(values[number], places, sums[number].values, rates[indexed.keys[number].tables])
             sums[number].values[touched] = 0
