@@ -186,9 +186,21 @@ def collective(site):
     site.train_until(faults.RECORD, 3, after=True)
 
 
+def added_and_erased(site):
+    """Gains a feature after two passes, and has a user erased after the third."""
+    sparse = site.settings["data.sparse"]
+    site.settings |= {"model.args": {"hidden": [4]}, "data.sparse": sparse[:2]}
+    write_day(site)
+    site.train_until(faults.RECORD, 2, after=True)
+    site.settings["data.sparse"] = sparse
+    site.train_until(faults.RECORD, 1, after=True)
+    (site.folder / "erased.txt").write_text(f"{site.columns(3)['user'][0]}\n")
+    site.command("erase", "output", "--feature", "user", "erased.txt")
+
+
 JOBS = [
     *(built_in, own_model, rolled_back, two_labels, sixteen_bits),
-    *(phases, several_labels, own_regression, two_towers, collective),
+    *(phases, several_labels, own_regression, two_towers, collective, added_and_erased),
 ]
 
 

@@ -15,8 +15,6 @@ from pydantic import ValidationError
 
 from ps_trainer import Config, Predictor
 from ps_trainer.store import record, upgrade
-from ps_trainer.store.donefile import Donefile
-from ps_trainer.store.output import Output
 from ps_trainer.store.snapshot import read_manifest
 from tests.compatibility.make_fixture import warm_start
 
@@ -69,8 +67,9 @@ def old_defaults(site):
     """The changelog's steps for a job that is to go on exactly as it did."""
     steps = ["data.shuffle=false", "train.rehearse=false", "train.average_steps=1", "embedding.pairs=[]"]
     steps.append("train.optimizer.lr=0.001")
-    if b'"version":1' not in (site.folder / "output/donefile.txt").read_bytes():
-        return steps
+    version = int(re.search(rb'"version":(\d+)', (site.folder / "output/donefile.txt").read_bytes())[1])
+    if version > 1:
+        return steps if version == 2 else []
     return [
         *steps,
         "embedding.stats=[]",
@@ -147,6 +146,7 @@ def with_removed_key(settings):
 @pytest.mark.parametrize("expected", [each / "rolled-back" for each in FORMATS], ids=name_of, indirect=True)
 def test_a_config_key_can_be_removed_with_no_effect_on_stored_outputs(site, expected, monkeypatch):
     upgrade_manifest, versions = upgrade.manifest, set()
+    first_line = (site.folder / "output/donefile.txt").read_bytes().splitlines()[0]
 
     def as_if_written_with_the_key(stored):
         key = "config" if "config" in stored else "settings"
@@ -164,7 +164,7 @@ def test_a_config_key_can_be_removed_with_no_effect_on_stored_outputs(site, expe
     assert "is intact" in site.command("verify", "output")
     site.command("compare", "output", "output")
     warm_start(site)
-    assert len(versions) == 2
+    assert len(versions) == 1 + (b'"version":3' not in first_line)
 
 
 def traits(output):
@@ -179,10 +179,11 @@ def traits(output):
 
     dumps, checkpoints = chain(last["dump"]), chain(last["provisional"] or last["checkpoint"])
     keys = safetensors.numpy.load_file(next((output / last["dump"]["path"]).glob("keys-*")))
-    config, base_files = dumps[-1]["config"], {file["name"] for file in dumps[0]["files"]}
+    config, state = checkpoints[-1].get("config") or checkpoints[-1]["settings"], checkpoints[-1]["state"]
+    base_files, files = ({file["name"] for file in each["files"]} for each in (dumps[0], checkpoints[-1]))
     has_model_file = ".py:" in config["model"]["name"]
     rollbacks = [each for each in records if each["kind"] == "rollback"]
-    return {
+    found = {
         "a chain of increments": len(checkpoints) > 2,
         "a delta": len(dumps) > 1,
         "deleted keys": any(file["role"] == "deleted" for each in checkpoints for file in each["files"]),
@@ -194,15 +195,13 @@ def traits(output):
         "two labels": len(config["data"]["label"]) == 2,
         "a model file with a program": has_model_file and "program.json" in base_files,
         "a model file that is served from its source": has_model_file and "program.json" not in base_files,
-    } | (
-        {}
-        if last["version"] == 1
-        else {
+    }
+    if last["version"] >= 2:
+        progress = state.get("unfinished") or state.get("progress") or {}
+        found |= {
             "stats": "stats" in keys,
             "16-bit tables": config["embedding"].get("dtype") == "float16",
-            "a checkpoint in a later phase": (checkpoints[-1]["state"]["unfinished"] or {}).get(
-                "later_phases"
-            ),
+            "a checkpoint in a later phase": progress.get("later_phases") or progress.get("later"),
             "labels of several kinds": any(
                 isinstance(label, dict) and label["given"] for label in config["data"]["label"]
             ),
@@ -210,21 +209,27 @@ def traits(output):
             "collective": config["train"]["strategy"] == "collective",
             "a chain of deltas": len(dumps) > 2,
         }
-    )
+    if last["version"] >= 3:
+        found |= {
+            "pairs": dumps[-1]["spec"]["pairs"],
+            "rows for rehearsal": "recent.safetensors" in files,
+            "an added column": "added.safetensors" in files,
+            "an erasure": last["kind"] == "erase",
+        }
+    return found
 
 
 @pytest.mark.parametrize("folder", FORMATS, ids=lambda path: path.name)
 def test_the_fixtures_of_a_format_cover_each_kind_of_stored_thing_and_are_small(folder):
     found = [traits(fixture / "output") for fixture in folder.iterdir()]
     assert [trait for trait in found[0] if not any(each[trait] for each in found)] == []
-    assert sum(path.stat().st_size for path in folder.rglob("*") if path.is_file()) < 3_000_000
+    assert sum(path.stat().st_size for path in folder.rglob("*") if path.is_file()) < 4_500_000
 
 
 @pytest.mark.parametrize("fixture", FIXTURES, ids=name_of)
 def test_records_are_written_as_they_always_were(fixture):
     """Other programs read the donefile. Only its version, and so its checksum, may differ."""
-    stored = Output(fixture / "output")
-    records = list(Donefile(stored).newest_first())[::-1]
-    written = [record.format_line(each, "/srv/ctr/output") for each in records]
+    lines = (fixture / "output/donefile.txt").read_bytes().splitlines()
+    written = [record.format_line(record.parse_line(line), "/srv/ctr/output") for line in lines]
     plain = partial(re.sub, rb'"version":\d+|\w+$', b"")
-    assert list(map(plain, written)) == list(map(plain, stored.read("donefile.txt").splitlines()))
+    assert list(map(plain, written)) == list(map(plain, lines))

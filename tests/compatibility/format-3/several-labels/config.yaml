@@ -1,0 +1,41 @@
+data:
+  dense:
+  - price
+  keep:
+  - row
+  label:
+  - click
+  - given: click
+    name: buy
+  - loss: squared
+    name: watched
+    optional: true
+    weight: 0.5
+  partition_minutes: 360
+  path: data/%Y%m%d/%H
+  sparse:
+  - user
+  - item
+  - name: tags
+    separator: '|'
+embedding:
+  dim: 2
+model:
+  args:
+    expert:
+    - 2
+    experts: 2
+    hidden:
+    - 4
+  name: mmoe
+output: output
+passes:
+  days: 20240101+1
+  minutes: 360
+retention:
+  checkpoints: 1
+  dumps: 1
+train:
+  batch_size: 32
+  push_num: 5
+  strategy: sync

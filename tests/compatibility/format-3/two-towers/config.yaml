@@ -1,0 +1,39 @@
+data:
+  dense:
+  - price
+  keep:
+  - row
+  label: click
+  partition_minutes: 360
+  path: data/%Y%m%d/%H
+  sparse:
+  - user
+  - item
+  - name: tags
+    separator: '|'
+embedding:
+  dim: 2
+model:
+  args:
+    dim: 2
+    hidden:
+    - 4
+    towers:
+      query:
+      - user
+      - tags
+      result:
+      - item
+      - price
+  name: two_tower
+output: output
+passes:
+  days: 20240101+1
+  minutes: 360
+retention:
+  checkpoints: 1
+  dumps: 1
+train:
+  batch_size: 32
+  push_num: 5
+  strategy: sync
