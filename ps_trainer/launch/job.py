@@ -56,6 +56,8 @@ def run(config: Config, load: Load = _load_roles) -> int:
     keep_libraries_single_threaded()
     # torch warns of every closed connection and failed name look-up; the supervisor names the real cause.
     os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
+    # Otherwise `torch.cuda.is_available()` in the file of `data.reader` would break CUDA for every fork.
+    os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")
     secret = prepare_transport(config.cluster)
     if placement := find_placement(config.cluster, os.environ):
         placement = placement._replace(secret=secret)

@@ -9,7 +9,7 @@ import torch
 from tests.jobs import faults
 from tests.jobs.harness import STRATEGIES, assert_identical
 
-pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
+pytestmark = pytest.mark.skipif(not torch.cuda.device_count(), reason="needs a CUDA GPU")
 
 
 def prepare(site, strategy, **settings):
@@ -18,6 +18,33 @@ def prepare(site, strategy, **settings):
     site.settings |= {"cluster.workers": 1 if strategy == "collective" else 2} | settings
     site.write_days(1, 2400, 2400)
     return site
+
+
+ASKING = """
+import pyarrow.csv
+import torch
+
+assert torch.cuda.is_available()
+
+def read(path):
+    yield pyarrow.csv.read_csv(path)
+
+class Model(torch.nn.Linear):
+    def __init__(self, schema):
+        super().__init__(schema.width, 1)
+
+    def forward(self, batch):
+        assert batch.embeddings.is_cuda or not self.training
+        return super().forward(batch.embeddings)
+"""
+
+
+def test_a_users_file_may_ask_for_cuda_as_it_is_imported(site):
+    (site.folder / "asking.py").write_text(ASKING)
+    site.traces = True
+    prepare(site, "async", **{"model.name": "asking.py:Model", "data.reader": "asking.py:read"}).train()
+    site.assert_each_row_trained_once()
+    assert site.serves_a_program
 
 
 def show_one_gpu():
@@ -30,7 +57,6 @@ def test_each_strategy_learns_in_each_precision(site, strategy, precision):
     prepare(site, strategy, **{"train.precision": precision}).train()
     site.assert_each_row_trained_once()
     assert site.passes("auc")[-1] > 0.8
-    assert site.serves_a_program == site.traces
 
 
 @pytest.mark.parametrize("strategy", ["sync", "collective"])
