@@ -26,7 +26,7 @@ from ps_trainer.models.builtin import BUILT_IN
 from ps_trainer.strategies import STRATEGIES
 
 SMALL, LARGE, HUGE = (64,), (400, 400, 400), (2048, 2304, 2048)  # the last has 10 million weights
-CLUSTERS = ((1, 2), (4, 2), (16, 2), (1, 8))  # servers and workers
+CLUSTERS = ((1, 2), (4, 2), (16, 2), (1, 8), (16, 16))  # servers and workers
 NO_STATS = {"embedding.stats": []}  # the work that Paddle does
 
 
@@ -81,10 +81,11 @@ def _peers(hidden: tuple[int, ...]) -> dict[str, Callable[[], Figures]]:
     }
 
 
-def _own_model() -> str:
+def _own_model(norm: str = "Standardize") -> str:
     """A user's file with the layers of `wide_deep`, which declares nothing."""
     source = Path(inspect.getfile(BUILT_IN["wide_deep"])).read_text().replace("replayable = True", "")
-    (file := WORK.resolve() / "own_model.py").write_text(source)
+    file = WORK.resolve() / f"with_{norm.rpartition('.')[2]}.py"
+    file.write_text(source.replace("= Standardize(", f"= {norm}("))
     return f"{file}:WideDeep"
 
 
@@ -117,6 +118,7 @@ def strategies(repeats: int) -> Iterator[Line]:
         "`sync` on `zmq`": {"cluster.transport": "zmq", "train.strategy": "sync"},
         "`async` with one push a batch": {"train.merge_steps": 1},
         "`async` in `fp32`": {"train.precision": "fp32"},
+        "`async`, a model file with BatchNorm": {"model.name": _own_model("nn.BatchNorm1d")},
     }
     found = medians(repeats, **{name: ours(SMALL, NO_STATS | each) for name, each in changes.items()})
     yield "Small net, without stats", "Rows a second over `async`", "Held-out AUC", "Bytes sent per row"

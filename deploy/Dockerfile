@@ -1,4 +1,4 @@
-# From the repository's root:  docker build -f deploy/Dockerfile -t ps-trainer:0.1.0 .
+# From the repository's root:  docker build -f deploy/Dockerfile -t ps-trainer:0.2.0 .
 # Another base must be Debian or Ubuntu, with `python` 3.11 or newer and a pip that may install packages.
 ARG BASE=python:3.11-slim
 FROM $BASE

@@ -33,7 +33,7 @@ spec:
         seccompProfile: {type: RuntimeDefault}
       containers:
         - name: trainer
-          image: ps-trainer:0.1.0
+          image: ps-trainer:0.2.0
           args: [train, /etc/ps-trainer/job.yaml, cluster.rank=0]
           ports:
             - {name: monitor, containerPort: 9400}

@@ -22,7 +22,7 @@ spec:
         seccompProfile: {type: RuntimeDefault}
       containers:
         - name: trainer
-          image: ps-trainer:0.1.0
+          image: ps-trainer:0.2.0
           args: [train, /etc/ps-trainer/job.yaml, cluster.rank=$(ORDINAL)]
           lifecycle:
             preStop:  # SIGHUP ends this rank alone, where SIGTERM would stop the whole job

@@ -32,7 +32,7 @@ spec:
         seccompProfile: {type: RuntimeDefault}
       containers:
         - name: serve
-          image: ps-trainer:0.1.0
+          image: ps-trainer:0.2.0
           args: [serve, /shared/output, --host, 0.0.0.0, --port, "8000", --token-file, /etc/ps-trainer/token]
           ports:
             - {name: http, containerPort: 8000}
