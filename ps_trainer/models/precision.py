@@ -21,7 +21,7 @@ NAME = "auto_precision"  # of the model's attribute
 _NATIVE = ("avx512_bf16", "amx_bf16", "bf16")  # on x86, and on Arm
 # Below these sizes, converting the numbers takes longer than the faster product saves.
 _LEAST_WIDTH = 64
-_LEAST_MULTIPLICATIONS = {"cpu": 1 << 22, "cuda": 1 << 30}
+_LEAST_MULTIPLICATIONS = {"cpu": 1 << 22, "cuda": 1 << 32}
 _MOST_ROUNDING = 1 / 64  # of the range of a dense column's values
 
 

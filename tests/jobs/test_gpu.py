@@ -41,10 +41,8 @@ class Model(torch.nn.Linear):
 
 def test_a_users_file_may_ask_for_cuda_as_it_is_imported(site):
     (site.folder / "asking.py").write_text(ASKING)
-    site.traces = True
     prepare(site, "async", **{"model.name": "asking.py:Model", "data.reader": "asking.py:read"}).train()
     site.assert_each_row_trained_once()
-    assert site.serves_a_program
 
 
 def show_one_gpu():

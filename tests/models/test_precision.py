@@ -4,6 +4,8 @@ import numpy as np
 import pytest
 import torch
 
+from ps_trainer.models.build import build_model
+from ps_trainer.models.network import Network
 from tests.models.in_process import configure, learn, network_of, random_inputs, write_model_file
 
 WIDE = {"hidden": [128, 128]}
@@ -94,3 +96,17 @@ def test_raw_values_that_bf16_would_blur_keep_a_batch_in_float32(tmp_path, offse
     inputs[0].dense[:, 1] = offset + inputs[0].dense[:, 1] / 10
     found, exact = (learn(network_of(each), inputs).scores for each in configs)
     assert np.array_equal(found, exact) == is_exact
+
+
+@pytest.mark.skipif(not torch.cuda.device_count(), reason="needs a CUDA GPU")
+@pytest.mark.parametrize(("width", "is_exact"), [(1024, True), (2048, False)])
+def test_a_gpu_uses_bf16_only_for_very_large_layers(width, is_exact):
+    found = []
+    for precision in ("auto", "fp32"):
+        config = configure(
+            "wide_deep", {"hidden": [width, width]}, {"batch_size": 2048, "precision": precision}
+        )
+        network = Network(config, build_model(config.spec), torch.device("cuda", 0))
+        found.append(learn(network, random_inputs(config, 2048)).dense)
+    assert found[0].equal(found[1]) == is_exact
+    assert (found[0] - found[1]).norm() < 0.05 * found[1].norm()
