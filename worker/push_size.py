@@ -5,8 +5,13 @@ is one step of the optimizers, on weights that are older the larger it is. So it
 stays a small share of what the worker has trained on in the pass.
 """
 
+import math
+
+from ps_trainer.config import Config
+
 _MOST_BATCHES, _MOST_BATCHES_PER_SERVER = 12, 2
 _MOST_IDS_PER_ROW = 64  # on average; rows with more ids fill a push sooner
+_MOST_IDS_PER_MB = 800  # of a server's `embedding.memory_mb`, which also has to hold the messages
 _GROWS_EVERY = 32  # batches; with more than a few servers, a push grows twice as fast
 _FEW_SERVERS = 6
 
@@ -21,6 +26,8 @@ def batches_after(done: int, servers: int) -> int:
     return min(1 + done // grows_every, most_batches(servers))
 
 
-def id_limit(servers: int, batch_size: int) -> int:
-    """The ids at which a push ends early, which bounds a worker's memory."""
-    return most_batches(servers) * max(batch_size, 512) * _MOST_IDS_PER_ROW
+def id_limit(config: Config) -> float:
+    """The ids at which a push ends early. That bounds a worker's memory, and a server's under `memory_mb`."""
+    servers, memory_mb = config.cluster.servers, config.embedding.memory_mb or math.inf
+    in_full_batches = most_batches(servers) * max(config.train.batch_size, 512) * _MOST_IDS_PER_ROW
+    return min(in_full_batches, servers * memory_mb * _MOST_IDS_PER_MB)

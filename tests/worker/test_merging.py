@@ -15,6 +15,7 @@ from ps_trainer.data.splits import cut
 from ps_trainer.strategies import STRATEGIES
 from ps_trainer.wire.messages import DONE, Assignment
 from worker.chunks import read_chunks
+from worker.push_size import id_limit
 
 
 def splits_of(site, *sizes):
@@ -50,6 +51,15 @@ def test_only_async_merges_more_as_a_pass_goes_on_and_with_more_servers(
     computation = object.__new__(resolve_name(STRATEGIES[config.train.strategy].computation))
     computation.config, computation.task = config, SimpleNamespace(rows_done=rows_before)
     assert computation.batches_per_push(done) == batches
+
+
+def test_a_small_memory_cap_keeps_pushes_small(site):
+    def limit(**settings):
+        return id_limit(load(site.write_config(), settings))
+
+    assert limit(**{"embedding.memory_mb": 80}) == 64_000 < limit()
+    assert limit(**{"embedding.memory_mb": 80, "cluster.servers": 2}) == 128_000
+    assert limit(**{"embedding.memory_mb": 8000}) == limit()
 
 
 def test_a_push_reaches_across_splits_but_not_across_the_position_of_a_server(site):

@@ -88,8 +88,7 @@ class PipelinedGradients(SummedGradients):
 
     @property
     def most_ids(self) -> float:
-        servers, rows = self.config.cluster.servers, self.config.train.batch_size
-        return math.inf if self._is_fixed else push_size.id_limit(servers, rows)
+        return math.inf if self._is_fixed else push_size.id_limit(self.config)
 
     @property
     def _is_fixed(self) -> bool:

@@ -28,7 +28,7 @@ class Scoring(Computation):
 
     @property
     def most_ids(self) -> float:
-        return push_size.id_limit(self.config.cluster.servers, self.config.train.batch_size)
+        return push_size.id_limit(self.config)
 
     def compute(self, chunk: Chunk, indexed: Indexed, weights: Weights) -> tuple[Update | None, Report]:
         """The batches are scored one by one, so that no result depends on how they fall into chunks."""
