@@ -68,7 +68,7 @@ class UpdatePolicy(ABC):
         pulled, found = self._pulled[worker, push.ticket], self.record(worker, push)
         if push.update:
             update = push.update._replace(buffers=self.shard.dense.merged(pulled.buffers, push.update))
-            self.update(found, update, stale=self._updates - pulled.updates)
+            self.update(found, update, self._updates - pulled.updates)
 
     def record(self, worker: int, push: Push) -> list[Found]:
         """Moves the positions past a push and reports it. Returns the keys that its update is for."""

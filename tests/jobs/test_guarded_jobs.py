@@ -148,22 +148,22 @@ def test_a_batch_with_a_non_finite_loss_is_dropped_and_counted(site, strategy):
     assert all(np.isfinite(array).all() for array in site.state().values())
 
 
-def _ruin(original, policy, found, update, value):
-    original(policy, found, update)
+def _ruin(value, original, policy, *arguments):
+    original(policy, *arguments)
     if policy.task.pass_.number == 3:
         policy.shard.dense.weights[:] = value
 
 
 def make_weights_infinite():
-    faults.wrap(faults.APPLY, lambda *arguments: _ruin(*arguments, np.inf))
+    faults.wrap(faults.APPLY, lambda *arguments: _ruin(np.inf, *arguments))
 
 
 def make_scores_constant():
-    faults.wrap(faults.APPLY, lambda *arguments: _ruin(*arguments, 0))
+    faults.wrap(faults.APPLY, lambda *arguments: _ruin(0, *arguments))
 
 
 def make_scores_overflow():
-    faults.wrap(faults.APPLY, lambda *arguments: _ruin(*arguments, 3e38))
+    faults.wrap(faults.APPLY, lambda *arguments: _ruin(3e38, *arguments))
 
 
 OVERFLOWING = POISONED.replace(" + batch.dense.sqrt()", " + (self.out.bias * 2 - self.out.bias * 2)")

@@ -8,16 +8,22 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 import torch
 from torch import Tensor, nn
 
 from ps_trainer.models.layers import Standardize
-from ps_trainer.models.step.autograd import Autograd, Inputs
+from ps_trainer.models.objectives.base import Outputs
+from ps_trainer.models.step.autograd import Autograd, BackwardResult, Inputs
 
-if TYPE_CHECKING:
-    from ps_trainer.models.step.replay import Replay
+
+class ForwardAndBackward(Protocol):
+    """An `Autograd`, or a recording of one."""
+
+    def forward(self, inputs: Inputs) -> Outputs: ...
+
+    def backward(self, root_gradient: Tensor) -> BackwardResult: ...
 
 
 class Trial:
@@ -41,7 +47,7 @@ class Trial:
         copy_all(self.state, self._random_state)
         torch.manual_seed(0)
 
-    def run(self, step: "Autograd | Replay", inputs: Inputs) -> list[Tensor]:
+    def run(self, step: ForwardAndBackward, inputs: Inputs) -> list[Tensor]:
         """Resets, and takes a step. Returns copies of the root, and of the two gradients."""
         self.reset()
         root = step.forward(inputs).root
