@@ -48,7 +48,7 @@ def test_the_others_wait_for_a_new_rank_0_which_does_not_wait_for_a_lost_worker(
     ranks[0].kill()
     ranks[2].kill()
     wait_until(lambda: "is gone; waiting up to 60 minutes" in stage.console(ranks[1]))
-    assert all_dead(stage.pids())
+    wait_until(lambda: all_dead(stage.pids()))  # rank 1 does not wait for the roles of the killed ranks
     start(0)
     roles = stage.next_generation(first, "server-0", "worker-0")
     assert roles["worker-0"]["supervisor"] == ranks[1].pid
